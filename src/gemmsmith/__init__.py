@@ -25,34 +25,34 @@ from gemmsmith.core.version import __version__ as __version__
 # Each lazy name, and the module of `gemmsmith.api` that defines it.
 _EXPORTS = {
     "Array": "array",
-    "PassConfigKey": "pass_configs",
+    "PassConfigKey": "tile.pass_configs",
     "Tape": "gradients",
-    "TensorSupplyType": "samples",
+    "TensorSupplyType": "tile.samples",
     "array": "array",
-    "autotune": "autotune",
+    "autotune": "tile.autotune",
     "capture": "capture",
-    "compile": "kernel",
-    "conj": "structured",
+    "compile": "tile.kernel",
+    "conj": "calls.structured",
     "diagnose": "precision",
-    "diagonal": "structured",
+    "diagonal": "calls.structured",
     "error_bound": "precision",
-    "explain": "matmul",
-    "gram": "structured",
-    "grouped_matmul": "grouped",
-    "hermitian": "structured",
-    "jit": "jit",
-    "matmul": "matmul",
+    "explain": "calls.matmul",
+    "gram": "calls.structured",
+    "grouped_matmul": "calls.grouped",
+    "hermitian": "calls.structured",
+    "jit": "tile.jit",
+    "matmul": "calls.matmul",
     "matmul_backward": "gradients",
     "ops": "ops",
-    "plan": "plan",
+    "plan": "plans.plan",
     "precision": "precision",
-    "ragged_matmul": "ragged",
-    "ragged_outer": "ragged",
+    "ragged_matmul": "calls.ragged",
+    "ragged_outer": "calls.ragged",
     "simulate": "simulate",
     "sum": "gradients",
-    "symmetric": "structured",
-    "triangular": "structured",
-    "tune": "tune",
+    "symmetric": "calls.structured",
+    "triangular": "calls.structured",
+    "tune": "plans.tune",
 }
 
 __all__ = [
@@ -99,22 +99,22 @@ __all__ = [
 
 if TYPE_CHECKING:
     from gemmsmith.api.array import Array, array
-    from gemmsmith.api.autotune import autotune
+    from gemmsmith.api.calls.grouped import grouped_matmul
+    from gemmsmith.api.calls.matmul import explain, matmul
+    from gemmsmith.api.calls.ragged import ragged_matmul, ragged_outer
+    from gemmsmith.api.calls.structured import conj, diagonal, gram, hermitian, symmetric, triangular
     from gemmsmith.api.capture import capture
     from gemmsmith.api.gradients import Tape, matmul_backward, sum
-    from gemmsmith.api.grouped import grouped_matmul
-    from gemmsmith.api.jit import jit
-    from gemmsmith.api.kernel import compile
-    from gemmsmith.api.matmul import explain, matmul
     from gemmsmith.api.ops import ops
-    from gemmsmith.api.pass_configs import PassConfigKey
-    from gemmsmith.api.plan import plan
+    from gemmsmith.api.plans.plan import plan
+    from gemmsmith.api.plans.tune import tune
     from gemmsmith.api.precision import diagnose, error_bound, precision
-    from gemmsmith.api.ragged import ragged_matmul, ragged_outer
-    from gemmsmith.api.samples import TensorSupplyType
     from gemmsmith.api.simulate import simulate
-    from gemmsmith.api.structured import conj, diagonal, gram, hermitian, symmetric, triangular
-    from gemmsmith.api.tune import tune
+    from gemmsmith.api.tile.autotune import autotune
+    from gemmsmith.api.tile.jit import jit
+    from gemmsmith.api.tile.kernel import compile
+    from gemmsmith.api.tile.pass_configs import PassConfigKey
+    from gemmsmith.api.tile.samples import TensorSupplyType
 else:
 
     def __getattr__(name: str) -> object:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.api.options import Keywords
+from gemmsmith.api.calls.options import Keywords
 from gemmsmith.products import caller
 from support.products import assert_exact, poisoned, reference, small_integers
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.api import matmul
+from gemmsmith.api.calls import matmul
 from support.products import assert_exact, dtype_of, small_integers
 from support.stand_in import idle_gpu
 

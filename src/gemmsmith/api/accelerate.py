@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch.overrides import TorchFunctionMode
 
-from gemmsmith.api.matmul import matmul
+from gemmsmith.api.calls.matmul import matmul
 from gemmsmith.arrays.torch import autocast_type
 from gemmsmith.autodiff.algebra import joint_shape
 from gemmsmith.core.errors import ArgumentTypeError

@@ -59,12 +59,12 @@ class Array(Variable):
         return np.asarray(self.numpy(), dtype, copy=copy)
 
     def __matmul__(self, other: Any) -> Any:
-        from gemmsmith.api.matmul import matmul
+        from gemmsmith.api.calls.matmul import matmul
 
         return matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> Any:
-        from gemmsmith.api.matmul import matmul
+        from gemmsmith.api.calls.matmul import matmul
 
         return matmul(other, self)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gemmsmith.api.array import public
-from gemmsmith.api.options import keywords
+from gemmsmith.api.calls.options import keywords
 from gemmsmith.autodiff import direct
 from gemmsmith.autodiff.entry import settled, traced_as
 from gemmsmith.autodiff.tape import Tape

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gemmsmith.api.array import public
-from gemmsmith.api.options import gather_call
+from gemmsmith.api.calls.options import gather_call
 from gemmsmith.arrays.registry import to_view
 from gemmsmith.autodiff.modes import telling_jax
 from gemmsmith.core import dtypes

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import gemmsmith as gs
-from gemmsmith.api.structured import adjoint
+from gemmsmith.api.calls.structured import adjoint
 from gemmsmith.backends.structured import routines, table
 from gemmsmith.backends.structured.card import Cublas
 from gemmsmith.bench import contenders

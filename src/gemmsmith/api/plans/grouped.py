@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith.api.lists import ListCaller, Member, gather_all, members_of
-from gemmsmith.api.matmul import explained
-from gemmsmith.api.plan import check_like, outline
+from gemmsmith.api.calls.lists import ListCaller, Member, gather_all, members_of
+from gemmsmith.api.calls.matmul import explained
+from gemmsmith.api.plans.plan import check_like, outline
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.dispatch.explanation import Explanation
 from gemmsmith.products.arguments import Arguments
@@ -116,7 +116,7 @@ def about_grouped(verb: str, a_list: Any, b_list: Any, c_list: Any = None, **opt
             alone=others,
         )
     # The tuner is slow to import.
-    from gemmsmith.api.tune import measure
+    from gemmsmith.api.plans.tune import measure
 
     for index in {descriptions[index].problem: index for index in alone}.values():
         measure(gathered[index])

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gemmsmith.api.memo import Memo
+from gemmsmith.api.tile.memo import Memo
 from gemmsmith.compiler.driver import lower, reporting_failures
 from gemmsmith.compiler.options import Options
 from gemmsmith.compiler.specialise import specialise

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from gemmsmith.api.array import public
-from gemmsmith.api.options import Keywords, gather_call
-from gemmsmith.api.product_first import product_first
+from gemmsmith.api.calls.options import Keywords, gather_call
+from gemmsmith.api.plans.product_first import product_first
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.view import View
 from gemmsmith.epilogue.tracing import trace

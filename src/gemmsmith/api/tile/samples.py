@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmsmith.api.array import public
-from gemmsmith.api.interface import Interface, stored_type
+from gemmsmith.api.tile.interface import Interface, stored_type
 from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.numpy import NUMPY, address_of, host_array
 from gemmsmith.arrays.storage import ALIGNMENT, OWN, Storage

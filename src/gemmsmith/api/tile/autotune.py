@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith.api.interface import Parameter
-from gemmsmith.api.jit import DirectJit, Jit
-from gemmsmith.api.kernel import Kernel
-from gemmsmith.api.memo import Memo
-from gemmsmith.api.profiler import MismatchError, Results, Trial, compare
-from gemmsmith.api.samples import poison_byte
 from gemmsmith.api.simulate import simulate
+from gemmsmith.api.tile.interface import Parameter
+from gemmsmith.api.tile.jit import DirectJit, Jit
+from gemmsmith.api.tile.kernel import Kernel
+from gemmsmith.api.tile.memo import Memo
+from gemmsmith.api.tile.profiler import MismatchError, Results, Trial, compare
+from gemmsmith.api.tile.samples import poison_byte
 from gemmsmith.arrays.types import as_dtype
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, CompileError, Error
 from gemmsmith.ir.expr import Var

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from gemmsmith.api.array import public
-from gemmsmith.api.options import gather_call
-from gemmsmith.api.product_first import product_first
+from gemmsmith.api.calls.options import gather_call
+from gemmsmith.api.plans.product_first import product_first
 from gemmsmith.arrays.library import WatchedError
 from gemmsmith.autodiff.entry import compiled_as, gather_unless_cast, watched
 from gemmsmith.backends.protocol import Family

@@ -29,15 +29,15 @@ def _about(product: Callable[..., Any], function: Callable[..., Any]) -> Callabl
     if product is gemmsmith.matmul:
         return function
     if product is gemmsmith.gram:
-        from gemmsmith.api.structured import about_gram
+        from gemmsmith.api.calls.structured import about_gram
 
         return functools.partial(about_gram, function)
     if product is gemmsmith.ragged_matmul or product is gemmsmith.ragged_outer:
-        from gemmsmith.api.ragged import about_ragged
+        from gemmsmith.api.calls.ragged import about_ragged
 
         return functools.partial(about_ragged, function.__name__, product)
     if product is gemmsmith.grouped_matmul:
-        from gemmsmith.api.grouped_plan import about_grouped
+        from gemmsmith.api.plans.grouped import about_grouped
 
         return functools.partial(about_grouped, function.__name__)
     raise ArgumentTypeError(

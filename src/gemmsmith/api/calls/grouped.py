@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from gemmsmith.api.lists import ListCaller, Member, gather_all, members_of
-from gemmsmith.api.matmul import matmul
+from gemmsmith.api.calls.lists import ListCaller, Member, gather_all, members_of
+from gemmsmith.api.calls.matmul import matmul
 from gemmsmith.arrays.library import WatchedError
 from gemmsmith.autodiff.entry import divert_casts, traced_as
 from gemmsmith.core.errors import ArgumentError

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmsmith.api import samples
-from gemmsmith.api.devices import present_gpu, torch_library
-from gemmsmith.api.interface import Interface
-from gemmsmith.api.samples import TensorSupplyType
+from gemmsmith.api.tile import samples
+from gemmsmith.api.tile.devices import present_gpu, torch_library
+from gemmsmith.api.tile.interface import Interface
+from gemmsmith.api.tile.samples import TensorSupplyType
 from gemmsmith.arrays import registry
 from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.numpy import NUMPY
@@ -26,7 +26,7 @@ from gemmsmith.ir.expr import Var
 from gemmsmith.runtime import driver, memory, streams
 
 if TYPE_CHECKING:
-    from gemmsmith.api.kernel import Kernel
+    from gemmsmith.api.tile.kernel import Kernel
 
 Results = dict[str, NDArray[Any]]
 _MOST_CALLS = 1000

@@ -7,13 +7,13 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gemmsmith.api.array import public
-from gemmsmith.api.devices import default_library, present_gpu
-from gemmsmith.api.interface import Interface, OutIndex, variables_of
-from gemmsmith.api.memo import Memo
-from gemmsmith.api.pass_configs import options_from
-from gemmsmith.api.profiler import Profiler
-from gemmsmith.api.samples import TensorSupplyType
-from gemmsmith.api.variants import VECTOR_BYTES, Variants
+from gemmsmith.api.tile.devices import default_library, present_gpu
+from gemmsmith.api.tile.interface import Interface, OutIndex, variables_of
+from gemmsmith.api.tile.memo import Memo
+from gemmsmith.api.tile.pass_configs import options_from
+from gemmsmith.api.tile.profiler import Profiler
+from gemmsmith.api.tile.samples import TensorSupplyType
+from gemmsmith.api.tile.variants import VECTOR_BYTES, Variants
 from gemmsmith.arrays import registry
 from gemmsmith.arrays.foreign import hold_until_read
 from gemmsmith.arrays.library import Library

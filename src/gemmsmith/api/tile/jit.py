@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from gemmsmith.api import kernel as kernels
-from gemmsmith.api.interface import OutIndex
-from gemmsmith.api.kernel import Kernel
-from gemmsmith.api.memo import Memo, Surroundings, frozen
-from gemmsmith.api.pass_configs import options_from
+from gemmsmith.api.tile import kernel as kernels
+from gemmsmith.api.tile.interface import OutIndex
+from gemmsmith.api.tile.kernel import Kernel
+from gemmsmith.api.tile.memo import Memo, Surroundings, frozen
+from gemmsmith.api.tile.pass_configs import options_from
 from gemmsmith.arrays import registry
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.view import View

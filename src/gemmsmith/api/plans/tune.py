@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from gemmsmith.api.options import gather_call
-from gemmsmith.api.plan import Plan
-from gemmsmith.api.product_first import product_first
+from gemmsmith.api.calls.options import gather_call
+from gemmsmith.api.plans.plan import Plan
+from gemmsmith.api.plans.product_first import product_first
 from gemmsmith.core.errors import ArgumentError, Error
 from gemmsmith.dispatch.tuning import progress, store
 from gemmsmith.dispatch.tuning.search import search

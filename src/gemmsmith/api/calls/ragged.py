@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gemmsmith.api.array import public
-from gemmsmith.api.matmul import explained
-from gemmsmith.api.options import Keywords, keywords
-from gemmsmith.api.plan import Plan
+from gemmsmith.api.calls.matmul import explained
+from gemmsmith.api.calls.options import Keywords, keywords
+from gemmsmith.api.plans.plan import Plan
 from gemmsmith.arrays.library import WatchedError
 from gemmsmith.autodiff.entry import compiled_as, gather_unless_cast, watched
 from gemmsmith.core.errors import ArgumentTypeError
@@ -110,7 +110,7 @@ def about_ragged(
         return explained(arguments)
     if verb == "tune":
         # The tuner is slow to import.
-        from gemmsmith.api.tune import measure
+        from gemmsmith.api.plans.tune import measure
 
         measure(arguments)
     return RaggedPlan(arguments, given)

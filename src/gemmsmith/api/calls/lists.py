@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gemmsmith.api.array import public
-from gemmsmith.api.options import Keywords, keywords
+from gemmsmith.api.calls.options import Keywords, keywords
 from gemmsmith.arrays.foreign import hold_until_read
 from gemmsmith.arrays.registry import library_for
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith.api.matmul import matmul
+from gemmsmith.api.calls.matmul import matmul
 from gemmsmith.arrays.marked import Marked, Marks
 from gemmsmith.arrays.registry import library_of
 from gemmsmith.autodiff.entry import traced_as

@@ -1,0 +1,1 @@
+"""The public products. Each takes its keywords apart and hands them to `products/` or `autodiff/`."""

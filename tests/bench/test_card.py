@@ -135,7 +135,9 @@ def test_we_and_every_peer_pass_the_check_on_a_card(case):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("probe", ["repeated call", "planned call", "load from the disk cache"])
+@pytest.mark.parametrize(
+    "probe", ["repeated call", "planned call", "repeated list call", "load from the disk cache"]
+)
 def test_host_costs_are_measured_on_a_card(probe):
     pytest.importorskip("torch")
     assert PROBES[probe](Workbench(CARD), Workload("host", probe, Goal(), seconds=0)).seconds > 0

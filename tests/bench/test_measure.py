@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.bench import contenders, runner, workbench
+from gemmsmith.bench import runner, workbench
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.measure import measure
 from gemmsmith.bench.results import Goal
@@ -92,7 +92,9 @@ def test_a_wrong_result_of_ours_gets_no_time(bench, monkeypatch):
 
 
 def test_an_inaccurate_peer_counts_and_an_absent_one_is_named(bench, monkeypatch):
-    monkeypatch.setattr(contenders, "PEERS", {"rough": lambda bench: Contender(doubled), "gone": absent})
+    monkeypatch.setattr(
+        "gemmsmith.bench.measure.PEERS", {"rough": lambda bench: Contender(doubled), "gone": absent}
+    )
     measured = measure(bench, row(peers=("rough", "gone")))
     assert list(measured.peers) == ["rough"]
     assert measured.notes[0] == "gone is left out: it is not here."

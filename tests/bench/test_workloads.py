@@ -1,7 +1,7 @@
 import pytest
 
-from gemmsmith.bench import contenders, fused, measure, structured, workloads
-from gemmsmith.bench.case import LAYOUTS, Case
+from gemmsmith.bench import measure, structured, workloads
+from gemmsmith.bench.case import LAYOUTS
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.view import CPU, Device
 
@@ -13,13 +13,13 @@ def groups_of(rows):
 
 
 @pytest.mark.parametrize("device", [CPU, CARD])
-def test_every_row_has_a_goal_and_names_what_exists(device):
+def test_every_row_names_what_exists(device):
     for row in workloads.select(device):
-        assert isinstance(row.subject, Case) or row.subject in measure.PROBES
+        assert not isinstance(row.subject, str) or row.subject in measure.PROBES
         assert set(row.peers or workloads.usual_peers(device)) <= set(
-            structured.PEERS if row.group == "structured" else contenders.PEERS | fused.PEERS
+            structured.PEERS if row.group == "structured" else measure.PEERS
         )
-        assert (row.goal.floor is None) != (row.goal.allowance is None)
+        assert row.goal.floor is None or row.goal.allowance is None
 
 
 def test_groups_come_once_and_in_the_order_asked():

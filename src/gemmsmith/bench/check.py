@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from gemmsmith.arrays.types import numpy_dtype
 from gemmsmith.bench.case import Case, Matrices
 from gemmsmith.bench.pool import PoolMatrix, pool_of
+from gemmsmith.core.errors import Error
 from gemmsmith.core.precision import INPUT_BITS, TYPES_WITH_MODES
 
 # Fills a result beforehand. Bytes of all ones are a NaN in every floating type.
@@ -41,6 +42,11 @@ def count_unwritten(result: NDArray[Any]) -> int:
     if words.max() < poison:
         return 0
     return int(np.count_nonzero((words == poison).reshape(result.size, -1).any(axis=1)))
+
+
+def require_written(result: NDArray[Any]) -> None:
+    if unwritten := count_unwritten(result):
+        raise Error(f"{unwritten:,} of {result.size:,} elements were never written")
 
 
 class Reference:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -19,7 +18,7 @@ from gemmsmith.bench.arena import Arena
 from gemmsmith.bench.case import Case, Matrices
 from gemmsmith.bench.contenders import torch_with_cuda
 from gemmsmith.bench.pool import PERIOD
-from gemmsmith.bench.workbench import Contender, Workbench
+from gemmsmith.bench.workbench import Contender, Workbench, count_sets
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.integers import ceildiv
@@ -27,7 +26,6 @@ from gemmsmith.core.problem import SCALE_BLOCK, Problem
 from gemmsmith.core.view import Device, View
 from gemmsmith.products.fusion import Fusion, fusion_of
 from gemmsmith.products.request import Request, describe
-from gemmsmith.runtime.timing import Stopwatch
 
 Array = NDArray[Any]
 
@@ -109,25 +107,25 @@ class FusedOperands:
     """Sets of a case's arrays to rotate over, and the means to check a sample of the first set's result."""
 
     def __init__(self, case: FusedCase, allocate: Callable[[DType, int], Arena], rotated_bytes: int) -> None:
-        self._case = case
+        self._case, self._out = case, case.arrays[2].matrices
         set_bytes = sum(each.dtype.itemsize * each.matrices.size for each in case.arrays)
         self._arenas, self.sets = [], []
-        for _ in range(min(max(math.ceil(rotated_bytes / set_bytes), 1), 128)):
+        for _ in range(count_sets(set_bytes, rotated_bytes)):
             arenas = [allocate(each.dtype, each.matrices.size) for each in case.arrays]
             for seed, (arena, each) in enumerate(zip(arenas, case.arrays, strict=True)):
                 arena.repeat(_block(each.dtype, each.is_scale, seed))
             self._arenas.append(arenas)
             self.sets.append(tuple(x.array(0, y.matrices) for x, y in zip(arenas, case.arrays, strict=True)))
 
-    def check(self, stopwatch: Stopwatch) -> str | None:
-        """How the calls that are about to be timed are inaccurate, if they are."""
-        case, results = self._case, self._arenas[0][2]
-        results.fill(check.POISON, case.m * case.n)
-        stopwatch(0)
-        result = results.read(case.m * case.n).reshape(case.m, case.n)
+    def poison(self) -> None:
+        self._arenas[0][2].fill(check.POISON, self._out.size)
+
+    def fault(self) -> str | None:
+        """The matrices of a batch count as rows of one."""
+        result = self._arenas[0][2].read(self._out.size).reshape(-1, self._out.columns)
         # Among integers the poison is -1, which is also a result.
-        if not case.dtype.is_integer and (unwritten := check.count_unwritten(result)):
-            raise gs.Error(f"{unwritten:,} of {result.size:,} elements were never written")
+        if not self._case.dtype.is_integer:
+            check.require_written(result)
         rows, columns, exact, bound = self._sample
         found = result[np.ix_(rows, columns)].astype(np.float64)
         for i, j in np.argwhere(~(np.abs(found - exact) <= bound))[:1]:
@@ -154,7 +152,7 @@ class FusedOperands:
         exact = a @ b
         if case.dtype.is_integer:
             return rows, columns, exact, np.zeros(exact.shape)
-        bound = summing_error(case) * (np.abs(a) @ np.abs(b))
+        bound = summing_error(case.dtype, case.k) * (np.abs(a) @ np.abs(b))
         if case.ending == "bias, GELU":
             exact, bound = gs.ops.gelu_tanh(exact + self._values(3, rows, columns)), _STEEPEST * bound
         elif case.ending == "SiLU gate":
@@ -168,9 +166,9 @@ def spread(size: int, count: int) -> Array:
     return np.unique(np.linspace(0, size - 1, count).astype(int))
 
 
-def summing_error(case: Case) -> float:
+def summing_error(dtype: DType, terms: int) -> float:
     """As a share of the terms' magnitudes."""
-    return (math.sqrt(case.k) + 4) * 2.0**-23 + _FLOAT8_SUMMING * (case.dtype.itemsize == 1)
+    return (math.sqrt(terms) + 4) * 2.0**-23 + _FLOAT8_SUMMING * (dtype.itemsize == 1)
 
 
 def with_rounding(exact: Array, bound: Array) -> Array:
@@ -184,7 +182,7 @@ def ours(bench: Workbench, case: FusedCase) -> Contender:
     return Contender(multiply)
 
 
-def _in_pytorch(call: Callable[..., Any], bench: Workbench) -> Contender:
+def in_pytorch(call: Callable[..., Any], bench: Workbench) -> Contender:
     torch = torch_with_cuda()
     stream = torch.cuda.ExternalStream(bench.stream, device=str(bench.device))
 
@@ -205,10 +203,6 @@ _PYTORCH: Mapping[str, Callable[..., Any]] = {
 }
 # Each raises `UnavailableError` if its library is absent.
 PEERS: dict[str, Callable[[Workbench], Contender]] = {
-    **{name: functools.partial(_in_pytorch, call) for name, call in _PYTORCH.items()},
-    # It has no `out`.
-    "torch._grouped_mm": lambda bench: dataclasses.replace(
-        _in_pytorch(lambda torch, x, w, out, ends: torch._grouped_mm(x, w, offs=ends), bench), checked=False
-    ),
+    **{name: functools.partial(in_pytorch, call) for name, call in _PYTORCH.items()},
     "NumPy int32": lambda bench: Contender(functools.partial(np.matmul, dtype=np.int32)),
 }

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 import gemmsmith as gs
+from gemmsmith.bench import lists
 from gemmsmith.bench.contenders import served_by, torch_with_cuda
 from gemmsmith.bench.results import Measurement
 from gemmsmith.bench.workbench import Workbench
@@ -23,6 +24,7 @@ from gemmsmith.runtime.timing import Call, HostClock, race
 # So small that the card keeps up with the host, and no call waits for room in its queue.
 _SMALL_ON_A_CARD = (64, 64)
 _SMALL_ON_THE_CPU = (8, 8)
+_LISTED = 32
 
 _IMPORT = """
 import time, numpy
@@ -64,6 +66,17 @@ def planned_call(bench: Workbench, workload: Workload) -> Measurement:
     return _race(calls, HostClock(torch.cuda.synchronize), workload.seconds, served_by(a, b, workload.impl))
 
 
+def repeated_list_call(bench: Workbench, workload: Workload) -> Measurement:
+    torch, a, b = _small_tensors(bench)
+    a_list, b_list = [a[: 1 + i].clone() for i in range(_LISTED)], [b.clone() for _ in range(_LISTED)]
+    calls = {
+        "ours": lambda: gs.grouped_matmul(a_list, b_list, impl=workload.impl),
+        "torch.mm loop": lambda: list(map(torch.mm, a_list, b_list)),
+    }
+    impl = lists.served_by(a_list, b_list, workload.impl)
+    return _race(calls, HostClock(torch.cuda.synchronize), workload.seconds, impl)
+
+
 def first_compile(bench: Workbench, workload: Workload) -> Measurement:
     with tempfile.TemporaryDirectory() as empty:
         return Measurement(_in_new_process(_FIRST_CALL, str(bench.device), GEMMSMITH_CACHE_DIR=empty))
@@ -83,6 +96,7 @@ PROBES: dict[str, Callable[[Workbench, Workload], Measurement]] = {
     "repeated NumPy call": repeated_numpy_call,
     "repeated call": repeated_call,
     "planned call": planned_call,
+    "repeated list call": repeated_list_call,
     "first compile": first_compile,
     "load from the disk cache": disk_load,
     "import": import_time,

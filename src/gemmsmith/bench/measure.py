@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gemmsmith as gs
-from gemmsmith.bench import contenders, fused, host_costs, models, ragged, structured
+from gemmsmith.bench import contenders, fused, host_costs, lists, models, ragged, structured
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.results import Measurement
 from gemmsmith.bench.workbench import Checked, Contender, Workbench, describe
@@ -11,30 +11,42 @@ from gemmsmith.bench.workloads import Workload, usual_peers
 from gemmsmith.core.errors import UnavailableError
 
 _OURS = "gemmsmith"
+PEERS = contenders.PEERS | fused.PEERS | ragged.PEERS | lists.PEERS
 PROBES = host_costs.PROBES | models.PROBES
 
 
 def measure(bench: Workbench, workload: Workload) -> Measurement:
     """Never raises: a row that needs something absent is skipped, and any other error is the row's result."""
     try:
-        if isinstance(workload.subject, Case):
-            # The cuBLAS peer follows the mode too, as far as it has one.
-            with gs.precision(workload.subject.precision):
-                return _product(bench, workload.subject, workload)
-        return PROBES[workload.subject](bench, workload)
+        subject = workload.subject
+        if isinstance(subject, str):
+            return PROBES[subject](bench, workload)
+        # The cuBLAS peer follows the mode too, as far as it has one.
+        with gs.precision(subject.precision if isinstance(subject, Case) else "full"):
+            return _product(bench, subject, workload)
     except UnavailableError as error:
         return Measurement(notes=[f"Skipped: {error}."])
     except Exception as error:
         return Measurement(error=describe(error))
 
 
-def _entry(bench: Workbench, case: Case, workload: Workload) -> tuple[Checked, str, Contender]:
+def _entry(
+    bench: Workbench, case: Case | lists.ListCase, workload: Workload
+) -> tuple[Checked, str, Contender]:
     """The operands, the implementation that serves them, and our contender."""
     operands: Checked
+    if isinstance(case, lists.ListCase):
+        operands = lists.ListOperands(case, bench.allocate, bench.rotated_bytes)
+        first = operands.sets[0]
+        return (
+            operands,
+            lists.served_by(first[::3], first[1::3], workload.impl),
+            lists.ours(bench, workload.impl),
+        )
     if isinstance(case, ragged.RaggedCase):
         operands = ragged.RaggedOperands(case, bench.allocate, bench.rotated_bytes)
         x, w, _, ends = operands.sets[0]
-        return operands, contenders.chosen_in(gs.explain(gs.ragged_matmul, x, w, ends)), ragged.ours(bench)
+        return operands, contenders.chosen_in(gs.explain(case.product, x, w, ends)), ragged.ours(bench, case)
     if isinstance(case, fused.FusedCase):
         operands = fused.FusedOperands(case, bench.allocate, bench.rotated_bytes)
         a, b, out, *extras = operands.sets[0]
@@ -48,16 +60,19 @@ def _entry(bench: Workbench, case: Case, workload: Workload) -> tuple[Checked, s
     return operands, impl, structured.ours(case, contenders.ours(bench, workload.impl))
 
 
-def _product(bench: Workbench, case: Case, workload: Workload) -> Measurement:
+def _peer(name: str, bench: Workbench, case: Case | lists.ListCase) -> Contender:
+    """Raises `UnavailableError` if its library is absent."""
+    if isinstance(case, Case) and case.structure:
+        return structured.PEERS[name](bench, case)
+    return PEERS[name](bench)
+
+
+def _product(bench: Workbench, case: Case | lists.ListCase, workload: Workload) -> Measurement:
     operands, impl, contender = _entry(bench, case, workload)
     field, notes = {_OURS: contender}, []
     for name in usual_peers(bench.device) if workload.peers is None else workload.peers:
         try:
-            field[name] = (
-                structured.PEERS[name](bench, case)
-                if case.structure
-                else (contenders.PEERS | fused.PEERS)[name](bench)
-            )
+            field[name] = _peer(name, bench, case)
         except UnavailableError as error:
             notes.append(f"{name} is left out: {error}.")
 

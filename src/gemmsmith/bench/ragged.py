@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,12 @@ from gemmsmith.core.view import Device, View
 from gemmsmith.dispatch.tuning.ragged import uneven_ends
 from gemmsmith.products.request import Request, describe
 
-_SAMPLED_GROUPS, _SAMPLED_COLUMNS = 8, 128
+_SAMPLED_GROUPS, _SAMPLED_ROWS, _SAMPLED_COLUMNS = 8, 4, 128
+# The groups of an outer product are multiples of this, so that the peer's sums start on 16 bytes.
+_OUTER_ROWS = 8
+
+# A row of the result, and the vector and the sampled columns whose product it is.
+_Line = tuple[int, Array, Array]
 
 
 class _Vector(Matrices):
@@ -40,52 +45,90 @@ class _Vector(Matrices):
 
 @dataclass(frozen=True)
 class RaggedCase(fused.FusedCase):
-    """`m` is the total over uneven groups, each of which has its own `b`."""
+    """`m` is the total over uneven groups, each of which has its own `b`.
+
+    With `is_outer` it is that product's weight gradient: (m, k) and (m, n) give (groups, k, n).
+    """
 
     groups: int = 2
+    is_outer: bool = False
+
+    @property
+    def product(self) -> Callable[..., Any]:
+        return gs.ragged_outer if self.is_outer else gs.ragged_matmul
+
+    @property
+    def ends(self) -> Array:
+        unit = _OUTER_ROWS if self.is_outer else 1
+        return (unit * uneven_ends(self.m // unit, self.groups)).astype(np.int32)
 
     @property
     def arrays(self) -> list[Input]:
-        a, b, out = self.operands
-        matrices = (a, b._replace(batch=self.groups), out)
+        x, w, y = self.operands
+        w = w._replace(batch=self.groups)
+        matrices = (x, y, w) if self.is_outer else (x, w, y)
         return [*(Input(self.dtype, x) for x in matrices), Input(dtypes.int32, _Vector(1, 1, self.groups))]
 
     def problem(self, device: Device) -> Problem:
         a, b, out, ends = (
             View(0, x.matrices.shape, x.matrices.strides, x.dtype, device) for x in self.arrays
         )
-        problem = describe(Request(a, b, out=out, extras={ENDS: ends}, ragged="m"), None).problem
+        request = Request(a, b, out=out, extras={ENDS: ends}, ragged="k" if self.is_outer else "m")
+        problem = describe(request, None).problem
         assert problem is not None, "a case is never empty"
         return problem
 
     def __str__(self) -> str:
-        return f"{self.dtype} {self.layout} {self.m},{self.n},{self.k} in {self.groups} groups"
+        layout = "outer" if self.is_outer else self.layout
+        return f"{self.dtype} {layout} {self.m},{self.n},{self.k} in {self.groups} groups"
 
 
 class RaggedOperands(fused.FusedOperands):
     def __init__(self, case: RaggedCase, allocate: Callable[[DType, int], Arena], rotated_bytes: int) -> None:
         super().__init__(case, allocate, rotated_bytes)
-        self._ends = uneven_ends(case.m, case.groups).astype(np.int32)
+        self._ends, self._is_outer = case.ends, case.is_outer
         for arenas in self._arenas:
             arenas[-1].repeat(self._ends)
 
     @functools.cached_property
     def _sample(self) -> tuple[Array, Array, Array, Array]:
-        """The rows on both sides of some groups' ends."""
-        case, ends, terms = self._case, self._ends, np.arange(self._case.k)
-        edges = ends[fused.spread(len(ends), _SAMPLED_GROUPS)]
-        rows, columns = (
-            np.unique(np.clip([0, *edges - 1, *edges], 0, case.m - 1)),
-            fused.spread(case.n, _SAMPLED_COLUMNS),
-        )
-        a = self._values(0, rows, terms)[:, None]
-        b = np.array([self._values(1, terms, columns, group) for group in ends.searchsorted(rows, "right")])
-        exact, bound = (a @ b)[:, 0], fused.summing_error(case) * (np.abs(a) @ np.abs(b))[:, 0]
-        return rows, columns, exact, fused.with_rounding(exact, bound)
+        groups = fused.spread(len(self._ends), _SAMPLED_GROUPS)
+        columns = fused.spread(self._case.n, _SAMPLED_COLUMNS)
+        lines = (self._rows_within if self._is_outer else self._rows_around_ends)(groups, columns)
+        rows, exact, bound = [], [], []
+        for row, a, b in lines:
+            rows.append(row)
+            exact.append(a @ b)
+            bound.append(fused.summing_error(self._case.dtype, len(a)) * (np.abs(a) @ np.abs(b)))
+        return np.array(rows), columns, np.array(exact), fused.with_rounding(np.array(exact), np.array(bound))
+
+    def _rows_around_ends(self, groups: Array, columns: Array) -> Iterator[_Line]:
+        terms, edges = np.arange(self._case.k), self._ends[groups]
+        for row in np.unique(np.clip([0, *edges - 1, *edges], 0, self._case.m - 1)):
+            group = int(self._ends.searchsorted(row, "right"))
+            yield row, self._values(0, row[None], terms)[0], self._values(1, terms, columns, group)
+
+    def _rows_within(self, groups: Array, columns: Array) -> Iterator[_Line]:
+        bounds, rows = [0, *self._ends], fused.spread(self._case.k, _SAMPLED_ROWS)
+        for group in groups:
+            terms = np.arange(bounds[group], bounds[group + 1])
+            y = self._values(1, terms, columns)
+            for row, x in zip(rows, self._values(0, terms, rows).T, strict=True):
+                yield group * self._case.k + row, x, y
 
 
-def ours(bench: Workbench) -> Contender:
-    def multiply(x: Any, w: Any, out: Any, ends: Any) -> None:
-        gs.ragged_matmul(x, w, ends, out=out, stream=bench.stream)
+def ours(bench: Workbench, case: RaggedCase) -> Contender:
+    def multiply(x: Any, other: Any, out: Any, ends: Any) -> None:
+        case.product(x, other, ends, out=out, stream=bench.stream)
 
     return Contender(multiply)
+
+
+def _grouped_mm(torch: Any, x: Any, other: Any, out: Any, ends: Any) -> None:
+    torch._grouped_mm(x.T if other.ndim == 2 else x, other, offs=ends)
+
+
+PEERS: dict[str, Callable[[Workbench], Contender]] = {
+    # It has no `out`, so its result cannot be checked.
+    "torch._grouped_mm": lambda bench: replace(fused.in_pytorch(_grouped_mm, bench), checked=False)
+}

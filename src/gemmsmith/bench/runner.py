@@ -42,7 +42,7 @@ def run(
                 measured = worker.call(functools.partial(_measure, device, workload))
             except BrokenError as error:
                 measured = Measurement(error=str(error))
-            flops = workload.subject.flops if isinstance(workload.subject, Case) else None
+            flops = None if isinstance(workload.subject, str) else workload.subject.flops
             yield Result(workload.group, str(workload.subject), flops, workload.goal, measured)
 
 

@@ -62,7 +62,15 @@ class Checked(Protocol):
     @property
     def sets(self) -> Sequence[tuple[Any, ...]]: ...
 
-    def check(self, stopwatch: Stopwatch) -> str | None: ...
+    def poison(self) -> None:
+        """Fills the first set's result with what no product gives."""
+
+    def fault(self) -> str | None:
+        """How the first set's result is inaccurate, if it is. Raises if some of it was never written."""
+
+
+def count_sets(set_bytes: int, rotated_bytes: int) -> int:
+    return min(max(math.ceil(rotated_bytes / set_bytes), 1), _MOST_SETS)
 
 
 class Operands:
@@ -72,7 +80,7 @@ class Operands:
         block = pool_of(case.dtype).block
         a, b, out = case.operands
         a_size, b_size, out_size = (math.ceil(x.size / _ALIGNMENT) * _ALIGNMENT for x in (a, b, out))
-        count = min(max(math.ceil(rotated_bytes / case.nbytes), 1), _MOST_SETS)
+        count = count_sets(case.nbytes, rotated_bytes)
         inputs = allocate(case.dtype, count * (a_size + b_size))
         inputs.repeat(block)
         self._out, self._results = out, allocate(case.dtype, count * out_size)
@@ -87,13 +95,12 @@ class Operands:
             for i in range(count)
         ]
 
-    def check(self, stopwatch: Stopwatch) -> str | None:
-        """How the calls that are about to be timed are inaccurate, if they are."""
+    def poison(self) -> None:
         self._results.fill(check.POISON, self._out.size)
-        stopwatch(0)
+
+    def fault(self) -> str | None:
         result = self._results.read(self._out.size).reshape(self._out.shape)
-        if unwritten := check.count_unwritten(result):
-            raise Error(f"{unwritten:,} of {result.size:,} elements were never written")
+        check.require_written(result)
         return self._reference.first_error(result)
 
 
@@ -123,7 +130,7 @@ class Workbench:
         for name, contender in contenders.items():
             try:
                 stopwatch = self._prepare(contender, operands)
-                faults[name] = operands.check(stopwatch) if contender.checked else None
+                faults[name] = _fault_of(stopwatch, operands) if contender.checked else None
                 stopwatches[name] = stopwatch
             except Exception as error:
                 faults[name] = describe(error)
@@ -137,6 +144,13 @@ class Workbench:
                 for arrays in operands.sets
             ]
         )
+
+
+def _fault_of(stopwatch: Stopwatch, operands: Checked) -> str | None:
+    """Checks the very calls that are about to be timed."""
+    operands.poison()
+    stopwatch(0)
+    return operands.fault()
 
 
 def describe(error: Exception) -> str:

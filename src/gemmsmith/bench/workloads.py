@@ -11,6 +11,7 @@ from gemmsmith.backends.protocol import Family
 from gemmsmith.bench import models
 from gemmsmith.bench.case import LAYOUTS, Case, Kind
 from gemmsmith.bench.fused import FusedCase
+from gemmsmith.bench.lists import ListCase
 from gemmsmith.bench.ragged import RaggedCase
 from gemmsmith.bench.results import Goal
 from gemmsmith.core.dtypes import (
@@ -39,8 +40,8 @@ _SWEEP_MOST_BYTES = 1 << 28
 @dataclass(frozen=True)
 class Workload:
     group: str
-    # A product, or the name of one of `measure.PROBES`.
-    subject: Case | str
+    # A product, a list of them, or the name of one of `measure.PROBES`.
+    subject: Case | ListCase | str
     goal: Goal
     impl: Family | None = None
     # Names in `contenders.PEERS`. None stands for the device's usual ones.
@@ -76,6 +77,7 @@ def _card_workloads() -> list[Workload]:
         Workload("float64", Case(8192, 8192, 8192, float64, "nn"), Goal(0.97, 1.0)),
         *_structured_workloads(),
         *_grouped_workloads(),
+        *_list_workloads(),
         *_fused_workloads(),
         Workload("models", models.GPT2_BFLOAT16, Goal(1.2, 1.35)),
         Workload("models", models.GPT2_FLOAT32, Goal(1.4, 1.6)),
@@ -86,6 +88,7 @@ def _card_workloads() -> list[Workload]:
         ),
         Workload("host", "repeated call", Goal(1 / 1.25), quick=True),
         Workload("host", "planned call", Goal(1.0)),
+        Workload("host", "repeated list call", Goal()),
         Workload("host", "first compile", Goal(allowance=2.0)),
         Workload("host", "load from the disk cache", Goal(allowance=0.05)),
         Workload("host", "import", Goal(allowance=0.15)),
@@ -135,12 +138,31 @@ def _grouped_workloads() -> list[Workload]:
         (128, (32768, 1536, 2048), Goal(1.0, 1.3)),
         (64, (512, 2048, 2048), Goal(0.95, 1.05)),
     )
-    return [
-        Workload(
-            "grouped", RaggedCase(*sizes, bfloat16, "nt", groups=groups), goal, peers=("torch._grouped_mm",)
-        )
-        for groups, sizes, goal in rows
+    cases = [
+        *((RaggedCase(*sizes, bfloat16, "nt", groups=groups), goal) for groups, sizes, goal in rows),
+        *((RaggedCase(*sizes, groups=groups, is_outer=True), Goal()) for groups, sizes, _ in rows[:2]),
     ]
+    return [Workload("grouped", case, goal, peers=("torch._grouped_mm",)) for case, goal in cases]
+
+
+def _list_workloads() -> list[Workload]:
+    lists = (
+        [Case(32 + 8 * i, 256, 256, layout="nt") for i in range(32)],
+        [Case(1 + i % 16, 2048, 2048, layout="nt") for i in range(32)],
+        [Case(201 + 40 * i, 1023, 1021, layout="nt") for i in range(16)],
+        [Case(200 + 40 * i, 1024, 1024, layout="nt") for i in range(16)],
+        [
+            Case(1024, 4096, 2048, layout="nn"),
+            Case(4096, 1024, 1536, layout="nt"),
+            Case(2048, 2048, 4096, layout="tn"),
+            Case(1536, 3072, 1024, layout="tt"),
+            Case(3072, 2560, 2048, layout="nt"),
+            Case(1280, 1024, 3072, layout="nn"),
+            Case(2560, 4096, 1280, layout="tt"),
+            Case(3584, 1792, 2560, layout="tn"),
+        ],
+    )
+    return [Workload("lists", ListCase(tuple(each)), Goal(), peers=("torch.mm loop",)) for each in lists]
 
 
 def _fused_workloads() -> list[Workload]:

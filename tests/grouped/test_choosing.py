@@ -96,8 +96,8 @@ def test_the_tuner_rejects_a_plan_that_ignores_the_ends(product):
     class Wrong:
         scratch_bytes = 0
 
-        def run(self, *values):
-            right.run(*values[:-1], all_in_the_first.ctypes.data)
+        def run(self, values):
+            right.run((*values[:-1], (all_in_the_first.ctypes.data,)))
 
     assert Trial(problem, None).fault_of(right) is None
     assert "element" in Trial(problem, None).fault_of(Wrong())

@@ -89,7 +89,7 @@ class Product:
         memory = poisoned([plan.scratch_bytes + 2 * SCRATCH_ALIGNMENT], np.uint8)
         scratch = memory[-memory.ctypes.data % SCRATCH_ALIGNMENT :]
         addresses = (0 if array is None else array.ctypes.data for array in self.operands)
-        plan.run(*addresses, self.alpha, self.beta, scratch.ctypes.data, 0)
+        plan.run((*addresses, self.alpha, self.beta, scratch.ctypes.data, 0, ()))
         assert (scratch[plan.scratch_bytes :] == POISON).all(), "wrote past the scratch"
         return self.out
 

@@ -51,11 +51,10 @@ class Rig:
         patch.setattr(search, "clock_for", lambda problem, stream: self)
         return self
 
-    def candidates(self, problem, gpu=None):
-        return [self.restore(problem, name, {}) for name in self.entrants]
+    def candidates(self, problem, gpu):
+        return [self.restore(problem, gpu, name, {}) for name in self.entrants]
 
-    def restore(self, problem, *arguments):
-        name, knobs = arguments[-2:]
+    def restore(self, problem, gpu, name, knobs):
         if name not in self.entrants or knobs:
             return Refusal(self.family, name, "it is gone")
         estimate = self.entrants[name].estimate
@@ -82,14 +81,15 @@ class _Plan:
         offers = _honest_candidates(replace(problem, device=CPU))
         self.honest = next(offer for offer in offers if isinstance(offer, Candidate)).build()
 
-    def run(self, a, b, c, out, alpha, beta, scratch, stream):
+    def run(self, values):
+        a, b, c, out, alpha, beta, scratch, stream, _ = values
         operand, shape = self.problem.operands()["out"]
         result = host_array(View(out, shape, operand.strides, operand.dtype, CPU))
         borrowed = host_array(View(scratch, (8,), (1,), self.problem.accumulator, CPU))
 
         def work():
             before, room = result.copy(), np.empty(self.honest.scratch_bytes + 256, np.uint8)
-            self.honest.run(a, b, c, out, alpha, beta, room.ctypes.data + -room.ctypes.data % 256, 0)
+            self.honest.run((a, b, c, out, alpha, beta, room.ctypes.data + -room.ctypes.data % 256, 0, ()))
             self.rig.ran.append(self.name)
             self.rig.now += self.entrant.microseconds / 1e6
             if self.entrant.spoil is not None:

@@ -1,34 +1,27 @@
-"""What a back end offers to dispatch.
-
-A back end is a module with two functions. `backends/tile/backend.py` and `backends/cublas/backend.py` export
-
-    def candidates(problem: Problem, gpu: Gpu) -> list[Offer]
-    def restore(problem: Problem, gpu: Gpu, name: str, knobs: Knobs) -> Offer
-
-and `backends/blas/backend.py` exports the same two without `gpu`.
-
-`candidates` lists, in a fixed order, each of the family's implementations: a `Candidate` with the knobs that
-it would use untuned, or a `Refusal` that says why it cannot serve. It compiles nothing and times nothing.
-`restore` makes the candidate with that name and those knobs, as a tuning record stores them, or refuses if
-they do not fit the problem.
-
-Dispatch imports a back end on first use. It asks `blas` only about host memory, and the other two only when
-there is a `Gpu`. Under `gs.simulate` host arrays stand for device arrays: `problem.device` is the CPU and
-`gpu.simulated` is true, so `tile` serves them and `cublas` refuses.
-"""
+"""What a back end offers to dispatch."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
+
+from gemmsmith.core.problem import Problem
+from gemmsmith.runtime.gpu import Gpu
 
 Family = Literal["tile", "cublas", "blas"]
 # Values that survive a round trip through JSON.
 Knobs = Mapping[str, Any]
 # An int, a float or a complex, as `Problem.scalar_type` is; for a "device" scalar, its address.
 Scalar = Any
+# What changes from run to run: `a, b, c, out, alpha, beta, scratch, stream, extras`. A plain tuple, since a
+# named one would cost each call more than unpacking does.
+#
+# An operand is the address of its element (0, ..., 0), aligned as the problem says. An absent `c` or scratch
+# is 0, and so is the CPU's stream. Scalars of the kinds "zero" and "one" are passed as those numbers.
+# `extras` has an address or a number for each of `Problem.extra_names`.
+RunValues = tuple[int, int, int, int, Scalar, Scalar, int, int, tuple[Scalar, ...]]
 
 SCRATCH_ALIGNMENT = 256
 
@@ -43,25 +36,8 @@ class Plan(Protocol):
     def scratch_bytes(self) -> int:
         """The memory that each run borrows. It is aligned to SCRATCH_ALIGNMENT, and may hold anything."""
 
-    def run(
-        self,
-        a: int,
-        b: int,
-        c: int,
-        out: int,
-        alpha: Scalar,
-        beta: Scalar,
-        scratch: int,
-        stream: int,
-        /,
-        *extras: Scalar,
-    ) -> None:
-        """The hot path: it checks nothing, and on a GPU it neither allocates nor synchronises.
-
-        An operand is the address of its element (0, ..., 0), aligned as the problem says. An absent `c` or
-        scratch is 0, and so is the CPU's stream. Scalars of the kinds "zero" and "one" are passed as those
-        numbers. `extras` has the address or the number of each block scale, and then of each extra.
-        """
+    def run(self, values: RunValues) -> None:
+        """The hot path: it checks nothing, and on a GPU it neither allocates nor synchronises."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,3 +68,21 @@ class Refusal:
 
 
 Offer = Candidate | Refusal
+
+
+class Backend(Protocol):
+    """The module `backends/FAMILY/backend.py`, or an object that fits other problems to it.
+
+    Nothing here compiles or times anything. `gpu` is None exactly when `blas` is asked. Under `gs.simulate`
+    host arrays stand for device arrays: `problem.device` is the CPU and `gpu.simulated` is true, so `tile`
+    serves them and `cublas` refuses.
+    """
+
+    def candidates(self, problem: Problem, gpu: Gpu | None) -> Sequence[Offer]:
+        """Each implementation, in a fixed order, with the knobs that it would use untuned."""
+
+    def restore(self, problem: Problem, gpu: Gpu | None, name: str, knobs: Knobs) -> Offer:
+        """The candidate with that name and those knobs, which may come from a file."""
+
+    def variants(self, problem: Problem, gpu: Gpu) -> Sequence[Offer]:
+        """What a tuner races. Only `tile` is asked, since only its kernels have knobs."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any, get_args
+from collections.abc import Callable, Sequence
+from typing import get_args
 
-from gemmsmith.backends.protocol import Family, Knobs, Offer, Refusal
+from gemmsmith.backends.protocol import Backend, Family, Knobs, Offer, Refusal
 from gemmsmith.core.errors import UnavailableError
 from gemmsmith.core.problem import Problem
 from gemmsmith.core.ragged import RaggedProblem
@@ -28,34 +29,40 @@ def misplaced(family: Family, gpu: Gpu | None) -> str | None:
     return None
 
 
-def offers(family: Family, problem: Problem, gpu: Gpu | None) -> list[Offer]:
+def offers(family: Family, problem: Problem, gpu: Gpu | None) -> Sequence[Offer]:
     """Each implementation with its untuned knobs."""
-    return list(_ask(family, "candidates", problem, gpu))
+    return _ask(family, problem, gpu, lambda backend: backend.candidates(problem, gpu))
 
 
-def variants(family: Family, problem: Problem, gpu: Gpu | None) -> list[Offer]:
+def variants(family: Family, problem: Problem, gpu: Gpu | None) -> Sequence[Offer]:
     """What is worth measuring. Only tile kernels have knobs to search."""
-    return list(_ask(family, "variants", problem, gpu)) if family == "tile" else []
+    if family != "tile" or gpu is None:
+        return []
+    return _ask(family, problem, gpu, lambda backend: backend.variants(problem, gpu))
 
 
 def restore(family: Family, problem: Problem, gpu: Gpu | None, name: str, knobs: Knobs) -> Offer:
-    answer = _ask(family, "restore", problem, gpu, name, knobs)
-    offer: Offer = answer[0] if isinstance(answer, list) else answer
+    (offer,) = _ask(family, problem, gpu, lambda backend: [backend.restore(problem, gpu, name, knobs)])
     return offer
 
 
-def _ask(family: Family, function: str, problem: Problem, gpu: Gpu | None, *more: object) -> Any:
+def _ask(
+    family: Family, problem: Problem, gpu: Gpu | None, question: Callable[[Backend], Sequence[Offer]]
+) -> Sequence[Offer]:
     if reason := misplaced(family, gpu):
         return [Refusal(family, family, reason)]
     try:
-        return getattr(_backend(family, problem), function)(problem, *(() if gpu is None else (gpu,)), *more)
+        return question(_backend(family, problem))
     except UnavailableError as error:
         return [Refusal(family, family, str(error))]
 
 
-def _backend(family: Family, problem: Problem) -> object:
+def _backend(family: Family, problem: Problem) -> Backend:
+    backend: Backend
     if isinstance(problem, RaggedProblem):
-        return importlib.import_module("gemmsmith.backends.grouped.backend").RaggedBackend(family)
-    if problem.is_structured:
-        return importlib.import_module("gemmsmith.backends.structured.backend").StructuredBackend(family)
-    return importlib.import_module(f"gemmsmith.backends.{family}.backend")
+        backend = importlib.import_module("gemmsmith.backends.grouped.backend").RaggedBackend(family)
+    elif problem.is_structured:
+        backend = importlib.import_module("gemmsmith.backends.structured.backend").StructuredBackend(family)
+    else:
+        backend = importlib.import_module(f"gemmsmith.backends.{family}.backend")
+    return backend

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from gemmsmith.backends.protocol import Candidate, Plan, Scalar
+from gemmsmith.backends.protocol import Candidate, Plan, RunValues
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.core.ragged import RaggedProblem
 from gemmsmith.dispatch import families
@@ -40,24 +40,13 @@ class _Halves:
     offsets: tuple[int, ...]
     scratch_bytes: int
 
-    def run(
-        self,
-        a: int,
-        b: int,
-        c: int,
-        out: int,
-        alpha: Scalar,
-        beta: Scalar,
-        scratch: int,
-        stream: int,
-        /,
-        *extras: Scalar,
-    ) -> None:
-        self.first.run(a, b, c, out, alpha, beta, scratch, stream, *extras)
+    def run(self, values: RunValues) -> None:
+        a, b, c, out, alpha, beta, scratch, stream, extras = values
+        self.first.run(values)
         a, b, c, out, *moved = (
             x + step for x, step in zip((a, b, c, out, *extras), self.offsets, strict=True)
         )
-        self.second.run(a, b, c, out, alpha, beta, scratch, stream, *moved)
+        self.second.run((a, b, c, out, alpha, beta, scratch, stream, tuple(moved)))
 
 
 class _Cutter:

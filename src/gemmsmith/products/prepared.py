@@ -91,8 +91,7 @@ class Prepared:
         # The owners are dropped after the launch, and their allocator keeps to the stream's order.
         alpha, _alpha_owner = self._alpha(alpha, stream)
         beta, _beta_owner = self._beta(beta, stream)
-        if extras:
-            extras = [convert(extras[index]) for index, convert in self._extras]
+        extras = tuple([convert(extras[index]) for index, convert in self._extras]) if extras else ()
         plan, _owner, scratch = self._with_scratch(stream) if self._scratch_bytes else (plan, None, 0)
         if stream is None:
             stream = self.library.current_stream(self.device) if self._on_card else 0
@@ -111,7 +110,7 @@ class Prepared:
                 scratch,
                 stream,
             )
-        plan.run(a, b, c if self._has_c else 0, out, alpha, beta, scratch, stream, *extras)
+        plan.run((a, b, c if self._has_c else 0, out, alpha, beta, scratch, stream, extras))
         return result
 
     @cached_property
@@ -132,7 +131,7 @@ class Prepared:
             result = None
             if allocates:
                 result, out = empty(shape, dtype, device, None)
-            run(a, b, 0, out, alpha, beta, 0, current_stream(device) if on_card else 0)
+            run((a, b, 0, out, alpha, beta, 0, current_stream(device) if on_card else 0, ()))
             return result
 
         return shortcut

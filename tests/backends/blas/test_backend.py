@@ -55,14 +55,14 @@ def test_a_missing_extra_is_named(monkeypatch):
     a = np.ones((9000, 3, 3), np.float32)
     product = Product(a, a)
     assert product.best.name == "numpy"
-    assert "gemmsmith[cpu]" in backend.restore(product.problem, "tiny", {}).reason
+    assert "gemmsmith[cpu]" in backend.restore(product.problem, None, "tiny", {}).reason
 
 
 def test_restore():
     product = Product(np.ones((3, 3)), np.ones((3, 3)))
-    assert backend.restore(product.problem, "direct", {}) == product.best
-    assert isinstance(backend.restore(product.problem, "direct", {"tile": 4}), Refusal)
-    assert isinstance(backend.restore(product.problem, "other", {}), Refusal)
+    assert backend.restore(product.problem, None, "direct", {}) == product.best
+    assert isinstance(backend.restore(product.problem, None, "direct", {"tile": 4}), Refusal)
+    assert isinstance(backend.restore(product.problem, None, "other", {}), Refusal)
 
 
 @pytest.mark.parametrize(("alpha", "beta", "expected"), [(2, 3, 11), (0, 3, 3), (2, 0, 8), (0, 0, 0)])
@@ -120,5 +120,5 @@ def test_a_stride_beyond_32_bits_never_reaches_a_32_bit_blas(use_library):
     use_library(library.from_scipy())
     problem = Product(np.ones((20, 20)), np.ones((20, 20))).problem
     far = replace(problem, a=replace(problem.a, row_stride=2**31))
-    assert isinstance(backend.restore(far, "direct", {}), Refusal)
-    assert "copies a" in backend.restore(far, "gemm", {}).reason
+    assert isinstance(backend.restore(far, None, "direct", {}), Refusal)
+    assert "copies a" in backend.restore(far, None, "gemm", {}).reason

@@ -76,7 +76,7 @@ def test_threads_that_share_a_plan_see_only_their_own_values():
     def multiply(value):
         a, out = np.full(shape, value, np.float16), np.empty((9000, 2, 2), np.float16)
         scratch = np.empty(plan.scratch_bytes, np.uint8)
-        plan.run(a.ctypes.data, a.ctypes.data, 0, out.ctypes.data, 1, 0, scratch.ctypes.data, 0)
+        plan.run((a.ctypes.data, a.ctypes.data, 0, out.ctypes.data, 1, 0, scratch.ctypes.data, 0, ()))
         return (out == 6 * value**2).all()
 
     with ThreadPoolExecutor(12) as pool:

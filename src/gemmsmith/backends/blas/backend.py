@@ -16,14 +16,14 @@ from gemmsmith.core.problem import Problem
 _UNORDERED = "its order of summation is not fixed, as batch_invariant=True asks"
 
 
-def candidates(problem: Problem) -> list[Offer]:
+def candidates(problem: Problem, gpu: None = None) -> list[Offer]:
     if problem.k == 0:
         engine = replace(engines.numpy(problem.scalar_type), description="no product: beta * c, elementwise")
         return [_in_panels("scale", problem, engine, costs.NUMPY)]
     return [offer(name, problem) for name, offer in _OFFERS.items()]
 
 
-def restore(problem: Problem, name: str, knobs: Knobs) -> Offer:
+def restore(problem: Problem, gpu: None, name: str, knobs: Knobs) -> Offer:
     if knobs:
         return Refusal("blas", name, f"it has no knob {next(iter(knobs))!r}")
     unknown = Refusal("blas", name, "the CPU has no such implementation")

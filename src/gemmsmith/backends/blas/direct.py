@@ -7,7 +7,7 @@ import numpy as np
 from gemmsmith.backends.blas import routines
 from gemmsmith.backends.blas.elementwise import convert
 from gemmsmith.backends.blas.memory import Layout
-from gemmsmith.backends.protocol import Scalar
+from gemmsmith.backends.protocol import RunValues
 from gemmsmith.core.problem import Problem
 
 
@@ -39,19 +39,8 @@ class DirectPlan:
         self._strides = [self._layouts[name].strides or () for name in ("a", "b", "out")]
         self._c_to_copy = None if problem.out_is_c else problem.c
 
-    def run(
-        self,
-        a: int,
-        b: int,
-        c: int,
-        out: int,
-        alpha: Scalar,
-        beta: Scalar,
-        scratch: int,
-        stream: int,
-        /,
-        *extras: Scalar,
-    ) -> None:
+    def run(self, values: RunValues) -> None:
+        a, b, c, out, alpha, beta, _, _, _ = values
         if self._c_to_copy is not None:
             self._copy(c, out, conjugate=self._c_to_copy.conjugated)
         if not self._batch:

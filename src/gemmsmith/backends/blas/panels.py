@@ -17,7 +17,7 @@ from gemmsmith.backends.blas.engines import Access, Engine
 from gemmsmith.backends.blas.fusion import Fusion
 from gemmsmith.backends.blas.memory import CACHE_LINE, Array, Layout, numpy_type
 from gemmsmith.backends.blas.routines import Matrix
-from gemmsmith.backends.protocol import Scalar
+from gemmsmith.backends.protocol import RunValues, Scalar
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import OutOfMemoryError
 from gemmsmith.core.integers import round_up
@@ -124,19 +124,8 @@ class PanelPlan:
         by_columns = 0 < abs(operand.row_stride) < abs(operand.column_stride)
         return by_columns and self.engine.access[position] != "rows"
 
-    def run(
-        self,
-        a: int,
-        b: int,
-        c: int,
-        out: int,
-        alpha: Scalar,
-        beta: Scalar,
-        scratch: int,
-        stream: int,
-        /,
-        *extras: Scalar,
-    ) -> None:
+    def run(self, values: RunValues) -> None:
+        a, b, c, out, alpha, beta, scratch, _, extras = values
         problem = self.problem
         if problem.alpha == "device":
             alpha = Layout((), numpy_type(problem.scalar_type)).at(alpha).item()

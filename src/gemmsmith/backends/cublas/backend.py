@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from gemmsmith.backends.cublas import costs, library
 from gemmsmith.backends.cublas.gemm import Gemm, arithmetic, call_count, routine_name
 from gemmsmith.backends.cublas.recipe import Recipe, make_recipe, obstacle
-from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Refusal, Scalar
+from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Refusal, RunValues
 from gemmsmith.backends.relayout import Run, whole_finish
 from gemmsmith.core.errors import UnavailableError
 from gemmsmith.core.problem import Problem
@@ -58,19 +58,8 @@ class _Fill:
     launch: Run
     scratch_bytes: int = 0
 
-    def run(
-        self,
-        a: int,
-        b: int,
-        c: int,
-        out: int,
-        alpha: Scalar,
-        beta: Scalar,
-        scratch: int,
-        stream: int,
-        /,
-        *extras: Scalar,
-    ) -> None:
+    def run(self, values: RunValues) -> None:
+        _, _, c, out, alpha, beta, _, stream, extras = values
         self.launch(stream, (), c, out, alpha, beta, *extras)
 
 
@@ -86,19 +75,8 @@ class _Plan:
             step and step.build(gpu) for step in (recipe.pack_a, recipe.pack_b, recipe.preload, recipe.finish)
         )
 
-    def run(
-        self,
-        a: int,
-        b: int,
-        c: int,
-        out: int,
-        alpha: Scalar,
-        beta: Scalar,
-        scratch: int,
-        stream: int,
-        /,
-        *extras: Scalar,
-    ) -> None:
+    def run(self, values: RunValues) -> None:
+        a, b, c, out, alpha, beta, scratch, stream, extras = values
         recipe = self._recipe
         if recipe.exchanged:
             a, b = b, a

@@ -25,13 +25,12 @@ class RaggedBackend:
             return [refusal]
         return [each.candidate(problem, gpu) for each in _implementations().values()]
 
-    def restore(self, problem: RaggedProblem, *rest: Any) -> Offer:
-        """`rest` is the GPU if there is one, a name and its knobs."""
-        if self.family == "blas":
+    def restore(self, problem: RaggedProblem, gpu: Gpu | None, name: str, knobs: Knobs) -> Offer:
+        if gpu is None:
             from gemmsmith.backends.grouped import host
 
-            return host.restore(problem, *rest)
-        return self._refusal(problem) or _restore(problem, *rest)
+            return host.restore(problem, name, knobs)
+        return self._refusal(problem) or _restore(problem, gpu, name, knobs)
 
     def variants(self, problem: RaggedProblem, gpu: Gpu) -> list[Candidate]:
         """Implementations that are far slower by their estimates are left out."""

@@ -7,7 +7,7 @@ import functools
 from gemmsmith.arrays.numpy import host_array
 from gemmsmith.arrays.storage import host_memory
 from gemmsmith.backends.blas import backend as blas
-from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Plan, Refusal, Scalar
+from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Plan, Refusal, RunValues
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import Problem
 from gemmsmith.core.ragged import RaggedProblem
@@ -47,21 +47,10 @@ class _Plan:
         self._steps = {name: problem.steps(name) for name in problem.operands()}
         self._planned = functools.lru_cache(_MOST_PLANS)(functools.partial(_planned, problem))
 
-    def run(
-        self,
-        a: int,
-        b: int,
-        c: int,
-        out: int,
-        alpha: Scalar,
-        beta: Scalar,
-        scratch: int,
-        stream: int,
-        /,
-        *extras: Scalar,
-    ) -> None:
+    def run(self, values: RunValues) -> None:
+        a, b, c, out, alpha, beta, scratch, stream, extras = values
         problem = self._problem
-        values = {"a": a, "b": b, "c": c, "out": out} | dict(zip(problem.extra_names, extras, strict=True))
+        given = {"a": a, "b": b, "c": c, "out": out} | dict(zip(problem.extra_names, extras, strict=True))
         ends = [min(end, problem.length) for end in host_array(problem.ends_at(extras[-1])).tolist()]
         groups = [
             (group, start, *self._planned(end - start))
@@ -70,17 +59,10 @@ class _Plan:
         ]
         _owner, scratch = host_memory(max((plan.scratch_bytes for *_, plan in groups), default=0))
         for group, start, dense, plan in groups:
-            moved = {name: values[name] + group * x + start * y for name, (x, y) in self._steps.items()}
-            at = values | moved
-            operands = (at[name] for name in ("a", "b", "c", "out"))
-            plan.run(
-                *operands,
-                alpha if dense.k else 1,
-                beta,
-                scratch,
-                0,
-                *(at[name] for name in dense.extra_names),
-            )
+            moved = {name: given[name] + group * x + start * y for name, (x, y) in self._steps.items()}
+            at = given | moved
+            operands, own = (at["a"], at["b"], at["c"], at["out"]), tuple(map(at.get, dense.extra_names))
+            plan.run((*operands, alpha if dense.k else 1, beta, scratch, stream, own))
         if problem.axis == "m" and ends[-1] < problem.m:
             rest = View(out, (problem.m, problem.n), problem.out.strides[1:], problem.out.dtype, CPU)
             host_array(rest)[ends[-1] :] = 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from gemmsmith.backends.grouped.layout import Tables
-from gemmsmith.backends.protocol import SCRATCH_ALIGNMENT, Scalar
+from gemmsmith.backends.protocol import SCRATCH_ALIGNMENT, RunValues
 from gemmsmith.backends.tile.gemm.plan import prepare_repack
 from gemmsmith.backends.tile.gemm.recipe import Input
 from gemmsmith.core.integers import round_up
@@ -27,19 +27,8 @@ class RaggedPlan:
             self._copies.append((place, prepare_repack(side, gpu), self.scratch_bytes))
             self.scratch_bytes += round_up(side.scratch_bytes, SCRATCH_ALIGNMENT)
 
-    def run(
-        self,
-        a: int,
-        b: int,
-        c: int,
-        out: int,
-        alpha: Scalar,
-        beta: Scalar,
-        scratch: int,
-        stream: int,
-        /,
-        *extras: Scalar,
-    ) -> None:
+    def run(self, values: RunValues) -> None:
+        a, b, c, out, alpha, beta, scratch, stream, extras = values
         factors = [b, a] if self._swap else [a, b]
         for place, repack, offset in self._copies:
             repack(stream, factors[place], scratch + offset)

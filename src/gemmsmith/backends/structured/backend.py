@@ -6,9 +6,10 @@ They have the names of its dense ways, or a routine's.
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from gemmsmith.backends.protocol import Candidate, Family, Knobs, Offer, Refusal
+from gemmsmith.backends.protocol import Backend, Candidate, Family, Knobs, Offer, Refusal
 from gemmsmith.backends.structured import routines
 from gemmsmith.backends.structured.expansion import Expansion
 from gemmsmith.backends.structured.passes import Passes
@@ -21,27 +22,29 @@ _DIAGONAL = "diagonal"
 
 
 class StructuredBackend:
-    """Has the functions of a back end's module: see `backends.protocol`."""
-
     def __init__(self, family: Family) -> None:
         self._family = family
-        self._dense = importlib.import_module(f"gemmsmith.backends.{family}.backend")
+        self._dense: Backend = importlib.import_module(f"gemmsmith.backends.{family}.backend")
 
-    def candidates(self, problem: Problem, *gpu: Gpu) -> list[Offer]:
-        in_place = [_stored().candidate(problem, *gpu)] if self._reads_halves(problem) else []
-        return self._own(problem, *gpu) + in_place + self._through_dense("candidates", problem, gpu)
+    def candidates(self, problem: Problem, gpu: Gpu | None) -> list[Offer]:
+        in_place = [_stored().candidate(problem, gpu)] if self._reads_halves(problem) else []
+        expanded = self._through_dense(problem, gpu, lambda whole: self._dense.candidates(whole, gpu))
+        return self._own(problem, gpu) + in_place + expanded
 
     def variants(self, problem: Problem, gpu: Gpu) -> list[Offer]:
         in_place: list[Offer] = _stored().variants(problem, gpu) if self._reads_halves(problem) else []
-        return in_place + self._through_dense("variants", problem, (gpu,))
+        return in_place + self._through_dense(problem, gpu, lambda whole: self._dense.variants(whole, gpu))
 
-    def restore(self, problem: Problem, *rest: Any) -> Offer:
-        *gpu, name, knobs = rest
-        own = [offer for offer in self._own(problem, *gpu) if offer.name == name and not knobs]
+    def restore(self, problem: Problem, gpu: Gpu | None, name: str, knobs: Knobs) -> Offer:
+        offers = [offer for offer in self._own(problem, gpu) if offer.name == name and not knobs]
         if self._reads_halves(problem) and name == _stored().NAME:
-            own = [_stored().restore(problem, *gpu, knobs)]
+            offers = [_stored().restore(problem, gpu, knobs)]
+        if not offers:
+            offers = self._through_dense(
+                problem, gpu, lambda whole: [self._dense.restore(whole, gpu, name, knobs)]
+            )
         unknown = Refusal(self._family, name, "it would multiply the zeros of a diagonal operand")
-        return next(iter(own or self._through_dense("restore", problem, tuple(gpu), name, knobs)), unknown)
+        return next(iter(offers), unknown)
 
     def _reads_halves(self, problem: Problem) -> bool:
         return (
@@ -50,7 +53,7 @@ class StructuredBackend:
             and not _diagonals(problem)
         )
 
-    def _own(self, problem: Problem, gpu: Gpu | None = None) -> list[Offer]:
+    def _own(self, problem: Problem, gpu: Gpu | None) -> list[Offer]:
         passes, vendor = _passes(gpu), _vendor(self._family, gpu)
         offers = [] if vendor is None else routines.offers(problem, vendor, passes)
         if _diagonals(problem) and self._family != "cublas":
@@ -67,17 +70,13 @@ class StructuredBackend:
         return expansion.around(candidate, passes)
 
     def _through_dense(
-        self, function: str, problem: Problem, gpu: tuple[Gpu, ...], *more: str | Knobs
+        self, problem: Problem, gpu: Gpu | None, ask: Callable[[Problem], Sequence[Offer]]
     ) -> list[Offer]:
         if _diagonals(problem):
             return []
-        expansion, passes = Expansion(problem), _passes(*gpu)
-        answer = getattr(self._dense, function)(expansion.problem, *gpu, *more)
+        expansion, passes = Expansion(problem), _passes(gpu)
         mirror = _is_hermitian(problem) and not self._sums_alike(problem)
-        return [
-            expansion.around(offer, passes, mirror=mirror)
-            for offer in (answer if isinstance(answer, list) else [answer])
-        ]
+        return [expansion.around(offer, passes, mirror=mirror) for offer in ask(expansion.problem)]
 
     def _sums_alike(self, problem: Problem) -> bool:
         """Whether elements (i, j) and (j, i) of a gram product add the same terms in the same order."""
@@ -101,7 +100,7 @@ def _stored() -> Any:
     return importlib.import_module("gemmsmith.backends.structured.stored")
 
 
-def _passes(gpu: Gpu | None = None) -> Passes:
+def _passes(gpu: Gpu | None) -> Passes:
     if gpu is None:
         from gemmsmith.backends.structured.host import HostPasses
 

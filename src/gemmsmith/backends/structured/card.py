@@ -13,7 +13,7 @@ from gemmsmith.backends import roofline
 from gemmsmith.backends.cublas import backend as cublas
 from gemmsmith.backends.cublas import costs, library
 from gemmsmith.backends.cublas.gemm import is_overridden
-from gemmsmith.backends.protocol import Family, Plan, Scalar, log
+from gemmsmith.backends.protocol import Family, Plan, RunValues, Scalar, log
 from gemmsmith.backends.relayout import Relayout, whole_finish
 from gemmsmith.backends.structured import table
 from gemmsmith.backends.structured.passes import Pass, elementwise_factors, is_by_columns
@@ -118,19 +118,8 @@ class _OneLaunch:
     launch: Callable[..., None]
     scratch_bytes: int = 0
 
-    def run(
-        self,
-        a: int,
-        b: int,
-        c: int,
-        out: int,
-        alpha: Scalar,
-        beta: Scalar,
-        scratch: int,
-        stream: int,
-        /,
-        *extras: Any,
-    ) -> None:
+    def run(self, values: RunValues) -> None:
+        a, b, c, out, alpha, beta, _, stream, extras = values
         self.launch(stream, a, b, c, out, alpha, beta, *extras)
 
 

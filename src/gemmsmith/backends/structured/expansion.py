@@ -5,9 +5,8 @@ from __future__ import annotations
 import dataclasses
 import logging
 from collections.abc import Collection
-from typing import Any
 
-from gemmsmith.backends.protocol import Candidate, Offer, Plan, Scalar, log
+from gemmsmith.backends.protocol import Candidate, Offer, Plan, RunValues, log
 from gemmsmith.backends.structured.passes import Pass, Passes, is_by_columns, result_bytes, room_for
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.core.structure import Structure
@@ -75,19 +74,8 @@ class _Plan:
         self._b_offset, self._shares_room = rooms["a"].size if "a" in rooms else 0, expansion.shares_room
         self._mirror = mirroring(given, given.out, passes) if mirror else None
 
-    def run(
-        self,
-        a: int,
-        b: int,
-        c: int,
-        out: int,
-        alpha: Scalar,
-        beta: Scalar,
-        scratch: int,
-        stream: int,
-        /,
-        *extras: Any,
-    ) -> None:
+    def run(self, values: RunValues) -> None:
+        a, b, c, out, alpha, beta, scratch, stream, extras = values
         if log.isEnabledFor(logging.DEBUG):
             log.debug("expand(a=%#x: %s; b=%#x: %s)", a, self._given.a, b, self._given.b)
         if self._expand_a is not None:
@@ -95,6 +83,6 @@ class _Plan:
         if self._expand_b is not None:
             self._expand_b(stream, b, b := scratch + self._b_offset)
         rest = scratch + self._own_bytes
-        self._inner.run(a, a if self._shares_room else b, c, out, alpha, beta, rest, stream, *extras)
+        self._inner.run((a, a if self._shares_room else b, c, out, alpha, beta, rest, stream, extras))
         if self._mirror is not None:
             self._mirror(stream, out, out)

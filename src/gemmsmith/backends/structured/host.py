@@ -15,7 +15,7 @@ from gemmsmith.backends.blas.elementwise import combine, convert
 from gemmsmith.backends.blas.engines import Engine, Multiply
 from gemmsmith.backends.blas.memory import Array, Layout, numpy_type
 from gemmsmith.backends.blas.panels import PanelPlan
-from gemmsmith.backends.protocol import Family, Plan, Scalar, log
+from gemmsmith.backends.protocol import Family, Plan, RunValues, Scalar, log
 from gemmsmith.backends.structured import table
 from gemmsmith.backends.structured.passes import Pass, elementwise_factors, is_by_columns, room_for
 from gemmsmith.backends.structured.routines import Call
@@ -121,26 +121,15 @@ class _DiagonalProduct:
         self._finish = passes.finish(problem, room.operand)
         self.scratch_bytes = room.size + self._finish.scratch_bytes
 
-    def run(
-        self,
-        a: int,
-        b: int,
-        c: int,
-        out: int,
-        alpha: Scalar,
-        beta: Scalar,
-        scratch: int,
-        stream: int,
-        /,
-        *extras: Any,
-    ) -> None:
+    def run(self, values: RunValues) -> None:
+        a, b, c, out, alpha, beta, scratch, stream, extras = values
         sums = self._sums.at(scratch)
         sums.fill(0)
         with np.errstate(all="ignore"):
             np.multiply(
                 self._entries(self._problem.a, a), self._entries(self._problem.b, b), out=_diagonal_of(sums)
             )
-        self._finish.run(scratch, scratch, c, out, alpha, beta, scratch + self._size, stream, *extras)
+        self._finish.run((scratch, scratch, c, out, alpha, beta, scratch + self._size, stream, extras))
 
     def _entries(self, operand: Operand, address: int) -> Array:
         entries = Layout.of(operand, self._sums.shape).at(address).diagonal(0, -2, -1)

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from gemmsmith.backends.blas.routines import PREFIXES, batch_offsets
-from gemmsmith.backends.protocol import Candidate, Family, Offer, Refusal, Scalar
+from gemmsmith.backends.protocol import Candidate, Family, Offer, Refusal, RunValues
 from gemmsmith.backends.structured import table
 from gemmsmith.backends.structured.expansion import Expansion, mirroring
 from gemmsmith.backends.structured.passes import Passes, Room, result_bytes, room_for
@@ -201,19 +201,8 @@ class _Plan:
             for operand in (own, target if self._in_place else other, target)
         ]
 
-    def run(
-        self,
-        a: int,
-        b: int,
-        c: int,
-        out: int,
-        alpha: Scalar,
-        beta: Scalar,
-        scratch: int,
-        stream: int,
-        /,
-        *extras: Any,
-    ) -> None:
+    def run(self, values: RunValues) -> None:
+        a, b, c, out, alpha, beta, scratch, stream, extras = values
         fit, finish = self._fit, self._finish
         if fit.swap:
             a, b = b, a
@@ -230,4 +219,4 @@ class _Plan:
         if self._mirror is not None:
             self._mirror(stream, target, target)
         if finish is not None:
-            finish.run(target, target, c, out, alpha, beta, scratch + self._finish_offset, stream, *extras)
+            finish.run((target, target, c, out, alpha, beta, scratch + self._finish_offset, stream, extras))

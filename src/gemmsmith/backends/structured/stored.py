@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
-from gemmsmith.backends.protocol import SCRATCH_ALIGNMENT, Knobs, Offer, Plan, Refusal, Scalar
+from gemmsmith.backends.protocol import SCRATCH_ALIGNMENT, Knobs, Offer, Plan, Refusal, RunValues
 from gemmsmith.backends.structured.card import CardPasses
 from gemmsmith.backends.tile.gemm import halves
 from gemmsmith.backends.tile.gemm import offers as gemm
@@ -96,20 +95,9 @@ class _Plan:
             self._own_bytes += round_up(band.size, SCRATCH_ALIGNMENT)
         self.scratch_bytes = self._own_bytes + inner.scratch_bytes
 
-    def run(
-        self,
-        a: int,
-        b: int,
-        c: int,
-        out: int,
-        alpha: Scalar,
-        beta: Scalar,
-        scratch: int,
-        stream: int,
-        /,
-        *extras: Any,
-    ) -> None:
+    def run(self, values: RunValues) -> None:
+        a, b, c, out, alpha, beta, scratch, stream, extras = values
         for launch, is_of_a, offset in self._bands:
             launch(stream, a if is_of_a else b, scratch + offset)
         bands = [scratch + offset for _, _, offset in self._bands]
-        self._inner.run(a, b, c, out, alpha, beta, scratch + self._own_bytes, stream, *bands, *extras)
+        self._inner.run((a, b, c, out, alpha, beta, scratch + self._own_bytes, stream, (*bands, *extras)))

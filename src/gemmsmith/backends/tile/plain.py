@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass
 
 from gemmsmith.backends import roofline
-from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Plan, Refusal, Scalar
+from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Plan, Refusal, RunValues
 from gemmsmith.backends.tile import operands
 from gemmsmith.backends.tile.gemm.recipe import type_refusal
 from gemmsmith.backends.tile.loading import load
@@ -86,19 +86,8 @@ class _Plan:
     block_scales: int
     scratch_bytes: int = 0
 
-    def run(
-        self,
-        a: int,
-        b: int,
-        c: int,
-        out: int,
-        alpha: Scalar,
-        beta: Scalar,
-        scratch: int,
-        stream: int,
-        /,
-        *extras: Scalar,
-    ) -> None:
+    def run(self, values: RunValues) -> None:
+        a, b, c, out, alpha, beta, _, stream, extras = values
         inputs = (*((b, a) if self.exchanged else (a, b)), *extras[: self.block_scales])
         self.launch(
             stream, *inputs, out, alpha, *((c, beta) if self.has_c else ()), *extras[self.block_scales :]

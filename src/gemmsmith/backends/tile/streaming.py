@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from gemmsmith.backends import roofline
-from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Scalar, log
+from gemmsmith.backends.protocol import Candidate, Knobs, Offer, RunValues, log
 from gemmsmith.backends.tile.operands import epilogue_config, form_of, view_of
 from gemmsmith.core.problem import Problem
 from gemmsmith.core.view import View
@@ -97,19 +97,8 @@ class Plan:
     gather: Launch | None = None
     scratch_bytes: int = 0
 
-    def run(
-        self,
-        a: int,
-        b: int,
-        c: int,
-        out: int,
-        alpha: Scalar,
-        beta: Scalar,
-        scratch: int,
-        stream: int,
-        /,
-        *extras: Scalar,
-    ) -> None:
+    def run(self, values: RunValues) -> None:
+        a, b, c, out, alpha, beta, scratch, stream, extras = values
         if log.isEnabledFor(logging.DEBUG):
             text = "%s(%s, a=%#x, b=%#x, c=%#x, out=%#x, alpha=%s, beta=%s, %s)"
             log.debug(text, self.name, self.problem, a, b, c, out, alpha, beta, self.knobs)

@@ -121,12 +121,7 @@ class Trial:
         return [
             functools.partial(
                 plan.run,
-                *self._addresses(index),
-                self._alpha,
-                self._beta,
-                scratch,
-                stream,
-                *self._extras(index),
+                (*self._addresses(index), self._alpha, self._beta, scratch, stream, self._extras(index)),
             )
             for index in range(self._sets)
         ]
@@ -165,12 +160,12 @@ class Trial:
             name: self._blocks[name].address + index * s.size + s.origin for name, s in self._slots.items()
         }
 
-    def _extras(self, index: int) -> list[Scalar]:
+    def _extras(self, index: int) -> tuple[Scalar, ...]:
         at = self._places(index)
         if ENDS in at:
             # Only the first set starts where its sequence does.
             at[ENDS] = self._places(0)[ENDS]
-        return [at.get(name, self._reference.number) for name in self._problem.extra_names]
+        return tuple(at.get(name, self._reference.number) for name in self._problem.extra_names)
 
     def _addresses(self, index: int) -> tuple[int, int, int, int]:
         at = self._places(index)

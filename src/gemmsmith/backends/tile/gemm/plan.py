@@ -6,7 +6,7 @@ import logging
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gemmsmith.backends.protocol import SCRATCH_ALIGNMENT, Plan, Scalar, log
+from gemmsmith.backends.protocol import SCRATCH_ALIGNMENT, Plan, RunValues, Scalar, log
 from gemmsmith.backends.tile.gemm import halves
 from gemmsmith.backends.tile.gemm.recipe import Input, Recipe
 from gemmsmith.backends.tile.loading import load
@@ -42,19 +42,8 @@ class _Plan:
     combine: _Pass | None
     scratch_bytes: int
 
-    def run(
-        self,
-        a: int,
-        b: int,
-        c: int,
-        out: int,
-        alpha: Scalar,
-        beta: Scalar,
-        scratch: int,
-        stream: int,
-        /,
-        *extras: Scalar,
-    ) -> None:
+    def run(self, values: RunValues) -> None:
+        a, b, c, out, alpha, beta, scratch, stream, extras = values
         if log.isEnabledFor(logging.DEBUG):
             text = "gemm(%s, a=%#x, b=%#x, c=%#x, out=%#x, alpha=%s, beta=%s, %s)"
             log.debug(text, self.recipe.given, a, b, c, out, alpha, beta, self.recipe.choice.knobs())

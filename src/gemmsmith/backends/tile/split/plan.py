@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gemmsmith.backends.protocol import Scalar, log
+from gemmsmith.backends.protocol import RunValues, Scalar, log
 from gemmsmith.backends.relayout import whole_finish
 from gemmsmith.backends.tile.gemm.plan import prepare_combine
 from gemmsmith.backends.tile.loading import load
@@ -51,19 +51,8 @@ class SplitPlan:
         self._combine = prepare_combine(recipe, gpu, dtypes.float64) if recipe.parts > 1 else None
         self._finish = splitting.sums and whole_finish(splitting.problem, splitting.sums[0]).build(gpu)
 
-    def run(
-        self,
-        a: int,
-        b: int,
-        c: int,
-        out: int,
-        alpha: Scalar,
-        beta: Scalar,
-        scratch: int,
-        stream: int,
-        /,
-        *extras: Scalar,
-    ) -> None:
+    def run(self, values: RunValues) -> None:
+        a, b, c, out, alpha, beta, scratch, stream, extras = values
         if log.isEnabledFor(logging.DEBUG):
             text = "split(%s, a=%#x, b=%#x, c=%#x, out=%#x, alpha=%s, beta=%s, %s)"
             log.debug(text, self._recipe.splitting.given, a, b, c, out, alpha, beta, self._recipe.knobs())

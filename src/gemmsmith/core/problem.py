@@ -67,6 +67,11 @@ class Operand:
     def strides(self) -> tuple[int, ...]:
         return (*self.batch_strides, self.row_stride, self.column_stride)
 
+    @property
+    def is_by_columns(self) -> bool:
+        """Whether the elements of a column lie closer together than those of a row."""
+        return abs(self.row_stride) < abs(self.column_stride)
+
     def transposed(self) -> Operand:
         structure = self.structure and self.structure.transposed()
         return replace(
@@ -202,6 +207,11 @@ class Problem:
         """With a change to every operand that has the shape of the result."""
         extras = tuple(replace(x, operand=x.operand and change(x.operand)) for x in self.extras)
         return replace(self, c=self.c and change(self.c), out=change(self.out), extras=extras)
+
+    def with_operands(self, change: Callable[[Operand], Operand]) -> Problem:
+        """With a change to every operand."""
+        scales = tuple(replace(x, operand=change(x.operand)) for x in self.block_scales)
+        return replace(self.with_results(change), a=change(self.a), b=change(self.b), block_scales=scales)
 
     def transposed(self) -> Problem:
         """The same product as out^T = b^T a^T. Whoever runs it exchanges the addresses of `a` and `b`."""

@@ -36,7 +36,7 @@ _EXPORTS = {
     "diagnose": "precision",
     "diagonal": "calls.structured",
     "error_bound": "precision",
-    "explain": "calls.matmul",
+    "explain": "plans.verbs",
     "gram": "calls.structured",
     "grouped_matmul": "calls.grouped",
     "hermitian": "calls.structured",
@@ -44,7 +44,7 @@ _EXPORTS = {
     "matmul": "calls.matmul",
     "matmul_backward": "gradients",
     "ops": "ops",
-    "plan": "plans.plan",
+    "plan": "plans.verbs",
     "precision": "precision",
     "ragged_matmul": "calls.ragged",
     "ragged_outer": "calls.ragged",
@@ -52,7 +52,7 @@ _EXPORTS = {
     "sum": "gradients",
     "symmetric": "calls.structured",
     "triangular": "calls.structured",
-    "tune": "plans.tune",
+    "tune": "plans.verbs",
 }
 
 __all__ = [
@@ -100,14 +100,13 @@ __all__ = [
 if TYPE_CHECKING:
     from gemmsmith.api.array import Array, array
     from gemmsmith.api.calls.grouped import grouped_matmul
-    from gemmsmith.api.calls.matmul import explain, matmul
+    from gemmsmith.api.calls.matmul import matmul
     from gemmsmith.api.calls.ragged import ragged_matmul, ragged_outer
     from gemmsmith.api.calls.structured import conj, diagonal, gram, hermitian, symmetric, triangular
     from gemmsmith.api.capture import capture
     from gemmsmith.api.gradients import Tape, matmul_backward, sum
     from gemmsmith.api.ops import ops
-    from gemmsmith.api.plans.plan import plan
-    from gemmsmith.api.plans.tune import tune
+    from gemmsmith.api.plans.verbs import explain, plan, tune
     from gemmsmith.api.precision import diagnose, error_bound, precision
     from gemmsmith.api.simulate import simulate
     from gemmsmith.api.tile.autotune import autotune

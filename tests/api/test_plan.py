@@ -1,7 +1,9 @@
 """`gs.plan`, and the cache behind repeated calls."""
 
+import copy
 import gc
 import inspect
+import pickle
 import weakref
 from unittest import mock
 
@@ -66,11 +68,73 @@ def test_nothing_that_is_remembered_keeps_an_array_alive():
     assert not any(reference() is not None for reference in alive)
 
 
+def test_a_plan_that_is_made_on_a_tape_keeps_none_of_its_arrays():
+    x = gs.array(np.ones((3, 3)), requires_grad=True)
+    with gs.Tape():
+        alive = weakref.ref(x @ x)
+        plan = gs.plan(A, B)
+    del x
+    gc.collect()
+    assert alive() is None
+    assert_exact(plan(A, B), reference(A, B))
+
+
+ENDS = np.array([1, 4])
+CALLS = {
+    "matmul": (A, B),
+    "gram": (A,),
+    "ragged_matmul": (A, np.stack([B, C]), ENDS),
+    "ragged_outer": (A, B, ENDS),
+    "grouped_matmul": ([A, B], [B, C]),
+}
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("name", CALLS)
+def test_a_plan_can_be_copied_and_pickled(name, duplicate):
+    product, options = getattr(gs, name), {"alpha": 2, "bias": 1.0, "epilogue": "relu"}
+    twin = duplicate(gs.plan(product, *CALLS[name], **options))
+    np.testing.assert_array_equal(twin(*CALLS[name]), product(*CALLS[name], **options))
+    with pytest.raises(gs.ArgumentError, match="in this plan scale_a is absent"):
+        twin(*CALLS[name], scale_a=2)
+
+
+def test_a_deep_copy_follows_the_copy_of_its_scalar_and_prepares_nothing():
+    alpha = np.array(2.0)
+    with gs.precision("bf16"):
+        copied_alpha, twin = copy.deepcopy((alpha, gs.plan(A, B, alpha=alpha)))
+    copied_alpha[...] = 3
+    with mock.patch.object(caller, "Prepared", None):
+        assert_exact(twin(A, B), reference(A, B, alpha=3))
+
+
+def test_a_deep_copy_stays_in_the_simulation_and_a_pickle_is_refused():
+    with gs.simulate("sm_80") as simulation:
+        plan = gs.plan(A, B)
+    assert_exact(copy.deepcopy(plan)(A.T, B), reference(A.T, B))
+    assert simulation.instructions
+    with pytest.raises(gs.ArgumentTypeError, match="cannot be pickled"):
+        pickle.dumps(plan)
+
+
+def test_only_the_epilogue_arguments_that_were_numbers_may_be_left_out():
+    plan = gs.plan(A, B, epilogue=lambda x, gate, shift: x * gate + shift, epilogue_args=(C, 5))
+    assert_exact(plan(A, B, epilogue_args=(A,)), reference(A, B) * A + 5)
+    with pytest.raises(gs.ArgumentError, match=r"epilogue_args\[0\] is float16 .* here it is absent"):
+        plan(A, B)
+
+
+def test_another_product_takes_its_operands_by_their_own_names():
+    x, w, ends = CALLS["ragged_matmul"]
+    assert gs.explain(gs.ragged_matmul, x=x, w=w, ends=ends).impl == gs.explain(a=A, b=B).impl == "blas"
+    assert list(inspect.signature(gs.plan).parameters) == ["a", "b", "c", "options"]
+
+
 def test_repeated_calls_are_prepared_once_and_old_ones_are_forgotten():
     call = caller.Caller(capacity=2).call
     with mock.patch.object(caller, "Prepared", wraps=caller.Prepared) as prepared:
         for rows, count in [(1, 1), (2, 2), (1, 2), (2, 2), (3, 3), (2, 3), (1, 4)]:
-            call(A[:rows].copy(), B, None, 1, None, None, None, (None, False, None, None), None)
+            call(A[:rows].copy(), B, None, 2, None, None, None, (None, False, None, None), None)
             assert prepared.call_count == count
 
 

@@ -61,6 +61,16 @@ def test_out_with_a_tensor_that_needs_a_gradient_is_refused_unless_grad_mode_is_
         gs.matmul(**given)
 
 
+def test_parameters_can_be_asked_about_without_detaching_them():
+    a = torch.nn.Parameter(torch.ones(2, 2))
+    assert gs.explain(gs.gram, a, bias=a[0]).impl == gs.explain(gs.grouped_matmul, [a], [a]).impl == "blas"
+    assert (gs.error_bound(a, a, a) < 1e-5).all()
+    assert gs.diagnose(a, a, a @ a).likely == "full"
+    plan = gs.plan(a, a)
+    with torch.no_grad():
+        assert (plan(a, a) == 2).all()
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_forward_mode_tangent_is_not_dropped():
     a = torch.ones(2, 2)

@@ -36,7 +36,7 @@ def live_blocks():
 
 @pytest.mark.parametrize(("where", "count"), [(nullcontext, 600), (idle_gpu, 200)])
 def test_ever_new_shapes_leave_nothing_on_the_host(monkeypatch, where, count):
-    monkeypatch.setattr(matmul._caller, "_capacity", 16)
+    monkeypatch.setattr(matmul._caller._known, "capacity", 16)
     matmul._caller.forget()
     a, b = np.ones((2 * count + 100, 40), np.float16), np.ones((40, 40), np.float16)
     with where():

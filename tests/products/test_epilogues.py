@@ -185,7 +185,7 @@ def test_a_plan_takes_its_extras_anew(path, rng):
         plan(x, x, epilogue_args=(g,))
     with pytest.raises(ValueError, match=r"in this plan bias is .* here it is float32 of shape \(4, 4\)"):
         plan(x, x, bias=g, epilogue_args=(g,))
-    with pytest.raises(ValueError, match="in this plan scale_b is absent, but here it is given"):
+    with pytest.raises(ValueError, match="in this plan scale_b is absent, but here it is a number"):
         plan(x, x, bias=first, scale_b=2, epilogue_args=(g,))
 
 

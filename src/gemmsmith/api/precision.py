@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from gemmsmith.api.array import public
-from gemmsmith.api.calls.options import gather_call
-from gemmsmith.arrays.registry import to_view
+from gemmsmith.api.calls.options import keywords
+from gemmsmith.arrays.registry import detached, to_view
 from gemmsmith.autodiff.modes import telling_jax
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import ArgumentError
@@ -44,7 +44,7 @@ def error_bound(a: Any, b: Any, c: Any = None, **options: Any) -> Any:
     The bound is float64, of `a`'s library and on its device. It is infinite where the result may be infinite
     or NaN. It is computed on the host, so it waits for the GPU. An epilogue is left out.
     """
-    arguments, _ = gather_call("error_bound", a, b, c, options)
+    arguments = keywords("error_bound", {"c": c, **options}).gather_detached(a, b)
     description = describe(arguments.request, arguments.gpu)
     bound = np.zeros(description.result.shape)
     if description.problem is not None:
@@ -58,7 +58,7 @@ def diagnose(a: Any, b: Any, d: Any) -> Diagnosis:
 
     It forms the whole product in float64 on the host. The three may be on any devices.
     """
-    left, right, result = to_view(a, "a"), to_view(b, "b"), to_view(d, "d")
+    left, right, result = to_view(detached(a), "a"), to_view(detached(b), "b"), to_view(detached(d), "d")
     pair = factors(left, right)
     if result.shape != pair.result_shape:
         raise ArgumentError(f"d has shape {result.shape}, not {pair.result_shape}")

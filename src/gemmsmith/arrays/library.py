@@ -61,6 +61,10 @@ class Library(ABC):
         """Whether a gradient or a transformation depends on the array. Its key must then be unlike others."""
         return False
 
+    def detach(self, array: Any) -> Any:
+        """For a watched array, the same memory with no gradient, if the library can give that."""
+        return array
+
     def is_cast(self, array: Any) -> bool:
         """Whether autocast would change the array's type. Its key must then be unlike others."""
         return False

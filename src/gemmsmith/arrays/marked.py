@@ -94,6 +94,9 @@ class MarkedLibrary(Library):
     def is_watched(self, array: Marked) -> bool:
         return self.inner(array).is_watched(array.array)
 
+    def detach(self, array: Marked) -> Marked:
+        return Marked(self.inner(array).detach(array.array), array.marks)
+
     def empty(
         self, shape: tuple[int, ...], dtype: DType, device: Device, stream: int | None
     ) -> tuple[Any, int]:

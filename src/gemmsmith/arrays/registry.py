@@ -81,6 +81,15 @@ def library_of(array: object) -> Library:
     return library_for(type(array))
 
 
+def detached(value: Any) -> Any:
+    """An array without its gradient. Anything else is left for `adopt` to take or refuse."""
+    try:
+        library = library_of(value)
+    except ArgumentTypeError:
+        return value
+    return library.detach(value) if library.is_watched(value) else value
+
+
 class Adopted(NamedTuple):
     # The library of the user's object, or of the array inside a marked one.
     library: Library

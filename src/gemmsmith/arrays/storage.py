@@ -149,6 +149,9 @@ class Own(Library):
     def is_watched(self, array: Any) -> bool:
         return isinstance(array, Storage) and array.requires_grad
 
+    def detach(self, array: Any) -> Any:
+        return Storage(array.view, array.stream) if isinstance(array, Storage) else array
+
     def mark_written(self, array: Any) -> None:
         # Bare storage is the scratch of a backward pass, or stands for an array that is marked itself.
         if _watches and isinstance(array, Storage) and type(array) is not Storage:

@@ -131,6 +131,9 @@ class Torch(Library):
         # Such as DTensor, and the fake tensors of a trace.
         return type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not array.is_nested
 
+    def detach(self, array: Any) -> Any:
+        return array.detach()
+
     def is_cast(self, array: Any) -> bool:
         return autocast_type(array) is not None
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from gemmsmith.arrays.foreign import hold_until_read
 from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.registry import MARKED, library_for
+from gemmsmith.core.memo import Memo
 from gemmsmith.products.arguments import Arguments, Options, gather, resolve_stream
 from gemmsmith.products.fusion import Fusion, probe_fusion
 from gemmsmith.products.prepared import Prepared, Shortcut
@@ -53,11 +53,10 @@ class Caller:
     """Runs products, and remembers the last `capacity` kinds that it prepared. Threads may share one."""
 
     def __init__(self, capacity: int, gather: Callable[..., Arguments] = gather) -> None:
-        self._capacity, self._gather = capacity, gather
-        self._known: dict[object, Prepared] = {}
-        # Of those, the bare products that were called again, under shorter keys.
-        self._shortcuts: dict[object, Shortcut] = {}
-        self._lock = threading.Lock()
+        self._gather = gather
+        self._known: Memo[object, Prepared] = Memo(capacity)
+        # The bare products that were called again, under shorter keys.
+        self._shortcuts: Memo[object, Shortcut] = Memo(capacity)
 
     def call(
         self,
@@ -118,11 +117,11 @@ class Caller:
             prepared = None
         if prepared is None:
             result = self._call_carefully(
-                self._gather(a, b, c, alpha, beta, out, stream, options, fusion), out, (options, context)
+                self._gather(a, b, c, alpha, beta, out, stream, options, fusion), out, options, context
             )
         else:
             if short_key is not None and prepared.library is library_for(type(a)):
-                self._add_shortcut(short_key, prepared)
+                self._shortcuts.keep(short_key, prepared.shortcut)
             if stream is not None:
                 stream = resolve_stream(stream, prepared.device, prepared.gpu)
             # Only libraries that need stand-ins have anything to export.
@@ -132,33 +131,25 @@ class Caller:
         library_for(type(out)).mark_written(out)
         return out
 
-    def prepare(self, arguments: Arguments, rest: object) -> tuple[Prepared, Values, Sequence[Any]]:
-        key, values, extras = probe_call(arguments.library, *arguments.stand_ins, rest, arguments.fusion)
-        prepared = self._known.get(key)
-        if prepared is None:
-            prepared = Prepared(arguments.request, arguments.library, arguments.gpu)
-            with self._lock:
-                if len(self._known) >= self._capacity:
-                    del self._known[next(iter(self._known))]
-                    self._shortcuts.clear()
-                self._known[key] = prepared
+    def prepare(
+        self, arguments: Arguments, options: Options, context: object
+    ) -> tuple[Prepared, Values, Sequence[Any]]:
+        key, values, extras = probe_call(
+            arguments.library, *arguments.stand_ins, (options, context), arguments.fusion
+        )
+        prepared = self._known.get(key) or self._known.keep(
+            key, Prepared(arguments.request, arguments.library, arguments.gpu)
+        )
         return prepared, values, extras
 
     def forget(self) -> None:
         """Makes later calls choose again."""
-        with self._lock:
-            self._known.clear()
-            self._shortcuts.clear()
+        self._known.clear()
+        self._shortcuts.clear()
 
-    def _add_shortcut(self, key: object, prepared: Prepared) -> None:
-        with self._lock:
-            if len(self._shortcuts) >= self._capacity:
-                self._shortcuts.clear()
-            self._shortcuts[key] = prepared.shortcut
-
-    def _call_carefully(self, arguments: Arguments, out: Any, rest: object) -> Any:
+    def _call_carefully(self, arguments: Arguments, out: Any, options: Options, context: object) -> Any:
         """For a new kind of call, and for arrays that need a stand-in."""
-        prepared, values, extras = self.prepare(arguments, rest)
+        prepared, values, extras = self.prepare(arguments, options, context)
         result = prepared.run(*values, arguments.stream, extras)
         hold_until_read(list(arguments.request.views().values()), arguments.library, arguments.stream)
         if isinstance(out, np.ndarray) and arguments.stand_ins[-1] is not out:

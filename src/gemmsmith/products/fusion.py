@@ -15,7 +15,7 @@ from gemmsmith.core.formula import COMPLEX_OPERATORS, Formula
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.normalise import ExtraView
 from gemmsmith.core.problem import SCALE_BLOCK, Role
-from gemmsmith.core.ragged import RaggedAxis
+from gemmsmith.core.ragged import ENDS, RaggedAxis
 from gemmsmith.core.view import View
 from gemmsmith.epilogue.tracing import trace
 from gemmsmith.products.scalars import Number, adopt_scalar, promoting_type
@@ -32,23 +32,30 @@ class Fusion(NamedTuple):
     ragged: RaggedAxis | None = None
 
 
-def named_extras(bias: Any, epilogue_args: Any, scale_a: Any, scale_b: Any) -> dict[str, Any]:
-    if not isinstance(epilogue_args, tuple | list):
-        raise ArgumentTypeError(f"epilogue_args must be a tuple, not {type(epilogue_args).__name__}")
-    named = (("scale_a", scale_a), ("scale_b", scale_b), ("bias", bias))
-    extras = {name: value for name, value in named if value is not None}
-    for number, value in enumerate(epilogue_args):
-        extras[f"epilogue_args[{number}]"] = value
-    return extras
+def argument_name(place: int) -> str:
+    return f"epilogue_args[{place}]"
 
 
 def fusion_of(bias: Any, epilogue: Any, epilogue_args: Any, scale_a: Any, scale_b: Any) -> Fusion | None:
-    extras = named_extras(bias, epilogue_args, scale_a, scale_b)
+    if not isinstance(epilogue_args, tuple | list):
+        raise ArgumentTypeError(f"epilogue_args must be a tuple, not {type(epilogue_args).__name__}")
+    # Scales are applied in this order, so it decides the last bit.
+    named = (("scale_a", scale_a), ("scale_b", scale_b), ("bias", bias))
+    extras = {name: value for name, value in named if value is not None}
+    for place, value in enumerate(epilogue_args):
+        extras[argument_name(place)] = value
     if epilogue is not None:
         return Fusion(trace(epilogue, len(epilogue_args)), extras)
     if epilogue_args:
         raise ArgumentError("there are epilogue_args, but no epilogue to take them")
     return Fusion(None, extras) if extras else None
+
+
+def in_groups(fusion: Fusion | None, ends: Any, axis: RaggedAxis) -> Fusion:
+    if ends is None:
+        raise ArgumentTypeError("ends must be an array of integers, not None")
+    function, extras, _ = fusion or Fusion(None, {})
+    return Fusion(function, {**extras, ENDS: ends}, axis)
 
 
 def probe_fusion(fusion: Fusion) -> tuple[object, list[Any]]:

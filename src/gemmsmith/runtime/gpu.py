@@ -111,25 +111,26 @@ def target_named(name: str) -> Target:
 @contextmanager
 def simulating(gpu: Gpu) -> Iterator[None]:
     """Makes `gpu` serve host memory in this thread or task."""
-    with _using((setting() or Setting())._replace(simulation=gpu)):
+    with using((setting() or Setting())._replace(simulation=gpu)):
         yield
 
 
 @contextmanager
 def lowered_to(target: str) -> Iterator[None]:
     """Makes cards report an older target, so that its instructions can be tested and timed on them."""
-    with _using((setting() or Setting())._replace(lowered_to=target_named(target))):
+    with using((setting() or Setting())._replace(lowered_to=target_named(target))):
         yield
 
 
 @contextmanager
 def defaulting_to(precision: Mode) -> Iterator[None]:
-    with _using((setting() or Setting())._replace(precision=precision)):
+    with using((setting() or Setting())._replace(precision=precision)):
         yield
 
 
 @contextmanager
-def _using(new: Setting) -> Iterator[None]:
+def using(new: Setting | None) -> Iterator[None]:
+    """Brings back what `setting` once gave."""
     token = _SETTING.set(new)
     try:
         yield

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from gemmsmith.api.calls.options import Keywords, keywords
 from gemmsmith.arrays.foreign import hold_until_read
 from gemmsmith.arrays.registry import library_for
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
+from gemmsmith.core.memo import Memo
 from gemmsmith.products.arguments import Arguments, resolve_stream
 from gemmsmith.products.caller import probe_call
 from gemmsmith.products.grouped import Given, PreparedList, naming
@@ -66,9 +66,8 @@ class ListCaller:
     def __init__(
         self, capacity: int, gather: Callable[[Sequence[Member]], list[Arguments]] = gather_all
     ) -> None:
-        self._capacity, self._gather = capacity, gather
-        self._known: dict[object, PreparedList] = {}
-        self._lock = threading.Lock()
+        self._gather = gather
+        self._known: Memo[object, PreparedList] = Memo(capacity)
 
     def call(self, members: Sequence[Member], context: object) -> list[Any]:
         if not members:
@@ -103,15 +102,11 @@ class ListCaller:
         prepared = self._known.get((keys, *rest))
         if prepared is None:
             prepared = PreparedList([x.request for x in gathered], gathered[0].library, gathered[0].gpu)
-            with self._lock:
-                if len(self._known) >= self._capacity:
-                    del self._known[next(iter(self._known))]
-                self._known[keys, *rest] = prepared
+            prepared = self._known.keep((keys, *rest), prepared)
         return prepared, given
 
     def forget(self) -> None:
-        with self._lock:
-            self._known.clear()
+        self._known.clear()
 
     def _call_carefully(self, members: Sequence[Member], context: object) -> list[Any]:
         gathered = self._gather(members)

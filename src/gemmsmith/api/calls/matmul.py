@@ -1,25 +1,18 @@
-"""`gs.matmul` and `gs.explain`."""
+"""`gs.matmul`."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from gemmsmith.api.array import public
-from gemmsmith.api.calls.options import gather_call
-from gemmsmith.api.plans.product_first import product_first
 from gemmsmith.arrays.library import WatchedError
 from gemmsmith.autodiff.entry import compiled_as, gather_unless_cast, watched
 from gemmsmith.backends.protocol import Family
 from gemmsmith.core.precision import Mode
-from gemmsmith.dispatch import explanation
-from gemmsmith.dispatch.explanation import Explanation
 from gemmsmith.dispatch.tuning import store
-from gemmsmith.products.arguments import Arguments
 from gemmsmith.products.caller import Caller
 from gemmsmith.products.fusion import fusion_of
-from gemmsmith.products.request import describe
 from gemmsmith.runtime.gpu import setting
 
 _caller = Caller(capacity=4096, gather=gather_unless_cast)
@@ -100,18 +93,3 @@ def matmul(
         stream=stream,
     )
     return public(result)
-
-
-@product_first
-def explain(a: Any, b: Any, c: Any = None, **options: Any) -> Explanation:
-    """Says how `matmul` would serve these arguments, and why, without compiling or running anything."""
-    arguments, _ = gather_call("explain", a, b, c, options)
-    return explained(arguments)
-
-
-def explained(arguments: Arguments) -> Explanation:
-    problem = describe(arguments.request, arguments.gpu).problem
-    mode, impl = arguments.request.precision, arguments.request.impl
-    if problem is None:
-        return Explanation(impl or ("blas" if arguments.gpu is None else "tile"), precision=mode)
-    return dataclasses.replace(explanation.explain(problem, arguments.gpu, impl), precision=mode)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from gemmsmith.arrays.registry import detached
 from gemmsmith.core.errors import ArgumentTypeError
+from gemmsmith.core.ragged import RaggedAxis
 from gemmsmith.products.arguments import Arguments, Options, gather
-from gemmsmith.products.fusion import Fusion, fusion_of
+from gemmsmith.products.fusion import Fusion, fusion_of, in_groups
 
 
 class Keywords(NamedTuple):
@@ -36,6 +38,17 @@ class Keywords(NamedTuple):
     def gather(self, a: Any, b: Any, fusion: Fusion | None) -> Arguments:
         return gather(a, b, self.c, self.alpha, self.beta, self.out, self.stream, self.options, fusion)
 
+    def gather_detached(self, a: Any, b: Any, groups: tuple[Any, RaggedAxis] | None = None) -> Arguments:
+        """For a function that is only about the product, and so has no gradient to lose.
+
+        `groups` has the ends and the axis of a ragged one.
+        """
+        fusion = self.fusion() if groups is None else in_groups(self.fusion(), *groups)
+        if fusion is not None:
+            fusion = fusion._replace(extras={name: detached(x) for name, x in fusion.extras.items()})
+        a, b, c, alpha, beta, out = map(detached, (a, b, self.c, self.alpha, self.beta, self.out))
+        return gather(a, b, c, alpha, beta, out, self.stream, self.options, fusion)
+
 
 def keywords(product: str, given: Mapping[str, Any]) -> Keywords:
     try:
@@ -43,9 +56,3 @@ def keywords(product: str, given: Mapping[str, Any]) -> Keywords:
     except TypeError:
         unknown = min(given.keys() - set(Keywords._fields))
         raise ArgumentTypeError(f"gs.{product} has no option {unknown!r}") from None
-
-
-def gather_call(name: str, a: Any, b: Any, c: Any, options: Mapping[str, Any]) -> tuple[Arguments, Keywords]:
-    """Checks `gs.matmul(a, b, c, **options)` for the function `gs.<name>`, which is about that call."""
-    given = keywords(name, {"c": c, **options})
-    return given.gather(a, b, given.fusion()), given

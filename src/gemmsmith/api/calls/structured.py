@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -62,25 +61,6 @@ def conj(a: Any) -> Operand:
 def gram(a: Any, c: Any = None, **options: Any) -> Any:
     """`matmul(a, a^H, c, **options)` in about half the work. `c` need not be symmetric."""
     return matmul(a, adjoint(a), c, **options)
-
-
-def about_gram(function: Callable[..., Any], a: Any, c: Any = None, **options: Any) -> Any:
-    """`function(gs.gram, a, c)`, for `gs.explain`, `gs.plan` and `gs.tune`."""
-    result = function(a, adjoint(a), c, **options)
-    return GramPlan(result) if callable(result) else result
-
-
-class GramPlan:
-    """Call it like `gram`."""
-
-    def __init__(self, plan: Callable[..., Any]) -> None:
-        self._plan = plan
-
-    def __call__(self, a: Any, c: Any = None, **arguments: Any) -> Any:
-        return self._plan(a, adjoint(a), c, **arguments)
-
-    def __repr__(self) -> str:
-        return repr(self._plan)
 
 
 def adjoint(a: Any) -> Marked:

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import contextvars
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gemmsmith.api.calls.lists import ListCaller, Member, gather_all, members_of
-from gemmsmith.api.calls.matmul import explained
-from gemmsmith.api.plans.plan import check_like, outline
+from gemmsmith.api.plans.fixed import Outline, Place
+from gemmsmith.api.plans.single import explained
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.dispatch.explanation import Explanation
 from gemmsmith.products.arguments import Arguments
 from gemmsmith.products.grouped import describe_all, naming
-from gemmsmith.products.sharing import share
+from gemmsmith.products.request import Description
+from gemmsmith.products.sharing import Sharing, share
+from gemmsmith.runtime.gpu import setting, using
 
 
 class GroupedPlan:
@@ -25,41 +26,42 @@ class GroupedPlan:
     def __init__(
         self, members: Sequence[Member], gathered: Sequence[Arguments], options: dict[str, Any]
     ) -> None:
-        self._requests = [arguments.request.without_owners() for arguments in gathered]
         self._fixed = {name: options[name] for name in options.keys() & _FIXED_OPTIONS}
         self._defaults = {name: x for name, x in options.items() if _is_kept(name, x)}
-        self._context = contextvars.copy_context()
+        self._place = Place(setting(), options.get("stream"))
         self._caller = ListCaller(capacity=64, gather=self._gather)
-        self._results = (
-            self._caller.prepare(gathered, (members[0][2].options, None))[0].results if members else []
-        )
+        results = self._caller.prepare(gathered, (members[0][2].options, None))[0].results if members else []
+        self._outlines = [
+            Outline(arguments.request.without_owners(), result)
+            for arguments, result in zip(gathered, results, strict=True)
+        ]
 
     def __call__(
         self, a_list: Sequence[Any], b_list: Sequence[Any], c_list: Any = None, **anew: Any
     ) -> list[Any]:
         for name in sorted(anew.keys() & _FIXED_OPTIONS):
             raise ArgumentTypeError(f"{name} is fixed when a plan is made")
-        given = {name: value for name, value in anew.items() if value is not None}
+        given = {"stream": self._place.stream} | {
+            name: value for name, value in anew.items() if value is not None
+        }
         members = members_of(a_list, b_list, c_list, self._defaults | given | self._fixed)
-        if len(members) != len(self._requests):
+        if len(members) != len(self._outlines):
             raise ArgumentError(
-                f"this plan has {len(self._requests)} products, but here there are {len(members)}"
+                f"this plan has {len(self._outlines)} products, but here there are {len(members)}"
             )
         return self._caller.call(members, None)
 
     def __repr__(self) -> str:
-        return f"<gemmsmith plan: {len(self._requests)} grouped products>"
+        return f"<gemmsmith plan: {len(self._outlines)} grouped products>"
 
     def _gather(self, members: Sequence[Member]) -> list[Arguments]:
-        gathered = []
-        for index, arguments in enumerate(self._context.copy().run(gather_all, members)):
-            planned, request, result = self._requests[index], arguments.request, self._results[index]
+        with using(self._place.setting):
+            gathered = gather_all(members)
+        for index, (arguments, outline) in enumerate(zip(gathered, self._outlines, strict=True)):
             with naming(index):
-                for name in sorted(planned.extras.keys() ^ request.extras.keys()):
-                    there, here = outline(planned.extras.get(name)), outline(request.extras.get(name))
-                    raise ArgumentError(f"in this plan {name} is {there}, but here it is {here}")
-                check_like(planned, result, request)
-            gathered.append(arguments._replace(request=request._replace(out_dtype=result.dtype)))
+                outline.check(arguments.request)
+            request = arguments.request._replace(out_dtype=outline.result.dtype)
+            gathered[index] = arguments._replace(request=request)
         return gathered
 
 
@@ -67,14 +69,14 @@ _FIXED_OPTIONS = {"epilogue", "out_dtype", "precision", "batch_invariant", "impl
 
 
 def _is_kept(name: str, value: Any) -> bool:
-    """A plan keeps its scalars and its stream, but no matrix."""
+    """A plan keeps its scalars, but no matrix."""
 
     def is_numbers(value: Any) -> bool:
         if isinstance(value, list | tuple):
             return all(map(is_numbers, value))
         return value is None or isinstance(value, int | float | complex | np.number)
 
-    return name in ("alpha", "beta", "stream") or is_numbers(value)
+    return name in ("alpha", "beta") or (name != "stream" and is_numbers(value))
 
 
 @dataclass(frozen=True, repr=False)
@@ -96,28 +98,42 @@ class GroupedExplanation(Explanation):
         return "\n".join(lines) or "the list is empty, so nothing runs"
 
 
-def about_grouped(verb: str, a_list: Any, b_list: Any, c_list: Any = None, **options: Any) -> Any:
-    """`gs.explain`, `gs.plan` or `gs.tune`, as `verb` says, of `grouped_matmul`."""
-    members = members_of(a_list, b_list, c_list, options)
-    gathered = gather_all(members)
-    if verb == "plan" or (verb == "tune" and not members):
-        return GroupedPlan(members, gathered, options)
-    if not members:
-        return GroupedExplanation("blas")
-    requests, gpu = [arguments.request for arguments in gathered], gathered[0].gpu
-    descriptions = describe_all(requests, gpu)
-    launches, alone = share(requests, descriptions, gpu)
-    if verb == "explain":
-        others = tuple((index, reason, explained(gathered[index])) for index, reason in alone.items())
+class Grouped(NamedTuple):
+    members: list[Member]
+    gathered: list[Arguments]
+    options: dict[str, Any]
+
+    def explain(self) -> Explanation:
+        if not self.members:
+            return GroupedExplanation("blas")
+        (launches, alone), _ = self._sharing()
+        others = tuple((index, reason, explained(self.gathered[index])) for index, reason in alone.items())
         return GroupedExplanation(
             "tile" if launches else others[0][2].impl,
-            precision=requests[0].precision,
+            precision=self.gathered[0].request.precision,
             launches=tuple((tuple(places), str(recipe)) for places, recipe in launches),
             alone=others,
         )
-    # The tuner is slow to import.
-    from gemmsmith.api.plans.tune import measure
 
-    for index in {descriptions[index].problem: index for index in alone}.values():
-        measure(gathered[index])
-    return GroupedPlan(members, gathered, options)
+    def plan(self) -> GroupedPlan:
+        return GroupedPlan(*self)
+
+    def to_tune(self) -> list[Arguments]:
+        """One of each kind among the products that run on their own."""
+        if not self.members:
+            return []
+        sharing, descriptions = self._sharing()
+        return list({descriptions[index].problem: self.gathered[index] for index in sharing.alone}.values())
+
+    def _sharing(self) -> tuple[Sharing, list[Description]]:
+        requests, gpu = [arguments.request for arguments in self.gathered], self.gathered[0].gpu
+        descriptions = describe_all(requests, gpu)
+        return share(requests, descriptions, gpu), descriptions
+
+
+def about_grouped(name: str, /, a_list: Any, b_list: Any, c_list: Any = None, **options: Any) -> Grouped:
+    members, gathered = members_of(a_list, b_list, c_list, options), []
+    for index, (a, b, given) in enumerate(members):
+        with naming(index):
+            gathered.append(given.gather_detached(a, b))
+    return Grouped(members, gathered, options)

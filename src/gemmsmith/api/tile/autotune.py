@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -18,11 +18,11 @@ from gemmsmith.api.simulate import simulate
 from gemmsmith.api.tile.interface import Parameter
 from gemmsmith.api.tile.jit import DirectJit, Jit
 from gemmsmith.api.tile.kernel import Kernel
-from gemmsmith.api.tile.memo import Memo
 from gemmsmith.api.tile.profiler import MismatchError, Results, Trial, compare
 from gemmsmith.api.tile.samples import poison_byte
 from gemmsmith.arrays.types import as_dtype
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, CompileError, Error
+from gemmsmith.core.memo import Memo
 from gemmsmith.ir.expr import Var
 from gemmsmith.language import Buffer
 from gemmsmith.runtime.gpu import setting, simulation
@@ -72,6 +72,10 @@ class Autotuned:
         """The best kernel for these arguments, with its `config` and `latency`."""
         key = self._jit.key(arguments, named), _device_key()
         return self._best.get(key) or self._best.keep(key, self._tune(arguments, named))
+
+    def __deepcopy__(self, copies: dict[int, Any]) -> Self:
+        """Like a function, it is shared by the copies of whatever holds it."""
+        return self
 
     def _configs(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> list[dict[str, Any]]:
         """Each distinct configuration, less what the caller has fixed."""

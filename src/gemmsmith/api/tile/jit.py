@@ -6,17 +6,18 @@ import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping
 from numbers import Integral
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
 
 from gemmsmith.api.tile import kernel as kernels
 from gemmsmith.api.tile.interface import OutIndex
 from gemmsmith.api.tile.kernel import Kernel
-from gemmsmith.api.tile.memo import Memo, Surroundings, frozen
+from gemmsmith.api.tile.keys import Surroundings, frozen
 from gemmsmith.api.tile.pass_configs import options_from
 from gemmsmith.arrays import registry
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
+from gemmsmith.core.memo import Memo
 from gemmsmith.core.view import View
 from gemmsmith.language import PrimFunc
 from gemmsmith.language.direct import Case, Source, Template
@@ -58,6 +59,10 @@ class Jit:
                 )
             kernel = self._kernels.keep(key, kernels.compile(function, *self._settings))
         return kernel
+
+    def __deepcopy__(self, copies: dict[int, Any]) -> Self:
+        """Like a function, it is shared by the copies of whatever holds it."""
+        return self
 
     def get_kernel_source(self, *arguments: Any, **named: Any) -> str:
         return self.compile(*arguments, **named).get_kernel_source()

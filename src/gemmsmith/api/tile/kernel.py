@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from gemmsmith.api.array import public
 from gemmsmith.api.tile.devices import default_library, present_gpu
 from gemmsmith.api.tile.interface import Interface, OutIndex, variables_of
-from gemmsmith.api.tile.memo import Memo
 from gemmsmith.api.tile.pass_configs import options_from
 from gemmsmith.api.tile.profiler import Profiler
 from gemmsmith.api.tile.samples import TensorSupplyType
@@ -20,6 +19,7 @@ from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.streams import stream_handle
 from gemmsmith.compiler.cuda.printer import print_kernel
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, UnavailableError
+from gemmsmith.core.memo import Memo
 from gemmsmith.core.targets import Target
 from gemmsmith.core.view import CPU, Device, View
 from gemmsmith.ir import machine, tile
@@ -65,6 +65,10 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<kernel {self.interface.name}({', '.join(self.interface.names)})>"
+
+    def __deepcopy__(self, copies: dict[int, Any]) -> Self:
+        """Like a function, it is shared by the copies of whatever holds it."""
+        return self
 
     @property
     def target(self) -> str:

@@ -11,10 +11,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gemmsmith.api.tile.memo import Memo
 from gemmsmith.compiler.driver import lower, reporting_failures
 from gemmsmith.compiler.options import Options
 from gemmsmith.compiler.specialise import specialise
+from gemmsmith.core.memo import Memo
 from gemmsmith.core.targets import Target
 from gemmsmith.ir import arith, machine, tile
 from gemmsmith.ir.expr import Var

@@ -1,30 +1,13 @@
-"""`gs.tune`."""
+"""The work of `gs.tune`."""
 
 from __future__ import annotations
 
-from typing import Any
-
-from gemmsmith.api.calls.options import gather_call
-from gemmsmith.api.plans.plan import Plan
-from gemmsmith.api.plans.product_first import product_first
 from gemmsmith.core.errors import ArgumentError, Error
 from gemmsmith.dispatch.tuning import progress, store
 from gemmsmith.dispatch.tuning.search import search
 from gemmsmith.products.arguments import Arguments
 from gemmsmith.products.request import describe
 from gemmsmith.runtime import streams
-
-
-@product_first
-def tune(a: Any, b: Any, c: Any = None, **options: Any) -> Plan:
-    """Measures every way to compute `matmul(a, b, c, ...)`, stores the fastest, and returns its plan.
-
-    The arrays only describe the problem: they are neither read nor written. Later calls with the same or a
-    nearly equal description use the winner, in this process and in new ones.
-    """
-    arguments, given = gather_call("tune", a, b, c, options)
-    measure(arguments)
-    return Plan(arguments, given)
 
 
 def measure(arguments: Arguments) -> None:

@@ -1,29 +1,12 @@
-"""Remembers compiled kernels by the Python values that they were made from."""
+"""Keys for compiled kernels, from the Python values that they were made from."""
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Hashable, Iterator
 from types import CodeType, FunctionType
-from typing import Any, TypeVar
+from typing import Any
 
-K = TypeVar("K")
-V = TypeVar("V")
 _EXACT = frozenset({int, str, bool, type(None)})
-
-
-class Memo(dict[K, V]):
-    """A dictionary that forgets its oldest entries. Reading it takes no lock."""
-
-    def __init__(self, capacity: int = 256) -> None:
-        super().__init__()
-        self._capacity, self._lock = capacity, threading.Lock()
-
-    def keep(self, key: K, value: V) -> V:
-        with self._lock:
-            if len(self) >= self._capacity:
-                del self[next(iter(self))]
-            return self.setdefault(key, value)
 
 
 def frozen(value: Any) -> Hashable:

@@ -78,6 +78,14 @@ def test_an_update_builds_without_spills(target):
     offers.candidate(problem_of(SQUARE, CPU, updates=True), card(target)).build()
 
 
+@pytest.mark.parametrize("k", [512, 8192], ids=["ping-pong", "teams together"])
+def test_an_update_by_a_gram_matrix_builds_without_spills(k):
+    problem = problem_of(Case(8192, 8192, k, bfloat16, "nt", structure="gram"), CPU, updates=True)
+    offer = offers.candidate(problem, card("sm_90a"))
+    assert "mirrored" in offer.reason
+    offer.build()
+
+
 def test_a_large_product_on_blackwell_takes_pairs():
     knobs = offers.candidate(problem_of(SQUARE, CPU), card("sm_100a")).knobs
     assert (knobs["cluster_m"], knobs["block_n"] > 128) == (2, True)

@@ -167,3 +167,7 @@ class _Consumer:
         self.writer.write(
             lambda start, width: self.sums[:, start : start + width], work, self.team, self.first_row
         )
+        if self.promotion is None and not self.tiling.defer:
+            # The next tile discards these sums under a run-time test, so the register allocator would keep
+            # them all through the epilogue. A deferred one has no time to spare, and registers enough.
+            T.clear(self.sums)

@@ -146,7 +146,7 @@ def test_the_large_kernels_keep_their_sums_in_registers(target, precision, layou
         ({"scheme": ["bf16x6"]}, "one of"),
         ({"block_k": 128}, "a step"),
         ({"block_n": 256}, "registers"),
-        ({"stages": 16}, "stages"),
+        ({"stages": 1}, "stages"),
         ({"fold": 3}, "fold"),
     ],
 )

@@ -125,7 +125,6 @@ def test_variants_start_with_the_untuned_choice_and_survive_json(target, case):
         (GENERATIONS, {"teams": True}, "no value for its knob 'teams'"),
         (GENERATIONS, {"swap": 1}, "no value for its knob 'swap'"),
         (GENERATIONS, {"stages": 1}, "stages"),
-        (GENERATIONS, {"stages": 8, "block_k": 128, "block_n": 128}, "stages"),
         (GENERATIONS, {"block_m": 96}, "64"),
         (GENERATIONS, {"block_n": 20}, "multiple of"),
         (GENERATIONS, {"block_k": 48}, "a step is"),
@@ -139,7 +138,7 @@ def test_variants_start_with_the_untuned_choice_and_survive_json(target, case):
         (["sm_90a"], {"cluster_m": 2, "block_n": 8}, "shared out"),
         (["sm_100a"], {"cluster_m": 2}, "128 rows"),
         (["sm_100a"], {"cluster_m": 2, "block_m": 128, "block_n": 24}, "multiple of 16"),
-        (["sm_86"], {"block_m": 128, "block_n": 256, "block_k": 64, "teams": 2, "stages": 3}, "stages"),
+        (["sm_86"], {"block_m": 128, "block_n": 256, "block_k": 128, "teams": 2}, "stages"),
     ],
     ids=str,
 )
@@ -147,6 +146,15 @@ def test_bad_knobs_are_refused(targets, changed, reason):
     for target in targets:
         assert isinstance(offers.restore(problem_of(SQUARE, CPU), card(target), SMALL), Candidate)
         assert_refused(offers.restore(problem_of(SQUARE, CPU), card(target), SMALL | changed), reason)
+
+
+@pytest.mark.parametrize("target", GENERATIONS)
+def test_restored_knobs_keep_as_many_of_their_stages_as_fit(target):
+    def stages(asked):
+        knobs = SMALL | {"stages": asked, "block_k": 128, "block_n": 128}
+        return offers.restore(problem_of(SQUARE, CPU), card(target), knobs).knobs["stages"]
+
+    assert stages(2) == 2 < stages(8) == stages(30) < 8
 
 
 def test_missing_knobs_are_named():

@@ -36,7 +36,7 @@ def restore(problem: RaggedProblem, gpu: Gpu, knobs: Knobs) -> Offer:
     choice = refusal(problem) or parse(knobs)
     if isinstance(choice, str):
         return Refusal("tile", NAME, choice)
-    recipe = RaggedRecipe(problem, choice, gpu.target)
+    recipe = dense.restored(RaggedRecipe(problem, choice, gpu.target))
     reason = "it does not cut K" if choice.parts > 1 else dense.refusal(recipe)
     return _candidate(recipe, gpu) if reason is None else Refusal("tile", NAME, reason)
 
@@ -57,7 +57,7 @@ def refusal(problem: RaggedProblem) -> str | None:
 
 def _ranked(problem: RaggedProblem, gpu: Gpu, exhaustive: bool) -> list[Recipe]:
     recipes = (
-        dense.fitted(RaggedRecipe(problem, choice, gpu.target), 1)
+        dense.fitted(RaggedRecipe(problem, choice, gpu.target))
         for choice in _choices(problem, gpu, exhaustive)
     )
     able = (recipe for recipe in recipes if dense.refusal(recipe) is None)

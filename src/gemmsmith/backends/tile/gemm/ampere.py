@@ -52,7 +52,7 @@ def tilings(recipe: Recipe, exhaustive: bool) -> Iterator[Tiling]:
     for block_m, block_n, teams, row_bytes in shapes:
         block_k = max(row_bytes // recipe.item, 32)
         tiling = Tiling(block_m, block_n, block_k, MOST_STAGES, teams, store_buffers=1)
-        tiled = dataclasses.replace(recipe, choice=dataclasses.replace(recipe.choice, tiling=tiling))
+        tiled = recipe.with_choice(tiling=tiling)
         shared_out = _stages_beside_others(tiled, blocks=2)
         if teams == 1 and 2 <= shared_out < MOST_STAGES:
             yield dataclasses.replace(tiling, stages=shared_out)
@@ -86,6 +86,4 @@ def microseconds(recipe: Recipe, multiprocessors: int) -> float:
 def _stages_beside_others(recipe: Recipe, blocks: int) -> int:
     """The stages that fit if this many blocks share a multiprocessor."""
     limit = (recipe.target.shared_limit + _RESERVED_BYTES) // blocks - _RESERVED_BYTES
-    return dataclasses.replace(
-        recipe, target=dataclasses.replace(recipe.target, shared_limit=limit)
-    ).most_stages
+    return recipe.stages_within(limit, recipe.choice.tiling.store_buffers)

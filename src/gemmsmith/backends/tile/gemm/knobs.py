@@ -23,7 +23,7 @@ class Choice:
     band: int = 8
 
     def knobs(self) -> Knobs:
-        return {**dataclasses.asdict(self.tiling), "swap": self.swap, "parts": self.parts, "band": self.band}
+        return {**vars(self.tiling), "swap": self.swap, "parts": self.parts, "band": self.band}
 
 
 def parse(knobs: Knobs) -> Choice | str:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from gemmsmith.backends import roofline
 from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Refusal
@@ -26,6 +25,8 @@ _GAP = 1.5
 _FIRST_BYTE = 1.0
 # A part shorter than this spends more on its partial sums than on multiplying.
 _SHORTEST_PART = 256
+
+_Recipe = TypeVar("_Recipe", bound=Recipe)
 
 
 class Generation(Protocol):
@@ -56,10 +57,7 @@ def restore(problem: Problem, gpu: Gpu, knobs: Knobs) -> Offer:
     choice = problem_refusal(problem) or parse(knobs)
     if isinstance(choice, str):
         return Refusal("tile", NAME, choice)
-    recipe = Recipe(problem, choice, gpu.target)
-    if choice.tiling.stages == recipe.most_stages + 1:
-        # Knobs from a neighbouring shape, whose results needed less shared memory on their way out.
-        recipe = fitted(recipe, choice.parts)
+    recipe = restored(Recipe(problem, choice, gpu.target))
     reason = refusal(recipe)
     return _candidate(recipe, gpu) if reason is None else Refusal("tile", NAME, reason)
 
@@ -104,36 +102,37 @@ def _recipes(problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterator[Recipe]:
         oriented = Recipe(problem, Choice(Tiling(64, 64, 64, 2, 1), swap), gpu.target)
         generation = GENERATIONS[oriented.main_loop]
         for tiling in generation.tilings(oriented, exhaustive):
-            whole = Recipe(problem, Choice(tiling, swap, band=max(16 // tiling.cluster_m, 1)), gpu.target)
+            whole = oriented.with_choice(tiling=tiling, band=max(16 // tiling.cluster_m, 1))
             fill = generation.resident_blocks(whole, gpu.multiprocessors) // tiling.cluster_size
             parts = min(fill // whole.cluster_tiles, problem.k // _SHORTEST_PART)
-            yield fitted(whole, 1)
+            yield fitted(whole)
             if parts > 1:
-                yield fitted(whole, parts)
+                yield fitted(whole.with_choice(parts=parts))
 
 
-def fitted(recipe: Recipe, parts: int) -> Recipe:
+def fitted(recipe: _Recipe) -> _Recipe:
     """With the stages that fit. A short ring takes room from the results' buffers."""
-    choice = dataclasses.replace(recipe.choice, parts=parts)
+    tiling, enough = recipe.choice.tiling, min(_ENOUGH_STAGES, recipe.steps + 1)
+    stages = {}
+    for buffers in range(tiling.store_buffers, 0, -1):
+        stages[buffers] = min(tiling.stages, recipe.stages_within(recipe.target.shared_limit, buffers))
+        if stages[buffers] >= enough:
+            break
+    buffers = max(stages, key=stages.__getitem__)
+    return recipe.with_tiling(store_buffers=buffers, stages=stages[buffers])
 
-    def with_buffers(buffers: int) -> Tiling:
-        tiling = dataclasses.replace(choice.tiling, store_buffers=buffers)
-        room = dataclasses.replace(recipe, choice=dataclasses.replace(choice, tiling=tiling)).most_stages
-        return dataclasses.replace(tiling, stages=min(tiling.stages, room))
 
-    tiling = max(
-        map(with_buffers, range(choice.tiling.store_buffers, 0, -1)),
-        key=lambda t: min(t.stages, _ENOUGH_STAGES, recipe.steps + 1),
-    )
-    return dataclasses.replace(recipe, choice=dataclasses.replace(choice, tiling=tiling))
+def restored(recipe: _Recipe) -> _Recipe:
+    """Stages change no bit, so knobs from another shape get as many of theirs as fit this one."""
+    return recipe if recipe.choice.tiling.stages <= recipe.most_stages else fitted(recipe)
 
 
 def microseconds(recipe: Recipe, gpu: Gpu) -> float:
     generation = GENERATIONS[recipe.main_loop]
     product = generation.microseconds(recipe, gpu.multiprocessors)
     product *= recipe.time_share(generation.resident_blocks(recipe, gpu.multiprocessors))
-    memory = _FIRST_BYTE + roofline.memory_microseconds(recipe.problem.bytes_moved, gpu)
-    passes = [2 * recipe.a.scratch_bytes, 2 * recipe.b.scratch_bytes, recipe.partial[2]]
+    memory = _FIRST_BYTE + roofline.memory_microseconds(recipe.bytes_moved, gpu)
+    passes = [2 * recipe.a.scratch_bytes, 2 * recipe.b.scratch_bytes, recipe.parts > 1 and recipe.partial[2]]
     extra = sum(_GAP + roofline.memory_microseconds(size, gpu) for size in passes if size)
     return _GAP + roofline.slowest(product, memory) + extra
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, Self
 
 from gemmsmith.backends.tile.gemm import patterns
 from gemmsmith.backends.tile.gemm.knobs import Choice
@@ -114,6 +115,21 @@ class Recipe:
     choice: Choice
     target: Target
 
+    def with_tiling(self, **changes: Any) -> Self:
+        return self.with_choice(tiling=dataclasses.replace(self.choice.tiling, **changes))
+
+    def with_choice(self, **changes: Any) -> Self:
+        """Planning a shape tries dozens of recipes, so they share all that only `swap` changes."""
+        recipe = dataclasses.replace(self, choice=dataclasses.replace(self.choice, **changes))
+        if recipe.choice.swap == self.choice.swap:
+            for name in ("problem", "a", "b", "bytes_moved", "item", "is_promoted", "_whole_epilogue"):
+                vars(recipe)[name] = getattr(self, name)
+        return recipe
+
+    @cached_property
+    def bytes_moved(self) -> int:
+        return self.given.bytes_moved
+
     @cached_property
     def problem(self) -> Problem:
         """As the kernel sees it: perhaps transposed, and with at least one batch axis."""
@@ -145,12 +161,12 @@ class Recipe:
         is_float8 = operand.dtype.is_float and operand.dtype.itemsize == 1
         return dtypes.float16 if is_float8 and not self.target.has_float8 else operand.dtype
 
-    @property
+    @cached_property
     def item(self) -> int:
         """The bytes of an element in shared memory."""
         return self._loaded_type(self.given.a).itemsize
 
-    @property
+    @cached_property
     def is_promoted(self) -> bool:
         """Before tcgen05, tensor cores sum float8 products with only about 14 bits."""
         is_short = self.item == 1 and self.given.accumulator.is_float and self.main_loop != "tcgen05"
@@ -177,7 +193,7 @@ class Recipe:
     def part_steps(self) -> int:
         return ceildiv(self.steps, self.choice.parts)
 
-    @property
+    @cached_property
     def parts(self) -> int:
         """Fewer than asked for if the last ones would be empty."""
         return ceildiv(self.steps, self.part_steps)
@@ -214,6 +230,10 @@ class Recipe:
         """That of the product's own kernel."""
         if self.parts > 1:
             return EpilogueConfig(form_of(self.partial[0]), self.sum_type)
+        return self._whole_epilogue
+
+    @cached_property
+    def _whole_epilogue(self) -> EpilogueConfig:
         return epilogue_config(self.problem)
 
     @cached_property
@@ -279,14 +299,17 @@ class Recipe:
 
     @property
     def most_stages(self) -> int:
-        """As many as fit in shared memory beside the results."""
-        tiling, room = self.choice.tiling, self.target.shared_limit - _ALIGNMENT_AND_BARRIERS
+        return self.stages_within(self.target.shared_limit, self.choice.tiling.store_buffers)
+
+    def stages_within(self, shared_bytes: int, store_buffers: int) -> int:
+        """As many as fit in that much shared memory, beside that many buffers for the results."""
+        tiling, room = self.choice.tiling, shared_bytes - _ALIGNMENT_AND_BARRIERS
         teams, rows = (tiling.teams, tiling.team_rows) if self.main_loop == "wgmma" else (1, tiling.block_m)
         for scale in self.problem.block_scales:
             entries = table_pitch(rows, 1) if scale.side == "a" else table_pitch(tiling.block_n, scale.span)
             room -= round_up(teams * TABLE_RUNS * entries * 4, _TILE_ALIGNMENT)
         if self.route != "direct":
-            room -= teams * staging_bytes(rows, tiling.block_n, tiling.store_buffers, self.epilogue.out.dtype)
+            room -= teams * staging_bytes(rows, tiling.block_n, store_buffers, self.epilogue.out.dtype)
         return room // self.stage_bytes
 
     @property

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 
@@ -52,7 +51,7 @@ def restore(problem: Problem, gpu: Gpu, knobs: Knobs) -> Offer:
     if type(fold := knobs.get("fold")) is not int or fold not in (_FOLD_OFTEN, _FOLD_SELDOM):
         return Refusal("tile", NAME, f"its knob 'fold' is {_FOLD_OFTEN} or {_FOLD_SELDOM}")
     splitting = Splitting(problem, scheme, choice.swap)
-    recipe = PieceRecipe.of(splitting, choice, gpu.target, fold)
+    recipe = PieceRecipe.of(splitting, choice, gpu.target, fold).fitted(choice.tiling.stages)
     reason = _splitting_refusal(splitting, gpu) or _refusal(recipe)
     return _candidate(recipe, gpu) if reason is None else Refusal("tile", NAME, reason)
 
@@ -123,12 +122,13 @@ def _ranked(problem: Problem, gpu: Gpu) -> list[PieceRecipe]:
 def _recipes(splitting: Splitting, gpu: Gpu) -> Iterator[PieceRecipe]:
     problem = splitting.given
     fold = _FOLD_OFTEN if problem.m * problem.n < _FEW_RESULTS else _FOLD_SELDOM
-    for tiling in tilings.worth_trying(splitting.scheme, gpu.target.tensor_core):
-        whole = PieceRecipe.of(splitting, Choice(tiling, band=16 // tiling.cluster_m), gpu.target, fold)
+    tried = list(tilings.worth_trying(splitting.scheme, gpu.target.tensor_core))
+    first = PieceRecipe.of(splitting, Choice(tried[0]), gpu.target, fold)
+    for tiling in tried:
+        whole = first.with_choice(tiling=tiling, band=16 // tiling.cluster_m)
         fill = gpu.multiprocessors // (tiling.cluster_size * whole.cluster_tiles)
         for parts in dict.fromkeys((1, max(min(fill, splitting.real.k // _SHORTEST_PART), 1))):
-            choice = dataclasses.replace(whole.choice, parts=parts)
-            yield dataclasses.replace(whole, choice=choice).fitted(tiling.stages)
+            yield whole.with_choice(parts=parts).fitted(tiling.stages)
 
 
 def _candidate(recipe: PieceRecipe, gpu: Gpu) -> Candidate:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from gemmsmith.backends.protocol import Knobs
 from gemmsmith.backends.tile.gemm.knobs import Choice
@@ -34,7 +33,7 @@ class PieceRecipe(Recipe):
 
     def fitted(self, most_stages: int) -> PieceRecipe:
         """With as many stages as there is room for."""
-        return self._with_tiling(stages=min(most_stages, self.most_stages))
+        return self.with_tiling(stages=min(most_stages, self.most_stages))
 
     @cached_property
     def fallback(self) -> PieceRecipe | None:
@@ -42,11 +41,7 @@ class PieceRecipe(Recipe):
         if (splitting := self.splitting.fallback) is None:
             return None
         recipe = dataclasses.replace(self, given=splitting.real, splitting=splitting, is_fallback=True)
-        return recipe._with_tiling(block_k=splitting.scheme.run).fitted(_FALLBACK_STAGES)
-
-    def _with_tiling(self, **changes: Any) -> PieceRecipe:
-        tiling = dataclasses.replace(self.choice.tiling, **changes)
-        return dataclasses.replace(self, choice=dataclasses.replace(self.choice, tiling=tiling))
+        return recipe.with_tiling(block_k=splitting.scheme.run).fitted(_FALLBACK_STAGES)
 
     def knobs(self) -> Knobs:
         own = {"swap": self.splitting.swap, "scheme": self.splitting.scheme.name, "fold": self.fold}
@@ -71,8 +66,7 @@ class PieceRecipe(Recipe):
         tiling = self.choice.tiling
         teams, rows = (tiling.teams, tiling.team_rows) if self.main_loop == "wgmma" else (1, tiling.block_m)
         room = self.target.shared_limit - teams * native_bytes(rows, tiling.block_n)
-        dense = Recipe(self.given, self.choice, dataclasses.replace(self.target, shared_limit=room))
-        return dense.most_stages // self.splitting.scheme.pieces
+        return self.stages_within(room, tiling.store_buffers)
 
     @property
     def split_config(self) -> SplitConfig:

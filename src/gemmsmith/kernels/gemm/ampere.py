@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import gemmsmith.language as T
 from gemmsmith.core.dtypes import DType
 from gemmsmith.kernels.gemm.config import Tiling
@@ -52,7 +50,7 @@ class _Sums:
         self._promotion, shape = promotion, (tiling.block_m, tiling.block_n)
         self.total = T.alloc_fragment(shape, accumulator if promotion is None else T.float32)
         self.targets = [self.total] * products
-        self._partials: list[Any] = []
+        self._partials: list[T.Buffer] = []
         if promotion is not None:
             promotion.allocate(1, *shape)
             self._partials = [T.alloc_fragment(shape, accumulator) for _ in range(promotion.partial_count)]
@@ -64,7 +62,7 @@ class _Sums:
             T.clear(partial)
 
     @T.macro
-    def after_step(self, work: Work, step: Any) -> None:
+    def after_step(self, work: Work, step: T.Scalar) -> None:
         promotion = self._promotion
         if promotion is None:
             return

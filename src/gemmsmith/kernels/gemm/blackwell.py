@@ -7,7 +7,6 @@ a pair: its first block issues the products of both, and each block holds only h
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import gemmsmith.language as T
 from gemmsmith.core.dtypes import DType
@@ -121,7 +120,7 @@ class _Sums:
         writer.write(lambda start, width: total[:, start : start + width], work, 0, 0)
 
     @T.macro
-    def _run_lengths(self, work: Work) -> Iterator[Any]:
+    def _run_lengths(self, work: Work) -> Iterator[T.Scalar]:
         if self._promotion is None:
             yield work.steps
         else:
@@ -129,7 +128,7 @@ class _Sums:
                 yield run.steps
 
     @T.macro
-    def _issue(self, place: Cursor, ring: Ring, stage: Any, is_first: Any) -> None:
+    def _issue(self, place: Cursor, ring: Ring, stage: T.Scalar, is_first: T.Value) -> None:
         feeds = self._loader.feeds
         for number, ((a, b), chain) in enumerate(zip(self._loader.products, self._chains, strict=True)):
             T.tcgen05_gemm(
@@ -147,9 +146,9 @@ class _Sums:
         T.mbarrier_arrive(self._empty[place.stage], 0)
         place.advance()
 
-    def _fragment(self, columns: int) -> Any:
+    def _fragment(self, columns: int) -> T.Buffer:
         return T.alloc_fragment((self._shape[0], columns), self._dtype)
 
-    def _read(self, place: Cursor, chain: int, start: int, fragment: Any) -> Any:
+    def _read(self, place: Cursor, chain: int, start: int, fragment: T.Buffer) -> T.Buffer:
         T.copy(self._sets[place.stage, chain, :, start : start + fragment.shape[1]], fragment)
         return fragment

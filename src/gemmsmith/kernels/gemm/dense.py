@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import gemmsmith.language as T
 from gemmsmith.core import dtypes
@@ -32,7 +31,7 @@ def declare_sizes(config: GemmConfig) -> Sizes:
 
 
 def seams(
-    config: GemmConfig, sizes: Sizes, epilogue: Epilogue, parts: Sequence[Any]
+    config: GemmConfig, sizes: Sizes, epilogue: Epilogue, parts: Sequence[T.Value]
 ) -> tuple[Schedule, Writer]:
     """The schedule and the writer. `parts` holds their number if K is cut."""
     tiling, pattern = config.tiling, config.pattern

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import gemmsmith.language as T
 from gemmsmith.kernels.epilogue import Epilogue
 from gemmsmith.kernels.gemm.schedule import Work
@@ -26,13 +24,13 @@ class ExchangingWriter(TileWriter):
         self._landed = T.alloc_barrier([1] * teams * len(self._chunks))
         self._parity = T.alloc_var("int32")
 
-    def expect(self, work: Work, team: Any, first_row: Any) -> None:
+    def expect(self, work: Work, team: T.Scalar, first_row: T.Scalar) -> None:
         T.tma_store_wait(0)
         for slot in dict.fromkeys(self._slots):
             self._request(self._slots.index(slot), work, team, first_row)
 
     @T.macro
-    def write(self, sums: Sums, work: Work, team: Any, first_row: Any) -> None:
+    def write(self, sums: Sums, work: Work, team: T.Scalar, first_row: T.Scalar) -> None:
         row = work.row + first_row
         for number, (start, width) in enumerate(self._chunks):
             totals, staging = sums(start, width), self._buffer(number, team, wait=False)
@@ -47,7 +45,7 @@ class ExchangingWriter(TileWriter):
         self._parity = self._parity ^ 1
 
     @T.macro
-    def _request(self, number: int, work: Work, team: Any, first_row: Any) -> None:
+    def _request(self, number: int, work: Work, team: T.Scalar, first_row: T.Scalar) -> None:
         landed = self._landed[team * len(self._chunks) + number]
         corner = (*work.destination, work.row + first_row, work.column + self._chunks[number][0])
         staging = self._buffer(number, team, wait=False)

@@ -69,7 +69,7 @@ class _Consumer:
         loader: Loader,
         ring: Ring,
         writer: Writer,
-        team: Any,
+        team: T.Scalar,
         promotion: Promotion | None,
     ):
         self.tiling, self.loader, self.ring, self.writer, self.team = tiling, loader, ring, writer, team
@@ -119,7 +119,7 @@ class _Consumer:
         )
 
     @T.macro
-    def _start(self, work: Work, done: Any, steps: Any, sums: Sequence[Any]) -> Any:
+    def _start(self, work: Work, done: T.Scalar, steps: T.Scalar, sums: Sequence[T.Buffer]) -> Any:
         """Sums each product from zero into its fragment.
 
         Gives the stage of the last step, still in flight.
@@ -147,11 +147,13 @@ class _Consumer:
         if self.tiling.ping_pong and T.shuffle_elect(32):
             T.mbarrier_arrive(self.may_start[(self.team + 1) % self.tiling.teams])
 
-    def _await(self, stage: Any) -> None:
+    def _await(self, stage: T.Scalar) -> None:
         T.wait_wgmma(0)
         self.ring.release(stage)
 
-    def _issue(self, a: int, b: int, stage: Any, sums: Any, clear: Any, turned: bool = False) -> None:
+    def _issue(
+        self, a: int, b: int, stage: T.Scalar, sums: T.Buffer, clear: T.Value | bool, turned: bool
+    ) -> None:
         left, right = self.loader.feeds[a], self.loader.feeds[b]
         rows = left.ordered(slice(self.first_row, self.first_row + self.tiling.team_rows), slice(None))
         T.wgmma_gemm(

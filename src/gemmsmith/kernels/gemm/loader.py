@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 import gemmsmith.language as T
 from gemmsmith.kernels.config import TensorForm
 from gemmsmith.kernels.gemm.config import Tiling
-from gemmsmith.kernels.gemm.schedule import Sizes, Work
+from gemmsmith.kernels.gemm.schedule import Indices, Sizes, Work
 from gemmsmith.kernels.tensors import batch_sizes, broadcast, declare
+
+_Along = TypeVar("_Along")
 
 
 @dataclass(frozen=True)
@@ -24,25 +26,25 @@ class Feed:
     def extent(self, tiling: Tiling) -> int:
         return tiling.block_m if self.side == "a" else tiling.block_n
 
-    def ordered(self, outer: Any, k: Any) -> tuple[Any, Any]:
+    def ordered(self, outer: _Along, k: _Along) -> tuple[_Along, _Along]:
         """A pair of indices or sizes, along M or N and along K, in the order of memory."""
         return (outer, k) if self.k_major else (k, outer)
 
     def shape(self, tiling: Tiling) -> tuple[int, int]:
         return self.ordered(self.extent(tiling), tiling.block_k)
 
-    def load(self, origin: tuple[Any, ...], tile: Any) -> None:
+    def load(self, origin: Indices, tile: T.Buffer) -> None:
         """For the main loop in which the threads load."""
         T.copy(self.tensor[origin], tile)
 
     def tile_bytes(self, tiling: Tiling) -> int:
         return self.extent(tiling) * tiling.block_k * int(self.tensor.dtype.bits) // 8
 
-    def loads(self, origin: tuple[Any, ...], tile: Any) -> Iterator[tuple[Feed, tuple[Any, ...], Any]]:
+    def loads(self, origin: Indices, tile: T.Buffer) -> Iterator[tuple[Feed, Indices, T.Buffer]]:
         """The TMA loads that fill a tile: each with its source, origin there, and part of the tile."""
         yield self, origin, tile
 
-    def turns(self, outer: Any, k: Any) -> Iterator[bool]:
+    def turns(self, outer: T.Scalar, k: T.Scalar) -> Iterator[bool]:
         """Whether the tile that starts there arrives transposed. It may yield in each run-time branch."""
         yield False
 
@@ -55,7 +57,7 @@ class Loader(Protocol):
     def products(self) -> Sequence[tuple[int, int]]:
         """The pairs of feeds, A's first, whose products each step adds to the sum."""
 
-    def origin(self, feed: Feed, work: Work, k: Any) -> tuple[Any, ...]:
+    def origin(self, feed: Feed, work: Work, k: T.Scalar) -> Indices:
         """The indices in `feed.tensor` of the first element of the tile that starts at `k`."""
 
 
@@ -70,13 +72,13 @@ class DenseLoader:
             _declare_feed("b", b, b.unit_axis == -2, sizes, sizes.n),
         )
 
-    def origin(self, feed: Feed, work: Work, k: Any) -> tuple[Any, ...]:
+    def origin(self, feed: Feed, work: Work, k: T.Scalar) -> Indices:
         batch = broadcast(work.batch, feed.tensor.shape[:-2])
         return (*batch, *feed.ordered(work.row if feed.side == "a" else work.column, k))
 
 
 def _declare_feed(
-    side: Literal["a", "b"], form: TensorForm, k_major: bool, sizes: Sizes, extent: Any
+    side: Literal["a", "b"], form: TensorForm, k_major: bool, sizes: Sizes, extent: T.Scalar
 ) -> Feed:
     matrix = (extent, sizes.k) if k_major else (sizes.k, extent)
     shape = (*batch_sizes(f"{side}_batch", len(sizes.batch)), *matrix)

@@ -13,11 +13,11 @@ class Run(NamedTuple):
     """Consecutive steps of a tile, as seen by the team whose rows start `first_row` into it."""
 
     work: Work
-    team: Any
-    first_row: Any
+    team: T.Scalar
+    first_row: T.Scalar
     # Counted from the start of K, as `Work.first_step` is.
-    first_step: Any
-    steps: Any
+    first_step: T.Scalar
+    steps: T.Scalar
 
 
 class Promotion:
@@ -36,7 +36,7 @@ class Promotion:
         return max(self.chains) + 1
 
     @T.macro
-    def runs(self, work: Work, team: Any, first_row: Any) -> Iterator[Run]:
+    def runs(self, work: Work, team: T.Scalar, first_row: T.Scalar) -> Iterator[Run]:
         """A run-time loop. Only the last run may be short."""
         for done in T.serial(0, work.steps, self.period):
             steps = 1 if self.period == 1 else T.min(self.period, work.steps - done)
@@ -45,17 +45,17 @@ class Promotion:
     def allocate(self, teams: int, rows: int, columns: int) -> None:
         """Called once inside the kernel, with the size of each team's tile."""
 
-    def start(self, total: Any) -> None:
+    def start(self, total: T.Buffer) -> None:
         """Called before a tile's first run."""
         T.clear(total)
 
     def fetch(self, run: Run) -> Any:
         """Reads what `add` needs, such as scales, while the run is still being multiplied."""
 
-    def add(self, total: Any, partials: Sequence[Any], run: Run, fetched: Any) -> None:
+    def add(self, total: T.Buffer, partials: Sequence[T.Buffer], run: Run, fetched: Any) -> None:
         """The partial sums may be overwritten."""
         for i, j in T.Parallel(*total.shape):
             total[i, j] += sum((partial[i, j] for partial in partials[1:]), partials[0][i, j])
 
-    def finish(self, total: Any, partials: Sequence[Any], run: Run) -> None:
+    def finish(self, total: T.Buffer, partials: Sequence[T.Buffer], run: Run) -> None:
         """Called before the total is written, with all of the tile's steps as one run."""

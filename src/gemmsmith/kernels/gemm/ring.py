@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 import gemmsmith.language as T
 from gemmsmith.kernels.gemm.config import Tiling
 from gemmsmith.kernels.gemm.loader import Feed, Loader
-from gemmsmith.kernels.gemm.schedule import Work
+from gemmsmith.kernels.gemm.schedule import Indices, Work
 
 
 class Cursor:
@@ -26,7 +25,7 @@ class Cursor:
         self.parity = T.if_then_else(wraps, self.parity ^ 1, self.parity)
 
     @T.macro
-    def skip(self, steps: Any) -> None:
+    def skip(self, steps: T.Scalar) -> None:
         place = self.stage + steps
         self.stage = place % self._stages
         self.parity = self.parity ^ (place // self._stages % 2)
@@ -70,7 +69,7 @@ class Ring:
             cursor.advance()
 
     @T.macro
-    def release(self, stage: Any) -> None:
+    def release(self, stage: T.Scalar) -> None:
         """One warp tells each block that sends tiles here that it is done with the stage.
 
         Any other block would not hold this one back, so arrivals from two rounds could mix there.
@@ -86,10 +85,10 @@ class Ring:
         if is_partner:
             T.mbarrier_arrive(self.empty[stage], other if tiling.cluster_size > 1 else None)
 
-    def _announce(self, full: Any, size: int) -> None:
+    def _announce(self, full: T.Value, size: int) -> None:
         T.mbarrier_arrive_expect_tx(full, size)
 
-    def _load(self, feed: Feed, origin: tuple[Any, ...], tile: Any, full: Any) -> None:
+    def _load(self, feed: Feed, origin: Indices, tile: T.Buffer, full: T.Value) -> None:
         """Blocks that need the same tile each fetch a share of its rows, and send it to all."""
         tiling, rank = self._tiling, T.block_rank_in_cluster()
         y, x = rank % tiling.cluster_m, rank // tiling.cluster_m
@@ -122,14 +121,15 @@ class PairRing(Ring):
         super().__init__(loader, dataclasses.replace(tiling, block_n=tiling.block_n // 2), releases)
 
     @T.macro
-    def _announce(self, full: Any, size: int) -> None:
+    def _announce(self, full: T.Value, size: int) -> None:
         if T.block_rank_in_cluster() == 0:
             T.mbarrier_arrive_expect_tx(full, 2 * size)
         else:
             T.mbarrier_arrive(full, 0)
 
-    def _load(self, feed: Feed, origin: tuple[Any, ...], tile: Any, full: Any) -> None:
+    def _load(self, feed: Feed, origin: Indices, tile: T.Buffer, full: T.Value) -> None:
         *batch, row, column = origin
-        down, across = feed.ordered(T.block_rank_in_cluster() * self._tiling.block_n * (feed.side == "b"), 0)
+        own_half: T.Scalar = T.block_rank_in_cluster() * self._tiling.block_n if feed.side == "b" else 0
+        down, across = feed.ordered(own_half, 0)
         source = feed.tensor[(*batch, row + down, column + across)]
         T.tma_copy(source, tile, barrier=full, announce=False, use_2cta=True)

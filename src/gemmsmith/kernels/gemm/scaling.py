@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import gemmsmith.language as T
 from gemmsmith.core.problem import SCALE_BLOCK
@@ -30,7 +30,7 @@ class _Table:
         # Flat, so that it is not swizzled.
         self._entries = T.alloc_shared(teams * TABLE_RUNS * self._pitch, T.float32)
 
-    def load(self, run: Run, first: Any, k: Any) -> None:
+    def load(self, run: Run, first: T.Scalar, k: T.Scalar) -> None:
         for i, j in T.Parallel(*self._ahead.shape):
             place, entry = (i, j)[:: self._order]
             self._ahead[i, j] = self._read(
@@ -41,11 +41,21 @@ class _Table:
         for i, j in T.Parallel(*self._ahead.shape):
             self._entries[self._index(run, *(i, j)[:: self._order])] = self._ahead[i, j]
 
-    def entry(self, run: Run, place: Any, line: Any) -> Any:
+    def entry(self, run: Run, place: T.Scalar, line: T.Scalar) -> Any:
         return self._entries[self._index(run, place, line // self.width)]
 
-    def _index(self, run: Run, place: Any, entry: Any) -> Any:
+    def _index(self, run: Run, place: T.Scalar, entry: T.Scalar) -> T.Scalar:
         return (run.team * TABLE_RUNS + place) * self._pitch + entry
+
+
+class _Fetched(NamedTuple):
+    """The scales of one run."""
+
+    # Where the tables hold them.
+    place: T.Scalar
+    rows: T.Buffer | None
+    # One for each strip of columns that shares a scale. Empty if B has none, or one for each column.
+    strips: list[T.Value]
 
 
 class ScalingPromotion(Promotion):
@@ -59,17 +69,16 @@ class ScalingPromotion(Promotion):
             lines, span = (rows, 1) if form.side == "a" else (columns, form.span)
             self._tables[form.side] = _Table(self._scales, number, teams, lines, span)
         strips = self._tables.get("b")
-        self._strip = strips.width if strips is not None and strips.width > 1 else self._shape[1]
+        self._strip = strips.width if strips is not None and strips.width > 1 else columns
 
     @T.macro
-    def fetch(self, run: Run) -> tuple[Any, Any, list[Any]]:
-        """The run's place in the tables, a fragment of row scales, and a scale for each strip of columns."""
+    def fetch(self, run: Run) -> _Fetched:
         place = T.max(run.first_step - run.work.first_step, 0) // self.period % TABLE_RUNS
         if place == 0:
             self._refill(run)
-        return place, self._row_scales(run, place), self._strip_scales(run, place)
+        return _Fetched(place, self._row_scales(run, place), self._strip_scales(run, place))
 
-    def add(self, total: Any, partials: Sequence[Any], run: Run, fetched: tuple[Any, Any, list[Any]]) -> None:
+    def add(self, total: T.Buffer, partials: Sequence[T.Buffer], run: Run, fetched: _Fetched) -> None:
         place, rows, strips = fetched
         for number, start in enumerate(range(0, self._shape[1], self._strip)):
             for i, j in T.Parallel(self._shape[0], self._strip):
@@ -90,11 +99,11 @@ class ScalingPromotion(Promotion):
         T.sync_threads()
         self._load(run, k + TABLE_RUNS * SCALE_BLOCK)
 
-    def _load(self, run: Run, k: Any) -> None:
+    def _load(self, run: Run, k: T.Scalar) -> None:
         for side, table in self._tables.items():
             table.load(run, run.work.row + run.first_row if side == "a" else run.work.column, k)
 
-    def _row_scales(self, run: Run, place: Any) -> Any:
+    def _row_scales(self, run: Run, place: T.Scalar) -> T.Buffer | None:
         if "a" not in self._tables:
             return None
         rows = T.alloc_fragment(self._shape[:1], T.float32)
@@ -102,7 +111,7 @@ class ScalingPromotion(Promotion):
             rows[i] = self._tables["a"].entry(run, place, i)
         return rows
 
-    def _strip_scales(self, run: Run, place: Any) -> list[Any]:
+    def _strip_scales(self, run: Run, place: T.Scalar) -> list[T.Value]:
         table = self._tables.get("b")
         if table is None or table.width == 1:
             return []

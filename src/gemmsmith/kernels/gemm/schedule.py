@@ -10,28 +10,30 @@ import gemmsmith.language as T
 from gemmsmith.kernels.gemm.config import Tiling
 from gemmsmith.kernels.tensors import unravel
 
+Indices = tuple[T.Scalar, ...]
+
 
 class Sizes(NamedTuple):
-    batch: Sequence[Any]
-    m: Any
-    n: Any
-    k: Any
+    batch: Sequence[T.Scalar]
+    m: T.Scalar
+    n: T.Scalar
+    k: T.Scalar
 
 
 class Work(NamedTuple):
     """One block's tile. It may lie partly or wholly outside the result, but has at least one step."""
 
-    batch: tuple[Any, ...]
-    row: Any
-    column: Any
-    first_step: Any
-    steps: Any
+    batch: Indices
+    row: T.Scalar
+    column: T.Scalar
+    first_step: T.Scalar
+    steps: T.Scalar
     # The indices of its matrix in the result.
-    destination: tuple[Any, ...]
+    destination: Indices
 
 
 class Schedule(Protocol):
-    def tiles(self, cluster: Any, clusters: Any, rank: Any) -> Iterator[Work]:
+    def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
         """A run-time loop over the work of block `rank` in one of the clusters.
 
         All blocks of a cluster get the same number of tiles, with the same steps. Block `rank` lies
@@ -45,14 +47,14 @@ class GridSchedule:
     Declares `band`, and with `parts`, `part_steps`. No part may be empty.
     """
 
-    def __init__(self, sizes: Sizes, tiling: Tiling, parts: Any = None) -> None:
+    def __init__(self, sizes: Sizes, tiling: Tiling, parts: T.Value | None = None) -> None:
         self._sizes, self._tiling, self._parts = sizes, tiling, parts
         self._band = T.parameter("band", T.int32)
         T.assume(self._band >= 1)
         self._part_steps: Any = None if parts is None else T.parameter("part_steps", T.int32)
 
     @T.macro
-    def tiles(self, cluster: Any, clusters: Any, rank: Any) -> Iterator[Work]:
+    def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
         sizes, tiling = self._sizes, self._tiling
         matrices = [*([] if self._parts is None else [self._parts]), *sizes.batch]
         down = T.ceildiv(sizes.m, tiling.block_m * tiling.cluster_m)
@@ -74,7 +76,7 @@ class GridSchedule:
                 )
 
     @T.macro
-    def _position(self, place: Any, down: Any, across: Any) -> tuple[Any, Any]:
+    def _position(self, place: T.Scalar, down: T.Scalar, across: T.Scalar) -> tuple[T.Scalar, T.Scalar]:
         band = place // (self._band * across)
         inside = place - band * self._band * across
         height = T.min(down - band * self._band, self._band)

@@ -11,7 +11,7 @@ from gemmsmith.kernels.gemm.config import Route, Tiling, chunks
 from gemmsmith.kernels.gemm.schedule import Work
 
 # Gives the fragment that holds a team's sums for a chunk, from its first column and its width.
-Sums = Callable[[int, int], Any]
+Sums = Callable[[int, int], T.Buffer]
 # The rows of unaligned results that are copied out at a time.
 _STRIP = 16
 
@@ -22,16 +22,16 @@ class Writer(Protocol):
     def allocate(self, teams: int, rows: int, columns: int, buffers: int) -> None:
         """Called once inside the kernel, with the size of the tile that each team writes."""
 
-    def expect(self, work: Work, team: Any, first_row: Any) -> None:
+    def expect(self, work: Work, team: T.Scalar, first_row: T.Scalar) -> None:
         """In ping-pong, before the team waits for its turn to multiply this tile."""
 
-    def write(self, sums: Sums, work: Work, team: Any, first_row: Any) -> None:
+    def write(self, sums: Sums, work: Work, team: T.Scalar, first_row: T.Scalar) -> None:
         """The team's rows start `first_row` into the block's tile. Afterwards the sums may be overwritten."""
 
-    def proceed(self, team: Any, step: Any, steps: Any) -> None:
+    def proceed(self, team: T.Scalar, step: T.Scalar, steps: T.Scalar) -> None:
         """A moment to spare, while step `step` of a later tile is being multiplied."""
 
-    def finish(self, team: Any) -> None:
+    def finish(self, team: T.Scalar) -> None:
         """After the team's last tile."""
 
 
@@ -49,10 +49,10 @@ class TileWriter:
             staging = T.alloc_shared((teams, min(widths.count(width), buffers), rows, width), dtype)
             self._staging[width] = staging
 
-    def expect(self, work: Work, team: Any, first_row: Any) -> None:
+    def expect(self, work: Work, team: T.Scalar, first_row: T.Scalar) -> None:
         """Nothing is read ahead."""
 
-    def write(self, sums: Sums, work: Work, team: Any, first_row: Any) -> None:
+    def write(self, sums: Sums, work: Work, team: T.Scalar, first_row: T.Scalar) -> None:
         epilogue, row = self._epilogue, work.row + first_row
         for number, (start, width) in enumerate(self._chunks):
             totals, column = sums(start, width), work.column + start
@@ -67,19 +67,19 @@ class TileWriter:
                 T.tma_store_wait(self._stores_since_last_use(number + 1) - 1)
             self._send(staging, (*work.destination, row, column))
 
-    def proceed(self, team: Any, step: Any, steps: Any) -> None:
+    def proceed(self, team: T.Scalar, step: T.Scalar, steps: T.Scalar) -> None:
         """Nothing is ever left over."""
 
-    def finish(self, team: Any) -> None:
+    def finish(self, team: T.Scalar) -> None:
         """Nothing is ever left over."""
 
-    def _buffer(self, number: int, team: Any, wait: bool) -> Any:
+    def _buffer(self, number: int, team: T.Scalar, wait: bool) -> Any:
         if wait and self._route == "tma":
             T.tma_store_wait(self._stores_since_last_use(number))
         width, slot = self._slots[number]
         return self._staging[width][team, slot]
 
-    def _send(self, staging: Any, corner: Sequence[Any]) -> None:
+    def _send(self, staging: T.Buffer, corner: Sequence[T.Scalar]) -> None:
         out, (*matrix, row, column) = self._epilogue.out, corner
         if self._route == "tma":
             T.tma_copy(staging, out[tuple(corner)])
@@ -119,7 +119,7 @@ class DeferringWriter(TileWriter):
         self._sent = T.alloc_var("int32", init=len(self._chunks))
 
     @T.macro
-    def write(self, sums: Sums, work: Work, team: Any, first_row: Any) -> None:
+    def write(self, sums: Sums, work: Work, team: T.Scalar, first_row: T.Scalar) -> None:
         self.finish(team)
         row = work.row + first_row
         for held, (start, width) in zip(self._held, self._chunks, strict=True):
@@ -132,17 +132,17 @@ class DeferringWriter(TileWriter):
         self._sent = 0
 
     @T.macro
-    def proceed(self, team: Any, step: Any, steps: Any) -> None:
+    def proceed(self, team: T.Scalar, step: T.Scalar, steps: T.Scalar) -> None:
         if self._sent < len(self._chunks) and step >= self._sent * (steps // len(self._chunks)):
             self._send_next(team)
 
     @T.macro
-    def finish(self, team: Any) -> None:
+    def finish(self, team: T.Scalar) -> None:
         while self._sent < len(self._chunks):
             self._send_next(team)
 
     @T.macro
-    def _send_next(self, team: Any) -> None:
+    def _send_next(self, team: T.Scalar) -> None:
         # The maximum changes no value, but spares each store its test for a negative index.
         *matrix, row, column = [T.max(self._corner[axis], 0) for axis in range(self._corner.shape[0])]
         for number, (start, _) in enumerate(self._chunks):

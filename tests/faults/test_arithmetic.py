@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -19,28 +20,31 @@ from support.products import (
     small_integers,
 )
 
+# Where dispatch chooses. `test_every_kernel.py` has each kernel, and the other generations.
+on_one_generation = on_paths("cpu", "sm_90a", "fake-cublas", *CARD_PATHS)
 
-@on_paths()
+
+@on_one_generation
 def test_float32_is_not_cut_to_tf32(path):
     size = 16 if path.is_slow else 256
     b = np.full((size, size), 1 + 2**-12, np.float32)
     assert_exact(path.matmul(np.eye(size, dtype=np.float32), b), b)
 
 
-@on_paths()
+@on_one_generation
 def test_the_running_sum_is_not_kept_in_16_bits(path):
     ones = np.ones((4, 1024), dtype_of("bfloat16"))
     assert_exact(path.matmul(ones, ones.T), np.full((4, 4), 1024))
 
 
-@on_paths()
+@on_one_generation
 def test_partial_sums_are_not_kept_in_16_bits(path):
     rows, k = (2, 1024) if path.is_slow else (16, 8192)
     a = np.repeat(np.array([[256, -256]] * rows, np.float16), k // 2, axis=1)
     assert_exact(path.matmul(a, np.ones((k, 16), np.float16)), np.zeros((rows, 16)))
 
 
-@on_paths()
+@on_one_generation
 def test_the_product_is_not_rounded_before_c_is_added(path):
     size = 16 if path.is_slow else 1024
     a, b = np.zeros((2, size, size), np.float16)
@@ -49,13 +53,13 @@ def test_the_product_is_not_rounded_before_c_is_added(path):
     assert_exact(path.matmul(a, b, np.full((size, size), -2048, np.float16)), np.ones((size, size)))
 
 
-@on_paths()
+@on_one_generation
 def test_alpha_is_not_narrowed(path):
     a = np.full((16, 64), 256, np.float16)
     assert_exact(path.matmul(a, a.T, alpha=2**-26), np.full((16, 16), 0.0625))
 
 
-@on_paths()
+@on_one_generation
 @pytest.mark.parametrize("factor", [1.0001, 0.9999])
 def test_infinity_stays_infinite_and_in_its_row(path, factor):
     size = 12 if path.is_slow else 512
@@ -66,13 +70,13 @@ def test_infinity_stays_infinite_and_in_its_row(path, factor):
     np.testing.assert_allclose(result[1:], size * factor, rtol=1e-4)
 
 
-@on_paths()
+@on_one_generation
 def test_the_largest_float32_does_not_overflow_on_the_way(path):
     a = np.full((8, 8), np.finfo(np.float32).max)
     assert_exact(path.matmul(a, np.eye(8, dtype=np.float32) / 2), a / 2)
 
 
-@on_paths()
+@on_one_generation
 def test_a_nan_with_only_its_lowest_bit_set_stays_nan(path):
     a = np.ones((8, 8), np.float32)
     a.view(np.uint32)[0, 0] = 0x7F800001
@@ -81,7 +85,7 @@ def test_a_nan_with_only_its_lowest_bit_set_stays_nan(path):
     assert (result[1:] == 8).all()
 
 
-@on_paths()
+@on_one_generation
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("zero", [0, np.zeros((), np.float32)], ids=["host", "device"])
 def test_a_zero_scalar_drops_its_term(path, dtype, zero):
@@ -92,7 +96,7 @@ def test_a_zero_scalar_drops_its_term(path, dtype, zero):
     assert_exact(path.matmul(nan, nan, nan, alpha=zero, beta=zero, out=nan), np.zeros((size, size)))
 
 
-@on_paths()
+@on_one_generation
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_the_tail_of_k_reads_no_neighbour(path, dtype):
     rng, size = np.random.default_rng(0), 9 if path.is_slow else 257
@@ -115,7 +119,7 @@ def test_a_rows_bits_do_not_depend_on_the_other_rows(path, dtype):
     )
 
 
-@on_paths()
+@on_one_generation
 def test_int8_sums_do_not_wrap_at_8_bits(path):
     a = np.full((32, 64), 127, np.int8)
     assert_exact(path.matmul(a, a.T), np.full((32, 32), 1032256), "int32")
@@ -139,7 +143,10 @@ def test_timing_does_not_pick_the_algorithm(device, tmp_path):
         f"a = gs.array(np.random.default_rng(0).standard_normal((96, 3000)), 'float16', {device!r})\n"
         "print(hashlib.sha256(gs.matmul(a, a.T, out_dtype='float32').numpy().tobytes()).hexdigest())"
     )
-    assert len({_fresh_process(code, tmp_path / seed, PYTHONHASHSEED=seed) for seed in "123"}) == 1
+    seeds = "0123456789" if device == "cuda" else "012"
+    with ThreadPoolExecutor(5) as pool:
+        hashes = set(pool.map(lambda seed: _fresh_process(code, tmp_path / seed, PYTHONHASHSEED=seed), seeds))
+    assert len(hashes) == 1
 
 
 @pytest.mark.gpu

@@ -19,6 +19,9 @@ from support.products import (
     small_integers,
 )
 
+# Where dispatch chooses. `test_every_kernel.py` has each kernel, and the other generations.
+on_one_generation = on_paths("cpu", "sm_90a", "fake-cublas", *CARD_PATHS)
+
 
 @pytest.fixture
 def rng():
@@ -35,7 +38,7 @@ class Producer:
         """Lets the class be recognised. Each instance has the array's own."""
 
 
-@on_paths()
+@on_one_generation
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_a_store_does_not_pass_the_edge(path, rng, dtype):
     rows = 9 if path.is_slow else 300
@@ -45,7 +48,7 @@ def test_a_store_does_not_pass_the_edge(path, rng, dtype):
     assert_surroundings_intact(out)
 
 
-@on_paths()
+@on_one_generation
 def test_empty_sizes(path):
     a, b, c = np.ones((3, 0), np.float16), np.ones((0, 8), np.float16), np.arange(8, dtype=np.float16)
     assert_exact(path.matmul(a, b, alpha=np.inf, out=poisoned((3, 8), "float16")), np.zeros((3, 8)))
@@ -89,7 +92,7 @@ def test_a_broadcast_is_not_expanded_on_the_card(path):
     assert (result == 64).all()
 
 
-@on_paths()
+@on_one_generation
 @pytest.mark.parametrize("planned", [False, True])
 def test_alignment_is_not_assumed_from_an_earlier_call(path, rng, planned):
     size = 16 if path.is_slow else 256
@@ -109,7 +112,7 @@ def test_a_plan_does_not_assume_that_its_bias_stays_aligned(path, rng):
         assert_exact(path.matmul(a, a, bias=laid_out(bias, layout), call=plan), reference(a, a, bias))
 
 
-@on_paths()
+@on_one_generation
 def test_out_may_be_an_input(path, rng):
     a = np.array([[1, 2], [3, 4]], np.float32)
     assert_exact(path.matmul(a, a, out=a), [[7, 10], [15, 22]])
@@ -133,7 +136,7 @@ def test_out_may_overlap_an_input_in_part(path, rng):
         assert_exact(path.matmul(b, b, c_of(out), out=out), expected)
 
 
-@on_paths()
+@on_one_generation
 @pytest.mark.parametrize("layout", ["dense", "transposed"])
 def test_an_update_in_place_reaches_the_callers_array(path, rng, layout):
     size = 16 if path.is_slow else 256

@@ -1,11 +1,19 @@
+from itertools import product
+
 import numpy as np
 import pytest
 
 import gemmsmith as gs
+from gemmsmith.core import dtypes
 from gemmsmith.core.errors import OutOfMemoryError
-from gemmsmith.dispatch import panels
+from gemmsmith.core.view import CPU, View, dense_strides
+from gemmsmith.dispatch import panels, ranking
+from gemmsmith.dispatch.tuning import store
 from gemmsmith.products.prepared import Prepared
+from gemmsmith.runtime.gpu import gpu_for
 from support.products import laid_out, poisoned, random_values, reference, small_integers
+from support.stand_in import idle_gpu
+from support.tuning import record_for, use_empty_cache
 
 pytestmark = pytest.mark.targets("sm_90a")
 
@@ -73,3 +81,74 @@ def test_memory_too_short_for_any_panel_is_an_error(machine, borrowed):
     borrowed.available = 100
     with pytest.raises(gs.OutOfMemoryError, match="bytes"):
         run(machine, a, b, np.ones((600, 40), "float32"))
+
+
+def ends(*values):
+    return np.array(values, np.int32)
+
+
+# A product, its type, the shapes of its factors, and what follows them.
+KINDS = {
+    "split": (gs.matmul, "float32", (520, 256), (256, 32), (), {"precision": "full"}),
+    "ragged rows": (gs.ragged_matmul, "float16", (1100, 67), (4, 67, 8), (ends(100, 100, 700, 900),), {}),
+    "ragged columns": (gs.ragged_matmul, "float16", (40, 64), (2, 64, 515), (ends(9, 30),), {}),
+    "ragged sums": (gs.ragged_outer, "float16", (70, 515), (70, 8), (ends(9, 66),), {}),
+    "beside a triangle": (
+        lambda a, b, **options: gs.matmul(gs.triangular(a), b, **options),
+        *("float16", (64, 64), (64, 515), (), {}),
+    ),
+    # Each matrix is aligned otherwise than its neighbour, and K is cut.
+    "vectors": (gs.matmul, "float32", (2, 1, 8192), (2, 8192, 1), (), {}),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_product_keeps_its_bits_in_panels(machine, borrowed, kind):
+    call, dtype, *shapes, rest, options = KINDS[kind]
+    a, b = (random_values(np.random.default_rng(2), shape, dtype) for shape in shapes)
+    if kind == "vectors":
+        a, b = (np.pad(x.reshape(2, -1), ((0, 0), (0, 1)))[:, :-1].reshape(x.shape) for x in (a, b))
+    operands = [machine.put(x) for x in (a, b, *rest)]
+    whole = machine.get(call(*operands, impl="tile", **options))
+    borrowed.available = borrowed[0] - 1
+    out = machine.put(poisoned(whole.shape, dtype))
+    np.testing.assert_array_equal(machine.get(call(*operands, out=out, impl="tile", **options)), whole)
+
+
+def test_a_plan_keeps_its_choice_when_memory_is_short(machine, borrowed, tmp_path, monkeypatch):
+    use_empty_cache(tmp_path, monkeypatch)
+    a, b = (machine.put(np.ones(shape, "float16")) for shape in CUTS["rows"])
+    plan = gs.plan(a, b, impl="tile")
+    plan(a, b)
+    problem = gs.explain(a, b, impl="tile").problem
+    store.add([record_for(problem, "plain", gpu_for(machine.device), knobs={"width": 64})])
+    borrowed.available = borrowed[0] - 1
+    plan(a, b)
+    assert 0 < borrowed[-1] <= borrowed.available
+
+
+def described(shape, dtype):
+    """An array with no memory."""
+    return gs.Array(View(1 << 20, shape, dense_strides(shape), dtypes.named(dtype), CPU))
+
+
+HUGE = {
+    "odd": lambda x: (x(70001, 30001), x(30001, 50001)),
+    "long": lambda x: (x(500, 4_000_001), x(4_000_001, 500)),
+    "batched": lambda x: (x(300, 3001, 3001), x(300, 3001, 3001)),
+    "symmetric": lambda x: (gs.symmetric(x(8191, 8191)), x(8191, 200_001)),
+    "ragged": lambda x: (gs.ragged_matmul, x(500_000, 4097), x(128, 4097, 4099), described((128,), "int32")),
+    "outer": lambda x: (gs.ragged_outer, x(200_000, 8191), x(200_000, 8191), described((8,), "int32")),
+}
+
+
+@pytest.mark.parametrize("kind", HUGE)
+def test_no_huge_product_passes_the_limit_and_explain_agrees(kind):
+    for target, dtype in product(("sm_80", "sm_90a"), ("bfloat16", "float8_e4m3fn", "float32")):
+        with idle_gpu(target) as gpu:
+            told = gs.explain(*HUGE[kind](lambda *shape, dtype=dtype: described(shape, dtype)))
+            candidate, plan = ranking.choose(told.problem, gpu, None)
+        assert plan.scratch_bytes <= min(2 * told.problem.bytes_moved + (64 << 20), 2 << 30), told
+        assert (candidate.name, candidate.knobs) == (told.candidates[0].name, told.candidates[0].knobs)
+        if dtype == "bfloat16":
+            assert ("gemm: cannot serve: its smallest panels" if kind == "long" else " panels)") in str(told)

@@ -34,6 +34,8 @@ class RaggedProblem(Problem):
     axis: RaggedAxis
     ends_dtype: DType = dtypes.int32
     ends_stride: int = 1
+    # Where `axis` starts, as the ends count it. Only a panel of a GPU product has another start than 0.
+    first: int = 0
 
     @property
     def groups(self) -> int:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from gemmsmith.backends.protocol import Candidate, Family, Knobs
+from gemmsmith.backends.protocol import Candidate, Family, Knobs, Refusal
 from gemmsmith.core.problem import Problem
+from gemmsmith.dispatch import panels
 from gemmsmith.dispatch.ranking import Ranking, rank
+from gemmsmith.dispatch.tuning.lookup import Tuned
 from gemmsmith.runtime.gpu import Gpu
 
 
@@ -56,6 +58,8 @@ class Explanation:
 
 def explain(problem: Problem, gpu: Gpu | None, impl: Family | None) -> Explanation:
     ranking = rank(problem, gpu, impl, exhaustive=True)
+    if gpu is not None:
+        ranking = _within_scratch_limit(ranking, problem, gpu)
     tuned = ranking.tuned
     basis = f"tuned: {tuned.source}" if tuned.candidate else "untuned: the estimates decide"
     verdicts = tuple(_verdicts(ranking))
@@ -63,6 +67,24 @@ def explain(problem: Problem, gpu: Gpu | None, impl: Family | None) -> Explanati
     return Explanation(
         winner.family, problem, verdicts, problem.precision, (basis, *tuned.stale), winner.arithmetic
     )
+
+
+def _within_scratch_limit(ranking: Ranking, problem: Problem, gpu: Gpu) -> Ranking:
+    """What `ranking.choose` finds out as it builds."""
+    limit, refused = panels.scratch_limit(problem), list(ranking.refused)
+    for place, candidate in enumerate(ranking.ranked):
+        parts = panels.Panels(problem, candidate, gpu, limit)
+        if parts.fits:
+            if parts.count > 1:
+                candidate = replace(candidate, reason=f"{candidate.reason}; in {parts.count} panels")
+            ranked = (candidate, *ranking.ranked[place + 1 :])
+            tuned = Tuned(stale=ranking.tuned.stale) if place else ranking.tuned
+            return replace(ranking, ranked=ranked, refused=tuple(refused), tuned=tuned)
+        reason = (
+            f"its smallest panels need {parts.scratch_bytes:,} bytes of scratch, and the limit is {limit:,}"
+        )
+        refused.append(Refusal(candidate.family, candidate.name, reason))
+    return ranking
 
 
 def _verdicts(ranking: Ranking) -> Iterator[Verdict]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gemmsmith.backends.protocol import Candidate, Family, Plan, Refusal, log
-from gemmsmith.core.errors import ArgumentError, CompileError, UnavailableError
+from gemmsmith.core.errors import ArgumentError, CompileError, Error, UnavailableError
 from gemmsmith.core.problem import Problem
 from gemmsmith.dispatch import families, panels, validation
 from gemmsmith.dispatch.families import FAMILIES
@@ -59,30 +59,47 @@ def rank(
     return Ranking(ranked, excluded, refused, vendor_first, found)
 
 
-def choose(
-    problem: Problem, gpu: Gpu | None, impl: Family | None, most_scratch: int = panels.MOST_SCRATCH
-) -> tuple[Candidate, Plan]:
-    """Builds the best candidate, or the next if a library that it needs turns out to be missing."""
+def choose(problem: Problem, gpu: Gpu | None, impl: Family | None) -> tuple[Candidate, Plan]:
+    """Builds the best candidate that keeps to the limit on scratch, or if none can, the best of all.
+
+    One that needs a missing library gives way to the next.
+    """
     ranking = rank(problem, gpu, impl)
-    *better, last = ranking.ranked
-    for candidate in better:
+    over_limit: list[tuple[Candidate, Plan]] = []
+    failures: list[Error] = []
+    for candidate in ranking.ranked:
         try:
-            return _built(candidate, problem, gpu, most_scratch)
+            plan, fits = build(candidate, problem, gpu)
         except UnavailableError as error:
             log.debug("%s %s is unavailable: %s", candidate.family, candidate.name, error)
+            failures.append(error)
         except CompileError as error:
             if candidate is not ranking.tuned.candidate:
                 raise
             log.warning("%s: %s no longer compiles: %s", problem, ranking.tuned.source, error)
-    return _built(last, problem, gpu, most_scratch)
-
-
-def _built(
-    candidate: Candidate, problem: Problem, gpu: Gpu | None, most_scratch: int
-) -> tuple[Candidate, Plan]:
+            failures.append(error)
+        else:
+            if fits:
+                break
+            over_limit.append((candidate, plan))
+    else:
+        if not over_limit:
+            raise failures[-1]
+        candidate, plan = over_limit[0]
     log.debug(
         "%s: chose %s %s %s: %s", problem, candidate.family, candidate.name, candidate.knobs, candidate.reason
     )
-    if gpu is None:
-        return candidate, candidate.build()
-    return candidate, panels.within(min(most_scratch, panels.scratch_limit(problem)), problem, candidate, gpu)
+    return candidate, plan
+
+
+def build(candidate: Candidate, problem: Problem, gpu: Gpu | None) -> tuple[Plan, bool]:
+    """Its plan, in panels if need be, and whether that keeps to the limit. The CPU's plans always do."""
+    plan = candidate.build()
+    if (
+        gpu is None
+        or not plan.scratch_bytes
+        or plan.scratch_bytes <= (limit := panels.scratch_limit(problem))
+    ):
+        return plan, True
+    parts = panels.Panels(problem, candidate, gpu, limit)
+    return parts.build(), parts.fits

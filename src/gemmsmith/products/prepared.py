@@ -14,7 +14,7 @@ from gemmsmith.core.errors import OutOfMemoryError
 from gemmsmith.core.problem import Problem, ScalarKind
 from gemmsmith.core.ragged import ENDS
 from gemmsmith.core.view import View, dense_strides
-from gemmsmith.dispatch.panels import MOST_SCRATCH
+from gemmsmith.dispatch.panels import Panels
 from gemmsmith.dispatch.ranking import choose
 from gemmsmith.products.overlap import distances_in_reach, overlap
 from gemmsmith.products.ragged import host_check
@@ -33,9 +33,7 @@ _LARGE_RESULT = 1 << 30
 
 
 class Prepared:
-    def __init__(
-        self, request: Request, library: Library, gpu: Gpu | None, most_scratch: int = MOST_SCRATCH
-    ) -> None:
+    def __init__(self, request: Request, library: Library, gpu: Gpu | None) -> None:
         self._request = request = request.without_owners()
         self._result, problem, alpha_negated, beta_negated = describe(request, gpu)
         self.library, self.gpu, self.device = library, gpu, self._result.device
@@ -48,7 +46,10 @@ class Prepared:
         if self._layout is not None and not self._on_card and self._result.span[1] > _LARGE_RESULT:
             # A host plan grows with its result, so an impossible one must fail before it is planned.
             library.empty(*self._layout, None)
-        self._candidate, self._plan = choose(problem, gpu, request.impl, most_scratch)
+        self._candidate, self._plan = choose(problem, gpu, request.impl)
+        self._problem = problem
+        # The same candidate's plans under lower limits on scratch.
+        self._thriftier: dict[int, Plan] = {}
         self._scratch_bytes = self._plan.scratch_bytes
         self._has_c = problem.c is not None
         self._alpha = self._feed(problem, "alpha", problem.alpha, request.alpha, alpha_negated)
@@ -92,7 +93,7 @@ class Prepared:
         alpha, _alpha_owner = self._alpha(alpha, stream)
         beta, _beta_owner = self._beta(beta, stream)
         extras = tuple([convert(extras[index]) for index, convert in self._extras]) if extras else ()
-        plan, _owner, scratch = self._with_scratch(stream) if self._scratch_bytes else (plan, None, 0)
+        plan, _owner, scratch = self._with_scratch(plan, stream) if self._scratch_bytes else (plan, None, 0)
         if stream is None:
             stream = self.library.current_stream(self.device) if self._on_card else 0
         if log.isEnabledFor(logging.DEBUG):
@@ -136,20 +137,22 @@ class Prepared:
 
         return shortcut
 
-    def _with_scratch(self, stream: int | None) -> tuple[Plan, object, int]:
-        """A plan with the memory that it needs, and that memory's owner."""
-        assert self._plan is not None
+    def _with_scratch(self, plan: Plan, stream: int | None) -> tuple[Plan, object, int]:
+        """That plan, or its smaller panels if memory is short, with its scratch's owner and address."""
+        size = plan.scratch_bytes
         try:
-            return self._plan, *self._borrow(self._scratch_bytes, stream)
+            return plan, *self._borrow(size, stream)
         except OutOfMemoryError:
             # Only our own kernels give the same bits in panels as in one go.
-            if self._candidate.family != "tile" or self._thriftier._scratch_bytes >= self._scratch_bytes:
+            if self._candidate.family != "tile" or (plan := self._within(size // 2)).scratch_bytes >= size:
                 raise
-        return self._thriftier._with_scratch(stream)
+        return self._with_scratch(plan, stream)
 
-    @cached_property
-    def _thriftier(self) -> Prepared:
-        return Prepared(self._request, self.library, self.gpu, self._scratch_bytes // 2)
+    def _within(self, limit: int) -> Plan:
+        assert self.gpu is not None
+        if limit not in self._thriftier:
+            self._thriftier[limit] = Panels(self._problem, self._candidate, self.gpu, limit).build()
+        return self._thriftier[limit]
 
     def _borrow(self, size: int, stream: int | None) -> tuple[object, int]:
         if self._on_card:

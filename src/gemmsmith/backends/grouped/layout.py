@@ -57,7 +57,9 @@ class Tables:
             ceildiv(problem.groups, _THREADS), min(problem.length, gpu.multiprocessors) * bool(rest.shape[1])
         )
         function = load(gpu, "grouped.layout", ends.dtype, rest.dtype)
-        launch = function.prepare({**late, "height": self.height, "blocks": blocks}, list(late))
+        launch = function.prepare(
+            {**late, "height": self.height, "blocks": blocks, "origin": problem.first}, list(late)
+        )
 
         def run(stream: int, ends: int, out: int, scratch: int) -> tuple[int, int]:
             launch(stream, ends, out, scratch, scratch + offset)

@@ -15,8 +15,7 @@ from gemmsmith.backends.protocol import Candidate, Family, Knobs, Plan, Refusal,
 from gemmsmith.core.errors import DeviceError, Error
 from gemmsmith.core.problem import Problem
 from gemmsmith.core.version import __version__
-from gemmsmith.dispatch import families
-from gemmsmith.dispatch.ranking import rank
+from gemmsmith.dispatch import families, ranking
 from gemmsmith.dispatch.tuning import workers
 from gemmsmith.dispatch.tuning.keys import device_key, problem_key
 from gemmsmith.dispatch.tuning.progress import Progress, silent
@@ -74,7 +73,7 @@ def title(family: Family, name: str, knobs: Knobs) -> str:
 
 def field_for(problem: Problem, gpu: Gpu | None, impl: Family | None) -> list[Candidate]:
     """Every distinct candidate that may race, with the untuned choice first."""
-    ranked = rank(problem, gpu, impl, tuned=False).ranked
+    ranked = ranking.rank(problem, gpu, impl, tuned=False).ranked
     offers = [*ranked]
     for family in dict.fromkeys(candidate.family for candidate in ranked):
         offers += [each for each in families.variants(family, problem, gpu) if isinstance(each, Candidate)]
@@ -154,7 +153,12 @@ def _build_all(
         offer = families.restore(outcome.family, problem, gpu, outcome.name, outcome.knobs)
         if isinstance(offer, Refusal):
             raise Error(f"its knobs cannot be restored: {offer.reason}")
-        return offer.build()
+        plan, fits = ranking.build(offer, problem, gpu)
+        if not fits and outcome is not outcomes[0]:
+            raise Error(
+                f"its smallest panels need {plan.scratch_bytes:,} bytes of scratch, which is too much"
+            )
+        return plan
 
     plans = {}
     pool = ThreadPoolExecutor(workers.processors(), "gemmsmith-tune")

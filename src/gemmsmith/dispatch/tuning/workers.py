@@ -13,22 +13,20 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from gemmsmith.backends.protocol import Candidate, Knobs, log
 from gemmsmith.core.problem import Problem
-from gemmsmith.core.targets import Target
-from gemmsmith.core.view import Device
 from gemmsmith.dispatch import families
 from gemmsmith.dispatch.tuning.progress import Progress
 from gemmsmith.runtime import binaries
 from gemmsmith.runtime.card import Card
-from gemmsmith.runtime.gpu import Arguments, Function, Gpu, Launch
+from gemmsmith.runtime.gpu import Function, Gpu
+from gemmsmith.runtime.idle import IdleGpu
 
 if TYPE_CHECKING:
     from gemmsmith.ir import machine
-    from gemmsmith.ir.signature import Signature
 
 _MOST_WORKERS = 16
 # Starting a worker takes about as long as one build.
@@ -46,38 +44,12 @@ class _NotCachedError(Exception):
 
 
 @dataclass(frozen=True)
-class _Unloaded:
-    """A kernel that is on no card, and perhaps not on disk either."""
+class _AbsentCard(IdleGpu):
+    """Loading a kernel only puts it in the disk cache."""
 
-    binary: binaries.Binary | None
-    multiprocessors: int
-    spill_bytes: int = 0
-
-    @property
-    def signature(self) -> Signature:
-        if self.binary is None:
-            raise _NotCachedError
-        return self.binary.signature
-
-    def resident_blocks(self) -> int:
-        return self.multiprocessors
-
-    def prepare(self, arguments: Arguments, late: Sequence[str] = ()) -> Launch:
-        return lambda stream, *late_values: None
-
-
-@dataclass(frozen=True)
-class _AbsentCard:
-    """Looks like a card to a back end, but loading a kernel only puts it in the disk cache."""
-
-    name: str
-    target: Target
-    multiprocessors: int
-    device: Device
     architecture: str
     # If given, it gains the keys of the kernels that are not on disk, and nothing is compiled.
     missing: set[str | None] | None = None
-    simulated: bool = field(default=False, init=False)
 
     def load(self, key: str | None, build: Callable[[], machine.Kernel]) -> Function:
         def build_or_note() -> machine.Kernel:
@@ -86,10 +58,9 @@ class _AbsentCard:
             self.missing.add(key)
             raise _NotCachedError
 
-        binary = None
         with suppress(_NotCachedError):
-            binary = binaries.obtain(key, build_or_note, self.target.name, self.architecture)
-        return _Unloaded(binary, self.multiprocessors)
+            binaries.obtain(key, build_or_note, self.target.name, self.architecture)
+        return super().load(key, build)
 
 
 def processors() -> int:
@@ -105,7 +76,7 @@ def fill_cache(gpu: Gpu | None, entries: Iterable[tuple[Problem, Candidate]], pr
     jobs = [_Job(problem, each.name, dict(each.knobs)) for problem, each in entries if each.family == "tile"]
     if not jobs:
         return
-    card = _AbsentCard(gpu.name, gpu.target, gpu.multiprocessors, gpu.device, gpu.architecture)
+    card = _AbsentCard.like(gpu, architecture=gpu.architecture)
     jobs = list(_with_new_kernels(jobs, card, progress))
     count = min(processors(), len(jobs) // _FEWEST_JOBS_EACH)
     if count > 1:

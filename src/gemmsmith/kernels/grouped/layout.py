@@ -41,7 +41,8 @@ class Layout:
 def kernel(ends_dtype: DType, unit: DType) -> T.PrimFunc:
     """`rest` is the result as (ragged axis, other axis, pieces of an element), in an integer type `unit`.
 
-    Its second axis is empty if the result has no ragged axis. Tiles are `height` long.
+    Its second axis is empty if the result has no ragged axis. Tiles are `height` long. The ends count
+    the axis from `origin`.
     """
 
     @T.prim_func
@@ -51,6 +52,7 @@ def kernel(ends_dtype: DType, unit: DType) -> T.PrimFunc:
         rest = declare("rest", TensorForm(unit, None, unit.itemsize), (length, width, pieces))
         layout = Layout()
         height, blocks = T.parameter("height", T.int32), T.parameter("blocks", T.int32)
+        origin = T.parameter("origin", T.int32)
         T.assume(height >= 1)
         with T.Kernel(blocks, threads=THREADS) as block:
             own = block * THREADS + T.get_thread_binding()
@@ -62,7 +64,7 @@ def kernel(ends_dtype: DType, unit: DType) -> T.PrimFunc:
             # Every thread walks all groups, which costs less than the barriers of a parallel scan.
             for first in T.serial(0, groups, THREADS):
                 for i in T.Parallel(THREADS):
-                    some[i] = _clamped(ends[first + i], length)
+                    some[i] = _clamped(ends[first + i], origin, origin + length) - origin
                 for i in T.serial(T.min(groups - first, THREADS)):
                     reached = T.max(end, some[i])
                     if first + i == own:
@@ -87,9 +89,9 @@ def kernel(ends_dtype: DType, unit: DType) -> T.PrimFunc:
     return ragged_layout
 
 
-def _clamped(end: Any, length: Any) -> Any:
+def _clamped(end: Any, low: Any, high: Any) -> Any:
     wide = T.uint64 if end.dtype == T.uint64 else T.int64
-    return T.int32(T.clamp(T.cast(end, wide), 0, T.cast(length, wide)))
+    return T.int32(T.clamp(T.cast(end, wide), T.cast(low, wide), T.cast(high, wide)))
 
 
 def _tiles_in(size: Any, height: Any) -> Any:

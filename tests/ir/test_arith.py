@@ -77,6 +77,24 @@ def test_simplifying_keeps_every_value(seed):
         assert folded == np.broadcast_to(expected, POINTS[LANE].shape)[point], show(expr)
 
 
+@pytest.mark.parametrize("name", ["int8", "uint8", "uint16", "uint32", "uint64"])
+def test_evaluation_wraps_the_types_that_wrap(name):
+    dtype, lanes = dtypes.named(name), np.arange(32)
+    wrapped = arith.mul(arith.sub(arith.cast(LANE, dtype), 8), 20)
+    expected = (lanes.astype(name) - 8) * 20
+    assert evaluate(wrapped, {LANE: lanes}).tolist() == expected.tolist()
+    assert evaluate(wrapped, {LANE: 1}) == expected[1]
+    assert (evaluate(arith.lt(wrapped, 64), {LANE: lanes}) == (expected < 64)).all()
+    assert (evaluate(arith.cast(wrapped, dtypes.int32), {LANE: lanes}) == expected.astype(np.int32)).all()
+
+
+def test_evaluation_visits_a_shared_node_once():
+    expr, expected = LANE, 21
+    for _ in range(100):
+        expr, expected = arith.xor(expr, arith.floordiv(expr, 2)), expected ^ expected // 2
+    assert evaluate(expr, {LANE: 21}) == expected
+
+
 def test_digits_come_apart():
     thread = arith.add(arith.mul(WARP, 32), LANE)
     assert arith.floordiv(arith.add(thread, 64), 32) == arith.add(WARP, 2)

@@ -49,10 +49,12 @@ INTEGER_OPERATORS: dict[str, Callable[..., Any]] = {
 
 
 def const(value: int | float, dtype: DType = dtypes.int32) -> Expr:
-    """`value` as `dtype`: rounded if that is a float, wrapped if it is an integer."""
+    """`value` as `dtype`, converted as a cast would convert it when the kernel runs."""
     if dtype is dtypes.bool_:
         return TRUE if value else FALSE
     if dtype.is_integer:
+        if isinstance(value, float):
+            value = 0 if math.isnan(value) else min(max(value, limits(dtype).low), limits(dtype).high)
         return _integer(int(value), dtype)
     if dtype in STORAGE_TYPES:
         return Op("cast", (const(value, dtypes.float32),), dtype=dtype)

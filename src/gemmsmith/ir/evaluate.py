@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from gemmsmith.core import dtypes
+from gemmsmith.core.dtypes import DType
 from gemmsmith.ir.arith import INTEGER_OPERATORS
 from gemmsmith.ir.expr import Const, Expr, Op, Var
+from gemmsmith.ir.facts import INDEX_TYPES, limits
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     **INTEGER_OPERATORS,
@@ -33,15 +35,36 @@ def can_evaluate(expr: Expr, known: Mapping[Var, Any] | set[Var]) -> bool:
 
 
 def evaluate(expr: Expr, values: Mapping[Var, Any]) -> Any:
-    """The value of an integer or bool expression, with no overflow."""
+    """The value of an integer or bool expression. int32 and int64 never overflow, and other types wrap."""
+    return _evaluate(expr, values, {})
+
+
+def _evaluate(expr: Expr, values: Mapping[Var, Any], done: dict[int, Any]) -> Any:
     if isinstance(expr, Const):
         return expr.value
     if isinstance(expr, Var):
         return values[expr]
-    assert isinstance(expr, Op)
-    operands = [evaluate(argument, values) for argument in expr.arguments]
-    if expr.operator == "cast":
-        return operands[0] != 0 if expr.dtype is dtypes.bool_ else operands[0] * 1
-    if expr.operator == "not":
-        return operands[0] == 0 if expr.dtype is dtypes.bool_ else ~operands[0]
-    return _OPERATORS[expr.operator](*operands)
+    if id(expr) not in done:
+        assert isinstance(expr, Op)
+        done[id(expr)] = _apply(expr, [_evaluate(argument, values, done) for argument in expr.arguments])
+    return done[id(expr)]
+
+
+def _apply(node: Op, operands: list[Any]) -> Any:
+    is_bool = node.dtype is dtypes.bool_
+    if node.operator == "cast":
+        result = operands[0] != 0 if is_bool else operands[0] * 1
+    elif node.operator == "not":
+        result = operands[0] == 0 if is_bool else ~operands[0]
+    else:
+        result = _OPERATORS[node.operator](*operands)
+    if is_bool or (node.dtype in INDEX_TYPES and node.arguments[-1].dtype in INDEX_TYPES):
+        return result
+    return _wrapped(result, node.dtype)
+
+
+def _wrapped(value: Any, dtype: DType) -> Any:
+    low = limits(dtype).low
+    # In Python's integers, since NumPy's int64 cannot hold every uint64.
+    result = (np.asarray(value).astype(object) - low) % (1 << dtype.bits) + low
+    return result.astype(np.int64) if np.ndim(result) and dtype is not dtypes.uint64 else result

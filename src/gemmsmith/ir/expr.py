@@ -58,6 +58,14 @@ class Expr:
     def operands(self) -> tuple[Expr, ...]:
         return ()
 
+    @property
+    def depth(self) -> int:
+        """The number of nodes on the longest way down from this one."""
+        result: int | None = self.memo.get("depth")
+        if result is None:
+            result = self.memo["depth"] = 1 + max((operand.depth for operand in self.operands), default=0)
+        return result
+
     def walk(self) -> Iterator[Expr]:
         """This node and each distinct node below it."""
         seen, stack = {id(self)}, [self]

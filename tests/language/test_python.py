@@ -56,6 +56,21 @@ def and_or_give_an_operand(x, y):
 
 
 @case
+def membership(x, y):
+    return (x in range(-1, 1 << 30)) + 2 * (y in range(5, -4, -3)) + 4 * (1 in (x, y)) + 8 * (x in range(0))
+
+
+@case
+def an_update_may_read_its_own_variable(x, y):
+    result = variable(x, x)
+    for _ in range(3):
+        result += result * 2 + y
+    if x > y:
+        result -= result % 4
+    return result
+
+
+@case
 def conditional_expressions(x, y):
     low, high = (x, y) if x < y else (y, x)
     return (high - low if low else -1) + min(x, y, 2) * max([x, y]) + abs(x)

@@ -19,7 +19,11 @@ from gemmsmith.language.values import Dtype, Value, condition
 
 
 def _contains(item: Any, items: Any) -> Any:
-    if isinstance(item, Value):
+    if isinstance(item, Value) and isinstance(items, range) and items:
+        low, high = sorted((items[0], items[-1]))
+        return (low <= item) & (item <= high) & ((item - low) % abs(items.step) == 0)
+    candidates = items if isinstance(items, tuple | list) else ()
+    if any(isinstance(side, Value) for side in (item, *candidates)):
         return reduce(operator.or_, (item == other for other in items), False)
     return item in items
 
@@ -110,7 +114,7 @@ class Hooks(Names):
         if not parameters.require(self.builder, known):
             raise error(
                 "this assertion can be checked neither when the kernel is compiled nor when it is launched",
-                "assert only on sizes and scalar parameters, outside run-time loops and branches",
+                "assert only on sizes and integer parameters, outside run-time loops and branches",
             )
         return True
 

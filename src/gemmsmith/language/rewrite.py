@@ -232,8 +232,15 @@ def {self._hooks}_{name}(_gs_value):
         return [self.generic_visit(node), *self._bind("assign", _stored(*node.targets))]
 
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.AST]:
-        names = _stored(node.target)
-        return [*self._bind("read", names), self.generic_visit(node), *self._bind("assign", names)]
+        if not isinstance(node.target, ast.Name) or not (hooks := self._hooks_for(node.target.id)):
+            return [self.generic_visit(node)]
+        # The name keeps standing for its variable until the end, since the right side may read it too.
+        name, result = node.target.id, self._temporary()
+        return [
+            _assign(result, _call(hooks, "read", name, _name(name))),
+            ast.AugAssign(ast.Name(result, ast.Store()), node.op, self.visit(node.value)),
+            _assign(name, _call(hooks, "assign", name, _name(result))),
+        ]
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
         if node.value is not None:

@@ -125,7 +125,7 @@ def test_a_chain_too_deep_to_specialise_for_its_arrays():
     @T.prim_func
     def kernel(x: T.Tensor(4, "float32")):
         with T.Kernel(1, threads=1):
-            x[1] = functools.reduce(lambda total, n: total * x[2] + n, range(1500), x[0])
+            x[1] = functools.reduce(lambda total, n: total * x[2] + n, range(450), x[0])
 
     with pytest.raises(gs.CompileError, match="too deep"):
         gs.compile(kernel, target="sm_90a").get_kernel_source()

@@ -5,6 +5,7 @@ A case is the body of a kernel. `# !` marks the line to blame, and gives words t
 
 import linecache
 import re
+import runpy
 import textwrap
 
 import pytest
@@ -60,6 +61,12 @@ for i in range(n):
     kept.append(i + 1)
 A[0, 0] = kept[0]  # ! used outside the run-time loop or branch ... T.alloc_var
 
+for count, i in enumerate(T.serial(n)):  # ! `enumerate` sees only one step ... T.alloc_var
+    A[i, 0] = count
+
+for i, size in zip(T.serial(2), (4, 5)):  # ! `zip` sees only one step
+    A[i, 0] = size
+
 A[0, 0] = plain_branch(n)
 
 A[0, 0] = plain_early_exit(n)
@@ -101,6 +108,20 @@ assert 1 == 2, "too big"  # ! AssertionError: too big
 
 A[0, 0] = undefined  # ! NameError ... undefined
 
+T.aloc_shared(4, "float32")  # ! no attribute 'aloc_shared' ... use T.alloc_shared
+
+T.annotate_layout({})  # ! has no such name
+
+for i in T.grid():  # ! T.grid has no extent
+    pass
+
+for i in T.Parallel(1 << 32):  # ! an extent of T.Parallel is 4294967296
+    pass
+
+for i in T.Parallel(1 << 16):  # ! that the threads share is 4294967296 ... to 2147483647
+    for j in T.Parallel(1 << 16):
+        A[i, j] = 0
+
 for i in range(0, n, 0):  # ! step is zero
     pass
 
@@ -140,6 +161,8 @@ T.copy(S[0, 48], F)  # ! 48:80 is out of range for axis 1 of `S`
 
 T.copy(S[8:4, :], F)  # ! length -4
 
+T.copy(A[0 : 1 << 30, :], A[1, 0])  # ! elements in this tile of `A` is 68719476736
+
 T.copy(3, F)  # ! must be a tile, not 3
 
 T.copy(bars, F)  # ! cannot be the barrier buffer `bars`
@@ -160,6 +183,21 @@ S[x, 0] = 1  # ! an index into `S` must be an integer
 
 S[0, 0] = F  # ! a number is needed here, not fragment buffer `F`
 
+F *= 2  # ! `F` of shape (32, 32) is used as one number ... T.Parallel
+
+if S[0]:  # ! `S` of shape (64,) is used as one number
+    pass
+
+S[0, 0] = S[0] == 0  # ! is used as one number
+
+A[1 << 64, 0] = 1  # ! an index into `A` is 18446744073709551616
+
+S[0, 0] = n + (1 << 64)  # ! no integer type can hold
+
+S[0, 0] = n << 32  # ! a shift of int32 is 32 ... from 0 to 31
+
+S[0, 0] = sum([x] * 100_000)  # ! more than 1000 operations deep ... T.alloc_var
+
 S[0, 0] = bars[0]  # ! `bars` is a barrier, not a number
 
 S[0, 0] = T.alloc_tmem((128, 32), "float32")[0, 0]  # ! is in tensor memory ... fragment
@@ -179,6 +217,10 @@ T.alloc_shared((n, 4), "float16")  # ! must be known when the kernel is compiled
 
 T.alloc_shared((0, 4), "float16")  # ! is 0 ... at least 1
 
+T.alloc_shared(1 << 32, "float16")  # ! is 4294967296 ... to 2147483647
+
+T.alloc_shared((None, 4), "float16")  # ! a number is needed for a size of a shared buffer, not None
+
 T.alloc_fragment(4, "complex64")  # ! 'complex64' is not an element type
 
 T.alloc_tmem(128, "float32")  # ! needs rows and columns
@@ -197,6 +239,9 @@ T.gemm(S[0, 0], S, F)  # ! not one element of `S`
 
 T.gemm(T.alloc_shared((2, 32, 64), "float16"), S, F, transpose_B=True)  # ! batches of [2], [] and []
 
+many = T.alloc_shared((1 << 20, 8, 8), "float32")
+T.gemm(many, many, many)  # ! matrices in a batch of T.gemm is 1048576 ... to 1024
+
 T.gemm(S, S, F, transpose_B=True, policy="rows")  # ! T.GemmWarpPolicy
 
 T.reduce_sum(S, F)  # ! along dim -1 does not fit ... (32,)
@@ -209,6 +254,8 @@ T.atomic_add(F[0, 0], 1)  # ! cannot be the fragment buffer `F`
 
 T.atomic_add(S, 1, return_prev=True)  # ! no one value to return
 
+T.atomic_add(A[0, 0], None)  # ! a number is needed here, not None
+
 T.atomic_load(A[0, 0], "release")  # ! memory_order 'release' ... acquire
 
 T.tma_copy(A[0, 0], S)  # ! a TMA load needs a barrier
@@ -219,6 +266,8 @@ T.tma_copy(A[0, 0], S, barrier=bars[0], eviction="soon")  # ! eviction 'soon'
 
 T.tma_copy(A[0, 0], F, barrier=bars[0])  # ! cannot convert `A` from float16 to float32
 
+T.tma_copy(A[0, 0], S, barrier=bars[0], cluster_mask=0b11)  # ! cluster_mask is 3 ... from 0 to 1
+
 T.async_copy(S, A[0, 0])  # ! cannot be the shared buffer `S`
 
 T.mbarrier_arrive(bars)  # ! `bars` holds 2 ... bars[stage]
@@ -226,6 +275,10 @@ T.mbarrier_arrive(bars)  # ! `bars` holds 2 ... bars[stage]
 T.mbarrier_arrive(S[0, 0])  # ! needs a barrier, not `S`
 
 T.mbarrier_arrive(bars[0], cta_id=1)  # ! cta_id is 1
+
+T.mbarrier_expect_tx(bars[0], 1 << 20)  # ! the count of bytes is 1048576
+
+T.ptx_wait_group(1 << 30)  # ! the number of groups is 1073741824
 
 T.mbarrier_wait_parity(bars[0], 2)  # ! the parity is 2
 
@@ -268,6 +321,21 @@ with T.Kernel(1, threads=(64, 32)):  # ! the number of threads is 2048
 
 with T.ClusterKernel(3, cluster_dims=2):  # ! not a multiple of the cluster's
     pass
+
+with T.ClusterKernel(32, cluster_dims=32):  # ! blocks in a cluster is 32 ... to 16
+    pass
+
+with T.Kernel(1, threads=512, min_blocks=5):  # ! min_blocks, for 512 threads, is 5 ... to 4
+    pass
+
+with T.Kernel(T.int32(T.ceil(n / 128))):  # ! does only integer arithmetic ... T.ceildiv
+    pass
+
+if n > 0:
+    with T.Kernel(1):  # ! T.Kernel is under a condition ... move the `if` inside
+        A[0, 0] = 1
+
+T.dynamic(4)  # ! 4 is not a list of names
 
 K = T.const("K")  # ! the T.const size `K` has no value
 
@@ -363,6 +431,15 @@ def test_a_postponed_annotation_that_has_lost_its_names(monkeypatch):
 def test_a_function_without_source_is_refused():
     with pytest.raises(gs.CompileError, match="source of `f` cannot be found"):
         exec("@T.prim_func\ndef f():\n    pass", {"T": T})
+
+
+def test_a_file_that_has_changed_since_it_was_run_is_refused(tmp_path):
+    path = tmp_path / "edited.py"
+    path.write_text("def f():\n    pass\n")
+    function = runpy.run_path(str(path))["f"]
+    path.write_text("def f(:\n")
+    with pytest.raises(gs.CompileError, match="reload it"):
+        T.prim_func(function)
 
 
 def test_an_operation_outside_any_kernel_is_refused():

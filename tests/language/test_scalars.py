@@ -18,6 +18,9 @@ pytestmark = pytest.mark.targets("sm_90a")
     ("left", "right", "result"),
     [
         ("float16", 0.5, "float16"),
+        ("float16", 100_000, "float32"),
+        ("float16", 1e-9, "float32"),
+        ("float16", math.inf, "float16"),
         ("int8", 3, "int8"),
         ("int8", 300, "int32"),
         ("int32", 1 << 40, "int64"),
@@ -100,6 +103,26 @@ def test_functions_of_two_numbers(machine, name, dtype):
     ours, reference = PAIRS[name]
     expected = reference(a.astype(np.float64), b.astype(np.float64))
     np.testing.assert_allclose(each_thread(machine, ours, "float32", a, b), expected, rtol=2e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_floats_divide_with_the_remainder_that_python_gives(machine, dtype):
+    a, b = (np.ravel(axis).astype(dtype) for axis in np.meshgrid([1, -1, 0.3, 7, 6000], [0.1, -0.1, 7, 3.5]))
+    quotient, rest = np.divmod(a.astype(np.float64), b.astype(np.float64))
+    assert_equal(each_thread(machine, T.floordiv, dtype, a, b), quotient.astype(dtype))
+    assert_equal(each_thread(machine, T.floormod, dtype, a, b), rest.astype(dtype))
+
+
+def test_the_sigmoid_of_an_unsigned_integer(machine):
+    x = np.arange(4, dtype=np.uint8)
+    np.testing.assert_allclose(
+        each_thread(machine, T.sigmoid, "float32", x), 1 / (1 + np.exp(-1.0 * x)), 1e-6
+    )
+
+
+def test_a_python_float_converts_to_an_integer_as_a_run_time_one_does():
+    numbers = (-1.5, 2.75, 300.5, math.inf, math.nan)
+    assert [int(T.uint8(number)) for number in numbers] == [0, 2, 255, 255, 0]
 
 
 def test_sizes_stay_python_integers():

@@ -56,6 +56,41 @@ def test_persistent_tiles_cover_the_domain_once(machine, domain, group):
 
 
 @one_target
+def test_an_empty_persistent_domain_has_no_tiles(machine):
+    @T.prim_func
+    def kernel(out: T.Tensor(1, "int32")):
+        with T.Kernel(1) as block:
+            for row, _, _ in T.Persistent([2, 0, 4], 1, block):
+                out[row] = 1
+
+    assert_equal(run(machine, kernel, np.zeros(1, np.int32)), [0])
+
+
+@one_target
+def test_a_panel_may_be_far_wider_than_the_grid(machine):
+    @T.prim_func
+    def kernel(out: T.Tensor((2, 4), "int32")):
+        with T.Kernel(4, 2, threads=1) as (bx, by):
+            T.use_swizzle(1 << 30)
+            out[by, bx] = 4 * by + bx
+
+    assert_equal(run(machine, kernel), counting(2, 4))
+
+
+@one_target
+@pytest.mark.parametrize("dtype", ["uint8", "uint32", "uint64"])
+def test_a_role_may_be_picked_by_arithmetic_that_wraps(machine, dtype):
+    @T.prim_func
+    def kernel(out: T.Tensor(200, "int32")):
+        with T.Kernel(1, threads=128):
+            if T.get_thread_binding().astype(dtype) - 32 < 64:
+                for i in T.Parallel(200):
+                    out[i] = i
+
+    assert_equal(run(machine, kernel), counting(200))
+
+
+@one_target
 def test_loops_of_one_thread_over_local_buffers(machine):
     @T.prim_func
     def kernel(x: T.Tensor((32, 2, 4), "float32"), out: T.Tensor((32, 2, 4), "float16")):

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 from typing import Annotated
 
+import numpy as np
+
 import gemmsmith.language as T
 from gemmsmith.core import dtypes
 from gemmsmith.ir import tile, walk
@@ -88,6 +90,21 @@ def test_statements_and_buffers_carry_the_authors_lines_and_names():
     lines = [linecache.getline(item.location.file, item.location.line).strip() for item in copies]
     assert lines == ["T.copy(tensor, destination)", "T.copy("]
     assert [item.destination.buffer.name for item in copies] == ["first", "second"]
+
+
+def test_results_may_be_made_inside_other_calls():
+    @T.prim_func
+    def kernel():
+        results = []
+        for _ in range(3):
+            results.append(T.empty(4, dtype="int8"))
+        last = T.empty(2, 3, np.float16)
+        with T.Kernel(1):
+            return (*results, last)
+
+    *firsts, last = kernel.program.parameters
+    assert [item.name for item in firsts] == ["result", "result_2", "result_3"]
+    assert (last.name, last.extents, last.dtype) == ("last", (2, 3), dtypes.float16)
 
 
 def test_a_known_condition_leaves_the_other_arm_untraced():

@@ -7,7 +7,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gemmsmith.core.errors import CompileError
+from gemmsmith.core.location import Location
 from gemmsmith.ir import arith, tile, walk
+from gemmsmith.ir.evaluate import can_evaluate
 from gemmsmith.ir.expr import Var
 from gemmsmith.ir.restate import restated
 from gemmsmith.language.builder import Builder
@@ -36,21 +38,27 @@ def assemble(builder: Builder, name: str, order: Sequence[str]) -> tile.Program:
         launch.block_order,
         launch.min_blocks,
     )
-    _check_sizes(program, builder)
+    _check_sizes(program, builder, launch.frame.location)
     return restated(program, builder.refined) if builder.refined else program
 
 
-def _check_sizes(program: tile.Program, builder: Builder) -> None:
-    """Every variable that the kernel does not bind must be one that a launch can find a value for."""
+def _check_sizes(program: tile.Program, builder: Builder, launch: Location) -> None:
+    """A launch must be able to compute the sizes and the grid, and whatever the kernel does not bind."""
     tensors = [item for item in program.parameters if isinstance(item, tile.Buffer)]
     known = {item for item in program.parameters if isinstance(item, Var)}
     for tensor in tensors:
         if tensor not in builder.results:
             known |= {size for size in (*tensor.shape, *tensor.strides) if isinstance(size, Var)}
     uses = [(size, tensor.location) for tensor in tensors for size in (*tensor.shape, *tensor.strides)]
-    uses += [
-        (expr, program.location) for expr in (*program.grid, *(r.condition for r in program.requirements))
-    ]
+    uses += [(size, launch) for size in program.grid]
+    for size, location in uses:
+        if not can_evaluate(size, set(arith.variables(size))):
+            raise CompileError(
+                "a launch must compute this size, and does only integer arithmetic",
+                location,
+                remedy="use `//` and T.ceildiv, or pass the size as an integer parameter",
+            )
+    uses += [(item.condition, program.location) for item in program.requirements]
     uses += [
         (expr, item.location) for item in walk.statements(program.body) for expr in walk.expressions(item)
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -54,6 +55,23 @@ class Buffer:
 
     def __iter__(self) -> Iterator[Any]:
         raise error(f"{self!r} cannot be iterated", "loop over its indices with T.Parallel or T.serial")
+
+    def _as_number(self, *_: object) -> NoReturn:
+        raise error(
+            f"{self!r} is used as one number",
+            "give an index for each axis, in a T.Parallel loop to cover a tile",
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _as_number
+    __neg__ = __lt__ = __le__ = __gt__ = __ge__ = _as_number
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self._as_number() if isinstance(other, Value | numbers.Real) else self is other
+
+    def __bool__(self) -> bool:
+        # `if bias:` asks whether there is a tensor, but `if mask[row]:` lacks an index.
+        return self.is_whole or self._as_number()
 
     def __getitem__(self, key: Any) -> Any:
         keys = iter(self._one_for_each_axis(key))

@@ -136,6 +136,11 @@ class Iteration:
         for item in self._items:
             self._check_jumps(resumed, finished=False)
             self._inside = self._builder.top
+            if isinstance(self._items, enumerate | zip) and self._run_time_loops():
+                raise error(
+                    f"`{type(self._items).__name__}` sees only one step of a run-time loop",
+                    "use the loop's own index, count in a T.alloc_var, or loop over `list(range(n))`",
+                )
             yield item
             resumed = self._builder.effects
         self._check_jumps(resumed, finished=True)
@@ -158,8 +163,12 @@ class Iteration:
         self._builder.emit((tile.Break if kind == "break" else tile.Continue)(location=here()))
         return always
 
+    def _run_time_loops(self) -> list[Frame]:
+        """Those that the iterable has opened around the present item, innermost first."""
+        return [frame for frame in self._inside.outwards(self._outside) if frame.repeats]
+
     def _target(self, kind: Jump) -> Frame:
-        loops = [frame for frame in self._inside.outwards(self._outside) if frame.repeats]
+        loops = self._run_time_loops()
         if not loops:
             problem = "depends on a run-time condition, but its loop is run by Python"
         elif loops[0].kind == "parallel":

@@ -88,7 +88,8 @@ def traceable(function: FunctionType, lines: Sequence[str]) -> FunctionType:
         raise CompileError(
             f"the source of `{function.__name__}` cannot be found",
             source.start_of(function),
-            remedy="define it in a file or a notebook cell, not in `exec`, `python -c` or standard input",
+            remedy="define it in a file or a notebook cell, not in `exec`, `python -c` or standard input; "
+            "if its file has changed since it was imported, reload it",
         )
     return rewritten(function, syntax)
 

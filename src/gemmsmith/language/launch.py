@@ -25,6 +25,8 @@ from gemmsmith.language.values import Scalar, Value, int32, plain, static
 WARP_GROUP = 128
 _MOST_BLOCKS = ((1 << 31) - 1, 65535, 65535)
 _MOST_THREADS = 1024
+_MOST_IN_A_CLUSTER = 16
+_MOST_RESIDENT_THREADS = 2048
 
 
 class _OnlyIndex(Value):
@@ -67,17 +69,24 @@ def _launch(
             "move this T.Kernel into a function of its own",
             ("the first is here:", builder.launch.frame.location),
         )
+    if builder.top.parent is not None:
+        raise error(
+            "T.Kernel is under a condition that is known only when the kernel runs",
+            "move the `if` inside T.Kernel, or decide it by a Python value or a T.const size",
+            ("the condition is here:", builder.top.location),
+        )
     if len(blocks) > 3:
         raise error(f"the grid has {len(blocks)} axes", "fold them into at most three")
     shape, cluster = _three(threads, "threads"), _three(cluster_dims, "cluster_dims")
     count = static(math.prod(shape), "the number of threads", high=_MOST_THREADS)
+    static(math.prod(cluster), "the number of blocks in a cluster", high=_MOST_IN_A_CLUSTER)
     x, y, z = (_grid_axis(size, axis, cluster[axis]) for axis, size in enumerate((*blocks, 1, 1, 1)[:3]))
     frame = builder.open("block")
     bx, by, bz = (
         _index(f"block_{name}", min(facts(size).high, most))
         for name, size, most in zip("xyz", (x, y, z), _MOST_BLOCKS, strict=True)
     )
-    resident = static(min_blocks, "min_blocks")
+    resident = static(min_blocks, f"min_blocks, for {count} threads,", high=_MOST_RESIDENT_THREADS // count)
     thread, rank = _index("thread", count), _index("cluster_rank", math.prod(cluster))
     builder.launch = Launch((x, y, z), shape, cluster, resident, thread, (bx, by, bz), rank, frame)
     yield tuple(map(Value, (bx, by, bz)[: len(blocks)])) if len(blocks) > 1 else _OnlyIndex(bx)
@@ -98,9 +107,7 @@ def _three(sizes: object, what: str) -> tuple[int, int, int]:
 
 def _grid_axis(blocks: Scalar, axis: int, cluster: int) -> Expr:
     what = f"the grid's size along {'xyz'[axis]}"
-    size = int32(blocks, what)
-    if arith.constant(size) is not None:
-        static(blocks, what, 0, _MOST_BLOCKS[axis])
+    size = int32(blocks, what, 0, _MOST_BLOCKS[axis])
     whole = arith.eq(arith.mod(size, cluster), 0)
     if whole == arith.FALSE:
         raise error(
@@ -147,9 +154,10 @@ def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> Non
     if order not in ("row", "col", "column"):
         raise error(f"T.use_swizzle has order {order!r}", 'use "row" or "column"')
     if enable:
-        launch.block_order = tile.BlockOrder(
-            static(panel_size, "panel_size"), "row" if order == "row" else "column"
-        )
+        # A panel wider than the grid gives the same order, and could overflow the arithmetic.
+        widest = max(facts(launch.grid[order == "row"]).high, 1)
+        panel = min(static(panel_size, "panel_size"), widest)
+        launch.block_order = tile.BlockOrder(panel, "row" if order == "row" else "column")
 
 
 @contextlib.contextmanager

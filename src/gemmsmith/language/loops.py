@@ -82,7 +82,16 @@ def Pipelined(
 @_reusable
 def grid(*extents: Scalar) -> Iterator[Any]:
     """Nested serial loops, the last innermost."""
-    for indices in nested(extents):
+    return _over("T.grid", extents, nested)
+
+
+def _over(
+    name: str, extents: Sequence[Scalar], loop: Callable[[Sequence[Scalar]], Iterator[tuple[Value, ...]]]
+) -> Iterator[Any]:
+    """The indices as a `for` statement takes them: a single one is not in a tuple."""
+    if not extents:
+        raise error(f"{name} has no extent", f"give one for each index, as in `for i, j in {name}(M, N)`")
+    for indices in loop(extents):
         yield indices if len(indices) > 1 else indices[0]
 
 
@@ -98,12 +107,7 @@ def nested(extents: Sequence[Scalar], unrolled: bool = False) -> Iterator[tuple[
 @_reusable
 def Parallel(*extents: Scalar, coalesced_width: int | None = None) -> Iterator[Any]:
     """Independent iterations, shared out among the threads. The compiler chooses `coalesced_width` itself."""
-    if not extents:
-        raise error(
-            "T.Parallel has no extent", "give one for each index, as in `for i, j in T.Parallel(M, N)`"
-        )
-    for indices in parallel(extents):
-        yield indices if len(indices) > 1 else indices[0]
+    return _over("T.Parallel", extents, parallel)
 
 
 def parallel(extents: Sequence[Scalar]) -> Iterator[tuple[Value, ...]]:
@@ -115,10 +119,12 @@ def parallel(extents: Sequence[Scalar]) -> Iterator[tuple[Value, ...]]:
     indices = tuple(builder.define(loop_var(_name(n), zero, size, one)) for n, size in enumerate(sizes))
     yield tuple(map(Value, indices))
     builder.close(frame)
-    builder.emit(_flattened(tile.Parallel(indices, sizes, frame.body(), location=frame.location)))
-    outer = next((around for around in builder.top.outwards() if around.kind == "parallel"), builder.top)
-    if outer is not builder.top:
-        raise _badly_nested(builder.top.statements[-1])
+    loop = _flattened(tile.Parallel(indices, sizes, frame.body(), location=frame.location))
+    fewest = math.prod(max(facts(size).low, 0) for size in loop.extents)
+    static(fewest, "the number of iterations that the threads share", low=0)
+    if builder.top.kind != "parallel" and any(around.kind == "parallel" for around in builder.top.outwards()):
+        raise _badly_nested(loop)
+    builder.emit(loop)
 
 
 def _flattened(loop: tile.Parallel) -> tile.Parallel:
@@ -155,11 +161,15 @@ def Persistent(
     builder = current()
     if not domain:
         raise error("T.Persistent has an empty domain", "give the number of tiles along each axis")
-    if not isinstance(group_size, Value):
-        static(group_size, "group_size")
-    *leading, columns = sizes = [plain(int32(size, "a size of T.Persistent's domain")) for size in domain]
+    int32(group_size, "group_size", low=1)
+    *leading, columns = sizes = [
+        plain(int32(size, "a size of T.Persistent's domain", low=0)) for size in domain
+    ]
+    count = math.prod(sizes)
+    # An empty domain has no tiles, but its body is still traced, and must not divide by zero.
+    leading = [size if isinstance(size, Value) else size or 1 for size in leading]
     rows = math.prod(leading)
-    for number in _counted(index, rows * columns, wave_size, position=len(sizes)):
+    for number in _counted(index, count, wave_size, position=len(sizes)):
         first = (number // (rows * group_size) * group_size).named("first_column")
         is_even = arith.constant(int32(columns % group_size, "group_size")) == 0
         width = group_size if is_even else operate("min", columns - first, group_size)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -141,6 +142,7 @@ def tma_copy(
     if eviction not in _EVICTIONS:
         raise error(f"T.tma_copy has eviction {eviction!r}", 'use "first", "last" or None')
     signal = None if barrier is None else regions.barrier(barrier, "T.tma_copy")
-    mask = None if cluster_mask is None else int32(cluster_mask, "cluster_mask")
+    everyone = (1 << math.prod(current().kernel("T.tma_copy").cluster)) - 1
+    mask = None if cluster_mask is None else int32(cluster_mask, "cluster_mask", 0, everyone)
     options = (bool(announce), bool(use_2cta), bool(add), _EVICTIONS[eviction])
     current().emit(tile.TmaCopy(source, destination, signal, mask, *options, location=here()))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import linecache
 import math
+import numbers
 import threading
 import weakref
 from collections.abc import Sequence
@@ -49,6 +50,9 @@ class _Contiguous:
     def __getitem__(self, arguments: Any) -> Any:
         return self(*arguments) if isinstance(arguments, tuple) else self(arguments)
 
+    def __repr__(self) -> str:
+        return "T.Tensor without its shape"
+
 
 class _Strided:
     """The type of a tensor with any strides, in elements. A stride that is None or a name is any int64."""
@@ -85,6 +89,7 @@ def _tensor_type(
         raise error(f"the alignment is {boundary} bytes", "make it a power of two")
     if strides is None:
         return TensorType(sizes, None, element, boundary)
+    strides = as_shape(strides)
     if len(strides) != len(sizes):
         raise error(
             f"a shape of {len(sizes)} axes has {len(strides)} strides", "give one stride for each axis"
@@ -106,7 +111,7 @@ def row_major(shape: Sequence[Expr]) -> tuple[Expr, ...]:
 
 
 def _split(names: str) -> list[str]:
-    parts = names.replace(",", " ").split()
+    parts = names.replace(",", " ").split() if isinstance(names, str) else []
     if not parts or not all(part.isidentifier() for part in parts):
         raise error(f"{names!r} is not a list of names", 'write it as in "M, N, K"')
     return parts
@@ -176,9 +181,7 @@ def _stride(builder: Builder, name: str) -> Var:
 
 def empty(*shape: Any, dtype: object = "float32") -> Buffer:
     """A new tensor that each call allocates, for a `gs.jit` function to return."""
-    if (shape and isinstance(shape[-1], str | DType)) or (
-        len(shape) == 2 and isinstance(shape[0], tuple | list)
-    ):
+    if shape and not isinstance(shape[-1], Value | numbers.Real | tuple | list):
         shape, dtype = shape[:-1], shape[-1]
     builder = current()
     if builder.in_kernel:
@@ -208,6 +211,13 @@ class Undeclared:
         self.type_was_read = True
         return Dtype(self._dtype)
 
+    @property
+    def shape(self) -> NoReturn:
+        raise error(
+            f"the shape of `{self.name}` is read before its annotation",
+            f'name its sizes first, as in `M = T.const("M")`, then write `{self.name}: T.Tensor(M, dtype)`',
+        )
+
     def declare(self, annotation: object) -> Any:
         builder = current()
         result = parameter(self.name, annotation)
@@ -224,7 +234,7 @@ class Undeclared:
 
 
 def assume(test: object) -> None:
-    """A promise. One about sizes and scalar parameters is checked at each launch, and compiled in."""
+    """A promise. One about sizes and integer parameters is checked at each launch, and compiled in."""
     known = condition(test)
     if known == arith.FALSE:
         raise error("this assumption is false", "change the sizes, or remove it")

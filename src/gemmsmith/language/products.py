@@ -14,7 +14,7 @@ from gemmsmith.language.buffers import Buffer
 from gemmsmith.language.builder import current
 from gemmsmith.language.movement import Tile
 from gemmsmith.language.source import error, here
-from gemmsmith.language.values import Value, condition
+from gemmsmith.language.values import Value, condition, static
 
 
 class GemmWarpPolicy(enum.IntEnum):
@@ -26,6 +26,8 @@ class GemmWarpPolicy(enum.IntEnum):
 
 
 _POLICIES: tuple[Literal["square", "full_row", "full_col"], ...] = ("square", "full_row", "full_col")
+# Each product of a batch becomes a statement of its own.
+_MOST_IN_A_BATCH = 1024
 
 
 def gemm(
@@ -111,6 +113,7 @@ def _product(
         pair,
         location=here(),
     )
+    static(math.prod(_batch(c)), f"the number of matrices in a batch of {operation}", high=_MOST_IN_A_BATCH)
     *earlier, last = itertools.product(*map(range, _batch(c)))
     if c.buffer.scope == "tmem" and instruction == "auto":
         instruction = "tcgen05"

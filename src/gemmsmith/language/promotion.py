@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
-from gemmsmith.ir import arith
 from gemmsmith.ir.arith import Operand
 from gemmsmith.ir.expr import Expr
 from gemmsmith.ir.facts import limits
@@ -21,6 +21,12 @@ _ALIASES = {
     "int": "int32",
     "bool_": "bool",
     "float8_e4m3": "float8_e4m3fn",
+}
+# The least and greatest magnitudes of the floating types whose range is far short of float32's.
+NARROW_RANGES = {
+    dtypes.float8_e4m3fn: (2.0**-9, 448.0),
+    dtypes.float8_e5m2: (2.0**-16, 57344.0),
+    dtypes.float16: (2.0**-24, 65504.0),
 }
 
 
@@ -41,9 +47,7 @@ def common_type(operands: Sequence[Operand]) -> DType:
     result = reduce(_wider, typed) if typed else dtypes.bool_
     for operand in operands:
         if not isinstance(operand, Expr) and not _holds(result, operand):
-            result = _wider(result, arith.as_expr(operand).dtype)
-            if not _holds(result, operand):
-                result = dtypes.int64 if operand < 1 << 63 else dtypes.uint64
+            result = _widened(result, operand)
     return result
 
 
@@ -61,9 +65,21 @@ def float_type(operands: Sequence[Operand]) -> DType:
 
 
 def _holds(dtype: DType, number: int | float) -> bool:
+    if dtype in NARROW_RANGES and 0 < abs(number) < math.inf:
+        least, greatest = NARROW_RANGES[dtype]
+        return least <= abs(number) <= greatest
     if dtype.is_float or isinstance(number, bool):
         return True
     return isinstance(number, int) and dtype.is_integer and limits(dtype).low <= number <= limits(dtype).high
+
+
+def _widened(dtype: DType, number: int | float) -> DType:
+    if dtype.is_float or isinstance(number, float):
+        return dtypes.float32
+    for wider in (_wider(dtype, dtypes.int32), dtypes.int64, dtypes.uint64):
+        if _holds(wider, number):
+            return wider
+    raise error(f"no integer type can hold {number}", "keep integers within 64 bits, or write it as a float")
 
 
 def _wider(a: DType, b: DType) -> DType:

@@ -121,7 +121,7 @@ def _atomic(operator: Atomic, place: object, value: object, order: str | None, r
         raise error(f"{operation} has memory_order {order!r}", f"use {', '.join(allowed)} or seq_cst")
     if order == "seq_cst":
         threadfence()
-    stored = None if value is None else typed(value, node.dtype)
+    stored = None if operator == "load" else typed(value, node.dtype)
     result = builder.define(Var(f"{node.name}_before", dtype=node.dtype)) if returns else None
     builder.emit(
         tile.Atomic(operator, node, element.place().indices, stored, result, chosen, location=here())

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 
 from gemmsmith.ir import tile
 from gemmsmith.language.buffers import Axis, Buffer, Element, check_bounds, index_exprs
 from gemmsmith.language.source import error
+from gemmsmith.language.values import static
 
 _ALLOCATORS = {
     "global": "a tensor parameter",
@@ -44,8 +46,9 @@ def region(value: Buffer) -> tile.Region:
             f"the size of this tile of `{value.name}` is known only when the kernel runs",
             "give slices constant lengths, as in `A[k * 32 : (k + 1) * 32]`, or give only the tile's origin",
         )
-    origin = index_exprs(value.node, [axis.origin for axis in value.axes])
-    return tile.Region(value.node, origin, tuple(axis.extent for axis in value.axes))
+    extents = tuple(axis.extent for axis in value.axes)
+    static(math.prod(extents), f"the number of elements in this tile of `{value.name}`", low=0)
+    return tile.Region(value.node, index_exprs(value.node, [axis.origin for axis in value.axes]), extents)
 
 
 def pair(source: object, destination: object, operation: str) -> tuple[Buffer, Buffer]:

@@ -12,14 +12,12 @@ import numpy as np
 from gemmsmith.core import dtypes
 from gemmsmith.ir import arith
 from gemmsmith.ir.facts import limits
-from gemmsmith.language.promotion import common_type, resolve
+from gemmsmith.language.promotion import NARROW_RANGES, common_type, resolve
 from gemmsmith.language.source import error
 from gemmsmith.language.values import Scalar, Value, condition, operand, operate, typed
 
 _LARGEST = {
-    dtypes.float8_e4m3fn: 448.0,
-    dtypes.float8_e5m2: 57344.0,
-    dtypes.float16: 65504.0,
+    **{dtype: greatest for dtype, (_, greatest) in NARROW_RANGES.items()},
     dtypes.bfloat16: (2 - 2**-7) * 2.0**127,
     dtypes.tfloat32: (2 - 2**-10) * 2.0**127,
     dtypes.float32: (2 - 2**-23) * 2.0**127,
@@ -59,7 +57,8 @@ def _is_integer(x: Scalar) -> bool:
 
 
 def sigmoid(x: Scalar) -> Any:
-    return 1 / (1 + exp(-x))
+    # An unsigned integer would wrap when it is negated.
+    return 1 / (1 + exp(-(x * 1.0 if _is_integer(x) else x)))
 
 
 def fast_exp2(x: Scalar) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import difflib
 import functools
 import linecache
 import os
@@ -20,7 +21,10 @@ from gemmsmith.core.location import Location
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _INTERNAL = (*(os.path.join(_PACKAGE, part, "") for part in ("language", "ir", "core")), contextlib.__file__)
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_LANGUAGE = "gemmsmith.language"
 _TARGETS = re.compile(r"\s*(?:for\s+([\w\s,()]+?)\s+in\b|([\w\s.,()]+?)\s*(?::[^=]+)?=(?!=))")
+# The start of a call or of another statement, whose `=` is that of a keyword argument.
+_NOT_TARGETS = re.compile(r"\w\s*\(|\w\s+\w")
 
 
 class CompileTypeError(CompileError, TypeError):
@@ -43,7 +47,8 @@ def error(message: str, remedy: str, *notes: tuple[str, Location]) -> CompileErr
 def names_bound_at(location: Location) -> list[str]:
     """What a line assigns or loops over. These names only label generated code and messages."""
     match = _TARGETS.match(linecache.getline(location.file, location.line))
-    return re.findall(r"(\w+)\b(?!\.)", match[1] or match[2]) if match else []
+    targets = match[1] or match[2] if match else ""
+    return [] if _NOT_TARGETS.search(targets) else re.findall(r"\b([^\W\d]\w*)\b(?!\.)", targets)
 
 
 def start_of(function: FunctionType) -> Location:
@@ -67,7 +72,12 @@ def syntax_of(code: CodeType, lines: Sequence[str]) -> ast.FunctionDef | None:
 
 @functools.lru_cache(maxsize=16)
 def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
-    functions = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef))
+    try:
+        module = ast.parse(text)
+    except SyntaxError:
+        # The file has been edited since it was imported.
+        return {}
+    functions = (node for node in ast.walk(module) if isinstance(node, ast.FunctionDef))
     return {
         (node.name, min([node.lineno, *(part.lineno for part in node.decorator_list)])): node
         for node in functions
@@ -92,5 +102,13 @@ def blaming(kernel: Location) -> Iterator[None]:
         raise kind(
             f"{type(cause).__name__}: {cause}" if str(cause) else type(cause).__name__,
             own[-1] if own else kernel,
-            remedy="this line runs as Python while the kernel is compiled: correct it or its inputs",
+            remedy=_remedy(cause),
         ) from cause
+
+
+def _remedy(cause: Exception) -> str:
+    language = sys.modules[_LANGUAGE]
+    if isinstance(cause, AttributeError) and cause.obj is language:
+        near = difflib.get_close_matches(cause.name or "", language.__all__, n=1, cutoff=0.8)
+        return f"use T.{near[0]}" if near else "the language has no such name: see docs/language.md"
+    return "this line runs as Python while the kernel is compiled: correct it or its inputs"

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from gemmsmith.ir import arith, tile
+from gemmsmith.ir import tile
 from gemmsmith.ir.expr import Expr
 from gemmsmith.language.builder import current
 from gemmsmith.language.launch import threads_here
@@ -14,6 +14,10 @@ from gemmsmith.language.movement import Tile
 from gemmsmith.language.regions import barrier
 from gemmsmith.language.source import error, here
 from gemmsmith.language.values import Scalar, int32, static
+
+# An mbarrier counts bytes in 20 bits.
+_MOST_BYTES = (1 << 20) - 1
+_MOST_PENDING = 1024
 
 
 def _emit(operation: str, kind: Callable[..., tile.Statement], *fields: Any) -> None:
@@ -25,17 +29,20 @@ def _emit(operation: str, kind: Callable[..., tile.Statement], *fields: Any) -> 
 def _rank(cta_id: Scalar | None) -> Expr | None:
     if cta_id is None:
         return None
-    rank = int32(cta_id, "cta_id")
-    if arith.constant(rank) is not None:
-        static(cta_id, "cta_id", 0, math.prod(current().kernel("an arrival").cluster) - 1)
-    return rank
+    return int32(cta_id, "cta_id", 0, math.prod(current().kernel("an arrival").cluster) - 1)
+
+
+def _bytes(count: Scalar) -> Expr:
+    return int32(count, "the count of bytes", 0, _MOST_BYTES)
+
+
+def _pending(count: int, what: str) -> int:
+    return static(count, f"the number of {what}", 0, _MOST_PENDING)
 
 
 def mbarrier_wait_parity(mbarrier: Tile, parity: Scalar) -> None:
     """Waits until the barrier's phase of this parity has ended. A new barrier's phase has parity 0."""
-    phase = int32(parity, "a parity")
-    if arith.constant(phase) is not None:
-        static(parity, "the parity", 0, 1)
+    phase = int32(parity, "the parity", 0, 1)
     _emit("a wait at a barrier", tile.BarrierWait, barrier(mbarrier, "a wait"), phase)
 
 
@@ -47,19 +54,13 @@ def mbarrier_arrive(mbarrier: Tile, cta_id: Scalar | None = None) -> None:
 def mbarrier_expect_tx(mbarrier: Tile, tx: Scalar) -> None:
     """Each thread that is here makes the present phase also wait for `tx` bytes."""
     operation = "T.mbarrier_expect_tx"
-    _emit(operation, tile.BarrierExpect, barrier(mbarrier, operation), int32(tx, "a count of bytes"))
+    _emit(operation, tile.BarrierExpect, barrier(mbarrier, operation), _bytes(tx))
 
 
 def mbarrier_arrive_expect_tx(mbarrier: Tile, tx: Scalar, cta_id: Scalar | None = None) -> None:
     """`mbarrier_expect_tx` and `mbarrier_arrive` in one instruction."""
     operation = "T.mbarrier_arrive_expect_tx"
-    _emit(
-        operation,
-        tile.BarrierArrive,
-        barrier(mbarrier, operation),
-        _rank(cta_id),
-        int32(tx, "a count of bytes"),
-    )
+    _emit(operation, tile.BarrierArrive, barrier(mbarrier, operation), _rank(cta_id), _bytes(tx))
 
 
 def cp_async_barrier_noinc(mbarrier: Tile) -> None:
@@ -119,17 +120,17 @@ def ptx_commit_group() -> None:
 
 def ptx_wait_group(num: int) -> None:
     """Waits until at most `num` of the thread's groups of asynchronous copies are unfinished."""
-    _emit("T.ptx_wait_group", tile.Wait, "copy", static(num, "the number of groups", low=0))
+    _emit("T.ptx_wait_group", tile.Wait, "copy", _pending(num, "groups"))
 
 
 def tma_store_wait(count: int = 0) -> None:
     """Waits until at most `count` TMA stores have yet to read their source."""
-    _emit("T.tma_store_wait", tile.Wait, "tma_store", static(count, "the number of stores", low=0))
+    _emit("T.tma_store_wait", tile.Wait, "tma_store", _pending(count, "stores"))
 
 
 def wait_wgmma(id: int = 0) -> None:
     """Waits until at most `id` calls of `T.wgmma_gemm` are unfinished."""
-    _emit("T.wait_wgmma", tile.Wait, "wgmma", static(id, "the number of products", low=0))
+    _emit("T.wait_wgmma", tile.Wait, "wgmma", _pending(id, "products"))
 
 
 def set_max_nreg(reg_count: int, is_inc: int) -> None:

@@ -13,12 +13,16 @@ from gemmsmith.core.errors import CompileError
 from gemmsmith.ir import arith, tile
 from gemmsmith.ir.arith import Operand
 from gemmsmith.ir.expr import Const, Expr, Var
-from gemmsmith.ir.facts import INDEX_TYPES, var_like
+from gemmsmith.ir.facts import INDEX_TYPES, limits, var_like
 from gemmsmith.language.builder import Builder, active, reads_memory
 from gemmsmith.language.promotion import arithmetic_type, common_type, float_type, resolve
 from gemmsmith.language.source import error, here
 
 _BITWISE = ("and", "or", "xor", "not", "shl", "shr")
+INT32, _INT64 = limits(dtypes.int32), limits(dtypes.int64)
+# No expression this deep fits Python's stack when it is compiled, and each further term takes longer to
+# trace.
+_MOST_DEPTH = 1000
 
 
 class Dtype(str):
@@ -111,8 +115,8 @@ class Value:
             return bool(self._expr.value)
         raise error(
             "Python needs this condition now, but it is known only when the kernel runs",
-            "mark the function @T.macro, so that `if`, `while`, `and` and `or` become part of the kernel; "
-            "or use T.if_then_else, `&` and `|`",
+            "in a helper, add @T.macro, which makes `if`, `while`, `and` and `or` part of the kernel; for "
+            "`any`, `all`, `match` or an option, use `&`, `|`, T.if_then_else or an `if` statement",
         )
 
     def __index__(self) -> int:
@@ -171,17 +175,17 @@ class Value:
 Scalar = Value | int | float
 
 
-def operand(value: object) -> Operand:
+def operand(value: object, what: str = "here") -> Operand:
     """The expression of a run-time value, or a plain Python number."""
     if isinstance(value, Value):
         return value.expr
     if isinstance(value, bool | int | float):
         return value
     if getattr(value, "shape", None) == () and hasattr(value, "item"):
-        return operand(value.item())
+        return operand(value.item(), what)
     raise error(
-        f"a number is needed here, not {value!r}",
-        "index a buffer with one index for each axis, in a T.Parallel loop to cover a tile",
+        f"a number is needed {what}, not {value!r}",
+        "pass one Python number or run-time value; index a buffer with one index for each axis",
     )
 
 
@@ -199,9 +203,14 @@ def condition(value: object) -> Expr:
     return expr if expr.dtype is dtypes.bool_ else arith.ne(expr, arith.const(0, expr.dtype))
 
 
-def integer(value: object, what: str) -> Expr:
-    """An int32, or an int64 if that is needed to hold the value."""
-    expr = arith.as_expr(operand(value))
+def integer(value: object, what: str, low: int = _INT64.low, high: int = _INT64.high) -> Expr:
+    """An int32, or an int64 if that is needed to hold the value. A constant must lie within the bounds."""
+    given = operand(value, f"for {what}")
+    number = arith.constant(given) if isinstance(given, Expr) else given
+    if isinstance(number, int) and not low <= number <= high:
+        allowed = f"at least {low}" if number < low and high >= INT32.high else f"from {low} to {high}"
+        raise error(f"{what} is {number}", f"make it {allowed}")
+    expr = arith.as_expr(given)
     if expr.dtype.is_float:
         raise error(
             f"{what} must be an integer, not {expr.dtype}", "divide with `//`, or convert it with T.cast"
@@ -211,21 +220,18 @@ def integer(value: object, what: str) -> Expr:
     return arith.cast(expr, dtypes.int32 if expr.dtype.itemsize < 4 else dtypes.int64)
 
 
-def int32(value: object, what: str) -> Expr:
-    return arith.cast(integer(value, what), dtypes.int32)
+def int32(value: object, what: str, low: int = INT32.low, high: int = INT32.high) -> Expr:
+    return arith.cast(integer(value, what, low, high), dtypes.int32)
 
 
-def static(value: object, what: str, low: int = 1, high: int | None = None) -> int:
+def static(value: object, what: str, low: int = 1, high: int = INT32.high) -> int:
     """An integer that must be known when the kernel is compiled."""
-    number = arith.constant(integer(value, what))
+    number = arith.constant(integer(value, what, low, high))
     if number is None:
         raise error(
             f"{what} must be known when the kernel is compiled",
             "use a Python number or a T.const size, not a T.dynamic size or a run-time value",
         )
-    if number < low or (high is not None and number > high):
-        allowed = f"at least {low}" if high is None else f"from {low} to {high}"
-        raise error(f"{what} is {number}", f"make it {allowed}")
     return number
 
 
@@ -240,17 +246,36 @@ def operate(operator: str, *values: object) -> Value:
     dtype = _operating_type(operator, operands)
     arguments = [arith.cast(item, dtype) for item in operands]
     if operator in ("floordiv", "mod") and dtype.is_float:
-        a, b = map(Value, arguments)
-        quotient = operate("floor", a / b)
-        return quotient if operator == "floordiv" else a - quotient * b
+        return Value(arith.cast(_float_divmod(*arguments)[operator == "mod"], dtype))
     if operator in ("floordiv", "mod") and arith.constant(arguments[1]) == 0:
         raise error("integer division by zero", "check the divisor, which is the constant 0")
+    if operator in ("shl", "shr") and dtype.bits >= 32:
+        integer(values[1], f"the distance of a shift of {dtype}", 0, dtype.bits - 1)
     if operator == "neg" and isinstance(arguments[0], Const):
         return Value(arith.const(-arguments[0].value, dtype))
     if operator == "pow" and isinstance(operands[1], int) and 1 <= operands[1] <= 4:
         base = Value(arith.cast(operands[0], arithmetic_type(operands)))
         return base if operands[1] == 1 else base ** (operands[1] - 1) * base
-    return Value(arith.apply(operator, *arguments))
+    result = arith.apply(operator, *arguments)
+    if result.depth > _MOST_DEPTH:
+        raise error(
+            f"this expression is more than {_MOST_DEPTH} operations deep",
+            "sum long chains in a T.alloc_var, or in a T.serial loop",
+        )
+    return Value(result)
+
+
+def _float_divmod(dividend: Expr, divisor: Expr) -> tuple[Expr, Expr]:
+    """Python's `divmod`, for finite operands and a quotient that float32, or float64, holds exactly."""
+    dtype = dtypes.float64 if dividend.dtype is dtypes.float64 else dtypes.float32
+    a, b = arith.cast(dividend, dtype), arith.cast(divisor, dtype)
+    quotient = arith.apply("floor", arith.apply("div", a, b))
+    rest = arith.apply("fma", arith.apply("neg", quotient), b, a)
+    # The division may have rounded up to a whole number, which leaves a remainder of the wrong sign.
+    over = arith.select(arith.lt(b, 0.0), arith.lt(0.0, rest), arith.lt(rest, 0.0))
+    return arith.select(over, arith.sub(quotient, 1.0), quotient), arith.select(
+        over, arith.add(rest, b), rest
+    )
 
 
 def _operating_type(operator: str, operands: list[Operand]) -> DType:

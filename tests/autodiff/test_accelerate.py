@@ -99,6 +99,13 @@ def test_bad_calls_keep_pytorchs_errors_and_end_the_routing(routed):
         accelerate(print)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_torchscript_trace_gets_the_plain_model_and_leaves_ours_routed(routed):
+    fast, x = accelerate(torch.nn.Linear(2, 2)), torch.ones(2)
+    torch.testing.assert_close(torch.jit.trace(fast, x, check_trace=False)(2 * x), fast(2 * x))
+    assert routed.call_count == 1
+
+
 def test_autocast_checkpointing_and_compiling():
     fast, x = accelerate(Mixer()), torch.randn(2, 3, 4, requires_grad=True)
     with torch.autocast("cpu"):

@@ -55,6 +55,13 @@ def test_a_narrow_product_has_a_narrow_backward_pass():
     assert jax.jit(gradient)(a)[1].tolist() == [8] * 4
 
 
+def test_numpy_arrays_in_a_backward_pass_take_jaxs_types():
+    a = np.eye(2)
+    with jax.enable_x64(False):
+        gradient = jax.jit(lambda seed: gs.matmul_backward(a, a, None, seed)[0])(a)
+    assert gradient.dtype == np.float32 and (gradient == a).all()
+
+
 def test_jit_does_not_reuse_code_of_another_precision():
     function, a = jax.jit(lambda a: gs.matmul(a, a)), jnp.eye(2, dtype=jnp.float32)
     with modes_of_products() as modes:

@@ -62,6 +62,12 @@ def test_the_unstored_triangle_gets_zero_and_is_never_read():
     assert (grad_a.tolist(), grad_b.tolist()) == ([[1, 0], [1, 1]], [[3, 3], [3, 3]])
 
 
+@pytest.mark.parametrize("structure", [gs.triangular, gs.symmetric])
+def test_infinity_does_not_reach_the_unstored_triangle(structure):
+    grad_a, _, _ = gs.matmul_backward(structure(np.eye(2)), np.full((2, 1), np.inf), None, np.ones((2, 1)))
+    assert grad_a.tolist() == [[np.inf, 0], [np.inf, np.inf]]
+
+
 def test_gradients_take_their_arrays_types():
     a, b, c = np.ones((2, 3), np.float16), np.ones((3, 4), np.int8), np.ones(4, np.float64)
     grad_a, grad_b, grad_c = gs.matmul_backward(a, b, c, np.ones((2, 4), np.float32), out_dtype="float32")

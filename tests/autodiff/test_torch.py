@@ -131,6 +131,28 @@ def test_a_product_of_constants_works_inside_a_transform():
     assert torch.equal(torch.func.grad(lambda x: (gs.matmul(a, a) * x).sum())(a), 2 * a)
 
 
+def test_vmap_over_nothing():
+    a = torch.ones(2, 3)
+    assert torch.vmap(lambda alpha: gs.matmul(a, a.T, alpha=alpha))(torch.ones(0)).shape == (0, 2, 2)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_graph_made_from_real_tensors_holds_the_product():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    a = torch.ones(2, 2)
+    for _ in range(3):
+        gs.matmul(a, a)
+    assert torch.equal(make_fx(lambda x: gs.matmul(x, x))(a)(3 * a), 18 * a)
+    assert torch.equal(torch.func.linearize(lambda x: gs.matmul(x, x), a)[1](3 * a), 12 * a)
+
+
+def test_bad_shapes_are_named_while_compiling():
+    function = torch.compile(lambda a: gs.matmul(a, a), fullgraph=True, dynamic=True, backend="aot_eager")
+    with pytest.raises(RuntimeError, match="a has 4 columns but b has 3 rows"):
+        function(torch.ones(3, 4, requires_grad=True))
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_torchscript_tracing_is_refused():
     a = torch.ones(2, 2)
@@ -174,7 +196,8 @@ def test_what_autograd_cannot_record_is_refused():
         (lambda: gs.matmul(a, a.T, scale_a=torch.ones(2, 2)), "no rule"),
         (lambda: gs.matmul(a, a), "cannot multiply"),
         (lambda: gs.matmul(a, a.T, stream=0), "host memory"),
-        (lambda: gs.plan(a.detach(), a.T.detach())(a, a.T), "needs a gradient"),
+        (lambda: gs.plan(a.detach(), a.T.detach())(a, a.T), "needs a gradient.*call gs.matmul"),
+        (lambda: gs.matmul_backward(a, a.T, None, 1.0), "grad_d must be an array"),
     ]:
         with pytest.raises(gs.Error, match=words):
             call()

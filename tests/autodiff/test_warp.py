@@ -55,6 +55,15 @@ def test_out_is_written_in_place_and_recorded():
         np.testing.assert_array_equal(array.grad.numpy(), expected)
 
 
+def test_empty_arrays_are_recorded():
+    a, b, c = tracked(A[:, :0], B[:0], C)
+    with wp.Tape() as tape:
+        loss = gs.sum(gs.matmul(a, b, c))
+        gs.matmul(b, c)
+    tape.backward(loss)
+    np.testing.assert_array_equal(c.grad.numpy(), ONES)
+
+
 def test_without_a_tape_nothing_is_recorded():
     a, b = tracked(A, B)
     assert not gs.matmul(a, b).requires_grad
@@ -70,6 +79,8 @@ def test_what_would_lose_a_gradient_is_refused():
             gs.matmul(a, a, out=plain)
         with pytest.raises(gs.ArgumentTypeError, match="between libraries"):
             gs.matmul(a, B)
+        with pytest.raises(gs.ArgumentTypeError, match="Warp has no array of float8"):
+            gs.matmul(a, a, out_dtype="float8_e5m2")
         gs.matmul(wp.array(A), wp.array(A), out=plain)
     with pytest.raises(gs.ArgumentError, match="overwritten"):
         tape.backward(loss)

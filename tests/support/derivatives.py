@@ -185,6 +185,19 @@ CASES = {
         lambda x, w, v, gate: _LIVE * _gate(_ragged(x, w) + v, gate, 1),
         is_ragged=True,
     ),
+    # With as many experts as columns, the scale could be mistaken for one for each column.
+    "ragged scale for each expert": Case(
+        ((6, 2), (3, 2, 3), (3,)),
+        lambda x, w, s, ends: gs.ragged_matmul(x, w, ends, scale_b=s),
+        lambda x, w, s: _ragged(x, w * s[:, None, None]),
+        is_ragged=True,
+    ),
+    "ragged scales": Case(
+        ((6, 3), (3, 3, 2), (6, 1), (3, 1, 2)),
+        lambda x, w, s, t, ends: gs.ragged_matmul(x, w, ends, scale_a=s, scale_b=t),
+        lambda x, w, s, t: _ragged(s * x, t * w),
+        is_ragged=True,
+    ),
     "ragged outer": Case(
         ((6, 3, "j"), (6, 2, "j"), (2,)),
         lambda x, y, v, ends: gs.ragged_outer(x, y, ends, alpha=1j, bias=v),

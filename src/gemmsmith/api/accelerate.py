@@ -92,8 +92,7 @@ def _with_addend(rank: int) -> Callable[..., Any]:
     return serve
 
 
-# For each function: what gives its result or else None, the numbers of operands and the keywords that it
-# takes.
+# For each function: what gives its result or else None, its numbers of operands, and its keywords.
 _ROUTES: dict[Any, tuple[Callable[..., Any], tuple[int, ...], tuple[str, ...]]] = {
     torch.nn.functional.linear: (_linear, (2, 3), ("bias",)),
     torch.Tensor.__matmul__: (_product, (2,), ()),
@@ -114,7 +113,7 @@ _ROUTES: dict[Any, tuple[Callable[..., Any], tuple[int, ...], tuple[str, ...]]] 
 class _Routing(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, types: Any, operands: Any = (), keywords: Any = None) -> Any:
         keywords = keywords or {}
-        if function in _ROUTES and not torch.jit.is_tracing():
+        if function in _ROUTES:
             if not torch.compiler.is_compiling():
                 _thread.products += 1
             serve, counts, names = _ROUTES[function]
@@ -154,7 +153,7 @@ class _Routed:
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         if torch.compiler.is_compiling():
             return self._routed(arguments, keywords)
-        if self._multiplies is False:
+        if self._multiplies is False or torch.jit.is_tracing():
             return self.__wrapped__(*arguments, **keywords)
         outer, _thread.products = _thread.products, 0
         try:

@@ -89,11 +89,13 @@ class Warp(Foreign):
     def empty(
         self, shape: tuple[int, ...], dtype: DType, device: Device, stream: int | None
     ) -> tuple[Storage, int]:
-        warp = sys.modules["warp"]
-        if not hasattr(warp, dtype.name) or len(shape) > 4:
+        return super().empty(self.shape_for(shape, dtype), dtype, device, stream)
+
+    def shape_for(self, shape: tuple[int, ...], dtype: DType) -> tuple[int, ...]:
+        """That of the array that holds such a result. Warp's have from one to four axes."""
+        if not hasattr(sys.modules["warp"], dtype.name) or len(shape) > 4:
             raise ArgumentTypeError(f"Warp has no array of {dtype} with shape {shape}")
-        # Warp's arrays have at least one axis.
-        return super().empty(shape or (1,), dtype, device, stream)
+        return shape or (1,)
 
     def export(self, array: Storage) -> Any:
         return sys.modules["warp"].from_dlpack(array)

@@ -109,7 +109,8 @@ def adopt(
         library = library_of(array)
         if not by_hand and library.is_watched(array):
             raise WatchedError(
-                "it needs a gradient or is being traced, which only products such as gs.matmul serve"
+                "it needs a gradient or is being traced, which only products follow: detach it, or call "
+                "gs.matmul or its sibling in place of a plan; they too run the kernel that gs.tune chose"
             )
         adopted = library.adopt(array, stream)
         view = library.view(adopted)

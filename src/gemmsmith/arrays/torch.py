@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import _python_dispatch as modes
 
 from gemmsmith.arrays.library import Library, needs_gradient, out_of_memory
 from gemmsmith.arrays.types import as_dtype
@@ -29,7 +30,13 @@ _raw_stream = getattr(
 def _needs_gradient(tensor: Any) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    has_duals = forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
+    return has_duals and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _is_making_a_graph() -> bool:
+    """`make_fx` runs on real tensors, and its graph holds only what passes PyTorch's dispatcher."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
 def autocast_type(tensor: Any) -> Any:
@@ -93,7 +100,8 @@ class Torch(Library):
             # Only complex tensors are ever conjugated, and only real ones cast, so one question is enough.
             array.is_conj() if dtype.is_complex else _is_autocasting(),
             array.is_neg(),
-            (array.requires_grad or forward_ad._current_level >= 0) and _needs_gradient(array),
+            (array.requires_grad or forward_ad._current_level >= 0 or modes._is_in_torch_dispatch_mode)
+            and (_needs_gradient(array) or _is_making_a_graph()),
         )
         return key, address
 
@@ -126,7 +134,7 @@ class Torch(Library):
     def is_watched(self, array: Any) -> bool:
         if _needs_gradient(array) or torch._C._functorch.is_functorch_wrapped_tensor(array):
             return True
-        if torch.jit.is_tracing():
+        if torch.jit.is_tracing() or _is_making_a_graph():
             return True
         # Such as DTensor, and the fake tensors of a trace.
         return type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not array.is_nested

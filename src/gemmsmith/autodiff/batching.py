@@ -22,14 +22,18 @@ def mapped(ops: Algebra, call: Call, axes: Mapping[str, int], loop: Loop) -> Any
     """Runs `call` for each index along these axes of its arrays. The results are stacked along axis 0."""
     stacks = {name: _to_front(ops, call.terms[name], axis) for name, axis in axes.items()}
     single = call.with_terms({name: _Slice(tuple(x.shape[1:])) for name, x in stacks.items()})
+    first = next(iter(stacks.values()))
+    count = first.shape[0]
     if not _fits_one_product(single, axes):
+        if count == 0:
+            return ops.ones((0, *result_shape(single)), ops.types(call).result, first)
 
         def run(slices: list[Any]) -> Any:
             return ops.product(call.with_terms(dict(zip(stacks, slices, strict=True))))
 
         return loop(run, list(stacks.values()))
 
-    count, rank = next(iter(stacks.values())).shape[0], len(matrix_shape(single, result_shape(single)))
+    rank = len(matrix_shape(single, result_shape(single)))
     if not any(name in stacks for name in FACTORS):
         stacks["a"] = ops.broadcast(call.terms["a"], (count, *call.terms["a"].shape))
     terms, marks = {}, dict(call.marks)

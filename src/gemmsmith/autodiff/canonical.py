@@ -29,7 +29,14 @@ def matrix_shape(call: Call, shape: Shape) -> Shape:
 
 
 def term_shape(call: Call, name: str, shape: Shape) -> Shape:
-    """The shape that a term of this shape has once vectors have become matrices."""
+    """The shape that a term of this shape has once vectors have become matrices.
+
+    The scales of experts become (G, N) or (G, 1), like their biases.
+    """
+    if call.kind == "ragged_matmul" and name == "scale_b":
+        if tuple(shape) == tuple(call.terms["ends"].shape):
+            return (*shape, 1)
+        return (shape[0], shape[2]) if len(shape) == 3 and shape[1] == 1 else tuple(shape)
     if name in FACTORS and len(operand_shape(call, name)) == 1:
         return (1, *shape) if name == "a" else (*shape, 1)
     return (

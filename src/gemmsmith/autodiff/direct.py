@@ -13,7 +13,7 @@ from gemmsmith.arrays.storage import Storage
 from gemmsmith.arrays.streams import stream_handle
 from gemmsmith.autodiff import rules
 from gemmsmith.autodiff.algebra import Algebra, result_shape
-from gemmsmith.autodiff.call import Call
+from gemmsmith.autodiff.call import Call, is_number
 from gemmsmith.autodiff.checking import check_call
 from gemmsmith.autodiff.entry import binding_for
 from gemmsmith.autodiff.steps import SumStep, algebra_for, bare, unwatched
@@ -38,11 +38,13 @@ def total(x: Any, fn: Any) -> Any:
 
 def backward(call: Call, binding: Any, seed: Any, stream: Any) -> dict[str, Any]:
     """The gradients of `a`, `b` and `c`."""
+    if seed is None or is_number(seed):
+        raise ArgumentTypeError(f"grad_d must be an array of the result's shape, not {seed}")
     if hasattr(binding, "ALGEBRA"):
-        binding.check_arguments(call.with_terms({"grad_d": seed}), None)
         if stream is not None:
             raise ArgumentError("a framework watches these arrays, so choose the stream in its own way")
-        return _checked_pullback(binding.ALGEBRA, call, seed)
+        call = binding.adopted(call.with_terms({"grad_d": seed}))
+        return _checked_pullback(binding.ALGEBRA, call.without("grad_d"), call.terms["grad_d"])
     if binding is not None and binding.is_recording():
         raise ArgumentError("a tape cannot record matmul_backward: call it outside the tape's block")
     handle = None if stream is None else stream_handle(stream)

@@ -19,7 +19,7 @@ from gemmsmith.runtime.gpu import default_precision
 _Product = TypeVar("_Product", bound=Callable[..., Any])
 
 # By the name of the library. Each module has `apply(call, out, stream)`. That of a framework which
-# differentiates by itself also has `ALGEBRA` and `check_arguments`; that of a tape, `is_recording` and
+# differentiates by itself also has `ALGEBRA` and `adopted(call)`; that of a tape, `is_recording` and
 # `record`.
 _BINDINGS = {"gemmsmith": "tape", "PyTorch": "torch.binding", "JAX": "jax", "Warp": "warp"}
 

@@ -81,24 +81,24 @@ def default_mode() -> Mode:
     return safe_to_trace(default_precision())
 
 
-def check_arguments(call: Call, out: Any) -> None:
-    if out is not None:
-        raise ArgumentError("under JAX's transformations nothing is written in place, so there can be no out")
+def adopted(call: Call) -> Call:
     for name, x in {"a": call.terms["a"], "b": call.terms["b"], **call.arrays}.items():
         # NumPy arrays are constants to JAX.
         if not isinstance(x, jax.Array | np.ndarray):
             raise ArgumentTypeError(
                 f"{name} is a {type(x).__name__} but JAX traces another array: convert it"
             )
+    return _with_jax_arrays(call)
 
 
 def apply(call: Call, out: Any, stream: Any) -> Any:
-    check_arguments(call, out)
+    if out is not None:
+        raise ArgumentError("under JAX's transformations nothing is written in place, so there can be no out")
     if stream is not None:
         raise ArgumentError(
             "under JAX's transformations a product runs on XLA's stream, so it takes no stream"
         )
-    call = _with_jax_arrays(call)
+    call = adopted(call)
     check_call(ALGEBRA, call)
     dtype = numpy_dtype(ALGEBRA.types(call).result)
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gemmsmith.autodiff.algebra import Algebra, result_shape
-from gemmsmith.autodiff.call import Call
+from gemmsmith.autodiff.call import Call, Shape
 from gemmsmith.core.dtypes import DType
 
 
@@ -24,7 +24,7 @@ def factor_gradient(ops: Algebra, call: Call, seed: Any, name: str, template: Ca
 
 
 def in_groups(ops: Algebra, call: Call, x: Any, name: str = "c") -> Any:
-    """`x`, as that term of the call, with zeros in the rows that are in no group."""
+    """`x`, read as a `c` or a bias, with zeros in the rows that are in no group."""
     if call.kind != "ragged_matmul":
         return x
     (rows, columns), ends, dtype = result_shape(call), call.terms["ends"], ops.dtype(x)
@@ -32,13 +32,23 @@ def in_groups(ops: Algebra, call: Call, x: Any, name: str = "c") -> Any:
     return ops.product(_helper("ragged_matmul", call, dtype).with_terms({"a": a, "b": b, name: x}))
 
 
-def bias_gradient(ops: Algebra, call: Call, seed: Any, dtype: DType) -> Any:
-    """Summed over each group's rows, if each group has its own bias."""
-    if call.kind != "ragged_matmul" or (1, 1, *call.terms["bias"].shape)[-2] == 1:
-        return seed
-    ones = ops.ones((seed.shape[0], 1), ops.dtype(seed), seed)
-    sums = ops.product(_helper("ragged_outer", call, dtype).with_terms({"a": ones, "b": seed}))
+def for_each_row(ops: Algebra, call: Call, name: str, x: Any) -> Any:
+    """`x`, which is like that term, repeated over each group's rows if each group has its own."""
+    return in_groups(ops, call, x, "bias") if _is_for_each_group(call, name) else x
+
+
+def for_each_group(ops: Algebra, call: Call, name: str, rows: Any, dtype: DType) -> Any:
+    """The adjoint of `for_each_row`."""
+    if not _is_for_each_group(call, name):
+        return rows
+    ones = ops.ones((rows.shape[0], 1), ops.dtype(rows), rows)
+    sums = ops.product(_helper("ragged_outer", call, dtype).with_terms({"a": ones, "b": rows}))
     return ops.reshape(sums, (sums.shape[0], sums.shape[2]))
+
+
+def _is_for_each_group(call: Call, name: str) -> bool:
+    shape: Shape = getattr(call.terms[name], "shape", ())
+    return call.kind == "ragged_matmul" and name in ("bias", "scale_b") and len(shape) == 2 and shape[0] != 1
 
 
 def _helper(kind: str, call: Call, dtype: DType) -> Call:

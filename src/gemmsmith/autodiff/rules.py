@@ -6,6 +6,7 @@ Complex gradients are adjoints, as in PyTorch: that of `a` in `a @ b` is `seed @
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
@@ -15,7 +16,7 @@ from gemmsmith.arrays.marked import Marks
 from gemmsmith.autodiff import ragged
 from gemmsmith.autodiff.algebra import Algebra, carrier, operand_shape, result_shape
 from gemmsmith.autodiff.call import FACTORS, MULTIPLIERS, SCALES, Call, is_number
-from gemmsmith.autodiff.canonical import canonical, matrix_shape, viewed
+from gemmsmith.autodiff.canonical import canonical, matrix_shape, term_shape, viewed
 from gemmsmith.autodiff.factors import conjugate, factor_gradient
 from gemmsmith.autodiff.structure import stored_part
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
@@ -31,14 +32,17 @@ def check_differentiable(ops: Algebra, call: Call) -> None:
         raise ArgumentTypeError(f"a gradient is needed, but a result of {result} has none")
     if not any(name in call.terms for name in SCALES):
         return
-    rows, columns = matrix_shape(call, result_shape(call))[-2:]
-    for name, line in zip(SCALES, ((rows, 1), (1, columns)), strict=True):
-        shape = tuple(getattr(call.terms.get(name), "shape", ()))
+    # A tape asks before the shapes are checked.
+    rows, columns = (1, 1, *matrix_shape(call, result_shape(call)))[-2:]
+    has_experts = call.kind == "ragged_matmul"
+    experts = math.prod(call.terms["ends"].shape) if has_experts else 1
+    for name, line in zip(SCALES, ((rows, 1), (experts, columns)), strict=True):
+        shape = term_shape(call, name, getattr(call.terms.get(name), "shape", ()))
         is_per_line = all(size in (1, full) for size, full in zip(shape[::-1], line[::-1], strict=False))
-        if not is_per_line or (call.kind == "ragged_matmul" and len(shape) > 2):
+        if not is_per_line or (has_experts and len(shape) > 2):
             raise ArgumentError(
-                f"a gradient is needed, but there is no rule for a {name} of each block or group: "
-                "multiply the operand by it first"
+                f"a gradient is needed, but there is no rule for a {name} of each block: repeat it to the "
+                "operand's shape and multiply the operand by it first, or detach the arrays"
             )
 
 
@@ -84,10 +88,12 @@ def _gradients(
     for name in MULTIPLIERS:
         if name in wanted:
             rest = ops.product(call.bare(types.scalar).without(name))
-            yield name, ops.elementwise(_times_conjugate, seed, rest, dtype=types.scalar)
+            terms = ops.elementwise(_times_conjugate, seed, rest, dtype=types.scalar)
+            yield name, ragged.for_each_group(ops, call, name, terms, types.scalar)
     for name in SCALES:
         if name in call.terms:
-            seed = ops.elementwise(_times_conjugate, seed, call.terms[name], dtype=types.scalar)
+            scale = ragged.for_each_row(ops, call, name, call.terms[name])
+            seed = ops.elementwise(_times_conjugate, seed, scale, dtype=types.scalar)
     for name in FACTORS:
         if name in wanted:
             yield name, factor_gradient(ops, call, seed, name, types.scalar)
@@ -105,7 +111,7 @@ def _addend_gradients(
 ) -> Iterator[tuple[str, Any]]:
     beta = call.terms.get("beta", 1)
     if "bias" in wanted:
-        yield "bias", ragged.bias_gradient(ops, call, seed, types.scalar)
+        yield "bias", ragged.for_each_group(ops, call, "bias", seed, types.scalar)
     if "c" in wanted and is_number(beta) and beta == 1:
         yield "c", seed
     elif "c" in wanted:
@@ -124,9 +130,10 @@ def pushforward(ops: Algebra, call: Call, tangents: Mapping[str, Any]) -> Any:
     moved = canonical(ops, call.with_terms(tangents))
     tangents = {name: moved.terms[name] for name in tangents}
     parts = list(_tangent_terms(ops, simple, tangents, types))
-    changes = (
-        {0: ops.elementwise(_total, *parts, dtype=types.scalar) if parts[1:] else parts[0]} if parts else {}
-    )
+    # By their places among the epilogue's inputs.
+    changes = {}
+    if parts:
+        changes[0] = parts[0] if len(parts) == 1 else ops.elementwise(_total, *parts, dtype=types.scalar)
     if simple.function is None:
         tangent = changes[0]
     else:
@@ -149,7 +156,8 @@ def _tangent_terms(ops: Algebra, call: Call, tangents: Mapping[str, Any], types:
             yield ops.product(_with_tangent(ops, bare, name, tangent))
         elif name in MULTIPLIERS:
             rest = ops.product(call.bare(types.scalar).without(name))
-            yield ops.elementwise(operator.mul, tangent, rest, dtype=types.scalar)
+            change = ragged.for_each_row(ops, call, name, tangent)
+            yield ops.elementwise(operator.mul, change, rest, dtype=types.scalar)
         elif name in ("c", "beta"):
             other = call.terms.get("beta", 1) if name == "c" else call.terms["c"]
             yield ops.elementwise(operator.mul, tangent, other, dtype=types.scalar)

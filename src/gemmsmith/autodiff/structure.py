@@ -9,7 +9,7 @@ from gemmsmith.autodiff.algebra import Algebra
 from gemmsmith.autodiff.call import Call, Options
 from gemmsmith.core import dtypes
 from gemmsmith.core.structure import Structure
-from gemmsmith.epilogue.ops import conj
+from gemmsmith.epilogue.ops import conj, where
 
 
 def dense(ops: Algebra, x: Any, structure: Structure | None) -> Any:
@@ -29,13 +29,18 @@ def stored_part(ops: Algebra, gradient: Any, structure: Structure) -> Any:
     """
     ones = ops.ones(tuple(gradient.shape[-2:]), dtypes.float32, gradient)
     stored = dense(ops, ones, Structure("triangular", structure.uplo))
+    is_complex = ops.dtype(gradient).is_complex
+
+    def masked(x: Any, mask: Any) -> Any:
+        """Multiplying lets Inf and NaN through, but complex formulas have no `where`."""
+        return x * mask if is_complex else where(mask, x, 0)
 
     def folded(own: Any, mirrored: Any, is_stored: Any, is_mirror_stored: Any) -> Any:
         on_diagonal = is_stored * is_mirror_stored
         if structure.kind == "triangular":
-            return own * (is_stored - on_diagonal if structure.unit else is_stored)
+            return masked(own, is_stored - on_diagonal if structure.unit else is_stored)
         mirrored = conj(mirrored) if structure.kind == "hermitian" else mirrored
-        return (own + mirrored) * (is_stored - 0.5 * on_diagonal)
+        return masked((own + mirrored) * (1 - 0.5 * on_diagonal), is_stored)
 
     inputs = (gradient, ops.swap(gradient), stored, ops.swap(stored))
     return ops.elementwise(folded, *inputs, dtype=ops.dtype(gradient))

@@ -26,11 +26,12 @@ def apply(call: Call, out: Any, stream: Any) -> Any:
 def record(step: Step, out: Any) -> Any:
     if out is None:
         view = step.result.view
-        # Warp's arrays have at least one axis.
-        view = view if view.shape else view._replace(shape=(1,), strides=(1,))
+        view = view._replace(shape=WARP.shape_for(view.shape, view.dtype), strides=view.strides or (1,))
         out = warp.from_dlpack(Storage(view, step.result.stream))
         out.requires_grad = True
     # As Warp's own kernels do.
     consume = not getattr(out, "retain_grad", False)
-    warp_tape().record_func(lambda: step.backward(out.grad, consume=consume), [*step.tracked.values(), out])
+    # The tape takes an empty gradient for a missing one.
+    arrays = [array for array in (*step.tracked.values(), out) if array.size]
+    warp_tape().record_func(lambda: step.backward(out.grad, consume=consume), arrays)
     return out

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import gemmsmith as gs
+from gemmsmith.api.plans.grouped import GroupedExplanation
 from gemmsmith.bench import contenders
 from gemmsmith.bench.arena import Arena
 from gemmsmith.bench.case import Case
@@ -63,6 +64,7 @@ def ours(bench: Workbench, impl: str | None) -> Contender:
 
 def served_by(a_list: Sequence[Any], b_list: Sequence[Any], impl: str | None) -> str:
     explanation = gs.explain(gs.grouped_matmul, a_list, b_list, impl=impl)
+    assert isinstance(explanation, GroupedExplanation)
     alone = len(explanation.alone)
     return f"{explanation.impl} list" + f", {alone} on their own" * bool(alone)
 

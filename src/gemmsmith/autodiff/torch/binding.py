@@ -17,9 +17,9 @@ ALGEBRA = TENSORS
 
 
 def apply(call: Call, out: Any, stream: Any) -> Any:
-    check_arguments(call, out)
     if torch.jit.is_tracing():
         raise ArgumentError("torch.jit.trace cannot record a product: use torch.compile or torch.export")
+    call = adopted(call, out)
     if stream is None:
         return served(product, call, out)
     device = call.terms["a"].device
@@ -29,7 +29,7 @@ def apply(call: Call, out: Any, stream: Any) -> Any:
         return served(product, call, out)
 
 
-def check_arguments(call: Call, out: Any) -> None:
+def adopted(call: Call, out: Any = None) -> Call:
     factors = {name: call.terms[name] for name in FACTORS}
     for name, x in {**factors, **call.arrays, **({} if out is None else {"out": out})}.items():
         if not isinstance(x, torch.Tensor):
@@ -37,9 +37,11 @@ def check_arguments(call: Call, out: Any) -> None:
                 f"{name} is a {type(x).__name__} but PyTorch watches another array, and a gradient cannot "
                 "pass between libraries: make it a tensor"
             )
+    return call
 
 
 def served(run: Callable[[Call], Any], call: Call, out: Any) -> Any:
+    """Applies autocast, or else writes `out`, around `run`."""
     if out is None:
         casts = {name: autocast_type(call.terms[name]) for name in FACTORS}
         return run(

@@ -15,7 +15,7 @@ from gemmsmith.autodiff import recipes
 from gemmsmith.autodiff.call import Call, parse
 from gemmsmith.autodiff.sums import summed
 from gemmsmith.autodiff.torch import ambient, products
-from gemmsmith.autodiff.torch.binding import check_arguments, served
+from gemmsmith.autodiff.torch.binding import adopted, served
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.epilogue.tracing import record, trace
 from gemmsmith.epilogue.values import Recording
@@ -28,8 +28,7 @@ def compiled(
         raise ArgumentError("under torch.compile a product runs on the graph's stream, so it takes no stream")
     formula = _formula(epilogue, len(arguments.get("epilogue_args", ())))
     call = parse(kind, ambient.precision, epilogue=formula, **arguments)
-    check_arguments(call, out)
-    return served(_node, call, out)
+    return served(_node, adopted(call, out), out)
 
 
 def compiled_sum(x: Any, fn: Any) -> Any:

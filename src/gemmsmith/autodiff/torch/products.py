@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,6 +13,7 @@ from gemmsmith.autodiff import recipes, rules
 from gemmsmith.autodiff.algebra import result_shape
 from gemmsmith.autodiff.batching import mapped
 from gemmsmith.autodiff.call import Call
+from gemmsmith.autodiff.checking import check_call
 from gemmsmith.autodiff.torch.algebra import Tensors, loop
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -125,6 +126,17 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
         return _mapped(skeleton.filled(tensors), axes[1:])
 
 
+class _Example(NamedTuple):
+    """A traced tensor's sizes in this trace, read without tying the graph to them. Data may decide some."""
+
+    shape: tuple[int | None, ...]
+    dtype: Any
+
+    @classmethod
+    def of(cls, x: Any) -> _Example:
+        return cls(tuple(size if isinstance(size, int) else size.node.hint for size in x.shape), x.dtype)
+
+
 def _run_operator(tensors: list[Any], numbers: list[Any], recipe: str) -> Any:
     with torch.no_grad():
         return recipes.decode(tensors, numbers, recipe).run()
@@ -132,6 +144,9 @@ def _run_operator(tensors: list[Any], numbers: list[Any], recipe: str) -> Any:
 
 def _describe_result(tensors: list[Any], numbers: list[Any], recipe: str) -> Any:
     call = recipes.decode(tensors, numbers, recipe)
+    examples = {name: _Example.of(x) for name, x in call.arrays.items()}
+    if not any(None in x.shape for x in examples.values()):
+        check_call(TENSORS, call.with_terms(examples))
     return tensors[0].new_empty(result_shape(call), dtype=TORCH_DTYPES[TENSORS.types(call).result])
 
 

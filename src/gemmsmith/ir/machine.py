@@ -117,6 +117,15 @@ class Continue(Statement):
 
 
 @dataclass(frozen=True, eq=False)
+class ReadParameter(Statement):
+    """`ld.param` of the parameter at `position` in the signature, from an entry of the launch's list."""
+
+    result: Var
+    position: int
+    entry: Expr
+
+
+@dataclass(frozen=True, eq=False)
 class Load(Statement):
     """`ld` of 1, 2 or 4 consecutive values of one type, aligned to their total size of at most 16 bytes.
 
@@ -204,6 +213,8 @@ class TmaLoad(Statement):
     pair: bool = False
     # An L2 eviction priority, which has no effect on the result.
     eviction: Literal["first", "last"] | None = None
+    # Whose tensor map it is, if the launch passes a list.
+    entry: Expr | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -215,6 +226,7 @@ class TmaStore(Statement):
     coordinates: tuple[Expr, ...]
     add: bool = False
     eviction: Literal["first", "last"] | None = None
+    entry: Expr | None = None
 
 
 @dataclass(frozen=True, eq=False)

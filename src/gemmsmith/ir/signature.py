@@ -5,10 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gemmsmith.core.dtypes import DType
+from gemmsmith.core.integers import round_up
 from gemmsmith.ir.expr import Expr, Var
 
 # Swizzled tiles repeat every 1024 bytes and the driver promises less, so a kernel rounds its base up.
 SHARED_ALIGNMENT = 1024
+TENSOR_MAP_BYTES = 128
+# The most that one launch passes by value.
+PARAMETER_BYTES = 32764
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,18 @@ class Signature:
     claimed_registers: int = 0
     # The kernel waits for its predecessor itself, so it may be launched early.
     dependent_launch: bool = False
+    # If not 0, a launch passes a list of up to so many entries, each with all parameters and tensor maps.
+    capacity: int = 0
+
+    @property
+    def entry_fields(self) -> list[Var]:
+        """The parameters as an entry holds them: the widest first, which leaves no gaps."""
+        return sorted(self.parameters, key=lambda var: -var.dtype.itemsize)
+
+    @property
+    def entry_bytes(self) -> int:
+        sizes = [var.dtype.itemsize for var in self.parameters]
+        return round_up(sum(sizes), max(sizes)) + TENSOR_MAP_BYTES * len(self.tensor_maps)
 
     @property
     def launch_shared_bytes(self) -> int:

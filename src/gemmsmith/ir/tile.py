@@ -324,6 +324,13 @@ class GridDependency(Statement):
     action: Literal["wait", "launch_dependents"]
 
 
+@dataclass(frozen=True, eq=False)
+class Enter(Statement):
+    """For the rest of the enclosing body, every parameter is that of this entry of the launch's list."""
+
+    entry: Expr
+
+
 # The whole kernel
 
 
@@ -353,3 +360,5 @@ class Program:
     location: Location
     block_order: BlockOrder | None = None
     min_resident_blocks: int = 1
+    # See `Signature`.
+    capacity: int = 0

@@ -37,6 +37,7 @@ def assemble(builder: Builder, name: str, order: Sequence[str]) -> tile.Program:
         location,
         launch.block_order,
         launch.min_blocks,
+        builder.capacity,
     )
     _check_sizes(program, builder, launch.frame.location)
     return restated(program, builder.refined) if builder.refined else program

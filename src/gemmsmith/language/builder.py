@@ -88,6 +88,7 @@ class Builder:
         self.sought: list[str] | None = None
         self.undeclared: set[str] = set()
         self.strides: dict[str, Var] = {}
+        self.capacity = 0
         # False until the function's body begins.
         self.is_running = False
         # Counts the statements that may change memory. A read stays good for as long as `clock` stands still.

@@ -54,6 +54,17 @@ def bind(signature: Signature, arguments: Arguments, device: Device) -> Binding:
         raise type(error)(f"{signature.name}: {error}") from None
 
 
+def bind_list(signature: Signature, entries: Sequence[Arguments], device: Device) -> list[Binding]:
+    if not 1 <= len(entries) <= signature.capacity:
+        raise ArgumentError(f"{signature.name} takes 1 to {signature.capacity} entries, not {len(entries)}")
+    return [bind(signature, arguments, device) for arguments in entries]
+
+
+def named_parameters(signature: Signature) -> dict[str, Var]:
+    """The parameter that each late name sets."""
+    return scalar_parameters(signature) | {tensor.name: tensor.address for tensor in signature.tensors}
+
+
 def scalar_parameters(signature: Signature) -> dict[str, Var]:
     """The parameters that a caller may pass by name: all but the addresses."""
     addresses = {tensor.address for tensor in signature.tensors}
@@ -74,15 +85,19 @@ def rebinding(arguments: Arguments, late: Sequence[str], start: Callable[[Argume
     """A launch that hands `start` a whole set of arguments each time."""
 
     def launch(stream: int, /, *late_values: int | float) -> None:
-        if len(late_values) != len(late):
-            raise ArgumentError(f"the launch takes values for {list(late)}, but got {len(late_values)}")
-        updated = dict(arguments)
-        for name, value in zip(late, late_values, strict=True):
-            old = updated[name]
-            updated[name] = old._replace(address=int(value)) if isinstance(old, View) else value
-        start(updated, stream)
+        start(with_late_values(arguments, late, late_values), stream)
 
     return launch
+
+
+def with_late_values(arguments: Arguments, late: Sequence[str], values: Sequence[int | float]) -> Arguments:
+    if len(values) != len(late):
+        raise ArgumentError(f"the launch takes values for {list(late)}, but got {len(values)}")
+    updated = dict(arguments)
+    for name, value in zip(late, values, strict=True):
+        old = updated[name]
+        updated[name] = old._replace(address=int(value)) if isinstance(old, View) else value
+    return updated
 
 
 def _parameter_values(signature: Signature, arguments: Arguments, device: Device) -> Values:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from gemmsmith.core.errors import ArgumentError, CompileError, DeviceError, UnavailableError
 from gemmsmith.core.targets import Target
 from gemmsmith.core.view import Device
-from gemmsmith.runtime import architectures, binaries, driver, launcher, nvrtc
-from gemmsmith.runtime.gpu import Arguments, Function, Launch
+from gemmsmith.runtime import architectures, binaries, driver, launcher, list_launcher, nvrtc
+from gemmsmith.runtime.gpu import Arguments, Function, Launch, ListLaunch
 
 if TYPE_CHECKING:
     from gemmsmith.ir import machine
@@ -94,8 +94,14 @@ class CardFunction:
         return self._resident_blocks
 
     def prepare(self, arguments: Arguments, late: Sequence[str] = ()) -> Launch:
-        loaded = launcher.Loaded(self._context, int(self._function), self.signature)
-        return launcher.prepare(loaded, arguments, late)
+        return launcher.prepare(self._loaded, arguments, late)
+
+    def prepare_list(self, entries: Sequence[Arguments], late: Sequence[str]) -> ListLaunch:
+        return list_launcher.prepare(self._loaded, entries, late)
+
+    @property
+    def _loaded(self) -> launcher.Loaded:
+        return launcher.Loaded(self._context, int(self._function), self.signature)
 
     def _set(self, name: str, value: int) -> None:
         attribute = getattr(driver.bindings().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")

@@ -27,6 +27,11 @@ class Launch(Protocol):
         """
 
 
+class ListLaunch(Protocol):
+    def __call__(self, stream: int, late_values: Sequence[Sequence[int | float]], /) -> None:
+        """Like `Launch`, with the late values of each entry. They are trusted to fit their parameters."""
+
+
 class Function(Protocol):
     """A kernel that is ready to run on one GPU."""
 
@@ -45,6 +50,9 @@ class Function(Protocol):
 
         The launch keeps alive the memory of every view that is not late.
         """
+
+    def prepare_list(self, entries: Sequence[Arguments], late: Sequence[str]) -> ListLaunch:
+        """The same for a kernel that takes a list. Every tensor is late, and nothing that sizes depend on."""
 
 
 class Gpu(Protocol):

@@ -23,7 +23,7 @@ from gemmsmith.ir.signature import Signature
 from gemmsmith.runtime import binding, driver, tensor_maps
 from gemmsmith.runtime.gpu import Arguments, Launch
 
-_C_TYPES: dict[dtypes.DType, Any] = {
+C_TYPES: dict[dtypes.DType, Any] = {
     dtypes.bool_: ctypes.c_bool,
     dtypes.float32: ctypes.c_float,
     dtypes.float64: ctypes.c_double,
@@ -70,7 +70,7 @@ def prepare(function: Loaded, arguments: Arguments, late: Sequence[str]) -> Laun
         lambda everything, stream: prepare(function, everything, ())(stream),
     )
     scalars = binding.scalar_parameters(signature)
-    parameters = {**scalars, **{tensor.name: tensor.address for tensor in signature.tensors}}
+    parameters = binding.named_parameters(signature)
     if any(
         _needs_binding(signature, scalars[name]) for name in late if parameters[name] is scalars.get(name)
     ):
@@ -130,14 +130,14 @@ class _Block:
     def __init__(
         self, signature: Signature, values: binding.Values, maps: list[tensor_maps.Encoded], late: list[Var]
     ) -> None:
-        codes = "".join(_C_TYPES[var.dtype]._type_ for var in late)
+        codes = "".join(C_TYPES[var.dtype]._type_ for var in late)
         self.layout = struct.Struct(codes)
         self.late = (ctypes.c_uint64 * len(late))()
         # With no elements, "0q" adds only the padding that an element would need.
         offsets = {var: struct.calcsize(f"{codes[:i]}0{codes[i]}") for i, var in enumerate(late)}
         descriptors = [tensor_maps.Descriptor(each.content).words for each in maps]
         self.cells = descriptors + [
-            _C_TYPES[var.dtype].from_buffer(self.late, offsets[var])
+            C_TYPES[var.dtype].from_buffer(self.late, offsets[var])
             if var in offsets
             else _cell(var, values[var])
             for var in signature.parameters
@@ -156,8 +156,8 @@ class _Block:
 
 
 def _cell(var: Var, value: int | float) -> Any:
-    if var.dtype in _C_TYPES:
-        return _C_TYPES[var.dtype](value)
+    if var.dtype in C_TYPES:
+        return C_TYPES[var.dtype](value)
     if var.dtype is dtypes.tfloat32:
         bits = ctypes.c_uint32.from_buffer(ctypes.c_float(value)).value
         return ctypes.c_uint32((bits + 0x1000) & 0xFFFFE000)
@@ -169,7 +169,7 @@ def _cell(var: Var, value: int | float) -> Any:
         return ctypes.create_string_buffer(np.array(value).astype(narrow).tobytes())
 
 
-def _config(signature: Signature, grid: tuple[int, ...]) -> _Config:
+def configuration(signature: Signature, grid: tuple[int, ...]) -> _Config:
     """The cluster's shape is not in it, since the kernel declares that itself."""
     config = _Config(grid, (signature.threads, 1, 1), signature.launch_shared_bytes)
     if signature.dependent_launch:
@@ -190,7 +190,7 @@ def _starter(
     replace_address, launch_kernel = cuda.cuTensorMapReplaceAddress, cuda.cuLaunchKernelEx
     block, config = (
         _Block(function.signature, bound.values, maps, late),
-        _config(function.signature, bound.grid),
+        configuration(function.signature, bound.grid),
     )
     pack_into, moving, pointers = block.layout.pack_into, block.moving, ctypes.byref(block.pointers)
     wanted, current, handle = context.handle, ctypes.c_void_p(), ctypes.c_void_p(function.handle)

@@ -12,8 +12,15 @@ from typing import TYPE_CHECKING
 from gemmsmith.core.targets import Target
 from gemmsmith.core.view import CPU, Device
 from gemmsmith.runtime.architectures import check_runs_on
-from gemmsmith.runtime.binding import bind, rebinding, without_late_owners
-from gemmsmith.runtime.gpu import Arguments, Function, Launch
+from gemmsmith.runtime.binding import (
+    Binding,
+    bind,
+    bind_list,
+    rebinding,
+    with_late_values,
+    without_late_owners,
+)
+from gemmsmith.runtime.gpu import Arguments, Function, Launch, ListLaunch
 
 if TYPE_CHECKING:
     from gemmsmith.ir import machine
@@ -66,14 +73,27 @@ class SimulatedFunction:
         bind(self.signature, arguments, CPU)
         return rebinding(without_late_owners(self.signature, arguments, late), tuple(late), self._run)
 
+    def prepare_list(self, entries: Sequence[Arguments], late: Sequence[str]) -> ListLaunch:
+        bind_list(self.signature, entries, CPU)
+
+        def launch(stream: int, late_values: Sequence[Sequence[int | float]], /) -> None:
+            given = [
+                with_late_values(x, late, values) for x, values in zip(entries, late_values, strict=True)
+            ]
+            self._simulate(bind_list(self.signature, given, CPU))
+
+        return launch
+
     def _run(self, arguments: Arguments, stream: int) -> None:
+        self._simulate([bind(self.signature, arguments, CPU)])
+
+    def _simulate(self, entries: Sequence[Binding]) -> None:
         from gemmsmith.simulator.launch import run
 
-        binding = bind(self.signature, arguments, CPU)
-        if not binding.is_empty:
+        if not entries[0].is_empty:
             run(
                 self.kernel,
-                binding.values,
+                *(entry.values for entry in entries),
                 seed=self.gpu.seed,
                 resident_blocks=self.resident_blocks(),
                 instructions=self.gpu.instructions,

@@ -12,11 +12,10 @@ from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.integers import round_up
 from gemmsmith.core.view import Device
 from gemmsmith.ir.evaluate import evaluate
-from gemmsmith.ir.signature import Signature, TensorMap
+from gemmsmith.ir.signature import TENSOR_MAP_BYTES, Signature, TensorMap
 from gemmsmith.runtime import driver, memory, streams
 from gemmsmith.runtime.binding import Values
 
-_BYTES = 128
 _ALIGNMENT = 128
 _STRIDE_LIMIT = 1 << 40
 _SMALL_TENSOR_BYTES = 128 << 10
@@ -39,13 +38,13 @@ _NO_INTERLEAVE, _PROMOTE_256_BYTES, _FILL_WITH_ZEROS = 0, 3, 0
 
 
 class Descriptor:
-    """The 128 bytes of a `CUtensorMap`, aligned as the driver demands."""
+    """The bytes of a `CUtensorMap`, or of an array of them, aligned as the driver demands."""
 
-    def __init__(self, content: bytes = bytes(_BYTES)) -> None:
-        storage = (ctypes.c_char * (_BYTES + _ALIGNMENT))()
+    def __init__(self, content: bytes = bytes(TENSOR_MAP_BYTES)) -> None:
+        storage = (ctypes.c_char * (len(content) + _ALIGNMENT))()
         offset = -ctypes.addressof(storage) % _ALIGNMENT
-        self.words = (ctypes.c_uint64 * (_BYTES // 8)).from_buffer(storage, offset)
-        ctypes.memmove(self.words, content, _BYTES)
+        self.words = (ctypes.c_uint64 * (len(content) // 8)).from_buffer(storage, offset)
+        ctypes.memmove(self.words, content, len(content))
 
 
 class Encoded(NamedTuple):

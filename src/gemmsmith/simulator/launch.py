@@ -14,6 +14,7 @@ from gemmsmith.core.targets import TARGETS
 from gemmsmith.ir import machine
 from gemmsmith.ir.evaluate import evaluate
 from gemmsmith.ir.expr import Expr, Var
+from gemmsmith.ir.signature import Signature
 from gemmsmith.simulator import lanes, legality, operators
 from gemmsmith.simulator.expressions import OUTERMOST
 from gemmsmith.simulator.memory.global_ import GlobalMemory, Tensor
@@ -21,7 +22,7 @@ from gemmsmith.simulator.memory.shared import BASE, RANK_SHIFT
 from gemmsmith.simulator.memory.tensor_maps import EncodedMap
 from gemmsmith.simulator.program import Program, translate
 from gemmsmith.simulator.scheduler import Pauses, Scheduler
-from gemmsmith.simulator.state import Cluster, Launch, Warp
+from gemmsmith.simulator.state import Cluster, Entry, Launch, Warp
 
 Index = tuple[int, int, int]
 
@@ -29,7 +30,7 @@ Index = tuple[int, int, int]
 def run(
     kernel: machine.Kernel,
     arguments: Mapping[Var, int | float],
-    *,
+    *further_entries: Mapping[Var, int | float],
     seed: int,
     resident_blocks: int,
     instructions: Counter[str],
@@ -40,42 +41,51 @@ def run(
     """
     signature, target = kernel.signature, TARGETS[kernel.signature.target]
 
-    def sizes(exprs: Sequence[Expr], scale: int = 1) -> list[int]:
-        return [int(evaluate(expr, arguments)) * scale for expr in exprs]
-
     # Overflow and NaN are the kernel's business, as they are on a GPU.
     with np.errstate(all="ignore"):
         try:
-            grid = sizes(signature.grid)
+            grid = _sizes(signature.grid, arguments)
             legality.check_launch(signature, grid, target)
             program = translate(kernel)
             if not all(grid):
                 return
-            tensors = [
-                Tensor(
-                    tensor.name,
-                    int(arguments[tensor.address]),
-                    tuple(sizes(tensor.shape)),
-                    tuple(sizes(tensor.strides, tensor.dtype.itemsize)),
-                    tensor.dtype.itemsize,
-                    tensor.written,
-                )
-                for tensor in signature.tensors
-            ]
-            maps = {
-                each: EncodedMap(each, int(arguments[each.address]), sizes(each.extents), sizes(each.strides))
-                for each in signature.tensor_maps
-            }
-            launch = Launch(
-                kernel, program.layout, GlobalMemory(tensors), maps, Scheduler(seed), instructions
-            )
-            dispatcher = _Dispatcher(launch, program, arguments, _clusters(grid, signature.cluster))
+            entries = [arguments, *further_entries]
+            memory = GlobalMemory([tensor for each in entries for tensor in _tensors(signature, each)])
+            listed = [_entry(signature, each) for each in entries]
+            launch = Launch(kernel, program.layout, memory, listed, Scheduler(seed), instructions)
+            dispatcher = _Dispatcher(launch, program, _clusters(grid, signature.cluster))
             for _ in range(max(1, resident_blocks // math.prod(signature.cluster))):
                 dispatcher.start_cluster()
             launch.scheduler.run()
         except SimulationError as error:
             error.location = error.location or kernel.location
             raise
+
+
+def _sizes(exprs: Sequence[Expr], arguments: Mapping[Var, int | float], scale: int = 1) -> list[int]:
+    return [int(evaluate(expr, arguments)) * scale for expr in exprs]
+
+
+def _tensors(signature: Signature, arguments: Mapping[Var, int | float]) -> Iterator[Tensor]:
+    for tensor in signature.tensors:
+        item = tensor.dtype.itemsize
+        shape, strides = _sizes(tensor.shape, arguments), _sizes(tensor.strides, arguments, item)
+        yield Tensor(
+            tensor.name, int(arguments[tensor.address]), tuple(shape), tuple(strides), item, tensor.written
+        )
+
+
+def _entry(signature: Signature, arguments: Mapping[Var, int | float]) -> Entry:
+    maps = {
+        each: EncodedMap(
+            each,
+            int(arguments[each.address]),
+            _sizes(each.extents, arguments),
+            _sizes(each.strides, arguments),
+        )
+        for each in signature.tensor_maps
+    }
+    return Entry([operators.constant(arguments[var], var.dtype) for var in signature.parameters], maps)
 
 
 def _clusters(grid: list[int], shape: Index) -> Iterator[list[Index]]:
@@ -89,17 +99,11 @@ def _clusters(grid: list[int], shape: Index) -> Iterator[list[Index]]:
 class _Dispatcher:
     """Starts clusters in order, each when an earlier one has exited."""
 
-    def __init__(
-        self,
-        launch: Launch,
-        program: Program,
-        arguments: Mapping[Var, int | float],
-        waiting: Iterator[list[Index]],
-    ) -> None:
+    def __init__(self, launch: Launch, program: Program, waiting: Iterator[list[Index]]) -> None:
         self._launch, self._program, self._waiting = launch, program, waiting
-        self._parameters = {
-            var: operators.constant(arguments[var], var.dtype) for var in launch.kernel.signature.parameters
-        }
+        self._parameters = dict(
+            zip(launch.kernel.signature.parameters, launch.entry(0).parameters, strict=True)
+        )
 
     def start_cluster(self) -> None:
         indices = next(self._waiting, None)

@@ -32,6 +32,7 @@ _Run = values.Assignments | mma.Products
 _TRANSLATORS: dict[type, Callable[[Any, Translator], Step | None]] = {
     machine.Let: values.let,
     machine.Assign: values.assign,
+    machine.ReadParameter: values.read_parameter,
     machine.Shuffle: values.shuffle,
     machine.Elect: values.elect,
     machine.MapShared: values.map_shared,

@@ -37,6 +37,15 @@ class Word:
     released: Clock = NOTHING
 
 
+@dataclass(frozen=True)
+class Entry:
+    """One set of arguments. Most launches have no other."""
+
+    # In the signature's order.
+    parameters: list[lanes.Value]
+    tensor_maps: dict[TensorMap, EncodedMap]
+
+
 @dataclass(eq=False)
 class Launch:
     """Also a source of one event: the end of the previous kernel."""
@@ -44,13 +53,18 @@ class Launch:
     kernel: machine.Kernel
     layout: SharedLayout
     memory: GlobalMemory
-    tensor_maps: dict[TensorMap, EncodedMap]
+    entries: list[Entry]
     scheduler: Scheduler
     instructions: Counter[str]
     words: dict[tuple[object, int], Word] = field(default_factory=dict)
     # How often an atomic operation has changed memory, and the warps that spin until one does.
     changes: int = 0
     spinners: list[Warp] = field(default_factory=list)
+
+    def entry(self, number: int) -> Entry:
+        if not 0 <= number < len(self.entries):
+            raise SimulationError(f"out of bounds: entry {number} of a list of {len(self.entries)} is used")
+        return self.entries[number]
 
 
 class Cluster:

@@ -37,8 +37,16 @@ class Predicate:
     condition: Expr
 
 
+@dataclass(frozen=True)
+class MapAddress:
+    """Where a tensor map lies among the parameters: that of one entry, if the launch passes a list."""
+
+    tensor_map: TensorMap
+    entry: Expr | None = None
+
+
 # Tuples and registers are vector operands: `$name` stands for them with their braces.
-Operand = Expr | tuple[Expr, ...] | Registers | TensorMap | Results | Written | Predicate
+Operand = Expr | tuple[Expr, ...] | Registers | MapAddress | Results | Written | Predicate
 
 
 @dataclass(frozen=True)
@@ -77,8 +85,9 @@ def _pass(source: Source, name: str, operand: Operand) -> tuple[Slot, str]:
             return Slot(name, operand[0].dtype, length=len(operand)), values
         case Predicate(condition):
             return Slot(name, dtypes.bool_, "predicate"), expression(source, condition)
-        case TensorMap():
-            return Slot(name, dtypes.uint64), f"u64(&{source.name_of(operand)})"
+        case MapAddress(tensor_map, entry):
+            element = "" if entry is None else f".at[{expression(source, entry)}]"
+            return Slot(name, dtypes.uint64), f"u64(&{source.name_of(tensor_map)}{element})"
         case Registers(file, start, count):
             return Slot(name, file.dtype, length=count, array=True), f"&{source.name_of(file)}[{start}]"
         case Written(registers, also_read):

@@ -7,7 +7,16 @@ not volatile: ptxas still issues independent loads together.
 from __future__ import annotations
 
 from gemmsmith.compiler.cuda.expressions import expression
-from gemmsmith.compiler.cuda.instructions import Instruction, Operand, Predicate, Results, emit, ptx, word
+from gemmsmith.compiler.cuda.instructions import (
+    Instruction,
+    MapAddress,
+    Operand,
+    Predicate,
+    Results,
+    emit,
+    ptx,
+    word,
+)
 from gemmsmith.compiler.cuda.scalars import UNSIGNED, type_name
 from gemmsmith.compiler.cuda.source import Source
 from gemmsmith.core import dtypes
@@ -48,7 +57,7 @@ def spell(statement: m.Statement, target: Target) -> Instruction | None:
         case m.TmaStore():
             return _tma_store(statement)
         case m.PrefetchTensorMap(tensor_map):
-            return ptx("prefetch.tensormap [$map];", map=tensor_map)
+            return ptx("prefetch.tensormap [$map];", map=MapAddress(tensor_map))
     return None
 
 
@@ -152,7 +161,7 @@ def _tma_load(load: m.TmaLoad, target: Target) -> Instruction:
     arguments = "[$destination], [$map, $at], [$barrier]"
     operands: dict[str, Operand] = {
         "destination": word(load.destination),
-        "map": load.tensor_map,
+        "map": MapAddress(load.tensor_map, load.entry),
         "at": tuple(map(word, load.coordinates)),
         "barrier": word(load.barrier),
     }
@@ -169,7 +178,7 @@ def _tma_store(store: m.TmaStore) -> Instruction:
     form = f"async.bulk.tensor.{len(store.coordinates)}d.global.shared::cta"
     mnemonic = f"cp.reduce.{form}.add.bulk_group" if store.add else f"cp.{form}.bulk_group"
     operands: dict[str, Operand] = {
-        "map": store.tensor_map,
+        "map": MapAddress(store.tensor_map, store.entry),
         "at": tuple(map(word, store.coordinates)),
         "source": word(store.source),
     }

@@ -22,7 +22,7 @@ _RESERVED = frozenset(
         or_eq private protected public register reinterpret_cast requires restrict return short signed
         sizeof static static_assert static_cast struct switch template this thread_local throw true try
         typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while xor xor_eq
-        blockDim blockIdx gridDim threadIdx warpSize linux unix TensorMap shared_memory
+        blockDim blockIdx gridDim threadIdx warpSize linux unix TensorMap shared_memory List Entry entries
         """,
     )
 ) | {scalar.name for scalar in SCALARS.values()}

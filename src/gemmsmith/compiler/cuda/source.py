@@ -27,6 +27,8 @@ class Source:
         self.names = Names()
         self.lines: list[str] = []
         self.used: set[Named] = set()
+        # The names of the parameters, in the signature's order.
+        self.fields: list[str] = []
         self._depth = 1
         self._location: Location | None = None
 

@@ -33,6 +33,9 @@ def _write(source: Source, statement: m.Statement) -> None:
         case m.Let(var, value):
             text = expression(source, value)
             source.line(f"const {type_name(var.dtype)} {source.declare(var)} = {text};")
+        case m.ReadParameter(var, position, entry):
+            field = f"entries.at[{expression(source, entry)}].{source.fields[position]}"
+            source.line(f"const {type_name(var.dtype)} {source.declare(var)} = {field};")
         case m.Assign(target, value):
             source.line(f"{expression(source, target)} = {expression(source, value)};")
         case m.If(condition, (m.Store() as store,), ()) if not _indexes_registers(store):

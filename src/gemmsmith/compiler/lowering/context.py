@@ -34,6 +34,8 @@ class Context:
         self.thread = arith.add(arith.mul(self.warp, WARP), self.lane)
         # What each variable of the program has become.
         self.values: dict[Var, Expr] = {program.thread: self.thread}
+        # Stands for the entry at hand, if the launch passes a list.
+        self.entry = Var("entry", 0, program.capacity - 1, dtype=dtypes.int32) if program.capacity else None
         self.location = program.location
         self.body: list[machine.Statement] = []
         self.tensor_maps: dict[object, TensorMap] = {}

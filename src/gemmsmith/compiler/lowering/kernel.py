@@ -12,6 +12,7 @@ from gemmsmith.compiler.layouts.inference import Fragments
 from gemmsmith.compiler.layouts.shared import Demand
 from gemmsmith.compiler.lowering import signals, tma, wgmma
 from gemmsmith.compiler.lowering.context import Context
+from gemmsmith.compiler.lowering.entries import read_entries
 from gemmsmith.compiler.lowering.iterations import Batch
 from gemmsmith.compiler.lowering.registers import register
 from gemmsmith.compiler.lowering.sharing import share_expressions
@@ -39,8 +40,9 @@ def lower_program(
     context.body += main
     _end(context)
     storage.check_fits(target, program.location)
+    signature = _signature(context)
     return machine.Kernel(
-        _signature(context),
+        signature,
         context.warp,
         context.lane,
         program.block,
@@ -49,7 +51,7 @@ def lower_program(
         tuple(storage.register_files),
         tuple(storage.allocations),
         storage.tensor_memory.allocations,
-        share_expressions(tuple(context.body)),
+        share_expressions(read_entries(context, signature)),
         program.location,
     )
 
@@ -83,7 +85,7 @@ def _reorder_blocks(context: Context) -> None:
 
 def _begin(context: Context) -> None:
     with context.only_if(arith.eq(context.thread, context.program.threads - 1)):
-        for tensor_map in context.tensor_maps.values():
+        for tensor_map in context.tensor_maps.values() if context.entry is None else ():
             context.emit(machine.PrefetchTensorMap, tensor_map)
     storage = context.storage
     slot = moves.allocate(context) if storage.tensor_memory.columns else None
@@ -132,6 +134,7 @@ def _signature(context: Context) -> Signature:
         program.min_resident_blocks,
         _claimed_registers(context),
         any(wait.action == "wait" for wait in waits),
+        program.capacity,
     )
 
 

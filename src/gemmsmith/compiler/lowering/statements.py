@@ -8,7 +8,7 @@ from typing import Any
 
 from gemmsmith.compiler.blackwell import moves, products
 from gemmsmith.compiler.groups import WARP
-from gemmsmith.compiler.lowering import loops, mma, reductions, signals, tma, wgmma
+from gemmsmith.compiler.lowering import entries, loops, mma, reductions, signals, tma, wgmma
 from gemmsmith.compiler.lowering.context import Context
 from gemmsmith.compiler.lowering.iterations import Batch
 from gemmsmith.ir import arith, machine, tile
@@ -92,5 +92,6 @@ _LOWERINGS: dict[type[tile.Statement], Callable[[Context, Any], None]] = {
     tile.Fence: signals.lower_fence,
     tile.Wait: _wait,
     tile.SetMaxRegisters: signals.lower_set_max_registers,
+    tile.Enter: entries.lower_enter,
     tile.GridDependency: signals.lower_grid_dependency,
 }

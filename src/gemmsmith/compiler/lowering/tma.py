@@ -62,7 +62,9 @@ def lower_tma_copy(context: Context, copy: tile.TmaCopy) -> None:
         )
         with context.elected(group):
             for address, coordinates in _boxes(context, far, near, box):
-                context.emit(machine.TmaStore, address, tensor_map, coordinates, copy.add, copy.eviction)
+                context.emit(
+                    machine.TmaStore, address, tensor_map, coordinates, copy.add, copy.eviction, context.entry
+                )
             context.emit(machine.CommitGroup, "cp.async.bulk")
         return
     barrier = barrier_address(context, copy.barrier)
@@ -77,7 +79,9 @@ def lower_tma_copy(context: Context, copy: tile.TmaCopy) -> None:
             barrier = in_block(context, barrier, arith.const(0))
         for address, coordinates in _boxes(context, far, near, box):
             context.emit(
-                machine.TmaLoad, address, tensor_map, coordinates, barrier, mask, copy.pair, copy.eviction
+                machine.TmaLoad,
+                *(address, tensor_map, coordinates, barrier),
+                *(mask, copy.pair, copy.eviction, context.entry),
             )
 
 

@@ -7,9 +7,11 @@ from functools import partial
 
 import numpy as np
 
+from gemmsmith.core import dtypes
 from gemmsmith.core.errors import SimulationError
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.ir import machine
+from gemmsmith.ir.expr import Const
 from gemmsmith.simulator import formats, lanes
 from gemmsmith.simulator.barriers import Mbarrier
 from gemmsmith.simulator.clocks import Clock
@@ -24,6 +26,8 @@ from gemmsmith.simulator.memory.tensor_maps import CHUNK, Box, EncodedMap
 from gemmsmith.simulator.state import Block, Step, Warp
 
 _CHUNK_TYPE = np.dtype(f"V{CHUNK}")
+# The entry of a launch that passes no list.
+_FIRST = Const(0, dtype=dtypes.int32)
 
 
 def each_lane(warp: Warp, operands: list[Callable[[Warp], lanes.Value]]) -> Iterator[tuple[int, list[int]]]:
@@ -107,11 +111,17 @@ def tma_load(statement: machine.TmaLoad, scope: Expressions) -> Step:
     multicast = [] if statement.multicast is None else [statement.multicast]
     operands = [
         scope.operand(x)
-        for x in (statement.destination, statement.barrier, *multicast, *statement.coordinates)
+        for x in (
+            statement.entry or _FIRST,
+            statement.destination,
+            statement.barrier,
+            *multicast,
+            *statement.coordinates,
+        )
     ]
 
-    def issue(warp: Warp, lane: int, destination: int, barrier_address: int, *rest: int) -> None:
-        tensor_map, cluster = warp.launch.tensor_maps[statement.tensor_map], warp.block.cluster
+    def issue(warp: Warp, lane: int, entry: int, destination: int, barrier_address: int, *rest: int) -> None:
+        tensor_map, cluster = warp.launch.entry(entry).tensor_maps[statement.tensor_map], warp.block.cluster
         rank, offset = divmod(destination, 1 << RANK_SHIFT)
         barrier_rank, barrier_offset = divmod(barrier_address, 1 << RANK_SHIFT)
         if barrier_rank >> statement.pair != rank >> statement.pair:
@@ -142,14 +152,16 @@ def tma_load(statement: machine.TmaLoad, scope: Expressions) -> Step:
 
 
 def tma_store(statement: machine.TmaStore, scope: Expressions) -> Step:
-    operands = [scope.operand(expr) for expr in (statement.source, *statement.coordinates)]
+    operands = [
+        scope.operand(expr) for expr in (statement.entry or _FIRST, statement.source, *statement.coordinates)
+    ]
     dtype, tensor = statement.tensor_map.dtype, statement.tensor_map.tensor
     held = formats.storage(dtype)
     if statement.add and dtype.itemsize < (2 if dtype.is_float else 4):
         raise SimulationError(f"TMA cannot add {dtype}")
 
-    def issue(warp: Warp, lane: int, source: int, *coordinates: int) -> None:
-        tensor_map = warp.launch.tensor_maps[statement.tensor_map]
+    def issue(warp: Warp, lane: int, entry: int, source: int, *coordinates: int) -> None:
+        tensor_map = warp.launch.entry(entry).tensor_maps[statement.tensor_map]
         if min(coordinates) < 0:
             raise SimulationError(f"out of bounds: a TMA store to `{tensor}` starts at {coordinates}")
         box = tensor_map.box(list(coordinates))

@@ -113,6 +113,18 @@ def assign(statement: machine.Assign, scope: Expressions) -> Step:
     return step
 
 
+def read_parameter(statement: machine.ReadParameter, scope: Expressions) -> Step:
+    entry, variable = scope.operand(statement.entry), scope.bind(statement.result)
+
+    def step(warp: Warp) -> None:
+        number, *others = lanes.groups(entry(warp), warp.mask)
+        if others:
+            raise SimulationError("the lanes of a warp enter different entries")
+        warp.scopes[variable.depth][variable] = warp.launch.entry(number).parameters[statement.position]
+
+    return step
+
+
 def shuffle(statement: machine.Shuffle, scope: Expressions) -> Step:
     value, operand = scope.node(statement.value), scope.operand(statement.operand)
     if value.dtype.itemsize != 4:

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
+from gemmsmith.backends.lists import recipe
+from gemmsmith.kernels.gemm.config import Tiling
 from support.machines import base_of
 from support.paths import on_paths
 from support.products import (
@@ -65,11 +67,73 @@ def test_any_sizes_layouts_and_scalars(path):
     check_drawn_list(path, rng, "bfloat16", layouts_on(path), sizes)
 
 
+@on_paths(*GPUS)
+@pytest.mark.parametrize("layouts", [["padded"], ["transposed"], ["padded", "transposed"]], ids="+".join)
+def test_aligned_matrices(path, layouts):
+    sizes = [(72, 16, 136), (8, 136, 8), (16, 8, 24)]
+    if not path.is_slow:
+        sizes = [(1000, 1016, 136), (520, 2776, 72), (2056, 1024, 1096)] * 4
+    check_drawn_list(path, np.random.default_rng(0), "float16", layouts, sizes * (1 + path.is_slow))
+
+
+@on_paths("sm_90a", "card-tile")
+@pytest.mark.parametrize(
+    "tiling",
+    [Tiling(128, 256, 64, 3, 2, cluster_m=2), Tiling(128, 128, 64, 3, 2, ping_pong=True)],
+    ids=["cluster", "ping-pong"],
+)
+def test_every_layout_in_the_large_tiles(path, tiling, monkeypatch):
+    monkeypatch.setattr(recipe, "_tilings", lambda wide: [tiling])
+    rng = np.random.default_rng(0)
+    a, b = (
+        [laid_out(small_integers(rng, shape, "bfloat16"), layout) for layout in layouts]
+        for shape, layouts in (
+            ((136 + 8 * tiling.ping_pong, 72), ["padded", "transposed"] * 2),
+            ((72, 200), ["padded"] * 2 + ["transposed"] * 2),
+        )
+    )
+    for found, x, y in zip(run(path, a, b), a, b, strict=True):
+        assert_exact(found, reference(x, y))
+    assert not path.is_slow or path.machine.instructions["cp.async.bulk.tensor"]
+
+
+@on_paths(*GPUS)
+@pytest.mark.parametrize(("dtype", "result"), [("int8", "int32"), ("float8_e4m3fn", "float32")])
+def test_bytes_along_k(path, dtype, result):
+    rng, sizes = np.random.default_rng(0), [(70, 24, 144), (3, 72, 16)]
+    a = [small_integers(rng, (m, k), dtype) for m, _, k in sizes]
+    b = [small_integers(rng, (n, k), dtype).T for _, n, k in sizes]
+    for found, x, y in zip(run(path, a, b), a, b, strict=True):
+        assert_exact(found, reference(x, y), result)
+
+
 @on_paths("sm_80", "sm_90a", "card-tile")
-@pytest.mark.parametrize("layout", ["padded", "transposed"])
-def test_aligned_matrices_are_loaded_as_vectors(path, layout):
-    sizes = [(72, 16, 136), (8, 24, 8)] if path.is_slow else [(1000, 1016, 136), (520, 776, 72)] * 2
-    check_drawn_list(path, np.random.default_rng(0), "float16", [layout], sizes)
+@pytest.mark.parametrize(("dtype", "k"), [("float16", 16), ("float16", 7), ("float32", 7)])
+def test_only_some_products_have_a_batch_a_c_or_a_bias(path, dtype, k):
+    rng = np.random.default_rng(0)
+    shapes = [
+        [(2, 5, k), (k, 8), None, (8,)],
+        [(9, k), (3, k, 16), (9, 16), None],
+        [(3, k), (k, 8), None, None],
+    ]
+    a, b, c, bias = zip(
+        *([x and small_integers(rng, x, dtype) for x in each] for each in shapes), strict=True
+    )
+    gate = [small_integers(rng, (y.shape[-1],), dtype) for y in b]
+    found = run(path, a, b, c, bias=bias, epilogue=lambda v, g: v * g, epilogue_args=(tuple(gate),))
+    for i in range(3):
+        addends = sum(widened(x) for x in (c[i], bias[i]) if x is not None)
+        assert_exact(found[i], (reference(a[i], b[i]) + addends) * gate[i])
+
+
+@on_paths("sm_80", "sm_90a", "sm_100a", "card-tile")
+def test_batch_invariance_holds_whatever_else_is_in_the_list(path):
+    rng = np.random.default_rng(0)
+    rows, k, n = (16, 136, 16) if path.is_slow else (4096, 2056, 2048)
+    a, b, odd = (rng.standard_normal(shape).astype("float16") for shape in ((rows, k), (k, n), (3, 3)))
+    options = {"batch_invariant": True, "out_dtype": "float32"}
+    lists = [([a[:1]], [b]), ([a, a[:8]], [b, b]), ([a[:5], odd], [b, odd])]
+    assert len({run(path, *each, **options)[0][0].tobytes() for each in lists}) == 1
 
 
 @on_paths("sm_90a", "card-tile")
@@ -96,8 +160,8 @@ def test_each_product_has_its_own_extras(path):
 def test_a_long_list_is_one_launch(path):
     rng = np.random.default_rng(0)
     a, b = ([small_integers(rng, (8, 8), "float16") for _ in range(36)] for _ in "ab")
-    (launch,) = gs.explain(gs.grouped_matmul, path.put(tuple(a)), path.put(tuple(b))).launches
-    assert launch == (tuple(range(36)), "64x64 tiles on tensor cores; no copies")
+    ((places, how),) = gs.explain(gs.grouped_matmul, path.put(tuple(a)), path.put(tuple(b))).launches
+    assert places == tuple(range(36)) and how.endswith("tiles on tensor cores; no copies")
     for found, x, y in zip(run(path, a, b), a, b, strict=True):
         assert_exact(found, reference(x, y))
 
@@ -154,13 +218,11 @@ def test_refusals_come_before_any_write(changes, error, words):
 
 
 def test_explain_says_which_products_run_on_their_own():
-    small, large = np.ones((8, 8), np.float16), np.empty((2048, 2048), np.float16)
-    lists = [[small, large, small]] * 2
+    small, large = np.ones((8, 8), np.float32), np.empty((2048, 2048), np.float32)
     with gs.simulate("sm_90a"):
-        free, forced = (gs.explain(gs.grouped_matmul, *lists, impl=impl) for impl in (None, "tile"))
-    assert "products 0, 2: one launch" in str(free)
-    assert "product 1: on its own, since it is large enough" in str(free)
-    assert str(forced).startswith("products 0, 1, 2: one launch")
+        text = str(gs.explain(gs.grouped_matmul, *[[small, large, small]] * 2))
+    assert "products 0, 2: one launch" in text
+    assert "product 1: on its own, since it is large" in text
 
 
 @pytest.mark.parametrize("make", ["plan", "tune"])

@@ -35,6 +35,8 @@ class IdleGpu:
     def prepare(self, arguments: Any, late: Any = ()) -> Any:
         return lambda stream, *values: None
 
+    prepare_list = prepare
+
 
 @contextmanager
 def idle_gpu(target: str = "sm_90a") -> Iterator[IdleGpu]:

@@ -38,6 +38,9 @@ class Buffer:
     cluster_wide: bool = False
     # A view: the buffer, never itself a view, whose row-major bytes this one reads in another shape or type.
     base: Buffer | None = None
+    # The shared buffer in whose bytes this one lies, with the last two axes exchanged and a layout of its
+    # own.
+    turns: Buffer | None = None
 
     @property
     def extents(self) -> tuple[int, ...]:

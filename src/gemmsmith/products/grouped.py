@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from gemmsmith.arrays.library import Library
-from gemmsmith.backends.grouped.listed import ListPlan
+from gemmsmith.backends.lists.plan import ListPlan
 from gemmsmith.backends.protocol import Scalar
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.problem import Problem
@@ -81,8 +81,7 @@ class PreparedList:
         for members, plan in self._launches:
             for index in () if self._has_outs else members:
                 results[index], values[index][3] = self._empty(self.results[index], stream)
-            _owner, scratch = self.library.scratch(plan.scratch_bytes, self.device, stream)
-            plan.run([values[index] for index in members], scratch, self._handle(stream))
+            plan.run([values[index] for index in members], self._handle(stream))
         for index, prepared in self._alone.items():
             results[index] = prepared.run(*given[index][0], stream, given[index][1])
         return results
@@ -172,6 +171,7 @@ def _feed(request: Request, described: Description, gpu: Gpu | None) -> Callable
             out,
             alpha_of(alpha),
             beta_of(beta),
+            0,
             *(convert(extras[i]) for i, convert in converters),
         ]
 

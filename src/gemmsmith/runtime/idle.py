@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NoReturn, Self
 from gemmsmith.core.errors import Error
 from gemmsmith.core.targets import Target
 from gemmsmith.core.view import Device
-from gemmsmith.runtime.gpu import Arguments, Function, Gpu, Launch
+from gemmsmith.runtime.gpu import Arguments, Function, Gpu, Launch, ListLaunch
 
 if TYPE_CHECKING:
     from gemmsmith.ir import machine
@@ -45,3 +45,6 @@ class _IdleFunction:
 
     def prepare(self, arguments: Arguments, late: Sequence[str] = ()) -> Launch:
         return lambda stream, *late_values: None
+
+    def prepare_list(self, entries: Sequence[Arguments], late: Sequence[str]) -> ListLaunch:
+        return lambda stream, late_values: None

@@ -7,6 +7,7 @@ import struct
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from gemmsmith.core.view import Device
 from gemmsmith.ir.signature import TENSOR_MAP_BYTES
@@ -52,7 +53,7 @@ class _Parameters:
                 descriptor = ctypes.c_void_p(ctypes.addressof(array) + number * TENSOR_MAP_BYTES)
                 if each.follows_address:
                     self._moving.append(_MovingMap(place, int(self._values[place]), descriptor))
-        cells = (*self._maps, self._table)
+        cells: list[ctypes.Array[Any]] = [*self._maps, self._table]
         self._pointers = (ctypes.c_void_p * len(cells))(*map(ctypes.addressof, cells))
         self._config = launcher.configuration(signature, bound[0].grid)
         # The driver reads the parameters without the interpreter's lock.

@@ -90,7 +90,8 @@ class GroupedExplanation(Explanation):
 
     def __repr__(self) -> str:
         lines = [
-            f"products {', '.join(map(str, places))}: one launch, {how}" for places, how in self.launches
+            f"product{'s' * (len(places) > 1)} {', '.join(map(str, places))}: one launch, {how}"
+            for places, how in self.launches
         ]
         for index, reason, explanation in self.alone:
             lines += [f"product {index}: on its own, since {reason}"]

@@ -16,7 +16,7 @@ from gemmsmith.ir.signature import PARAMETER_BYTES, Signature
 def lower_enter(context: Context, enter: tile.Enter) -> None:
     """Only marks the place. Which parameters are needed is known once the rest has been lowered."""
     if context.entry is None:
-        raise CompileError("this kernel takes no list", enter.location, remedy="call `entries.allow` first")
+        raise CompileError("this kernel takes no list", enter.location, remedy="call `take_list` first")
     context.emit(machine.Let, context.entry, evaluate(context, enter.entry))
 
 

@@ -46,7 +46,14 @@ class Storage:
         self._files: dict[tile.Buffer, machine.RegisterFile] = {}
         # The strictest alignment goes first, so that no bytes are lost to padding.
         for buffer, layout in sorted(self.layouts.items(), key=lambda item: -item[1].alignment):
-            self._place(buffer, layout.alignment)
+            if buffer.turns is None:
+                self._place(buffer, layout.alignment)
+        for buffer, layout in self.layouts.items():
+            if buffer.turns is not None:
+                assert layout.width == self.layouts[buffer.turns].width == 128, (
+                    "both consist of the same squares"
+                )
+                self._offsets[buffer] = self._offsets[buffer.turns]
         for buffer in self.barriers:
             self._place(buffer, 8)
         self._give_registers(program, buffers, fragments)

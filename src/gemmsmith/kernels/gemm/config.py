@@ -18,6 +18,8 @@ Route = Literal["tma", "staged", "direct"]
 CHUNK_BYTES = 128
 # The stretches of K whose block scales a team keeps in shared memory.
 TABLE_RUNS = 16
+# The side of the squares in which a tile may arrive transposed. wgmma reads each either way round.
+TURNED = 64
 
 
 @dataclass(frozen=True)

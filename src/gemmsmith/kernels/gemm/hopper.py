@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import gemmsmith.language as T
 from gemmsmith.core.dtypes import DType
@@ -13,6 +13,7 @@ from gemmsmith.kernels.gemm.promotion import Promotion, Run
 from gemmsmith.kernels.gemm.ring import Cursor, Ring
 from gemmsmith.kernels.gemm.schedule import Schedule, Work
 from gemmsmith.kernels.gemm.writer import Writer
+from gemmsmith.language.internal import turned
 
 TEAM = 128
 # The registers of the producer's warpgroup and of each team, by the number of teams. One team needs no more
@@ -59,6 +60,11 @@ def main_loop(
                 for work in schedule.tiles(*share):
                     consumer.take(work)
                 writer.finish(team)
+
+
+class _Operand(NamedTuple):
+    tile: T.Buffer
+    k_major: bool
 
 
 class _Consumer:
@@ -131,8 +137,10 @@ class _Consumer:
             for number, (a, b) in enumerate(self.loader.products):
                 is_first = not any(earlier is sums[number] for earlier in sums[:number])
                 k = (work.first_step + done + step) * self.tiling.block_k
-                for turned in self.loader.feeds[a].turns(work.row, k):
-                    self._issue(a, b, stage, sums[number], clear=is_first and step == 0, turned=turned)
+                for a_turned in self.loader.feeds[a].turns(work.row, k):
+                    for b_turned in self.loader.feeds[b].turns(work.column, k):
+                        operands = self._operand(a, stage, a_turned), self._operand(b, stage, b_turned)
+                        self._issue(*operands, sums[number], clear=is_first and step == 0)
             # This step stays in flight, and the one before it is done with its stage.
             T.wait_wgmma(len(self.loader.products))
             if step > 0:
@@ -151,19 +159,14 @@ class _Consumer:
         T.wait_wgmma(0)
         self.ring.release(stage)
 
-    def _issue(
-        self, a: int, b: int, stage: T.Scalar, sums: T.Buffer, clear: T.Value | bool, turned: bool
-    ) -> None:
-        left, right = self.loader.feeds[a], self.loader.feeds[b]
-        rows = left.ordered(slice(self.first_row, self.first_row + self.tiling.team_rows), slice(None))
-        T.wgmma_gemm(
-            self.ring.tiles[a][stage][rows],
-            self.ring.tiles[b][stage],
-            sums,
-            transpose_A=left.k_major == turned,
-            transpose_B=right.k_major,
-            clear_accum=clear,
-        )
+    def _operand(self, feed: int, stage: T.Scalar, is_turned: bool) -> _Operand:
+        tiles = turned(self.ring.tiles[feed]) if is_turned else self.ring.tiles[feed]
+        return _Operand(tiles[stage], self.loader.feeds[feed].k_major != is_turned)
+
+    def _issue(self, a: _Operand, b: _Operand, sums: T.Buffer, clear: T.Value | bool) -> None:
+        rows = slice(self.first_row, self.first_row + self.tiling.team_rows)
+        own = a.tile[rows, :] if a.k_major else a.tile[:, rows]
+        T.wgmma_gemm(own, b.tile, sums, transpose_A=not a.k_major, transpose_B=b.k_major, clear_accum=clear)
 
     def _write(self, work: Work) -> None:
         self.writer.write(

@@ -45,7 +45,7 @@ class Feed:
         yield self, origin, tile
 
     def turns(self, outer: T.Scalar, k: T.Scalar) -> Iterator[bool]:
-        """Whether the tile that starts there arrives transposed. It may yield in each run-time branch."""
+        """Whether that tile arrives as transposed squares. It may yield in each run-time branch."""
         yield False
 
 
@@ -67,19 +67,18 @@ class DenseLoader:
     products = ((0, 1),)
 
     def __init__(self, sizes: Sizes, a: TensorForm, b: TensorForm) -> None:
+        def feed(side: Literal["a", "b"], form: TensorForm, k_major: bool, extent: T.Scalar) -> Feed:
+            matrix = (extent, sizes.k) if k_major else (sizes.k, extent)
+            return self._feed(side, form, k_major, (*batch_sizes(f"{side}_batch", len(sizes.batch)), *matrix))
+
         self.feeds: Sequence[Feed] = (
-            _declare_feed("a", a, a.unit_axis == -1, sizes, sizes.m),
-            _declare_feed("b", b, b.unit_axis == -2, sizes, sizes.n),
+            feed("a", a, a.unit_axis == -1, sizes.m),
+            feed("b", b, b.unit_axis == -2, sizes.n),
         )
 
     def origin(self, feed: Feed, work: Work, k: T.Scalar) -> Indices:
         batch = broadcast(work.batch, feed.tensor.shape[:-2])
         return (*batch, *feed.ordered(work.row if feed.side == "a" else work.column, k))
 
-
-def _declare_feed(
-    side: Literal["a", "b"], form: TensorForm, k_major: bool, sizes: Sizes, extent: T.Scalar
-) -> Feed:
-    matrix = (extent, sizes.k) if k_major else (sizes.k, extent)
-    shape = (*batch_sizes(f"{side}_batch", len(sizes.batch)), *matrix)
-    return Feed(side, declare(side, TensorForm(form.dtype, -1, form.alignment), shape), k_major)
+    def _feed(self, side: Literal["a", "b"], form: TensorForm, k_major: bool, shape: Indices) -> Feed:
+        return Feed(side, declare(side, TensorForm(form.dtype, -1, form.alignment), shape), k_major)

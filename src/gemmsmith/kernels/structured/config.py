@@ -10,9 +10,6 @@ from gemmsmith.kernels.config import EpilogueConfig, TensorForm
 
 # The side of the squares on the diagonal that are copied for a kernel which reads the rest in place.
 BAND = 256
-# A symmetric operand's unstored tiles are loaded in squares of this side, each from its mirror image. A team
-# multiplies one such square, and tells the instruction to transpose it.
-TURNED = 64
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Feeds that read a structured operand's stored half where it lies.
 
 Only tiles that touch the diagonal hold elements which must not count. They come from the band: a copy of the
-squares on the diagonal, written out whole, and stacked in one column.
+squares on the diagonal, written out whole, and stacked in one column. A symmetric operand's unstored tiles
+are loaded from their mirror images, and so arrive turned.
 """
 
 from __future__ import annotations
@@ -13,8 +14,9 @@ from typing import Any
 import gemmsmith.language as T
 from gemmsmith.core.structure import Structure
 from gemmsmith.kernels.config import TensorForm
+from gemmsmith.kernels.gemm.config import TURNED
 from gemmsmith.kernels.gemm.loader import Feed
-from gemmsmith.kernels.structured.config import BAND, TURNED
+from gemmsmith.kernels.structured.config import BAND
 from gemmsmith.kernels.tensors import declare
 
 

@@ -8,7 +8,8 @@ from gemmsmith.backends.tile.gemm.recipe import Input, Recipe
 from gemmsmith.backends.tile.operands import packed, view_of
 from gemmsmith.core.problem import Operand
 from gemmsmith.core.view import View
-from gemmsmith.kernels.structured.config import BAND, TURNED
+from gemmsmith.kernels.gemm.config import TURNED
+from gemmsmith.kernels.structured.config import BAND
 
 NEEDS = (
     f"a stored half needs aligned rows and tiles that divide {BAND}, "

@@ -1,0 +1,1 @@
+"""Kernels for a list of products in one launch. Each is a dense kernel whose parameters vary by entry."""

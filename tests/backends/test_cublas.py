@@ -1,12 +1,14 @@
 """The arguments that reach cuBLAS, as a fake one sees them. The tests of products check their results."""
 
 import logging
+from collections import defaultdict
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.cublas import backend
+from gemmsmith.backends.cublas import backend, library
 from gemmsmith.backends.protocol import Candidate, Refusal
 from gemmsmith.core.view import CPU
 from gemmsmith.runtime.gpu import gpu_for
@@ -82,7 +84,11 @@ def test_a_new_stream_gets_the_workspace_again(fake):
 
 @pytest.mark.parametrize(
     ("status", "error", "words"),
-    [(13, gs.DeviceError, "EXECUTION_FAILED"), (3, gs.OutOfMemoryError, "allocate")],
+    [
+        (13, gs.DeviceError, "EXECUTION_FAILED"),
+        (3, gs.OutOfMemoryError, "allocate"),
+        (1, gs.UnavailableError, "update the NVIDIA driver"),
+    ],
 )
 def test_a_failure_is_reported(fake, status, error, words):
     fake.status = status
@@ -102,6 +108,20 @@ def test_a_failure_is_reported(fake, status, error, words):
 def test_what_it_cannot_serve_is_refused(fake, dtype, k, options, words):
     with pytest.raises(gs.ArgumentError, match=words):
         gs.matmul(np.ones((4, k), dtype), np.ones((k, 4), dtype), impl="cublas", **options)
+
+
+@pytest.mark.parametrize(
+    ("routine", "other"), [("cublasSetStream_v2", (6, 256, 32)), ("cublasSetWorkspace_v2", (5, 512, 32))]
+)
+def test_a_handle_is_bound_again_after_an_interrupt(routine, other):
+    functions = defaultdict(lambda: mock.Mock(return_value=0))
+    handle = library.Handle(functions)
+    handle.bind(5, 256, 32)
+    first, functions[routine].side_effect = functions[routine].call_args, [KeyboardInterrupt, 0]
+    with pytest.raises(KeyboardInterrupt):
+        handle.bind(*other)
+    handle.bind(5, 256, 32)
+    assert functions[routine].call_args == first
 
 
 def test_the_routine_and_its_arguments_are_logged(fake, caplog):

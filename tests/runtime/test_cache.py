@@ -118,6 +118,10 @@ def test_the_folder_is_private(empty_cache):
         for path in (empty_cache.parent, empty_cache, *empty_cache.iterdir())
     ]
     assert modes == [0o700, 0o700, 0o600]
+    (empty_cache / "a.kernel").chmod(0o666)
+    assert cache.read("a") is None
+    cache.write("a", b"content")
+    assert cache.read("a") == b"content"
     empty_cache.chmod(0o777)
     assert cache.read("a") is None
     with pytest.warns(RuntimeWarning, match="another user can write"):
@@ -158,6 +162,7 @@ def test_the_default_folder_without_platformdirs(monkeypatch, tmp_path):
     monkeypatch.delenv("GEMMSMITH_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setitem(sys.modules, "platformdirs", None)
+    monkeypatch.setattr(cache, "_platformdirs", cache._platformdirs.__wrapped__)
     assert cache.folder() == tmp_path / "gemmsmith"
 
 

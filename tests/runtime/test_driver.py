@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -38,9 +39,23 @@ def no_library(flags):
 def test_each_way_to_lack_a_gpu_has_its_remedy(monkeypatch, module, sentence):
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", module)
     monkeypatch.setattr(driver, "_start", driver._start.__wrapped__)
+    monkeypatch.setattr(driver, "_LIBRARY", "libabsent.so")
     with pytest.raises(UnavailableError, match=sentence) as raised:
         driver.device_count()
     assert driver.why_unavailable() == str(raised.value)
+
+
+def test_a_driver_that_the_bindings_cannot_start_is_not_called_absent(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", SimpleNamespace(cuInit=no_library))
+    monkeypatch.setattr(driver, "_start", driver._start.__wrapped__)
+    monkeypatch.setattr(driver, "_LIBRARY", np._core._multiarray_umath.__file__)
+    assert "too old" in driver.why_unavailable()
+
+
+def test_a_function_that_an_older_driver_lacks_asks_for_a_newer_one(fake):
+    fake.cuStreamCreate = mock.Mock(side_effect=RuntimeError("function cuStreamCreate is not found"))
+    with pytest.raises(UnavailableError, match=r"cuStreamCreate is not found.*update it"):
+        streams.Stream(CUDA)
 
 
 def test_a_forked_child_is_told_to_spawn(fake, monkeypatch):

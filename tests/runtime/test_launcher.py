@@ -179,3 +179,20 @@ def test_a_launch_keeps_only_the_memory_that_is_not_late(fake):
     gc.collect()
     launch(0, HIGH)
     assert (x() is None, y() is None) == (False, True)
+
+
+def test_an_interrupt_leaves_no_tensor_map_at_a_wrong_address(fake):
+    replace, interrupts = fake.library.cuTensorMapReplaceAddress, [KeyboardInterrupt]
+
+    def replace_and_be_interrupted(*arguments):
+        status = replace(*arguments)
+        if interrupts:
+            raise interrupts.pop()
+        return status
+
+    fake.library.cuTensorMapReplaceAddress = replace_and_be_interrupted
+    launch = prepare_copy(floats(HIGH, (16, 40), (48, 1)), late=["source"])
+    with pytest.raises(KeyboardInterrupt):
+        launch(0, HIGH + 8192)
+    launch(0, HIGH)
+    assert Map.decode(fake.launches[0].parameters[0]).address == HIGH

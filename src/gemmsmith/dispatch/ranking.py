@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gemmsmith.backends.protocol import Candidate, Family, Plan, Refusal, log
-from gemmsmith.core.errors import ArgumentError, CompileError, Error, UnavailableError
+from gemmsmith.core.errors import ArgumentError, OutOfMemoryError, UnavailableError
 from gemmsmith.core.problem import Problem
 from gemmsmith.dispatch import families, panels, validation
 from gemmsmith.dispatch.families import FAMILIES
@@ -66,15 +66,16 @@ def choose(problem: Problem, gpu: Gpu | None, impl: Family | None) -> tuple[Cand
     """
     ranking = rank(problem, gpu, impl)
     over_limit: list[tuple[Candidate, Plan]] = []
-    failures: list[Error] = []
+    failures: list[Exception] = []
     for candidate in ranking.ranked:
         try:
             plan, fits = build(candidate, problem, gpu)
         except UnavailableError as error:
             log.debug("%s %s is unavailable: %s", candidate.family, candidate.name, error)
             failures.append(error)
-        except CompileError as error:
-            if candidate is not ranking.tuned.candidate:
+        except Exception as error:
+            # Its knobs come from a file, and no file may break a product.
+            if candidate is not ranking.tuned.candidate or isinstance(error, OutOfMemoryError):
                 raise
             log.warning("%s: %s no longer compiles: %s", problem, ranking.tuned.source, error)
             failures.append(error)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from gemmsmith.core.errors import CompileError
+from gemmsmith.core.version import __version__
 from gemmsmith.ir.signature import Signature
 from gemmsmith.runtime import cache, nvrtc, serialise
 
@@ -58,8 +59,11 @@ def _digest(*parts: str) -> str:
 
 @functools.cache
 def _package_digest() -> str:
-    """Stands for the library's kernels and its compiler, so that no edit or upgrade meets a stale entry."""
-    root, digest = Path(__file__).parents[1], hashlib.sha256()
+    """Stands for the library's kernels and its compiler, so that no edit or upgrade meets a stale entry.
+
+    A zipped or frozen package has no sources to read, and only its version tells it apart.
+    """
+    root, digest = Path(__file__).parents[1], hashlib.sha256(__version__.encode())
     for path in sorted(root.rglob("*.py")):
         digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes() + b"\0")
     return digest.hexdigest()

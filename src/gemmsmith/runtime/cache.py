@@ -5,6 +5,7 @@ An entry appears whole, by a rename, and carries a checksum. Whatever goes wrong
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import importlib
 import os
@@ -12,6 +13,7 @@ import stat
 import warnings
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 LIMIT_BYTES = 512 << 20
@@ -33,17 +35,28 @@ def folder() -> Path:
     chosen = os.environ.get("GEMMSMITH_CACHE_DIR")
     if chosen:
         return Path(os.path.expanduser(chosen))
+    if (platformdirs := _platformdirs()) is not None:
+        return Path(platformdirs.user_cache_dir("gemmsmith", appauthor=False))
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "gemmsmith"
+
+
+@functools.cache
+def _platformdirs() -> ModuleType | None:
+    """Each new shape asks for the folder, and a failed import searches the whole path again."""
     try:
-        return Path(importlib.import_module("platformdirs").user_cache_dir("gemmsmith", appauthor=False))
+        return importlib.import_module("platformdirs")
     except ImportError:
-        return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "gemmsmith"
+        return None
 
 
 def read(name: str) -> bytes | None:
     path = _kernels() / f"{name}{_SUFFIX}"
     try:
-        _check_private(path.parent)
-        stored = path.read_bytes()
+        _check_private(path.parent.stat())
+        with path.open("rb") as file:
+            # The folder may have been open to others once.
+            _check_private(os.fstat(file.fileno()))
+            stored = file.read()
     except OSError:
         return None
     checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
@@ -95,9 +108,8 @@ def _checksum(name: str, content: bytes) -> bytes:
     return hashlib.sha256(name.encode() + content).digest()
 
 
-def _check_private(path: Path) -> None:
+def _check_private(status: os.stat_result) -> None:
     """Whoever can write entries can run code on this user's GPU."""
-    status = path.stat()
     if os.name == "posix" and (
         status.st_uid not in (os.geteuid(), 0) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     ):
@@ -107,7 +119,7 @@ def _check_private(path: Path) -> None:
 def _publish(kernels: Path, name: str, content: bytes) -> None:
     kernels.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     kernels.mkdir(mode=0o700, exist_ok=True)
-    _check_private(kernels)
+    _check_private(kernels.stat())
     draft = kernels / f"draft-{os.urandom(8).hex()}{_SUFFIX}"
     try:
         with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:

@@ -14,6 +14,7 @@ from gemmsmith.core.errors import ArgumentError, DeviceError, Error, OutOfMemory
 # The first version with tensor maps and `cuLaunchKernelEx`'s attributes, as the driver counts versions.
 OLDEST_VERSION = 12000
 
+_LIBRARY = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1"
 _NO_DRIVER = "there is no NVIDIA driver: install one, or run tile kernels under gs.simulate"
 _OLD_DRIVER = "the NVIDIA driver is too old: install one that supports CUDA 12.0 or newer"
 _FORKED = (
@@ -48,7 +49,8 @@ def _start() -> tuple[Any, int]:
     try:
         (status,) = module.cuInit(0)
     except (RuntimeError, OSError):
-        raise UnavailableError(_NO_DRIVER) from None
+        # The bindings fail in the same way on a driver that lacks their entry point.
+        raise UnavailableError(_OLD_DRIVER if _is_installed() else _NO_DRIVER) from None
     if int(status):
         other = f"the NVIDIA driver cannot start (error {int(status)}): check nvidia-smi"
         raise UnavailableError(_UNAVAILABLE.get(int(status), other))
@@ -57,11 +59,19 @@ def _start() -> tuple[Any, int]:
     return module, os.getpid()
 
 
+def _is_installed() -> bool:
+    try:
+        ctypes.CDLL(_LIBRARY)
+    except OSError:
+        return False
+    return True
+
+
 @functools.cache
 def library() -> ctypes.CDLL:
     """The same driver as a C library, which costs less for calls that are made all the time."""
     bindings()
-    return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    return ctypes.CDLL(_LIBRARY)
 
 
 def failure(status: int, action: str) -> Error:
@@ -82,7 +92,13 @@ def failure(status: int, action: str) -> Error:
 
 def call(function: str, *arguments: object) -> Any:
     """Calls the driver in whatever context is current, and gives its one result or a list of them."""
-    status, *results = getattr(bindings(), function)(*arguments)
+    entry = getattr(bindings(), function)
+    try:
+        status, *results = entry(*arguments)
+    except RuntimeError as error:
+        raise UnavailableError(
+            f"the NVIDIA driver is older than cuda-bindings ({error}): update it"
+        ) from None
     if int(status):
         raise failure(int(status), function)
     return results[0] if len(results) == 1 else results

@@ -118,7 +118,7 @@ class _MovingMap:
     """A tensor map over a late tensor."""
 
     position: int
-    address: int
+    address: int | None
     descriptor: object
     # The tensor's own parameter, which already holds the new address when the map is refreshed.
     argument: ctypes.c_void_p
@@ -208,6 +208,8 @@ def _starter(
         try:
             for each in moving:
                 if late_values[each.position] != each.address:
+                    # After an interrupt in between, the map must not pass for its old self.
+                    each.address = None
                     if status := replace_address(each.descriptor, each.argument):
                         raise driver.failure(status, f"pointing a tensor map of {name} at a new address")
                     each.address = late_values[each.position]

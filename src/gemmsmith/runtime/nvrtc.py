@@ -29,13 +29,20 @@ class Build(NamedTuple):
     serialised: tuple[str, ...]
 
 
-@functools.cache
 def _bindings() -> Any:
+    if (module := _load()) is None:
+        raise UnavailableError(_MISSING)
+    return module
+
+
+@functools.cache
+def _load() -> Any:
+    """The search takes milliseconds, so a failure is remembered too."""
     try:
         module = importlib.import_module("cuda.bindings.nvrtc")
         module.nvrtcVersion()
     except (ImportError, RuntimeError, OSError):
-        raise UnavailableError(_MISSING) from None
+        return None
     return module
 
 

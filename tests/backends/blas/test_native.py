@@ -111,6 +111,25 @@ def test_a_helper_takes_part_and_its_error_is_raised():
         threads.for_each(task, range(2))
 
 
+def test_a_helper_is_waited_for_even_if_submitting_it_raised(monkeypatch):
+    both, caller, done = threading.Barrier(2, timeout=30), threading.current_thread(), []
+    submit = threads._pool().submit
+
+    def queue_and_fail(*work):
+        submit(*work)
+        raise RuntimeError("can't start new thread")
+
+    def task(item):
+        both.wait()
+        if threading.current_thread() is not caller:
+            threading.Event().wait(0.05)
+        done.append(item)
+
+    monkeypatch.setattr(threads._pool(), "submit", queue_and_fail)
+    threads.for_each(task, range(2))
+    assert len(done) == 2
+
+
 AFTER_FORK_AND_AT_EXIT = """
 import atexit, os, threading
 from gemmsmith.backends.blas import threads

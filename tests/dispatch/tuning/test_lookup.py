@@ -100,8 +100,9 @@ def test_a_stale_record_gives_way_to_the_model_and_not_to_the_one_it_replaced(fi
     assert "is not used: it is gone" in str(gs.explain(*operands()))
 
 
-def test_a_record_that_no_longer_compiles_gives_way(field, caplog):
-    field.entrants["x"].build_error = gs.CompileError("too many registers")
+@pytest.mark.parametrize("error", [gs.CompileError, gs.DeviceError, ZeroDivisionError])
+def test_a_record_that_no_longer_compiles_gives_way(field, caplog, error):
+    field.entrants["x"].build_error = error("too many registers")
     remember("x", *operands())
     assert (gs.matmul(*operands()) == 40).all()
     assert "no longer compiles: too many registers" in caplog.text

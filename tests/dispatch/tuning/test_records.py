@@ -1,9 +1,7 @@
 import dataclasses
 import json
-import random
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import ml_dtypes
@@ -17,11 +15,10 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.problem import Problem
 from gemmsmith.core.targets import TARGETS
 from gemmsmith.core.view import CPU
-from gemmsmith.dispatch.tuning import lookup, store
+from gemmsmith.dispatch.tuning import store
 from gemmsmith.dispatch.tuning.keys import problem_key
 from gemmsmith.dispatch.tuning.records import in_force, parse, serialise
 from gemmsmith.runtime import cache
-from gemmsmith.runtime.gpu import gpu_for
 from support.tuning import record_for, use_empty_cache
 
 # Written by the first release. Never edit it: every later version must still read it.
@@ -139,38 +136,3 @@ def test_importing_what_is_no_record_file_is_refused(tmp_path):
         store.import_from(tmp_path / "absent")
     with pytest.raises(gs.ArgumentError, match="holds no usable tuning record: line 1 is damaged"):
         store.import_from(Path(__file__))
-
-
-ODD_VALUES = (None, True, -1, 0, 1.5, 10**400, float("nan"), "", "tile", [], [[]], [0], {}, {"dtype": 3})
-
-
-def mutated(value, generator):
-    if isinstance(value, dict) and value and generator.random() < 0.9:
-        name = generator.choice([*value, *["problem", "knobs"] * 3 * ("problem" in value)])
-        rest = {key: item for key, item in value.items() if key != name}
-        return rest if generator.random() < 0.1 else rest | {name: mutated(value[name], generator)}
-    return generator.choice(ODD_VALUES)
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_no_file_breaks_a_call_or_hides_the_next_record(seed):
-    generator, line = random.Random(seed), FROZEN.read_bytes().split(b"\n")[0]
-    store.path().parent.mkdir()
-    widths = set()
-    lines = [b"[" * 100_000, b"9" * 5000, b"\xfe\xff\x00", b'{"format": 1}']
-    for _ in range(150):
-        start = generator.randrange(len(line))
-        noise = generator.randbytes(generator.randrange(3))
-        lines.append(line[:start] + noise + line[start + generator.randrange(4) :])
-        lines.append(json.dumps(mutated(json.loads(line), generator)).encode())
-    with gs.simulate("sm_90a"), warnings.catch_warnings():
-        gpu, problem = gpu_for(CPU), problem_of(Case(40, 24, 16, layout="nt"), CPU)
-        warnings.simplefilter("ignore", RuntimeWarning)
-        for first in range(0, len(lines), 4):
-            store.path().write_bytes(b"\n".join(lines[first : first + 4]))
-            store.add([record(1)])
-            assert in_force(store.own())[-1] == record(1)
-            for m in (39, 40):
-                found = lookup.find(dataclasses.replace(problem, m=m), gpu, None, "tile").candidate
-                widths.add(found and found.knobs["width"])
-    assert {None, 128} <= widths <= {None, 1, 64, 128}

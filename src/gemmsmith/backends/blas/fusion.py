@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from gemmsmith.arrays.types import numpy_dtype
 from gemmsmith.backends.blas import cutting
-from gemmsmith.backends.blas.memory import Array, Layout, numpy_type
+from gemmsmith.backends.blas.memory import Array, Layout
 from gemmsmith.backends.protocol import Scalar
 from gemmsmith.core.problem import SCALE_BLOCK, Extra, Problem, Role
 from gemmsmith.epilogue.evaluation import evaluate
@@ -32,7 +33,7 @@ class Fusion:
     """One run's extras. `values` are their numbers and addresses."""
 
     def __init__(self, problem: Problem, layouts: dict[str, Layout], values: Sequence[Scalar]) -> None:
-        self._problem, self._dtype = problem, numpy_type(problem.scalar_type)
+        self._problem, self._dtype = problem, numpy_dtype(problem.scalar_type)
         self._arrays = {
             name: layouts[name].at(x) if name in layouts else np.array(x, self._dtype)
             for name, x in zip(problem.extra_names, values, strict=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
 import logging
 import sys
 from typing import Any, NamedTuple
@@ -11,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gemmsmith.arrays.types import numpy_dtype
 from gemmsmith.backends.protocol import Scalar, log
-from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import Operand
 
 Array = NDArray[Any]
@@ -22,12 +21,6 @@ CACHE_LINE = 64
 # One buffer over every address makes an array in a third of the time that `__array_interface__` takes. It
 # starts at 1 because NumPy takes a null buffer for none.
 _ADDRESS_SPACE = memoryview((ctypes.c_char * sys.maxsize).from_address(1))
-
-
-def numpy_type(dtype: DType) -> np.dtype[Any]:
-    if not hasattr(np, dtype.name):
-        importlib.import_module("ml_dtypes")  # It teaches NumPy the names of its types.
-    return np.dtype(dtype.name)
 
 
 class Layout(NamedTuple):
@@ -40,7 +33,7 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, operand: Operand, shape: tuple[int, ...]) -> Layout:
         size = operand.dtype.itemsize
-        return cls(shape, numpy_type(operand.dtype), tuple(size * stride for stride in operand.strides))
+        return cls(shape, numpy_dtype(operand.dtype), tuple(size * stride for stride in operand.strides))
 
     def at(self, address: int) -> Array:
         return np.ndarray(self.shape, self.dtype, _ADDRESS_SPACE, address - 1, self.strides)

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gemmsmith.arrays.types import numpy_dtype
 from gemmsmith.backends.blas import cutting
 from gemmsmith.backends.blas.elementwise import combine, convert, scale
 from gemmsmith.backends.blas.engines import Access, Engine
 from gemmsmith.backends.blas.fusion import Fusion
-from gemmsmith.backends.blas.memory import CACHE_LINE, Array, Layout, numpy_type
+from gemmsmith.backends.blas.memory import CACHE_LINE, Array, Layout
 from gemmsmith.backends.blas.routines import Matrix
 from gemmsmith.backends.protocol import RunValues, Scalar
 from gemmsmith.core.dtypes import DType
@@ -109,7 +110,7 @@ class PanelPlan:
         self.scratch_bytes = 0
         sizes = _panel_sizes(problem, self.extents)
         for name, dtype in staged_types(problem, engine).items():
-            self.buffers[name] = _Buffer(self.scratch_bytes, numpy_type(dtype), self._column_major(name))
+            self.buffers[name] = _Buffer(self.scratch_bytes, numpy_dtype(dtype), self._column_major(name))
             self.scratch_bytes += round_up(sizes[name] * dtype.itemsize, CACHE_LINE)
         # Small calls feel the cost of slicing, so one that needs no cut and no copy goes straight through.
         uncut = self.extents == [*problem.batch, problem.m, problem.n, problem.k] and not (
@@ -128,9 +129,9 @@ class PanelPlan:
         a, b, c, out, alpha, beta, scratch, _, extras = values
         problem = self.problem
         if problem.alpha == "device":
-            alpha = Layout((), numpy_type(problem.scalar_type)).at(alpha).item()
+            alpha = Layout((), numpy_dtype(problem.scalar_type)).at(alpha).item()
         if problem.beta == "device":
-            beta = Layout((), numpy_type(problem.scalar_type)).at(beta).item()
+            beta = Layout((), numpy_dtype(problem.scalar_type)).at(beta).item()
         arrays = {"out": self.layouts["out"].at(out)}
         if problem.k and alpha != 0:
             arrays["a"], arrays["b"] = self.layouts["a"].at(a), self.layouts["b"].at(b)
@@ -178,7 +179,7 @@ class _Run:
 
         def stretch(start: int) -> Array:
             self._add_product(index, range(start, min(start + length, problem.k)), exact, 1, 0)
-            sums = exact.astype(numpy_type(problem.scalar_type), copy=length < problem.k)
+            sums = exact.astype(numpy_dtype(problem.scalar_type), copy=length < problem.k)
             self._fusion.scale_stretch(sums, index, start)
             return sums
 

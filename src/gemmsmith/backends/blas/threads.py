@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
@@ -14,19 +15,24 @@ _Item = TypeVar("_Item")
 _LIMITS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "OMP_NUM_THREADS")
 
 
+def cores() -> int:
+    """Those that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def count() -> int:
-    """The cores that this process may run on, or the first limit that the environment sets, if smaller."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores, or the first limit that the environment sets, if smaller."""
     for name in _LIMITS:
         limit = os.environ.get(name, "").partition(",")[0].strip()  # OpenMP allows one count per level.
         if limit.isdecimal() and int(limit) > 0:
-            return min(cores, int(limit))
-    return cores
+            return min(cores(), int(limit))
+    return cores()
 
 
 def for_each(task: Callable[[_Item], None], items: Sequence[_Item], *, alone: bool = False) -> None:
     """Runs `task` on every item. The caller works too, so a busy pool delays nothing."""
     waiting = list(reversed(items))
+    errors: list[Exception] = []
 
     def work() -> None:
         while True:
@@ -36,19 +42,31 @@ def for_each(task: Callable[[_Item], None], items: Sequence[_Item], *, alone: bo
                 return
             task(item)
 
-    helpers: list[Future[None]] = []
+    def assist(busy: threading.Lock) -> None:
+        with busy:
+            try:
+                work()
+            except Exception as error:
+                errors.append(error)
+
+    # Not futures: `submit` can queue its work and then raise, and that work would be waited for by nobody.
+    helpers = (
+        [] if alone or len(items) < 2 else [threading.Lock() for _ in range(min(count(), len(items)) - 1)]
+    )
     try:
-        if len(items) > 1 and not alone:
-            # No thread starts once the interpreter is exiting, or at the system's limit.
-            with contextlib.suppress(RuntimeError):
-                helpers.extend(_pool().submit(work) for _ in range(min(count(), len(items)) - 1))
+        # No thread starts once the interpreter is exiting, or at the system's limit.
+        with contextlib.suppress(RuntimeError):
+            for busy in helpers:
+                _pool().submit(assist, busy)
         work()
     finally:
         # Even on an interrupt, no helper may still be writing when the caller frees the arrays.
         waiting.clear()
-        errors = [helper.exception() for helper in helpers if not helper.cancel()]
-    for error in filter(None, errors):
-        raise error
+        for busy in helpers:
+            with busy:
+                pass
+    if errors:
+        raise errors[0]
 
 
 @functools.cache

@@ -42,26 +42,26 @@ def one_by_one(problem: Problem, share: float, gpu: Gpu) -> float:
 def microseconds(recipe: Recipe, gpu: Gpu) -> float:
     problem, size = recipe.problem, recipe.a.operand.dtype.itemsize
     teraflops = _TERAFLOPS[size]
+    aligned_to = min(map(alignment, (recipe.a, recipe.b, recipe.out)))
+    falls_back = size == 2 and aligned_to < MAX_ALIGNMENT
     if arithmetic(problem) != "native":
-        is_aligned = min(map(alignment, (recipe.a, recipe.b, recipe.out))) == MAX_ALIGNMENT
-        teraflops = _ROUNDING_TERAFLOPS[is_aligned and not problem.product.is_complex]
-    elif size == 2:
-        teraflops = _UNALIGNED_TERAFLOPS.get(min(map(alignment, (recipe.a, recipe.b, recipe.out))), teraflops)
-    is_narrow = size == 2 and min(map(alignment, (recipe.a, recipe.b, recipe.out))) < MAX_ALIGNMENT
+        teraflops = _ROUNDING_TERAFLOPS[aligned_to == MAX_ALIGNMENT and not problem.product.is_complex]
+    elif falls_back:
+        teraflops = _UNALIGNED_TERAFLOPS[aligned_to]
     is_vector = min(problem.m, problem.n) == 1
     blocks = problem.batch_count * ceildiv(problem.m, _LARGEST_TILE) * ceildiv(problem.n, _LARGEST_TILE)
     memory = roofline.memory_microseconds(problem.bytes_moved, gpu)
     longest = max(
         roofline.arithmetic_microseconds(problem.flops, teraflops, gpu),
-        memory * (_UNALIGNED_MEMORY_COST if is_narrow and not is_vector else 1),
+        memory * (_UNALIGNED_MEMORY_COST if falls_back and not is_vector else 1),
         blocks * _MATRIX_MICROSECONDS[size] / roofline.relative_size(gpu),
-        0 if is_vector else _walk_along_k(problem, size, is_narrow),
+        0 if is_vector else _walk_along_k(problem, size, falls_back),
     )
     launches = _LAUNCH_MICROSECONDS + (call_count(problem) - 1) * _CALL_MICROSECONDS
     return launches + longest + sum(copy.microseconds(gpu) for copy in recipe.copies.values())
 
 
-def _walk_along_k(problem: Problem, size: int, is_narrow: bool) -> float:
+def _walk_along_k(problem: Problem, size: int, falls_back: bool) -> float:
     """One block's time, however few blocks there are. Only a single product has its K cut into parts."""
-    microseconds = problem.k / (_K_PER_MICROSECOND[min(size, 4)] / (3 if is_narrow else 1))
+    microseconds = problem.k / (_K_PER_MICROSECOND[min(size, 4)] / (3 if falls_back else 1))
     return microseconds if problem.batch else min(microseconds, _SPLIT_MICROSECONDS)

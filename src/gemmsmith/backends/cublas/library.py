@@ -56,9 +56,8 @@ PROTOTYPES |= {
 
 # CUBLAS_DEFAULT_MATH, which has no TF32, with CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION.
 _MATH_MODE = 16
-_ALLOC_FAILED = 3
+_NOT_INITIALIZED, _ALLOC_FAILED = 1, 3
 _STATUS_NAMES = {
-    1: "NOT_INITIALIZED",
     7: "INVALID_VALUE",
     8: "ARCH_MISMATCH",
     11: "MAPPING_ERROR",
@@ -71,10 +70,14 @@ _STATUS_NAMES = {
 def failure(status: int, routine: str) -> Error:
     if status == _ALLOC_FAILED:
         return OutOfMemoryError(f"{routine} failed: cuBLAS could not allocate its own memory")
+    if status == _NOT_INITIALIZED:
+        return UnavailableError(
+            f"{routine} failed: cuBLAS cannot start, so free some GPU memory or update the NVIDIA driver"
+        )
     return DeviceError(f"{routine} failed with CUBLAS_STATUS_{_STATUS_NAMES.get(status, status)}")
 
 
-def declare(library: Any) -> dict[str, Callable[..., int]]:
+def declare(library: ctypes.CDLL) -> dict[str, Callable[..., int]]:
     """The library's functions, with prototypes that no other user of it sees."""
     return {
         name: ctypes.CFUNCTYPE(c_int, *arguments)(ctypes.cast(getattr(library, name), c_void_p).value or 0)
@@ -110,11 +113,14 @@ class Handle:
         self._workspace: tuple[int, int] | None = None
 
     def bind(self, stream: int, workspace: int, size: int) -> None:
+        """Each setting is forgotten before it changes, so that an interrupt leaves no false memory."""
         if stream != self._stream:
-            self._call("cublasSetStream_v2", self.pointer, stream)
             # Setting a stream drops the workspace.
-            self._stream, self._workspace = int(stream), None
+            self._stream = self._workspace = None
+            self._call("cublasSetStream_v2", self.pointer, stream)
+            self._stream = int(stream)
         if (workspace, size) != self._workspace:
+            self._workspace = None
             self._call("cublasSetWorkspace_v2", self.pointer, workspace, size)
             self._workspace = workspace, size
 
@@ -127,7 +133,10 @@ class Session:
     """cuBLAS on one card. Idle handles wait here: destroying one would synchronise the device."""
 
     def __init__(
-        self, functions: dict[str, Callable[..., int]], context: Any, get_current: Callable[..., int]
+        self,
+        functions: dict[str, Callable[..., int]],
+        context: driver.Context,
+        get_current: Callable[..., int],
     ) -> None:
         self.functions, self.context = functions, context
         self.idle: deque[Handle] = deque()

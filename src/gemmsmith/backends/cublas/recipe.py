@@ -16,7 +16,7 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.integers import round_up
 from gemmsmith.core.normalise import padded_length
-from gemmsmith.core.problem import Operand, Problem
+from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
 
 INT_LIMIT = 2**31
 # Whether cuBLAS wraps or saturates is not documented, so int8 stays below where that could show.
@@ -119,7 +119,9 @@ def _factor(
     # float16 holds both float8 types.
     dtype = dtypes.float16 if problem.product.is_float and problem.product.itemsize == 1 else problem.product
     matrix = _in_place(operand, rows, columns) if operand.dtype is dtype else None
-    if matrix and (not is_int8 or (alignment(matrix) == 16 and (matrix.operation == "N") == int8_row_major)):
+    if matrix and (
+        not is_int8 or (alignment(matrix) == MAX_ALIGNMENT and (matrix.operation == "N") == int8_row_major)
+    ):
         return matrix, None
     row_major = int8_row_major if is_int8 else abs(operand.column_stride) <= abs(operand.row_stride)
     matrix = scratch.matrix(operand, dtype, rows, columns, row_major=row_major)
@@ -135,7 +137,7 @@ def _direct_output(problem: Problem, factor_type: DType) -> Matrix | None:
         return None
     if factor_type is dtypes.int8:
         plain = out.dtype is problem.scalar_type is dtypes.int32 and problem.alpha == "one" and c is None
-        return matrix if plain and alignment(matrix) == 16 else None
+        return matrix if plain and alignment(matrix) == MAX_ALIGNMENT else None
     if out.dtype not in (factor_type, problem.accumulator):
         return None
     # Some of its kernels round the product to a narrow `out` first, and again after adding `c`.

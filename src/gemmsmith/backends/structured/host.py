@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from gemmsmith.arrays.types import numpy_dtype
 from gemmsmith.backends.blas import costs, library
 from gemmsmith.backends.blas.elementwise import combine, convert
 from gemmsmith.backends.blas.engines import Engine, Multiply
-from gemmsmith.backends.blas.memory import Array, Layout, numpy_type
+from gemmsmith.backends.blas.memory import Array, Layout
 from gemmsmith.backends.blas.panels import PanelPlan
 from gemmsmith.backends.protocol import Family, Plan, RunValues, Scalar, log
 from gemmsmith.backends.structured import table
@@ -133,7 +134,7 @@ class _DiagonalProduct:
 
     def _entries(self, operand: Operand, address: int) -> Array:
         entries = Layout.of(operand, self._sums.shape).at(address).diagonal(0, -2, -1)
-        entries = entries.astype(numpy_type(self._problem.accumulator))
+        entries = entries.astype(numpy_dtype(self._problem.accumulator))
         return entries.conj() if operand.conjugated else entries
 
 

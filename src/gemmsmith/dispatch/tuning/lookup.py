@@ -61,9 +61,13 @@ def find(problem: Problem, gpu: Gpu | None, impl: Family | None, untuned: Family
 def _matches(problem: Problem, gpu: Gpu | None, impl: Family | None, untuned: Family) -> Iterator[_Match]:
     """Best first: exact before near, the user's before ours, open races first, then nearest, then newest."""
     sizes = (*problem.batch, problem.m, problem.n, problem.k)
+    (least_m, most_m), (least_k, most_k) = ((x / NEAR - 1, x * NEAR) for x in (problem.m, problem.k))
     found = []
     for shipped, records in enumerate(_sources(gpu)):
         for age, record in enumerate(reversed(records)):
+            # A file may hold thousands, and this rules out most of them in a tenth of the time.
+            if not (least_m <= record.problem["m"] <= most_m and least_k <= record.problem["k"] <= most_k):
+                continue
             relevant = record.family == impl if impl else record.impl in (None, untuned)
             if relevant and (distance := _distance(sizes, record.sizes)) is not None:
                 measured = _measured_problem(record, problem)

@@ -112,6 +112,18 @@ def _is_problem(problem: Any) -> bool:
         and _are_integers([problem.get(size) for size in "mnk"], least=0)
         and all(_is_operand(problem.get(name), len(problem["batch"])) for name in ("a", "b", "out"))
         and (problem.get("c") is None or _is_operand(problem["c"], len(problem["batch"])))
+        and all(
+            _are_extras(problem.get(name, []), len(problem["batch"])) for name in ("block_scales", "extras")
+        )
+    )
+
+
+def _are_extras(extras: Any, batch_axes: int) -> bool:
+    return isinstance(extras, list) and all(
+        isinstance(extra, dict)
+        and "operand" in extra
+        and (extra["operand"] is None or _is_operand(extra["operand"], batch_axes))
+        for extra in extras
     )
 
 

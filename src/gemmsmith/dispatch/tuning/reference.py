@@ -8,7 +8,6 @@ sums holds every element of the result.
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -18,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmsmith.arrays.types import numpy_dtype
+from gemmsmith.backends.blas import threads
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.precision import INPUT_BITS
 from gemmsmith.core.problem import Operand, Problem
@@ -58,7 +58,7 @@ class Reference:
         """Describes an element that is outside its bound, if there is one. Every element is compared."""
         batched = result if self._problem.batch else result[None]
         pieces = list(pieces_of(batched.shape))
-        with ThreadPoolExecutor(min(len(pieces), os.cpu_count() or 1)) as pool:
+        with ThreadPoolExecutor(min(len(pieces), threads.cores())) as pool:
             return next(filter(None, pool.map(lambda piece: self._compare(batched, piece), pieces)), None)
 
     def _factors(self) -> tuple[Array, Array]:

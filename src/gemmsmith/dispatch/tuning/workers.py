@@ -16,6 +16,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from gemmsmith.backends.blas import threads
 from gemmsmith.backends.protocol import Candidate, Knobs, log
 from gemmsmith.core.problem import Problem
 from gemmsmith.dispatch import families
@@ -65,8 +66,7 @@ class _AbsentCard(IdleGpu):
 
 def processors() -> int:
     """Limits on BLAS threads do not count: they are usually set to leave room for other processes."""
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, _MOST_WORKERS)
+    return min(threads.cores(), _MOST_WORKERS)
 
 
 def fill_cache(gpu: Gpu | None, entries: Iterable[tuple[Problem, Candidate]], progress: Progress) -> None:

@@ -71,7 +71,7 @@ def try_convert(source: Array, target: Array) -> bool:
     if "bfloat16" not in names and not compiler.processor().converts_float16:
         return False
     axes = merged_axes((source, target), target.shape)
-    length = axes.pop(0)[0] if axes and axes[0][1:] == (source.itemsize, target.itemsize) else 1
+    length = axes.pop(0).size if axes and axes[0].strides == (source.itemsize, target.itemsize) else 1
     rows = Walk((source, target), axes)
     _kernel(names, source.itemsize, target.itemsize)(*rows.span(0, rows.count), *rows.addresses, length)
     return True

@@ -13,38 +13,27 @@ from contextlib import contextmanager
 
 from gemmsmith.backends.blas.memory import Array
 from gemmsmith.backends.blas.native.builder import INDEX, POINTER, Builder, Value
-
-Axis = tuple[int, ...]  # The extent, then each array's stride in bytes.
+from gemmsmith.core.normalise import Axis, merge_axes
 
 
 def merged_axes(arrays: Sequence[Array], shape: Sequence[int]) -> list[Axis]:
-    """The leading axes `shape` of the arrays, which broadcast to it, as few as possible.
-
-    They are ordered by the last array's strides, smallest first.
-    """
+    """The leading axes `shape` of the arrays, which broadcast to it: innermost first, with strides in bytes."""
     axes = [
-        (extent, *(array.strides[axis] if array.shape[axis] > 1 else 0 for array in arrays))
-        for axis, extent in enumerate(shape)
-        if extent > 1
+        Axis(size, tuple(array.strides[axis] if array.shape[axis] > 1 else 0 for array in arrays))
+        for axis, size in enumerate(shape)
     ]
-    merged: list[Axis] = []
-    for axis in sorted(axes, key=lambda axis: abs(axis[-1])):
-        if merged and axis[1:] == tuple(merged[-1][0] * stride for stride in merged[-1][1:]):
-            merged[-1] = (merged[-1][0] * axis[0], *merged[-1][1:])
-        else:
-            merged.append(axis)
-    return merged
+    return merge_axes(axes)[::-1]
 
 
 class Walk:
     """The caller's side of `walk`."""
 
     def __init__(self, arrays: Sequence[Array], axes: Sequence[Axis]) -> None:
-        axes = axes or [(1, *(0 for _ in arrays))]
-        entries = [entry for axis in axes for entry in axis]
+        axes = axes or [Axis(1, (0,) * len(arrays))]
+        entries = [entry for axis in axes for entry in (axis.size, *axis.strides)]
         self._table = (ctypes.c_int64 * len(entries))(*entries)
         self._rank = len(axes)
-        self.count = math.prod(axis[0] for axis in axes)
+        self.count = math.prod(axis.size for axis in axes)
         self.addresses: list[int] = [array.ctypes.data for array in arrays]
 
     def span(self, start: int, length: int) -> tuple[int, int, int, int]:

@@ -72,6 +72,13 @@ def test_jax_arrays_give_a_jax_array_and_are_never_written():
     np.testing.assert_array_equal(jax.jit(gs.matmul)(a, a), gs.matmul(a, a))
 
 
+def test_the_error_bound_of_jax_arrays_is_rounded_up_to_float32():
+    jax = pytest.importorskip("jax")
+    bound, exact = gs.error_bound(jax.numpy.asarray(A), A), gs.error_bound(A, A)
+    assert bound.dtype == np.float32
+    assert ((exact <= np.asarray(bound)) & (np.asarray(bound) <= exact * (1 + 2.0**-22))).all()
+
+
 def test_warp_arrays_give_a_warp_array():
     warp = pytest.importorskip("warp")
     a = warp.array(A, device="cpu")

@@ -1,5 +1,6 @@
 """PyTorch's tensors: lazy views, autograd's bookkeeping, and the kinds that have no plain memory."""
 
+import copy
 import itertools
 
 import numpy as np
@@ -10,6 +11,9 @@ from support.paths import DISTINCT_PATHS, on_paths
 from support.products import assert_exact, reference, small_integers
 
 torch = pytest.importorskip("torch")
+
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 
 def test_the_result_is_of_the_first_arrays_library():
@@ -95,13 +99,28 @@ def test_inference_mode_works():
         assert (gs.matmul(a, a, out=torch.empty(2, 2)) == 2).all()
 
 
+def traced(product, a):
+    return make_fx(lambda x: product(x, x))(a)
+
+
+def quantized(a):
+    return torch.quantize_per_tensor(a, 0.5, 0, torch.qint8)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("call", "words"),
     [
         (lambda a: gs.matmul(a.to_sparse(), a), "sparse_coo tensor"),
         (lambda a: gs.matmul(a.to("meta"), a), "on meta"),
+        (lambda a: gs.matmul(quantized(a), a), "quantized tensor"),
+        (lambda a: gs.matmul(gs.symmetric(torch.nested.nested_tensor([a, a])), a), "nested tensor"),
+        (lambda a: gs.matmul(torch.nested.nested_tensor([a], layout=torch.jagged), a), "nested tensor"),
+        (lambda a: gs.matmul(torch.masked.masked_tensor(a, a > 0), a), "masked array"),
+        (lambda a: gs.matmul(torch.nn.UninitializedParameter(), a), "UninitializedParameter"),
+        (lambda a: gs.matmul(torch._to_functional_tensor(torch.ones(4, 2)[2:]), a), "no memory of its own"),
         (lambda a: torch.vmap(gs.plan(a, a))(a[None], a[None]), "being traced"),
+        (lambda a: traced(gs.plan(a, a), a), "being traced"),
         (lambda a: gs.matmul(torch.frombuffer(bytearray(9), dtype=a.dtype, offset=1), a), "not aligned"),
     ],
 )
@@ -110,3 +129,71 @@ def test_tensors_without_plain_memory_are_refused(call, words):
     gs.matmul(a, a)
     with pytest.raises(gs.Error, match=words):
         call(a)
+
+
+CALLS = {
+    "a": lambda x, good: gs.matmul(x, good),
+    "b": lambda x, good: gs.matmul(good, gs.symmetric(x)),
+    "c": lambda x, good: gs.matmul(good, good, x),
+    "out": lambda x, good: gs.matmul(good, good, out=x),
+    "bias": lambda x, good: gs.grouped_matmul([good], [good], bias=[x]),
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("first_row", "bytes_left"), [(0, 0), (4, 0), (0, 60), (4, 124)])
+def test_a_storage_that_was_shrunk_is_refused_however_often_the_tensor_was_seen(
+    device, first_row, bytes_left
+):
+    good = torch.ones(4, 4, device=device)
+    plan = gs.plan(good, good)
+    for name, call in [*CALLS.items(), ("a", plan), ("out", lambda x, good: plan(good, good, out=x))]:
+        tensor = torch.ones(first_row + 4, 4, device=device)[first_row:]
+        for _ in range(3):
+            call(tensor, good)
+        size = tensor.untyped_storage().nbytes()
+        tensor.untyped_storage().resize_(bytes_left)
+        try:
+            with pytest.raises(
+                gs.ArgumentError, match=f"{name} cannot be used: .* {bytes_left} of the {size} "
+            ):
+                call(tensor, good)
+        finally:
+            # A report of a failure would print it.
+            tensor.untyped_storage().resize_(size)
+        assert (plan(tensor.fill_(2), good) == 8).all()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("has_guard", [True, False])
+def test_tensors_of_one_shape_are_told_apart(device, has_guard, monkeypatch):
+    if not has_guard:
+        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
+    rng, side = np.random.default_rng(0), 3 + 2 * has_guard
+    z = torch.from_numpy(small_integers(rng, (side + 1, side), "complex64")).to(device)
+    x, z, shifted = z.real.contiguous(), z[:-1], z[1:]
+    tensors = [z, z.T, z.conj(), shifted, z.imag, z.conj().imag, x[1:], x[:-1], x[:-1].double(), x[:-1].cpu()]
+    for tensor in tensors * 3:
+        other = torch.eye(side, dtype=tensor.dtype, device=tensor.device)
+        assert torch.equal(gs.matmul(tensor, other), tensor.resolve_conj().resolve_neg())
+        with torch.autocast(tensor.device.type, torch.bfloat16):
+            assert gs.matmul(tensor, other).dtype == (tensor @ other).dtype
+
+
+def test_a_tracer_sees_a_product_of_real_tensors():
+    a = torch.ones(2, 2)
+    for _ in range(3):
+        gs.matmul(a, a)
+    assert (traced(gs.matmul, a)(3 * a) == 18).all()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert isinstance(gs.matmul(a, a), FakeTensor)
+
+
+def test_a_module_that_holds_a_plan_can_be_copied():
+    module = torch.nn.Linear(2, 2)
+    module.register_buffer("gain", torch.tensor(2.0))
+    module.plan = gs.plan(module.weight, module.weight, alpha=module.gain)
+    twin, a = copy.deepcopy(module), torch.ones(2, 2)
+    twin.gain.fill_(3)
+    assert (module.plan(a, a) == 4).all()
+    assert (twin.plan(a, a) == 6).all()

@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from gemmsmith.api.calls.matmul import matmul
-from gemmsmith.arrays.torch import autocast_type
+from gemmsmith.arrays.libraries.torch import autocast_type
 from gemmsmith.autodiff.algebra import joint_shape
 from gemmsmith.core.errors import ArgumentTypeError
 

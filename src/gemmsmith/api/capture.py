@@ -57,7 +57,7 @@ class Graph:
                 capturing_stream.reset, capturing_stream.set((self._device, stream_handle(self._stream)))
             )
             if (cupy := sys.modules.get("cupy")) is not None:
-                from gemmsmith.arrays.cupy import wrap_stream
+                from gemmsmith.arrays.libraries.cupy import wrap_stream
 
                 # Memory that went back to the usual pool would be lent out between replays.
                 self._cupy_pool = cupy.cuda.MemoryPool()

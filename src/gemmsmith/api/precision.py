@@ -14,7 +14,7 @@ from gemmsmith.api.calls.options import keywords
 from gemmsmith.arrays.registry import detached, to_view
 from gemmsmith.autodiff.modes import telling_jax
 from gemmsmith.core import dtypes
-from gemmsmith.core.errors import ArgumentError
+from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.precision import Mode, check_mode
 from gemmsmith.core.promotion import resolve_types
 from gemmsmith.core.view import CPU
@@ -41,8 +41,9 @@ def _defaulting_to(mode: Mode) -> Iterator[None]:
 def error_bound(a: Any, b: Any, c: Any = None, **options: Any) -> Any:
     """Bounds `abs(matmul(a, b, c, ...) - exact)` for each element, whichever path serves the call.
 
-    The bound is float64, of `a`'s library and on its device. It is infinite where the result may be infinite
-    or NaN. It is computed on the host, so it waits for the GPU. An epilogue is left out.
+    The bound is float64 (float32 in JAX without `jax_enable_x64`), of `a`'s library and on its device. It is
+    infinite where the result may be infinite or NaN. It is computed on the host, so it waits for the GPU. An
+    epilogue is left out.
     """
     arguments = keywords("error_bound", {"c": c, **options}).gather_detached(a, b)
     description = describe(arguments.request, arguments.gpu)
@@ -58,7 +59,10 @@ def diagnose(a: Any, b: Any, d: Any) -> Diagnosis:
 
     It forms the whole product in float64 on the host. The three may be on any devices.
     """
-    left, right, result = to_view(detached(a), "a"), to_view(detached(b), "b"), to_view(detached(d), "d")
+    left, right = (to_view(detached(x), name, is_factor=True) for name, x in (("a", a), ("b", b)))
+    result = to_view(detached(d), "d")
+    if result.dtype is dtypes.bool_:
+        raise ArgumentTypeError("d is bool, which no product gives")
     pair = factors(left, right)
     if result.shape != pair.result_shape:
         raise ArgumentError(f"d has shape {result.shape}, not {pair.result_shape}")
@@ -68,9 +72,18 @@ def diagnose(a: Any, b: Any, d: Any) -> Diagnosis:
         return diagnosis.diagnose(x, y, z, accumulator, result.dtype)
 
 
+def _rounded_up(values: bounds.Array) -> bounds.Array:
+    with np.errstate(all="ignore"):
+        nearest = values.astype(np.float32)
+        return np.where(nearest < values, np.nextafter(nearest, np.float32(np.inf)), nearest)
+
+
 def _as_result(values: bounds.Array, arguments: Arguments) -> Any:
     library, device = arguments.library, arguments.request.a.device
-    result, address = library.empty(values.shape, dtypes.float64, device, arguments.stream)
+    dtype = dtypes.float64 if library.can_hold(dtypes.float64) else dtypes.float32
+    if dtype is dtypes.float32:
+        values = _rounded_up(values)
+    result, address = library.empty(values.shape, dtype, device, arguments.stream)
     if values.size and device == CPU:
         ctypes.memmove(address, values.ctypes.data, values.nbytes)
     elif values.size:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections import deque
 from collections.abc import Hashable, Sequence
@@ -10,11 +9,9 @@ from typing import Any
 
 from gemmsmith.arrays import dlpack
 from gemmsmith.arrays.library import Library, needs_gradient
-from gemmsmith.arrays.storage import Own, Storage, announce_write
-from gemmsmith.arrays.types import numpy_dtype
-from gemmsmith.core.dtypes import DType
-from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, Error
-from gemmsmith.core.view import CPU, Device, View
+from gemmsmith.arrays.storage import Own, Storage
+from gemmsmith.core.errors import ArgumentTypeError, Error
+from gemmsmith.core.view import CPU, View
 from gemmsmith.runtime import streams
 
 
@@ -38,73 +35,10 @@ class Foreign(Own):
             raise ArgumentTypeError(f"it cannot be exported through DLPack ({error})") from error
 
     def probe(self, array: Any) -> tuple[Hashable, int]:
-        return self, 0
+        return object(), 0
 
 
-class Jax(Foreign):
-    name = "JAX"
-
-    def is_watched(self, array: Any) -> bool:
-        return isinstance(array, sys.modules["jax"].core.Tracer)
-
-    def adopt(self, array: Any, stream: int | None) -> Storage:
-        if self.is_watched(array):
-            raise ArgumentTypeError("it is a JAX tracer, and this call cannot run under jit, grad or vmap")
-        storage = super().adopt(array, stream)
-        return Storage(storage.view._replace(read_only=True), storage.stream)
-
-    def empty(
-        self, shape: tuple[int, ...], dtype: DType, device: Device, stream: int | None
-    ) -> tuple[Storage, int]:
-        if sys.modules["jax"].dtypes.canonicalize_dtype(numpy_dtype(dtype)) != numpy_dtype(dtype):
-            raise ArgumentTypeError(f"JAX would narrow a {dtype} result: set jax_enable_x64, or out_dtype")
-        return super().empty(shape, dtype, device, stream)
-
-    def export(self, array: Storage) -> Any:
-        return sys.modules["jax"].dlpack.from_dlpack(array)
-
-
-def warp_tape() -> Any:
-    """The `wp.Tape` that is recording, or None. Warp has no public name for it."""
-    context = sys.modules.get("warp._src.context") or sys.modules["warp.context"]
-    return context.runtime and context.runtime.tape
-
-
-class Warp(Foreign):
-    name = "Warp"
-
-    def adopt(self, array: Any, stream: int | None) -> Storage:
-        if array.device is not None and array.device.is_cpu and array.device.is_capturing:
-            raise ArgumentError(
-                "Warp is capturing on the CPU, where a graph holds only Warp's own operations"
-            )
-        return self._borrowed(array, stream)
-
-    def is_watched(self, array: Any) -> bool:
-        return bool(array.requires_grad) and warp_tape() is not None
-
-    def mark_written(self, array: Any) -> None:
-        announce_write(self.adopt(array, None).view)
-
-    def empty(
-        self, shape: tuple[int, ...], dtype: DType, device: Device, stream: int | None
-    ) -> tuple[Storage, int]:
-        return super().empty(self.shape_for(shape, dtype), dtype, device, stream)
-
-    def shape_for(self, shape: tuple[int, ...], dtype: DType) -> tuple[int, ...]:
-        """That of the array that holds such a result. Warp's have from one to four axes."""
-        if not hasattr(sys.modules["warp"], dtype.name) or len(shape) > 4:
-            raise ArgumentTypeError(f"Warp has no array of {dtype} with shape {shape}")
-        return shape or (1,)
-
-    def export(self, array: Storage) -> Any:
-        return sys.modules["warp"].from_dlpack(array)
-
-    def current_stream(self, device: Device) -> int:
-        return int(sys.modules["warp"].get_stream(str(device)).cuda_stream or 0)
-
-
-FOREIGN, JAX, WARP = Foreign(), Jax(), Warp()
+FOREIGN = Foreign()
 
 _held: deque[tuple[streams.Event, list[object]]] = deque()
 _held_lock = threading.Lock()

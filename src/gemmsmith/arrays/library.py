@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from gemmsmith.core.dtypes import DType, uint8
-from gemmsmith.core.errors import ArgumentError, OutOfMemoryError
+from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 from gemmsmith.core.view import Device, View
 
 
@@ -20,6 +21,15 @@ class WatchedError(ArgumentError):
 
 
 class Library(ABC):
+    """A caller finds one through `registry`, and runs something on its arrays like this:
+
+    library, _, view = adopt(first, "a", stream)
+    array, address = library.empty(shape, dtype, view.device, stream)
+    ...  # on `stream`, or if that is None, on `library.current_stream(view.device)`
+    library_of(written).mark_written(written)
+    return library.export(array)
+    """
+
     name: str
 
     def adopt(self, array: Any, stream: int | None) -> Any:
@@ -44,6 +54,15 @@ class Library(ABC):
         self, shape: tuple[int, ...], dtype: DType, device: Device, stream: int | None
     ) -> tuple[Any, int]:
         """A new row-major array and its address, for work on `stream`, or with None on the current one."""
+
+    def allocator(
+        self, shape: tuple[int, ...], dtype: DType, device: Device
+    ) -> Callable[[], tuple[Any, int]]:
+        """`empty` on the current stream, for a caller that needs many such arrays."""
+        return functools.partial(self.empty, shape, dtype, device, None)
+
+    def can_hold(self, dtype: DType) -> bool:
+        return True
 
     def scratch(self, size: int, device: Device, stream: int | None) -> tuple[object, int]:
         """The owner and the address of bytes on a GPU, which a captured graph can go on using."""
@@ -77,6 +96,10 @@ def element_strides(shape: Sequence[int], byte_strides: Sequence[int], dtype: DT
     if any(step % dtype.itemsize for size, step in zip(shape, byte_strides, strict=True) if size > 1):
         raise ArgumentError(f"its strides {tuple(byte_strides)} are not whole numbers of {dtype} elements")
     return tuple(step // dtype.itemsize for step in byte_strides)
+
+
+def not_dense(adjective: str, kind: type) -> ArgumentTypeError:
+    return ArgumentTypeError(f"it is a {adjective} array ({kind.__name__}), and only plain dense ones work")
 
 
 def needs_gradient() -> ArgumentError:

@@ -100,4 +100,4 @@ class MarkedLibrary(Library):
     def empty(
         self, shape: tuple[int, ...], dtype: DType, device: Device, stream: int | None
     ) -> tuple[Any, int]:
-        raise AssertionError("`registry.adopt` gives the library of the array inside")
+        raise AssertionError("`registry.maker_of` gives the library of the array inside")

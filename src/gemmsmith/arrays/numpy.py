@@ -80,7 +80,7 @@ class Lists(Numpy):
         return super().adopt(converted, stream)
 
     def probe(self, array: Any) -> tuple[Hashable, int]:
-        return self, 0
+        return object(), 0
 
 
 def _holds_a_mask(data: Any) -> bool:

@@ -1,47 +1,41 @@
-"""Finds the adapter for an array. A framework is looked at only if the user has imported it.
-
-A caller that runs something on arrays does this:
-
-    library = library_of(first)
-    view = to_view(first, "a", stream)                   # stream: a handle from `stream_handle`, or None
-    stream = library.current_stream(view.device)         # if None, and the device is not the CPU
-    array, address = library.empty(shape, dtype, view.device, stream)
-    ...
-    library_of(written).mark_written(written)
-    return library.export(array)
-"""
+"""Finds the adapter for an array, and takes a user's argument through it."""
 
 from __future__ import annotations
 
 import functools
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gemmsmith.arrays.foreign import FOREIGN, JAX, WARP
-from gemmsmith.arrays.library import Library, WatchedError
+from gemmsmith.arrays import libraries
+from gemmsmith.arrays.foreign import FOREIGN
+from gemmsmith.arrays.library import Library, WatchedError, not_dense
 from gemmsmith.arrays.marked import Marked, MarkedLibrary
 from gemmsmith.arrays.numpy import LISTS, NUMPY
 from gemmsmith.arrays.storage import OWN, Storage
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.view import View
 
-_REFUSED = {
-    "numpy.ma": "masked",
-    "scipy.sparse": "sparse",
-    "cupyx.scipy.sparse": "sparse",
-    "sparse": "sparse",
-}
-_ADAPTERS = {"torch.Tensor": "gemmsmith.arrays.torch", "cupy.ndarray": "gemmsmith.arrays.cupy"}
+_REFUSED = {"numpy.ma": "masked", "scipy.sparse": "sparse", "sparse": "sparse"}
 
 
-def _derives(kind: type, dotted: str) -> bool:
-    module, _, name = dotted.rpartition(".")
-    base = getattr(sys.modules.get(module), name, None)
-    return isinstance(base, type) and issubclass(kind, base)
+@functools.cache
+def _optional_packages() -> list[str]:
+    # A NumPy user never gets here, and need not pay for the import.
+    import pkgutil
+
+    return [module.name for module in pkgutil.iter_modules(libraries.__path__)]
+
+
+def _adapters_for(modules: list[str]) -> Iterator[ModuleType]:
+    """Those of the packages that these modules belong to. `jaxlib` counts as `jax`, and `cupyx` as `cupy`."""
+    for package in _optional_packages():
+        if package in sys.modules and any(module.startswith(package) for module in modules):
+            yield importlib.import_module(f"{libraries.__name__}.{package}")
 
 
 def _find_library(kind: type) -> Library:
@@ -49,23 +43,17 @@ def _find_library(kind: type) -> Library:
     modules = [f"{base.__module__}." for base in kind.__mro__]
     for package, adjective in _REFUSED.items():
         if any(module.startswith(f"{package}.") for module in modules):
-            raise ArgumentTypeError(
-                f"it is a {adjective} array ({kind.__name__}), and only plain dense ones work"
-            )
+            raise not_dense(adjective, kind)
     if issubclass(kind, np.ndarray):
         return NUMPY
     if issubclass(kind, Storage):
         return OWN
     if issubclass(kind, Marked):
         return MARKED
-    for dotted, adapter in _ADAPTERS.items():
-        if _derives(kind, dotted):
-            library: Library = importlib.import_module(adapter).LIBRARY
+    for adapter in _adapters_for(modules):
+        library: Library | None = adapter.library_for(kind)
+        if library is not None:
             return library
-    if _derives(kind, "warp.array"):
-        return WARP
-    if modules[0].startswith(("jax.", "jaxlib.")) and hasattr(kind, "aval"):
-        return JAX
     if hasattr(kind, "__dlpack__") and not issubclass(kind, np.generic):
         return FOREIGN
     if issubclass(kind, list | tuple) or hasattr(kind, "__array__"):
@@ -79,6 +67,13 @@ MARKED = MarkedLibrary(library_for)
 
 def library_of(array: object) -> Library:
     return library_for(type(array))
+
+
+def maker_of(array: object) -> Library:
+    """The library that allocates for this array and has its stream: for a marked one, that of the array
+    inside.
+    """
+    return MARKED.inner(array) if isinstance(array, Marked) else library_of(array)
 
 
 def detached(value: Any) -> Any:
@@ -120,10 +115,10 @@ def adopt(
             raise ArgumentError(f"its address {view.address:#x} is not aligned to its {view.dtype} elements")
     except (ArgumentError, ArgumentTypeError) as error:
         raise type(error)(f"{name} cannot be used: {error}") from error.__cause__
-    return Adopted(MARKED.inner(array) if isinstance(array, Marked) else library, adopted, view)
+    return Adopted(maker_of(array), adopted, view)
 
 
-def to_view(array: object, name: str, stream: int | None = None) -> View:
+def to_view(array: object, name: str, stream: int | None = None, *, is_factor: bool = False) -> View:
     """The memory of a user's argument. Where that had to be copied, the view is read-only."""
-    library, adopted, view = adopt(array, name, stream, by_hand=True)
+    library, adopted, view = adopt(array, name, stream, is_factor=is_factor, by_hand=True)
     return view._replace(read_only=True) if library in (NUMPY, LISTS) and adopted is not array else view

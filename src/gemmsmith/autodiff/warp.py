@@ -6,7 +6,7 @@ from typing import Any
 
 import warp
 
-from gemmsmith.arrays.foreign import WARP, warp_tape
+from gemmsmith.arrays.libraries.warp import WARP, warp_tape
 from gemmsmith.arrays.storage import Storage
 from gemmsmith.autodiff.call import Call
 from gemmsmith.autodiff.steps import ProductStep, Step

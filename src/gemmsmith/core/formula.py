@@ -41,15 +41,20 @@ class Formula(NamedTuple):
     steps: tuple[Step, ...] = ()
     result: int = 0
 
-    def run(
+    def values(
         self, inputs: Sequence[V], constant: Callable[[float | complex], V], apply: Callable[..., V]
-    ) -> V:
-        """`apply` takes an operator's name and its operands."""
+    ) -> list[V]:
+        """Every value, by its number. `apply` takes an operator's name and its operands."""
         values = list(inputs)
         for step in self.steps:
             operands = [values[number] for number in step.operands]
             values.append(apply(step.operator, *operands) if operands else constant(step.number))
-        return values[self.result]
+        return values
+
+    def run(
+        self, inputs: Sequence[V], constant: Callable[[float | complex], V], apply: Callable[..., V]
+    ) -> V:
+        return self.values(inputs, constant, apply)[self.result]
 
     def then(self, operator: str) -> Formula:
         """With one more operation on the result."""

@@ -61,7 +61,7 @@ def pullback(formula: Formula, index: int, *, is_complex: bool) -> Formula:
     conj = ops.conj if is_complex else lambda value: value
 
     def gradient(*inputs: Any) -> Any:
-        values = _values(formula, inputs[:-1])
+        values = formula.values(inputs[:-1], lambda number: number, apply)
         changes = {formula.result: conj(inputs[-1])}
         for number, operand, linear in _edges(formula, values)[::-1]:
             if number in changes:
@@ -76,7 +76,7 @@ def pushforward(formula: Formula, indices: tuple[int, ...]) -> Formula:
     """From the inputs and then the tangents of those at `indices`, to the result's tangent."""
 
     def tangent(*inputs: Any) -> Any:
-        values = _values(formula, inputs[: formula.inputs])
+        values = formula.values(inputs[: formula.inputs], lambda number: number, apply)
         changes = dict(zip(indices, inputs[formula.inputs :], strict=True))
         for number, operand, linear in _edges(formula, values):
             if operand in changes:
@@ -84,14 +84,6 @@ def pushforward(formula: Formula, indices: tuple[int, ...]) -> Formula:
         return changes.get(formula.result, 0)
 
     return _pruned(trace(tangent, formula.inputs + len(indices) - 1))
-
-
-def _values(formula: Formula, inputs: Sequence[Any]) -> list[Any]:
-    values = list(inputs)
-    for step in formula.steps:
-        operands = [values[number] for number in step.operands]
-        values.append(apply(step.operator, *operands) if operands else step.number)
-    return values
 
 
 def _edges(formula: Formula, values: Sequence[Any]) -> list[tuple[int, int, Callable[[Any], Any]]]:

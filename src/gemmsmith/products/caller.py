@@ -9,7 +9,7 @@ import numpy as np
 
 from gemmsmith.arrays.foreign import hold_until_read
 from gemmsmith.arrays.library import Library
-from gemmsmith.arrays.registry import MARKED, library_for
+from gemmsmith.arrays.registry import MARKED, library_for, maker_of
 from gemmsmith.core.memo import Memo
 from gemmsmith.products.arguments import Arguments, Options, gather, resolve_stream
 from gemmsmith.products.fusion import Fusion, probe_fusion
@@ -37,7 +37,7 @@ def probe_call(
 ) -> tuple[object, Values, Sequence[Any]]:
     """A key under which everything that was checked and planned stays true, and the values of this call."""
     if library is MARKED:
-        library = MARKED.inner(a)
+        library = maker_of(a)
     a_key, a = library_for(type(a)).probe(a)
     b_key, b = library_for(type(b)).probe(b)
     c_key, c = _ABSENT if c is None else library_for(type(c)).probe(c)

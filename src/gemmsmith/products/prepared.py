@@ -39,6 +39,7 @@ class Prepared:
         self.library, self.gpu, self.device = library, gpu, self._result.device
         self._on_card = self.device.kind == "cuda"
         self._layout = None if request.out else (self._result.shape, self._result.dtype, self.device)
+        self._allocate = self._layout and library.allocator(*self._layout)
         self._plan: Plan | None = None
         self._hazards: list[tuple[int, int, int, View]] = []
         if problem is None:
@@ -79,7 +80,9 @@ class Prepared:
     ) -> Any:
         """Gives the new result, or None if there is an `out`. No stream means the library's current one."""
         result = None
-        if self._layout is not None:
+        if self._allocate is not None and stream is None:
+            result, out = self._allocate()
+        elif self._layout is not None:
             result, out = self.library.empty(*self._layout, stream)
         else:
             inputs = (a, b, c, alpha, beta, *extras)
@@ -120,18 +123,17 @@ class Prepared:
         general, plan = self.run, self._plan
         if plan is None or self._scratch_bytes:
             return lambda a, b, out: general(a, b, 0, 1, None, out, None)
-        run, empty, current_stream = plan.run, self.library.empty, self.library.current_stream
-        shape, dtype, device, on_card = self._result.shape, self._result.dtype, self.device, self._on_card
+        run, allocate, current_stream = plan.run, self._allocate, self.library.current_stream
+        device, on_card, is_logging = self.device, self._on_card, log.isEnabledFor
         (alpha, _), (beta, _) = self._alpha(1, None), self._beta(None, None)
         (a_low, a_high), (b_low, b_high) = [hazard[1:3] for hazard in self._hazards] or [(0, 0)] * 2
-        allocates, is_logging = self._layout is not None, log.isEnabledFor
 
         def shortcut(a: int, b: int, out: int) -> Any:
             if a_low < out - a < a_high or b_low < out - b < b_high or is_logging(logging.DEBUG):
                 return general(a, b, 0, 1, None, out, None)
             result = None
-            if allocates:
-                result, out = empty(shape, dtype, device, None)
+            if allocate is not None:
+                result, out = allocate()
             run((a, b, 0, out, alpha, beta, 0, current_stream(device) if on_card else 0, ()))
             return result
 

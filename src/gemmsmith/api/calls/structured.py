@@ -94,6 +94,10 @@ def _structured(a: Any, kind: Kind, uplo: Triangle = "lower", unit: bool = False
         raise ArgumentError("transpose the array itself before taking diagonals from it")
     structure = Structure(kind, uplo, unit)
     marks = marks._replace(structure=structure.transposed() if marks.transposed else structure)
-    if hasattr(array, "shape"):
-        marks.check(tuple(array.shape))
+    try:
+        shape = tuple(array.shape)
+    except (AttributeError, RuntimeError):
+        # A list or a nested tensor, which the product will check.
+        return Operand(array, marks)
+    marks.check(shape)
     return Operand(array, marks)

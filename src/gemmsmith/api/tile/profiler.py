@@ -101,7 +101,7 @@ class Trial:
         """Whose arrays a reference may want: those of the user's own inputs, or else PyTorch's or NumPy's."""
         arrays = [value for name, value in self._given.items() if isinstance(self._inputs[name], View)]
         if arrays and type(arrays[0]) is not Storage:
-            return [registry.library_of(arrays[0])]
+            return [registry.maker_of(arrays[0])]
         torch = torch_library()
         return [NUMPY] if torch is None else [NUMPY, torch] if self.device == CPU else [torch, NUMPY]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gemmsmith.arrays.torch import TORCH_DTYPES
+from gemmsmith.arrays.libraries.torch import TORCH_DTYPES
 from gemmsmith.autodiff.algebra import Algebra, joint_shape, operator_table
 from gemmsmith.autodiff.call import Call, Shape, is_number
 from gemmsmith.core.dtypes import DType

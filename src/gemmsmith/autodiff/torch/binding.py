@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from gemmsmith.arrays.libraries.torch import autocast_type, on_stream
 from gemmsmith.arrays.streams import stream_handle
-from gemmsmith.arrays.torch import autocast_type, on_stream
 from gemmsmith.autodiff.call import FACTORS, Call
 from gemmsmith.autodiff.torch.products import TENSORS, product
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gemmsmith.arrays.torch import TORCH_DTYPES
+from gemmsmith.arrays.libraries.torch import TORCH_DTYPES
 from gemmsmith.autodiff import recipes, rules
 from gemmsmith.autodiff.algebra import result_shape
 from gemmsmith.autodiff.batching import mapped

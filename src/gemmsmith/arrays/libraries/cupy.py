@@ -1,4 +1,4 @@
-"""CuPy arrays. This module is imported only once the user has passed one."""
+"""CuPy arrays."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import cupy
 
-from gemmsmith.arrays.library import Library, element_strides, out_of_memory
+from gemmsmith.arrays.library import Library, element_strides, not_dense, out_of_memory
 from gemmsmith.arrays.types import as_dtype, numpy_dtype
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentTypeError
@@ -75,4 +75,10 @@ class Cupy(Library):
         return int(cupy.cuda.get_current_stream(device.ordinal).ptr)
 
 
-LIBRARY = Cupy()
+CUPY = Cupy()
+
+
+def library_for(kind: type) -> Library | None:
+    if any(base.__module__.startswith("cupyx.scipy.sparse") for base in kind.__mro__):
+        raise not_dense("sparse", kind)
+    return CUPY if issubclass(kind, cupy.ndarray) else None

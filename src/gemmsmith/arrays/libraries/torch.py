@@ -1,0 +1,263 @@
+"""PyTorch tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from gemmsmith.arrays.library import Library, needs_gradient, not_dense, out_of_memory
+from gemmsmith.arrays.types import as_dtype
+from gemmsmith.core import dtypes
+from gemmsmith.core.dtypes import DType
+from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
+from gemmsmith.core.memo import Memo
+from gemmsmith.core.view import CPU, Device, View, dense_strides
+
+TORCH_DTYPES = {dtype: getattr(torch, name) for name, dtype in dtypes.BY_NAME.items() if hasattr(torch, name)}
+_AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+_CPU = torch.device("cpu")
+_TRACING_MODES = [getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
+
+_is_grad_enabled = torch.is_grad_enabled
+_has_dispatch_modes = torch._C._len_torch_dispatch_stack
+_increment_versions = torch._C._increment_version
+# The public way builds a Stream object, which costs as much as a launch.
+_raw_stream = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream
+)
+
+
+def _needs_gradient(tensor: Any) -> bool:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    has_duals = forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
+    return has_duals and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _is_tracing() -> bool:
+    """Whether a tracer is on, which must see every operation: `make_fx`, a fake mode or `torch.jit.trace`."""
+    if _has_dispatch_modes() and any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES):
+        return True
+    return bool(torch.jit.is_tracing())
+
+
+def autocast_type(tensor: Any) -> Any:
+    """The other type that autocast gives a factor of a product, or None."""
+    kind = tensor.device.type
+    if (
+        tensor.dtype not in _AUTOCAST_TYPES
+        or kind not in ("cpu", "cuda")
+        or not torch.is_autocast_enabled(kind)
+    ):
+        return None
+    wanted = torch.get_autocast_dtype(kind)
+    return None if wanted == tensor.dtype else wanted
+
+
+def on_stream(stream: int, device: Any) -> Any:
+    """A block in which the stream with this handle is PyTorch's current one."""
+    is_default = stream in (0, 1)
+    return torch.cuda.stream(
+        torch.cuda.default_stream(device) if is_default else torch.cuda.ExternalStream(stream, device)
+    )
+
+
+def _check_kind(tensor: Any) -> None:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.").lstrip("_")
+        raise ArgumentTypeError(f"it is a {kind} tensor, and only dense ones are supported")
+    if tensor.is_quantized:
+        raise ArgumentTypeError(
+            f"it is a quantized tensor ({tensor.dtype}): pass its int_repr(), with scale_a or scale_b"
+        )
+    if tensor.device.type not in ("cpu", "cuda") or (tensor.is_cuda and torch.version.hip):
+        raise ArgumentError(f"it is on {tensor.device}, which is neither the CPU nor an NVIDIA GPU")
+    if _is_tracing():
+        raise ArgumentError("PyTorch is tracing, and cannot record this call")
+
+
+def _reach(tensor: Any) -> int:
+    """The bytes from its first element to the end of its last."""
+    if not tensor.numel():
+        return 0
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return int((last + 1) * tensor.itemsize)
+
+
+def _checked_address(tensor: Any) -> int:
+    try:
+        storage, address = tensor.untyped_storage(), int(tensor.data_ptr())
+    except RuntimeError:
+        storage, address = None, 0
+    if not tensor.numel():
+        return address
+    start = tensor.storage_offset() * tensor.itemsize
+    needed = start + _reach(tensor)
+    if storage is not None and storage.nbytes() < needed and not tensor._is_zerotensor():
+        held = f"{storage.nbytes():,} of the {needed:,} bytes that it needs"
+        raise ArgumentError(f"its storage has been freed or shrunk, and holds {held}")
+    if address <= start:
+        raise ArgumentTypeError("it has no memory of its own, as inside vmap or torch.compile")
+    return address
+
+
+class _Sighting:
+    """What all tensors share that look like one that was probed, in the same state of the thread.
+
+    Asking a tensor for its strides, type, device and flags one by one would take most of a small call's host
+    time. `matches` compares them all at once, with the guard that Dynamo has for that.
+    """
+
+    __slots__ = ("itemsize", "key", "matches", "may_be_cast", "reach", "requires_grad")
+
+    def __init__(self, tensor: Any) -> None:
+        _check_kind(tensor)
+        shape, strides = list(tensor.shape), list(tensor.stride())
+        # Text keeps its hash.
+        self.key = str((shape, strides, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg()))
+        self.reach, self.itemsize, self.requires_grad = _reach(tensor), tensor.itemsize, tensor.requires_grad
+        # The guard knows whether autocast is on, but not to which type. It ignores dispatch modes.
+        self.may_be_cast = torch._C._is_any_autocast_enabled()
+        guard = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+        self.matches: Callable[[Any], bool] = (
+            guard(tensor, dynamic_dims_sizes=[shape], dynamic_dims_strides=[strides]).check
+            if guard is not None
+            else lambda tensor: False
+        )
+
+
+# By shape, the latest first.
+_sightings: Memo[Hashable, list[_Sighting]] = Memo(4096)
+_SIGHTINGS_OF_A_SHAPE = 16
+
+
+def _new_sighting(tensor: Any) -> _Sighting:
+    sighting = _Sighting(tensor)
+    others = _sightings.keep(tensor.shape, [])
+    others[:] = [sighting, *others[: _SIGHTINGS_OF_A_SHAPE - 1]]
+    return sighting
+
+
+class Torch(Library):
+    name = "PyTorch"
+
+    def __init__(self) -> None:
+        self._devices = {CPU: _CPU}
+
+    def view(self, array: Any) -> View:
+        _check_kind(array)
+        address = _checked_address(array)
+        if _needs_gradient(array):
+            raise needs_gradient()
+        device = Device("cuda", array.device.index) if array.is_cuda else CPU
+        dtype, flags = as_dtype(array.dtype), (array.is_conj(), array.is_neg(), False)
+        return View(address, tuple(array.shape), array.stride(), dtype, device, *flags, array)
+
+    def probe(self, array: Any) -> tuple[Hashable, int]:
+        for seen in _sightings.get(array.shape, ()):
+            if seen.matches(array):
+                break
+        else:
+            seen = _new_sighting(array)
+        # A storage can be resized under its tensors, as FSDP does, and nothing else about them shows it.
+        address, start = array.data_ptr(), array.storage_offset() * seen.itemsize
+        if address <= start or array.untyped_storage().nbytes() < start + seen.reach:
+            _checked_address(array)
+        if (
+            seen.may_be_cast
+            or _has_dispatch_modes()
+            or (seen.requires_grad and _is_grad_enabled())
+            or forward_ad._current_level >= 0
+        ):
+            return (seen.key, address & 15, self.is_cast(array), self.is_watched(array)), address
+        return (seen.key, address & 15) if address & 15 else seen.key, address
+
+    def empty(
+        self, shape: tuple[int, ...], dtype: DType, device: Device, stream: int | None
+    ) -> tuple[Any, int]:
+        place = self._devices.get(device) or self._devices.setdefault(device, torch.device(str(device)))
+        if stream is not None and place is not _CPU and stream != _raw_stream(device.ordinal):
+            # The allocator reuses a block in the order of the stream that was current when it was taken.
+            with on_stream(stream, place):
+                return self.empty(shape, dtype, device, None)
+        try:
+            # Sizes are parsed much faster one by one than as a tuple.
+            tensor = torch.empty(*(shape or [()]), dtype=TORCH_DTYPES[dtype], device=place)
+        except RuntimeError as error:
+            if place is _CPU or isinstance(error, torch.cuda.OutOfMemoryError):
+                raise out_of_memory(shape, dtype, device) from None
+            raise
+        try:
+            return tensor, tensor.data_ptr()
+        except RuntimeError:
+            # Inside `torch.func.grad` every new tensor comes wrapped, even that of a product of constants.
+            with torch._C._DisableFuncTorch():
+                tensor = torch.empty(shape, dtype=tensor.dtype, device=place)
+            return tensor, tensor.data_ptr()
+
+    def allocator(
+        self, shape: tuple[int, ...], dtype: DType, device: Device
+    ) -> Callable[[], tuple[Any, int]]:
+        """Allocates as Inductor's code does, without the dispatcher, which takes less than half the time."""
+        usual = super().allocator(shape, dtype, device)
+        direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.kind}", None)
+        if direct is None or 0 in shape:
+            return usual
+        strides, kind, ordinal = dense_strides(shape), TORCH_DTYPES[dtype], device.ordinal
+        current_ordinal = None if device == CPU else torch._C._cuda_getDevice
+
+        def allocate() -> tuple[Any, int]:
+            if current_ordinal is not None and current_ordinal() != ordinal:
+                return usual()
+            try:
+                tensor = direct(shape, strides, kind)
+            except (RuntimeError, ValueError):
+                # The usual way says how much was needed.
+                return usual()
+            return tensor, tensor.data_ptr()
+
+        return allocate
+
+    def current_stream(self, device: Device) -> int:
+        return _raw_stream(device.ordinal)  # type: ignore[no-any-return]
+
+    def is_watched(self, array: Any) -> bool:
+        return (
+            _needs_gradient(array) or torch._C._functorch.is_functorch_wrapped_tensor(array) or _is_tracing()
+        )
+
+    def detach(self, array: Any) -> Any:
+        return array.detach()
+
+    def is_cast(self, array: Any) -> bool:
+        return autocast_type(array) is not None
+
+    def mark_written(self, array: Any) -> None:
+        _increment_versions((array,))
+
+
+class Intercepting(Torch):
+    """Subclasses that take over their own operations, such as DTensor and the fake tensors of a trace."""
+
+    def probe(self, array: Any) -> tuple[Hashable, int]:
+        return object(), 0
+
+    def is_watched(self, array: Any) -> bool:
+        return not array.is_nested
+
+
+TORCH, INTERCEPTING = Torch(), Intercepting()
+
+
+def library_for(kind: type) -> Library | None:
+    if not issubclass(kind, torch.Tensor):
+        return None
+    if issubclass(kind, torch.masked.MaskedTensor):
+        raise not_dense("masked", kind)
+    if issubclass(kind, torch.nn.parameter.UninitializedTensorMixin):
+        raise ArgumentTypeError(f"it is an {kind.__name__}, which has no shape until its module first runs")
+    tensor_class: Any = kind
+    return TORCH if tensor_class.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ else INTERCEPTING

@@ -7,11 +7,13 @@ python tests/fuzz/run.py --machine sm_90a --replay 17003
 from __future__ import annotations
 
 import argparse
+import importlib
 import multiprocessing
 import os
 import sys
 import time
 from collections import Counter
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -119,7 +121,7 @@ def best_machine() -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--machine", choices=("cpu", "cuda", "sm_80", "sm_90a", "sm_100a"))
+    parser.add_argument("--machine", choices=("cpu", "cuda", "fake-cublas", "sm_80", "sm_90a", "sm_100a"))
     parser.add_argument("--cases", type=int, default=20_000, help="stop after so many")
     parser.add_argument("--seconds", type=float, default=60, help="or after so long")
     parser.add_argument("--processes", type=int, default=min(os.cpu_count() or 1, 16))
@@ -135,6 +137,9 @@ def main() -> int:
             print(case := machine.case(seed), flush=True)
             machine.check(case, seed)
         return 0
+    with suppress(ImportError):
+        # Once, and not in each worker.
+        importlib.import_module("torch")
     campaign = Campaign(machine, given.each or (40 if machine.name == "cuda" else 3), given.first)
     start = time.monotonic()
     campaign.run(given.processes, given.cases, given.seconds)

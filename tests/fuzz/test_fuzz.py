@@ -1,5 +1,6 @@
 """The first few cases of each fuzzer. `run.py --machine M --replay SEED` repeats one of the products."""
 
+import inspect
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,11 @@ import pytest
 
 import gemmsmith as gs
 from support.fuzz import sources
-from support.fuzz.judge import CASES_IN_A_SETUP, Machine, Wrong
+from support.fuzz.arena import Layout
+from support.fuzz.cases import EPILOGUES
+from support.fuzz.judge import CASES_IN_A_SETUP, LIBRARIES, Machine, Wrong
+from support.fuzz.setups import PRODUCTS, Setup
+from support.structured import KINDS
 
 COSTLY = ("heavy", "wide")
 
@@ -25,6 +30,7 @@ def cases(machine, setups, each):
     ("name", "setups", "each"),
     [
         ("cpu", range(120), 2),
+        ("fake-cublas", range(20), 1),
         ("sm_90a", range(10), 2),
         ("sm_80", range(10, 14), 2),
         ("sm_100a", range(14, 18), 2),
@@ -38,40 +44,59 @@ def test_random_calls_are_right(name, setups, each):
         machine.check(case, seed)
 
 
-def _drop_the_last_term(result, a, b, out):
-    result[...] -= a[..., -1:] @ b[..., -1:, :]
+def test_every_call_option_and_type_is_drawn():
+    setups = list(map(Machine("cuda").setup, range(300)))
+    drawn = {name for each in setups for name in (*each.terms, *each.options)}
+    # The gate is an argument of the epilogue. Streams have their own tests.
+    others = {"a", "b", "out", "epilogue", "epilogue_args", "stream"}
+    assert drawn - {"gate"} == inspect.signature(gs.matmul).parameters.keys() - others
+    assert {each.product for each in setups} == PRODUCTS.keys()
+    assert {each.epilogue for each in setups} == EPILOGUES.keys()
+    assert {how.kind for each in setups for how in each.readings} == set(KINDS)
 
 
-def _write_past_the_end(result, a, b, out):
+def _miss_one_element(out, a):
+    out[(-1,) * out.ndim] = np.nan_to_num(out[(-1,) * out.ndim]) * 1.01 + 1
+
+
+def _leave_one_element_unwritten(out, a):
+    out[(0,) * out.ndim] = np.nan
+
+
+def _write_past_the_end(out, a):
     np.lib.stride_tricks.as_strided(out[..., -1:, -1:], (2,), (out.itemsize,))[1] = 0
 
 
-def _change_an_input(result, a, b, out):
+def _change_an_input(out, a):
     a[...] = 0
 
 
-@pytest.mark.parametrize("fault", [_drop_the_last_term, _write_past_the_end, _change_an_input])
-def test_a_faulty_library_is_caught(monkeypatch, fault):
-    def faulty(a, b, *, out, real=gs.matmul, **options):
-        fault(real(a, b, out=out, **options), a, b, out)
-        return out
+@pytest.mark.parametrize("product", [name for name in PRODUCTS if name != "structured"])
+@pytest.mark.parametrize(
+    "fault", [_miss_one_element, _leave_one_element_unwritten, _write_past_the_end, _change_an_input]
+)
+def test_a_faulty_library_is_caught(monkeypatch, product, fault):
+    real = getattr(gs, product)
 
-    monkeypatch.setattr(gs, "matmul", faulty)
-    machine, caught = Machine("cpu"), set()
-    setup = next(
-        each
-        for each in map(machine.setup, range(10_000))
-        if (each.product, each.size_class, each.out) == ("matmul", "medium", "apart")
-        and each.types == ("float32", each.result_type)
-        and each.layouts["out"].kind == "aligned"
-        and not (each.terms or each.epilogue or each.batch_axes[0] or each.options.keys() - {"impl"})
-    )
-    # The other seeds pass `gs.Array`s.
-    for seed in range(1, 90, 3):
+    def faulty(a, *others, out, **options):
+        result = real(a, *others, out=out, **options)
+        for pair in zip(out, a, strict=True) if isinstance(out, list) else [(out, a)]:
+            if all(array.size for array in pair):
+                fault(*pair)
+        return result
+
+    machine, aligned = Machine("cpu"), dict.fromkeys(("a", "b", "out"), Layout("aligned"))
+    setup = Setup(product, "medium", (1, 20, 21, 22), layouts=aligned, out="apart")
+    # These seeds pass NumPy's arrays.
+    seeds = range(LIBRARIES.index("numpy"), 60, len(LIBRARIES))
+    cases = {(case := machine.case(seed, setup)).values.kind: (case, seed) for seed in seeds}
+    assert cases.keys() == {"exact", "special", "random"}
+    for case, seed in cases.values():
+        machine.check(case, seed)
+    monkeypatch.setattr(gs, product, faulty)
+    for case, seed in cases.values():
         with np.errstate(all="ignore"), pytest.raises(Wrong):
-            machine.check(case := machine.case(seed, setup), seed)
-        caught.add(case.values.kind)
-    assert caught == {"exact", "special", "random"}
+            machine.check(case, seed)
 
 
 def test_the_script_counts_its_cases():

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import math
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,7 +82,7 @@ class Arena:
         return slot
 
     def filled(self) -> np.ndarray:
-        memory = aligned_bytes(self._size)
+        memory = aligned_bytes(16 * math.ceil(self._size / 16))
         memory[...] = POISON
         for slot, values in self._contents:
             slot.within(memory)[...] = values
@@ -93,17 +95,22 @@ def aligned_bytes(size: int) -> np.ndarray:
 
 
 class Copy:
-    """An arena's bytes on a device, for one call. On the host its arrays are NumPy's, if that is asked."""
+    """An arena's bytes on a device, for one call."""
 
-    def __init__(self, memory: np.ndarray, device: str, as_numpy: bool) -> None:
+    def __init__(self, memory: np.ndarray, device: str, library: str) -> None:
         self._host = aligned_bytes(memory.size)
         self._host[...] = memory
-        self._whole, self._as_numpy = gs.array(self._host, device=device), as_numpy and device == "cpu"
+        self._whole, self._library = gs.array(self._host, device=device), library
 
     def put(self, slot: Slot) -> Any:
-        array = slot.within(self._host)
-        if self._as_numpy:
+        """An array of the library, "numpy" or "torch", if it can be one, and otherwise a `gs.Array`."""
+        array, item = slot.within(self._host), slot.dtype.itemsize
+        if self._library == "numpy" and self._whole.device == "cpu":
             return array
+        if self._library == "torch" and min(slot.strides, default=0) >= 0 and find_spec("torch"):
+            torch = importlib.import_module("torch")
+            typed = torch.from_dlpack(self._whole).view(getattr(torch, slot.dtype.name))
+            return typed.as_strided(slot.shape, [step // item for step in slot.strides], slot.offset // item)
         whole = to_view(self._whole, "the arena")
         view = to_view(array, "an operand")
         return gs.Array(

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 import gemmsmith as gs
 from support.fuzz.arena import Arena
@@ -20,6 +21,9 @@ from support.scales import scaled_reference
 EPILOGUES = {
     None: (None, lambda x: x),
     "relu": ("relu", lambda x: np.maximum(x, 0)),
+    "silu": ("silu", lambda x: x * special.expit(x)),
+    "gelu": ("gelu", lambda x: x * special.ndtr(x)),
+    "gelu_tanh": ("gelu_tanh", lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))),
     "gate": (lambda x, gate: x * gate - 1,) * 2,
 }
 _KINDS = {"gram": Gram, "grouped_matmul": Member, "ragged_matmul": Ragged, "ragged_outer": RaggedOuter}

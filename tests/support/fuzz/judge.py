@@ -3,22 +3,37 @@
 from __future__ import annotations
 
 import operator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 
 import gemmsmith as gs
+from gemmsmith.backends.protocol import Candidate
+from gemmsmith.dispatch import families
 from gemmsmith.runtime.gpu import lowered_to
+from support import fake_cublas
 from support.fuzz.arena import Copy
 from support.fuzz.cases import EPILOGUES, Case
 from support.fuzz.products import Product
-from support.fuzz.setups import REAL_SIZES, SIMULATED_SIZES, Setup, SizeClass, draw_setup
-from support.products import dtype_of, is_integer, widened
+from support.fuzz.setups import REAL_SIZES, SIMULATED_SIZES, SMOOTH, Setup, SizeClass, draw_setup
+from support.products import dtype_of, is_integer, small_integers, widened
+from support.structured import Factor
 
 # A case's seed is its setup's times this, plus its own number.
 CASES_IN_A_SETUP = 1000
+LIBRARIES = ("gemmsmith", "numpy", "torch")
+# How often each family is forced. Simulated targets have only one.
+_IMPLS = {
+    "cpu": {None: 3, "blas": 1},
+    "cuda": {"tile": 6, None: 2, "cublas": 2},
+    "fake-cublas": {"cublas": 1},
+}
+# Runs a public function on its operands, the keywords that a plan takes anew, and the other keywords.
+Way = Callable[[Any, Any, Any, Any], Any]
 
 
 class Wrong(Exception):
@@ -26,68 +41,75 @@ class Wrong(Exception):
 
 
 class Machine(NamedTuple):
-    """Its name is "cpu", "cuda", or a target to simulate."""
+    """Its name is "cpu", "cuda", "fake-cublas", or a target to simulate."""
 
     name: str
 
     @property
     def is_simulated(self) -> bool:
-        return self.name.startswith("sm_")
+        return self.name not in ("cpu", "cuda")
 
     @property
     def size_classes(self) -> dict[str, SizeClass]:
         return SIMULATED_SIZES if self.is_simulated else REAL_SIZES
 
     def setup(self, seed: int) -> Setup:
-        impls = {"tile": 6, None: 2, "cublas": 2} if self.name == "cuda" else {None: 1}
-        return draw_setup(seed, self.size_classes, impls)
+        return draw_setup(seed, self.size_classes, _IMPLS.get(self.name, {"tile": 1, None: 1}))
 
     def case(self, seed: int, setup: Setup | None = None) -> Case:
         return Case(setup or self.setup(seed // CASES_IN_A_SETUP), np.random.default_rng([seed, 1]))
 
     def check(self, case: Case, seed: int) -> bool:
         """Raises for any fault. False means that cuBLAS was forced, and refused with a reason."""
+        library, variant = LIBRARIES[seed % len(LIBRARIES)], case.setup.variant
         with self._entered(seed):
             try:
-                results = self._run(case, seed, planned=False)
+                results = self._run(case, library, _called if variant is None else _as_if_tuned(variant))
             except gs.ArgumentError as error:
                 if "impl='cublas' cannot serve" in str(error):
                     return False
                 raise
-            again = self._run(case, seed, planned=True) if seed % 8 == 7 else results
+            for product, result in zip(case.products, results, strict=True):
+                _compare(case, product, result)
+            if variant is None and seed % 8 == 7:
+                for way in (_planned, _explained_and_called):
+                    again = self._run(case, library, way)
+                    if [each.tobytes() for each in again] != [each.tobytes() for each in results]:
+                        raise Wrong(f"the bits differ when it is {way.__name__.replace('_', ' ').strip()}")
             if case.setup.options.get("batch_invariant"):
                 self._check_one_row_alone(case, results[0])
-        for product, result, repeated in zip(case.products, results, again, strict=True):
-            _compare(case, product, result)
-            if repeated.tobytes() != result.tobytes():
-                raise Wrong("a plan gives other bits than the call")
+            if seed // CASES_IN_A_SETUP % 2:
+                self._check_gradients(case)
         return True
 
-    def _entered(self, seed: int) -> AbstractContextManager[Any]:
+    @contextmanager
+    def _entered(self, seed: int) -> Iterator[None]:
         """A card runs one setup in eight with the instructions of sm_80."""
-        if self.is_simulated:
-            return gs.simulate(self.name, seed)
-        return (
-            lowered_to("sm_80")
-            if self.name == "cuda" and seed // CASES_IN_A_SETUP % 8 == 7
-            else nullcontext()
-        )
+        with ExitStack() as stack:
+            if self.name == "fake-cublas":
+                stack.enter_context(fake_cublas.installed())
+            if self.is_simulated:
+                stack.enter_context(gs.simulate("sm_90a" if self.name == "fake-cublas" else self.name, seed))
+            if self.name == "cuda" and seed // CASES_IN_A_SETUP % 8 == 7:
+                stack.enter_context(lowered_to("sm_80"))
+            yield
 
-    def _copy(self, case: Case, as_numpy: bool = False) -> Copy:
-        return Copy(case.memory, "cuda" if self.name == "cuda" else "cpu", as_numpy)
+    @property
+    def _device(self) -> str:
+        return "cuda" if self.name == "cuda" else "cpu"
 
-    def _run(self, case: Case, seed: int, planned: bool) -> list[np.ndarray]:
-        copy = self._copy(case, as_numpy=seed % 3 > 0)
+    def _copy(self, case: Case, library: str = "gemmsmith") -> Copy:
+        return Copy(case.memory, self._device, library)
+
+    def _run(self, case: Case, library: str, way: Way) -> list[np.ndarray]:
+        copy = self._copy(case, library)
         function, operands, given = case.call(copy)
         fixed = {**case.setup.options, "epilogue": EPILOGUES[case.setup.epilogue][0]}
-        if planned:
-            returned = gs.plan(function, *operands, **given, **fixed)(*operands, **given)
-        else:
-            returned = function(*operands, **given, **fixed)
+        returned = way(function, operands, given, fixed)
         returned, outs = (x if case.is_list else [x] for x in (returned, given.get("out")))
         after = copy.read()
         if case.setup.out is None:
-            results = [each if isinstance(each, np.ndarray) else each.numpy() for each in returned]
+            results = [gs.array(each).numpy() for each in returned]
         elif any(map(operator.is_not, returned, outs)):
             raise Wrong("the call did not return out")
         else:
@@ -99,6 +121,36 @@ class Machine(NamedTuple):
             raise Wrong(f"{changed.size} bytes outside out ({first}) changed, from {changed[0]}")
         return results
 
+    def _check_gradients(self, case: Case) -> None:
+        """Those of a plain floating product of matrices, for a seed of small integers."""
+        product, setup = case.products[0], case.setup
+        if (
+            (setup.product, case.values.kind, setup.epilogue) != ("matmul", "exact", None)
+            or setup.terms.keys() - {"alpha", "c", "beta"}
+            or setup.types != (setup.result_type,) * 2
+            or setup.options.get("impl") == "cublas"
+            or setup.number is int
+            or any(how.turn for how in setup.readings)
+            or dtype_of(setup.result_type).itemsize == 1
+            or min(len(product.a.shape), len(product.b.shape)) < 2
+        ):
+            return
+        ((_, a, b, terms),) = product.pieces(case.memory)
+        seed = small_integers(np.random.default_rng(0), product.shape, setup.result_type)
+        factors, given = product.arguments(self._copy(case))
+        scalars = {name: given[name] for name in ("alpha", "beta") if name in given}
+        found = gs.matmul_backward(
+            *factors, given.get("c"), gs.array(seed, device=self._device), **scalars, **setup.options
+        )
+        scaled = np.conj(widened(terms.get("alpha", 1))) * widened(seed)
+        wanted = (scaled @ b.dense.mT.conj(), a.dense.mT.conj() @ scaled)
+        for name, factor, gradient, whole in zip("ab", (a, b), found, wanted, strict=False):
+            shape = factor.stored.shape
+            padded = (1,) * (whole.ndim - len(shape)) + shape
+            summed = whole.sum(tuple(axis for axis, size in enumerate(padded) if size == 1)).reshape(shape)
+            if not np.array_equal(gradient.numpy(), summed.astype(seed.dtype)):
+                raise Wrong(f"the gradient of {name} is wrong")
+
     def _check_one_row_alone(self, case: Case, result: np.ndarray) -> None:
         product, setup = case.products[0], case.setup
         if setup.product != "matmul" or setup.terms.keys() - {"alpha"} or len(product.b.shape) < 2:
@@ -106,10 +158,38 @@ class Machine(NamedTuple):
         if len(product.a.shape) > 1 and product.m > 1:
             a = product.a._replace(shape=(*product.a.shape[:-2], 1, product.k))
             (_, b), given = product.arguments(copy := self._copy(case))
+            a = Factor(a, *setup.readings[0]).on(copy)
             options = {**setup.options, "epilogue": EPILOGUES[setup.epilogue][0]}
-            row = widened(gs.matmul(copy.put(a), b, alpha=given.get("alpha", 1), **options).numpy())
+            row = widened(gs.matmul(a, b, alpha=given.get("alpha", 1), **options).numpy())
             if not np.array_equal(row, widened(result[..., :1, :]), equal_nan=True):
                 raise Wrong("the first row alone has other bits")
+
+
+def _called(function: Any, operands: Any, given: Any, fixed: Any) -> Any:
+    return function(*operands, **given, **fixed)
+
+
+def _planned(function: Any, operands: Any, given: Any, fixed: Any) -> Any:
+    return gs.plan(function, *operands, **given, **fixed)(*operands, **given)
+
+
+def _explained_and_called(function: Any, operands: Any, given: Any, fixed: Any) -> Any:
+    """The call is a repeated one by now, and its mode comes from a block."""
+    fixed = dict(fixed)
+    with gs.precision(fixed.pop("precision", "full")):
+        assert str(gs.explain(function, *operands, **given, **fixed))
+        return function(*operands, **given, **fixed)
+
+
+def _as_if_tuned(variant: float) -> Way:
+    usual = families.offers
+
+    def offers(*question: Any) -> Any:
+        untuned = usual(*question)
+        able = [each for each in (*untuned, *families.variants(*question)) if isinstance(each, Candidate)]
+        return [able[int(variant * len(able))]] if able else untuned
+
+    return mock.patch.object(families, "offers", offers)(_planned)
 
 
 def _compare(case: Case, product: Product, result: np.ndarray) -> None:
@@ -121,6 +201,10 @@ def _compare(case: Case, product: Product, result: np.ndarray) -> None:
         if case.values.kind == "random":
             bound = case.bound(product)
             is_right = (np.abs(found - expected) <= bound) | (bound == np.inf)
+        elif case.setup.epilogue in SMOOTH:
+            slack = 1e-6 * np.abs(expected) + 5e-7
+            low, high = (widened(_rounded(expected + sign * slack, dtype)) for sign in (-1, 1))
+            is_right = (low <= found) & (found <= high)
         else:
             expected = widened(_rounded(expected, dtype))
             is_right = (found == expected) | _agree_beyond_the_finite(found, expected)

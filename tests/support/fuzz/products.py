@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +32,8 @@ class Product:
 
     def __init__(self, setup: Setup, rng: np.random.Generator, arena: Arena, values: Values) -> None:
         self.setup, self._rng, self._arena, self._values = setup, rng, arena, values
-        self.m, self.n, self.k = self._sizes()
+        self._layouts = setup.other_layouts if setup.other_layouts and rng.random() < 0.4 else setup.layouts
+        self.m, self.n, self.k = self._squared(*self._sizes())
         a_shape, b_shape, self.shape = self._shapes()
         self.terms = {name: self._term(name, form) for name, form in setup.terms.items()}
         self.a = self._factor(a_shape, 0)
@@ -39,7 +41,7 @@ class Product:
         self.out = self.terms["c"] if setup.out == "c" else None
         if setup.out in ("apart", "over b"):
             over = self.b if setup.out == "over b" else None
-            self.out = arena.reserve(self.shape, setup.result_type, setup.layouts["out"], over)
+            self.out = arena.reserve(self.shape, setup.result_type, self._layouts["out"], over)
 
     def __str__(self) -> str:
         numbers = {name: value for name, value in self.terms.items() if not isinstance(value, Slot)}
@@ -69,7 +71,10 @@ class Product:
         elif setup.size_class not in ("tiny", "small"):
             # Those two classes have a kernel for each size.
             m, n, k = (self._shrunk(size, size // 8) for size in sizes)
-        a_is_square, b_is_square = (how.kind != "general" for how in setup.readings)
+        return m, n, k
+
+    def _squared(self, m: int, n: int, k: int) -> tuple[int, int, int]:
+        a_is_square, b_is_square = (how.kind != "general" for how in self.setup.readings)
         k = m if a_is_square else n if b_is_square else k
         return m, k if b_is_square else n, k
 
@@ -85,11 +90,12 @@ class Product:
     def _shapes(self) -> tuple[Shape, Shape, Shape]:
         """Of `a`, `b` and the result."""
         setup, batch = self.setup, self._batch()
+        is_marked = any(how.kind != "general" or how.turn in ("T", "H") for how in setup.readings)
 
         def shape(axes: tuple[bool, ...], matrix: Shape, side: int) -> Shape:
             if any(axes) or self._rng.random() < 0.5:
                 return (*(size if has else 1 for size, has in zip(batch, axes, strict=True)), *matrix)
-            is_vector = side == 1 and setup.product != "structured" and "scale_a" not in setup.terms
+            is_vector = side == 1 and not is_marked and "scale_a" not in setup.terms
             return (self.k,) if is_vector else matrix
 
         a = shape(setup.batch_axes[0], (self.m, self.k), self.m)
@@ -97,7 +103,7 @@ class Product:
         return a, b, (*batch, *[self.m][: len(a) - 1], *[self.n][: len(b) - 1])
 
     def _factor(self, shape: Shape, side: int) -> Slot:
-        how, layout = self.setup.readings[side], self.setup.layouts["ab"[side]]
+        how, layout = self.setup.readings[side], self._layouts["ab"[side]]
         if how.turn in ("T", "H"):
             shape = (*shape[:-2], shape[-1], shape[-2])
         values = self._values.array(shape[:-1] if how.kind == "diagonal" else shape, self.setup.types[side])
@@ -108,7 +114,7 @@ class Product:
 
     def _term(self, name: str, form: str) -> Any:
         setup, shape = self.setup, self._term_shape(name, form)
-        layout = setup.layouts["extras" if name != "c" else "out" if setup.out == "c" else "c"]
+        layout = self._layouts["extras" if name != "c" else "out" if setup.out == "c" else "c"]
         if name.startswith("scale"):
             values = self._values.scales(shape)
         elif form in ("number", "device"):
@@ -133,7 +139,8 @@ class Product:
 class Gram(Product):
     def pieces(self, memory: np.ndarray) -> Iterator[Piece]:
         (piece,) = super().pieces(memory)
-        yield piece._replace(b=Factor(piece.a.stored, "general", turn="H"))
+        adjoint = {"": "H", "H": "", "T": "conj", "conj": "T"}[piece.a.turn]
+        yield piece._replace(b=replace(piece.a, turn=adjoint))
 
     def _shapes(self) -> tuple[Shape, Shape, Shape]:
         self.n, batch = self.m, self._batch()
@@ -159,8 +166,11 @@ class Ragged(Product):
         # Coarse ends give groups that are empty, or that end where a tile does.
         ends = np.sort(rng.integers(0, rows + 1, self._groups)) // (unit := pick(rng, (1, 1, 16, 64))) * unit
         ends[-1:] = pick(rng, (rows, ends.max(initial=0)))
-        self._ends = ends.tolist()
-        self._ends_slot = arena.place(ends.astype(("int32", "int64")[setup.sizes[0] % 2]), Layout())
+        if setup.has_bad_ends and ends.size:
+            ends[rng.integers(ends.size)] = pick(rng, (-(2**31), -1, 0, rows + 1, 2**31 - 1))
+        self._ends = np.maximum.accumulate(ends.clip(0, rows)).tolist()
+        layout = Layout(pick(rng, {"dense": 4, "stepped": 1, "reversed": 1}))
+        self._ends_slot = arena.place(ends.astype(("int32", "int64")[setup.sizes[0] % 2]), layout)
 
     def __str__(self) -> str:
         return f"{super().__str__()} ends {self._ends}"
@@ -174,7 +184,7 @@ class Ragged(Product):
         for group, rows in enumerate(itertools.starmap(slice, itertools.pairwise([0, *self._ends]))):
             own = {name: self._part(name, x, group, rows) if np.ndim(x) else x for name, x in terms.items()}
             index, x, y = self._factors_of(a.stored, b.stored, group, rows)
-            yield Piece(index, Factor(x, "general"), Factor(y, "general"), own)
+            yield Piece(index, replace(a, stored=x), replace(b, stored=y), own)
 
     def _factors_of(self, x: np.ndarray, w: np.ndarray, group: int, rows: slice) -> tuple[Any, ...]:
         return rows, x[rows], w[group]

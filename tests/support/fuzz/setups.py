@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +38,9 @@ PRODUCTS = {
     "ragged_outer": 1.5,
     "grouped_matmul": 1.5,
 }
+# Activations whose results are never exact.
+SMOOTH = ("silu", "gelu", "gelu_tanh")
+ACTIVATIONS = {"relu": 1.5, **dict.fromkeys(SMOOTH, 0.5)}
 Range = tuple[int, int]
 
 
@@ -87,22 +90,28 @@ class Setup:
     size_class: str
     # The largest batch, M, N and K. Cases go down from them in steps of `grain`.
     sizes: tuple[int, int, int, int]
-    grain: int
+    grain: int = 1
     # For `a` and `b`, which batch axes they have in full. They broadcast along the others.
-    batch_axes: tuple[tuple[bool, ...], tuple[bool, ...]]
-    readings: tuple[Reading, Reading]
-    types: tuple[str, str]
+    batch_axes: tuple[tuple[bool, ...], tuple[bool, ...]] = ((), ())
+    readings: tuple[Reading, Reading] = (Reading(), Reading())
+    types: tuple[str, str] = ("float32", "float32")
     # Of `c` and the bias, and of numbers.
-    addend_type: str
-    number: type
-    result_type: str
-    layouts: Mapping[str, Layout]
+    addend_type: str = "float32"
+    number: type = float
+    result_type: str = "float32"
+    layouts: Mapping[str, Layout] = field(default_factory=dict)
+    # Those of some of a list's products.
+    other_layouts: Mapping[str, Layout] = field(default_factory=dict)
     # For each term that is given: "number", "device", or the shape of an array.
-    terms: Mapping[str, str]
-    epilogue: str | None
+    terms: Mapping[str, str] = field(default_factory=dict)
+    epilogue: str | None = None
     # None, "apart", "c", or "over b".
-    out: str | None
-    options: Mapping[str, Any]
+    out: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    # None for dispatch's choice, or how far along the list of all that tuning could choose.
+    variant: float | None = None
+    # A GPU clamps ends that decrease or pass the last row.
+    has_bad_ends: bool = False
 
 
 def pick(rng: np.random.Generator, choices: Sequence[Any] | Mapping[Any, float]) -> Any:
@@ -131,22 +140,28 @@ def draw_setup(seed: int, size_classes: Mapping[str, SizeClass], impls: Mapping[
     layouts = _layouts(rng)
     result = options.get("out_dtype", result)
     is_packed = any(layout.kind not in ("aligned", "odd", "shifted") for layout in layouts.values())
+    has_batch = rng.random() < 0.2 if product == "grouped_matmul" else not product.startswith("ragged")
+    # Tuning may change the bits of a product, unless it is batch invariant.
+    is_tuned = rng.random() < 0.25 and not options.get("batch_invariant")
     return Setup(
         product,
         name,
         _sizes(rng, size_classes[name]),
         16 if is_packed else 1,
-        _batch_axes(rng, size_classes[name]) if product in ("matmul", "structured", "gram") else ((), ()),
-        _readings(rng) if product == "structured" else (Reading(), Reading()),
+        _batch_axes(rng, size_classes[name]) if has_batch else ((), ()),
+        _readings(rng, product),
         (a_type, b_type),
         result if out == "c" and (is_whole or dtype_of(result).itemsize > 1) else addend,
         number,
         result,
         layouts,
+        _layouts(rng) if product == "grouped_matmul" else {},
         terms,
         epilogue,
         "apart" if out == "c" and dtype_of(result).itemsize == 1 and not is_whole else out,
         options,
+        rng.random() if is_tuned else None,
+        "tile" in impls and product.startswith("ragged") and rng.random() < 0.3,
     )
 
 
@@ -164,7 +179,12 @@ def _batch_axes(rng: np.random.Generator, ranges: SizeClass) -> tuple[tuple[bool
     return tuple(a for a, _ in axes), tuple(b for _, b in axes)
 
 
-def _readings(rng: np.random.Generator) -> tuple[Reading, Reading]:
+def _readings(rng: np.random.Generator, product: str) -> tuple[Reading, Reading]:
+    if product == "gram" and rng.random() < 0.3:
+        return Reading(pick(rng, KINDS), pick(rng, ("lower", "upper")), pick(rng, TURNS)), Reading()
+    if product != "structured" and not (product == "grouped_matmul" and rng.random() < 0.1):
+        a, b = (Reading(turn=pick(rng, {"": 4, "conj": 1})) for _ in range(2))
+        return a, b
     kinds = [pick(rng, KINDS), pick(rng, KINDS) if rng.random() < 0.15 else "general"]
     a, b = (Reading(str(kind), pick(rng, ("lower", "upper")), pick(rng, TURNS)) for kind in kinds)
     return (a, b) if rng.random() < 0.5 else (b, a)
@@ -199,7 +219,7 @@ def _terms(rng: np.random.Generator, product: str, result: str, is_whole: bool) 
 
 
 def _epilogue(rng: np.random.Generator, terms: dict[str, str], result: str) -> str | None:
-    name = pick(rng, {None: 16, "relu": 2 * ("complex" not in result), "gate": 1.5})
+    name = pick(rng, {None: 16, "gate": 1.5} | ({} if "complex" in result else ACTIVATIONS))
     if name == "gate":
         terms["gate"] = pick(rng, ("full", "row", "column", "number"))
     return name

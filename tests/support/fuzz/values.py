@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from support.fuzz.setups import Setup, pick
+from support.fuzz.setups import SMOOTH, Setup, pick
 from support.products import dtype_of, is_integer
 
 
@@ -21,7 +21,11 @@ class Values:
             setup.number is not int or dtype_of(setup.types[0]).itemsize == 1
         )
         # A triangle's zeros may or may not meet an Inf, and a saturated NaN is anything.
-        takes_specials = setup.product != "structured" and dtype_of(setup.result_type).itemsize > 1
+        takes_specials = (
+            all(how.kind in ("general", "symmetric", "hermitian") for how in setup.readings)
+            and dtype_of(setup.result_type).itemsize > 1
+            and setup.epilogue not in SMOOTH
+        )
         self.kind = pick(rng, {"exact": 3, "special": 1.0 * takes_specials, "random": 2 * is_bounded})
 
     def number(self, may_be_zero: bool) -> Any:
@@ -58,6 +62,10 @@ class Values:
         rng, table = self._rng, (np.arange(7) - 3 * (dtype.kind != "u")).astype(dtype)
         values = np.asarray(table[rng.integers(0, 7, shape, np.uint8)])
         if self.kind == "special" and values.size and not is_integer(dtype):
-            for special in rng.choice([np.nan, np.inf, -np.inf, -0.0], rng.integers(3)):
-                values.flat[pick(rng, (0, -1, rng.integers(values.size)))] = np.array(special).astype(dtype)
+            specials = np.array([np.nan, np.inf, -np.inf, -0.0, np.inf]).astype(dtype)
+            if dtype.itemsize > 1:
+                # The NaN that has only its lowest bit set.
+                specials.view(f"u{dtype.itemsize}")[-1] += 1
+            for which in rng.integers(len(specials), size=rng.integers(3)):
+                values.flat[pick(rng, (0, -1, rng.integers(values.size)))] = specials[which]
         return values

@@ -56,7 +56,7 @@ def test_every_call_option_and_type_is_drawn():
 
 
 def _miss_one_element(out, a):
-    out[(-1,) * out.ndim] = np.nan_to_num(out[(-1,) * out.ndim]) * 1.01 + 1
+    out[(-1,) * out.ndim] = 0.123
 
 
 def _leave_one_element_unwritten(out, a):

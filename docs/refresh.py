@@ -1,0 +1,118 @@
+"""Writes saved runs into the manual, between each `<!-- NAME -->` and the next `<!-- end -->`.
+
+    python docs/refresh.py --gpu gpu.json --cpu cpu.json --accuracy accuracy.json
+
+Any of the three may be left out. The README's figures are then taken from results.md and accuracy.json.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+DOCS = Path(__file__).resolve().parent
+# What the README calls each headline, and a pattern for the workloads of the GPU's run that it sums up.
+HEADLINES = {
+    "float32 4096³, at full precision": r"float32 nn 4096,4096,4096",
+    "bfloat16 and float16, 4096³ and up": r"b?float16 \w\w (4096|8192),(4096|8192|14336),(4096|8192|14336)",
+    "bfloat16 with odd sizes, such as GPT-2's output layer": r"bfloat16 \w\w \S*(4097|50257)\S*",
+    "A million float32 3x3 matrices": r"float32 nn 1000000 x 3,3,3",
+    "int8 8192³": r"int8 nt 8192,8192,8192",
+    "A GPT-2 training step through `accelerate`, bfloat16": r"GPT-2 small training step, .*, bfloat16",
+}
+
+
+def _region(name: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+
+
+def read(page: Path, name: str) -> str:
+    (text,) = _region(name).findall(page.read_text())
+    return text.strip()
+
+
+def write(page: Path, name: str, text: str) -> None:
+    read(page, name)
+    page.write_text(_region(name).sub(lambda _: f"{text.strip()}\n\n", page.read_text()))
+
+
+def derived() -> list[tuple[Path, str, str]]:
+    """Each page and region that repeats figures from elsewhere, with the text that it should have."""
+    accuracy = json.loads((DOCS / "accuracy.json").read_text())
+    return [
+        (DOCS.parent / "README.md", "headlines", _headlines(read(DOCS / "results.md", "gpu"), accuracy)),
+        (DOCS / "precision.md", "accuracy", _accuracy_table(accuracy)),
+    ]
+
+
+def _headlines(results: str, accuracy: dict) -> str:
+    speedups = re.findall(r"^\| (.+?) \|.*? \| ([\d.]+)x \|", results, re.MULTILINE)
+    rows = []
+    for title, pattern in HEADLINES.items():
+        found = sorted({figure for name, figure in speedups if re.fullmatch(pattern, name)}, key=float)
+        rows.append((title, f"{found[0]}x" + f" to {found[-1]}x" * (len(found) > 1)))
+    count, mean, worst = re.search(r"of (\d+) problems.*mean ([\d.]+), worst ([\d.]+),", results).groups()
+    rows.append((f"{count} random problems: geometric mean; worst", f"{mean}x; {worst}x"))
+
+    modes = {(row["library"], row["mode"]): row for row in accuracy["rows"]}
+    ours, cublas = modes["gemmsmith", "full"], modes["cuBLAS", "native"]
+    return (
+        f"On an {_card(results)}, against the faster of cuBLAS and PyTorch, in one process and on the same "
+        "data:\n\n"
+        f"{_table(('Product', 'Speed-up'), '|---|--:|', rows)}\n\n"
+        f'The picture is a separate run. There the default, `"full"`, is '
+        f"{cublas['microseconds'] / ours['microseconds']:.1f}x as fast as cuBLAS, with an error of "
+        f"{_error(ours)} against its {_error(cublas)}."
+    )
+
+
+def _accuracy_table(accuracy: dict) -> str:
+    machine, headings = accuracy["machine"], ("Library", "Mode", "µs", "TFLOP/s", "Relative error")
+    rows = [
+        (x["library"], f"`{x['mode']}`", f"{x['microseconds']:.0f}", f"{x['teraflops']:.0f}", _error(x))
+        for x in accuracy["rows"]
+    ]
+    return (
+        f"From `gemmsmith accuracy --json` on an {_card(str(machine))}, for {accuracy['problem']} and "
+        f"{accuracy['data']} data, with cuBLAS {machine['cuBLAS']} and PyTorch {machine['PyTorch']}:\n\n"
+        + _table(headings, "|---|---|--:|--:|--:|", rows)
+    )
+
+
+def _card(description: str) -> str:
+    return re.search(r"NVIDIA \w+", description).group()
+
+
+def _error(row: dict) -> str:
+    return f"{row['error']:.1e}".replace("e-0", "e-")
+
+
+def _table(headings: tuple[str, ...], rule: str, rows: list[tuple[str, ...]]) -> str:
+    first, *others = (f"| {' | '.join(cells)} |" for cells in (headings, *rows))
+    return "\n".join([first, rule, *others])
+
+
+def _gemmsmith(*arguments: object) -> str:
+    return subprocess.check_output([sys.executable, "-m", "gemmsmith", *map(str, arguments)], text=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--gpu", type=Path, help="from `gemmsmith bench --save FILE` on a card")
+    parser.add_argument("--cpu", type=Path, help="the same with `--device cpu`")
+    parser.add_argument("--accuracy", type=Path, help="what `gemmsmith accuracy --json` printed on a card")
+    given = parser.parse_args()
+    for name, run in (("gpu", given.gpu), ("cpu", given.cpu)):
+        if run is not None:
+            write(DOCS / "results.md", name, _gemmsmith("bench", "--load", run, "--markdown"))
+    if given.accuracy is not None:
+        _gemmsmith("accuracy", "--load", given.accuracy, "--plot", DOCS / "accuracy.png")
+        (DOCS / "accuracy.json").write_text(given.accuracy.read_text())
+    for page, name, text in derived():
+        write(page, name, text)
+
+
+if __name__ == "__main__":
+    main()

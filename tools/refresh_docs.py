@@ -1,6 +1,6 @@
 """Writes saved runs into the manual, between each `<!-- NAME -->` and the next `<!-- end -->`.
 
-    python docs/refresh.py --gpu gpu.json --cpu cpu.json --accuracy accuracy.json
+    python tools/refresh_docs.py --gpu gpu.json --cpu cpu.json --accuracy accuracy.json
 
 Any of the three may be left out. The README's figures are then taken from results.md and accuracy.json.
 """
@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-DOCS = Path(__file__).resolve().parent
+DOCS = Path(__file__).resolve().parents[1] / "docs"
 # What the README calls each headline, and a pattern for the workloads of the GPU's run that it sums up.
 HEADLINES = {
     "float32 4096³, at full precision": r"float32 nn 4096,4096,4096",

@@ -8,9 +8,9 @@ import pytest
 from gemmsmith.arrays.storage import to_host
 from gemmsmith.bench import isolation, machine, runner
 from gemmsmith.bench.case import Case
-from gemmsmith.bench.host_costs import PROBES
 from gemmsmith.bench.measure import measure
 from gemmsmith.bench.results import Goal
+from gemmsmith.bench.rows.host_costs import PROBES
 from gemmsmith.bench.workbench import Contender, Workbench
 from gemmsmith.bench.workloads import Workload
 from gemmsmith.core import dtypes

@@ -2,8 +2,9 @@ import dataclasses
 
 import pytest
 
-from gemmsmith.bench import fused, workloads
+from gemmsmith.bench import workloads
 from gemmsmith.bench.measure import measure
+from gemmsmith.bench.rows import fused
 from gemmsmith.bench.workbench import Contender, Workbench
 from gemmsmith.core.view import CPU, Device
 from gemmsmith.runtime.timing import HostClock

@@ -1,9 +1,10 @@
 import pytest
 
-from gemmsmith.bench import contenders, lists
+from gemmsmith.bench import contenders
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.measure import measure
 from gemmsmith.bench.results import Goal
+from gemmsmith.bench.rows import lists
 from gemmsmith.bench.workbench import Contender, Workbench
 from gemmsmith.bench.workloads import Workload
 from gemmsmith.core.view import CPU, Device

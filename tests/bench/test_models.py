@@ -6,7 +6,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from gemmsmith.bench import models, networks  # noqa: E402
+from gemmsmith.bench.rows import models, networks  # noqa: E402
 from gemmsmith.torch import accelerate  # noqa: E402
 
 TINY = networks.Sizes(vocabulary=37, width=16, layers=1, heads=2, positions=8)

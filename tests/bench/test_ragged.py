@@ -3,8 +3,9 @@ import dataclasses
 import numpy as np
 import pytest
 
-from gemmsmith.bench import ragged, workloads
+from gemmsmith.bench import workloads
 from gemmsmith.bench.measure import measure
+from gemmsmith.bench.rows import ragged
 from gemmsmith.bench.workbench import Contender, Workbench
 from gemmsmith.core.view import CPU, Device
 

@@ -1,7 +1,8 @@
 import pytest
 
-from gemmsmith.bench import measure, structured, workloads
+from gemmsmith.bench import measure, workloads
 from gemmsmith.bench.case import LAYOUTS
+from gemmsmith.bench.rows import structured
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.view import CPU, Device
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import gemmsmith as gs
-from gemmsmith.bench import contenders, fused, host_costs, lists, models, ragged, structured
+from gemmsmith.bench import contenders
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.results import Measurement
+from gemmsmith.bench.rows import fused, host_costs, lists, models, ragged, structured
 from gemmsmith.bench.workbench import Checked, Contender, Workbench, describe
 from gemmsmith.bench.workloads import Workload, usual_peers
 from gemmsmith.core.errors import UnavailableError

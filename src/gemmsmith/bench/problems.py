@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gemmsmith.arrays.marked import Marks
 from gemmsmith.bench.case import Case
-from gemmsmith.bench.fused import FusedCase
+from gemmsmith.bench.rows.fused import FusedCase
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import Problem

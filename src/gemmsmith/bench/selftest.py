@@ -11,7 +11,7 @@ from gemmsmith.backends.protocol import Candidate, Family, Knobs, Refusal
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.isolation import Place, Worker
 from gemmsmith.bench.problems import problem_of
-from gemmsmith.bench.ragged import RaggedCase
+from gemmsmith.bench.rows.ragged import RaggedCase
 from gemmsmith.core.dtypes import bfloat16, complex64, float8_e4m3fn, float16, float32, float64, int8
 from gemmsmith.core.errors import Error
 from gemmsmith.core.problem import Problem

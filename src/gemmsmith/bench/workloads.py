@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gemmsmith.backends.protocol import Family
-from gemmsmith.bench import models
 from gemmsmith.bench.case import LAYOUTS, Case, Kind
-from gemmsmith.bench.fused import FusedCase
-from gemmsmith.bench.lists import ListCase
-from gemmsmith.bench.ragged import RaggedCase
 from gemmsmith.bench.results import Goal
+from gemmsmith.bench.rows import models
+from gemmsmith.bench.rows.fused import FusedCase
+from gemmsmith.bench.rows.lists import ListCase
+from gemmsmith.bench.rows.ragged import RaggedCase
 from gemmsmith.core.dtypes import (
     DType,
     bfloat16,

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 import gemmsmith as gs
-from gemmsmith.bench import fused
 from gemmsmith.bench.arena import Arena
 from gemmsmith.bench.case import Matrices
-from gemmsmith.bench.fused import Array, Input
+from gemmsmith.bench.rows import fused
+from gemmsmith.bench.rows.fused import Array, Input
 from gemmsmith.bench.workbench import Contender, Workbench
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType

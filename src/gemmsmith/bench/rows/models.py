@@ -65,7 +65,7 @@ def _row(
     is_gpt2: bool, dtype: str, shape: tuple[int, int], bench: Workbench, workload: Workload
 ) -> Measurement:
     torch = torch_with_cuda()
-    from gemmsmith.bench import networks
+    from gemmsmith.bench.rows import networks
 
     sizes = networks.GPT2 if is_gpt2 else networks.BERT
     torch.manual_seed(0)

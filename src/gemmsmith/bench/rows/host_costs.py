@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 import gemmsmith as gs
-from gemmsmith.bench import lists
 from gemmsmith.bench.contenders import served_by, torch_with_cuda
 from gemmsmith.bench.results import Measurement
+from gemmsmith.bench.rows import lists
 from gemmsmith.bench.workbench import Workbench
 from gemmsmith.bench.workloads import Workload
 from gemmsmith.core.errors import Error

@@ -10,7 +10,7 @@ from gemmsmith.core.view import CPU, Device, View
 from gemmsmith.ir import arith
 from gemmsmith.ir.signature import Requirement
 from gemmsmith.runtime.binding import bind
-from support.handwritten import Skeleton, size
+from support.handwritten import Skeleton, axpy, size
 
 A = View(0x1000, (6, 16), (24, 1), t.float16, CPU)
 D = View(0x2000, (6, 11), (11, 1), t.float32, CPU)
@@ -92,3 +92,9 @@ def test_a_missing_scalar_and_a_ragged_cluster():
         bind(signature(), {"a": A, "d": D}, CPU)
     with pytest.raises(ArgumentError, match="not a whole number of clusters"):
         bind(signature(cluster=(1, 4, 1)), {"a": A, "d": D, "parts": 2}, CPU)
+
+
+def test_an_integer_beyond_every_float_is_refused():
+    x = View(256, (4,), (1,), t.float32, CPU)
+    with pytest.raises(ArgumentError, match="alpha is too large"):
+        bind(axpy().signature, {"x": x, "y": x, "alpha": 10**400}, CPU)

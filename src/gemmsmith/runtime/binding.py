@@ -7,6 +7,8 @@ import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.integers import round_up
@@ -37,7 +39,15 @@ class _Equation(NamedTuple):
 
     declared: Expr
     actual: int
-    description: str
+    tensor: str
+    view: View
+    axis: int
+    is_stride: bool
+
+    def __str__(self) -> str:
+        if self.is_stride:
+            return f"stride {self.axis} of {self.tensor} (strides {self.view.strides})"
+        return f"axis {self.axis} of {self.tensor} (shape {self.view.shape})"
 
 
 def bind(signature: Signature, arguments: Arguments, device: Device) -> Binding:
@@ -112,9 +122,10 @@ def _parameter_values(signature: Signature, arguments: Arguments, device: Device
     for tensor, view in views:
         values[tensor.address] = _address(tensor, view)
     _solve([equation for tensor, view in views for equation in _equations(tensor, view)], values)
-    for tensor, _ in views:
-        for stride in tensor.strides:
-            values.update({var: _unused_stride(var) for var in variables(stride) if var not in values})
+    for tensor, view in views:
+        for size, stride in zip(view.shape, tensor.strides, strict=True):
+            if size == 1 or 0 in view.shape:
+                values.update({var: _unused_stride(var) for var in variables(stride) if var not in values})
     missing = [var.name for var in signature.parameters if var not in values]
     if missing:
         raise ArgumentError(f"no value for {', '.join(missing)}")
@@ -142,14 +153,14 @@ def _view(tensor: TensorParameter, arguments: Arguments, device: Device) -> View
 
 
 def _scalar(var: Var, value: object) -> int | float:
-    is_bool = getattr(getattr(value, "dtype", None), "kind", None) == "b"
     if var.dtype.is_float and isinstance(value, numbers.Real):
-        return float(value)
-    if var.dtype.is_float or not (isinstance(value, numbers.Integral) or is_bool):
-        raise ArgumentTypeError(
-            f"{var.name} must be a number of type {var.dtype}, not {type(value).__name__}"
-        )
-    return _within_facts(var, int(value), var.name)  # type: ignore[call-overload]
+        try:
+            return float(value)
+        except OverflowError:
+            raise ArgumentError(f"{var.name} is too large for any floating type") from None
+    if not var.dtype.is_float and isinstance(value, numbers.Integral | np.bool_):
+        return _within_facts(var, int(value), var.name)
+    raise ArgumentTypeError(f"{var.name} must be a number of type {var.dtype}, not {type(value).__name__}")
 
 
 def _address(tensor: TensorParameter, view: View) -> int:
@@ -162,7 +173,7 @@ def _address(tensor: TensorParameter, view: View) -> int:
     return view.address - excess
 
 
-def _within_facts(var: Var, value: int, description: str) -> int:
+def _within_facts(var: Var, value: int, description: object) -> int:
     low, high, multiple = facts(var) if var.dtype.is_integer else limits(var.dtype)
     if not low <= value <= high:
         raise ArgumentError(f"{description} must be between {low} and {high} ({var.dtype}), but is {value}")
@@ -173,12 +184,12 @@ def _within_facts(var: Var, value: int, description: str) -> int:
 
 def _equations(tensor: TensorParameter, view: View) -> Iterator[_Equation]:
     for axis, (size, actual) in enumerate(zip(tensor.shape, view.shape, strict=True)):
-        yield _Equation(size, actual, f"axis {axis} of {tensor.name} (shape {view.shape})")
+        yield _Equation(size, actual, tensor.name, view, axis, False)
     if 0 in view.shape:
         return
     for axis, (stride, actual) in enumerate(zip(tensor.strides, view.strides, strict=True)):
         if view.shape[axis] > 1:
-            yield _Equation(stride, actual, f"stride {axis} of {tensor.name} (strides {view.strides})")
+            yield _Equation(stride, actual, tensor.name, view, axis, True)
 
 
 def _solve(equations: list[_Equation], values: Values) -> None:
@@ -186,16 +197,15 @@ def _solve(equations: list[_Equation], values: Values) -> None:
     while equations:
         unsolved = [equation for equation in equations if not _settle(equation, values)]
         if len(unsolved) == len(equations):
-            declared, _, description = unsolved[0]
-            names = ", ".join(var.name for var in variables(declared) if var not in values)
-            raise ArgumentError(f"{names} cannot be worked out from {description}")
+            names = ", ".join(var.name for var in variables(unsolved[0].declared) if var not in values)
+            raise ArgumentError(f"{names} cannot be worked out from {unsolved[0]}")
         equations = unsolved
 
 
 def _settle(equation: _Equation, values: Values) -> bool:
-    declared, actual, description = equation
+    declared, actual = equation.declared, equation.actual
     if isinstance(declared, Var) and declared not in values:
-        values[declared] = _within_facts(declared, actual, description)
+        values[declared] = _within_facts(declared, actual, equation)
         return True
     unknown = [var for var in variables(declared) if var not in values]
     if len(unknown) > 1 or (unknown and not _invert(equation, unknown[0], values)):
@@ -203,9 +213,9 @@ def _settle(equation: _Equation, values: Values) -> bool:
     expected = evaluate(declared, values)
     if expected != actual:
         name = f"{declared.name} = " if isinstance(declared, Var) else ""
-        raise ArgumentError(f"{description} must be {name}{expected}, but is {actual}")
+        raise ArgumentError(f"{equation} must be {name}{expected}, but is {actual}")
     if actual > limits(declared.dtype).high:
-        raise ArgumentError(f"{description} is {actual}, which does not fit in {declared.dtype}")
+        raise ArgumentError(f"{equation} is {actual}, which does not fit in {declared.dtype}")
     return True
 
 
@@ -218,9 +228,7 @@ def _invert(equation: _Equation, var: Var, values: Values) -> bool:
     slope = one - offset
     if slope == 0 or two - one != slope:
         return False
-    values[var] = _within_facts(
-        var, (equation.actual - offset) // slope, f"{var.name} in {equation.description}"
-    )
+    values[var] = _within_facts(var, (equation.actual - offset) // slope, f"{var.name} in {equation}")
     return True
 
 

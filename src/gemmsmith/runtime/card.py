@@ -99,7 +99,7 @@ class CardFunction:
     def prepare_list(self, entries: Sequence[Arguments], late: Sequence[str]) -> ListLaunch:
         return list_launcher.prepare(self._loaded, entries, late)
 
-    @property
+    @cached_property
     def _loaded(self) -> launcher.Loaded:
         return launcher.Loaded(self._context, int(self._function), self.signature)
 

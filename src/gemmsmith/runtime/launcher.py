@@ -11,14 +11,15 @@ import struct
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from gemmsmith.core import dtypes
 from gemmsmith.core.view import Device
 from gemmsmith.ir.arith import variables
-from gemmsmith.ir.expr import STORAGE_TYPES, Expr, Var
+from gemmsmith.ir.expr import STORAGE_TYPES, Var
 from gemmsmith.ir.signature import Signature
 from gemmsmith.runtime import binding, driver, tensor_maps
 from gemmsmith.runtime.gpu import Arguments, Launch
@@ -54,11 +55,28 @@ class _Config(ctypes.Structure):
 _MAY_START_EARLY = _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))
 
 
-class Loaded(NamedTuple):
+@dataclass(frozen=True)
+class Loaded:
     context: driver.Context
     # The `CUfunction`.
     handle: int
     signature: Signature
+
+    @cached_property
+    def rebound(self) -> set[str]:
+        """The scalars whose new value must be converted or checked, or changes more than its own bytes."""
+        signature = self.signature
+        derived = [*signature.grid, *(requirement.condition for requirement in signature.requirements)]
+        derived += [part for tensor in signature.tensors for part in (*tensor.shape, *tensor.strides)]
+        derived += [part for each in signature.tensor_maps for part in (*each.extents, *each.strides)]
+        used = {var for expr in derived for var in variables(expr)}
+        return {
+            name
+            for name, var in binding.scalar_parameters(signature).items()
+            if var in used
+            or var.dtype in STORAGE_TYPES
+            or (var.low, var.high, var.multiple) != (None, None, 1)
+        } - {tensor.name for tensor in signature.tensors}
 
 
 def prepare(function: Loaded, arguments: Arguments, late: Sequence[str]) -> Launch:
@@ -69,38 +87,20 @@ def prepare(function: Loaded, arguments: Arguments, late: Sequence[str]) -> Laun
         tuple(late),
         lambda everything, stream: prepare(function, everything, ())(stream),
     )
-    scalars = binding.scalar_parameters(signature)
-    parameters = binding.named_parameters(signature)
-    if any(
-        _needs_binding(signature, scalars[name]) for name in late if parameters[name] is scalars.get(name)
-    ):
+    if not function.rebound.isdisjoint(late):
         return checked
     if bound.is_empty:
         return lambda stream, *late_values: None
     maps = [
         tensor_maps.encode(function.context, signature, each, bound.values) for each in signature.tensor_maps
     ]
+    parameters = binding.named_parameters(signature)
     blocks = _PerThread(lambda: _starter(function, bound, maps, [parameters[name] for name in late], checked))
 
     def launch(stream: int, /, *late_values: int | float) -> None:
         blocks.start(stream, late_values)
 
     return launch
-
-
-def _needs_binding(signature: Signature, scalar: Var) -> bool:
-    """Whether a new value must be converted or checked, or changes more than its own bytes."""
-    derived: list[Expr] = [
-        *signature.grid,
-        *(requirement.condition for requirement in signature.requirements),
-    ]
-    derived += [part for tensor in signature.tensors for part in (*tensor.shape, *tensor.strides)]
-    derived += [part for each in signature.tensor_maps for part in (*each.extents, *each.strides)]
-    return (
-        scalar.dtype in STORAGE_TYPES
-        or (scalar.low, scalar.high, scalar.multiple) != (None, None, 1)
-        or any(scalar in variables(expr) for expr in derived)
-    )
 
 
 _Start = Callable[[int, tuple[Any, ...]], None]

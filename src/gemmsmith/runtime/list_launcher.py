@@ -20,7 +20,7 @@ class _MovingMap:
     """A tensor map over a late tensor, and the place of that tensor's address among all entries' values."""
 
     place: int
-    address: int
+    address: int | None
     descriptor: ctypes.c_void_p
 
 
@@ -67,6 +67,8 @@ class _Parameters:
             self._layout.pack_into(self._table, 0, *values)
             for each in self._moving:
                 if (address := int(values[each.place])) != each.address:
+                    # After an interrupt in between, the map must not pass for its old self.
+                    each.address = None
                     if status := cuda.cuTensorMapReplaceAddress(each.descriptor, ctypes.c_void_p(address)):
                         raise driver.failure(status, f"pointing a tensor map of {name} at a new address")
                     each.address = address

@@ -90,8 +90,8 @@ def variants(problem: Problem, gpu: Gpu) -> list[Knobs]:
 
 
 def _problem_refusal(problem: Problem) -> str | None:
-    seen = _as_batch(problem)[0]
-    if max(seen.m, seen.n, seen.k) > _LONGEST_SIDE:
+    # The longer of M and N may become a batch.
+    if max(min(problem.m, problem.n), problem.k) > _LONGEST_SIDE:
         return f"it takes matrices of at most {_LONGEST_SIDE} a side"
     return streaming.common_refusal(problem)
 

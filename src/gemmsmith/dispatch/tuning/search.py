@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from gemmsmith.backends.protocol import Candidate, Family, Knobs, Plan, Refusal, log
-from gemmsmith.core.errors import DeviceError, Error
+from gemmsmith.core.errors import DeviceError, Error, OutOfMemoryError
 from gemmsmith.core.problem import Problem
 from gemmsmith.core.version import __version__
 from gemmsmith.dispatch import families, ranking
@@ -104,7 +104,10 @@ def search(
 
     stream = Stream(problem.device) if problem.device.kind == "cuda" else None
     clock = None if gpu is not None and gpu.simulated else clock_for(problem, stream)
-    trial = Trial(problem, stream, timing.ROTATED_BYTES if clock else 0)
+    try:
+        trial = Trial(problem, stream, timing.ROTATED_BYTES if clock else 0)
+    except MemoryError as error:
+        raise OutOfMemoryError(f"tuning {problem} needs room for operands of its own: {error}") from None
     stopwatches = {}
     for index, plan in plans.items():
         progress(CHECKING, index, len(outcomes))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from typing import Any
 
@@ -63,11 +64,11 @@ def _usual_tilings(recipe: Recipe) -> Iterator[Tiling]:
     n, widths = recipe.problem.n, _widths(recipe)
 
     def covering(columns: int) -> int:
-        return next((width for width in widths if width >= columns), widths[-1])
+        return widths[min(bisect_left(widths, columns), len(widths) - 1)]
 
     def even(limit: int) -> int:
         """The narrowest tile that covers N in as few tiles as the widest one within the limit."""
-        return covering(ceildiv(n, ceildiv(n, max(width for width in widths if width <= limit))))
+        return covering(ceildiv(n, ceildiv(n, widths[bisect_right(widths, limit) - 1])))
 
     def tiling(block_m: int, block_n: int, teams: int, **more: Any) -> Tiling:
         return Tiling(block_m, block_n, _STEP_BYTES // recipe.item, MOST_STAGES, teams, **more)

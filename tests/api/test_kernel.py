@@ -1,6 +1,7 @@
 """`gs.compile`, and calls of the kernel that it gives."""
 
 import contextvars
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -38,6 +39,22 @@ def test_results_are_allocated_for_each_call(machine, out_idx):
     results = [kernel(machine.put(x), factor=n + 2) for n, x in enumerate(inputs)]
     for n, (x, y) in enumerate(zip(inputs, results, strict=True)):
         assert_equal(machine.get(y), (n + 2) * x)
+
+
+@one_target
+def test_a_copied_kernel_takes_an_operand_whose_mark_changes_nothing(machine):
+    kernel, x = copy.deepcopy(gs.compile(scaler(), out_idx=-1)), integers((9, 40), "float16")
+    assert_equal(machine.get(kernel(gs.conj(machine.put(x)), 2)), 2 * x)
+
+
+def test_an_empty_array_with_no_address_does_not_stand_for_later_ones():
+    warp = pytest.importorskip("warp")
+    kernel, x = gs.compile(scaler()), integers((9, 40), "float16")
+    with gs.simulate("sm_80"):
+        for rows in (0, 9):
+            y = warp.zeros((rows, 40), warp.float16, device="cpu")
+            kernel(warp.array(x[:rows], device="cpu"), 2, y)
+    assert_equal(y.numpy(), 2 * x)
 
 
 @one_target

@@ -127,6 +127,8 @@ def test_only_the_epilogue_arguments_that_were_numbers_may_be_left_out():
 def test_another_product_takes_its_operands_by_their_own_names():
     x, w, ends = CALLS["ragged_matmul"]
     assert gs.explain(gs.ragged_matmul, x=x, w=w, ends=ends).impl == gs.explain(a=A, b=B).impl == "blas"
+    with pytest.raises(gs.ArgumentTypeError, match=r"gs\.plan of ragged_matmul: missing .* 'ends'"):
+        gs.plan(gs.ragged_matmul, x, w)
     assert list(inspect.signature(gs.plan).parameters) == ["a", "b", "c", "options"]
 
 

@@ -48,6 +48,12 @@ def test_a_producer_may_be_out():
     np.testing.assert_array_equal(out.array, A @ A)
 
 
+def test_a_list_of_producers_may_be_updated_in_place():
+    array = Producer(A.copy())
+    gs.grouped_matmul([array], [array], out=[array])
+    np.testing.assert_array_equal(array.array, A @ A)
+
+
 def test_a_negative_stride_that_was_divided_as_unsigned():
     class LikeCupy(Producer):
         def __dlpack__(self, stream=None):
@@ -92,6 +98,7 @@ def test_warp_arrays_give_a_warp_array():
     [
         {"cuda_stream": 77},
         {"ptr": 77},
+        {"native_handle": 77},
         {"__int__": lambda self: 77},
         {"__cuda_stream__": lambda self: (0, 77)},
     ],

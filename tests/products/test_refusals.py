@@ -39,6 +39,7 @@ CASES = [
     ({"out": as_strided(ones(8), (2, 4), (0, 4))}, ValueError, "overlaps itself"),
     ({"out": [[0.0] * 4] * 2}, TypeError, "written in place"),
     ({"out_dtype": "float16"}, TypeError, "out_dtype is float16, but out holds float32"),
+    ({"out_dtype": "i4,("}, TypeError, "is not a supported"),
     ({"out_dtype": "float7"}, TypeError, "'float7' is not a supported"),
     ({"out": ones(2, 4, dtype=np.int32)}, TypeError, "cannot be stored as int32"),
     ({"b": ones(3, 4, dtype=np.complex64)}, TypeError, r"a \(float32\) times b \(complex64\) is complex"),
@@ -84,6 +85,14 @@ def test_out_is_refused_exactly_when_two_of_its_elements_coincide():
                 gs.matmul(a, b, out=out)
         else:
             np.testing.assert_array_equal(gs.matmul(a, b, out=out), a @ b)
+
+
+def test_diagnose_takes_structured_factors_and_refuses_a_result_of_no_possible_type():
+    a = np.arange(9.0).reshape(3, 3)
+    assert gs.diagnose(gs.symmetric(a), a, gs.symmetric(a) @ a).likely == "full"
+    for left, d in [(a, a > 0), (1j * a, a)]:
+        with pytest.raises(gs.ArgumentTypeError, match=f"d is {d.dtype}, which cannot hold"):
+            gs.diagnose(left, a, d)
 
 
 def test_an_impossible_result_says_how_much_it_needs():

@@ -61,8 +61,9 @@ def diagnose(a: Any, b: Any, d: Any) -> Diagnosis:
     """
     left, right = (to_view(detached(x), name, is_factor=True) for name, x in (("a", a), ("b", b)))
     result = to_view(detached(d), "d")
-    if result.dtype is dtypes.bool_:
-        raise ArgumentTypeError("d is bool, which no product gives")
+    is_complex = left.dtype.is_complex or right.dtype.is_complex
+    if result.dtype is dtypes.bool_ or (is_complex and not result.dtype.is_complex):
+        raise ArgumentTypeError(f"d is {result.dtype}, which cannot hold {left.dtype} times {right.dtype}")
     pair = factors(left, right)
     if result.shape != pair.result_shape:
         raise ArgumentError(f"d has shape {result.shape}, not {pair.result_shape}")

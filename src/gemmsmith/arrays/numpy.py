@@ -72,24 +72,28 @@ class Lists(Numpy):
 
     def adopt(self, array: Any, stream: int | None) -> NDArray[Any]:
         try:
-            converted = None if _holds_a_mask(array) else np.array(array)
+            obstacle = _unstackable(array)
+            converted = None if obstacle else np.array(array)
         except (ValueError, TypeError, RuntimeError) as error:
             raise ArgumentError(f"it is not a rectangular block of numbers ({error})") from None
         if converted is None:
-            raise ArgumentTypeError("it holds a masked array, and only plain dense ones work")
+            raise ArgumentTypeError(f"it holds {obstacle}, and only plain numbers and arrays can be stacked")
         return super().adopt(converted, stream)
 
     def probe(self, array: Any) -> tuple[Hashable, int]:
         return object(), 0
 
 
-def _holds_a_mask(data: Any) -> bool:
-    """`np.array` would drop the mask, and expose the values under it."""
-    if "numpy.ma" not in sys.modules:
-        return False
+def _unstackable(data: Any) -> str | None:
+    """`np.array` would drop a mask or a gradient without a word."""
     if isinstance(data, list | tuple):
-        return not set(map(type, data)) <= {int, float, complex} and any(map(_holds_a_mask, data))
-    return isinstance(np.asanyarray(data), np.ma.MaskedArray)
+        is_numbers = set(map(type, data)) <= {int, float, complex}
+        return None if is_numbers else next(filter(None, map(_unstackable, data)), None)
+    if getattr(data, "requires_grad", False):
+        return "an array that needs a gradient"
+    if "numpy.ma" in sys.modules and isinstance(np.asanyarray(data), np.ma.MaskedArray):
+        return "a masked array"
+    return None
 
 
 # Asking `flags.writeable` warns about the arrays that `np.broadcast_arrays` returns.

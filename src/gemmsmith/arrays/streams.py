@@ -33,7 +33,7 @@ def stream_handle(stream: Any, device: Device | None = None) -> int:
 
 def _raw(stream: Any) -> Any:
     if "stream" in type(stream).__name__.lower():
-        for attribute in ("cuda_stream", "ptr", "handle"):
+        for attribute in ("cuda_stream", "ptr", "handle", "native_handle"):
             if hasattr(stream, attribute):
                 return getattr(stream, attribute)
         if hasattr(stream, "__int__"):

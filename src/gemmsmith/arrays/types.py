@@ -25,7 +25,7 @@ def as_dtype(name: Any) -> DType:
     if text not in dtypes.BY_NAME and name is not None:
         try:
             text = np.dtype(name).name
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, SyntaxError):
             raise ArgumentTypeError(f"{name!r} is not a supported element type") from None
     if text not in dtypes.BY_NAME:
         raise ArgumentTypeError(f"{text} is not a supported element type")

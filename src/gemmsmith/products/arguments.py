@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmsmith.arrays.library import Library
-from gemmsmith.arrays.numpy import LISTS, NUMPY
+from gemmsmith.arrays.numpy import LISTS, NUMPY, address_of
 from gemmsmith.arrays.registry import Adopted, adopt
 from gemmsmith.arrays.streams import stream_handle
 from gemmsmith.arrays.types import as_dtype
+from gemmsmith.core.dtypes import uint8
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.precision import check_mode
-from gemmsmith.core.view import CPU, Device
+from gemmsmith.core.view import CPU, Device, View
 from gemmsmith.dispatch.ranking import check_impl
 from gemmsmith.products.fusion import Fusion, adopt_extras
+from gemmsmith.products.overlap import overlaps_itself
 from gemmsmith.products.request import Request, check_devices
 from gemmsmith.products.scalars import adopt_scalar
 from gemmsmith.runtime.gpu import Gpu, default_precision, gpu_for
@@ -64,11 +66,7 @@ def gather(
         ready_on = left.library.current_stream(device)
     right = adopt(b, "b", ready_on, is_factor=True)
     addend = None if c is None else adopt(c, "c", ready_on)
-    target = None if out is None else adopt(out, "out", ready_on)
-    if target is not None and target.library is LISTS:
-        raise ArgumentTypeError(
-            f"out must be an array that can be written in place, not a {type(out).__name__}"
-        )
+    target = None if out is None else _adopt_out(out, ready_on)
     request = Request(left.view, right.view, addend and addend.view, target and target.view)
     check_devices(request)
 
@@ -96,6 +94,20 @@ def gather(
         None if stream is None else resolve_stream(stream, device, gpu),
         fusion,
     )
+
+
+def _adopt_out(out: Any, stream: int | None) -> Adopted:
+    target = adopt(out, "out", stream)
+    if target.library is LISTS:
+        raise ArgumentTypeError(
+            f"out must be an array that can be written in place, not a {type(out).__name__}"
+        )
+    if target.library is NUMPY and target.array is not out:
+        # The copy that stands in for it no longer shows how its bytes lie.
+        octets = View(address_of(out), (*out.shape, out.itemsize), (*out.strides, 1), uint8, CPU)
+        if overlaps_itself(octets):
+            raise ArgumentError(f"out overlaps itself (shape {out.shape}, strides of {out.strides} bytes)")
+    return target
 
 
 def _first_library(*operands: Adopted | None) -> Library:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -80,7 +81,7 @@ def adopt_extras(fusion: Fusion, host_is_device: bool, stream: int | None) -> tu
     stand_ins = {}
     extras: dict[str, Number | View] = {}
     for name, value in fusion.extras.items():
-        if not isinstance(value, Number | np.generic):
+        if not isinstance(value, numbers.Complex | np.generic):
             _, value, view = adopt(value, name, stream)
             if view.shape:
                 stand_ins[name], extras[name] = value, view

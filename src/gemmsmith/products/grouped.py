@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from gemmsmith.arrays.library import Library
+from gemmsmith.arrays.registry import library_of
 from gemmsmith.backends.lists.plan import ListPlan
 from gemmsmith.backends.protocol import Scalar
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
@@ -127,7 +128,7 @@ class PreparedList:
     def _run_apart(self, given: Sequence[Given], stream: int | None) -> None:
         products, copies = self._apart
         for result, copy, (values, _) in zip(products.run(given, stream), copies, given, strict=True):
-            copy.run(0, 0, self.library.probe(result)[1], 1, 1, values[-1], stream)
+            copy.run(0, 0, library_of(result).probe(result)[1], 1, 1, values[-1], stream)
 
 
 def _overwrites(arrays: list[tuple[int, str, View]]) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from gemmsmith.arrays.numpy import window
+from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.view import View
 
 # The exact question is NP-hard. After this many tries the answer is "yes", which is the safe one.
@@ -19,6 +20,11 @@ def distances_in_reach(source: View, out: View) -> tuple[int, int]:
     """The open interval of `out.address - source.address` outside which the two cannot overlap."""
     (source_low, source_high), (out_low, out_high) = source.span, out.span
     return (source_low - out_high, source_high - out_low) if source_high and out_high else (0, 0)
+
+
+def check_distinct(out: View) -> None:
+    if overlaps_itself(out):
+        raise ArgumentError(f"out overlaps itself (shape {out.shape}, strides {out.strides})")
 
 
 def overlaps_itself(view: View) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.storage import host_memory
@@ -32,6 +32,17 @@ _INPUTS = ("a", "b", "c", "alpha", "beta")
 _LARGE_RESULT = 1 << 30
 
 
+class _Hazard(NamedTuple):
+    """An input that the plan may read after it has begun to write."""
+
+    # Among `_INPUTS` and then the extras.
+    place: int
+    # It cannot overlap `out` unless `out`'s address less its own lies strictly between these.
+    low: int
+    high: int
+    view: View
+
+
 class Prepared:
     def __init__(self, request: Request, library: Library, gpu: Gpu | None) -> None:
         self._request = request = request.without_owners()
@@ -41,7 +52,7 @@ class Prepared:
         self._layout = None if request.out else (self._result.shape, self._result.dtype, self.device)
         self._allocate = self._layout and library.allocator(*self._layout)
         self._plan: Plan | None = None
-        self._hazards: list[tuple[int, int, int, View]] = []
+        self._hazards: list[_Hazard] = []
         if problem is None:
             return
         if self._layout is not None and not self._on_card and self._result.span[1] > _LARGE_RESULT:
@@ -62,7 +73,7 @@ class Prepared:
         ]
         if request.out is not None:
             self._hazards = [
-                ((*_INPUTS, *request.extras).index(name), *distances_in_reach(view, request.out), view)
+                _Hazard((*_INPUTS, *request.extras).index(name), *distances_in_reach(view, request.out), view)
                 for name, view in request.views().items()
                 if _is_hazard(name, problem)
             ]
@@ -126,7 +137,7 @@ class Prepared:
         run, allocate, current_stream = plan.run, self._allocate, self.library.current_stream
         device, on_card, is_logging = self.device, self._on_card, log.isEnabledFor
         (alpha, _), (beta, _) = self._alpha(1, None), self._beta(None, None)
-        (a_low, a_high), (b_low, b_high) = [hazard[1:3] for hazard in self._hazards] or [(0, 0)] * 2
+        (a_low, a_high), (b_low, b_high) = [(each.low, each.high) for each in self._hazards] or [(0, 0)] * 2
 
         def shortcut(a: int, b: int, out: int) -> Any:
             if a_low < out - a < a_high or b_low < out - b < b_high or is_logging(logging.DEBUG):
@@ -232,7 +243,6 @@ def extra_converter(
 
 
 def _is_hazard(name: str, problem: Problem) -> bool:
-    """Whether the plan may read this input after it has begun to write."""
     return {
         "a": problem.k > 0,
         "b": problem.k > 0,

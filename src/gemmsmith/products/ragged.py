@@ -11,7 +11,7 @@ from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.core.ragged import ENDS, RaggedProblem, dense_fields
 from gemmsmith.core.view import View, dense_strides
-from gemmsmith.products.overlap import overlaps_itself
+from gemmsmith.products.overlap import check_distinct
 from gemmsmith.products.shapes import broadcast
 
 if TYPE_CHECKING:
@@ -113,8 +113,7 @@ def _checked_factors(request: Request) -> View:
 def _checked_out(out: View, shape: tuple[int, ...]) -> View:
     if out.shape != shape:
         raise ArgumentError(f"out has shape {out.shape}, not {shape}")
-    if overlaps_itself(out):
-        raise ArgumentError(f"out overlaps itself (shape {shape}, strides {out.strides})")
+    check_distinct(out)
     return out
 
 

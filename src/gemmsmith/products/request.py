@@ -18,7 +18,7 @@ from gemmsmith.core.ragged import RaggedAxis
 from gemmsmith.core.view import View, dense_strides
 from gemmsmith.dispatch.families import misplaced
 from gemmsmith.products import fusion, ragged
-from gemmsmith.products.overlap import overlaps_itself
+from gemmsmith.products.overlap import check_distinct
 from gemmsmith.products.scalars import Number, kind_of, promoting_type
 from gemmsmith.products.shapes import broadcast, factors
 from gemmsmith.runtime.gpu import Gpu
@@ -84,8 +84,7 @@ def describe(request: Request, gpu: Gpu | None) -> Description:
         raise ArgumentError(f"out has shape {out.shape}, not {target}")
     if out.read_only:
         raise ArgumentError("out is read-only")
-    if overlaps_itself(out):
-        raise ArgumentError(f"out overlaps itself (shape {shape}, strides {out.strides})")
+    check_distinct(out)
     extras, function = list(fusion.extra_views(request.extras, pair, types.scalar)), request.function
     fusion.check_function(function, types.scalar)
     kinds = [view.structure and view.structure.kind for view in (pair.a, pair.b)]

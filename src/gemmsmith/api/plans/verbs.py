@@ -52,6 +52,10 @@ def _of_any_product(verb: Callable[[Subject], _Result]) -> Callable[..., _Result
             raise ArgumentTypeError(
                 f"gs.{verb.__name__} takes an array or a product such as gs.matmul first, not {product!r}"
             )
+        try:
+            inspect.signature(about).bind(verb.__name__, *operands, **options)
+        except TypeError as error:
+            raise ArgumentTypeError(f"gs.{verb.__name__} of {product.__name__}: {error}") from None
         return verb(about(verb.__name__, *operands, **options))
 
     # What `help` and `inspect.signature` show.

@@ -1,17 +1,21 @@
-"""Every Python block of the README and the docs runs, and every link between pages leads somewhere.
+"""The README and the docs stay true: their code runs, and their commands, links, paths and figures fit.
 
 A page's blocks share one namespace. An HTML comment on the line before a block says how it runs:
 `<!-- needs a card -->` only on a GPU, and `<!-- simulate sm_90a -->` under `gs.simulate`.
 """
 
 import re
+import runpy
+import shlex
 from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import typer
 
 import gemmsmith as gs
+from gemmsmith.cli.app import app
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -87,11 +91,56 @@ def test_blocks_are_found_with_their_marks_and_can_fail(tmp_path):
     assert failure.traceback[-1].lineno + 1 == 13
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!\w+:)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def prose_of(page: Path) -> str:
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+@each_page
+def test_commands_take_the_options_that_are_shown(page):
+    for line in re.findall(r"^gemmsmith ([^#>\n]+)", "\n".join(code_of(page)), re.MULTILINE):
+        command, words = typer.main.get_command(app), shlex.split(line)
+        while words and hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        known = {option for parameter in command.params for option in parameter.opts}
+        assert {word for word in words if word.startswith("-")} <= known, line
+
+
+def code_of(page: Path) -> list[str]:
+    """Its shell blocks, and what its prose has in backticks."""
+    return re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL) + re.findall(
+        r"`(.+?)`", prose_of(page)
+    )
+
+
+@each_page
+def test_links_lead_to_files_and_their_headings(page):
+    for name, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", re.sub(r"`.*?`", "", prose_of(page))):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", prose_of(target), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings], name
+
+
+def test_the_python_files_that_are_named_exist():
+    files = [
+        f"/{x.relative_to(ROOT)}"
+        for top in ("docs", "examples", "src", "tests", "tools")
+        for x in (ROOT / top).rglob("*.py")
+    ]
+    named = {
+        (page.name, x) for page in PAGES for code in code_of(page) for x in re.findall(r"[\w/]+\.py\b", code)
+    }
+    assert [(page, x) for page, x in sorted(named) if not any(file.endswith(f"/{x}") for file in files)] == []
+
+
+def test_repeated_figures_are_those_of_the_measured_runs():
+    script = runpy.run_path(str(ROOT / "tools" / "refresh_docs.py"))
+    for page, name, text in script["derived"]():
+        assert script["read"](page, name) == text, "run `python tools/refresh_docs.py`"
 
 
 def test_the_readme_lists_every_page():

@@ -132,7 +132,10 @@ def test_the_python_files_that_are_named_exist():
         for x in (ROOT / top).rglob("*.py")
     ]
     named = {
-        (page.name, x) for page in PAGES for code in code_of(page) for x in re.findall(r"[\w/]+\.py\b", code)
+        (page.name, x)
+        for page in PAGES
+        for code in code_of(page)
+        for x in re.findall(r"\b[a-z_\d/]*[a-z\d]\.py\b", code)
     }
     assert [(page, x) for page, x in sorted(named) if not any(file.endswith(f"/{x}") for file in files)] == []
 

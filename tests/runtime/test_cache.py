@@ -111,6 +111,28 @@ def test_eight_processes_race_on_an_empty_folder():
     assert sorted(entry.name for entry in cache.entries()) == list("01234")
 
 
+def test_a_killed_writer_leaves_only_a_draft_that_ages_out(monkeypatch):
+    cache.write("a", b"old")
+    script = (
+        "import os, pathlib; from gemmsmith.runtime import cache\n"
+        "pathlib.Path.replace = lambda *_: os.kill(os.getpid(), 9); cache.write('a', b'new')"
+    )
+    assert python(script).wait() == -9
+    assert (cache.read("a"), len(cache.entries())) == (b"old", 2)
+    monkeypatch.setattr(cache, "LIMIT_BYTES", 0)
+    cache.write("b", b"")
+    assert not cache.entries()
+
+
+def test_a_pickle_with_a_right_checksum_is_not_loaded(builds, tmp_path):
+    name, mark = obtain().name, tmp_path / "loaded"
+    payload = f"cos\nmkdir\n(V{mark}\ntR.".encode()
+    for content in (payload, b"axpy\n0\n" + payload):
+        cache.write(name, content)
+        assert obtain().symbol
+    assert (len(builds), mark.exists()) == (3, False)
+
+
 def test_the_folder_is_private(empty_cache):
     cache.write("a", b"content")
     modes = [

@@ -1,6 +1,9 @@
 """Choosing a card's target and loading kernels on it, against a driver that only records."""
 
 import dataclasses
+import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -100,3 +103,28 @@ def test_threads_that_want_one_kernel_share_its_build(fake, empty_cache):
     with ThreadPoolExecutor(8) as pool:
         assert len(set(pool.map(load, range(8)))) == 1
     assert len(builds) == 1
+
+
+AFTER_A_FORK = """
+import os, numpy as np, pytest, gemmsmith as gs
+
+host = np.ones((64, 64), np.float16)
+a, out = (gs.array(host, device="cuda") for _ in range(2))
+calls = [{"impl": impl, "out": given} for impl in ("tile", "cublas") for given in (None, out)]
+for options in calls * 3:
+    gs.matmul(a, a, **options)
+if os.fork() == 0:
+    for options in calls:
+        with pytest.raises(gs.UnavailableError, match="forked"):
+            gs.matmul(a, a, **options)
+    assert (gs.matmul(host, host) == 64).all()
+    raise SystemExit
+assert os.wait()[1] == 0
+assert (gs.matmul(a, a).numpy() == 64).all()
+"""
+
+
+@pytest.mark.gpu
+def test_a_forked_child_is_refused_the_card_and_does_not_harm_its_parent():
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", AFTER_A_FORK], env=environment, check=True, timeout=120)

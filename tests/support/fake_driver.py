@@ -135,6 +135,11 @@ class FakeDriver:
                 return (ordinal,)
             case "cuDevicePrimaryCtxRetain", ordinal:
                 return (context_of(ordinal),)
+            case "cuMemAllocAsync", size, _:
+                # Blocks must not overlap, or a product would take its result for one of its inputs.
+                address = next(self._handles)
+                self._handles = itertools.count(address + (size // 0x1000 + 1) * 0x1000, 0x1000)
+                return (address,)
             case "cuModuleLoadData", cubin:
                 self.cubins.append(cubin)
                 return (len(self.cubins),)

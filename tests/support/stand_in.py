@@ -7,39 +7,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from gemmsmith.core.targets import TARGETS, Target
+from gemmsmith.core.targets import TARGETS
 from gemmsmith.core.view import CPU
-from gemmsmith.runtime.gpu import simulating
+from gemmsmith.runtime.gpu import Function, simulating
+from gemmsmith.runtime.idle import IdleGpu
 
 
-@dataclass(eq=False)
-class IdleGpu:
-    """It is also each function that it loads."""
-
-    target: Target
+@dataclass(frozen=True, eq=False)
+class _CountingGpu(IdleGpu):
     # The kernels that were asked for.
     keys: set[str | None] = field(default_factory=set)
-    name = "idle"
-    multiprocessors = 132
-    device = CPU
-    simulated = True
-    spill_bytes = 0
 
-    def load(self, key: str | None, build: Any) -> IdleGpu:
+    def load(self, key: str | None, build: Any) -> Function:
         self.keys.add(key)
-        return self
-
-    def resident_blocks(self) -> int:
-        return self.multiprocessors
-
-    def prepare(self, arguments: Any, late: Any = ()) -> Any:
-        return lambda stream, *values: None
-
-    prepare_list = prepare
+        return super().load(key, build)
 
 
 @contextmanager
-def idle_gpu(target: str = "sm_90a") -> Iterator[IdleGpu]:
-    gpu = IdleGpu(TARGETS[target])
+def idle_gpu(target: str = "sm_90a") -> Iterator[_CountingGpu]:
+    gpu = _CountingGpu("idle", TARGETS[target], 132, CPU, simulated=True)
     with simulating(gpu):
         yield gpu

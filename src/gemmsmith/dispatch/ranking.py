@@ -94,7 +94,7 @@ def choose(problem: Problem, gpu: Gpu | None, impl: Family | None) -> tuple[Cand
 
 
 def build(candidate: Candidate, problem: Problem, gpu: Gpu | None) -> tuple[Plan, bool]:
-    """Its plan, in panels if need be, and whether that keeps to the limit. The CPU's plans always do."""
+    """Its plan, in panels if need be, and whether that keeps to the limit, which only a GPU has."""
     plan = candidate.build()
     if (
         gpu is None

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from gemmsmith.ir import machine
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class IdleGpu:
     name: str
     target: Target

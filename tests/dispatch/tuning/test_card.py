@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from gemmsmith.backends.tile import backend as tile
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.problems import problem_of
 from gemmsmith.core import dtypes
-from gemmsmith.core.view import Device
+from gemmsmith.core.view import Device, View
 from gemmsmith.dispatch.tuning import store, workers
 from gemmsmith.dispatch.tuning.progress import silent
 from gemmsmith.runtime import cache, graphs, nvrtc
@@ -93,6 +94,21 @@ def test_workers_fill_the_cache_once_and_need_no_card(monkeypatch):
         workers.fill_cache(gpu, entries, silent)
         for _, candidate in entries:
             candidate.build()
+
+
+def test_an_interrupt_ends_every_worker(monkeypatch):
+    started, popen = [], subprocess.Popen
+
+    def start(*arguments, **options):
+        started.append(popen(*arguments, **options))
+        return started[-1]
+
+    monkeypatch.setattr(workers, "processors", lambda: 2)
+    monkeypatch.setattr(subprocess, "Popen", start)
+    monkeypatch.setattr(workers.pickle, "dump", mock.Mock(side_effect=KeyboardInterrupt))
+    with fake_driver.installed(), pytest.raises(KeyboardInterrupt):
+        gs.tune(*[gs.Array(View(1 << 20, (256, 256), (256, 1), dtypes.float16, CARD))] * 2, impl="tile")
+    assert [worker.wait(5) for worker in started] == [-9, -9]
 
 
 def test_candidates_that_share_their_first_kernel_are_all_compiled_ahead(monkeypatch):

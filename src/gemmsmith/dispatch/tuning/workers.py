@@ -44,7 +44,7 @@ class _NotCachedError(Exception):
     pass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _AbsentCard(IdleGpu):
     """Loading a kernel only puts it in the disk cache."""
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.lists import recipe
+from gemmsmith.backends.lists import tiling as list_tiling
 from gemmsmith.kernels.gemm.config import Tiling
 from support.machines import base_of
 from support.paths import on_paths
@@ -83,7 +83,8 @@ def test_aligned_matrices(path, layouts):
     ids=["cluster", "ping-pong"],
 )
 def test_every_layout_in_the_large_tiles(path, tiling, monkeypatch):
-    monkeypatch.setattr(recipe, "_tilings", lambda wide: [tiling])
+    monkeypatch.setattr(list_tiling, "_tilings", lambda wide: [tiling])
+    monkeypatch.setattr(list_tiling, "_fastest", list_tiling._fastest.__wrapped__)
     rng = np.random.default_rng(0)
     a, b = (
         [laid_out(small_integers(rng, shape, "bfloat16"), layout) for layout in layouts]
@@ -164,6 +165,22 @@ def test_a_long_list_is_one_launch(path):
     assert places == tuple(range(36)) and how.endswith("tiles on tensor cores; no copies")
     for found, x, y in zip(run(path, a, b), a, b, strict=True):
         assert_exact(found, reference(x, y))
+
+
+@on_paths("cpu", "sm_90a", "card-tile")
+def test_known_products_may_come_again_in_any_combination(path):
+    rng = np.random.default_rng(0)
+    pairs = [[small_integers(rng, x, "float16") for x in ((m, 16), (16, 8))] for m in (3, 70, 9)]
+    for places in ([0, 1, 2], [2, 0], [1, 1, 0, 2]):
+        a, b = zip(*(pairs[place] for place in places), strict=True)
+        alpha = [float(2 + place) for place in range(len(a))]
+        for found, *given, factor in zip(run(path, a, b, alpha=alpha), a, b, alpha, strict=True):
+            assert_exact(found, reference(*given, alpha=factor))
+
+
+def test_an_empty_list_checks_its_options():
+    with pytest.raises(gs.ArgumentError, match="impl"):
+        gs.grouped_matmul([], [], impl="nope")
 
 
 @on_paths("cpu", "sm_80")

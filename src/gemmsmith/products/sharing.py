@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from gemmsmith.backends.lists.member import Member, refusal
+from gemmsmith.backends.lists.member import Member
 from gemmsmith.backends.lists.recipe import ListRecipe
+from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.integers import ceildiv
-from gemmsmith.core.problem import Problem
-from gemmsmith.core.view import View
 from gemmsmith.dispatch import validation
-from gemmsmith.products.request import Description, Request
+from gemmsmith.products.listed import Listed
 from gemmsmith.runtime.gpu import Gpu
 
 # From this much work on, a faster kernel gains clearly more than its launch costs.
@@ -28,50 +27,40 @@ class Sharing(NamedTuple):
     alone: dict[int, str]
 
 
-def share(requests: Sequence[Request], descriptions: Sequence[Description], gpu: Gpu | None) -> Sharing:
+def share(products: Sequence[Listed]) -> Sharing:
+    home, gpu, is_forced = products[0].result.device, products[0].gpu, products[0].request.impl is not None
+    is_allowed = is_forced or validation.is_trusted(gpu)
     alone: dict[int, str] = {}
     members: _Members = {}
-    is_trusted, is_forced = validation.is_trusted(gpu), requests[0].impl is not None
-    for index, (request, described) in enumerate(zip(requests, descriptions, strict=True)):
-        if (problem := described.problem) is None:
-            alone[index] = "its result is empty"
-        elif gpu is None:
-            alone[index] = "the CPU has no launches to save"
-        elif reason := _obstacle(request, described, problem, is_trusted):
-            alone[index] = reason
-        elif (
-            (member := Member(problem, gpu.target)).is_aligned or is_forced or not _is_worth_leaving(problem)
-        ):
-            members[index] = member
-        else:
+    for index, product in enumerate(products):
+        if product.result.device != home:
+            raise ArgumentError(
+                f"product {index}: it is on {product.result.device}, but the first is on {home}"
+            )
+        if isinstance(member := product.member, str):
+            alone[index] = member
+        elif not is_allowed:
+            alone[index] = (
+                "the vendor is the default on this card until `gemmsmith selftest` has passed on it"
+            )
+        elif not is_forced and _is_faster_alone(member):
             alone[index] = "it is large, and its types or strides would be slow in a shared launch"
+        else:
+            members[index] = member
     if gpu is None:
         return Sharing([], alone)
     groups = [group for kind in _by_kind(members) for group in ([kind] if is_forced else _by_speed(kind))]
     return Sharing([launch for group in groups for launch in _launches(group, gpu)], alone)
 
 
-def _is_worth_leaving(problem: Problem) -> bool:
+def _is_faster_alone(member: Member) -> bool:
     """Under batch invariance a product's size must not choose its kernel."""
-    return problem.flops >= _ENOUGH_FLOPS and not problem.batch_invariant
-
-
-def _obstacle(request: Request, described: Description, problem: Problem, is_trusted: bool) -> str | None:
-    if request.impl not in (None, "tile"):
-        return f"impl={request.impl!r} is forced"
-    if request.impl is None and not is_trusted:
-        return "the vendor is the default on this card until `gemmsmith selftest` has passed on it"
-    for scalar, negated in ((request.alpha, described.alpha_negated), (request.beta, described.beta_negated)):
-        if isinstance(scalar, View):
-            is_lazy = negated or scalar.negated or scalar.conjugated or described.result.conjugated
-            if is_lazy or scalar.dtype is not problem.scalar_type:
-                return f"a scalar on the device must first be converted to {problem.scalar_type}"
-    return refusal(problem)
+    return member.flops >= _ENOUGH_FLOPS and not member.is_aligned and not member.problem.batch_invariant
 
 
 def _by_kind(members: _Members) -> list[_Members]:
     """Each product joins the first group of its kind whose addends do not contradict its own."""
-    kinds: dict[Hashable, list[tuple[dict[str, Hashable], _Members]]] = {}
+    kinds: dict[str, list[tuple[dict[str, object], _Members]]] = {}
     for index, member in members.items():
         groups, own = kinds.setdefault(member.kind, []), member.addends
         fitting = (group for group in groups if group[0] | own == own | group[0])
@@ -88,7 +77,7 @@ def _by_speed(members: _Members) -> list[_Members]:
     for index, member in members.items():
         if member.is_aligned and member.problem.k:
             layouts.setdefault(member.aligned_layout, {})[index] = member
-    apart = [x for x in layouts.values() if sum(each.problem.flops for each in x.values()) >= _ENOUGH_FLOPS]
+    apart = [x for x in layouts.values() if sum(each.flops for each in x.values()) >= _ENOUGH_FLOPS]
     rest = {index: member for index, member in members.items() if not any(index in x for x in apart)}
     if apart and not any(member.problem.k for member in rest.values()):
         return [apart[0] | rest, *apart[1:]]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from gemmsmith.ir.evaluate import evaluate
 from gemmsmith.ir.expr import Expr, Var
 from gemmsmith.ir.facts import facts, limits
 from gemmsmith.ir.signature import Signature, TensorParameter
-from gemmsmith.runtime.gpu import Arguments, Launch
+from gemmsmith.runtime.gpu import Arguments, Entry, Launch
 
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
@@ -64,10 +64,21 @@ def bind(signature: Signature, arguments: Arguments, device: Device) -> Binding:
         raise type(error)(f"{signature.name}: {error}") from None
 
 
-def bind_list(signature: Signature, entries: Sequence[Arguments], device: Device) -> list[Binding]:
+def bind_list(
+    signature: Signature, entries: Sequence[Entry], numbers: Sequence[Mapping[str, int]]
+) -> tuple[list[list[int | float]], tuple[int, ...]]:
+    """Each entry's values with its `numbers` put in, and the grid."""
     if not 1 <= len(entries) <= signature.capacity:
         raise ArgumentError(f"{signature.name} takes 1 to {signature.capacity} entries, not {len(entries)}")
-    return [bind(signature, arguments, device) for arguments in entries]
+    rows, positions = [list(entry.values) for entry in entries], positions_of(signature)
+    for row, own in zip(rows, numbers, strict=True):
+        for name, value in own.items():
+            row[positions[name]] = value
+    return rows, _grid(signature, dict(zip(signature.parameters, rows[0], strict=True)))
+
+
+def positions_of(signature: Signature) -> dict[str, int]:
+    return {name: signature.parameters.index(var) for name, var in named_parameters(signature).items()}
 
 
 def named_parameters(signature: Signature) -> dict[str, Var]:
@@ -95,19 +106,15 @@ def rebinding(arguments: Arguments, late: Sequence[str], start: Callable[[Argume
     """A launch that hands `start` a whole set of arguments each time."""
 
     def launch(stream: int, /, *late_values: int | float) -> None:
-        start(with_late_values(arguments, late, late_values), stream)
+        if len(late_values) != len(late):
+            raise ArgumentError(f"the launch takes values for {list(late)}, but got {len(late_values)}")
+        updated = dict(arguments)
+        for name, value in zip(late, late_values, strict=True):
+            old = updated[name]
+            updated[name] = old._replace(address=int(value)) if isinstance(old, View) else value
+        start(updated, stream)
 
     return launch
-
-
-def with_late_values(arguments: Arguments, late: Sequence[str], values: Sequence[int | float]) -> Arguments:
-    if len(values) != len(late):
-        raise ArgumentError(f"the launch takes values for {list(late)}, but got {len(values)}")
-    updated = dict(arguments)
-    for name, value in zip(late, values, strict=True):
-        old = updated[name]
-        updated[name] = old._replace(address=int(value)) if isinstance(old, View) else value
-    return updated
 
 
 def _parameter_values(signature: Signature, arguments: Arguments, device: Device) -> Values:

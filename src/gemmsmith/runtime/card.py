@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from gemmsmith.core.errors import ArgumentError, CompileError, DeviceError, Unav
 from gemmsmith.core.targets import Target
 from gemmsmith.core.view import Device
 from gemmsmith.runtime import architectures, binaries, driver, launcher, list_launcher, nvrtc
-from gemmsmith.runtime.gpu import Arguments, Function, Launch, ListLaunch
+from gemmsmith.runtime.gpu import Arguments, Entry, Function, Launch, ListLaunch
 
 if TYPE_CHECKING:
     from gemmsmith.ir import machine
@@ -96,8 +96,13 @@ class CardFunction:
     def prepare(self, arguments: Arguments, late: Sequence[str] = ()) -> Launch:
         return launcher.prepare(self._loaded, arguments, late)
 
-    def prepare_list(self, entries: Sequence[Arguments], late: Sequence[str]) -> ListLaunch:
-        return list_launcher.prepare(self._loaded, entries, late)
+    def prepare_entry(self, arguments: Arguments) -> Entry:
+        return list_launcher.entry(self._loaded, arguments)
+
+    def prepare_list(
+        self, entries: Sequence[Entry], numbers: Sequence[Mapping[str, int]], late: Sequence[str]
+    ) -> ListLaunch:
+        return list_launcher.Parameters(self._loaded, entries, numbers, late).launch
 
     @cached_property
     def _loaded(self) -> launcher.Loaded:

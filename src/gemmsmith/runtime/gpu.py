@@ -15,6 +15,7 @@ from gemmsmith.core.view import Device, View
 if TYPE_CHECKING:
     from gemmsmith.ir import machine
     from gemmsmith.ir.signature import Signature
+    from gemmsmith.runtime.tensor_maps import Encoded
 
 Arguments = Mapping[str, View | int | float]
 
@@ -25,6 +26,15 @@ class Launch(Protocol):
 
         A late address is trusted to be as well aligned as the kernel requires.
         """
+
+
+class Entry(NamedTuple):
+    """One checked set of arguments for a kernel that takes a list."""
+
+    # In the order of the signature's parameters.
+    values: tuple[int | float, ...]
+    # Only a card has these.
+    tensor_maps: tuple[Encoded, ...] = ()
 
 
 class ListLaunch(Protocol):
@@ -51,8 +61,16 @@ class Function(Protocol):
         The launch keeps alive the memory of every view that is not late.
         """
 
-    def prepare_list(self, entries: Sequence[Arguments], late: Sequence[str]) -> ListLaunch:
-        """The same for a kernel that takes a list. Every tensor is late, and nothing that sizes depend on."""
+    def prepare_entry(self, arguments: Arguments) -> Entry:
+        """Checks one entry for a kernel that takes a list. Many lists may hold it."""
+
+    def prepare_list(
+        self, entries: Sequence[Entry], numbers: Sequence[Mapping[str, int]], late: Sequence[str]
+    ) -> ListLaunch:
+        """`numbers` replace scalars of each entry, on which only the grid may depend.
+
+        All tensors are late.
+        """
 
 
 class Gpu(Protocol):

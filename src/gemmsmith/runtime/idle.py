@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn, Self
 
 from gemmsmith.core.errors import Error
 from gemmsmith.core.targets import Target
 from gemmsmith.core.view import Device
-from gemmsmith.runtime.gpu import Arguments, Function, Gpu, Launch, ListLaunch
+from gemmsmith.runtime.gpu import Arguments, Entry, Function, Gpu, Launch, ListLaunch
 
 if TYPE_CHECKING:
     from gemmsmith.ir import machine
@@ -46,5 +46,10 @@ class _IdleFunction:
     def prepare(self, arguments: Arguments, late: Sequence[str] = ()) -> Launch:
         return lambda stream, *late_values: None
 
-    def prepare_list(self, entries: Sequence[Arguments], late: Sequence[str]) -> ListLaunch:
+    def prepare_entry(self, arguments: Arguments) -> Entry:
+        return Entry(())
+
+    def prepare_list(
+        self, entries: Sequence[Entry], numbers: Sequence[Mapping[str, int]], late: Sequence[str]
+    ) -> ListLaunch:
         return lambda stream, late_values: None

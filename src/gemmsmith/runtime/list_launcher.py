@@ -5,14 +5,14 @@ from __future__ import annotations
 import ctypes
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gemmsmith.core.view import Device
 from gemmsmith.ir.signature import TENSOR_MAP_BYTES
 from gemmsmith.runtime import binding, driver, launcher, tensor_maps
-from gemmsmith.runtime.gpu import Arguments, ListLaunch
+from gemmsmith.runtime.gpu import Arguments, Entry
 
 
 @dataclass(slots=True)
@@ -24,38 +24,39 @@ class _MovingMap:
     descriptor: ctypes.c_void_p
 
 
-def prepare(function: launcher.Loaded, entries: Sequence[Arguments], late: Sequence[str]) -> ListLaunch:
-    bound = binding.bind_list(function.signature, entries, Device("cuda", function.context.ordinal))
-    return _Parameters(function, bound, late).launch
+def entry(function: launcher.Loaded, arguments: Arguments) -> Entry:
+    context, signature = function.context, function.signature
+    values = binding.bind(signature, arguments, Device("cuda", context.ordinal)).values
+    maps = (tensor_maps.encode(context, signature, each, values) for each in signature.tensor_maps)
+    return Entry(tuple(values[var] for var in signature.parameters), tuple(maps))
 
 
-class _Parameters:
+class Parameters:
     def __init__(
-        self, function: launcher.Loaded, bound: Sequence[binding.Binding], late: Sequence[str]
+        self,
+        function: launcher.Loaded,
+        entries: Sequence[Entry],
+        numbers: Sequence[Mapping[str, int]],
+        late: Sequence[str],
     ) -> None:
         self._function, signature = function, function.signature
-        fields = signature.entry_fields
-        named = binding.named_parameters(signature)
+        rows, grid = binding.bind_list(signature, entries, numbers)
+        fields, named = signature.entry_fields, binding.named_parameters(signature)
         self._late, self._width = [fields.index(named[name]) for name in late], len(fields)
-        self._values = [each.values[var] for each in bound for var in fields]
+        order = [signature.parameters.index(var) for var in fields]
+        self._values = [row[position] for row in rows for position in order]
         # With no elements, the last code adds only the padding that ends a C struct.
         codes = [launcher.C_TYPES[var.dtype]._type_ for var in fields]
-        self._layout = struct.Struct(f"{''.join(codes)}0{codes[0]}" * len(bound))
-        self._table = ctypes.create_string_buffer(self._layout.size // len(bound) * signature.capacity)
-        self._maps, self._moving = [], []
-        for tensor_map in signature.tensor_maps:
-            encoded = [tensor_maps.encode(function.context, signature, tensor_map, x.values) for x in bound]
-            content = b"".join(each.content for each in encoded)
-            array = tensor_maps.Descriptor(content.ljust(signature.capacity * TENSOR_MAP_BYTES, b"\0")).words
-            self._maps.append(array)
-            for number, each in enumerate(encoded):
-                place = number * self._width + fields.index(tensor_map.address)
-                descriptor = ctypes.c_void_p(ctypes.addressof(array) + number * TENSOR_MAP_BYTES)
-                if each.follows_address:
-                    self._moving.append(_MovingMap(place, int(self._values[place]), descriptor))
+        self._layout = struct.Struct(f"{''.join(codes)}0{codes[0]}" * len(rows))
+        self._table = ctypes.create_string_buffer(self._layout.size // len(rows) * signature.capacity)
+        self._moving: list[_MovingMap] = []
+        self._maps = [
+            self._map_array([each.tensor_maps[number] for each in entries], fields.index(tensor_map.address))
+            for number, tensor_map in enumerate(signature.tensor_maps)
+        ]
         cells: list[ctypes.Array[Any]] = [*self._maps, self._table]
         self._pointers = (ctypes.c_void_p * len(cells))(*map(ctypes.addressof, cells))
-        self._config = launcher.configuration(signature, bound[0].grid)
+        self._config = launcher.configuration(signature, grid)
         # The driver reads the parameters without the interpreter's lock.
         self._lock = threading.Lock()
 
@@ -76,3 +77,13 @@ class _Parameters:
             handle = ctypes.c_void_p(self._function.handle)
             if status := cuda.cuLaunchKernelEx(ctypes.byref(self._config), handle, self._pointers, None):
                 raise driver.failure(status, f"launching {name}")
+
+    def _map_array(self, encoded: Sequence[tensor_maps.Encoded], address_field: int) -> ctypes.Array[Any]:
+        size = self._function.signature.capacity * TENSOR_MAP_BYTES
+        array = tensor_maps.Descriptor(b"".join(each.content for each in encoded).ljust(size, b"\0")).words
+        for number, each in enumerate(encoded):
+            if each.follows_address:
+                place = number * self._width + address_field
+                descriptor = ctypes.c_void_p(ctypes.addressof(array) + number * TENSOR_MAP_BYTES)
+                self._moving.append(_MovingMap(place, int(self._values[place]), descriptor))
+        return array

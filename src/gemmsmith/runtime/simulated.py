@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -16,11 +16,11 @@ from gemmsmith.runtime.binding import (
     Binding,
     bind,
     bind_list,
+    positions_of,
     rebinding,
-    with_late_values,
     without_late_owners,
 )
-from gemmsmith.runtime.gpu import Arguments, Function, Launch, ListLaunch
+from gemmsmith.runtime.gpu import Arguments, Entry, Function, Launch, ListLaunch
 
 if TYPE_CHECKING:
     from gemmsmith.ir import machine
@@ -73,14 +73,21 @@ class SimulatedFunction:
         bind(self.signature, arguments, CPU)
         return rebinding(without_late_owners(self.signature, arguments, late), tuple(late), self._run)
 
-    def prepare_list(self, entries: Sequence[Arguments], late: Sequence[str]) -> ListLaunch:
-        bind_list(self.signature, entries, CPU)
+    def prepare_entry(self, arguments: Arguments) -> Entry:
+        values = bind(self.signature, arguments, CPU).values
+        return Entry(tuple(values[var] for var in self.signature.parameters))
+
+    def prepare_list(
+        self, entries: Sequence[Entry], numbers: Sequence[Mapping[str, int]], late: Sequence[str]
+    ) -> ListLaunch:
+        rows, grid = bind_list(self.signature, entries, numbers)
+        positions, parameters = positions_of(self.signature), self.signature.parameters
+        changing = [parameters[positions[name]] for name in late]
 
         def launch(stream: int, late_values: Sequence[Sequence[int | float]], /) -> None:
-            given = [
-                with_late_values(x, late, values) for x, values in zip(entries, late_values, strict=True)
-            ]
-            self._simulate(bind_list(self.signature, given, CPU))
+            kept = (dict(zip(parameters, row, strict=True)) for row in rows)
+            given = (dict(zip(changing, values, strict=True)) for values in late_values)
+            self._simulate([Binding(old | new, grid) for old, new in zip(kept, given, strict=True)])
 
         return launch
 

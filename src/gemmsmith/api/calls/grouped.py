@@ -54,5 +54,5 @@ def _gather_unless_cast(members: Sequence[Member]) -> list[Arguments]:
     return gather_all(members)
 
 
-_caller = ListCaller(capacity=256, gather=_gather_unless_cast)
+_caller = ListCaller(capacity=256, gather=_gather_unless_cast, recombines=True)
 store.watch(_caller.forget)

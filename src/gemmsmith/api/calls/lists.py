@@ -13,22 +13,29 @@ from gemmsmith.arrays.foreign import hold_until_read
 from gemmsmith.arrays.registry import library_for
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.memo import Memo
+from gemmsmith.core.precision import check_mode
+from gemmsmith.dispatch.ranking import check_impl
 from gemmsmith.products.arguments import Arguments, resolve_stream
 from gemmsmith.products.caller import probe_call
-from gemmsmith.products.grouped import Given, PreparedList, naming
+from gemmsmith.products.grouped import Given, PreparedList, listed, naming
+from gemmsmith.products.listed import Listed
 
 # One product's `a`, its `b`, and its own value of each option.
 Member = tuple[Any, Any, Keywords]
 
 _ONE_OR_A_LIST = ("alpha", "beta", "bias", "scale_a", "scale_b")
+_PRODUCTS_IN_A_LIST = 16
 
 
 def members_of(a_list: Any, b_list: Any, c_list: Any, options: dict[str, Any]) -> list[Member]:
     if "c" in options:
         raise ArgumentTypeError("gs.grouped_matmul has no option 'c': pass c_list")
     given = keywords("grouped_matmul", options)
+    check_impl(given.impl)
+    if given.precision is not None:
+        check_mode(given.precision)
 
-    def listed(name: str, value: Any, *, shared: bool) -> Sequence[Any]:
+    def one_each(name: str, value: Any, *, shared: bool) -> Sequence[Any]:
         if not isinstance(value, list | tuple):
             if not shared:
                 raise ArgumentTypeError(f"{name} must be a list of arrays, not {type(value).__name__}")
@@ -37,17 +44,17 @@ def members_of(a_list: Any, b_list: Any, c_list: Any, options: dict[str, Any]) -
             raise ArgumentError(f"{name} has {len(value)} entries, but a_list has {len(a_list)}")
         return value
 
-    factors = listed("a_list", a_list, shared=False), listed("b_list", b_list, shared=False)
+    factors = one_each("a_list", a_list, shared=False), one_each("b_list", b_list, shared=False)
     columns = {name: [value] * len(a_list) for name, value in given._asdict().items()}
-    own = {name: listed(name, getattr(given, name), shared=True) for name in _ONE_OR_A_LIST}
-    own["c"] = listed("c_list", c_list, shared=c_list is None)
-    own["out"] = listed("out", given.out, shared=given.out is None)
+    own = {name: one_each(name, getattr(given, name), shared=True) for name in _ONE_OR_A_LIST}
+    own["c"] = one_each("c_list", c_list, shared=c_list is None)
+    own["out"] = one_each("out", given.out, shared=given.out is None)
     if given.out is not None and any(out is None for out in own["out"]):
         raise ArgumentTypeError("out must hold an array for every product, not None")
     if c_list is not None and not isinstance(given.beta, list | tuple):
         own["beta"] = [None if c is None else given.beta for c in c_list]
     if given.epilogue_args and isinstance(given.epilogue_args, list | tuple):
-        each = (listed(f"epilogue_args[{i}]", x, shared=True) for i, x in enumerate(given.epilogue_args))
+        each = (one_each(f"epilogue_args[{i}]", x, shared=True) for i, x in enumerate(given.epilogue_args))
         own["epilogue_args"] = list(zip(*each, strict=True))
     return list(zip(*factors, map(Keywords, *{**columns, **own}.values()), strict=True))
 
@@ -61,29 +68,33 @@ def gather_all(members: Sequence[Member]) -> list[Arguments]:
 
 
 class ListCaller:
-    """Runs lists, and remembers the last `capacity` kinds that it prepared. Threads may share one."""
+    """Runs lists, and remembers the last `capacity` kinds that it prepared. Threads may share one.
+
+    With `recombines`, a new list of products that it has seen in other lists is not gathered again.
+    """
 
     def __init__(
-        self, capacity: int, gather: Callable[[Sequence[Member]], list[Arguments]] = gather_all
+        self, capacity: int, gather: Callable[[Sequence[Member]], list[Arguments]], *, recombines: bool
     ) -> None:
-        self._gather = gather
-        self._known: Memo[object, PreparedList] = Memo(capacity)
+        self._gather, self._recombines = gather, recombines
+        self._lists: Memo[object, PreparedList] = Memo(capacity)
+        self._products: Memo[object, Listed] = Memo(_PRODUCTS_IN_A_LIST * capacity)
 
     def call(self, members: Sequence[Member], context: object) -> list[Any]:
         if not members:
             return []
-        first = members[0][2]
+        first, rest = members[0][2], (members[0][2].options, context)
         try:
             keys, given = _split(
                 probe_call(library_for(type(a)), a, b, x.c, x.alpha, x.beta, x.out, None, x.fusion())
                 for a, b, x in members
             )
-            prepared = self._known.get((keys, first.options, context))
+            prepared = self._lists.get((keys, rest)) or self._recombined(keys, rest)
         except Exception:
             # The careful way below says what is wrong.
             prepared = None
         if prepared is None:
-            results = self._call_carefully(members, context)
+            results = self._call_carefully(members, rest)
         else:
             stream = (
                 None if first.stream is None else resolve_stream(first.stream, prepared.device, prepared.gpu)
@@ -95,22 +106,28 @@ class ListCaller:
             library_for(type(each.out)).mark_written(each.out)
         return [each.out for *_, each in members]
 
-    def prepare(
-        self, gathered: Sequence[Arguments], rest: tuple[object, ...]
-    ) -> tuple[PreparedList, list[Given]]:
+    def prepare(self, gathered: Sequence[Arguments], rest: object) -> tuple[PreparedList, list[Given]]:
         keys, given = _split(probe_call(x.library, *x.stand_ins, None, x.fusion) for x in gathered)
-        prepared = self._known.get((keys, *rest))
+        prepared = self._lists.get((keys, rest))
         if prepared is None:
-            prepared = PreparedList([x.request for x in gathered], gathered[0].library, gathered[0].gpu)
-            prepared = self._known.keep((keys, *rest), prepared)
+            pairs = zip(keys, listed(gathered), strict=True)
+            products = [self._products.keep((key, rest), product) for key, product in pairs]
+            prepared = self._lists.keep((keys, rest), PreparedList(products))
         return prepared, given
 
     def forget(self) -> None:
-        self._known.clear()
+        self._lists.clear()
+        self._products.clear()
 
-    def _call_carefully(self, members: Sequence[Member], context: object) -> list[Any]:
+    def _recombined(self, keys: tuple[object, ...], rest: object) -> PreparedList | None:
+        known = [product for key in keys if (product := self._products.get((key, rest)))]
+        if not self._recombines or len(known) < len(keys):
+            return None
+        return self._lists.keep((keys, rest), PreparedList(known))
+
+    def _call_carefully(self, members: Sequence[Member], rest: object) -> list[Any]:
         gathered = self._gather(members)
-        prepared, given = self.prepare(gathered, (members[0][2].options, context))
+        prepared, given = self.prepare(gathered, rest)
         library, stream = prepared.library, gathered[0].stream
         results = prepared.run(given, stream)
         hold_until_read([view for x in gathered for view in x.request.views().values()], library, stream)
@@ -120,6 +137,6 @@ class ListCaller:
         return [None if result is None else library.export(result) for result in results]
 
 
-def _split(probes: Iterator[tuple[object, Any, Sequence[Any]]]) -> tuple[object, list[Given]]:
+def _split(probes: Iterator[tuple[object, Any, Sequence[Any]]]) -> tuple[tuple[object, ...], list[Given]]:
     keys, values, extras = zip(*probes, strict=True)
     return keys, list(zip(values, extras, strict=True))

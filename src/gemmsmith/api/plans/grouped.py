@@ -14,9 +14,8 @@ from gemmsmith.api.plans.single import explained
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.dispatch.explanation import Explanation
 from gemmsmith.products.arguments import Arguments
-from gemmsmith.products.grouped import describe_all, naming
-from gemmsmith.products.request import Description
-from gemmsmith.products.sharing import Sharing, share
+from gemmsmith.products.grouped import listed, naming
+from gemmsmith.products.sharing import share
 from gemmsmith.runtime.gpu import setting, using
 
 
@@ -29,12 +28,12 @@ class GroupedPlan:
         self._fixed = {name: options[name] for name in options.keys() & _FIXED_OPTIONS}
         self._defaults = {name: x for name, x in options.items() if _is_kept(name, x)}
         self._place = Place(setting(), options.get("stream"))
-        self._caller = ListCaller(capacity=64, gather=self._gather)
-        results = self._caller.prepare(gathered, (members[0][2].options, None))[0].results if members else []
-        self._outlines = [
-            Outline(arguments.request.without_owners(), result)
-            for arguments, result in zip(gathered, results, strict=True)
-        ]
+        # A product must stay in its place, which only gathering checks.
+        self._caller = ListCaller(capacity=64, gather=self._gather, recombines=False)
+        products = (
+            self._caller.prepare(gathered, (members[0][2].options, None))[0].products if members else []
+        )
+        self._outlines = [Outline(product.request, product.result) for product in products]
 
     def __call__(
         self, a_list: Sequence[Any], b_list: Sequence[Any], c_list: Any = None, **anew: Any
@@ -107,7 +106,7 @@ class Grouped(NamedTuple):
     def explain(self) -> Explanation:
         if not self.members:
             return GroupedExplanation("blas")
-        (launches, alone), _ = self._sharing()
+        launches, alone = share(listed(self.gathered))
         others = tuple((index, reason, explained(self.gathered[index])) for index, reason in alone.items())
         return GroupedExplanation(
             "tile" if launches else others[0][2].impl,
@@ -123,13 +122,10 @@ class Grouped(NamedTuple):
         """One of each kind among the products that run on their own."""
         if not self.members:
             return []
-        sharing, descriptions = self._sharing()
-        return list({descriptions[index].problem: self.gathered[index] for index in sharing.alone}.values())
-
-    def _sharing(self) -> tuple[Sharing, list[Description]]:
-        requests, gpu = [arguments.request for arguments in self.gathered], self.gathered[0].gpu
-        descriptions = describe_all(requests, gpu)
-        return share(requests, descriptions, gpu), descriptions
+        products = listed(self.gathered)
+        return list(
+            {products[index].problem: self.gathered[index] for index in share(products).alone}.values()
+        )
 
 
 def about_grouped(name: str, /, a_list: Any, b_list: Any, c_list: Any = None, **options: Any) -> Grouped:

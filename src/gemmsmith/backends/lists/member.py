@@ -12,6 +12,7 @@ from gemmsmith.backends.tile.operands import epilogue_config, loose_form
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import Problem
 from gemmsmith.core.targets import Target
+from gemmsmith.kernels.config import EpilogueConfig
 from gemmsmith.kernels.gemm.config import Tiling
 
 SMALL_TILES = Tiling(64, 64, 64, 2, 1, store_buffers=1)
@@ -33,8 +34,10 @@ def tile_count(problem: Problem, tile: tuple[int, int]) -> int:
 
 
 class Member:
+    """It remembers what it works out, since one product is often part of many different lists."""
+
     def __init__(self, given: Problem, target: Target) -> None:
-        self._given, self._target = given, target
+        self._target, self.flops = target, given.flops
         # An empty sum fits any kernel for its types, as one whole step would.
         nonempty = dataclasses.replace(given, k=given.k or SMALL_TILES.block_k)
         self._suits_tensor_cores = type_refusal(nonempty) is None
@@ -42,8 +45,13 @@ class Member:
         # Whether the kernel computes the transpose, so that it writes the results by rows.
         self.swapped = self.is_16_bit and abs(given.out.row_stride) < abs(given.out.column_stride)
         self.problem = given.transposed() if self.swapped else given
-        # How it would run as a dense product on tensor cores.
+        # How it would run by itself on the generation's own main loop.
         self.dense = Recipe(nonempty, Choice(SMALL_TILES, self.swapped), target)
+
+    @cached_property
+    def loaded_by_threads(self) -> Recipe:
+        """How it would run on the main loop of mma.sync, which needs no TMA."""
+        return dataclasses.replace(self.dense, target=dataclasses.replace(self._target, tensor_core="mma"))
 
     def side(self, name: str) -> Input:
         return self.dense.a if name == "a" else self.dense.b
@@ -51,33 +59,35 @@ class Member:
     @cached_property
     def is_aligned(self) -> bool:
         """Whether the generation's own main loop can take it as it lies."""
-        # Only these round as the loop for other layouts does, on which a row's bits must then not depend.
+        # Under batch invariance it must then round as it would beside unaligned products.
         rounds_alike = self.is_16_bit and self._target.tensor_core != "tcgen05"
         if not self._suits_tensor_cores or (self.problem.batch_invariant and not rounds_alike):
             return False
-        sides = (self.dense.a, self.dense.b)
-        return not any(
-            side.needs_copy if self.problem.k else side.dtype is not side.given.dtype for side in sides
-        )
+        if self.problem.k == 0:
+            return self.dense.a.dtype is self.problem.a.dtype
+        return not (self.dense.a.needs_copy or self.dense.b.needs_copy)
 
     @property
     def aligned_layout(self) -> Hashable:
         """Aligned products that agree in this keep their speed in one launch."""
         return () if self._target.tensor_core == "wgmma" else (self.dense.a.k_major, self.dense.b.k_major)
 
-    @property
-    def kind(self) -> Hashable:
+    @cached_property
+    def loose_epilogue(self) -> EpilogueConfig:
+        return epilogue_config(self.problem, loose=True)
+
+    @cached_property
+    def kind(self) -> str:
         """Products share a launch only if they agree in this, and in the `addends` that they have."""
-        problem, epilogue = self._given, epilogue_config(self._given, loose=True)
+        problem, epilogue = self.problem, self.loose_epilogue
         extras = tuple(extra for extra in epilogue.extras if extra.role != "bias")
         # A missing `c` is given a `beta` of zero from the host.
         beta = epilogue.beta if problem.beta == "device" else None
         rest = dataclasses.replace(epilogue, c=None, beta=beta, extras=extras)
-        return loose_form(problem.a), loose_form(problem.b), problem.accumulator, rest
+        return repr((loose_form(problem.a), loose_form(problem.b), problem.accumulator, rest))
 
-    @property
-    def addends(self) -> dict[str, Hashable]:
+    @cached_property
+    def addends(self) -> dict[str, object]:
         """The types of its `c` and its bias. Zeros stand in for either where only other products have it."""
-        epilogue = epilogue_config(self._given, loose=True)
-        found: dict[str, Hashable] = {"bias": extra for extra in epilogue.extras if extra.role == "bias"}  # noqa: B035
-        return found | ({} if epilogue.c is None else {"c": epilogue.c})
+        bias = next((extra for extra in self.loose_epilogue.extras if extra.role == "bias"), None)
+        return {name: form for name, form in (("c", self.loose_epilogue.c), ("bias", bias)) if form}

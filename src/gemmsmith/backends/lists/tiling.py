@@ -1,0 +1,93 @@
+"""Chooses the tiles for a list on tensor cores: those that suit a batch of its typical product."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+
+from gemmsmith.backends.lists.member import SMALL_TILES, Member, tile_count
+from gemmsmith.backends.tile.gemm import offers as dense
+from gemmsmith.backends.tile.gemm.knobs import Choice
+from gemmsmith.backends.tile.gemm.recipe import Recipe, with_batch_axis
+from gemmsmith.backends.tile.operands import packed
+from gemmsmith.core.integers import ceildiv, round_up
+from gemmsmith.core.problem import Operand, Problem
+from gemmsmith.kernels.gemm.config import TURNED, GemmConfig, Route, Tiling
+from gemmsmith.runtime.gpu import Gpu
+from gemmsmith.runtime.idle import IdleGpu
+
+_LARGE_TILES = Tiling(128, 128, 64, 2, 2, store_buffers=1)
+# An N that every width of tile divides, for which a generation therefore offers its widest.
+_ANY_WIDTH = 768
+# The most sums of a team in ping-pong that leave it the registers for a product's parameters.
+_MOST_SUMS = 128 * 128
+
+
+@dataclasses.dataclass(frozen=True)
+class _ForAll(Recipe):
+    """Leaves room in shared memory for the route that all products of the list can take."""
+
+    common_route: Route = "direct"
+
+    @functools.cached_property
+    def route(self) -> Route:
+        return self.common_route
+
+
+def on_own_main_loop(members: Sequence[Member], route: Route, gpu: Gpu) -> GemmConfig:
+    return _fastest(_typical(members), route, IdleGpu.like(gpu))
+
+
+def on_loading_threads(members: Sequence[Member], gpu: Gpu) -> GemmConfig:
+    """Large tiles fit in registers only beside wgmma and a bare epilogue.
+
+    They pay if there are enough of them, and they are not mostly empty.
+    """
+    problems = [member.problem for member in members]
+    large, small = (sum(tile_count(x, t.cluster_tile) for x in problems) for t in (_LARGE_TILES, SMALL_TILES))
+    fits = gpu.target.tensor_core == "wgmma" and not any(x.c or x.extras for x in problems)
+    tiling = _LARGE_TILES if fits and gpu.multiprocessors <= large <= small / 3 else SMALL_TILES
+    return Recipe(_typical(members), Choice(tiling), members[0].loaded_by_threads.target).config
+
+
+@functools.lru_cache(maxsize=256)
+def _fastest(typical: Problem, route: Route, gpu: IdleGpu) -> GemmConfig:
+    wide = Recipe(dataclasses.replace(typical, n=_ANY_WIDTH), Choice(SMALL_TILES), gpu.target)
+    recipes = (dense.fitted(_ForAll(typical, Choice(tiling), gpu.target, route)) for tiling in _tilings(wide))
+    able = (recipe for recipe in recipes if dense.refusal(recipe) is None)
+    return min(able, key=lambda recipe: dense.microseconds(recipe, gpu)).config
+
+
+def _tilings(wide: Recipe) -> Iterator[Tiling]:
+    """Results are never deferred, since the next tile may be another product's."""
+    for tiling in dense.GENERATIONS[wide.main_loop].tilings(wide, exhaustive=False):
+        fits = not tiling.ping_pong or tiling.team_rows * tiling.block_n <= _MOST_SUMS
+        if tiling.block_n % TURNED == 0 and not tiling.defer and fits:
+            yield from dict.fromkeys([tiling, dataclasses.replace(tiling, cluster_m=1, cluster_n=1)])
+
+
+def _typical(members: Sequence[Member]) -> Problem:
+    """A batch of as much work as the list, whose sizes and layouts are those of most of that work."""
+    weights = [member.flops or 1 for member in members]
+    work, first = sum(weights), with_batch_axis(members[0].problem)
+
+    def total(values: Iterable[int]) -> int:
+        return sum(value * weight for value, weight in zip(values, weights, strict=True))
+
+    m, n, k = (_rounded(total(getattr(x.problem, size) for x in members) // work) for size in "mnk")
+    batch = (_rounded(ceildiv(work, 2 * m * n * k)),)
+
+    def factor(name: str, given: Operand, extent: int) -> Operand:
+        if 2 * total(member.side(name).k_major for member in members) >= work:
+            return packed(given.dtype, batch, extent, k, 128)[0]
+        return packed(given.dtype, batch, k, extent, 128)[0].transposed()
+
+    a, b = factor("a", first.a, m), factor("b", first.b, n).transposed()
+    out, _ = packed(first.out.dtype, batch, m, n, 128)
+    return dataclasses.replace(first, batch=batch, m=m, n=n, k=k, a=a, b=b, out=out)
+
+
+def _rounded(size: int) -> int:
+    """Up to three significant bits, so that similar lists share one choice."""
+    return round_up(max(size, 1), 1 << max(size.bit_length() - 3, 0))

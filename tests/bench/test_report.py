@@ -45,12 +45,17 @@ def test_markdown():
     assert report.markdown(RUN).splitlines() == [
         "cuda:0: A card; NVRTC: 13.0",
         "",
+        "4 rows: 1 at the aim, 1 holding the floor, 1 below the floor, 1 failed. "
+        "Slower than the fastest peer: 1.",
+        "",
+        "- 0.50x: dense, slow",
+        "",
         "### dense",
         "",
         "| workload | served by | time | TFLOP/s | fastest peer | speed-up | floor | aim | verdict |",
         "| --- | --- | --: | --: | --: | --: | --: | --: | --- |",
         "| fast | tile x | 200 us | 500 | PyTorch 250 us | 1.25x | 0.97 | 1.05 | reaches aim |",
-        "| slow | tile x | 40.0 ms | 2.50 | cuBLAS 20.0 ms | 0.50x | 0.97 | 1.05 | misses |",
+        "| slow | tile x | 40.0 ms | 2.50 | cuBLAS 20.0 ms | 0.50x | 0.97 | 1.05 | misses, slower |",
         "| broken |  |  |  |  |  | 0.97 | 1.05 | failed |",
         "",
         "broken failed: element [/0] is nan",
@@ -68,8 +73,8 @@ def test_markdown():
 @pytest.mark.parametrize(
     ("width", "loss"),
     [
-        (120, "slow tile x 40.0 ms 2.50 cuBLAS 20.0 ms 0.50x 0.97 1.05 misses"),
-        (72, "slow 40.0 ms cuBLAS 20.0 ms 0.50x 0.97 1.05 misses"),
+        (120, "slow tile x 40.0 ms 2.50 cuBLAS 20.0 ms 0.50x 0.97 1.05 misses, slower"),
+        (72, "slow 40.0 ms cuBLAS 20.0 ms 0.50x 0.97 1.05 misses, slower"),
     ],
 )
 def test_the_terminal_shows_losses_and_errors_as_they_are(width, loss):
@@ -89,10 +94,27 @@ def test_a_long_group_shows_its_mean_and_its_worst_rows():
     rows += [Result("sweep", f"broken{i}", 1, Goal(0.9), Measurement(error="wrong")) for i in range(11)]
     text = report.markdown(Run({}, rows))
     assert "33 problems, of which 3 missed the floor and 11 failed" in text
+    assert "33 rows in the sweep: 0 at the aim, 19 holding the floor, 3 below the floor, 11 failed" in text
     assert "geometric mean 2.00, worst 0.25, best 4.00" in text
     assert all(f"| row{i} |" in text for i in range(14, 22))
     assert "| row13 |" not in text
     assert text.count("failed: wrong") == 11
+
+
+def test_a_loss_shows_even_where_the_floor_holds_or_there_is_none():
+    rows = [
+        Result("g", name, None, goal, Measurement(1, {"x": x}))
+        for name, goal, x in (("level", GOAL, 0.996), ("close", GOAL, 0.98), ("free", Goal(), 0.7))
+    ]
+    text = report.markdown(Run({}, rows))
+    assert (
+        "1 with no floor. Slower than the fastest peer: 2.\n\n- 0.70x: g, free\n- 0.98x: g, close\n" in text
+    )
+    assert [line.split("|")[-2] for line in text.splitlines()[-3:]] == [
+        " holds ",
+        " holds, slower ",
+        " measured, slower ",
+    ]
 
 
 def test_saved_results_load_as_they_were(tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from gemmsmith.bench.accuracy import contest, entrants, picture
+from gemmsmith.bench.accuracy.standings import Row
 from gemmsmith.bench.case import Case
 from gemmsmith.cli.app import main
 from gemmsmith.core.errors import Error
@@ -22,7 +23,7 @@ def run(capsys, *arguments):
     return stop.value.code, *capsys.readouterr()
 
 
-def test_the_report_has_every_mode_and_the_peer(capsys):
+def test_the_report_has_every_mode_and_the_peer_and_loads_again(capsys, tmp_path):
     status, out, _ = run(capsys, "24,20,300", "--json")
     rows = json.loads(out)["rows"]
     assert status == 0
@@ -31,6 +32,11 @@ def test_the_report_has_every_mode_and_the_peer(capsys):
         ("NumPy", "native"),
     ]
     assert all(1e-8 < row["error"] < 1e-6 and row["microseconds"] > 0 for row in rows)
+    (saved := tmp_path / "run.json").write_text(out)
+    assert run(capsys, "--load", str(saved), "--json")[1] == out
+    assert run(capsys, "--load", str(saved))[1].startswith("float32 24 x 20 x 300, normal data, ")
+    saved.write_text(out.replace("teraflops", "speed"))
+    assert "does not hold results" in run(capsys, "--load", str(saved))[2]
 
 
 def test_the_table_and_the_picture(capsys, tmp_path):
@@ -43,7 +49,7 @@ def test_the_table_and_the_picture(capsys, tmp_path):
 def test_the_picture_leaves_out_a_result_that_is_not_finite(tmp_path):
     pytest.importorskip("matplotlib")
     rows, path = (
-        [contest.Row("JAX", x, 1, 1, e) for x, e in (("exact", 0), ("broken", math.nan))],
+        [Row("JAX", x, 1, 1, e) for x, e in (("exact", 0), ("broken", math.nan))],
         tmp_path / "p.svg",
     )
     picture.draw(picture.new_figure(path), rows, "title", path)

@@ -76,9 +76,19 @@ def test_bench_measures_saves_and_shows_again(device, run, tmp_path):
 
 
 def test_bench_fails_if_a_row_does(run):
-    assert (
-        "failed: the benchmark takes floating types" in run("bench 8 --dtype int8 --device cpu", status=1).out
-    )
+    output = run("bench 8 --dtype int8 --impl tile --device cpu", status=1)
+    assert "failed: impl='tile' cannot serve" in output.out
+
+
+def test_bench_takes_8_bit_types_and_no_time_limit_and_claims_no_target_on_the_cpu(run):
+    output = run("bench 9,8,7 --dtype int8 --device cpu --seconds 0 --time-limit inf --target sm_80 --json")
+    report = json.loads(output.out)
+    assert list(report["results"][0]["measured"]["peers"]) == ["NumPy int32"]
+    assert "target" not in report["machine"] and "no effect" in output.err
+
+
+def test_the_version_is_shown(run):
+    assert run("--version").out == f"gemmsmith {gs.__version__}\n"
 
 
 @pytest.mark.parametrize(
@@ -97,6 +107,8 @@ def test_bench_fails_if_a_row_does(run):
         ("explain 4 --device cpu --impl cublas", "cannot serve"),
         ("bench 4 --impl fastest", "impl must be"),
         ("bench 4 --target sm_1", "unknown target 'sm_1'"),
+        ("bench 4 --dtype int8 --batch 2", "no batches of int8"),
+        ("accuracy --load missing/run.json", "cannot read"),
         ("bench -g nothing", "no group 'nothing'"),
         ("bench --json --markdown", "choose one"),
         ("bench --load missing/run.json", "cannot read"),

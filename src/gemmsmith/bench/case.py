@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from gemmsmith.arrays.types import as_dtype
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
-from gemmsmith.core.errors import ArgumentError
+from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.precision import Mode, check_mode
 
 Kind = Literal["", "triangular", "symmetric", "gram"]
@@ -73,7 +73,11 @@ class Case:
             raise ArgumentError(
                 f"give sizes as M,N,K or as one number for all three, not {sizes!r}"
             ) from None
-        return cls(m, n, k, as_dtype(dtype), layout, batch, precision=check_mode(precision))
+        try:
+            element = as_dtype(dtype)
+        except ArgumentTypeError as error:
+            raise ArgumentTypeError(f"{error}: name one in full, as bfloat16, float32 or int8") from None
+        return cls(m, n, k, element, layout, batch, precision=check_mode(precision))
 
     @property
     def operands(self) -> tuple[Matrices, Matrices, Matrices]:

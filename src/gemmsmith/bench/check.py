@@ -25,14 +25,24 @@ _SAMPLED_MATRICES = range(3, 65)
 _SAMPLED_ELEMENTS = 1 << 22
 
 
-class _Sample(NamedTuple):
-    """Some whole rows, or whole columns, of one matrix of the result."""
+class Sample(NamedTuple):
+    """Where some rows and columns of a matrix cross: the results in float64, and the error allowed."""
 
-    entry: int
     rows: NDArray[Any]
     columns: NDArray[Any]
     exact: NDArray[Any]
     bound: NDArray[Any]
+
+    def first_error(self, matrix: NDArray[Any], entry: tuple[int, ...] = ()) -> str | None:
+        """`entry` is the matrix's place in a batch."""
+        rows, columns, exact, bound = self
+        found = matrix[np.ix_(rows, columns)].astype(exact.dtype)
+        wrong = np.argwhere(~(np.abs(found - exact) <= bound))
+        if not len(wrong):
+            return None
+        i, j = wrong[0]
+        index = (*entry, int(rows[i]), int(columns[j]))
+        return f"element {index} is {found[i, j]:.7g}, not within {bound[i, j]:.2g} of {exact[i, j]:.7g}"
 
 
 def count_unwritten(result: NDArray[Any]) -> int:
@@ -61,26 +71,17 @@ class Reference:
         a, b, _ = case.operands
         affordable = _SAMPLED_ELEMENTS * case.batch // (a.size + b.size)
         count = min(max(affordable, _SAMPLED_MATRICES[0]), _SAMPLED_MATRICES[-1])
-        self._samples = [
-            sample
-            for entry in self._choose(case.batch, count).tolist()
-            for sample in self._sample(
-                entry, *self._factors(self._matrix(a, a_start, entry), self._matrix(b, b_start, entry))
-            )
-        ]
+        self._samples: list[tuple[int, Sample]] = []
+        for entry in self._choose(case.batch, count).tolist():
+            factors = self._factors(self._matrix(a, a_start, entry), self._matrix(b, b_start, entry))
+            self._samples += [(entry, sample) for sample in self._sample(*factors)]
 
     def first_error(self, result: NDArray[Any]) -> str | None:
         """Describes a sampled element that is outside its bound, if there is one."""
-        matrices = result.reshape(self._case.batch, self._case.m, self._case.n)
-        for entry, rows, columns, exact, bound in self._samples:
-            found = matrices[entry][np.ix_(rows, columns)].astype(exact.dtype)
-            wrong = np.argwhere(~(np.abs(found - exact) <= bound))
-            if len(wrong):
-                i, j = wrong[0]
-                index = (entry, int(rows[i]), int(columns[j]))[-result.ndim :]
-                return (
-                    f"element {index} is {found[i, j]:.7g}, not within {bound[i, j]:.2g} of {exact[i, j]:.7g}"
-                )
+        for entry, sample in self._samples:
+            place = (entry,) if result.ndim == 3 else ()
+            if error := sample.first_error(result[place], place):
+                return error
         return None
 
     def _choose(self, extent: int, count: int) -> NDArray[Any]:
@@ -96,13 +97,13 @@ class Reference:
         structure = self._case.structure
         return (a, a.T) if structure == "gram" else (dataclasses.replace(a, structure=structure), b)
 
-    def _sample(self, entry: int, a: PoolMatrix, b: PoolMatrix) -> Iterator[_Sample]:
+    def _sample(self, a: PoolMatrix, b: PoolMatrix) -> Iterator[Sample]:
         rows = self._choose(a.rows, _SAMPLED_LINES)
-        yield _Sample(entry, rows, np.arange(b.columns), *self._product(a.take_rows(rows), b))
+        yield Sample(rows, np.arange(b.columns), *self._product(a.take_rows(rows), b))
         if len(rows) < a.rows:
             columns = self._choose(b.columns, _SAMPLED_LINES)
             exact, bound = self._product(b.T.take_rows(columns), a.T)
-            yield _Sample(entry, np.arange(a.rows), columns, exact.T, bound.T)
+            yield Sample(np.arange(a.rows), columns, exact.T, bound.T)
 
     def _product(self, left: NDArray[Any], right: PoolMatrix) -> tuple[NDArray[Any], NDArray[Any]]:
         """`left @ right`, and how far from it each element of a right result may lie."""
@@ -121,9 +122,9 @@ class Reference:
         """
         case = self._case
         limits = ml_dtypes.finfo(numpy_dtype(case.dtype))  # type: ignore[no-untyped-call, unused-ignore]
-        epsilon = min(float(limits.eps), float(np.finfo(np.float32).eps)) * (
-            2 if case.dtype.is_complex else 1
-        )
+        epsilon = min(float(limits.eps), float(np.finfo(np.float32).eps))
+        if case.dtype.is_complex:
+            epsilon *= 2
         summing = (math.sqrt(case.k) + 4) * epsilon * magnitude
         if case.dtype in TYPES_WITH_MODES and INPUT_BITS[case.precision] < INPUT_BITS["full"]:
             summing += 2.0 ** (2 - INPUT_BITS[case.precision]) * min(1, 4 / math.sqrt(case.k)) * magnitude

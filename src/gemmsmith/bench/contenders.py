@@ -12,7 +12,6 @@ from gemmsmith.backends.cublas.library import session_for
 from gemmsmith.backends.protocol import Family
 from gemmsmith.bench.workbench import Contender, Workbench
 from gemmsmith.core.errors import UnavailableError
-from gemmsmith.dispatch.explanation import Explanation
 from gemmsmith.runtime.card import card
 
 
@@ -20,12 +19,9 @@ def ours(bench: Workbench, impl: Family | None = None) -> Contender:
     return Contender(lambda a, b, out: gs.matmul(a, b, out=out, impl=impl, stream=bench.stream))
 
 
-def served_by(a: Any, b: Any, impl: Family | None, **options: Any) -> str:
-    """The implementation that dispatch picks for `a @ b`."""
-    return chosen_in(gs.explain(a, b, impl=impl, **options))
-
-
-def chosen_in(explanation: Explanation) -> str:
+def served_by(*arguments: Any, **options: Any) -> str:
+    """The implementation that dispatch picks. It takes what `gs.explain` takes."""
+    explanation = gs.explain(*arguments, **options)
     (chosen,) = (entry for entry in explanation.candidates if entry.status == "chosen")
     return " ".join(dict.fromkeys((chosen.family, chosen.name)))
 

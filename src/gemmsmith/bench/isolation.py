@@ -25,6 +25,8 @@ from gemmsmith.runtime.gpu import Gpu, gpu_for, lowered_to
 _Result = TypeVar("_Result")
 # A new process imports everything and opens the card before its work can begin.
 _START_SECONDS = 120
+# `poll` counts milliseconds in 32 bits.
+_LONGEST_WAIT = 2_000_000
 
 
 class BrokenError(Error):
@@ -49,7 +51,8 @@ class Worker:
     """A process that starts when it is first needed. `time_limit` is the longest silence, in seconds."""
 
     def __init__(self, place: Place, time_limit: float | None) -> None:
-        self._place, self._time_limit = place, time_limit
+        self._place = place
+        self._time_limit = None if time_limit is None or time_limit > _LONGEST_WAIT else time_limit
         self._running: tuple[BaseProcess, Connection] | None = None
 
     def call(self, work: Callable[[Gpu | None, Progress], _Result], progress: Progress = silent) -> _Result:

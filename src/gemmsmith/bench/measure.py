@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gemmsmith as gs
+from gemmsmith.backends.protocol import Family
 from gemmsmith.bench import contenders
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.results import Measurement
@@ -32,33 +33,27 @@ def measure(bench: Workbench, workload: Workload) -> Measurement:
 
 
 def _entry(
-    bench: Workbench, case: Case | lists.ListCase, workload: Workload
+    bench: Workbench, case: Case | lists.ListCase, impl: Family | None
 ) -> tuple[Checked, str, Contender]:
     """The operands, the implementation that serves them, and our contender."""
     operands: Checked
     if isinstance(case, lists.ListCase):
         operands = lists.ListOperands(case, bench.allocate, bench.rotated_bytes)
         first = operands.sets[0]
-        return (
-            operands,
-            lists.served_by(first[::3], first[1::3], workload.impl),
-            lists.ours(bench, workload.impl),
-        )
+        return operands, lists.served_by(first[::3], first[1::3], impl), lists.ours(bench, impl)
     if isinstance(case, ragged.RaggedCase):
         operands = ragged.RaggedOperands(case, bench.allocate, bench.rotated_bytes)
-        x, w, _, ends = operands.sets[0]
-        return operands, contenders.chosen_in(gs.explain(case.product, x, w, ends)), ragged.ours(bench, case)
+        x, other, _, ends = operands.sets[0]
+        server = contenders.served_by(case.product, x, other, ends, impl=impl)
+        return operands, server, ragged.ours(bench, case, impl)
     if isinstance(case, fused.FusedCase):
         operands = fused.FusedOperands(case, bench.allocate, bench.rotated_bytes)
         a, b, out, *extras = operands.sets[0]
-        return (
-            operands,
-            contenders.served_by(a, b, None, out=out, **case.keywords(*extras)),
-            fused.ours(bench, case),
-        )
+        server = contenders.served_by(a, b, out=out, impl=impl, **case.keywords(*extras))
+        return operands, server, fused.ours(bench, case, impl)
     operands = bench.operands(case)
-    impl = contenders.served_by(*structured.factors(case, *operands.sets[0][:2]), workload.impl)
-    return operands, impl, structured.ours(case, contenders.ours(bench, workload.impl))
+    server = contenders.served_by(*structured.factors(case, *operands.sets[0][:2]), impl=impl)
+    return operands, server, structured.ours(case, contenders.ours(bench, impl))
 
 
 def _peer(name: str, bench: Workbench, case: Case | lists.ListCase) -> Contender:
@@ -69,7 +64,7 @@ def _peer(name: str, bench: Workbench, case: Case | lists.ListCase) -> Contender
 
 
 def _product(bench: Workbench, case: Case | lists.ListCase, workload: Workload) -> Measurement:
-    operands, impl, contender = _entry(bench, case, workload)
+    operands, impl, contender = _entry(bench, case, workload.impl)
     field, notes = {_OURS: contender}, []
     for name in usual_peers(bench.device) if workload.peers is None else workload.peers:
         try:

@@ -25,7 +25,7 @@ PERIOD = 16 * 65521
 class Pool:
     def __init__(self, dtype: DType) -> None:
         if dtype.name not in ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"):
-            raise ArgumentTypeError(f"the benchmark takes floating types of 16 bits or more, not {dtype}")
+            raise ArgumentTypeError(f"the benchmark takes floating types and 8-bit integers, not {dtype}")
         normal = np.random.default_rng(0).standard_normal(2 * PERIOD if dtype.is_complex else PERIOD)
         wide = normal.view(np.complex128) if dtype.is_complex else normal
         self.block: NDArray[Any] = wide.astype(numpy_dtype(dtype))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,16 @@ _STYLES: dict[Verdict, str] = {
     "reaches aim": "green",
     "skipped": "dim",
 }
+_TALLY: dict[Verdict, str] = {
+    "reaches aim": "at the aim",
+    "holds": "holding the floor",
+    "misses": "below the floor",
+    "measured": "with no floor",
+    "failed": "failed",
+    "skipped": "skipped",
+}
+# These are counted even when there are none.
+_ALWAYS_TALLIED = ("reaches aim", "holds", "misses")
 # A longer group is summed up, and shows only its worst rows.
 _MOST_ROWS = 16
 _WORST_ROWS = 10
@@ -43,9 +54,7 @@ def line(result: Result) -> Text:
     """One row on its own, to show as soon as it is measured."""
     cells = _cells(result)
     found = result.measured.error or "  ".join(filter(None, (cells["time"], cells["speed-up"])))
-    return Text(
-        f"{result.group}: {result.workload}  {found}  {result.verdict}", _STYLES.get(result.verdict, "")
-    )
+    return Text(f"{result.group}: {result.workload}  {found}  {cells['verdict']}", _style(result))
 
 
 def tables(run: Run, width: int) -> RenderableType:
@@ -57,13 +66,14 @@ def tables(run: Run, width: int) -> RenderableType:
             table.add_column(column, justify="left" if column in _TEXT_COLUMNS else "right", overflow="fold")
         for row in rows:
             cells = _cells(row)
-            table.add_row(*(Text(cells[column]) for column in columns), style=_STYLES.get(row.verdict))
+            table.add_row(*(Text(cells[column]) for column in columns), style=_style(row))
         parts += [Text(f"\n{title}", "bold"), table, *map(Text, notes)]
-    return Group(*parts)
+    # A terminal shows the end of a long report.
+    return Group(*parts, *(Text(f"\n{paragraph}") for paragraph in _overview(run)))
 
 
 def markdown(run: Run) -> str:
-    paragraphs = [_machine(run)]
+    paragraphs = [_machine(run), *_overview(run)]
     for title, rows, notes in _sections(run):
         columns = _columns(rows)
         rule = ["---" if column in _TEXT_COLUMNS else "--:" for column in columns]
@@ -76,9 +86,38 @@ def _machine(run: Run) -> str:
     return "; ".join(f"{name}: {value}" for name, value in run.machine.items())
 
 
+def _style(result: Result) -> str:
+    return _STYLES.get(result.verdict, "yellow" if result.is_slower else "")
+
+
+def _groups(run: Run) -> dict[str, list[Result]]:
+    groups: dict[str, list[Result]] = {}
+    for result in run.results:
+        groups.setdefault(result.group, []).append(result)
+    return groups
+
+
+def _overview(run: Run) -> Iterator[str]:
+    """Counts the verdicts and names the losses. A long group is counted apart, or it would drown the rest."""
+    long = {group: rows for group, rows in _groups(run).items() if len(rows) > _MOST_ROWS}
+    if rows := [row for row in run.results if row.group not in long]:
+        yield _tally(rows, "")
+        if losses := sorted((row for row in rows if row.is_slower), key=lambda row: row.speedup or 0):
+            yield "\n".join(f"- {row.speedup:.2f}x: {row.group}, {row.workload}" for row in losses)
+    for group, rows in long.items():
+        yield _tally(rows, f" in the {group}")
+
+
+def _tally(rows: Sequence[Result], where: str) -> str:
+    counts = Counter(row.verdict for row in rows)
+    parts = [f"{counts[x]} {words}" for x, words in _TALLY.items() if counts[x] or x in _ALWAYS_TALLIED]
+    slower = sum(row.is_slower for row in rows)
+    total = f"{len(rows)} row{'s' * (len(rows) > 1)}{where}"
+    return f"{total}: {', '.join(parts)}. Slower than the fastest peer: {slower}."
+
+
 def _sections(run: Run) -> Iterator[_Section]:
-    for group in dict.fromkeys(result.group for result in run.results):
-        rows = [result for result in run.results if result.group == group]
+    for group, rows in _groups(run).items():
         errors = [f"{row.workload} failed: {row.measured.error}" for row in rows if row.measured.error]
         notes = [*errors, *dict.fromkeys(note for row in rows for note in row.measured.notes)]
         if len(rows) <= _MOST_ROWS:
@@ -125,7 +164,7 @@ def _cells(result: Result) -> dict[str, str]:
         "speed-up": f"{speedup:.2f}x" if speedup else "",
         "floor": f"{goal.floor:g}" if goal.floor else allowance,
         "aim": f"{goal.aim:g}" if goal.aim else "",
-        "verdict": result.verdict,
+        "verdict": f"{result.verdict}, slower" if result.is_slower else result.verdict,
     }
 
 

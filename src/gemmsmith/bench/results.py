@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from gemmsmith.core.errors import ArgumentError
 
 FORMAT = 1
 
+_Saved = TypeVar("_Saved")
 Verdict = Literal["failed", "skipped", "misses", "holds", "reaches aim", "measured"]
 
 
@@ -53,16 +55,18 @@ class Result:
         return peer[1] / seconds if peer and seconds else None
 
     @property
+    def is_slower(self) -> bool:
+        """Than the fastest peer, by enough to show in two decimals."""
+        return self.speedup is not None and round(self.speedup, 2) < 1
+
+    @property
     def verdict(self) -> Verdict:
         goal, seconds, speedup = self.goal, self.measured.seconds, self.speedup
         if seconds is None:
             return "skipped" if self.measured.error is None else "failed"
         if goal.allowance is not None:
-            return (
-                "holds"
-                if seconds - min(self.measured.peers.values(), default=0) <= goal.allowance
-                else "misses"
-            )
+            excess = seconds - min(self.measured.peers.values(), default=0)
+            return "holds" if excess <= goal.allowance else "misses"
         if speedup is None or goal.floor is None:
             return "measured"
         if speedup < goal.floor:
@@ -88,17 +92,24 @@ class Run:
 
     @classmethod
     def load(cls, path: Path) -> Run:
-        try:
-            document = json.loads(path.read_text())
-            if document["format"] == FORMAT:
-                return cls(dict(document["machine"]), [_result(row) for row in document["results"]])
-        except OSError as error:
-            raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
-        except (ValueError, KeyError, TypeError):
-            raise ArgumentError(f"{path} does not hold results saved by gemmsmith bench") from None
-        raise ArgumentError(
-            f"{path} has results in format {document['format']}, but this version reads {FORMAT}"
-        )
+        def parse(document: Any) -> Run:
+            if (found := document["format"]) != FORMAT:
+                raise ArgumentError(f"{path} has results in format {found}, but this version reads {FORMAT}")
+            return cls(dict(document["machine"]), [_result(row) for row in document["results"]])
+
+        return read_saved(path, "bench", parse)
+
+
+def read_saved(path: Path, command: str, parse: Callable[[Any], _Saved]) -> _Saved:
+    """`parse` gets the JSON, and may trip over any that `command` did not write."""
+    try:
+        return parse(json.loads(path.read_text()))
+    except ArgumentError:
+        raise
+    except OSError as error:
+        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError):
+        raise ArgumentError(f"{path} does not hold results saved by gemmsmith {command}") from None
 
 
 def _result(row: dict[str, Any]) -> Result:

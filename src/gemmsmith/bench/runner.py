@@ -33,7 +33,7 @@ def run(
     time_limit: float = DEFAULT_TIME_LIMIT,
 ) -> Generator[Result, None, None]:
     """Yields each workload's result as soon as it is known. `time_limit` is in seconds, for each one."""
-    with closing(Worker(Place(device, lowered_to if device.kind == "cuda" else None), time_limit)) as worker:
+    with closing(Worker(Place(device, lowered_to), time_limit)) as worker:
         if device.kind == "cuda":
             with suppress(Error):
                 worker.call(functools.partial(compile_ahead, device, workloads))

@@ -39,6 +39,7 @@ SMALL: tuple[tuple[Case, dict[str, Any]], ...] = (
     (Case(8, 8, 8, float64, "tn", 37), {}),
     (Case(19, 23, 17, complex64, "nt"), {"updates": True, "device_scalars": True}),
     (RaggedCase(150, 40, 72, bfloat16, "nt", groups=3), {}),
+    (RaggedCase(150, 40, 72, bfloat16, groups=3, is_outer=True), {}),
     (Case(40, 72, 144, int8, "nt"), {}),
     (Case(40, 72, 144, float8_e4m3fn, "nt"), {}),
 )

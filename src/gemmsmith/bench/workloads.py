@@ -44,7 +44,7 @@ class Workload:
     subject: Case | ListCase | str
     goal: Goal
     impl: Family | None = None
-    # Names in `contenders.PEERS`. None stands for the device's usual ones.
+    # Names in `measure.PEERS` or `structured.PEERS`. None stands for the device's usual ones.
     peers: tuple[str, ...] | None = None
     seconds: float = DEFAULT_SECONDS
     quick: bool = False
@@ -235,6 +235,17 @@ def random_cases(count: int, seed: int = 0) -> list[Case]:
         if case.flops <= _SWEEP_MOST_FLOPS and case.nbytes <= _SWEEP_MOST_BYTES:
             cases.append(case)
     return cases
+
+
+def custom(case: Case, device: Device) -> Workload:
+    """A product of the user's own, with no floor."""
+    if case.dtype.itemsize > 1:
+        return Workload("custom", case, Goal())
+    if case.batch > 1:
+        raise ArgumentError(f"the benchmark takes no batches of {case.dtype}")
+    on_cpu = ("NumPy int32",) if case.dtype.is_integer else ()
+    narrow = FusedCase(case.m, case.n, case.k, case.dtype, case.layout)
+    return Workload("custom", narrow, Goal(), peers=("cuBLAS",) if device.kind == "cuda" else on_cpu)
 
 
 def usual_peers(device: Device) -> tuple[str, ...]:

@@ -12,8 +12,9 @@ from rich.table import Table
 
 from gemmsmith.bench import machine
 from gemmsmith.bench.accuracy import data, picture
-from gemmsmith.bench.accuracy.contest import Row, Task, hold
+from gemmsmith.bench.accuracy.contest import Task, hold
 from gemmsmith.bench.accuracy.entrants import OURS, libraries_for
+from gemmsmith.bench.accuracy.standings import Report, Row
 from gemmsmith.bench.case import Case
 from gemmsmith.cli import options, output
 from gemmsmith.core.errors import ArgumentError
@@ -37,28 +38,26 @@ def accuracy(
     seconds: _Seconds = 0.4,
     time_limit: _TimeLimit = 120,
     as_json: options.Json = False,
+    load: options.Load = None,
 ) -> None:
     """Show the speed and the error of each float32 mode, beside those of other libraries."""
-    if not (0 < seconds < math.inf and 0 < time_limit < math.inf):
+    if not (0 < seconds < math.inf and time_limit > 0):
         raise ArgumentError("--seconds and --time-limit must be positive")
-    device = options.device_named(device_name)
-    case = Case.parse(sizes or ("1024" if device == CPU else "4096"), "float32")
     figure = None if plot is None else picture.new_figure(plot)
-    standings = hold(Task(case, data.check_kind(kind), device, seconds), libraries_for(device), time_limit)
-    about = machine.describe(device)
-    title = f"float32 {case.m} x {case.n} x {case.k}, {kind} data, {about[str(device)].partition(',')[0]}"
-    if as_json:
-        rows = [
-            row._asdict() | {"error": row.error if math.isfinite(row.error) else None}
-            for row in standings.rows
-        ]
-        output.print_json(
-            {"problem": str(case), "data": kind, "machine": about, "rows": rows, "notes": standings.notes}
-        )
+    if load is not None:
+        report = Report.load(load)
     else:
-        output.console().print(title, _table(standings.rows), *standings.notes, sep="\n")
+        device = options.device_named(device_name)
+        case = Case.parse(sizes or ("1024" if device == CPU else "4096"), "float32")
+        found = hold(Task(case, data.check_kind(kind), device, seconds), libraries_for(device), time_limit)
+        report = Report(str(case), kind, machine.describe(device), found)
+    standings = report.standings
+    if as_json:
+        output.print_json(report.to_json())
+    else:
+        output.console().print(report.title, _table(standings.rows), *standings.notes, sep="\n")
     if plot is not None and standings.rows:
-        picture.draw(figure, standings.rows, title, plot)
+        picture.draw(figure, standings.rows, report.title, plot)
     if not any(row.library == OURS for row in standings.rows):
         raise typer.Exit(1)
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
+import gemmsmith as gs
 from gemmsmith.cli import accuracy, bench, cache, explain, info, selftest, tune
 from gemmsmith.core.errors import Error
 
 app = typer.Typer(
-    help="Matrix multiplication for Python, and the tile language its kernels are written in.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -23,6 +24,21 @@ app.command()(tune.tune)
 app.command()(accuracy.accuracy)
 app.command()(selftest.selftest)
 app.add_typer(cache.app, name="cache")
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"gemmsmith {gs.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Matrix multiplication for Python, and the tile language its kernels are written in."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -14,10 +14,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from gemmsmith.backends.protocol import Family
 from gemmsmith.bench import machine, report, runner, workloads
 from gemmsmith.bench.case import Case
-from gemmsmith.bench.results import Goal, Result, Run
+from gemmsmith.bench.results import Result, Run
 from gemmsmith.bench.workloads import Workload
 from gemmsmith.cli import options, output
 from gemmsmith.core.errors import ArgumentError
+from gemmsmith.core.view import CPU, Device
 from gemmsmith.dispatch.ranking import check_impl
 from gemmsmith.runtime.gpu import target_named
 
@@ -32,7 +33,6 @@ _TimeLimit = Annotated[float, typer.Option("--time-limit", min=0, help="Seconds 
 _Target = Annotated[str | None, typer.Option("--target", help="Use an older GPU's instructions, as sm_80.")]
 _Markdown = Annotated[bool, typer.Option("--markdown", help="Print the report as Markdown.")]
 _Save = Annotated[Path | None, typer.Option("--save", help="Write JSON to this file after every row.")]
-_Load = Annotated[Path | None, typer.Option("--load", help="Show saved results instead of measuring.")]
 
 
 def bench(
@@ -51,7 +51,7 @@ def bench(
     as_json: options.Json = False,
     as_markdown: _Markdown = False,
     save: _Save = None,
-    load: _Load = None,
+    load: options.Load = None,
 ) -> None:
     """Check products against float64, then time them beside cuBLAS and PyTorch, or NumPy."""
     if as_json and as_markdown:
@@ -60,14 +60,13 @@ def bench(
         run = Run.load(load)
     else:
         device = options.device_named(device_name)
-        rows = [
-            Workload("custom", Case.parse(sizes, dtype, layout, batch, precision), Goal())
-            for sizes in problems or ()
-        ]
+        cases = [Case.parse(sizes, dtype, layout, batch, precision) for sizes in problems or ()]
+        rows = [workloads.custom(case, device) for case in cases]
         if groups or not rows:
             rows += workloads.select(device, groups or (), quick=quick)
         rows = [_overridden(row, check_impl(impl), seconds) for row in rows]
-        run = Run(machine.describe(device) | ({"target": target_named(target).name} if target else {}))
+        target = _target_on(device, target)
+        run = Run(machine.describe(device) | ({"target": target} if target else {}))
         with closing(runner.run(device, rows, lowered_to=target, time_limit=time_limit)) as results:
             _collect(run, rows, results, save)
 
@@ -78,6 +77,14 @@ def bench(
         console.print(report.tables(run, console.width))
     if any(result.verdict == "failed" for result in run.results):
         raise typer.Exit(1)
+
+
+def _target_on(device: Device, name: str | None) -> str | None:
+    target = name and target_named(name).name
+    if target and device == CPU:
+        output.console(stderr=True).print("--target has no effect on the CPU.")
+        return None
+    return target
 
 
 def _overridden(row: Workload, impl: Family | None, seconds: float | None) -> Workload:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -24,6 +25,7 @@ DeviceName = Annotated[
     str | None, typer.Option("--device", help="cpu, cuda or cuda:N. A GPU by default, if there is one.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+Load = Annotated[Path | None, typer.Option("--load", help="Show saved results instead of measuring.")]
 
 
 def device_named(name: str | None) -> Device:

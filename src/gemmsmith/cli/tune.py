@@ -121,7 +121,10 @@ def _import(source: Path, report: _Report) -> None:
 def _grouped(place: Place, groups: Sequence[str], quick: bool) -> list[Case]:
     device = Device("cuda") if place.target else place.device
     rows = workloads.select(device, groups, quick=quick) if groups else []
-    return [row.subject for row in rows if isinstance(row.subject, Case)]
+    cases = [row.subject for row in rows if isinstance(row.subject, Case)]
+    if rows and not cases:
+        print(f"There is no single product to tune in {', '.join(groups)}.", file=sys.stderr)
+    return cases
 
 
 def _tune(tuner: Tuner, cases: Sequence[Case], report: _Report) -> None:

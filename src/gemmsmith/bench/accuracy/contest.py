@@ -8,13 +8,13 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gemmsmith.bench.accuracy import data
 from gemmsmith.bench.accuracy.entrants import LIBRARIES, Entrants
+from gemmsmith.bench.accuracy.standings import Row, Standings
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.isolation import Place, Worker
 from gemmsmith.bench.workbench import describe
@@ -31,22 +31,6 @@ class Task(NamedTuple):
     device: Device
     # How long each mode is timed for.
     seconds: float
-
-
-class Row(NamedTuple):
-    library: str
-    mode: str
-    microseconds: float
-    teraflops: float
-    # The norm of the error over that of the exact result.
-    error: float
-
-
-@dataclass
-class Standings:
-    rows: list[Row] = field(default_factory=list)
-    # Why a library or one of its modes is left out.
-    notes: list[str] = field(default_factory=list)
 
 
 def hold(task: Task, libraries: Sequence[str], time_limit: float) -> Standings:

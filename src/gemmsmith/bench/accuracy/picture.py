@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gemmsmith.bench.accuracy.contest import Row
 from gemmsmith.bench.accuracy.entrants import OURS
+from gemmsmith.bench.accuracy.standings import Row
 from gemmsmith.core.errors import ArgumentError, UnavailableError
 
 _STYLES = {
@@ -21,8 +21,9 @@ _STYLES = {
     "Triton": ("#00798c", "^"),
     "JAX": ("#6a4c93", "D"),
 }
+_OTHER_STYLE = ("#555555", "+")
 # As shares of the axes.
-_LETTER_WIDTH, _LABEL_HEIGHT = 0.008, 0.034
+_LETTER_WIDTH, _LABEL_HEIGHT, _MARKER_RADIUS, _LABEL_GAP = 0.008, 0.034, 0.01, 0.015
 _SMALLEST_ERROR = 1e-9
 
 
@@ -43,7 +44,7 @@ def draw(figure: Any, rows: Sequence[Row], title: str, path: Path) -> None:
     rows = [row._replace(error=max(row.error, _SMALLEST_ERROR)) for row in rows if math.isfinite(row.error)]
     axes = figure.subplots()
     for library in dict.fromkeys(row.library for row in rows):
-        colour, marker = _STYLES[library]
+        colour, marker = _STYLES.get(library, _OTHER_STYLE)
         points = [(row.error, row.teraflops) for row in rows if row.library == library]
         size = 90 if library == OURS else 40
         axes.scatter(*zip(*points, strict=True), s=size, c=colour, marker=marker, label=library, zorder=3)
@@ -61,17 +62,20 @@ def draw(figure: Any, rows: Sequence[Row], title: str, path: Path) -> None:
 
 
 def _label(axes: Any, rows: Sequence[Row]) -> None:
-    """A label takes the nearest height at which it is clear of those placed before it."""
+    """A label takes the nearest height at which it is clear of the markers and of earlier labels."""
     axes.autoscale_view()
-    to_share, placed = axes.transData + axes.transAxes.inverted(), list[tuple[float, float, float]]()
-    for row in rows:
+    to_share = axes.transData + axes.transAxes.inverted()
+    points = [to_share.transform((row.error, row.teraflops)) for row in rows]
+    placed = [(x - _MARKER_RADIUS, x + _MARKER_RADIUS, y) for x, y in points]
+    for row, (x, y) in zip(rows, points, strict=True):
         is_ours = row.library == OURS
         text = f'"{row.mode}"' if is_ours else f"{row.library} {row.mode}"
-        x, y = to_share.transform((row.error, row.teraflops))
-        end = x + len(text) * _LETTER_WIDTH
-        taken = [height for left, right, height in placed if left < end and x < right]
+        start = x + _LABEL_GAP
+        end = start + len(text) * _LETTER_WIDTH
+        taken = [height for left, right, height in placed if left < end and start < right]
         heights = (y + sign * step * _LABEL_HEIGHT / 8 for step in itertools.count() for sign in (1, -1))
         height = next(h for h in heights if all(abs(h - other) >= _LABEL_HEIGHT for other in taken))
-        placed.append((x, end, height))
-        style = {"size": 9, "weight": "bold" if is_ours else "normal", "color": _STYLES[row.library][0]}
-        axes.text(x + 0.015, height, text, transform=axes.transAxes, va="center", **style)
+        placed.append((start, end, height))
+        colour, _ = _STYLES.get(row.library, _OTHER_STYLE)
+        style = {"size": 9, "weight": "bold" if is_ours else "normal", "color": colour}
+        axes.text(start, height, text, transform=axes.transAxes, va="center", **style)

@@ -6,13 +6,14 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 import gemmsmith as gs
 from gemmsmith.arrays.types import numpy_dtype
+from gemmsmith.backends.protocol import Family
 from gemmsmith.bench import check
 from gemmsmith.bench.arena import Arena
 from gemmsmith.bench.case import Case, Matrices
@@ -30,8 +31,7 @@ from gemmsmith.products.request import Request, describe
 Array = NDArray[Any]
 
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 32, 512
-# What Hopper's short sums lose on terms of random sign, as a share of the terms' magnitudes, with room to
-# spare.
+# More than Hopper's short sums lose on terms of random sign, as a share of the terms' magnitudes.
 _FLOAT8_SUMMING = 2.0**-12
 # No activation here is steeper.
 _STEEPEST = 1.2
@@ -50,8 +50,7 @@ class Input(NamedTuple):
 
 @dataclass(frozen=True)
 class FusedCase(Case):
-    # "bias, GELU", "SiLU gate", "row scales", "block scales", or nothing.
-    ending: str = ""
+    ending: Literal["", "bias, GELU", "SiLU gate", "row scales", "block scales"] = ""
 
     @property
     def arrays(self) -> list[Input]:
@@ -126,12 +125,7 @@ class FusedOperands:
         # Among integers the poison is -1, which is also a result.
         if not self._case.dtype.is_integer:
             check.require_written(result)
-        rows, columns, exact, bound = self._sample
-        found = result[np.ix_(rows, columns)].astype(np.float64)
-        for i, j in np.argwhere(~(np.abs(found - exact) <= bound))[:1]:
-            index = int(rows[i]), int(columns[j])
-            return f"element {index} is {found[i, j]:.7g}, not within {bound[i, j]:.2g} of {exact[i, j]:.7g}"
-        return None
+        return self._sample.first_error(result)
 
     def _values(self, number: int, rows: Array, columns: Array, matrix: int = 0) -> Array:
         each = self._case.arrays[number]
@@ -141,8 +135,7 @@ class FusedOperands:
         return np.asarray(_block(each.dtype, each.is_scale, number)[places % PERIOD], np.float64)
 
     @functools.cached_property
-    def _sample(self) -> tuple[Array, Array, Array, Array]:
-        """Rows, columns, their results in float64, and how far from those a right result may lie."""
+    def _sample(self) -> check.Sample:
         case, terms = self._case, np.arange(self._case.k)
         rows, columns = spread(case.m, _SAMPLED_ROWS), spread(case.n, _SAMPLED_COLUMNS)
         a, b = self._values(0, rows, terms), self._values(1, terms, columns)
@@ -151,14 +144,14 @@ class FusedOperands:
             a, b = a * self._values(3, rows, stretches), b * self._values(4, stretches, lines)
         exact = a @ b
         if case.dtype.is_integer:
-            return rows, columns, exact, np.zeros(exact.shape)
+            return check.Sample(rows, columns, exact, np.zeros(exact.shape))
         bound = summing_error(case.dtype, case.k) * (np.abs(a) @ np.abs(b))
         if case.ending == "bias, GELU":
             exact, bound = gs.ops.gelu_tanh(exact + self._values(3, rows, columns)), _STEEPEST * bound
         elif case.ending == "SiLU gate":
             gate = self._values(3, rows, columns)
             exact, bound = _gated(exact, gate), _STEEPEST * bound * np.abs(gate)
-        return rows, columns, exact, with_rounding(exact, bound)
+        return check.Sample(rows, columns, exact, with_rounding(exact, bound))
 
 
 def spread(size: int, count: int) -> Array:
@@ -175,9 +168,9 @@ def with_rounding(exact: Array, bound: Array) -> Array:
     return np.asarray(bound + _BFLOAT16_UNIT * (np.abs(exact) + bound))
 
 
-def ours(bench: Workbench, case: FusedCase) -> Contender:
+def ours(bench: Workbench, case: FusedCase, impl: Family | None = None) -> Contender:
     def multiply(a: Any, b: Any, out: Any, *extras: Any) -> None:
-        gs.matmul(a, b, out=out, stream=bench.stream, **case.keywords(*extras))
+        gs.matmul(a, b, out=out, impl=impl, stream=bench.stream, **case.keywords(*extras))
 
     return Contender(multiply)
 

@@ -48,14 +48,14 @@ def repeated_numpy_call(bench: Workbench, workload: Workload) -> Measurement:
     a, b = np.random.default_rng(0).standard_normal((2, *_SMALL_ON_THE_CPU), np.float32)
     impl = workload.impl
     calls = {"ours": lambda: gs.matmul(a, b, impl=impl), "NumPy": lambda: a @ b}
-    return _race(calls, HostClock(), workload.seconds, served_by(a, b, impl))
+    return _race(calls, HostClock(), workload.seconds, served_by(a, b, impl=impl))
 
 
 def repeated_call(bench: Workbench, workload: Workload) -> Measurement:
     torch, a, b = _small_tensors(bench)
     impl = workload.impl
     calls = {"ours": lambda: gs.matmul(a, b, impl=impl), "PyTorch": lambda: torch.mm(a, b)}
-    return _race(calls, HostClock(torch.cuda.synchronize), workload.seconds, served_by(a, b, impl))
+    return _race(calls, HostClock(torch.cuda.synchronize), workload.seconds, served_by(a, b, impl=impl))
 
 
 def planned_call(bench: Workbench, workload: Workload) -> Measurement:
@@ -63,7 +63,9 @@ def planned_call(bench: Workbench, workload: Workload) -> Measurement:
     out = torch.empty_like(a)
     plan = gs.plan(a, b, out=out, impl=workload.impl)
     calls = {"ours": lambda: plan(a, b, out=out), "PyTorch": lambda: torch.mm(a, b, out=out)}
-    return _race(calls, HostClock(torch.cuda.synchronize), workload.seconds, served_by(a, b, workload.impl))
+    return _race(
+        calls, HostClock(torch.cuda.synchronize), workload.seconds, served_by(a, b, impl=workload.impl)
+    )
 
 
 def repeated_list_call(bench: Workbench, workload: Workload) -> Measurement:

@@ -9,6 +9,7 @@ from typing import Any
 
 import gemmsmith as gs
 from gemmsmith.api.plans.grouped import GroupedExplanation
+from gemmsmith.backends.protocol import Family
 from gemmsmith.bench import contenders
 from gemmsmith.bench.arena import Arena
 from gemmsmith.bench.case import Case
@@ -55,14 +56,14 @@ class ListOperands:
         return None
 
 
-def ours(bench: Workbench, impl: str | None) -> Contender:
+def ours(bench: Workbench, impl: Family | None) -> Contender:
     def multiply(*arrays: Any) -> None:
         gs.grouped_matmul(arrays[::3], arrays[1::3], out=arrays[2::3], impl=impl, stream=bench.stream)
 
     return Contender(multiply)
 
 
-def served_by(a_list: Sequence[Any], b_list: Sequence[Any], impl: str | None) -> str:
+def served_by(a_list: Sequence[Any], b_list: Sequence[Any], impl: Family | None) -> str:
     explanation = gs.explain(gs.grouped_matmul, a_list, b_list, impl=impl)
     assert isinstance(explanation, GroupedExplanation)
     alone = len(explanation.alone)

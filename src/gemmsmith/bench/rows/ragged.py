@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 import gemmsmith as gs
+from gemmsmith.backends.protocol import Family
 from gemmsmith.bench.arena import Arena
 from gemmsmith.bench.case import Matrices
+from gemmsmith.bench.check import Sample
 from gemmsmith.bench.rows import fused
 from gemmsmith.bench.rows.fused import Array, Input
 from gemmsmith.bench.workbench import Contender, Workbench
@@ -67,7 +69,10 @@ class RaggedCase(fused.FusedCase):
         x, w, y = self.operands
         w = w._replace(batch=self.groups)
         matrices = (x, y, w) if self.is_outer else (x, w, y)
-        return [*(Input(self.dtype, x) for x in matrices), Input(dtypes.int32, _Vector(1, 1, self.groups))]
+        return [
+            *(Input(self.dtype, each) for each in matrices),
+            Input(dtypes.int32, _Vector(1, 1, self.groups)),
+        ]
 
     def problem(self, device: Device) -> Problem:
         a, b, out, ends = (
@@ -91,7 +96,7 @@ class RaggedOperands(fused.FusedOperands):
             arenas[-1].repeat(self._ends)
 
     @functools.cached_property
-    def _sample(self) -> tuple[Array, Array, Array, Array]:
+    def _sample(self) -> Sample:
         groups = fused.spread(len(self._ends), _SAMPLED_GROUPS)
         columns = fused.spread(self._case.n, _SAMPLED_COLUMNS)
         lines = (self._rows_within if self._is_outer else self._rows_around_ends)(groups, columns)
@@ -100,7 +105,8 @@ class RaggedOperands(fused.FusedOperands):
             rows.append(row)
             exact.append(a @ b)
             bound.append(fused.summing_error(self._case.dtype, len(a)) * (np.abs(a) @ np.abs(b)))
-        return np.array(rows), columns, np.array(exact), fused.with_rounding(np.array(exact), np.array(bound))
+        values = np.array(exact)
+        return Sample(np.array(rows), columns, values, fused.with_rounding(values, np.array(bound)))
 
     def _rows_around_ends(self, groups: Array, columns: Array) -> Iterator[_Line]:
         terms, edges = np.arange(self._case.k), self._ends[groups]
@@ -117,9 +123,9 @@ class RaggedOperands(fused.FusedOperands):
                 yield group * self._case.k + row, x, y
 
 
-def ours(bench: Workbench, case: RaggedCase) -> Contender:
+def ours(bench: Workbench, case: RaggedCase, impl: Family | None = None) -> Contender:
     def multiply(x: Any, other: Any, out: Any, ends: Any) -> None:
-        case.product(x, other, ends, out=out, stream=bench.stream)
+        case.product(x, other, ends, out=out, impl=impl, stream=bench.stream)
 
     return Contender(multiply)
 

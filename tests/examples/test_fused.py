@@ -1,4 +1,5 @@
 import json
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -68,6 +69,6 @@ def test_the_errors_on_gpt2_are_those_in_the_docs(run):
         hub.get_hf_file_metadata(hub.hf_hub_url("openai-community/gpt2", "model.safetensors"), timeout=5)
     except Exception as error:
         pytest.skip(f"the model hub cannot be reached: {error!r}")
-    assert percentages(run("quantized_gpt2.py")) == pytest.approx(
-        [14.69, 2.70, 5.55, 4.03, 3.94, 3.70], abs=0.02
-    )
+    rows = re.findall(r"([\d.]+)% \| ([\d.]+)%", (EXAMPLES.parent / "docs" / "quantized.md").read_text())
+    documented = [float(figure) for column in zip(*rows, strict=True) for figure in column]
+    assert percentages(run("quantized_gpt2.py")) == pytest.approx(documented, abs=0.02)

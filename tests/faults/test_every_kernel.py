@@ -100,12 +100,14 @@ class Trial:
         rng = np.random.default_rng(0)
         return [small_integers(rng, shape, self.dtype) for shape in self._shapes]
 
-    def check(self, a, b, c, alpha=0.5, beta=2):
+    def check(self, a, b, c, alpha=0.5, beta=2, epilogue=None):
         terms = [(alpha, self.route.product_of(a, b)), (beta, widened(c))]
         expected = sum((scalar * term for scalar, term in terms if scalar), np.zeros(c.shape))
+        expected = np.maximum(expected, 0) if epilogue == "relu" else expected
         views = [laid_out(x, "padded") for x in (a, b, c, poisoned(c.shape, self.dtype))]
         a, b, c, out = map(self.path.put, views)
-        self.route.run(self.path, a, b, out, c=c, alpha=self.path.put(alpha), beta=self.path.put(beta))
+        alpha, beta = self.path.put((alpha, beta))
+        self.route.run(self.path, a, b, out, c=c, alpha=alpha, beta=beta, epilogue=epilogue)
         views[-1].base[...] = self.path.machine.get_base(out)
         with np.errstate(over="ignore"):
             assert_exact(views[-1], expected)
@@ -126,6 +128,9 @@ def partial_sums_or_alpha_are_narrowed(trial):
     a, b, c = trial.filled(256, 256, 0)
     a[:, : a.shape[1] // 3] = -256
     trial.check(a, b, c, alpha=2**-26)
+    # It is one more kernel, which the simulator is spared.
+    if trial.path.name in CARD_PATHS:
+        trial.check(a, b, c, alpha=2**-26, epilogue="relu")
 
 
 def the_product_is_rounded_before_c_is_added(trial):
@@ -184,6 +189,17 @@ FAULTS = (
 def test_it_has_none_of_the_faults(path, route):
     for fault in FAULTS:
         fault(Trial(path, route))
+
+
+@on_paths("card-tile", "card-sm_80-tile")
+@pytest.mark.parametrize(
+    "route", [x for x in ROUTES["card-tile"] if x.call == "matmul" and x.sizes[2] < 20], ids=str
+)
+def test_a_batch_is_not_limited_by_a_grid_axis(path, route):
+    rng, (m, n, k) = np.random.default_rng(0), route.sizes
+    a, b = (small_integers(rng, (65537, *shape), route.dtype) for shape in ((m, k), (k, n)))
+    route.run(path, path.put(a), path.put(b), out := path.put(poisoned((65537, m, n), route.dtype)))
+    assert_exact(path.machine.get(out), route.product_of(a, b))
 
 
 class FarMemory:

@@ -26,14 +26,17 @@ from support.products import (
 
 @pytest.fixture
 def multiply(machine, monkeypatch):
-    """Runs a product with the tile width that it is given."""
+    """Runs a product with the tile width that it is given, and perhaps with K cut into `parts`."""
     path = paths.Path(machine.target, machine, "tile")
 
-    def run(width, *operands, **options):
-        monkeypatch.setattr(backend, "candidates", lambda *given: [plain.restore(*given, {"width": width})])
+    def run(width, *operands, parts=None, **options):
+        knobs = {"width": width} if parts is None else {"width": width, "parts": parts}
+        monkeypatch.setattr(backend, "candidates", lambda *given: [plain.restore(*given, knobs)])
         moved = {name: path.put(value) for name, value in options.items()}
         plan = gs.plan(*map(path.put, operands), **moved, impl="tile")
-        return path.matmul(*operands, call=plan, **{name: options[name] for name in options.keys() & {"out"}})
+        return path.matmul(
+            *operands, call=plan, **{name: options[name] for name in options.keys() & {"out", "scale_a"}}
+        )
 
     return run
 
@@ -80,7 +83,61 @@ def test_every_width_gives_the_same_bits(multiply):
     assert len({multiply(width, a, b, alpha=0.3).tobytes() for width in (1, 64, 128)}) == 1
 
 
-@pytest.mark.parametrize("knobs", [{}, {"width": 128}, {"width": 64.0}, {"width": 64, "stages": 2}])
+@pytest.mark.targets("sm_90a")
+@pytest.mark.parametrize(
+    ("dtype", "width", "parts"), [("complex64", 64, 3), ("int16", 1, 40), ("float64", 1, 2100)]
+)
+def test_the_parts_of_a_cut_k_add_up(multiply, dtype, width, parts):
+    rng, k = np.random.default_rng(4), 16 * parts - 5
+    a, b, c = (small_integers(rng, shape, dtype) for shape in [(2, 1, k), (2, k, 2), (2,)])
+    out = laid_out(poisoned((2, 1, 2), dtype), "padded")
+    assert_exact(multiply(width, a, b, c, alpha=2, out=out, parts=parts), reference(a, b, c, 2, 1))
+    assert_surroundings_intact(out)
+
+
+@pytest.mark.targets("sm_90a")
+def test_k_is_cut_between_blocks_of_scales(multiply):
+    rng = np.random.default_rng(5)
+    a, b, scales = (small_integers(rng, shape, "float32") for shape in [(3, 300), (300, 2), (3, 3)])
+    with gs.simulate("sm_90a"):
+        problem = gs.explain(a, b, scale_a=scales).problem
+        assert plain.restore(problem, gpu_for(problem.device), {"width": 1, "parts": 9}).knobs["parts"] == 3
+    found = multiply(1, a, b, scale_a=scales, parts=9)
+    assert_exact(found, reference(a * scales.repeat(128, axis=1)[:, :300], b))
+
+
+def chosen(m, n, k, dtype="complex128", **options):
+    a, b = (np.broadcast_to(np.ones((), dtype), shape) for shape in [(m, k), (k, n)])
+    with gs.simulate("sm_90a", multiprocessors=132):
+        problem = gs.explain(a, b, **options).problem
+        return problem, gpu_for(problem.device), plain.candidate(problem, gpu_for(problem.device))
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize(("side", "k"), [(1, 2**31), (64, 2**20)])
+def test_a_long_sum_is_shared_out(side, k, batch_invariant):
+    *_, candidate = chosen(side, side, k, batch_invariant=batch_invariant)
+    assert candidate.knobs["parts"] >= 132
+
+
+def test_batch_invariance_fixes_the_cut_whatever_m_and_the_records_say():
+    for m in (1, 100, 100_000):
+        problem, gpu, candidate = chosen(m, 8, 5000, batch_invariant=True)
+        assert {knobs["parts"] for knobs in plain.variants(problem, gpu)} == {candidate.knobs["parts"]} == {4}
+        assert plain.restore(problem, gpu, {"width": 64}).knobs["parts"] == 4
+        assert isinstance(plain.restore(problem, gpu, {"width": 64, "parts": 1}), Refusal)
+
+
+@pytest.mark.targets("sm_90a")
+def test_every_width_gives_the_same_bits_from_the_same_parts(multiply):
+    rng = np.random.default_rng(6)
+    a, b = random_values(rng, (3, 70), "float32"), random_values(rng, (70, 5), "float32")
+    assert len({multiply(width, a, b, parts=3).tobytes() for width in (1, 64)}) == 1
+
+
+@pytest.mark.parametrize(
+    "knobs", [{}, {"width": 128}, {"width": 64.0}, {"width": 64, "stages": 2}, {"width": 1, "parts": 0}]
+)
 def test_knobs_that_do_not_fit_are_refused(knobs):
     a = np.ones((4, 4))
     with gs.simulate("sm_80"):

@@ -126,6 +126,16 @@ def test_empty_groups_and_unused_rows_are_zero(path, size):
     assert_exact(weights, w * np.reshape([size, 0, size, 0], (4, 1, 1)))
 
 
+@on_paths(*DISTINCT)
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_the_mean_over_an_empty_group_is_zero(path, dtype):
+    x, ends = np.ones((6, 8), dtype), np.array([0, 4], np.int32)
+    inverse_sizes = np.array([np.inf, 0.25], np.float32).reshape(2, 1, 1)
+    found = run(path, gs.ragged_outer, x, x, ends, scale_a=inverse_sizes, bias=1.0)
+    assert_exact(found, np.ones((2, 8, 8)) * [[[1]], [[2]]])
+    assert_exact(run(path, gs.ragged_outer, x, x, ends, alpha=np.inf)[0], np.zeros((8, 8)))
+
+
 @on_paths("sm_90a", "card-tile")
 def test_bad_ends_are_clamped_on_a_device(path):
     rng = np.random.default_rng(0)

@@ -96,7 +96,7 @@ def test_a_cut_k_with_trouble_in_one_part():
     rng = np.random.default_rng(0)
     a, b = small_integers(rng, (40, 600), "float32"), small_integers(rng, (600, 50), "float32")
     a[3, 599] = np.inf
-    with gs.simulate("sm_90a"), np.errstate(invalid="ignore"):
+    with gs.simulate("sm_90a"), only_splitting(), np.errstate(invalid="ignore"):
         assert gs.explain(a, b).candidates[0].knobs["parts"] == 2
         assert_exact(gs.matmul(a, b), reference(a, b))
 

@@ -40,6 +40,7 @@ SMALL: tuple[tuple[Case, dict[str, Any]], ...] = (
     (Case(19, 23, 17, complex64, "nt"), {"updates": True, "device_scalars": True}),
     (RaggedCase(150, 40, 72, bfloat16, "nt", groups=3), {}),
     (RaggedCase(150, 40, 72, bfloat16, groups=3, is_outer=True), {}),
+    (RaggedCase(50, 24, 256, float32, "nn", groups=2), {}),
     (Case(40, 72, 144, int8, "nt"), {}),
     (Case(40, 72, 144, float8_e4m3fn, "nt"), {}),
 )

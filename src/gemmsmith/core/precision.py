@@ -48,6 +48,11 @@ class Scheme:
         return tuple((i, order - i) for order in reversed(range(self.pieces)) for i in range(order + 1))
 
     @property
+    def shortest(self) -> int:
+        """The least K at which it keeps its promise."""
+        return SHORTEST_FULL_SPLIT if self.mode == "full" else 0
+
+    @property
     def is_scaled(self) -> bool:
         """Whether the pieces lack float32's range, so that each block of an input needs its own scale."""
         return self.dtype is dtypes.float16

@@ -76,3 +76,5 @@ class PlainConfig:
     epilogue: EpilogueConfig
     batch_axes: int
     block_scales: tuple[BlockScaleForm, ...] = ()
+    # Whether the first batch axis counts parts of K, of which each matrix sums only its own.
+    is_cut: bool = False

@@ -69,9 +69,9 @@ class Epilogue:
             number = read(f"extra{position}")
             extras[extra.role].append(negated(number) if extra.negated else number)
         for scale in extras["scale"]:
-            value = multiply_add(scale, value)
+            value = multiply_add(self._scaling(scale), value)
         if config.alpha is not None:
-            value = self._add_term(read("alpha"), config.alpha, value, ())
+            value = self._add_term(self._scaling(read("alpha")), config.alpha, value, ())
         if config.c is not None:
             value = self._add_term(read("beta"), config.beta, read("c"), value)
         for bias in extras["bias"]:
@@ -81,6 +81,10 @@ class Epilogue:
             value = formulas.evaluate(config.function, inputs, working_type(config.scalar_type))
         # Both parts are computed before either is written, since `out` may be `c`.
         return tuple(self._rounded(part.named("result") if len(value) > 1 else part) for part in value)
+
+    def _scaling(self, factor: Number) -> Number:
+        """`alpha` or a scale, as it meets the sum."""
+        return factor
 
     def _add_term(self, scale: Number, kind: str | None, term: Number, total: Number) -> Number:
         """A part of the scale that is zero adds nothing, so that it does not turn Inf into NaN."""

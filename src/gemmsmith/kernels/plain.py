@@ -1,7 +1,7 @@
 """Products of any types and strides, on the ordinary multiply-add units.
 
-Every element is summed over K from first to last by one thread, so its bits depend on neither the kernel nor
-the other sizes.
+One thread sums an element's terms, or one part of them, from first to last. So its bits depend on where K is
+cut, but on neither the kernel nor the other sizes.
 """
 
 from __future__ import annotations
@@ -52,11 +52,14 @@ class Readable(Protocol):
 
 
 class Operands(ABC):
-    """What the tiled kernel multiplies. `k` and the tensors are those of the tile in hand."""
+    """What the tiled kernel multiplies. The tensors, and `first_k:k`, are those of the tile in hand."""
 
     a: Readable
     b: Readable
+    first_k: T.Scalar = 0
     k: T.Value
+    # The rows from here on are not stored, if that is known.
+    row_stop: T.Value | None = None
     scales: BlockScales
     epilogue: Epilogue
 
@@ -74,7 +77,7 @@ class Operands(ABC):
 
 
 class DenseOperands(Operands):
-    """Declares the parameters that both kernels have."""
+    """Declares the parameters that both kernels have, and if K is cut, `part_length`."""
 
     def __init__(
         self, config: PlainConfig, epilogue: Callable[[EpilogueConfig, Index], Epilogue] = Epilogue
@@ -86,6 +89,14 @@ class DenseOperands(Operands):
         self.b = Tensor("b", config.b, (*self.batch, self.k, self.n))
         self.scales = BlockScales(config.block_scales, self.batch, config.epilogue.scalar_type)
         self.epilogue = epilogue(config.epilogue, (*self.batch, self.m, self.n))
+        self.row_stop, self._whole_k = self.m, self.k
+        self._part_length = T.parameter("part_length", T.int64) if config.is_cut else None
+
+    def enter(self, batch: Index) -> None:
+        """Makes this matrix the one in hand."""
+        if self._part_length is not None:
+            self.first_k = T.max(batch[0] * self._part_length, 0).named("first_k")
+            self.k = T.min(self.first_k + self._part_length, self._whole_k).named("stop_k")
 
     def tile_count(self, width: int) -> Any:
         return math.prod(self._domain(width))
@@ -94,6 +105,7 @@ class DenseOperands(Operands):
     def tiles(self, block: Any, blocks: Any, width: int) -> Iterator[Corner]:
         for tile in T.serial(T.int64(block), self.tile_count(width), blocks):
             position = unravel(tile, self._domain(width))
+            self.enter(position[:-2])
             yield position[:-2], position[-2] * width, position[-1] * width
 
     def _domain(self, width: int) -> Index:
@@ -161,8 +173,9 @@ def _pointwise(config: PlainConfig) -> T.PrimFunc:
         operands = DenseOperands(config)
         working = operands.working
         for index in each_element((*operands.batch, operands.m, operands.n), 1):
+            operands.enter(index[:-2])
             sums = _Sums(operands, 1, functools.partial(_only_place, index))
-            for k in T.serial(operands.k):
+            for k in T.serial(operands.first_k, operands.k):
                 x = converted(operands.a.read((*index[:-1], k)), working)
                 y = converted(operands.b.read((*index[:-2], k, index[-1])), working)
                 sums.add(0, 0, x, y)
@@ -257,20 +270,22 @@ def tiled(declare: Callable[[], Operands], width: int, depth: int) -> T.PrimFunc
             b = _Panel(operands.b, False, b_along_k != 0, operands.working, width, depth)
             for batch, row, column in operands.tiles(block, T.max(blocks, 1), width):
                 sums = _Sums(operands, side, functools.partial(_place, batch, row, column, down, across))
-                a.fetch(batch, row, 0)
-                b.fetch(batch, column, 0)
-                for first_k in T.serial(0, operands.k, depth):
+                has_rows = operands.row_stop is None or row + down * RUN < operands.row_stop
+                a.fetch(batch, row, operands.first_k)
+                b.fetch(batch, column, operands.first_k)
+                for first_k in T.serial(operands.first_k, operands.k, depth):
                     a.publish()
                     b.publish()
                     T.sync_threads()
-                    # The next panels arrive while these are multiplied. Past the end they are zero.
+                    # The next panels arrive while these are multiplied.
                     a.fetch(batch, row, first_k + depth)
                     b.fetch(batch, column, first_k + depth)
-                    for k in T.unroll(depth):
-                        a.hold(k, down)
-                        b.hold(k, across)
-                        for i, j in _square(side):
-                            sums.add(i, j, _get(a.held, i), _get(b.held, j))
+                    if has_rows:
+                        for k in T.unroll(depth):
+                            a.hold(k, down)
+                            b.hold(k, across)
+                            for i, j in _square(side):
+                                sums.add(i, j, _get(a.held, i), _get(b.held, j))
                     T.sync_threads()
                     sums.reach(first_k + depth)
                 sums.store()

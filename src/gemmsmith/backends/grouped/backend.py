@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from gemmsmith.backends.protocol import Candidate, Family, Knobs, Offer, Refusal
+from gemmsmith.backends.tile.implementation import Implementation, restore_named, worth_racing
 from gemmsmith.core.ragged import RaggedProblem
 from gemmsmith.runtime.gpu import Gpu
 
@@ -23,24 +23,17 @@ class RaggedBackend:
             return host.candidates(problem)
         if refusal := self._refusal(problem):
             return [refusal]
-        return [each.candidate(problem, gpu) for each in _implementations().values()]
+        return [each.candidate(problem, gpu) for each in _implementations()]
 
     def restore(self, problem: RaggedProblem, gpu: Gpu | None, name: str, knobs: Knobs) -> Offer:
         if gpu is None:
             from gemmsmith.backends.grouped import host
 
             return host.restore(problem, name, knobs)
-        return self._refusal(problem) or _restore(problem, gpu, name, knobs)
+        return self._refusal(problem) or restore_named(_implementations(), problem, gpu, name, knobs)
 
     def variants(self, problem: RaggedProblem, gpu: Gpu) -> list[Candidate]:
-        """Implementations that are far slower by their estimates are left out."""
-        offers = (
-            self.restore(problem, gpu, name, knobs)
-            for name, each in _implementations().items()
-            for knobs in each.variants(problem, gpu)
-        )
-        able = [offer for offer in offers if isinstance(offer, Candidate)]
-        return [each for each in able if all(each.microseconds <= 4 * other.microseconds for other in able)]
+        return [] if self._refusal(problem) else worth_racing(_implementations(), problem, gpu)
 
     def _refusal(self, problem: RaggedProblem) -> Refusal | None:
         if self.family == "cublas":
@@ -50,14 +43,8 @@ class RaggedBackend:
         return None
 
 
-def _implementations() -> dict[str, Any]:
-    from gemmsmith.backends.grouped import plain, tensor_cores
+def _implementations() -> tuple[Implementation[RaggedProblem], ...]:
+    """A product on the CPU imports nothing of the GPU's."""
+    from gemmsmith.backends.grouped import plain, split, tensor_cores
 
-    return {each.NAME: each for each in (tensor_cores, plain)}
-
-
-def _restore(problem: RaggedProblem, gpu: Gpu, name: str, knobs: Knobs) -> Offer:
-    if name not in _implementations():
-        return Refusal("tile", name, "no ragged implementation has that name")
-    offer: Offer = _implementations()[name].restore(problem, gpu, knobs)
-    return offer
+    return tensor_cores, split, plain

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 
 from gemmsmith.backends.grouped import tensor_cores
 from gemmsmith.backends.grouped.layout import PASS_MICROSECONDS, Tables
-from gemmsmith.backends.grouped.plan import RaggedPlan
+from gemmsmith.backends.grouped.plan import Multiply, RaggedPlan
 from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Plan, Refusal
 from gemmsmith.backends.tile import plain as dense
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.ragged import RaggedProblem
-from gemmsmith.runtime.gpu import Gpu
+from gemmsmith.runtime.gpu import Gpu, Launch
 
 NAME = "ragged plain"
 
@@ -27,7 +26,7 @@ def candidate(problem: RaggedProblem, gpu: Gpu) -> Offer:
 def variants(problem: RaggedProblem, gpu: Gpu) -> list[Knobs]:
     if problem.batch_invariant and tensor_cores.refusal(problem) is None:
         return []
-    return [knobs for knobs in dense.variants(problem, gpu) if knobs["width"] > 1] or [{"width": 64}]
+    return [{"width": width} for width in dense.widths(problem) if width > 1] or [{"width": 64}]
 
 
 def restore(problem: RaggedProblem, gpu: Gpu, knobs: Knobs) -> Offer:
@@ -37,17 +36,23 @@ def restore(problem: RaggedProblem, gpu: Gpu, knobs: Knobs) -> Offer:
     return _candidate(problem, gpu, int(knobs["width"]))
 
 
+def microseconds(problem: RaggedProblem, gpu: Gpu, width: int) -> float:
+    average = ceildiv(problem.length, problem.groups)
+    if problem.axis == "k":
+        return dense.microseconds(dataclasses.replace(problem, k=average), gpu, width)
+    return dense.microseconds(dataclasses.replace(problem, m=average), gpu, width)
+
+
 def _candidate(problem: RaggedProblem, gpu: Gpu, width: int) -> Candidate:
+    def build() -> Plan:
+        tables = Tables(problem, width)
+        return RaggedPlan(tables, gpu, [Multiply(prepare(problem, tables, gpu, width))])
+
     reason = f"{width}x{width} tiles in shared memory, {problem.accumulator} multiply-adds; no copies"
-    average = {problem.axis: ceildiv(problem.length, problem.groups)}
-    even = dataclasses.replace(problem, **average)  # type: ignore[arg-type]
-    estimate = PASS_MICROSECONDS + dense.microseconds(even, gpu, width)
-    return Candidate(
-        "tile", NAME, {"width": width}, estimate, reason, functools.partial(_build, problem, gpu, width)
-    )
+    estimate = PASS_MICROSECONDS + microseconds(problem, gpu, width)
+    return Candidate("tile", NAME, {"width": width}, estimate, reason, build)
 
 
-def _build(problem: RaggedProblem, gpu: Gpu, width: int) -> Plan:
-    tables = Tables(problem, width)
-    launch = dense.prepare(problem, gpu, width, ("grouped.ragged_plain", problem.axis), tables.views())
-    return RaggedPlan(tables, gpu, launch, {})
+def prepare(problem: RaggedProblem, tables: Tables, gpu: Gpu, width: int, below: int | None = None) -> Launch:
+    """With `below`, a ragged K takes only the groups that are shorter than that."""
+    return dense.prepare(problem, gpu, width, ("grouped.ragged_plain", problem.axis, below), tables.views())

@@ -2,38 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from gemmsmith.backends.grouped.layout import Tables
 from gemmsmith.backends.protocol import SCRATCH_ALIGNMENT, RunValues
-from gemmsmith.backends.tile.gemm.plan import prepare_repack
-from gemmsmith.backends.tile.gemm.recipe import Input
 from gemmsmith.core.integers import round_up
 from gemmsmith.runtime.gpu import Gpu, Launch
 
 
-class RaggedPlan:
-    """`multiply` takes the tables, the factors, the block scales, and then the epilogue's arguments."""
+class Copy(NamedTuple):
+    """A launch that takes a factor, 0 for `a` or 1 for `b`, and then `size` bytes of scratch."""
 
+    launch: Launch
+    factor: int
+    size: int
+
+
+class Multiply(NamedTuple):
+    """A launch that takes the tables, its inputs, the block scales, and then the epilogue's arguments."""
+
+    launch: Launch
+    # Places in the list of `a`, `b` and then the copies.
+    inputs: tuple[int, ...] = (0, 1)
+
+
+class RaggedPlan:
     def __init__(
-        self, tables: Tables, gpu: Gpu, multiply: Launch, copied: Mapping[int, Input], swap: bool = False
+        self, tables: Tables, gpu: Gpu, multiplies: Sequence[Multiply], copies: Sequence[Copy] = ()
     ) -> None:
-        """`copied` has the factors that are repacked, by their place in the launch."""
-        self._lay_out, self._multiply, self._swap = tables.build(gpu), multiply, swap
+        self._lay_out, self._multiplies = tables.build(gpu), multiplies
         self._has_c, self._block_scales = tables.problem.c is not None, len(tables.problem.block_scales)
         self.scratch_bytes = tables.bytes
-        self._copies: list[tuple[int, Launch, int]] = []
-        for place, side in copied.items():
-            self._copies.append((place, prepare_repack(side, gpu), self.scratch_bytes))
-            self.scratch_bytes += round_up(side.scratch_bytes, SCRATCH_ALIGNMENT)
+        self._copies: list[tuple[Launch, int, int]] = []
+        for launch, factor, size in copies:
+            self._copies.append((launch, factor, self.scratch_bytes))
+            self.scratch_bytes += round_up(size, SCRATCH_ALIGNMENT)
 
     def run(self, values: RunValues) -> None:
         a, b, c, out, alpha, beta, scratch, stream, extras = values
-        factors = [b, a] if self._swap else [a, b]
-        for place, repack, offset in self._copies:
-            repack(stream, factors[place], scratch + offset)
-            factors[place] = scratch + offset
+        addresses = [a, b]
+        for launch, factor, offset in self._copies:
+            launch(stream, addresses[factor], scratch + offset)
+            addresses.append(scratch + offset)
         tables = self._lay_out(stream, extras[-1], out, scratch)
         result = (out, alpha, c, beta) if self._has_c else (out, alpha)
-        scales = self._block_scales
-        self._multiply(stream, *tables, *factors, *extras[:scales], *result, *extras[scales:-1])
+        rest = (*extras[: self._block_scales], *result, *extras[self._block_scales : -1])
+        for launch, inputs in self._multiplies:
+            launch(stream, *tables, *[addresses[place] for place in inputs], *rest)

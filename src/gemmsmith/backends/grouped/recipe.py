@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 
 from gemmsmith.backends.grouped.layout import Tables
-from gemmsmith.backends.grouped.plan import RaggedPlan
+from gemmsmith.backends.grouped.plan import Copy, Multiply, RaggedPlan
 from gemmsmith.backends.protocol import Plan
+from gemmsmith.backends.tile.gemm.plan import prepare_repack
 from gemmsmith.backends.tile.gemm.recipe import Input, Recipe
 from gemmsmith.backends.tile.loading import load
 from gemmsmith.backends.tile.operands import block_scale_arguments, finishing, view_of
 from gemmsmith.core.integers import ceildiv
-from gemmsmith.core.problem import Operand
+from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.core.ragged import RaggedProblem
 from gemmsmith.core.view import View
 from gemmsmith.kernels.gemm.config import Route
-from gemmsmith.runtime.gpu import Gpu, Launch
+from gemmsmith.runtime.gpu import Function, Gpu
+
+
+def as_ragged(problem: Problem) -> RaggedProblem:
+    """For what a dense recipe has derived from a ragged problem."""
+    assert isinstance(problem, RaggedProblem)
+    return problem
 
 
 @dataclass(frozen=True)
@@ -26,8 +32,7 @@ class RaggedRecipe(Recipe):
 
     @property
     def ragged(self) -> RaggedProblem:
-        assert isinstance(self.problem, RaggedProblem)
-        return self.problem
+        return as_ragged(self.problem)
 
     @cached_property
     def a(self) -> Input:
@@ -66,9 +71,20 @@ class RaggedRecipe(Recipe):
     def cluster_tiles(self) -> int:
         return self._cluster_tiles(self._expected_pieces(self.tables.height))
 
-    @property
-    def most_cluster_tiles(self) -> int:
-        return self._cluster_tiles(self.tables.most_tiles)
+    def grid(self, function: Function) -> dict[str, int]:
+        """The schedule's arguments, which must serve whatever the ends are."""
+        resident = max(function.resident_blocks() // self.choice.tiling.cluster_size, 1)
+        return {
+            "clusters": min(self._cluster_tiles(self.tables.most_tiles), resident),
+            "band": self.choice.band,
+        }
+
+    def windows(self, rows: View) -> View:
+        """For a ragged K: a view whose batch of one matrix has become a window that starts at each row."""
+        *leading, _, length, extent = rows.shape
+        *steps, _, down, across = rows.strides
+        shape = (*leading, length, self.choice.tiling.block_k, extent)
+        return rows._replace(shape=shape, strides=(*steps, down, down, across))
 
     def _cluster_tiles(self, lines: int) -> int:
         problem, (height, width) = self.ragged, self.choice.tiling.cluster_tile
@@ -85,22 +101,22 @@ class RaggedRecipe(Recipe):
 
 
 def build(recipe: RaggedRecipe, gpu: Gpu) -> Plan:
-    copied = {place: side for place, side in enumerate((recipe.a, recipe.b)) if side.needs_copy}
-    return RaggedPlan(recipe.tables, gpu, _multiply(recipe, gpu), copied, recipe.choice.swap)
-
-
-def _multiply(recipe: RaggedRecipe, gpu: Gpu) -> Launch:
+    views, inputs = recipe.tables.views(), []
+    copies: list[Copy] = []
+    for name, side, factor in zip(
+        "ab", (recipe.a, recipe.b), (1, 0) if recipe.choice.swap else (0, 1), strict=True
+    ):
+        view = view_of(side.loaded, side.shape, gpu.device)
+        views[name] = recipe.windows(view) if recipe.ragged.axis == "k" else view
+        inputs.append(2 + len(copies) if side.needs_copy else factor)
+        if side.needs_copy:
+            copies.append(Copy(prepare_repack(side, gpu), factor, side.scratch_bytes))
     function = load(gpu, "grouped.ragged", recipe.config, recipe.ragged.axis)
-    resident = max(function.resident_blocks() // recipe.choice.tiling.cluster_size, 1)
-    clusters = min(recipe.most_cluster_tiles, resident)
-    late = recipe.tables.views() | {"a": _view(recipe, recipe.a), "b": _view(recipe, recipe.b)}
-    late |= block_scale_arguments(recipe.problem)
-    return finishing(function, recipe.problem, late, clusters=clusters, band=recipe.choice.band)
-
-
-def _view(recipe: RaggedRecipe, side: Input) -> View:
-    if recipe.ragged.axis != "k":
-        return view_of(side.loaded, side.shape, recipe.problem.device)
-    windows = dataclasses.replace(side.loaded, batch_strides=(side.loaded.row_stride,))
-    shape = (side.shape[1], recipe.choice.tiling.block_k, side.shape[2])
-    return view_of(windows, shape, recipe.problem.device)
+    launch = finishing(
+        function,
+        recipe.problem,
+        views | block_scale_arguments(recipe.problem),
+        loose=False,
+        **recipe.grid(function),
+    )
+    return RaggedPlan(recipe.tables, gpu, [Multiply(launch, tuple(inputs))], copies)

@@ -65,16 +65,19 @@ def _ranked(problem: RaggedProblem, gpu: Gpu, exhaustive: bool) -> list[Recipe]:
 
 
 def _choices(problem: RaggedProblem, gpu: Gpu, exhaustive: bool) -> Iterator[Choice]:
-    by_columns = abs(problem.out.row_stride) < abs(problem.out.column_stride)
+    by_columns = problem.out.is_by_columns
     average = ceildiv(problem.length, problem.groups)
     is_short = exhaustive and problem.axis == "m" and average <= _SHORT_GROUP
     for swap in (by_columns, not by_columns)[: 1 + is_short]:
         # The tilings are those for one group that is somewhat longer than most.
         typical = Recipe(problem.group(2 * average), Choice(Tiling(64, 64, 64, 2, 1), swap), gpu.target)
         for usual in dense.GENERATIONS[typical.main_loop].tilings(typical, exhaustive):
-            for tiling in _clusters(usual):
-                line = tiling.cluster_tile[problem.axis == "m" and swap]
-                yield Choice(tiling, swap, band=max(_BAND_ROWS // max(line, 128), 1))
+            yield from (choice_for(problem, tiling, swap) for tiling in _clusters(usual))
+
+
+def choice_for(problem: RaggedProblem, tiling: Tiling, swap: bool) -> Choice:
+    line = tiling.cluster_tile[problem.axis == "m" and swap]
+    return Choice(tiling, swap, band=max(_BAND_ROWS // max(line, 128), 1))
 
 
 def _clusters(tiling: Tiling) -> Iterator[Tiling]:

@@ -16,7 +16,7 @@ from gemmsmith.backends.cublas.gemm import is_overridden
 from gemmsmith.backends.protocol import Family, Plan, RunValues, Scalar, log
 from gemmsmith.backends.relayout import Relayout, whole_finish
 from gemmsmith.backends.structured import table
-from gemmsmith.backends.structured.passes import Pass, elementwise_factors, is_by_columns
+from gemmsmith.backends.structured.passes import Pass, elementwise_factors
 from gemmsmith.backends.structured.routines import Call
 from gemmsmith.backends.tile import operands
 from gemmsmith.backends.tile.loading import load
@@ -43,7 +43,7 @@ class CardPasses:
         self, shape: tuple[int, ...], source: Operand, target: Operand | None, *, band: bool = False
     ) -> Pass:
         named = {"target": source} if target is None else {"target": target, "source": source}
-        if is_by_columns(named["target"]):
+        if named["target"].is_by_columns:
             source, named = source.transposed(), {name: each.transposed() for name, each in named.items()}
         assert source.structure is not None
         forms = {
@@ -78,7 +78,7 @@ class CardPasses:
         return _OneLaunch(lambda stream, a, b, *rest: launch(stream, (a,), *rest))
 
     def scale(self, problem: Problem) -> Plan:
-        swap = is_by_columns(problem.out)
+        swap = problem.out.is_by_columns
         problem = problem.transposed() if swap else problem
         shape, factors = (*problem.batch, problem.m, problem.n), elementwise_factors(problem)
         a, b = map(operands.input_form, factors)

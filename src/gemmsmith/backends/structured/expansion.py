@@ -7,7 +7,7 @@ import logging
 from collections.abc import Collection
 
 from gemmsmith.backends.protocol import Candidate, Offer, Plan, RunValues, log
-from gemmsmith.backends.structured.passes import Pass, Passes, is_by_columns, result_bytes, room_for
+from gemmsmith.backends.structured.passes import Pass, Passes, result_bytes, room_for
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.core.structure import Structure
 
@@ -25,7 +25,7 @@ class Expansion:
             if name == "b" and given.pattern.gram and "a" in whole:
                 written = whole["a"].transposed()
             else:
-                self.rooms[name] = room_for(operand, shape, operand.dtype, by_columns=is_by_columns(operand))
+                self.rooms[name] = room_for(operand, shape, operand.dtype, by_columns=operand.is_by_columns)
                 written = self.rooms[name].operand
             whole[name] = dataclasses.replace(written, conjugated=operand.conjugated)
             if operand.structure.kind == "triangular":

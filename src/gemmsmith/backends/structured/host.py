@@ -18,7 +18,7 @@ from gemmsmith.backends.blas.memory import Array, Layout
 from gemmsmith.backends.blas.panels import PanelPlan
 from gemmsmith.backends.protocol import Family, Plan, RunValues, Scalar, log
 from gemmsmith.backends.structured import table
-from gemmsmith.backends.structured.passes import Pass, elementwise_factors, is_by_columns, room_for
+from gemmsmith.backends.structured.passes import Pass, elementwise_factors, room_for
 from gemmsmith.backends.structured.routines import Call
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import Operand, Problem
@@ -99,7 +99,7 @@ def _multiply(a: Array, b: Array, out: Array, alpha: Scalar, beta: Scalar) -> No
 
 def _elementwise(problem: Problem, a: Operand, b: Operand, multiply: Multiply) -> Plan:
     """Runs a batch of 1x1 products, one for each element of the result."""
-    order = -1 if is_by_columns(problem.out) else 1
+    order = -1 if problem.out.is_by_columns else 1
 
     def spread(operand: Operand) -> Operand:
         steps = (*operand.batch_strides, *operand.strides[-2:][::order])
@@ -117,7 +117,7 @@ class _DiagonalProduct:
 
     def __init__(self, problem: Problem, passes: HostPasses) -> None:
         shape = (*problem.batch, problem.m, problem.n)
-        room = room_for(problem.out, shape, problem.accumulator, by_columns=is_by_columns(problem.out))
+        room = room_for(problem.out, shape, problem.accumulator, by_columns=problem.out.is_by_columns)
         self._problem, self._sums, self._size = problem, Layout.of(room.operand, shape), room.size
         self._finish = passes.finish(problem, room.operand)
         self.scratch_bytes = room.size + self._finish.scratch_bytes

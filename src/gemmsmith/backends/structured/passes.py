@@ -61,10 +61,6 @@ def room_for(like: Operand, shape: tuple[int, ...], dtype: DType, *, by_columns:
     )
 
 
-def is_by_columns(operand: Operand) -> bool:
-    return abs(operand.row_stride) < abs(operand.column_stride)
-
-
 def elementwise_factors(problem: Problem) -> tuple[Operand, Operand]:
     """For `Passes.scale`: `a` and `b` in the result's shape, where a diagonal repeats along one axis."""
 

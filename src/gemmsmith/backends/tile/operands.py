@@ -35,6 +35,10 @@ def view_of(operand: Operand, shape: Sequence[int], device: Device) -> View:
     return _in_parts(View(_SOME_ADDRESS, tuple(shape), operand.strides, operand.dtype, device))
 
 
+def factor_views(problem: Problem) -> dict[str, View]:
+    return {name: view_of(*problem.operands()[name], problem.device) for name in "ab"}
+
+
 def _in_parts(view: View) -> View:
     """Kernels see a complex tensor as a real one with a last axis of two."""
     if not view.dtype.is_complex:

@@ -2,31 +2,53 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gemmsmith.backends import roofline
 from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Plan, Refusal, RunValues
 from gemmsmith.backends.tile import operands
 from gemmsmith.backends.tile.gemm.recipe import type_refusal
 from gemmsmith.backends.tile.loading import load
-from gemmsmith.core.integers import ceildiv
-from gemmsmith.core.problem import Problem
-from gemmsmith.core.view import View
+from gemmsmith.core.dtypes import DType
+from gemmsmith.core.integers import ceildiv, round_up
+from gemmsmith.core.problem import SCALE_BLOCK, Operand, Problem
+from gemmsmith.core.view import View, dense_strides
 from gemmsmith.kernels.config import PlainConfig
 from gemmsmith.runtime.gpu import Gpu, Launch
 
 NAME = "plain"
 
-# The depth along K of each tile width. A width of 1 is the kernel with a thread for each element.
-_DEPTHS = {1: 1, 64: 16, 128: 8}
-# Guesses for float32, from the share of instructions that multiply. Wider types take time in proportion.
-_TERAFLOPS = {1: 3.0, 64: 22.0, 128: 34.0}
-# One step along K waits for global memory.
-_STEP_MICROSECONDS = {1: 0.1, 64: 0.6, 128: 0.6}
+
+class _Form(NamedTuple):
+    """One kernel. The figures are estimates for float32, and wider types take time in proportion."""
+
+    # Of one step along K.
+    depth: int
+    teraflops: float
+    # A step waits for global memory.
+    step_microseconds: float
+    # The tiles that keep a multiprocessor busy.
+    resident: int
 
 
-def _widths(problem: Problem) -> list[int]:
+# By the width of a tile. A width of 1 is the kernel with a thread for each element.
+_FORMS = {1: _Form(1, 3.0, 0.1, 1024), 64: _Form(16, 22.0, 0.6, 3), 128: _Form(8, 34.0, 0.6, 1)}
+# A part of K is a multiple of this, and so of every depth.
+_GRAIN = 16
+_MOST_PARTS = 1 << 16
+_NEIGHBOURS = 16
+# Under batch invariance K is cut for a single row as it is for many, which then pay for the partial sums.
+# Parts this long keep that to a few percent, and this many sums to a row keep their memory in bounds.
+_INVARIANT_LENGTH, _INVARIANT_SUMS = 1024, 1 << 14
+_MOST_SCRATCH_BYTES = 64 << 20
+
+
+def widths(problem: Problem) -> list[int]:
     """The widest tile has 64 sums in each thread, which fit its registers only if they are 32 bits each."""
     if problem.k == 0:
         return [1]
@@ -34,90 +56,196 @@ def _widths(problem: Problem) -> list[int]:
     return [1, 64, 128] if narrow and not problem.block_scales else [1, 64]
 
 
-def microseconds(problem: Problem, gpu: Gpu, width: int) -> float:
-    steps = ceildiv(problem.k, _DEPTHS[width])
-    tiles = problem.batch_count * ceildiv(problem.m, width) * ceildiv(problem.n, width)
+@dataclass(frozen=True)
+class _Cut:
+    """K in at most `most` parts of one length."""
+
+    problem: Problem
+    most: int
+
+    @property
+    def length(self) -> int:
+        return round_up(
+            ceildiv(self.problem.k, self.most), SCALE_BLOCK if self.problem.block_scales else _GRAIN
+        )
+
+    @property
+    def parts(self) -> int:
+        return ceildiv(self.problem.k, self.length) if self.problem.k else 1
+
+    @property
+    def dtype(self) -> DType:
+        return self.problem.scalar_type if self.problem.block_scales else self.problem.accumulator
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.parts, *self.problem.batch, self.problem.m, self.problem.n
+
+    @property
+    def scratch_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize if self.parts > 1 else 0
+
+    def as_batch(self) -> Problem:
+        """The product that makes the partial sums. Its first batch axis counts the parts."""
+        *batch_strides, row_stride, _ = dense_strides(self.shape)
+        repeated = self.problem.with_operands(
+            lambda operand: dataclasses.replace(operand, batch_strides=(0, *operand.batch_strides))
+        )
+        return dataclasses.replace(
+            repeated,
+            batch=self.shape[:-2],
+            out=Operand(self.dtype, tuple(batch_strides), row_stride, 1),
+            scalar_type=self.dtype,
+            c=None,
+            alpha="one",
+            beta="zero",
+            extras=(),
+            function=None,
+        )
+
+
+def microseconds(problem: Problem, gpu: Gpu, width: int, parts: int = 1) -> float:
+    form, cut = _FORMS[width], _Cut(problem, parts)
+    steps = ceildiv(min(cut.length, problem.k), form.depth)
+    tiles = cut.parts * _tile_count(problem, width)
     if width > 1:
-        tiles += -tiles % gpu.multiprocessors
+        tiles = round_up(tiles, gpu.multiprocessors)
     # Finding an element's place and storing it costs about as much as this many steps of its sum.
-    length = steps * _DEPTHS[width] + 8
+    length = steps * form.depth + 8
     accumulator = problem.accumulator
     weight = max(accumulator.itemsize / 4, 1) * (2 if accumulator.is_complex or accumulator.is_integer else 1)
-    arithmetic = roofline.arithmetic_microseconds(
-        2 * tiles * width**2 * length * weight, _TERAFLOPS[width], gpu
-    )
+    if width == 1 and cut.parts > 1:
+        # Threads that work on different parts share no cache lines.
+        weight *= max(_NEIGHBOURS / (problem.m * problem.n), 1)
+    arithmetic = roofline.arithmetic_microseconds(2 * tiles * width**2 * length * weight, form.teraflops, gpu)
     memory = roofline.memory_microseconds(problem.bytes_moved, gpu)
-    return roofline.LAUNCH_MICROSECONDS + max(arithmetic, memory, steps * _STEP_MICROSECONDS[width])
+    time = roofline.LAUNCH_MICROSECONDS + max(arithmetic, memory, steps * form.step_microseconds)
+    if cut.parts > 1:
+        time += roofline.LAUNCH_MICROSECONDS + roofline.memory_microseconds(2 * cut.scratch_bytes, gpu)
+    return time
+
+
+def _tile_count(problem: Problem, width: int) -> int:
+    return problem.batch_count * ceildiv(problem.m, width) * ceildiv(problem.n, width)
 
 
 def candidate(problem: Problem, gpu: Gpu) -> Offer:
-    return restore(
-        problem, gpu, {"width": min(_widths(problem), key=functools.partial(microseconds, problem, gpu))}
-    )
+    return restore(problem, gpu, min(variants(problem, gpu), key=lambda x: microseconds(problem, gpu, **x)))
 
 
 def variants(problem: Problem, gpu: Gpu) -> list[Knobs]:
-    return [{"width": width} for width in _widths(problem)]
+    return [_knobs(width, parts) for width in widths(problem) for parts in _part_counts(problem, gpu, width)]
+
+
+def _knobs(width: int, parts: int) -> Knobs:
+    return {"width": width} if parts == 1 else {"width": width, "parts": parts}
+
+
+def _part_counts(problem: Problem, gpu: Gpu, width: int) -> list[int]:
+    """One, and enough to give each multiprocessor a tile or to fill it."""
+    if problem.batch_invariant:
+        return [_invariant_parts(problem)]
+    room = _MOST_SCRATCH_BYTES // (_tile_count(problem, 1) * _Cut(problem, 1).dtype.itemsize)
+    fills = (
+        each * gpu.multiprocessors // _tile_count(problem, width) for each in (1, _FORMS[width].resident)
+    )
+    return sorted({1, *(_Cut(problem, max(min(fill, room, _MOST_PARTS), 1)).parts for fill in fills)})
+
+
+def _invariant_parts(problem: Problem) -> int:
+    """From K and N alone."""
+    return _Cut(problem, max(min(problem.k // _INVARIANT_LENGTH, _INVARIANT_SUMS // problem.n), 1)).parts
 
 
 def restore(problem: Problem, gpu: Gpu, knobs: Knobs) -> Offer:
+    usual = _invariant_parts(problem) if problem.batch_invariant else 1
+    width, parts = knobs.get("width"), knobs.get("parts", usual)
     if problem.batch_invariant and not problem.accumulator.is_integer and type_refusal(problem) is None:
-        return Refusal(
-            "tile", NAME, "it rounds otherwise than tensor cores, and batch_invariant allows only one way"
-        )
-    widths = _widths(problem)
-    if set(knobs) != {"width"} or type(knobs["width"]) is not int or knobs["width"] not in widths:
-        return Refusal("tile", NAME, f"its only knob is width, one of {widths} here, not {dict(knobs)}")
-    return _candidate(problem, gpu, knobs["width"])
+        reason = "it rounds otherwise than tensor cores, and batch_invariant allows only one way"
+    elif not set(knobs) <= {"width", "parts"} or type(width) is not int or width not in widths(problem):
+        reason = f"its knobs are parts, and width, one of {widths(problem)} here, not {dict(knobs)}"
+    elif type(parts) is not int or not 1 <= parts <= _MOST_PARTS:
+        reason = f"{parts!r} is no value for its knob 'parts'"
+    elif problem.batch_invariant and parts != usual:
+        reason = f"batch_invariant=True fixes the parts of K at {usual}"
+    else:
+        return _candidate(problem, gpu, width, _Cut(problem, parts).parts)
+    return Refusal("tile", NAME, reason)
 
 
-def _candidate(problem: Problem, gpu: Gpu, width: int) -> Candidate:
+def _candidate(problem: Problem, gpu: Gpu, width: int, parts: int) -> Candidate:
     how = "a thread for each element" if width == 1 else f"{width}x{width} tiles in shared memory"
-    reason = f"{how}, {problem.accumulator} multiply-adds in the order of K; no copies"
-    build = functools.partial(_build, problem, gpu, width)
-    return Candidate("tile", NAME, {"width": width}, microseconds(problem, gpu, width), reason, build)
+    cut = f", K cut into {parts} parts" if parts > 1 else ""
+    reason = f"{how}, {problem.accumulator} multiply-adds in the order of K{cut}; no copies"
+    build = functools.partial(_build, problem, gpu, width, parts)
+    return Candidate(
+        "tile", NAME, _knobs(width, parts), microseconds(problem, gpu, width, parts), reason, build
+    )
 
 
 @dataclass(frozen=True, slots=True)
 class _Plan:
-    launch: Launch
+    """One launch, or with `gather` two, which pass partial sums through the scratch."""
+
     exchanged: bool
     has_c: bool
     block_scales: int
+    multiply: Launch
+    gather: Launch | None = None
     scratch_bytes: int = 0
 
     def run(self, values: RunValues) -> None:
-        a, b, c, out, alpha, beta, _, stream, extras = values
+        a, b, c, out, alpha, beta, scratch, stream, extras = values
         inputs = (*((b, a) if self.exchanged else (a, b)), *extras[: self.block_scales])
-        self.launch(
-            stream, *inputs, out, alpha, *((c, beta) if self.has_c else ()), *extras[self.block_scales :]
-        )
+        result = (out, alpha, *((c, beta) if self.has_c else ()), *extras[self.block_scales :])
+        if self.gather is None:
+            self.multiply(stream, *inputs, *result)
+        else:
+            self.multiply(stream, *inputs, scratch, 1)
+            self.gather(stream, scratch, *result)
 
 
-def _build(problem: Problem, gpu: Gpu, width: int) -> Plan:
+def _build(problem: Problem, gpu: Gpu, width: int, parts: int) -> Plan:
     # Neighbouring threads take neighbouring columns. Exchanging complex factors would reorder their terms.
-    exchanged = abs(problem.out.row_stride) < abs(problem.out.column_stride)
-    if exchanged := exchanged and not (problem.batch_invariant and problem.product.is_complex):
-        problem = problem.transposed()
-    launch = prepare(problem, gpu, width, ("plain",), {})
-    return _Plan(launch, exchanged, problem.c is not None, len(problem.block_scales))
+    exchanged = problem.out.is_by_columns and not (problem.batch_invariant and problem.product.is_complex)
+    cut = _Cut(problem := problem.transposed() if exchanged else problem, parts)
+    plan = functools.partial(_Plan, exchanged, problem.c is not None, len(problem.block_scales))
+    if parts == 1:
+        return plan(prepare(problem, gpu, width))
+    return plan(
+        prepare(cut.as_batch(), gpu, width, part_length=cut.length), _gather(cut, gpu), cut.scratch_bytes
+    )
 
 
 def prepare(
-    problem: Problem, gpu: Gpu, width: int, kernel: tuple[str, ...], first: dict[str, View]
+    problem: Problem,
+    gpu: Gpu,
+    width: int,
+    kernel: tuple[str, *tuple[object, ...]] = ("plain",),
+    first: Mapping[str, View] | None = None,
+    **fixed: int,
 ) -> Launch:
     """`kernel` names the module and its further options. The launch takes the addresses of `first` first."""
     a, b, scales = problem.a, problem.b, operands.block_scale_forms(problem)
     forms = operands.loose_form(a), operands.loose_form(b)
     epilogue = operands.epilogue_config(problem, loose=True)
-    config = PlainConfig(*forms, problem.accumulator, epilogue, len(problem.batch), scales)
-    constants = {}
+    config = PlainConfig(
+        *forms, problem.accumulator, epilogue, len(problem.batch), scales, "part_length" in fixed
+    )
     if width > 1:
-        constants = {
-            "a_along_k": int(abs(a.column_stride) <= abs(a.row_stride)),
-            "b_along_k": int(abs(b.row_stride) < abs(b.column_stride)),
-        }
-    views = first | {name: operands.view_of(*problem.operands()[name], gpu.device) for name in "ab"}
-    views |= operands.block_scale_arguments(problem)
-    function = load(gpu, kernel[0], config, *kernel[1:], width, _DEPTHS[width])
-    return operands.finishing(function, problem, views, loose=True, **constants)
+        fixed |= {"a_along_k": int(not a.is_by_columns), "b_along_k": int(b.is_by_columns)}
+    views = {**(first or {}), **operands.factor_views(problem), **operands.block_scale_arguments(problem)}
+    function = load(gpu, kernel[0], config, *kernel[1:], width, _FORMS[width].depth)
+    return operands.finishing(function, problem, views, loose=True, **fixed)
+
+
+def _gather(cut: _Cut, gpu: Gpu) -> Launch:
+    problem, (parts, *shape) = cut.problem, cut.shape
+    # The lanes decide the order of the sum, so they follow from the parts alone.
+    lanes = 1 if parts <= 32 else 32 if parts <= 2048 else 256
+    function = load(
+        gpu, "plain_gather", operands.epilogue_config(problem, loose=True), cut.dtype, len(shape), lanes
+    )
+    count = math.prod(shape)
+    partial = operands.view_of(Operand(cut.dtype, (), count, 1), (parts, count), gpu.device)
+    return operands.finishing(function, problem, {"partial": partial}, loose=True)

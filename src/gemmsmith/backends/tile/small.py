@@ -8,7 +8,7 @@ from gemmsmith.backends import roofline
 from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Refusal
 from gemmsmith.backends.tile import streaming
 from gemmsmith.backends.tile.loading import load
-from gemmsmith.backends.tile.operands import finishing, form_of, view_of
+from gemmsmith.backends.tile.operands import factor_views, finishing, form_of, view_of
 from gemmsmith.core import dtypes
 from gemmsmith.core.integers import ceildiv, power_above
 from gemmsmith.core.problem import MAX_ALIGNMENT, Problem
@@ -48,7 +48,7 @@ def restore(problem: Problem, gpu: Gpu, knobs: Knobs) -> Offer:
         return Refusal("tile", NAME, reason)
 
     def build() -> streaming.Plan:
-        views = streaming.factor_views(seen)
+        views = factor_views(seen)
         for name, (operand, shape) in seen.operands().items():
             if name in views and form_of(operand).unit_axis == -2:
                 views[name] = view_of(operand.transposed(), (*shape[:-2], shape[-1], shape[-2]), gpu.device)
@@ -78,7 +78,7 @@ def _problem_refusal(problem: Problem) -> str | None:
 
 
 def _oriented(problem: Problem) -> tuple[Problem, bool]:
-    swap = streaming.is_column_major(problem)
+    swap = problem.out.is_by_columns
     return problem.transposed() if swap else problem, swap
 
 

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 from gemmsmith.backends import roofline
 from gemmsmith.backends.protocol import Candidate, Knobs, Offer, RunValues, log
-from gemmsmith.backends.tile.operands import epilogue_config, form_of, view_of
+from gemmsmith.backends.tile.operands import epilogue_config, form_of
 from gemmsmith.core.problem import Problem
-from gemmsmith.core.view import View
 from gemmsmith.kernels.streaming.config import Product
 from gemmsmith.runtime.gpu import Gpu, Launch
 
@@ -61,10 +60,6 @@ def usable(options: Iterable[Knobs], restore: Callable[[Knobs], Offer]) -> list[
     return [knobs for knobs in distinct.values() if isinstance(restore(knobs), Candidate)]
 
 
-def is_column_major(problem: Problem) -> bool:
-    return abs(problem.out.row_stride) < abs(problem.out.column_stride)
-
-
 def issue_microseconds(instructions: float, gpu: Gpu) -> float:
     return instructions / (_INSTRUCTIONS_PER_MICROSECOND * roofline.relative_size(gpu))
 
@@ -78,10 +73,6 @@ def overlapped(gpu: Gpu, blocks: int, *microseconds: float) -> float:
 def product_of(problem: Problem) -> Product:
     forms = form_of(problem.a), form_of(problem.b)
     return Product(*forms, problem.accumulator, epilogue_config(problem), len(problem.batch))
-
-
-def factor_views(problem: Problem) -> dict[str, View]:
-    return {name: view_of(*problem.operands()[name], problem.device) for name in "ab"}
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from gemmsmith.backends import roofline
 from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Refusal
 from gemmsmith.backends.tile import streaming
 from gemmsmith.backends.tile.loading import load
-from gemmsmith.backends.tile.operands import epilogue_config, finishing
+from gemmsmith.backends.tile.operands import epilogue_config, factor_views, finishing
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
 from gemmsmith.core.view import dense_strides
@@ -58,7 +58,7 @@ def restore(problem: Problem, gpu: Gpu, knobs: Knobs) -> Offer:
         return Refusal("tile", NAME, reason)
 
     def build() -> streaming.Plan:
-        views = streaming.factor_views(seen)
+        views = factor_views(seen)
         for name in views.keys() & config.flat:
             views[name] = views[name]._replace(shape=(math.prod(views[name].shape),), strides=(1,))
         function, results = (
@@ -102,7 +102,7 @@ def _as_batch(problem: Problem) -> tuple[Problem, bool]:
     A side that is long, or has no batch around it, becomes a batch of single rows.
     """
     if problem.batch and max(problem.m, problem.n) <= _LONGEST_SIDE:
-        swap = problem.n == 1 or (problem.m > 1 and streaming.is_column_major(problem))
+        swap = problem.n == 1 or (problem.m > 1 and problem.out.is_by_columns)
         return problem.transposed() if swap else problem, swap
     swap = problem.n > problem.m
     whole = problem.transposed() if swap else problem

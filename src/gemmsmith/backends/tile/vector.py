@@ -10,7 +10,7 @@ from gemmsmith.backends import roofline
 from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Refusal
 from gemmsmith.backends.tile import streaming
 from gemmsmith.backends.tile.loading import load
-from gemmsmith.backends.tile.operands import finishing, form_of, view_of
+from gemmsmith.backends.tile.operands import factor_views, finishing, form_of, view_of
 from gemmsmith.core import dtypes
 from gemmsmith.core.integers import ceildiv, power_above
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
@@ -235,7 +235,7 @@ def _microseconds(recipe: _Recipe, gpu: Gpu) -> float:
 
 def _build(given: Problem, knobs: Knobs, recipe: _Recipe, gpu: Gpu) -> streaming.Plan:
     problem, config = recipe.problem, recipe.config
-    function, views = load(gpu, "streaming.vector", config), streaming.factor_views(problem)
+    function, views = load(gpu, "streaming.vector", config), factor_views(problem)
     plan = functools.partial(streaming.Plan, NAME, given, knobs, _swaps(given))
     if not config.split:
         return plan(finishing(function, problem, views, steps=recipe.steps))

@@ -8,14 +8,13 @@ from typing import Any
 import gemmsmith.language as T
 from gemmsmith.core.ragged import RaggedAxis
 from gemmsmith.kernels.config import TensorForm
-from gemmsmith.kernels.epilogue import Epilogue
 from gemmsmith.kernels.gemm.config import GemmConfig, Tiling
 from gemmsmith.kernels.gemm.dense import MAIN_LOOPS, declare_sizes, promotion_for
 from gemmsmith.kernels.gemm.loader import DenseLoader, Feed
-from gemmsmith.kernels.gemm.schedule import GridSchedule, Sizes, Work
-from gemmsmith.kernels.gemm.writer import writer_for
+from gemmsmith.kernels.gemm.schedule import GridSchedule, Schedule, Sizes, Work
+from gemmsmith.kernels.gemm.writer import Writer, writer_for
 from gemmsmith.kernels.grouped.layout import Layout
-from gemmsmith.kernels.grouped.writer import ClippedEpilogue, clipping_writer
+from gemmsmith.kernels.grouped.writer import ClippedEpilogue, OuterEpilogue, clipping_writer
 from gemmsmith.kernels.tensors import declare
 
 
@@ -44,11 +43,16 @@ class ListedSchedule(GridSchedule):
 
 
 class WindowSchedule(GridSchedule):
-    """For a ragged K. A tile's `batch` is its group's start, and the zeros that fill up its first step."""
+    """For a ragged K, and its groups of at least `shortest` rows.
 
-    def __init__(self, sizes: Sizes, tiling: Tiling, layout: Layout) -> None:
+    A tile's `batch` is its group's start, and the zeros that fill up its first step.
+    """
+
+    def __init__(
+        self, sizes: Sizes, tiling: Tiling, layout: Layout, epilogue: OuterEpilogue, shortest: int
+    ) -> None:
         super().__init__(sizes, tiling)
-        self._layout = layout
+        self._layout, self._epilogue, self._shortest = layout, epilogue, shortest
 
     @T.macro
     def tiles(self, cluster: Any, clusters: Any, rank: Any) -> Iterator[Work]:
@@ -56,7 +60,10 @@ class WindowSchedule(GridSchedule):
         for work in super().tiles(cluster, clusters, rank):
             start, size = self._layout.stretch(work.batch[0])
             steps = T.max(T.ceildiv(size, depth), 1)
-            yield Work((start, steps * depth - size), work.row, work.column, 0, steps, work.destination)
+            if not self._shortest:
+                self._epilogue.is_empty = size == 0
+            if not self._shortest or size >= self._shortest:
+                yield work._replace(batch=(start, steps * depth - size), steps=steps)
 
 
 class WindowLoader:
@@ -79,29 +86,31 @@ class WindowLoader:
         )
 
     def origin(self, feed: Feed, work: Work, k: Any) -> tuple[Any, ...]:
-        start, zeros = work.batch
-        return start + T.max(k - zeros, 0), T.min(k - zeros, 0), work.row if feed.side == "a" else work.column
+        return window_origin(feed, work, k)
+
+
+def window_origin(feed: Feed, work: Work, k: T.Scalar) -> tuple[T.Scalar, ...]:
+    start, zeros = work.batch
+    return start + T.max(k - zeros, 0), T.min(k - zeros, 0), work.row if feed.side == "a" else work.column
+
+
+def seams(config: GemmConfig, sizes: Sizes, axis: RaggedAxis, shortest: int = 0) -> tuple[Schedule, Writer]:
+    """The schedule and the writer. A ragged K leaves out the groups that are shorter than `shortest`."""
+    layout, shape, tiling = Layout(), (*sizes.batch, sizes.m, sizes.n), config.tiling
+    if axis == "k":
+        outer = OuterEpilogue(config.epilogue, shape)
+        return WindowSchedule(sizes, tiling, layout, outer, shortest), writer_for(outer, config.route, tiling)
+    clipped = ClippedEpilogue(config.epilogue, shape, layout, axis)
+    return ListedSchedule(sizes, tiling, layout, axis), clipping_writer(clipped, config.route, tiling)
 
 
 def kernel(config: GemmConfig, axis: RaggedAxis) -> T.PrimFunc:
     @T.prim_func
     def ragged() -> None:
-        sizes, tiling = declare_sizes(config), config.tiling
-        layout, shape = Layout(), (*sizes.batch, sizes.m, sizes.n)
-        main_loop = MAIN_LOOPS[config.main_loop]
-        if axis == "k":
-            writer = writer_for(Epilogue(config.epilogue, shape), config.route, tiling)
-            loader, schedule = WindowLoader(sizes, config), WindowSchedule(sizes, tiling, layout)
-            main_loop(tiling, config.accumulator, loader, schedule, writer)
-        else:
-            epilogue = ClippedEpilogue(config.epilogue, shape, layout, axis)
-            main_loop(
-                tiling,
-                config.accumulator,
-                DenseLoader(sizes, config.a, config.b),
-                ListedSchedule(sizes, tiling, layout, axis),
-                clipping_writer(epilogue, config.route, tiling),
-                promotion_for(config, sizes),
-            )
+        sizes = declare_sizes(config)
+        loader = WindowLoader(sizes, config) if axis == "k" else DenseLoader(sizes, config.a, config.b)
+        schedule, writer = seams(config, sizes, axis)
+        promotion = promotion_for(config, sizes)
+        MAIN_LOOPS[config.main_loop](config.tiling, config.accumulator, loader, schedule, writer, promotion)
 
     return ragged

@@ -12,12 +12,12 @@ from gemmsmith.kernels import plain
 from gemmsmith.kernels.config import PlainConfig
 from gemmsmith.kernels.elements import Index, Number
 from gemmsmith.kernels.grouped.layout import Layout
-from gemmsmith.kernels.grouped.writer import ClippedEpilogue
+from gemmsmith.kernels.grouped.writer import ClippedEpilogue, OuterEpilogue
 
 
-def kernel(config: PlainConfig, axis: RaggedAxis, width: int, depth: int) -> T.PrimFunc:
-    """`axis` is "m" or "k"."""
-    return plain.tiled(functools.partial(_RaggedK if axis == "k" else _RaggedM, config), width, depth)
+def kernel(config: PlainConfig, axis: RaggedAxis, below: int | None, width: int, depth: int) -> T.PrimFunc:
+    """`axis` is "m" or "k". With `below`, a ragged K takes only the groups that are shorter than that."""
+    return plain.tiled(lambda: _RaggedK(config, below) if axis == "k" else _RaggedM(config), width, depth)
 
 
 class _RaggedM(plain.DenseOperands):
@@ -36,6 +36,7 @@ class _RaggedM(plain.DenseOperands):
         for number in T.serial(T.int64(block), self._layout.tile_count() * across, blocks):
             group, row = self._layout.tile(number // across)
             self.epilogue.enter(group)
+            self.row_stop = self.epilogue.stop
             yield (group,), row, number % across * width
 
 
@@ -55,9 +56,11 @@ class _Stretch:
 
 
 class _RaggedK(plain.DenseOperands):
-    def __init__(self, config: PlainConfig) -> None:
-        self._layout = Layout()
-        super().__init__(config)
+    epilogue: OuterEpilogue
+
+    def __init__(self, config: PlainConfig, below: int | None) -> None:
+        self._layout, self._below = Layout(), below
+        super().__init__(config, OuterEpilogue)
         self._stretches = _Stretch(self.a, -1, self.k), _Stretch(self.b, -2, self.k)
         self.a, self.b = self._stretches
 
@@ -67,5 +70,6 @@ class _RaggedK(plain.DenseOperands):
             start, size = self._layout.stretch(batch[0])
             for stretch in self._stretches:
                 stretch.enter(start, size)
-            self.k = size
-            yield batch, row, column
+            self.k, self.epilogue.is_empty = size, size == 0
+            if self._below is None or size < self._below:
+                yield batch, row, column

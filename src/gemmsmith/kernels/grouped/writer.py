@@ -1,4 +1,4 @@
-"""Writes a tile that may reach into the next group, without touching anything of that group."""
+"""Finishes a group's tile, which may reach into the next group or have no terms at all."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 import gemmsmith.language as T
 from gemmsmith.core.ragged import RaggedAxis
 from gemmsmith.kernels.config import EpilogueConfig
+from gemmsmith.kernels.elements import Number
 from gemmsmith.kernels.epilogue import Epilogue
 from gemmsmith.kernels.gemm.config import Route, Tiling
 from gemmsmith.kernels.gemm.schedule import Work
@@ -16,6 +17,15 @@ from gemmsmith.kernels.grouped.layout import Layout
 
 # The rows of a clipped chunk that are copied out at a time.
 _STRIP = 16
+
+
+class OuterEpilogue(Epilogue):
+    """For a ragged K. An empty group's product is zero, also where its scale is infinite, as a mean's is."""
+
+    is_empty: T.Value | bool = False
+
+    def _scaling(self, factor: Number) -> Number:
+        return tuple(T.if_then_else(self.is_empty, 0, part) for part in factor)
 
 
 class ClippedEpilogue(Epilogue):
@@ -29,7 +39,7 @@ class ClippedEpilogue(Epilogue):
         self._length = shape[self._axis]
 
     def enter(self, group: Any) -> None:
-        self._stop = self.layout.bound(group + 1).named("stop")
+        self.stop = self.layout.bound(group + 1).named("stop")
 
     def value(self, total: Any, index: Sequence[Any], fetched: Mapping[str, Any] | None = None) -> Any:
         return super().value(total, self._clipped(index), fetched)
@@ -39,7 +49,7 @@ class ClippedEpilogue(Epilogue):
 
     def _clipped(self, index: Sequence[Any]) -> tuple[Any, ...]:
         place = index[self._axis]
-        moved = T.if_then_else(place < self._stop, place, self._length)
+        moved = T.if_then_else(place < self.stop, place, self._length)
         return (*index[: self._axis], moved, *index[self._axis + 1 :])
 
 

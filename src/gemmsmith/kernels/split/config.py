@@ -44,8 +44,13 @@ class SourceForm:
     tensor: TensorForm
     k_major: bool
     complex_as: ComplexAs = None
-    # What the length of the last axis is known to be a multiple of.
+    # What the length of the input's contiguous axis is known to be a multiple of.
     multiple: int = 1
+
+    @property
+    def is_turned(self) -> bool:
+        """Whether the input is contiguous along the other axis than its pieces."""
+        return self.tensor.unit_axis == -2
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from gemmsmith.kernels.split.verdicts import declare_alarm
 from gemmsmith.kernels.tensors import batch_sizes, declare, unravel
 
 _LANES = BLOCK // RUN
+_TURNED_LANES = 8
 _INFINITY_BITS = 0x7F800000
 _SMALLEST_NORMAL_FLOAT16 = 2.0**-14
 # Between these, the product of two scales is a normal number, and no term of a block comes near overflow.
@@ -30,7 +31,7 @@ def kernel(scheme: Scheme, form: SourceForm, batch_axes: int, is_fallback: bool)
     Splitting into float16 clears the `alarm`, and its fallback runs only if that has been raised since.
     """
     height, threads = (BLOCK, 512) if scheme.is_scaled else (32, 256)
-    stride = threads // _LANES
+    turns = height * _LANES // threads
 
     @T.prim_func
     def split() -> None:
@@ -44,26 +45,53 @@ def kernel(scheme: Scheme, form: SourceForm, batch_axes: int, is_fallback: bool)
         count = math.prod(tiles)
         blocks = T.min(count, _FALLBACK_BLOCKS) if is_fallback else count
         with T.Kernel(blocks, threads=threads) as block:
-            down, across = divmod(T.get_thread_binding(), _LANES)
-            values = T.alloc_local((height // stride, RUN), T.float32)
+            share = _Share(form, threads)
+            values = T.alloc_local((turns, RUN), T.float32)
             T.pdl_sync()
             T.pdl_trigger()
             if scheme.is_scaled and block == 0 and T.get_thread_binding() == 0:
                 alarm[0] = 0
             for tile in _raised(alarm, block, count) if is_fallback else [block]:
                 *matrix, y, x = (T.max(index, 0) for index in unravel(tile, tiles))
-                row, column = y * height + down, x * BLOCK + across * RUN
-                for turn in T.unroll(values.shape[0]):
-                    for j in T.vectorized(RUN):
-                        values[turn, j] = source.read(matrix, row + turn * stride, column + j)
+                top, column = y * height, x * BLOCK + share.column
+                for turn, j in share.in_order_of_memory(turns):
+                    values[turn, j] = source.read(matrix, top + share.row(turn), column + j)
                 if scales is None:
                     _lift(values)
                 else:
                     _scale(values, scales, (*matrix, y, x))
-                for turn in T.unroll(values.shape[0]):
-                    _store(scheme, values[turn], pieces, (*matrix, row + turn * stride), column)
+                for turn in T.unroll(turns):
+                    _store(scheme, values[turn], pieces, (*matrix, top + share.row(turn)), column)
 
     return split
+
+
+class _Share:
+    """A thread's part of a tile: at each turn, `RUN` neighbouring columns of one row.
+
+    If the input is turned, its rows come in runs too, so that it transposes squares in its registers.
+    """
+
+    def __init__(self, form: SourceForm, threads: int) -> None:
+        self._run, self._threads_down = RUN if form.is_turned else 1, threads // _LANES
+        # The lanes of a warp along a row and down a column. Either way they cover whole sectors.
+        wide = _TURNED_LANES if form.is_turned else _LANES
+        tall = 32 // wide
+        y, x, down, across = unravel(
+            T.get_thread_binding(), (self._threads_down // tall, _LANES // wide, tall, wide)
+        )
+        self._down: T.Value = y * tall + down
+        self.column = (x * wide + across) * RUN
+
+    def row(self, turn: T.Value) -> T.Value:
+        return (turn // self._run * self._threads_down + self._down) * self._run + turn % self._run
+
+    def in_order_of_memory(self, turns: int) -> Iterator[tuple[T.Value, T.Value]]:
+        """Each turn and column, in loops that become vector loads."""
+        for first in T.unroll(turns // self._run):
+            for line in T.unroll(self._run):
+                for place in T.vectorized(RUN):
+                    yield (first * RUN + place, line) if self._run > 1 else (first, place)
 
 
 @T.macro

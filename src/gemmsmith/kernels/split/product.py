@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import gemmsmith.language as T
-from gemmsmith.core.precision import Scheme
 from gemmsmith.kernels.config import TensorForm
 from gemmsmith.kernels.epilogue import Epilogue
 from gemmsmith.kernels.gemm.dense import MAIN_LOOPS, declare_sizes, seams
@@ -30,19 +29,23 @@ class PieceLoader:
     Each is loaded once a step, and used in several products.
     """
 
-    def __init__(self, scheme: Scheme, sizes: Sizes, a: Source, b: Source) -> None:
+    def __init__(self, config: SplitConfig, sizes: Sizes, a: Source, b: Source) -> None:
+        self._config, scheme = config, config.scheme
         self.products = [(i, scheme.pieces + j) for i, j in scheme.products]
-        self.feeds = [*_feeds("a", scheme, a, sizes.m, sizes.k), *_feeds("b", scheme, b, sizes.n, sizes.k)]
+        self.feeds = [*self._feeds("a", a, sizes.m, sizes), *self._feeds("b", b, sizes.n, sizes)]
 
-    def origin(self, feed: Any, work: Work, k: Any) -> tuple[Any, ...]:
+    def origin(self, feed: Any, work: Work, k: T.Scalar) -> tuple[T.Scalar, ...]:
         batch = broadcast(work.batch, feed.tensor.shape[1:-2])
         return (feed.piece, *batch, *feed.ordered(work.row if feed.side == "a" else work.column, k))
 
+    def _feeds(self, side: Literal["a", "b"], source: Source, extent: T.Scalar, sizes: Sizes) -> list[Feed]:
+        scheme = self._config.scheme
+        shape = (scheme.pieces, *self._piece_shape(source, extent, sizes))
+        tensor = declare(side, TensorForm(scheme.dtype, -1, 16), shape)
+        return [_PieceFeed(side, tensor, source.form.k_major, piece) for piece in range(scheme.pieces)]
 
-def _feeds(side: Literal["a", "b"], scheme: Scheme, source: Source, extent: Any, k: Any) -> list[Feed]:
-    shape = (scheme.pieces, *source.batch, *source.ordered(extent, k))
-    tensor = declare(side, TensorForm(scheme.dtype, -1, 16), shape)
-    return [_PieceFeed(side, tensor, source.form.k_major, piece) for piece in range(scheme.pieces)]
+    def _piece_shape(self, source: Source, extent: T.Scalar, sizes: Sizes) -> tuple[T.Scalar, ...]:
+        return *source.batch, *source.ordered(extent, sizes.k)
 
 
 def kernel(split: SplitConfig) -> T.PrimFunc:
@@ -54,7 +57,7 @@ def kernel(split: SplitConfig) -> T.PrimFunc:
         parts = [T.dynamic("parts")] if config.split else []
         a = Source("a_source", split.a, batch_sizes("a_batch", config.batch_axes))
         b = Source("b_source", split.b, batch_sizes("b_batch", config.batch_axes))
-        loader = PieceLoader(split.scheme, sizes, a, b)
+        loader = PieceLoader(split, sizes, a, b)
         guard = guard_for(split, a, b)
         columns = T.dynamic("padded", multiple_of=4) if config.split else sizes.n
         epilogue = Epilogue(config.epilogue, (*parts, *sizes.batch, sizes.m, columns))

@@ -15,7 +15,8 @@ class Source:
 
     def __init__(self, name: str, form: SourceForm, batch: Sequence[Any]) -> None:
         self.form, self.batch = form, list(batch)
-        rows, columns = T.dynamic(f"{name}_rows"), T.dynamic(f"{name}_columns", multiple_of=form.multiple)
+        rows = T.dynamic(f"{name}_rows", multiple_of=form.multiple if form.is_turned else 1)
+        columns = T.dynamic(f"{name}_columns", multiple_of=1 if form.is_turned else form.multiple)
         parts = (2,) if form.complex_as else ()
         self._tensor = declare(name, form.tensor, (*batch, rows, columns, *parts))
         self._sign: Any = form.complex_as and T.parameter(f"{name}_sign", T.float32)
@@ -24,7 +25,7 @@ class Source:
         """Puts a pair, along M or N and along K, in the order of memory, or takes it back."""
         return (outer, k) if self.form.k_major else (k, outer)
 
-    def read(self, matrix: Sequence[Any], row: Any, column: Any) -> Any:
+    def read(self, matrix: Sequence[Any], row: T.Value, column: T.Value) -> T.Value:
         """Zero outside the matrix. A batch axis of length one is broadcast."""
         matrix = broadcast(matrix, self.batch)
         if self.form.complex_as is None:
@@ -34,4 +35,4 @@ class Source:
         if self.form.complex_as == "square":
             outer, part, sign = outer // 2, (outer + k) % 2, T.if_then_else(k % 2 == 0, sign, -sign)
         value = self._tensor[(*matrix, *self.ordered(outer, k // 2), part)]
-        return value * T.if_then_else(part == 0, T.float32(1), sign)
+        return T.float32(value * T.if_then_else(part == 0, T.float32(1), sign))

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from typing import TypeVar
 
 from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Refusal
 from gemmsmith.backends.tile.gemm import patterns
 from gemmsmith.backends.tile.gemm.knobs import Choice, parse
 from gemmsmith.backends.tile.gemm.offers import GENERATIONS
-from gemmsmith.backends.tile.gemm.recipe import problem_refusal
+from gemmsmith.backends.tile.gemm.recipe import problem_refusal as pieces_refusal
 from gemmsmith.backends.tile.split import tilings
 from gemmsmith.backends.tile.split.plan import SplitPlan
 from gemmsmith.backends.tile.split.recipe import PieceRecipe
 from gemmsmith.backends.tile.split.splitting import Splitting
-from gemmsmith.core.precision import SCHEMES, SHORTEST_FULL_SPLIT, TYPES_WITH_MODES, Scheme, permits
+from gemmsmith.core.precision import SCHEMES, TYPES_WITH_MODES, Scheme, permits
 from gemmsmith.core.problem import Problem
 from gemmsmith.runtime.gpu import Gpu
 
 NAME = "split"
+
+R = TypeVar("R", bound=PieceRecipe)
 
 # Their tensor cores are too slow, beside their float32 units, for six products to beat one.
 _CONSUMER_TARGETS = ("sm_86", "sm_89", "sm_120")
@@ -31,7 +34,7 @@ _FEW_RESULTS, _FOLD_OFTEN, _FOLD_SELDOM = 1 << 21, 2, 16
 
 
 def candidate(problem: Problem, gpu: Gpu) -> Offer:
-    reason = _problem_refusal(problem)
+    reason = problem_refusal(problem)
     if reason is None and (recipes := _ranked(problem, gpu)):
         return _candidate(recipes[0], gpu)
     if reason is None:
@@ -41,30 +44,36 @@ def candidate(problem: Problem, gpu: Gpu) -> Offer:
 
 
 def restore(problem: Problem, gpu: Gpu, knobs: Knobs) -> Offer:
-    choice = _problem_refusal(problem) or parse(
-        {name: knobs[name] for name in knobs if name not in ("scheme", "fold")}
-    )
-    if isinstance(choice, str):
-        return Refusal("tile", NAME, choice)
-    if (scheme := SCHEMES.get(str(knobs.get("scheme")))) is None:
-        return Refusal("tile", NAME, f"its knob 'scheme' is one of {', '.join(SCHEMES)}")
-    if type(fold := knobs.get("fold")) is not int or fold not in (_FOLD_OFTEN, _FOLD_SELDOM):
-        return Refusal("tile", NAME, f"its knob 'fold' is {_FOLD_OFTEN} or {_FOLD_SELDOM}")
-    splitting = Splitting(problem, scheme, choice.swap)
-    recipe = PieceRecipe.of(splitting, choice, gpu.target, fold).fitted(choice.tiling.stages)
-    reason = _splitting_refusal(splitting, gpu) or _refusal(recipe)
+    recipe = problem_refusal(problem) or parsed(PieceRecipe, problem, gpu, knobs)
+    if isinstance(recipe, str):
+        return Refusal("tile", NAME, recipe)
+    reason = _splitting_refusal(recipe.splitting, gpu) or refusal(recipe)
     return _candidate(recipe, gpu) if reason is None else Refusal("tile", NAME, reason)
+
+
+def parsed(kind: type[R], problem: Problem, gpu: Gpu, knobs: Knobs) -> R | str:
+    """The recipe, which may yet be refused, or what is wrong with the knobs."""
+    choice = parse({name: knobs[name] for name in knobs if name not in ("scheme", "fold")})
+    if isinstance(choice, str):
+        return choice
+    if (scheme := SCHEMES.get(str(knobs.get("scheme")))) is None:
+        return f"its knob 'scheme' is one of {', '.join(SCHEMES)}"
+    if type(fold := knobs.get("fold")) is not int or fold not in (_FOLD_OFTEN, _FOLD_SELDOM):
+        return f"its knob 'fold' is {_FOLD_OFTEN} or {_FOLD_SELDOM}"
+    return kind.of(Splitting(problem, scheme, choice.swap), choice, gpu.target, fold).fitted(
+        choice.tiling.stages
+    )
 
 
 def variants(problem: Problem, gpu: Gpu) -> list[Knobs]:
     return (
         []
-        if _problem_refusal(problem)
+        if problem_refusal(problem)
         else [recipe.knobs() for recipe in _ranked(problem, gpu)[:_MOST_VARIANTS]]
     )
 
 
-def _problem_refusal(problem: Problem) -> str | None:
+def problem_refusal(problem: Problem) -> str | None:
     if problem.product not in TYPES_WITH_MODES:
         return f"it splits float32 and complex64, not {problem.product}"
     if problem.precision == "native":
@@ -83,29 +92,33 @@ def _problem_refusal(problem: Problem) -> str | None:
 
 
 def _splitting_refusal(splitting: Splitting, gpu: Gpu) -> str | None:
+    return scheme_refusal(splitting, gpu) or pieces_refusal(splitting.real)
+
+
+def scheme_refusal(splitting: Splitting, gpu: Gpu) -> str | None:
     problem, scheme = splitting.given, splitting.scheme
     if not permits(problem.precision, scheme.mode):
         return f"{scheme.name} keeps too few bits for precision={problem.precision!r}"
     if scheme.mode == "full" and gpu.target.name in _CONSUMER_TARGETS:
         return f"six products are no faster than native float32 on {gpu.target.name}"
-    if scheme.mode == "full" and problem.k < SHORTEST_FULL_SPLIT:
-        return f"below K = {SHORTEST_FULL_SPLIT} the native sum can be the more accurate"
+    if problem.k < scheme.shortest:
+        return f"below K = {scheme.shortest} the native sum can be the more accurate"
     if splitting.offsets.end > 2 * problem.bytes_moved + _SCRATCH_ALLOWANCE:
         return "the pieces would take more than twice the memory of the operands and the result"
-    return problem_refusal(splitting.real)
+    return None
 
 
-def _refusal(recipe: PieceRecipe) -> str | None:
+def refusal(recipe: PieceRecipe) -> str | None:
     if reason := tilings.refusal(recipe) or GENERATIONS[recipe.main_loop].refusal(recipe):
         return reason
-    if recipe.fallback is not None and (reason := _refusal(recipe.fallback)):
+    if recipe.fallback is not None and (reason := refusal(recipe.fallback)):
         return f"for its fallback, {reason}"
     most = min(recipe.most_stages, tilings.MOST_STAGES)
     return None if 2 <= recipe.choice.tiling.stages <= most else f"it takes from 2 to {most} such stages"
 
 
 def _ranked(problem: Problem, gpu: Gpu) -> list[PieceRecipe]:
-    by_columns = abs(problem.out.row_stride) < abs(problem.out.column_stride)
+    by_columns = problem.out.is_by_columns
     # The pieces of a complex `b` are twice the size of an `a`'s, so the other way round may be better.
     swaps = (by_columns, not by_columns) if problem.product.is_complex else (by_columns,)
     splittings = (Splitting(problem, scheme, swap) for scheme in SCHEMES.values() for swap in swaps)
@@ -114,16 +127,18 @@ def _ranked(problem: Problem, gpu: Gpu) -> list[PieceRecipe]:
         for splitting in splittings
         if _splitting_refusal(splitting, gpu) is None
         for recipe in _recipes(splitting, gpu)
-        if _refusal(recipe) is None
+        if refusal(recipe) is None
     )
     return sorted(recipes, key=lambda recipe: tilings.microseconds(recipe, gpu))
 
 
+def usual_fold(problem: Problem) -> int:
+    return _FOLD_OFTEN if problem.m * problem.n < _FEW_RESULTS else _FOLD_SELDOM
+
+
 def _recipes(splitting: Splitting, gpu: Gpu) -> Iterator[PieceRecipe]:
-    problem = splitting.given
-    fold = _FOLD_OFTEN if problem.m * problem.n < _FEW_RESULTS else _FOLD_SELDOM
     tried = list(tilings.worth_trying(splitting.scheme, gpu.target.tensor_core))
-    first = PieceRecipe.of(splitting, Choice(tried[0]), gpu.target, fold)
+    first = PieceRecipe.of(splitting, Choice(tried[0]), gpu.target, usual_fold(splitting.given))
     for tiling in tried:
         whole = first.with_choice(tiling=tiling, band=16 // tiling.cluster_m)
         fill = gpu.multiprocessors // (tiling.cluster_size * whole.cluster_tiles)
@@ -132,17 +147,18 @@ def _recipes(splitting: Splitting, gpu: Gpu) -> Iterator[PieceRecipe]:
 
 
 def _candidate(recipe: PieceRecipe, gpu: Gpu) -> Candidate:
-    scheme, tiling = recipe.splitting.scheme, recipe.choice.tiling
-    reason = (
-        f"{_describe(scheme)} by {recipe.main_loop} on {tiling.block_m}x{tiling.block_n} tiles, "
-        f"moved to a rounded sum every {scheme.run} of K"
-    )
-    reason += patterns.describe(recipe.pattern)
-    if recipe.parts > 1:
-        reason += f", K cut into {recipe.parts} parts"
-    build = functools.partial(SplitPlan, recipe, gpu)
+    estimate, build = tilings.microseconds(recipe, gpu), functools.partial(SplitPlan, recipe, gpu)
     return Candidate(
-        "tile", NAME, recipe.knobs(), tilings.microseconds(recipe, gpu), reason, build, scheme.name
+        "tile", NAME, recipe.knobs(), estimate, summary(recipe), build, recipe.splitting.scheme.name
+    )
+
+
+def summary(recipe: PieceRecipe) -> str:
+    scheme, tiling = recipe.splitting.scheme, recipe.choice.tiling
+    cut = f", K cut into {recipe.parts} parts" if recipe.parts > 1 else ""
+    return (
+        f"{_describe(scheme)} by {recipe.main_loop} on {tiling.block_m}x{tiling.block_n} tiles, "
+        f"moved to a rounded sum every {scheme.run} of K{patterns.describe(recipe.pattern)}{cut}"
     )
 
 

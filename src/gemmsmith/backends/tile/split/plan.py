@@ -15,7 +15,6 @@ from gemmsmith.backends.tile.split.recipe import PieceRecipe
 from gemmsmith.backends.tile.split.splitting import Side
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
-from gemmsmith.core.integers import round_up
 from gemmsmith.core.view import View, dense_strides
 from gemmsmith.kernels.split.config import RUN
 from gemmsmith.runtime.gpu import Function, Gpu, Launch
@@ -92,11 +91,8 @@ class _Builder:
 
     def _split(self, base: int) -> _Step:
         side = self._sides[base]
-        function = load(
-            self._gpu, "split.pieces", side.scheme, side.form, len(side.shape) - 2, self._is_fallback
-        )
-        columns = round_up(side.real_shape[-1], RUN)
-        tensors = {"source": self._source(base), "pieces": self._pieces(base, columns), **self._alarm}
+        function = _splitter(side, self._gpu, self._is_fallback)
+        tensors = {"source": self._source(base), "pieces": self._pieces(base, RUN), **self._alarm}
         if side.scheme.is_scaled:
             tensors["scales"] = self._scales(base)
         return _step(function, tensors, _sign("source", side))
@@ -116,12 +112,11 @@ class _Builder:
         fixed: dict[str, float] = {
             "clusters": min(recipe.cluster_tiles, resident),
             "band": recipe.choice.band,
+            **recipe.guard_arguments,
         }
-        if recipe.splitting.scheme.mode == "full":
-            fixed["fold"] = recipe.fold
         tensors = dict(self._alarm)
         for name, (base, side) in zip("ab", self._sides.items(), strict=True):
-            tensors |= {f"{name}_source": self._source(base), name: self._pieces(base, side.real_shape[-1])}
+            tensors |= {f"{name}_source": self._source(base), name: self._pieces(base)}
             fixed |= _sign(f"{name}_source", side)
             if side.scheme.is_scaled:
                 tensors[f"{name}_scales"] = self._scales(base)
@@ -133,13 +128,10 @@ class _Builder:
         return _step(function, tensors, fixed, {"out": view_of(*recipe.partial[:2], gpu.device)})
 
     def _source(self, base: int) -> _Placed:
-        side = self._sides[base]
-        return _Placed(view_of(side.given, side.shape, self._gpu.device), base)
+        return _Placed(self._sides[base].source_view(self._gpu.device), base)
 
-    def _pieces(self, base: int, columns: int) -> _Placed:
-        side = self._sides[base]
-        shape = (side.scheme.pieces, *side.real_shape[:-1], columns)
-        return _Placed(view_of(side.pieces[0], shape, self._gpu.device), _SCRATCH, self._starts[base])
+    def _pieces(self, base: int, unit: int = 1) -> _Placed:
+        return _Placed(self._sides[base].pieces_view(self._gpu.device, unit), _SCRATCH, self._starts[base])
 
     def _scales(self, base: int) -> _Placed:
         side = self._sides[base]
@@ -151,6 +143,16 @@ class _Builder:
     def _dense(self, shape: tuple[int, ...], dtype: DType, offset: int) -> _Placed:
         view = self._source(_A).view._replace(shape=shape, strides=dense_strides(shape), dtype=dtype)
         return _Placed(view, _SCRATCH, offset)
+
+
+def splitting_pass(side: Side, gpu: Gpu) -> Launch:
+    """For a real input and a scheme without scales. It takes the input, and then its pieces."""
+    views = {"source": side.source_view(gpu.device), "pieces": side.pieces_view(gpu.device, RUN)}
+    return _splitter(side, gpu, is_fallback=False).prepare(views, list(views))
+
+
+def _splitter(side: Side, gpu: Gpu, is_fallback: bool) -> Function:
+    return load(gpu, "split.pieces", side.scheme, side.form, len(side.shape) - 2, is_fallback)
 
 
 def _sign(name: str, side: Side) -> dict[str, float]:

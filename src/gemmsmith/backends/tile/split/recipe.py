@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 from gemmsmith.backends.protocol import Knobs
 from gemmsmith.backends.tile.gemm.knobs import Choice
@@ -26,12 +27,12 @@ class PieceRecipe(Recipe):
     fold: int
     is_fallback: bool = False
 
-    @staticmethod
-    def of(splitting: Splitting, choice: Choice, target: Target, fold: int) -> PieceRecipe:
+    @classmethod
+    def of(cls, splitting: Splitting, choice: Choice, target: Target, fold: int) -> Self:
         choice = dataclasses.replace(choice, swap=False)
-        return PieceRecipe(splitting.real, choice, target, splitting=splitting, fold=fold)
+        return cls(splitting.real, choice, target, splitting=splitting, fold=fold)
 
-    def fitted(self, most_stages: int) -> PieceRecipe:
+    def fitted(self, most_stages: int) -> Self:
         """With as many stages as there is room for."""
         return self.with_tiling(stages=min(most_stages, self.most_stages))
 
@@ -46,6 +47,10 @@ class PieceRecipe(Recipe):
     def knobs(self) -> Knobs:
         own = {"swap": self.splitting.swap, "scheme": self.splitting.scheme.name, "fold": self.fold}
         return {**self.choice.knobs(), **own}
+
+    @property
+    def guard_arguments(self) -> dict[str, int]:
+        return {"fold": self.fold} if self.splitting.scheme.mode == "full" else {}
 
     @property
     def scratch_bytes(self) -> int:

@@ -10,11 +10,13 @@ from typing import NamedTuple
 
 from gemmsmith.backends.protocol import SCRATCH_ALIGNMENT
 from gemmsmith.backends.tile.gemm.recipe import with_batch_axis
-from gemmsmith.backends.tile.operands import form_of, packed
+from gemmsmith.backends.tile.operands import form_of, packed, view_of
 from gemmsmith.core import dtypes
 from gemmsmith.core.integers import ceildiv, round_up
 from gemmsmith.core.precision import FULL_SCHEME, Scheme
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
+from gemmsmith.core.ragged import RaggedProblem
+from gemmsmith.core.view import Device, View
 from gemmsmith.kernels.config import TensorForm
 from gemmsmith.kernels.split.config import BAND, BLOCK, RUN, ComplexAs, SourceForm
 
@@ -39,8 +41,11 @@ class Side:
     def of(name: str, problem: Problem, scheme: Scheme) -> Side:
         operand, extent = (problem.a, problem.m) if name == "a" else (problem.b.transposed(), problem.n)
         batch = [size if step else 1 for size, step in zip(problem.batch, operand.batch_strides, strict=True)]
-        k_major = abs(operand.column_stride) <= abs(operand.row_stride)
-        if min(extent, problem.k) < _SHORT_ROW:
+        k_major = not operand.is_by_columns
+        if isinstance(problem, RaggedProblem) and (problem.axis == "k" or name == "a"):
+            # A group may start anywhere, so the ragged axis must not be the one that is loaded along.
+            k_major = problem.axis == "m"
+        elif min(extent, problem.k) < _SHORT_ROW:
             k_major = problem.k >= extent
         complex_as: ComplexAs = ("pair" if name == "a" else "square") if operand.dtype.is_complex else None
         if k_major:
@@ -52,9 +57,9 @@ class Side:
         if self.complex_as:
             return SourceForm(TensorForm(dtypes.float32, -1, 8), self.k_major, self.complex_as)
         form = form_of(self.given)
-        if form.unit_axis != -1:
-            return SourceForm(TensorForm(form.dtype, None, form.dtype.itemsize), self.k_major)
-        is_whole = form.alignment == MAX_ALIGNMENT and self.shape[-1] % RUN == 0
+        if form.unit_axis is None:
+            return SourceForm(form, self.k_major)
+        is_whole = form.alignment == MAX_ALIGNMENT and self.shape[form.unit_axis] % RUN == 0
         return SourceForm(form, self.k_major, None, RUN if is_whole else 1)
 
     @cached_property
@@ -74,6 +79,14 @@ class Side:
         row_bytes = _LINE_BYTES if columns >= _LONG_ROW else MAX_ALIGNMENT
         operand, size = packed(self.scheme.dtype, (self.scheme.pieces, *batch), rows, columns, row_bytes)
         return operand, round_up(size, SCRATCH_ALIGNMENT)
+
+    def source_view(self, device: Device) -> View:
+        return view_of(self.given, self.shape, device)
+
+    def pieces_view(self, device: Device, unit: int = 1) -> View:
+        """With rows whose length is rounded up to a multiple of `unit`."""
+        *matrix, columns = self.real_shape
+        return view_of(self.pieces[0], (self.scheme.pieces, *matrix, round_up(columns, unit)), device)
 
     @property
     def scales_shape(self) -> tuple[int, ...]:

@@ -88,6 +88,18 @@ def unrolls_a_million_steps(x):
         x[0, 0] += i
 
 
+def multiplies_rows_that_the_thread_picks(x):
+    a, b, total = tiles(m=128)
+    first = T.get_thread_binding() // 64 * 64
+    T.gemm(a[first : first + 64, :], b, total[0:64, :])
+
+
+@T.macro
+def loops_as_far_as_the_thread_says(x):
+    for i in T.Parallel(T.get_thread_binding()):
+        x[0, i] = 1
+
+
 def nests_deeply(x):
     T.fill(x, functools.reduce(lambda total, n: total * x[0, 0] + n, range(300), 1.0))
 
@@ -104,6 +116,9 @@ def nests_deeply(x):
         (runs_off_a_fragment, "reaches outside `held`"),
         (unrolls_without_end, "unroll"),
         (unrolls_a_million_steps, "unroll"),
+        (multiplies_rows_that_the_thread_picks, "differs between them"),
+        (loops_as_far_as_the_thread_says, "differs between them"),
+        (lambda x: T.gemm(x[:4, :4], x[:4, :4], T.alloc_local((4, 4), "float32")), "local buffer"),
         (nests_deeply, "too deep"),
         (lambda x: T.gemm(*tiles("int8")), "cannot be summed"),
         (lambda x: T.gemm(*tiles("float64")), "cannot be summed"),

@@ -18,6 +18,7 @@ from gemmsmith.compiler import effects
 from gemmsmith.compiler.groups import Group, Groups
 from gemmsmith.compiler.hazards import Hazards, Role, Touch
 from gemmsmith.compiler.layouts.inference import Fragments
+from gemmsmith.compiler.products import is_paired
 from gemmsmith.core.errors import CompileError
 from gemmsmith.ir import arith, tile, walk
 from gemmsmith.ir.expr import Var
@@ -27,8 +28,8 @@ _SIGNALS = (tile.BarrierWait, tile.BarrierArrive, tile.AsyncArrive)
 
 class _Pending(NamedTuple):
     touch: Touch
-    # The variables of its indices that have been bound anew, or None if no loop has gone round since.
-    stale: frozenset[Var] | None = None
+    # The variables of its indices that have been bound anew since.
+    stale: frozenset[Var] = frozenset()
     # The widest groups that have met at a barrier since the access, and since its proxy fence.
     seen_by: Group | None = None
     fenced: bool = False
@@ -61,7 +62,8 @@ def insert_barriers(program: tile.Program, fragments: Fragments) -> tile.Program
         try:
             inserter.order(program.body, {}, None, None)
         except _UnorderedError as error:
-            if error.later.must_be_ordered:
+            is_up_to_data = inserter.hazards.is_apart_in_each_thread(error.earlier, error.later)
+            if error.later.must_be_ordered and not is_up_to_data:
                 raise _refusal(error.earlier, error.later) from None
             inserter.excused.add((error.earlier, error.later))
         else:
@@ -76,7 +78,7 @@ class _Inserter:
         self.barriers: dict[tile.Statement, bool] = {}
         self.fenced_waits: set[tile.Statement] = set()
         self.fenced_syncs: set[tile.Statement] = set()
-        self.is_paired = any(isinstance(s, tile.Gemm) and s.pair for s in walk.statements(program.body))
+        self.is_paired = is_paired(program)
         self.signallers: dict[tile.Buffer, frozenset[int]] = defaultdict(frozenset)
         for statement in walk.statements(program.body):
             if (barrier := effects.barrier_of(statement)) is not None and statement in self.groups:
@@ -204,7 +206,7 @@ class _Inserter:
 
 
 def _carried(pending: _Pending, rebound: frozenset[Var]) -> _Pending:
-    return pending._replace(stale=(pending.stale or frozenset()) | (rebound & pending.touch.variables))
+    return pending._replace(stale=pending.stale | (rebound & pending.touch.variables))
 
 
 def _fence(state: _State, group: Group) -> _State:

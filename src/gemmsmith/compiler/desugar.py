@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
 from gemmsmith.compiler import effects
-from gemmsmith.compiler.products import operands, sum_type
+from gemmsmith.compiler.products import matrix_indices, operands, sum_type
 from gemmsmith.compiler.transfers import same_bits
 from gemmsmith.compiler.vectors import VECTOR_BYTES
 from gemmsmith.core import dtypes
@@ -16,6 +17,7 @@ from gemmsmith.core.errors import CompileError
 from gemmsmith.core.location import Location
 from gemmsmith.ir import arith, tile, walk
 from gemmsmith.ir.expr import STORAGE_TYPES, Expr, Var
+from gemmsmith.ir.facts import var_like
 
 FOLDS = {"sum": "add", "max": "max", "min": "min", "absmax": "max"}
 # A fragment with this mark exists to hold one layout, so it is never moved to shared memory.
@@ -27,11 +29,8 @@ def desugar(program: tile.Program) -> tile.Program:
 
     def rule(statement: tile.Statement) -> Sequence[tile.Statement]:
         match statement:
-            case tile.Copy(source, destination) if "tmem" not in (
-                source.buffer.scope,
-                destination.buffer.scope,
-            ):
-                return [copy_loop(source, destination, statement.location)]
+            case tile.Copy(a, b) if "tmem" not in (a.buffer.scope, b.buffer.scope):
+                return _copy(statement)
             case tile.Reduce():
                 return _reduce_through_temporaries(statement)
             case tile.Parallel():
@@ -68,8 +67,7 @@ def load(region: tile.Region, position: Sequence[Expr]) -> tile.Load:
 def copy_loop(source: tile.Region, destination: tile.Region, location: Location) -> tile.Statement:
     dtype = destination.buffer.dtype
     convert = arith.bitcast if same_bits(source.buffer.dtype, dtype) else arith.cast
-    is_private = "local" in (source.buffer.scope, destination.buffer.scope)
-    return _for_each(destination, lambda at: convert(load(source, at), dtype), location, serial=is_private)
+    return for_each(destination, lambda at: convert(load(source, at), dtype), location)
 
 
 def multiply_plainly(gemm: tile.Gemm) -> tile.Statement:
@@ -80,14 +78,10 @@ def multiply_plainly(gemm: tile.Gemm) -> tile.Statement:
     # Taking several steps of K at a time lets an operand that runs along K be read in vectors.
     depth = math.gcd(a.k, 4, VECTOR_BYTES // total.itemsize) if a.k_major or b.k_major else 1
     k = Var("k", 0, a.k - depth, depth, dtype=dtypes.int32)
-    *leading, top, left = gemm.c.origin
-    old = tile.Load(gemm.c.buffer, (*leading, arith.add(top, row), arith.add(left, column)), dtype=total)
+    old = tile.Load(gemm.c.buffer, matrix_indices(gemm.c, row, column), dtype=total)
     new: Expr = old
     for step in range(depth):
-        x, y = (
-            arith.cast(tile.Load(side.buffer, side.indices(at, arith.add(k, step)), dtype=side.dtype), total)
-            for side, at in ((a, row), (b, column))
-        )
+        x, y = (arith.cast(side.load(at, arith.add(k, step)), total) for side, at in ((a, row), (b, column)))
         new = arith.apply("fma", x, y, new) if total.is_float else arith.add(arith.mul(x, y), new)
     clear = tile.Store(old.buffer, old.indices, arith.const(0, total), location=location)
     update = tile.Store(old.buffer, old.indices, new, location=location)
@@ -111,27 +105,54 @@ def accumulate_in_temporary(gemm: tile.Gemm) -> list[tile.Statement]:
     ]
 
 
-def _for_each(
-    region: tile.Region, value: Callable[[Sequence[Expr]], Expr], location: Location, *, serial: bool = False
+def for_each(
+    region: tile.Region, value: Callable[[Sequence[Expr]], Expr], location: Location
 ) -> tile.Statement:
+    """A loop that sets each element of the region to the `value` of its position."""
     position = counters(region.shape)
-    extents = tuple(map(arith.const, region.shape))
-    body: tile.Statement = tile.Store(
-        region.buffer, indices_in(region, position), value(position), location=location
+    store = tile.Store(region.buffer, indices_in(region, position), value(position), location=location)
+    return tile.Parallel(position, tuple(map(arith.const, region.shape)), (store,), location=location)
+
+
+def _copy(copy: tile.Copy) -> list[tile.Statement]:
+    """A copy reads all that it needs, its origins included, before it writes."""
+    at, written = copy.location, copy.destination.buffer.storage
+    lets: list[tile.Statement] = []
+
+    def read_once(index: Expr) -> Expr:
+        if all(load.buffer.storage is not written for load in effects.loads(index)):
+            return index
+        var = var_like("origin", index)
+        lets.append(tile.Let(var, index, location=at))
+        return var
+
+    copy = walk.map_expressions(copy, read_once)
+    stops = [copy.source, copy.destination]
+    if _may_overlap(*stops):
+        stops.insert(
+            1, effects.whole(temporary(written, copy.source.buffer.dtype, copy.source.shape or (1,)))
+        )
+    return [*lets, *(copy_loop(a, b, at) for a, b in itertools.pairwise(stops))]
+
+
+def _may_overlap(a: tile.Region, b: tile.Region) -> bool:
+    if a.buffer is not b.buffer:
+        return a.buffer.storage is b.buffer.storage
+    spans = zip(a.origin, a.extents, b.origin, b.extents, strict=True)
+    return a != b and not any(
+        arith.TRUE in (arith.le(arith.add(x, m), y), arith.le(arith.add(y, n), x)) for x, m, y, n in spans
     )
-    if not serial:
-        return tile.Parallel(position, extents, (body,), location=location)
-    for var, extent in reversed(list(zip(position, extents, strict=True))):
-        body = tile.For(var, arith.const(0), extent, arith.const(1), (body,), unroll=True, location=location)
-    return body
+
+
+def _working_type(dtype: DType) -> DType:
+    return dtypes.float32 if dtype in STORAGE_TYPES else dtypes.int32 if dtype.itemsize < 4 else dtype
 
 
 def _reduce_through_temporaries(reduce: tile.Reduce) -> list[tile.Statement]:
     source, destination, location = reduce.source, reduce.destination, reduce.location
     result = destination.buffer.dtype
-    dtype = dtypes.float32 if result in STORAGE_TYPES else result
-    if dtype.itemsize < 4:
-        dtype = dtypes.int32
+    # An extreme is picked before it is converted, since a conversion may wrap.
+    dtype = _working_type(result if reduce.operator == "sum" else source.buffer.dtype)
     rest = [extent for axis, extent in enumerate(source.extents) if axis != reduce.axis]
     terms = effects.whole(temporary(source.buffer, dtype, source.extents))
     folded = effects.whole(temporary(destination.buffer, dtype, rest))
@@ -143,13 +164,14 @@ def _reduce_through_temporaries(reduce: tile.Reduce) -> list[tile.Statement]:
     def outcome(position: Sequence[Expr]) -> Expr:
         value: Expr = load(folded, position)
         if not reduce.clear:
-            value = arith.apply(FOLDS[reduce.operator], arith.cast(load(destination, position), dtype), value)
+            both = (arith.cast(x, _working_type(result)) for x in (load(destination, position), value))
+            value = arith.apply(FOLDS[reduce.operator], *both)
         return arith.cast(value, result)
 
     return [
-        _for_each(terms, term, location),
+        for_each(terms, term, location),
         dataclasses.replace(reduce, source=terms, destination=folded, clear=True),
-        _for_each(destination, outcome, location),
+        for_each(destination, outcome, location),
     ]
 
 

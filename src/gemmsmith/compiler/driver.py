@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gemmsmith.compiler import products
 from gemmsmith.compiler.barriers import insert_barriers
-from gemmsmith.compiler.blackwell import checks
 from gemmsmith.compiler.blackwell.expand import expand
+from gemmsmith.compiler.checks import check_operations
 from gemmsmith.compiler.desugar import desugar
-from gemmsmith.compiler.fragments import settle_fragments
+from gemmsmith.compiler.fragments import InFlightError, settle_fragments
 from gemmsmith.compiler.limits import check_limits
-from gemmsmith.compiler.lowering import tma
 from gemmsmith.compiler.lowering.kernel import lower_program
 from gemmsmith.compiler.lowering.storage import SharedOverflowError
 from gemmsmith.compiler.options import Options
@@ -21,7 +19,7 @@ from gemmsmith.compiler.pipelining.apply import pipeline
 from gemmsmith.compiler.simplify import simplify
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.targets import Target
-from gemmsmith.ir import machine, tile, walk
+from gemmsmith.ir import machine, tile
 from gemmsmith.ir.verify import verify_kernel, verify_program
 
 INTERNAL_ERROR = "the compiler failed on this kernel, which is a fault of gemmsmith"
@@ -54,8 +52,14 @@ def _lower(program: tile.Program, target: Target, options: Options) -> machine.K
     verify_program(program)
     check_limits(program)
     program = simplify(program)
-    _check_target(program, target)
-    program = pipeline(program, target, options)
+    check_operations(program, target)
+    try:
+        return _fit(pipeline(program, target, options, run_on=True), target, options)
+    except InFlightError:
+        return _fit(pipeline(program, target, options, run_on=False), target, options)
+
+
+def _fit(program: tile.Program, target: Target, options: Options) -> machine.Kernel:
     try:
         return _finish(program, {}, target, options)
     except SharedOverflowError:
@@ -70,16 +74,3 @@ def _finish(
     kernel = lower_program(insert_barriers(program, fragments), fragments, target, overlaid)
     verify_kernel(kernel)
     return kernel
-
-
-def _check_target(program: tile.Program, target: Target) -> None:
-    if program.cluster != (1, 1, 1) and not target.has_tma:
-        raise CompileError(
-            f"{target.name} has no clusters", program.location, remedy="use `T.Kernel`, or compile for sm_90a"
-        )
-    checks.check(program, target)
-    for statement in walk.statements(program.body):
-        if isinstance(statement, tile.Gemm) and not checks.is_tensor_product(statement):
-            products.check(statement)
-        elif isinstance(statement, tile.TmaCopy):
-            tma.check(statement, target)

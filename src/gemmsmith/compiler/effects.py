@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from gemmsmith.core import dtypes
 from gemmsmith.ir import arith, tile, walk
-from gemmsmith.ir.expr import Expr
+from gemmsmith.ir.expr import Expr, Op
 
 
 class Access(NamedTuple):
@@ -30,6 +31,15 @@ def whole(buffer: tile.Buffer) -> tile.Region:
 
 def loads(expr: Expr) -> list[tile.Load]:
     return [node for node in expr.walk() if isinstance(node, tile.Load)]
+
+
+def guard(expr: Expr, position: int) -> bool | None:
+    """What the first operand must be for the one at `position` to be read, or None if it always is."""
+    if not isinstance(expr, Op) or position == 0:
+        return None
+    if expr.operator == "select":
+        return position == 1
+    return expr.operator == "and" if expr.operator in ("and", "or") and expr.dtype is dtypes.bool_ else None
 
 
 def own_accesses(statement: tile.Statement) -> Iterator[Access]:

@@ -28,6 +28,10 @@ _Team = tuple[int, ...]
 _TILE_OPERATIONS = (tile.Parallel, tile.Gemm, tile.Reduce, tile.Copy)
 
 
+class InFlightError(CompileError):
+    """An accumulator would have to leave its registers, where a product that is left running needs it."""
+
+
 def settle_fragments(
     program: tile.Program, target: Target, options: Options
 ) -> tuple[tile.Program, Fragments]:
@@ -66,20 +70,21 @@ def _choose_products(
         if not isinstance(gemm, tile.Gemm) or gemm not in groups or gemm.c.buffer.scope == "tmem":
             continue
         product = products.choose(gemm, groups.working(gemm, "this product"), target, options)
-        accumulator = gemm.c.buffer
+        accumulator, inputs = gemm.c.buffer, (gemm.a.buffer.storage, gemm.b.buffer.storage)
         if accumulator.scope != "fragment" and gemm.instruction != "auto":
-            raise CompileError(
+            raise InFlightError(
                 f"`wgmma_gemm` sums in registers, but `{accumulator.name}` is in {accumulator.scope} memory",
                 gemm.location,
                 remedy="allocate it with `T.alloc_fragment`",
             )
-        if accumulator.scope != "fragment" or (
-            not product and accumulator.dtype is not products.sum_type(gemm)
-        ):
+        is_too_narrow = product is None and accumulator.dtype is not products.sum_type(gemm)
+        # Only wgmma has read all of its operands before it writes its first sum.
+        is_an_input = accumulator.storage in inputs and not (product and product.instruction == "wgmma")
+        if accumulator.scope != "fragment" or is_too_narrow or is_an_input:
             replaced[gemm] = desugar.accumulate_in_temporary(gemm)
         elif product is None:
             # Each thread needs whole rows and columns of the operands, which others hold.
-            held = [region.buffer.storage for region in (gemm.a, gemm.b) if region.buffer.scope == "fragment"]
+            held = [buffer for buffer in inputs if buffer.scope == "fragment"]
             if held and groups[gemm].size > 1:
                 raise ConflictError(gemm.location, *held)
             _log.debug(
@@ -153,7 +158,7 @@ def _can_hand(statement: tile.Statement, owners: int) -> bool:
 
 def _are_separate(owners: Sequence[_Team], writers: Sequence[Group]) -> bool:
     """Whether each owner fills its own fragment, rather than reading what another one wrote."""
-    if len(owners) == 1:
+    if len(owners) <= 1:
         return True
     size = len(owners[0])
     in_step = all(len(team) == size and (team[0] - owners[0][0]) % size == 0 for team in owners)
@@ -166,7 +171,12 @@ def _move_out(program: tile.Program, groups: Groups, conflict: ConflictError) ->
         (statement, access) for statement, access in _users(program.body, groups) if access.storage is buffer
     ]
     owners = _owners([statement for statement, _ in uses], groups)
-    if not owners:
+    picks_by_thread = any(
+        len(groups[statement].teams) == 1 and not groups.is_uniform(index, groups[statement])
+        for statement, access in uses
+        for index in access.region.origin
+    )
+    if not owners and not picks_by_thread:
         return _rehouse(program, buffer, "local", ())
     _log.debug(
         "%s: `%s` is kept in shared memory, as no layout suits this use", conflict.location, buffer.name
@@ -194,9 +204,8 @@ def _rehouse(
     copies: tuple[Expr, ...] = ()
     leading: tuple[Expr, ...] = ()
     if len(owners) > 1:
-        first, size = owners[0][0], len(owners[0])
-        copies = (arith.const((owners[-1][0] - first) // size + 1),)
-        leading = (arith.floordiv(arith.sub(program.thread, first), size),)
+        group = Group(tuple(owners), period=len(owners[0]))
+        copies, leading = (arith.const(group.team_count),), (group.team_of(program.thread),)
     moved = {buffer: dataclasses.replace(buffer, scope=scope, shape=(*copies, *buffer.shape))}
     for view in effects.buffers(program.body):
         if view.base is buffer:
@@ -214,11 +223,12 @@ def _cheapest_to_move(program: tile.Program, conflict: ConflictError) -> tile.Bu
     if movable:
         return min(movable, key=lambda buffer: (buffer in accumulators, buffer.size))
     buffer = conflict.suspects[0]
-    raise CompileError(
+    notes = (
+        [("this product keeps it in registers", in_flight[buffer].location)] if buffer in in_flight else []
+    )
+    raise (InFlightError if in_flight else CompileError)(
         f"this needs elements of `{buffer.name}` that other threads hold, or registers chosen at run time",
         conflict.location,
-        notes=[("this product keeps it in registers", in_flight[buffer].location)]
-        if buffer in in_flight
-        else [],
+        notes=notes,
         remedy="copy it to shared memory first, or index it only with loop variables and constants",
     )

@@ -19,9 +19,9 @@ from numpy.typing import NDArray
 
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.location import Location
-from gemmsmith.ir import arith, tile
-from gemmsmith.ir.evaluate import can_evaluate, evaluate
-from gemmsmith.ir.expr import Expr, Op, Var
+from gemmsmith.ir import arith, linear, tile
+from gemmsmith.ir.evaluate import tabulate
+from gemmsmith.ir.expr import Const, Expr, Op, Var
 
 WARP = 32
 WARPGROUP = 128
@@ -55,6 +55,17 @@ class Group:
     def size(self) -> int:
         """The threads in one team."""
         return len(self.teams[0])
+
+    @property
+    def team_count(self) -> int:
+        """One more than the largest `team_of`. A condition may have left out teams in between."""
+        return (self.teams[-1][0] - self.first) // self.period + 1 if len(self.teams) > 1 else 1
+
+    def team_of(self, thread: Expr) -> Expr:
+        """The number of a member's team."""
+        if len(self.teams) == 1:
+            return arith.const(0)
+        return arith.floordiv(arith.sub(thread, self.first), self.period)
 
     @property
     def is_contiguous(self) -> bool:
@@ -117,13 +128,22 @@ class Groups:
 
     def values(self, expr: Expr) -> NDArray[Any] | None:
         """The value in each thread of the block, if it depends on nothing else."""
-        if not can_evaluate(expr, self._exact):
-            return None
-        with np.errstate(divide="ignore"):
-            return np.broadcast_to(evaluate(expr, self._exact), self._each.shape)
+        table = tabulate(expr, self._exact)
+        return None if table is None else np.broadcast_to(table, self._each.shape)
 
     def is_uniform(self, expr: Expr, group: Group) -> bool:
         return _agree(self._label(expr), group)
+
+    def surely_differs(self, expr: Expr, group: Group) -> bool:
+        """Whether the threads' indices alone are enough to tell that a team disagrees on it."""
+        if (values := self.values(expr)) is None:
+            terms = linear.linear(expr).terms.items()
+            tables = [(atom, weight, self.values(atom)) for atom, weight in terms]
+            if not all(table is not None or self.is_uniform(atom, group) for atom, _, table in tables):
+                return False
+            known = (weight * table.astype(np.int64) for _, weight, table in tables if table is not None)
+            values = sum(known, np.zeros_like(self._each))
+        return not _agree(tuple(values.tolist()), group)
 
     def working(self, statement: tile.Statement, what: str) -> Group:
         """The group of a statement whose work is shared out, which must be a run of threads in step."""
@@ -199,16 +219,22 @@ class Groups:
         return Group(remaining, group.period if len(remaining) > 1 else 0) if remaining else None
 
     def _label(self, expr: Expr) -> Labels:
-        nodes = list(expr.walk())
-        if not any(node in self._exact for node in nodes if isinstance(node, Var)):
-            keys = [
-                n if isinstance(n, Var) else n.buffer.storage for n in nodes if isinstance(n, Var | tile.Load)
-            ]
-            return _join(*map(self._labels.get, keys))
-        if (values := self.values(expr)) is not None:
-            return _join(tuple(values.tolist()))
-        own = self._labels.get(expr.buffer.storage) if isinstance(expr, tile.Load) else None
-        return _join(own, *map(self._label, expr.operands))
+        """Joins the labels of its largest exact parts with those of its other variables and loads."""
+        has_exact_part = any(var in self._exact for var in arith.variables(expr))
+        parts: list[Labels] = []
+        seen, stack = set[int](), [expr]
+        while stack:
+            node = stack.pop()
+            if isinstance(node, Const) or id(node) in seen:
+                continue
+            seen.add(id(node))
+            if has_exact_part and (values := self.values(node)) is not None:
+                parts.append(tuple(values.tolist()))
+                continue
+            if isinstance(node, Var | tile.Load):
+                parts.append(self._labels.get(node if isinstance(node, Var) else node.buffer.storage))
+            stack += node.operands
+        return _join(*parts)
 
     def _widen(self, key: Var | tile.Buffer | tile.Statement, labels: Labels) -> None:
         old = self._labels.get(key)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,10 +17,11 @@ from gemmsmith.compiler.groups import WARPGROUP, Group, Groups
 from gemmsmith.compiler.layouts.inference import Fragments
 from gemmsmith.ir import arith, linear, tile, walk
 from gemmsmith.ir.expr import Expr, Var
-from gemmsmith.ir.facts import facts, var_like
+from gemmsmith.ir.facts import facts
 
 # The threads of the innermost enclosing branch that signals with mbarriers, if there is one.
 Role = frozenset[int] | None
+_Bound = NDArray[np.float64]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +36,7 @@ class Touch:
     role: Role
     # TMA and tensor cores go through the async proxy, which sees ordinary writes only after a fence.
     is_async: bool = False
-    is_atomic: bool = False
+    atomic: tile.Atomic | None = None
     in_teams: bool = False
 
     @cached_property
@@ -84,45 +86,70 @@ class Hazards:
             ]
         return self._touches[statement]
 
-    def may_clash(self, earlier: Touch, later: Touch, stale: frozenset[Var] | None) -> bool:
-        """`stale` are the variables bound anew between the two, if they are in different iterations."""
+    def may_clash(self, earlier: Touch, later: Touch, stale: frozenset[Var]) -> bool:
+        """`stale` are the variables bound anew between the two."""
         if earlier.buffer.storage is not later.buffer.storage or not (earlier.writes or later.writes):
             return False
-        if (earlier.is_atomic and later.is_atomic) or _are_in_different_roles(earlier, later):
+        if _are_atomics_in_any_order(earlier, later) or _are_in_different_roles(earlier, later):
             return False
-        if later.buffer.scope == "global" and not _is_global_concern(earlier, later, stale is not None):
+        if later.buffer.scope == "global" and not _is_global_concern(earlier, later, stale):
             return False
         if later.buffer.scope == "tmem" and _are_in_order(earlier, later):
             return False
         if earlier.buffer is not later.buffer:
             return True
-        key = earlier, later, stale or frozenset()
+        key = earlier, later, stale
         if key not in self._overlaps:
             self._overlaps[key] = self._may_overlap(*key)
         return self._overlaps[key]
 
-    def _may_overlap(self, earlier: Touch, later: Touch, stale: frozenset[Var]) -> bool:
-        renamed = {var: var_like(var.name, var) for var in stale}
-        pairs = zip((arith.substitute(i, renamed) for i in earlier.indices), later.indices, strict=True)
-        if any(arith.eq(a, b) == arith.FALSE for a, b in pairs):
-            return False
-        return earlier.is_async or later.is_async or self._threads_meet(earlier, later)
+    def is_apart_in_each_thread(self, earlier: Touch, later: Touch) -> bool:
+        """Whether the two meet only if data makes them, as `S[start]` and `S[start + 1]` do."""
+        gaps = [arith.sub(a, b) for a, b in zip(earlier.indices, later.indices, strict=True)]
+        by_data = any(
+            self._groups.values(var) is None and not self._groups.is_uniform(var, self._groups.block)
+            for var in earlier.variables & later.variables
+        )
+        return by_data and any(arith.eq(gap, 0) == arith.FALSE for gap in gaps)
 
-    def _threads_meet(self, earlier: Touch, later: Touch) -> bool:
-        first, second = (np.array(sorted(touch.group.members)) for touch in (earlier, later))
-        meet = first[:, None] != second
+    def _may_overlap(self, earlier: Touch, later: Touch, stale: frozenset[Var]) -> bool:
+        """Whether one thread's access may meet another's.
+
+        An asynchronous one may meet its own thread's too.
+        """
+        groups = (earlier.group, later.group)
+        wider = (a for a, b in (groups, groups[::-1]) if earlier.in_teams == later.in_teams and a.covers(b))
+        both = next(wider, self._groups.block)
+        first, second = (np.array(sorted(group.members)) for group in groups)
+        meet = (first[:, None] != second) | earlier.is_async | later.is_async
         for a, b in zip(earlier.indices, later.indices, strict=True):
-            (low, high), (start, end) = self._reach(a), self._reach(b)
+            (mine, offset), (theirs, other_offset) = linear.linear(a), linear.linear(b)
+            # An unknown term cancels only if both threads give it one value, at both times.
+            common = {
+                atom
+                for atom, weight in mine.items()
+                if theirs.get(atom) == weight
+                and stale.isdisjoint(arith.variables(atom))
+                and not effects.loads(atom)
+                and self._groups.values(atom) is None
+                and self._groups.is_uniform(atom, both)
+            }
+            sides = [[term for term in terms.items() if term[0] not in common] for terms in (mine, theirs)]
+            step = math.gcd(*(weight * facts(atom).multiple for side in sides for atom, weight in side))
+            if step and (offset - other_offset) % step:
+                return False
+            (low, high), (start, end) = self._reach(sides[0], offset), self._reach(sides[1], other_offset)
             if low.ndim or start.ndim:
                 low, high, start, end = np.broadcast_arrays(low, high, start, end)
                 meet &= (low[first, None] <= end[second]) & (start[second] <= high[first, None])
+            elif low > end or start > high:
+                return False
         return bool(meet.any())
 
-    def _reach(self, index: Expr) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """The least and the greatest value of an index: in each thread, or in all if they are alike."""
-        terms, offset = linear.linear(index)
+    def _reach(self, terms: Iterable[tuple[Expr, int]], offset: int) -> tuple[_Bound, _Bound]:
+        """The least and the greatest value of a sum: in each thread, or in all if they are alike."""
         low = high = np.array(float(offset))
-        for atom, weight in terms.items():
+        for atom, weight in terms:
             exact = self._groups.values(atom)
             ends = [float(weight) * end for end in (facts(atom)[:2] if exact is None else (exact,))]
             low, high = low + np.minimum(ends[0], ends[-1]), high + np.maximum(ends[0], ends[-1])
@@ -148,9 +175,9 @@ class Hazards:
                 buffer = region.buffer
                 if buffer.scope not in ("shared", "global", "tmem") or buffer.storage not in self._written:
                     continue
-                is_atomic = isinstance(part, tile.Atomic) and part.buffer is buffer
+                atomic = part if isinstance(part, tile.Atomic) and part.buffer is buffer else None
                 touch = Touch(
-                    statement, buffer, _anywhere(region), writes, group, role, self._is_async(part), is_atomic
+                    statement, buffer, _anywhere(region), writes, group, role, self._is_async(part), atomic
                 )
                 # A stage chosen at run time belongs to a ring, whose author orders its use.
                 in_ring = touch.is_load_in_flight and None in map(arith.constant, region.origin)
@@ -178,12 +205,8 @@ class Hazards:
 
 
 def _anywhere(region: tile.Region) -> tuple[Expr, ...]:
-    """Indices that range over the region. A value read from memory may be anything by the next access."""
-
-    def forget(node: Expr) -> Expr:
-        return Var("unknown", dtype=node.dtype) if isinstance(node, tile.Load) else node
-
-    return tuple(arith.transform(index, forget) for index in indices_in(region, counters(region.shape)))
+    """Indices that range over the region."""
+    return indices_in(region, counters(region.shape))
 
 
 def _anywhere_in(barrier: tile.Load) -> tuple[Expr, ...]:
@@ -195,6 +218,19 @@ def _commit_barrier(statement: tile.Statement) -> tile.Load | None:
         case tile.Gemm(instruction="tcgen05", barrier=barrier) | tile.AsyncArrive("tcgen05", barrier):
             return barrier
     return None
+
+
+def _are_atomics_in_any_order(earlier: Touch, later: Touch) -> bool:
+    """Single threads order their own atomics. Those of a tile must commute, and show no value in between."""
+    a, b = earlier.atomic, later.atomic
+    if a is None or b is None:
+        return False
+    commute = a.operator == b.operator != "store" and a.result is None and b.result is None
+    return commute or not _either_is_a_tile(earlier, later)
+
+
+def _either_is_a_tile(earlier: Touch, later: Touch) -> bool:
+    return isinstance(earlier.statement, tile.Parallel) or isinstance(later.statement, tile.Parallel)
 
 
 def _are_in_order(earlier: Touch, later: Touch) -> bool:
@@ -210,7 +246,22 @@ def _are_in_different_roles(a: Touch, b: Touch) -> bool:
     )
 
 
-def _is_global_concern(earlier: Touch, later: Touch, is_carried: bool) -> bool:
-    """Single threads order their own global accesses, and successive tiles of a result do not overlap."""
-    is_tile_operation = any(isinstance(touch.statement, tile.Parallel) for touch in (earlier, later))
-    return is_tile_operation and not (is_carried and earlier.writes and later.writes)
+def _is_global_concern(earlier: Touch, later: Touch, stale: frozenset[Var]) -> bool:
+    """Single threads order their own global accesses."""
+    if earlier is later and isinstance(later.statement, tile.Parallel):
+        return not all(_moves_by_whole_tiles(index, later.statement, stale) for index in later.indices)
+    return _either_is_a_tile(earlier, later)
+
+
+def _moves_by_whole_tiles(index: Expr, loop: tile.Parallel, stale: frozenset[Var]) -> bool:
+    """Whether two runs of the loop give the index separate ranges, or else the same value in each thread."""
+    own = {var for statement in walk.statements([loop]) for var in walk.bound(statement)}
+    span = step = 0
+    for atom, weight in linear.linear(index).terms.items():
+        variables, (low, high, multiple) = set(arith.variables(atom)), facts(atom)
+        is_data = effects.loads(atom) or variables & own.difference(loop.vars)
+        if is_data or variables & own:
+            span += abs(weight) * (high - low)
+        if is_data or variables & (stale - own):
+            step = math.gcd(step, weight * multiple)
+    return not step or span < step

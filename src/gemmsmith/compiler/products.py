@@ -9,12 +9,12 @@ from typing import Literal
 from gemmsmith.compiler.groups import WARP, WARPGROUP, Group
 from gemmsmith.compiler.layouts.fragment import Digit, Layout
 from gemmsmith.compiler.options import Options
-from gemmsmith.compiler.transfers import has_panels
+from gemmsmith.compiler.transfers import has_panels, largest_part
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.targets import Target
-from gemmsmith.ir import arith, tile
+from gemmsmith.ir import arith, tile, walk
 from gemmsmith.ir.expr import Expr
 from gemmsmith.ir.facts import is_multiple
 
@@ -22,6 +22,8 @@ FLOAT8 = (dtypes.float8_e4m3fn, dtypes.float8_e5m2)
 INT8 = (dtypes.int8, dtypes.uint8)
 # Every tensor-core instruction takes this many bytes of K at a step.
 STEP_BYTES = 32
+# The widest N of wgmma and of tcgen05.
+MAX_COLUMNS = 256
 
 
 @dataclass(frozen=True)
@@ -55,12 +57,30 @@ class Operand:
     def k(self) -> int:
         return self.region.extents[self.k_axis]
 
+    @property
+    def step(self) -> int:
+        """The K of one instruction."""
+        return STEP_BYTES // self.dtype.itemsize
+
     def indices(self, outer: Expr | int, k: Expr | int) -> tuple[Expr, ...]:
         """Those of one element in the buffer."""
-        indices = list(self.region.origin)
-        indices[self.outer_axis] = arith.add(indices[self.outer_axis], outer)
-        indices[self.k_axis] = arith.add(indices[self.k_axis], k)
-        return tuple(indices)
+        return (
+            matrix_indices(self.region, outer, k) if self.k_major else matrix_indices(self.region, k, outer)
+        )
+
+    def load(self, outer: Expr, k: Expr) -> tile.Load:
+        return tile.Load(self.buffer, self.indices(outer, k), dtype=self.dtype)
+
+
+def matrix_indices(region: tile.Region, row: Expr | int, column: Expr | int) -> tuple[Expr, ...]:
+    """The indices in the buffer of an element of the region's last two axes."""
+    *leading, top, left = region.origin
+    return (*leading, arith.add(top, row), arith.add(left, column))
+
+
+def is_paired(program: tile.Program) -> bool:
+    """Whether two blocks make its products together."""
+    return any(isinstance(s, tile.Gemm) and s.pair for s in walk.statements(program.body))
 
 
 def operands(gemm: tile.Gemm) -> tuple[Operand, Operand]:
@@ -92,8 +112,9 @@ class Product:
         return _rows(self.instruction, self.a.dtype)
 
     @property
-    def step(self) -> int:
-        return STEP_BYTES // self.a.dtype.itemsize
+    def columns(self) -> int:
+        """The N of one wgmma."""
+        return largest_part(self.share[1], _columns("wgmma", self.a.dtype), MAX_COLUMNS)
 
     @property
     def accumulator(self) -> Layout:
@@ -122,9 +143,9 @@ class Product:
     def _operand_layout(
         self, operand: Operand, digits: tuple[Digit, ...], blocks: range, halves: tuple[int, ...]
     ) -> Layout:
-        quarters = range(0, self.step, 4 * self._packed)
+        quarters = range(0, operand.step, 4 * self._packed)
         slots = itertools.product(
-            range(0, operand.k, self.step), blocks, quarters, halves, range(self._packed)
+            range(0, operand.k, operand.step), blocks, quarters, halves, range(self._packed)
         )
         return Layout(
             (operand.extent, operand.k),
@@ -161,6 +182,13 @@ def check(gemm: tile.Gemm) -> None:
             f"{gemm.c.extents[-2]}x{gemm.c.extents[-1]}",
             gemm.location,
             remedy="check the tiles' shapes, `transpose_A` and `transpose_B`",
+        )
+    if gemm.c.buffer.scope == "local":
+        raise CompileError(
+            "the threads share a product out, so it cannot be summed in the local buffer "
+            f"`{gemm.c.buffer.name}`",
+            gemm.location,
+            remedy="allocate it with `T.alloc_fragment`",
         )
     types, total = (a.dtype, b.dtype), sum_type(gemm)
     integers = {dtype.is_integer for dtype in (*types, total)}
@@ -227,8 +255,8 @@ def _type_refusal(gemm: tile.Gemm, target: Target) -> str | None:
     ]
     if not any(types <= family and sum_type(gemm) is total for family, total in families):
         return f"tensor cores of {target.name} do not sum {a.dtype} times {b.dtype} in {gemm.c.buffer.dtype}"
-    if a.k * a.dtype.itemsize % STEP_BYTES:
-        return f"K is {a.k}, not a multiple of {STEP_BYTES // a.dtype.itemsize}"
+    if a.k % a.step:
+        return f"K is {a.k}, not a multiple of {a.step}"
     return None
 
 

@@ -6,7 +6,7 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.ir import arith, tile
 from gemmsmith.ir.expr import Expr
-from gemmsmith.ir.facts import is_multiple
+from gemmsmith.ir.facts import facts, is_multiple
 
 TMA_BOX_LIMIT = 256
 
@@ -17,6 +17,18 @@ def same_bits(source: DType, destination: DType) -> bool:
     Tensor cores drop tfloat32's low bits themselves.
     """
     return source is destination or {source, destination} == {dtypes.float32, dtypes.tfloat32}
+
+
+def largest_part(extent: int, unit: int, limit: int) -> int:
+    """The largest multiple of `unit`, up to `limit`, that cuts `extent` into equal parts. 0 if there is none."""
+    return max((part for part in range(unit, limit + 1, unit) if extent % part == 0), default=0)
+
+
+def sides(
+    source: tile.Region, destination: tile.Region, scope: tile.Scope
+) -> tuple[tile.Region, tile.Region]:
+    """The side of a copy that is in `scope`, then the other."""
+    return (source, destination) if source.buffer.scope == scope else (destination, source)
 
 
 def async_copy_size(source: tile.Region, destination: tile.Region) -> int | None:
@@ -45,7 +57,7 @@ def tma_refusal(
     """With `checked_at_launch`, what is unknown about a parameter is left to the launch to check."""
     if {source.buffer.scope, destination.buffer.scope} != {"global", "shared"}:
         return "it does not go between global and shared memory"
-    far, near = (source, destination) if source.buffer.scope == "global" else (destination, source)
+    far, near = sides(source, destination, "global")
     item, name = far.buffer.dtype.itemsize, far.buffer.name
     if (reason := _row_refusal(far, near)) is not None:
         return reason
@@ -54,6 +66,8 @@ def tma_refusal(
     fixed = [stride for stride in far.buffer.strides[:-1] if arith.constant(stride) is not None]
     if not all(_spans(stride, item, 16) for stride in fixed):
         return f"the rows of `{name}` are not a multiple of 16 bytes apart"
+    if any(facts(stride).high < 0 for stride in far.buffer.strides):
+        return f"`{name}` has a negative stride"
     if not checked_at_launch and not _rows_are_aligned(far.buffer, 16):
         return f"the rows of `{name}` are not known to start on multiples of 16 bytes"
     if not _spans(far.origin[-1], item, 16):
@@ -80,6 +94,8 @@ def _box_refusal(near: tile.Region) -> str | None:
     rows_apart = buffer.extents[-1] * item if buffer.size > buffer.extents[-1] else 0
     if rows_apart % 128 or not _spans(near.origin[-1], item, 128):
         return f"`{buffer.name}` has neither a multiple of 8 rows nor rows on multiples of 128 bytes"
+    if near.extents[-1] > TMA_BOX_LIMIT and width % 128:
+        return f"a row of more than {TMA_BOX_LIMIT} elements must be a multiple of 128 bytes"
     return None
 
 

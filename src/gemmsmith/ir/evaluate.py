@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from gemmsmith.core.dtypes import DType
 from gemmsmith.ir.arith import INTEGER_OPERATORS
 from gemmsmith.ir.expr import Const, Expr, Op, Var
 from gemmsmith.ir.facts import INDEX_TYPES, limits
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     **INTEGER_OPERATORS,
@@ -37,6 +40,26 @@ def can_evaluate(expr: Expr, known: Mapping[Var, Any] | set[Var]) -> bool:
 def evaluate(expr: Expr, values: Mapping[Var, Any]) -> Any:
     """The value of an integer or bool expression. int32 and int64 never overflow, and other types wrap."""
     return _evaluate(expr, values, {})
+
+
+def tabulate(expr: Expr, values: Mapping[Var, Any]) -> NDArray[Any] | None:
+    """What a GPU gets for each entry of `values`, where every type wraps. None unless `can_evaluate`."""
+    if not can_evaluate(expr, values):
+        return None
+    operators: dict[str, Callable[..., Any]] = {**_OPERATORS, "not": np.invert, "cast": np.asarray}
+    done: dict[int, NDArray[Any]] = {}
+
+    def run(node: Expr) -> NDArray[Any]:
+        if id(node) not in done:
+            if isinstance(node, Op):
+                result = operators[node.operator](*map(run, node.arguments))
+            else:
+                result = evaluate(node, values)
+            done[id(node)] = np.asarray(result).astype(node.dtype.name, copy=False)
+        return done[id(node)]
+
+    with np.errstate(all="ignore"):
+        return run(expr)
 
 
 def _evaluate(expr: Expr, values: Mapping[Var, Any], done: dict[int, Any]) -> Any:

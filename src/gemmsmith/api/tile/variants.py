@@ -59,7 +59,7 @@ class Variants:
         """The best variant for these addresses, sizes and strides."""
         units = frozenset(var for var in self._strides if values[var] == 1)
         multiples = {
-            var: max((factor for factor in factors if values[var] % factor == 0), default=1)
+            var: max((factor for factor in factors if _offers(values[var], factor)), default=1)
             for var, factors in self._factors.items()
         }
         return Variant(frozenset((var, n) for var, n in multiples.items() if var.multiple % n), units)
@@ -101,6 +101,11 @@ def _specialised(program: tile.Program, variant: Variant) -> tile.Program:
         if variant.units:
             program = restated(program, {var: arith.const(1, var.dtype) for var in variant.units})
         return specialise(program, dict(variant.multiples))
+
+
+def _offers(value: int | float, factor: int) -> bool:
+    """A negative stride counts as unaligned, since TMA cannot take one."""
+    return value >= 0 and value % factor == 0
 
 
 def _may_be_one(stride: Var, program: tile.Program) -> bool:

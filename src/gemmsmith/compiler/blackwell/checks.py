@@ -6,10 +6,10 @@ import math
 
 from gemmsmith.compiler import effects
 from gemmsmith.compiler.blackwell import tiles
-from gemmsmith.compiler.blackwell.instructions import MAX_COLUMNS, Form
+from gemmsmith.compiler.blackwell.instructions import Form
 from gemmsmith.compiler.blackwell.tiles import ALIGNMENT, LANES
 from gemmsmith.compiler.groups import WARP
-from gemmsmith.compiler.products import STEP_BYTES, Operand, descriptor_refusal
+from gemmsmith.compiler.products import MAX_COLUMNS, Operand, descriptor_refusal
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.targets import Target
@@ -121,7 +121,7 @@ def _product_fault(gemm: tile.Gemm, others: list[tile.Gemm]) -> _Fault | None:
             return "an A in tensor memory cannot be transposed", "store it as M x K"
         if form.a.dtype.itemsize < 4 and any(other.c.buffer is gemm.a.buffer for other in others):
             return "A is also an accumulator, which is not packed", "copy it to another `T.alloc_tmem` first"
-        if not is_multiple(gemm.a.origin[-1], step := STEP_BYTES // form.a.dtype.itemsize):
+        if not is_multiple(gemm.a.origin[-1], step := form.a.step):
             return f"the slice of A is not known to start on a multiple of {step}", "slice it in such steps"
     if not is_multiple(gemm.c.origin[-1], ALIGNMENT):
         return f"the slice of C is not known to start on a multiple of {ALIGNMENT}", "slice it in such steps"
@@ -129,12 +129,12 @@ def _product_fault(gemm: tile.Gemm, others: list[tile.Gemm]) -> _Fault | None:
 
 
 def _shape_fault(form: Form) -> _Fault | None:
-    step, unit = STEP_BYTES // form.a.dtype.itemsize, form.column_unit * form.blocks
+    step, unit = form.a.step, form.column_unit * form.blocks
     if form.a.extent % LANES and (form.a.extent != 64 or form.blocks == 2):
         rule = f"M must be {'' if form.blocks == 2 else '64 or '}a multiple of {LANES} in each block"
     elif form.b.extent % form.column_unit:
         rule = f"N must be a multiple of {unit}"
-    elif form.columns is None:
+    elif not form.columns:
         rule = f"N must be at most {MAX_COLUMNS}" + (
             "" if form.blocks == 2 else f" or a multiple of {ALIGNMENT}"
         )

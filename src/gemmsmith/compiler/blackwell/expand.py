@@ -10,11 +10,10 @@ from collections.abc import Iterator, Sequence
 from gemmsmith.compiler import desugar, effects
 from gemmsmith.compiler.blackwell.checks import reading_refusal
 from gemmsmith.compiler.groups import Group, Groups
-from gemmsmith.compiler.products import Operand, operands
+from gemmsmith.compiler.products import Operand, is_paired, operands
 from gemmsmith.core import dtypes
 from gemmsmith.core.location import Location
 from gemmsmith.ir import arith, tile, walk
-from gemmsmith.ir.expr import Expr
 
 # The parities of a buffer of barriers are the bits of one int32.
 _MOST_PARITIES = 31
@@ -75,12 +74,11 @@ def _with_readable_operands(gemm: tile.Gemm) -> tuple[list[tile.Statement], tile
 
 def _restage(operand: Operand, copies: list[tile.Statement], location: Location) -> tile.Region:
     shape = (arith.const(operand.extent), arith.const(operand.k))
-    staged = tile.Buffer(f"{operand.buffer.name}_staged", "shared", operand.dtype, shape, location)
-    outer, k = position = desugar.counters((operand.extent, operand.k))
-    value = tile.Load(operand.buffer, operand.indices(outer, k), dtype=operand.dtype)
-    store = tile.Store(staged, position, value, location=location)
-    copies.append(tile.Parallel(position, shape, (store,), location=location))
-    return effects.whole(staged)
+    staged = effects.whole(
+        tile.Buffer(f"{operand.buffer.name}_staged", "shared", operand.dtype, shape, location)
+    )
+    copies.append(desugar.for_each(staged, lambda position: operand.load(*position), location))
+    return staged
 
 
 class _Waits:
@@ -133,11 +131,7 @@ class _Waits:
         )
 
     def _private_barrier(self, group: Group, at: Location) -> tile.Load:
-        team: Expr = arith.const(0)
-        count = 1
-        if len(group.teams) > 1:
-            team = arith.floordiv(arith.sub(self._thread, group.first), group.period)
-            count += (group.teams[-1][0] - group.first) // group.period
+        team, count = group.team_of(self._thread), group.team_count
         fresh = tile.Buffer(
             "product", "barrier", dtypes.uint64, (arith.const(count),), at, arrivals=(1,) * count
         )
@@ -156,7 +150,7 @@ def _signals(program: tile.Program) -> dict[tile.Buffer, list[tile.Statement]]:
 
 def _barriers_of_the_leader(program: tile.Program) -> set[tile.Buffer]:
     """In a pair, the barriers at which both blocks arrive in block 0. Their loads must complete there too."""
-    if not any(isinstance(s, tile.Gemm) and s.pair for s in walk.statements(program.body)):
+    if not is_paired(program):
         return set()
     found = set()
     for barriers, signals in _signals(program).items():

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from gemmsmith.compiler.blackwell.tiles import ALIGNMENT, LANES
-from gemmsmith.compiler.products import Operand, operands
+from gemmsmith.compiler.products import MAX_COLUMNS, Operand, operands
+from gemmsmith.compiler.transfers import largest_part
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.ir import tile
 
-MAX_COLUMNS = 256
 _SUM_CODES = {dtypes.float16: 0, dtypes.float32: 1, dtypes.int32: 2}
 
 
@@ -65,17 +65,19 @@ class Form:
         return 16 if is_coarse else 8
 
     @property
-    def columns(self) -> int | None:
-        """This block's columns of B in one instruction. A pair cannot cut its columns up."""
+    def columns(self) -> int:
+        """This block's columns of B in one instruction, or 0 if none fits.
+
+        A pair cannot cut its columns up.
+        """
         whole = self.b.extent
         if whole * self.blocks <= MAX_COLUMNS:
             return whole
-        parts = [n for n in range(ALIGNMENT, MAX_COLUMNS + 1, ALIGNMENT) if whole % n == 0]
-        return max(parts) if parts and self.blocks == 1 else None
+        return largest_part(whole, ALIGNMENT, MAX_COLUMNS) if self.blocks == 1 else 0
 
     @property
     def descriptor(self) -> int:
-        assert self.kind is not None and self.columns is not None
+        assert self.kind is not None
         fields = {
             4: _SUM_CODES[self.total],
             7: self.kind.operands[self.a.dtype],

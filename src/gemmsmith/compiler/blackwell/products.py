@@ -9,12 +9,11 @@ from contextlib import contextmanager
 
 from gemmsmith.compiler.blackwell.instructions import Form
 from gemmsmith.compiler.groups import WARP, require_together
-from gemmsmith.compiler.layouts.shared import Demand
 from gemmsmith.compiler.lowering import descriptors
 from gemmsmith.compiler.lowering.context import Context
 from gemmsmith.compiler.lowering.loops import evaluate, evaluate_region
 from gemmsmith.compiler.lowering.signals import barrier_address
-from gemmsmith.compiler.products import STEP_BYTES
+from gemmsmith.compiler.products import matrix_indices
 from gemmsmith.core.errors import CompileError
 from gemmsmith.ir import arith, machine, tile, walk
 from gemmsmith.ir.expr import Expr
@@ -24,30 +23,21 @@ _VERSION = 1 << 46
 _BOTH_BLOCKS = 0b11
 
 
-def demands(gemm: tile.Gemm) -> Iterator[Demand]:
-    form = Form.of(gemm)
-    if form.a.buffer.scope == "shared":
-        yield descriptors.demand(form.a, form.rows, gemm.location)
-    yield descriptors.demand(form.b, form.columns or 0, gemm.location)
-
-
 def lower_product(context: Context, gemm: tile.Gemm) -> None:
     a, b, c = (evaluate_region(context, region) for region in (gemm.a, gemm.b, gemm.c))
     form, memory = Form.of(dataclasses.replace(gemm, a=a, b=b, c=c)), context.storage.tensor_memory
-    assert form.kind is not None and form.columns is not None
+    assert form.kind is not None
     keeps = context.bind("keeps", arith.not_(evaluate(context, gemm.clear)))
     barrier = gemm.barrier and barrier_address(context, gemm.barrier)
 
     def address(region: tile.Region, row: int, column: int) -> Expr:
-        *leading, down, across = region.origin
-        indices = (*leading, arith.add(down, row), arith.add(across, column))
-        return arith.add(memory.base, memory.column(region.buffer, indices))
+        return arith.add(memory.base, memory.column(region.buffer, matrix_indices(region, row, column)))
 
     a_in_tmem = a.buffer.scope == "tmem"
     with _issuer(context, gemm):
         context.emit(machine.Fence, "tcgen05.after_thread_sync")
         for k, row, column in itertools.product(
-            range(0, form.a.k, STEP_BYTES // form.a.dtype.itemsize),
+            range(0, form.a.k, form.a.step),
             range(0, form.a.extent, form.rows),
             range(0, form.b.extent, form.columns),
         ):

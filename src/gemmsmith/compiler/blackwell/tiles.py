@@ -13,10 +13,11 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from gemmsmith.compiler import effects
+from gemmsmith.compiler import effects, transfers
 from gemmsmith.compiler.groups import WARP, WARPGROUP, Group, Groups
 from gemmsmith.compiler.layouts.fragment import Digit, Layout
 from gemmsmith.compiler.layouts.shared import flat_index
+from gemmsmith.compiler.products import is_paired
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.integers import ceildiv
@@ -35,7 +36,7 @@ class TensorMemory:
     def __init__(self, program: tile.Program) -> None:
         gemms = [statement for statement in walk.statements(program.body) if isinstance(statement, tile.Gemm)]
         # Every tcgen05 instruction of a kernel must agree on this.
-        self.is_paired = any(gemm.pair for gemm in gemms)
+        self.is_paired = is_paired(program)
         self.base = Var("tensor_memory", 0, COLUMNS - ALIGNMENT, ALIGNMENT, dtype=dtypes.int32)
         self._accumulators = {gemm.c.buffer for gemm in gemms}
         self._spans: dict[tile.Buffer, machine.Allocation] = {}
@@ -118,8 +119,7 @@ def movers(copy: tile.Copy, groups: Groups) -> Group:
 
 def sides(copy: tile.Copy) -> tuple[tile.Region, tile.Region]:
     """The side in tensor memory, then the one in registers."""
-    is_load = copy.source.buffer.scope == "tmem"
-    return (copy.source, copy.destination) if is_load else (copy.destination, copy.source)
+    return transfers.sides(copy.source, copy.destination, "tmem")
 
 
 def _tile_counts(buffer: tile.Buffer) -> tuple[int, ...]:

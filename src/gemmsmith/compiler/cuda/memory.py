@@ -102,7 +102,8 @@ def has_instruction(atomic: m.Atomic, target: Target) -> bool:
     dtype = atomic.value.dtype
     if not dtype.is_float:
         return True
-    return atomic.operator == "add" and (dtype is not dtypes.bfloat16 or target.capability >= 90)
+    is_lacking = dtype is dtypes.tfloat32 or (dtype is dtypes.bfloat16 and target.capability < 90)
+    return atomic.operator == "add" and not is_lacking
 
 
 def _atomic(atomic: m.Atomic) -> Instruction:

@@ -92,8 +92,18 @@ class Layout:
     @cached_property
     def held(self) -> NDArray[np.bool_]:
         """By slot and rank: whether there is an element there."""
-        inside = (self.indices >= 0) & (self.indices < np.array(self.shape, dtype=np.int64))
-        return np.asarray(inside.all(axis=-1))
+        return self.contains(self.indices)
+
+    def contains(self, indices: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Which elements lie inside `shape`. The last axis of `indices` has the indices of one."""
+        return np.asarray(((indices >= 0) & (indices < np.array(self.shape, dtype=np.int64))).all(axis=-1))
+
+    def holds(self, number: int, offset: Sequence[Expr]) -> Expr:
+        """Whether the thread with this `offset` has an element in a slot."""
+        if self.held[number].all():
+            return arith.TRUE
+        pairs = zip(map(arith.add, offset, self.slots[number]), self.shape, strict=True)
+        return arith.all_of(test for i, n in pairs for test in (arith.le(0, i), arith.lt(i, n)))
 
     @cached_property
     def slot_numbers(self) -> dict[Index, int]:

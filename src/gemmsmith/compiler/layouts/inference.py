@@ -16,6 +16,7 @@ from gemmsmith.compiler.blackwell import tiles
 from gemmsmith.compiler.groups import Group, Groups
 from gemmsmith.compiler.layouts.fragment import Layout, spread
 from gemmsmith.compiler.layouts.placement import ConflictError, LoopPlan, fragment_accesses, place
+from gemmsmith.compiler.limits import MOST_REGISTERS
 from gemmsmith.compiler.products import Operand, Product
 from gemmsmith.compiler.vectors import memory_accesses, run_of
 from gemmsmith.ir import arith, linear, tile, walk
@@ -105,7 +106,9 @@ class _Propagation:
 
     def run(self) -> None:
         for loop in self.loops:
-            if None in map(arith.constant, loop.extents):
+            # A thread's iterations are unrolled, so they must be known and few.
+            most = MOST_REGISTERS * self.groups[loop].size
+            if None in map(arith.constant, loop.extents) or math.prod(_extents(loop)) > most:
                 raise ConflictError(loop.location, self.accesses[loop][0].region.buffer)
         while True:
             while self._spread_once():

@@ -13,8 +13,7 @@ from gemmsmith.compiler.layouts.fragment import Layout
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.location import Location
 from gemmsmith.ir import tile, walk
-from gemmsmith.ir.evaluate import can_evaluate, evaluate
-from gemmsmith.ir.expr import Op
+from gemmsmith.ir.evaluate import tabulate
 
 
 class ConflictError(Exception):
@@ -46,14 +45,11 @@ def place(loop: tile.Parallel, plan: LoopPlan, layouts: Mapping[tile.Buffer, Lay
     accesses = fragment_accesses(loop)
     for region, writes in accesses:
         wanted = _wanted(loop, plan, region)
-        found = (
-            None if wanted is None else _locate(loop, plan, region, wanted, layouts[region.buffer], writes)
-        )
+        if wanted is None:
+            raise ConflictError(loop.location, region.buffer)
+        found = _locate(loop, plan, region, wanted, layouts[region.buffer], writes)
         if found is None:
-            helps = wanted is not None and plan.source is not None
-            raise ConflictError(
-                loop.location, region.buffer, *([plan.source] if helps and plan.source else [])
-            )
+            raise ConflictError(loop.location, region.buffer, *([plan.source] if plan.source else []))
         plan.registers[region] = found
     written = [access.region.buffer for access in accesses if access.writes]
     if plan.layout.is_replicated and written and _cannot_repeat(loop):
@@ -66,11 +62,11 @@ def _wanted(loop: tile.Parallel, plan: LoopPlan, region: tile.Region) -> NDArray
     values = {
         var: 0 if axis is None else indices[..., axis] for var, axis in zip(loop.vars, plan.axes, strict=True)
     }
-    if not all(can_evaluate(index, values) for index in region.origin):
-        return None
     wanted = np.empty((*plan.layout.held.shape, len(region.origin)), dtype=np.int64)
     for axis, index in enumerate(region.origin):
-        wanted[..., axis] = evaluate(index, values)
+        if (table := tabulate(index, values)) is None:
+            return None
+        wanted[..., axis] = table
     return wanted
 
 
@@ -82,9 +78,7 @@ def _locate(
     layout: Layout,
     writes: bool,
 ) -> list[int | None] | None:
-    active = plan.layout.held & ((wanted >= 0) & (wanted < np.array(layout.shape, dtype=np.int64))).all(
-        axis=-1
-    )
+    active = plan.layout.held & layout.contains(wanted)
     if (active != plan.layout.held).any() and not _has_condition(loop):
         raise CompileError(
             f"this loop reaches outside `{region.buffer.name}`, whose shape is {layout.shape}",
@@ -123,10 +117,14 @@ def _flat(indices: NDArray[np.int64], shape: tuple[int, ...]) -> NDArray[np.int6
 def _has_condition(loop: tile.Parallel) -> bool:
     statements = list(walk.statements(loop.body))
     nodes = (node for statement in statements for expr in walk.expressions(statement) for node in expr.walk())
-    selects = any(isinstance(node, Op) and node.operator == "select" for node in nodes)
-    return selects or any(isinstance(statement, tile.If) for statement in statements)
+    guards = any(effects.guard(node, 1) is not None for node in nodes)
+    return guards or any(isinstance(statement, tile.If) for statement in statements)
 
 
 def _cannot_repeat(loop: tile.Parallel) -> bool:
-    """Whether threads that run the same iteration would see one another's effects."""
-    return any(b.scope in ("global", "shared") for b in effects.read(loop.body) & effects.written(loop.body))
+    """Whether threads that run the same iteration would see one another's effects, or each add it to a sum."""
+    first = {access.storage: access for access in reversed(list(effects.accesses(loop.body)))}
+    return any(
+        buffer.scope in ("global", "shared") or (buffer.scope == "local" and not first[buffer].writes)
+        for buffer in effects.read(loop.body) & effects.written(loop.body)
+    )

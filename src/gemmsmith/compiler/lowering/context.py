@@ -155,15 +155,13 @@ class Context:
         return arith.add(self.storage.shared_base, self._scratch[group, size])
 
     def _barrier_number(self, group: Group) -> Expr:
-        period = group.period if len(group.teams) > 1 else self.program.threads
         if group.teams not in self._barrier_numbers:
             self._barrier_numbers[group.teams] = self._next_barrier
-            self._next_barrier += (group.teams[-1][0] - group.first) // period + 1
+            self._next_barrier += group.team_count
         if self._next_barrier > NAMED_BARRIERS:
             raise CompileError(
                 f"more than {NAMED_BARRIERS - 1} different sets of warps need barriers of their own",
                 self.location,
                 remedy="use fewer roles or teams",
             )
-        team = arith.floordiv(arith.sub(self.warp, group.first // WARP), max(period // WARP, 1))
-        return arith.add(team if len(group.teams) > 1 else 0, self._barrier_numbers[group.teams])
+        return arith.add(group.team_of(arith.mul(self.warp, WARP)), self._barrier_numbers[group.teams])

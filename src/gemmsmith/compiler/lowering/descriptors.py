@@ -8,6 +8,7 @@ between groups of eight rows, and the leading offset is unused.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from gemmsmith.compiler.layouts.shared import PIECE, Demand, SharedLayout
 from gemmsmith.compiler.lowering.context import Context
@@ -22,15 +23,15 @@ _SWIZZLE_CODES = {16: 0, 128: 1, 64: 2, 32: 3}
 _FIELD_LIMIT = 1 << 14
 
 
-def demand(operand: Operand, part: int, location: Location) -> Demand:
-    """One instruction reads `part` rows or columns.
+def demands(a: Operand, b: Operand, rows: int, columns: int, location: Location) -> Iterator[Demand]:
+    """For a product whose instructions each make `rows` by `columns` sums.
 
     An MN-major tile is entered only at the start of a panel.
     """
-    if operand.k_major:
-        return Demand(operand.buffer, 0, location)
-    starts = math.gcd(facts(operand.region.origin[-1]).multiple, part if part < operand.extent else 0)
-    return Demand(operand.buffer, starts * operand.dtype.itemsize, location)
+    for operand, part in ((a, rows), (b, columns)):
+        if operand.buffer.scope == "shared":
+            starts = math.gcd(facts(operand.region.origin[-1]).multiple, part if part < operand.extent else 0)
+            yield Demand(operand.buffer, 0 if operand.k_major else starts * operand.dtype.itemsize, location)
 
 
 def fixed_bits(layout: SharedLayout, k_major: bool) -> int:

@@ -20,10 +20,9 @@ from gemmsmith.compiler.lowering.context import Context
 from gemmsmith.compiler.lowering.matrices import store_matrices
 from gemmsmith.compiler.lowering.memory import Element
 from gemmsmith.compiler.simplify import trips
-from gemmsmith.core import dtypes
 from gemmsmith.core.errors import CompileError
 from gemmsmith.ir import arith, linear, machine, tile, walk
-from gemmsmith.ir.expr import Const, Expr, Op, Var
+from gemmsmith.ir.expr import Const, Expr, Var
 
 # The iterations that run in step, each of which may hold loaded values in registers.
 BATCH = 32
@@ -121,7 +120,7 @@ class Batch:
             return [zero if s is None else registers.read_slot(self.context, expr.buffer, s) for s in slots]
         columns: list[list[Expr]] = []
         for position, operand in enumerate(expr.operands):
-            if (when := _guard(expr, position)) is None or not effects.loads(operand):
+            if (when := effects.guard(expr, position)) is None or not effects.loads(operand):
                 columns.append(self._evaluate(operand, wanted, done))
             else:
                 # As in Python, the branch not taken reads no memory: its index may be out of range.
@@ -241,7 +240,7 @@ def _neighbours(expr: Expr) -> Iterator[list[tile.Load]]:
     """Loads of one expression that lie side by side, such as `x[2 * i]` and `x[2 * i + 1]`, in order."""
     nodes = list(expr.walk())
     rows: dict[object, list[tuple[int, tile.Load]]] = defaultdict(list)
-    for load in nodes if all(_guard(node, 1) is None for node in nodes) else ():
+    for load in nodes if all(effects.guard(node, 1) is None for node in nodes) else ():
         if isinstance(load, tile.Load) and load.buffer.scope in ("global", "shared") and load.indices:
             terms, offset = linear.linear(load.indices[-1])
             rows[load.buffer, load.indices[:-1], frozenset(terms.items())].append((offset, load))
@@ -249,15 +248,6 @@ def _neighbours(expr: Expr) -> Iterator[list[tile.Load]]:
         row.sort(key=lambda member: member[0])
         if len(row) > 1 and all(a + 1 == b for (a, _), (b, _) in itertools.pairwise(row)):
             yield [load for _, load in row]
-
-
-def _guard(expr: Expr, position: int) -> bool | None:
-    """What the first operand must be for this one to matter, or None if it always does."""
-    if not isinstance(expr, Op) or position == 0:
-        return None
-    if expr.operator == "select":
-        return position == 1
-    return expr.operator == "and" if expr.operator in ("and", "or") and expr.dtype is dtypes.bool_ else None
 
 
 def _addressable(buffer: tile.Buffer, context: Context) -> tile.Buffer:

@@ -6,11 +6,12 @@ import math
 from collections.abc import Iterator, Mapping
 
 from gemmsmith.compiler import effects
-from gemmsmith.compiler.blackwell import moves, products
+from gemmsmith.compiler.blackwell import moves
+from gemmsmith.compiler.blackwell.instructions import Form
 from gemmsmith.compiler.groups import WARPGROUP
 from gemmsmith.compiler.layouts.inference import Fragments
 from gemmsmith.compiler.layouts.shared import Demand
-from gemmsmith.compiler.lowering import signals, tma, wgmma
+from gemmsmith.compiler.lowering import descriptors, signals, tma
 from gemmsmith.compiler.lowering.context import Context
 from gemmsmith.compiler.lowering.entries import read_entries
 from gemmsmith.compiler.lowering.iterations import Batch
@@ -59,12 +60,13 @@ def lower_program(
 def _demands(program: tile.Program, fragments: Fragments) -> Iterator[Demand]:
     for gemm, product in fragments.products.items():
         if product.instruction == "wgmma":
-            yield from wgmma.demands(gemm, product)
+            yield from descriptors.demands(product.a, product.b, product.rows, product.columns, gemm.location)
     for statement in walk.statements(program.body):
         if isinstance(statement, tile.TmaCopy):
             yield from tma.demands(statement)
         elif isinstance(statement, tile.Gemm) and statement.instruction == "tcgen05":
-            yield from products.demands(statement)
+            form = Form.of(statement)
+            yield from descriptors.demands(form.a, form.b, form.rows, form.columns, statement.location)
 
 
 def _reorder_blocks(context: Context) -> None:

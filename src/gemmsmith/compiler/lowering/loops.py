@@ -52,6 +52,7 @@ def lower_async_copy(context: Context, copy: tile.AsyncCopy) -> None:
 
     def issue(places: Sequence[Place]) -> None:
         for position, exists in places:
+            position = position[: len(source.shape)]
             indices = indices_in(source, position)
             inside, length = memory.in_bounds(source.buffer, indices), arith.const(size)
             if not is_multiple(source.buffer.shape[-1], size // item):
@@ -62,7 +63,7 @@ def lower_async_copy(context: Context, copy: tile.AsyncCopy) -> None:
             with context.only_if(exists):
                 context.emit(machine.CopyAsync, target, address, size, arith.select(inside, length, 0))
 
-    extents = [arith.const(extent) for extent in source.shape]
+    extents = [arith.const(extent) for extent in source.shape or (1,)]
     group = context.groups.working(copy, "this copy")
     _deal(context, group, extents, len(extents) - 1, size // item, BATCH, issue)
 
@@ -87,7 +88,7 @@ def _over_slots(context: Context, loop: tile.Parallel, plan: LoopPlan, group: Gr
     for number, slot in enumerate(layout.slots):
         index = [arith.add(start, step) for start, step in zip(offset, slot, strict=True)]
         if (holders := layout.held[number].tobytes()) not in tests:
-            tests[holders] = arith.TRUE if layout.held[number].all() else inside(index, layout.shape)
+            tests[holders] = layout.holds(number, offset)
         pairs = zip(loop.vars, plan.axes, strict=True)
         places[tests[holders]].append(
             ({var: arith.const(0) if axis is None else index[axis] for var, axis in pairs}, number)
@@ -118,12 +119,6 @@ def _stores_by_lane(context: Context, loop: tile.Parallel) -> bool:
     if any(var in zeros for load in gathers for var in arith.variables(load)):
         return False
     return all(context.groups.is_uniform(arith.substitute(index, zeros), group) for index in indices)
-
-
-def inside(index: Sequence[Expr], shape: Sequence[int]) -> Expr:
-    return arith.all_of(
-        t for i, n in zip(index, shape, strict=True) for t in (arith.le(0, i), arith.lt(i, n))
-    )
 
 
 def _chunks(items: list[_Slot], size: int) -> Iterator[list[_Slot]]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gemmsmith.compiler.lowering.context import Context
+from gemmsmith.compiler.lowering.registers import as_words, register
 from gemmsmith.compiler.vectors import aligned_length, contiguous_axis
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
@@ -114,9 +115,7 @@ def _load_vector(
     context.emit(
         machine.Load, space(buffer), results, address, None if condition == arith.TRUE else condition
     )
-    if count < len(run):
-        return [value for word in results for value in arith.unpack(word, dtype)]
-    return [arith.cast(result, dtype) for result in results]
+    return _elements(results, dtype, len(run))
 
 
 def _load_run(context: Context, buffer: tile.Buffer, run: Sequence[Element]) -> list[Expr]:
@@ -126,29 +125,31 @@ def _load_run(context: Context, buffer: tile.Buffer, run: Sequence[Element]) -> 
     # The vector may straddle an edge, and is then read one element at a time.
     carrier, count = _carrier(buffer.dtype, len(run))
     file = context.storage.new_file(buffer.name, carrier, count)
-    registers = [machine.Register(file, arith.const(i), dtype=carrier) for i in range(count)]
+    cells = [register(file, number) for number in range(count)]
 
     def keep(values: Sequence[Expr]) -> None:
-        for register, word in zip(registers, _words(values), strict=True):
-            context.emit(machine.Assign, register, word)
+        for cell, word in zip(cells, _words(values), strict=True):
+            context.emit(machine.Assign, cell, word)
 
     with context.nested() as whole:
         keep(_load_vector(context, buffer, run, arith.TRUE))
     with context.nested() as singly:
         keep([_load_vector(context, buffer, [e], c)[0] for e, c in zip(run, conditions, strict=True)])
     context.emit(machine.If, _all_hold(buffer, run), tuple(whole), tuple(singly))
-    words = [context.bind(buffer.name, register) for register in registers]
-    return (
-        [value for word in words for value in arith.unpack(word, buffer.dtype)] if count < len(run) else words
-    )
+    return _elements([context.bind(buffer.name, cell) for cell in cells], buffer.dtype, len(run))
 
 
 def _words(values: Sequence[Expr]) -> tuple[Expr, ...]:
+    """The values as one instruction carries them."""
     carrier, count = _carrier(values[0].dtype, len(values))
-    if count == len(values):
-        return tuple(arith.cast(value, carrier) for value in values)
-    each = len(values) // count
-    return tuple(arith.pack(values[start : start + each]) for start in range(0, len(values), each))
+    return tuple(as_words(values) if count < len(values) else (arith.cast(x, carrier) for x in values))
+
+
+def _elements(words: Sequence[Expr], dtype: DType, length: int) -> list[Expr]:
+    """The inverse of `_words`."""
+    if len(words) < length:
+        return [value for word in words for value in arith.unpack(word, dtype)]
+    return [arith.cast(word, dtype) for word in words]
 
 
 def _store_run(context: Context, buffer: tile.Buffer, run: Sequence[Element], values: Sequence[Expr]) -> None:
@@ -185,9 +186,7 @@ def atomic(
     old = None if operation.result is None else Var(operation.result.name, dtype=buffer.dtype)
     cell = None
     if old is not None and condition != arith.TRUE:
-        cell = machine.Register(
-            context.storage.new_file(old.name, old.dtype, 1), arith.const(0), dtype=old.dtype
-        )
+        cell = register(context.storage.new_file(old.name, old.dtype, 1), 0)
         context.emit(machine.Assign, cell, arith.const(0, old.dtype))
     with context.only_if(condition):
         where, address = space(buffer), context.storage.address(buffer, indices)

@@ -8,7 +8,6 @@ from functools import reduce
 from gemmsmith.compiler.desugar import FOLDS
 from gemmsmith.compiler.groups import WARP, Group
 from gemmsmith.compiler.lowering.context import Context
-from gemmsmith.compiler.lowering.loops import inside
 from gemmsmith.compiler.lowering.registers import register
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
@@ -55,9 +54,8 @@ def _fold_in_thread(context: Context, statement: tile.Reduce, rank: Expr) -> Non
         context.emit(machine.Assign, register(results, number), _identity(operator, results.dtype))
     with context.only_if(arith.lt(rank, layout.threads)):
         for number, slot in enumerate(layout.slots):
-            index = [arith.add(start, step) for start, step in zip(offset, slot, strict=True)]
             total = register(results, folded.slot_numbers[slot[:axis] + slot[axis + 1 :]])
-            with context.only_if(arith.TRUE if layout.held[number].all() else inside(index, layout.shape)):
+            with context.only_if(layout.holds(number, offset)):
                 context.emit(machine.Assign, total, arith.apply(operator, total, register(terms, number)))
 
 

@@ -44,16 +44,12 @@ def write_slots(context: Context, fragment: tile.Buffer, values: Mapping[int, Ex
         )
 
 
-def words_of(context: Context, fragment: tile.Buffer, slots: Sequence[int]) -> list[Expr]:
-    """The slots as a tensor core takes them: in 32-bit words, or as float64 values."""
-    return as_words([read_slot(context, fragment, slot) for slot in slots])
-
-
 def as_words(values: Sequence[Expr]) -> list[Expr]:
+    """Packed into 32-bit words. Wider values stay as they are."""
     each = 4 // values[0].dtype.itemsize
-    return (
-        [arith.pack(values[at : at + each]) for at in range(0, len(values), each)] if each else list(values)
-    )
+    if not each:
+        return list(values)
+    return [arith.pack(values[at : at + each]) for at in range(0, len(values), each)]
 
 
 def local_register(context: Context, buffer: tile.Buffer, indices: Sequence[Expr]) -> machine.Register:

@@ -9,7 +9,7 @@ from gemmsmith.compiler.layouts.fragment import Layout
 from gemmsmith.compiler.layouts.inference import accumulator_layout, operand_layout
 from gemmsmith.compiler.lowering.context import Context
 from gemmsmith.compiler.lowering.loops import evaluate_region
-from gemmsmith.compiler.lowering.registers import words_of
+from gemmsmith.compiler.lowering.registers import as_words, read_slot
 from gemmsmith.compiler.products import Operand, Product
 from gemmsmith.ir import arith, machine, tile
 from gemmsmith.ir.expr import Expr
@@ -46,4 +46,4 @@ def accumulator(context: Context, gemm: tile.Gemm) -> machine.Registers:
 def fragment_words(context: Context, operand: Operand, layout: Layout) -> list[Expr]:
     slots = context.fragments.registers(operand.region, operand_layout(operand, layout))
     assert slots is not None
-    return words_of(context, operand.buffer, slots)
+    return as_words([read_slot(context, operand.buffer, slot) for slot in slots])

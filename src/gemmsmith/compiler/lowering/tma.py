@@ -11,7 +11,7 @@ from gemmsmith.compiler.layouts.shared import Demand
 from gemmsmith.compiler.lowering.context import Context
 from gemmsmith.compiler.lowering.loops import evaluate, evaluate_region
 from gemmsmith.compiler.lowering.signals import barrier_address, in_block
-from gemmsmith.compiler.transfers import TMA_BOX_LIMIT, has_panels, tma_refusal
+from gemmsmith.compiler.transfers import TMA_BOX_LIMIT, has_panels, largest_part, sides, tma_refusal
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.targets import Target
@@ -19,6 +19,8 @@ from gemmsmith.ir import arith, machine, tile
 from gemmsmith.ir.expr import Expr
 from gemmsmith.ir.facts import facts
 from gemmsmith.ir.signature import Requirement, TensorMap
+
+_FARTHEST = (1 << 31) - TMA_BOX_LIMIT
 
 
 def check(copy: tile.TmaCopy, target: Target) -> None:
@@ -39,7 +41,7 @@ def check(copy: tile.TmaCopy, target: Target) -> None:
 
 def demands(copy: tile.TmaCopy) -> Iterator[Demand]:
     """A box is one panel wide, so the tile must start and end between panels."""
-    _, near = _sides(copy)
+    _, near = sides(copy.source, copy.destination, "global")
     if has_panels(near.buffer):
         columns = math.gcd(near.extents[-1], facts(near.origin[-1]).multiple)
         yield Demand(near.buffer, columns * near.buffer.dtype.itemsize, copy.location)
@@ -50,7 +52,7 @@ def demands(copy: tile.TmaCopy) -> Iterator[Demand]:
 def lower_tma_copy(context: Context, copy: tile.TmaCopy) -> None:
     group = context.groups[copy]
     require_together(group, "this copy", copy.location)
-    far, near = (evaluate_region(context, region) for region in _sides(copy))
+    far, near = (evaluate_region(context, side) for side in sides(copy.source, copy.destination, "global"))
     box = _box(context, near)
     tensor_map = _tensor_map(context, far, near, box)
     if copy.source.buffer.scope == "shared" or copy.barrier is None:
@@ -85,33 +87,17 @@ def lower_tma_copy(context: Context, copy: tile.TmaCopy) -> None:
             )
 
 
-def _sides(copy: tile.TmaCopy) -> tuple[tile.Region, tile.Region]:
-    """The global side, then the shared one."""
-    is_load = copy.source.buffer.scope == "global"
-    return (copy.source, copy.destination) if is_load else (copy.destination, copy.source)
-
-
 def _box(context: Context, near: tile.Region) -> tuple[int, ...]:
     """The extents of one box along the shared buffer's axes."""
     width = context.storage.layouts[near.buffer.storage].width
     item, box = near.buffer.dtype.itemsize, [1] * len(near.extents)
     if width:
-        box[-2:] = _largest_part(near.extents[-2], 8), width // item
+        box[-2:] = largest_part(near.extents[-2], 8, TMA_BOX_LIMIT), width // item
     elif near.extents[-1] <= TMA_BOX_LIMIT:
         box[-1] = near.extents[-1]
-    elif near.extents[-1] * item % 128 == 0:
-        box[-1] = _largest_part(near.extents[-1], 128 // item)
     else:
-        raise CompileError(
-            f"a row of {near.extents[-1]} elements cannot be cut into TMA boxes",
-            context.location,
-            remedy=f"copy at most {TMA_BOX_LIMIT} elements of a row, or a multiple of 128 bytes",
-        )
+        box[-1] = largest_part(near.extents[-1], 128 // item, TMA_BOX_LIMIT)
     return tuple(box)
-
-
-def _largest_part(extent: int, unit: int) -> int:
-    return max(part for part in range(unit, TMA_BOX_LIMIT + 1, unit) if extent % part == 0)
 
 
 def _along_far(far: tile.Region, near: tile.Region, values: tuple[int, ...], missing: int) -> list[int]:
@@ -125,9 +111,19 @@ def _boxes(
 ) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:
     for corner in itertools.product(*(range(0, n, step) for n, step in zip(near.extents, box, strict=True))):
         indices = [arith.add(start, step) for start, step in zip(near.origin, corner, strict=True)]
-        steps = zip(far.origin, _along_far(far, near, corner, 0), strict=True)
-        coordinates = [arith.add(arith.cast(start, dtypes.int32), step) for start, step in steps]
+        axes = zip(far.origin, _along_far(far, near, corner, 0), far.buffer.shape, strict=True)
+        coordinates = [_coordinate(context, *axis) for axis in axes]
         yield context.storage.address(near.buffer, indices, swizzled=False), tuple(reversed(coordinates))
+
+
+def _coordinate(context: Context, start: Expr, step: int, extent: Expr) -> Expr:
+    """TMA counts in int32. A box beyond that range is moved to its end, which is outside the tensor too."""
+    low, high, _ = facts(start)
+    if start.dtype is dtypes.int32 or max(-low, high) <= _FARTHEST:
+        return arith.add(arith.cast(start, dtypes.int32), step)
+    _require(context, arith.le(extent, _FARTHEST), f"at most {_FARTHEST} elements along an axis, for TMA")
+    nearest = arith.maximum(arith.minimum(arith.add(start, step), _FARTHEST), -_FARTHEST)
+    return arith.cast(nearest, dtypes.int32)
 
 
 def _tensor_map(context: Context, far: tile.Region, near: tile.Region, box: tuple[int, ...]) -> TensorMap:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gemmsmith.compiler.layouts.shared import Demand
 from gemmsmith.compiler.lowering import descriptors
 from gemmsmith.compiler.lowering.context import Context
 from gemmsmith.compiler.lowering.loops import evaluate
@@ -16,26 +15,18 @@ from gemmsmith.core.errors import CompileError
 from gemmsmith.ir import arith, machine, tile
 from gemmsmith.ir.expr import Expr
 
-MAX_COLUMNS = 256
-
-
-def demands(gemm: tile.Gemm, product: Product) -> Iterator[Demand]:
-    if product.a.buffer.scope == "shared":
-        yield descriptors.demand(product.a, product.rows, gemm.location)
-    yield descriptors.demand(product.b, _columns(product), gemm.location)
-
 
 def lower_wgmma(context: Context, gemm: tile.Gemm) -> None:
     product, exists, first_row, first_column = share_of(context, gemm)
     a, b, sums = product.a, product.b, accumulator(context, gemm)
-    (rows, columns), n = product.share, _columns(product)
+    (rows, columns), n = product.share, product.columns
     keeps = context.bind("keeps", arith.not_(evaluate(context, gemm.clear)))
     with context.only_if(exists):
         held = _a_registers(context, product) if a.buffer.scope == "fragment" else None
         if keeps != arith.FALSE:
             context.emit(machine.PinRegisters, sums)
         context.emit(machine.Fence, "wgmma")
-        for k in range(0, a.k, product.step):
+        for k in range(0, a.k, a.step):
             start = sums.start
             for row in range(0, rows, product.rows):
                 left = (
@@ -73,12 +64,6 @@ def lower_wait(context: Context, wait: tile.Wait) -> None:
     )
     for sums in dict.fromkeys(awaited):
         context.emit(machine.PinRegisters, sums)
-
-
-def _columns(product: Product) -> int:
-    """The N of one instruction."""
-    columns, unit = product.share[1], 16 if product.a.dtype.is_integer else 8
-    return max(n for n in range(unit, MAX_COLUMNS + 1, unit) if columns % n == 0)
 
 
 def _a_registers(context: Context, product: Product) -> Iterator[machine.Registers]:

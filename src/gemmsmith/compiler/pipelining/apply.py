@@ -19,8 +19,11 @@ from gemmsmith.ir import tile, walk
 logger = logging.getLogger("gemmsmith")
 
 
-def pipeline(program: tile.Program, target: Target, options: Options) -> tile.Program:
-    """The same program with no pipelined loops left. It may have more threads."""
+def pipeline(program: tile.Program, target: Target, options: Options, *, run_on: bool = True) -> tile.Program:
+    """The same program with no pipelined loops left. It may have more threads.
+
+    With `run_on`, products may still be running when the next iteration begins.
+    """
     loops = [s for s in walk.statements(program.body) if isinstance(s, tile.For) and s.stages]
     if not loops:
         return program
@@ -38,10 +41,10 @@ def pipeline(program: tile.Program, target: Target, options: Options) -> tile.Pr
     fed = [feed for loop_feeds in feeds.values() for feed in loop_feeds]
     rings = {feed.ring.position: feed.ring for feed in fed}.values()
     work: dict[tile.Statement, tile.Body] = {wait: (wait,) for wait in _launch_waits(program)}
-    work.update({copy: () for feed in fed for copy in feed.copies})
-    work.update({feed.copies[-1]: tuple(feed.ring.fill(feed.copies)) for feed in fed})
+    for feed in fed:
+        work.update(feed.ring.fill(feed.copies))
     producer = (*(ring.start() for ring in rings), *_kernel_replay(program).of(work))
-    consumers = Consumers(feeds, program.thread, is_wgmma).rewrite(program.body)
+    consumers = Consumers(feeds, program.thread, is_wgmma, run_on).rewrite(program.body)
     program = dataclasses.replace(program, body=(*(ring.start() for ring in rings), *consumers))
     return roles.with_producer(_prefetch(program), producer, target)
 

@@ -35,7 +35,9 @@ class Feed(NamedTuple):
 class Consumers:
     """The author's side of every ring in a kernel."""
 
-    def __init__(self, feeds: dict[tile.For, list[Feed]], thread: Var, is_wgmma: IsWgmma) -> None:
+    def __init__(
+        self, feeds: dict[tile.For, list[Feed]], thread: Var, is_wgmma: IsWgmma, run_on: bool
+    ) -> None:
         self._thread = thread
         self._is_wgmma = is_wgmma
         self._before: dict[tile.Statement, tile.Body] = {}
@@ -45,7 +47,7 @@ class Consumers:
         self._stages: dict[tile.Statement, list[tuple[Ring, Expr]]] = {}
         for loop, fed in feeds.items():
             for feed in fed:
-                self._plan(loop, feed, in_flight=len(fed) == 1 and self._may_run_on(loop, feed))
+                self._plan(loop, feed, in_flight=run_on and len(fed) == 1 and self._may_run_on(loop, feed))
 
     def rewrite(self, body: tile.Body) -> Iterator[tile.Statement]:
         for old in body:

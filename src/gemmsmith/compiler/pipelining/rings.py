@@ -11,7 +11,7 @@ the producer runs on into the next loop, or the next tile, while the consumers f
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gemmsmith.compiler.groups import WARP
@@ -58,18 +58,25 @@ class Ring:
         )
         return statements, arith.mod(use, self.stages), arith.floordiv(use, self.stages)
 
-    def fill(self, copies: Sequence[tile.Copy]) -> Iterator[tile.Statement]:
-        """For the one producing thread. Its first lap waits on the phase before the first, which passes."""
+    def fill(self, copies: Sequence[tile.Copy]) -> dict[tile.Statement, tile.Body]:
+        """What the one producing thread does in place of each copy.
+
+        Its first lap waits on the phase before the first, which passes.
+        """
         at = copies[0].location
         advance, stage, parity = self.advance(at)
-        full = value_of(self.full, stage)
-        size = sum(buffer.size * buffer.dtype.itemsize for buffer in self.staged)
-        yield from advance
-        yield tile.BarrierWait(value_of(self.empty, stage), arith.sub(1, parity), location=at)
-        yield tile.BarrierArrive(full, expect_bytes=arith.const(size), location=at)
+        full, size = value_of(self.full, stage), arith.const(sum(buffer.bytes for buffer in self.staged))
+        opening: tile.Body = (
+            *advance,
+            tile.BarrierWait(value_of(self.empty, stage), arith.sub(1, parity), location=at),
+            tile.BarrierArrive(full, expect_bytes=size, location=at),
+        )
+        work: dict[tile.Statement, tile.Body] = {}
         for copy in copies:
             destination = stage_of(self.staged[copy.destination.buffer], stage)
-            yield tile.TmaCopy(copy.source, destination, full, announce=False, location=copy.location)
+            load = tile.TmaCopy(copy.source, destination, full, announce=False, location=copy.location)
+            work[copy] = (load,) if work else (*opening, load)
+        return work
 
     def acquire(self, at: Location) -> tuple[tile.Body, Expr]:
         """Waits for the next stage to be full, and says which one that is."""

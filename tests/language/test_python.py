@@ -4,6 +4,7 @@ Each case is a macro. Called outside a kernel it is plain Python, which gives th
 """
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -237,6 +238,16 @@ def attributes_and_items_hold_variables(x, y):
     for _ in range(x + y):
         ring.advance()
     return 10 * ring.laps["count"] + ring.value
+
+
+@case
+def an_object_may_be_older_than_the_branch_that_first_meets_it(x, y):
+    result, hidden = variable(x), [SimpleNamespace(size=x + y)]
+    if x > 0:
+        result += hidden[0].size
+    if y > 0:
+        result += 10 * hidden[0].size
+    return result
 
 
 def tally(like):

@@ -108,9 +108,10 @@ class Names:
     def _visible(self, name: Hashable, history: list[Binding]) -> Binding:
         binding = self._in_scope(history)
         if not binding.frame.is_open:
-            # With one assignment and nothing computed at run time, there is only one thing it can mean.
+            # With one assignment and nothing computed at run time, there is only one thing it can mean. A
+            # value that was only met in that frame may be older, and knows itself if it is out of scope.
             is_static = isinstance(binding.value, Variable) or not isinstance(binding.value, Value)
-            if is_static and (len(history) == 1 or binding.location is None):
+            if binding.location is None or (is_static and len(history) == 1):
                 return binding
             raise _stale(name, binding)
         in_loop = any(frame.repeats for frame in self.builder.top.outwards(binding.frame))

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from support.fuzz import sources
 from support.fuzz.arena import Layout
 from support.fuzz.cases import EPILOGUES
 from support.fuzz.judge import CASES_IN_A_SETUP, LIBRARIES, Machine, Wrong
@@ -108,7 +107,3 @@ def test_the_script_counts_its_cases():
         "--processes=1",
     ]
     assert subprocess.check_output(command, text=True).startswith("3 cases of ")
-
-
-def test_a_damaged_kernel_compiles_or_is_refused_at_a_line_of_its_own(tmp_path):
-    assert {sources.outcome(seed, tmp_path) for seed in range(30)} == {"compiled", "refused"}

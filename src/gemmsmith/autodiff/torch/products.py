@@ -57,23 +57,25 @@ class _Skeleton:
     """A call without its tensors. Not being a tuple, it passes through `torch.func` whole."""
 
     def __init__(self, call: Call) -> None:
-        self._call = call.with_terms(dict.fromkeys(call.arrays))
+        self.names = list(call.arrays)
+        self._call = call.with_terms(dict.fromkeys(self.names))
 
     def filled(self, tensors: Sequence[Any]) -> Call:
-        return self._call.with_terms(dict(zip(self._call.arrays, tensors, strict=True)))
+        return self._call.with_terms(dict(zip(self.names, tensors, strict=True)))
+
+    def chosen(self, are_wanted: Sequence[bool]) -> list[str]:
+        return [name for name, is_wanted in zip(self.names, are_wanted, strict=True) if is_wanted]
 
 
-def _save(context: Any, call: Call, wanted: Sequence[bool]) -> None:
+def _save(context: Any, skeleton: _Skeleton, tensors: Sequence[Any], wanted: Sequence[bool]) -> None:
     """Keeps only the tensors that the backward pass reads. Of the others it keeps the layout."""
-    tensors = call.arrays
-    needed = rules.values_needed(call, _chosen(call, wanted))
-    context.skeleton = _Skeleton(call)
-    context.layouts = [(x.shape, x.stride(), x.dtype) for x in tensors.values()]
-    context.save_for_backward(*(x if name in needed else None for name, x in tensors.items()))
-
-
-def _chosen(call: Call, wanted: Sequence[bool]) -> list[str]:
-    return [name for name, is_wanted in zip(call.arrays, wanted, strict=True) if is_wanted]
+    call = skeleton.filled(tensors)
+    if any(wanted) or _has_duals():
+        rules.check_differentiable(TENSORS, call)
+    needed = rules.values_needed(call, skeleton.chosen(wanted))
+    context.skeleton = skeleton
+    context.layouts = [(x.shape, x.stride(), x.dtype) for x in tensors]
+    context.save_for_backward(*(call.terms[name] if name in needed else None for name in skeleton.names))
 
 
 def _gradients(context: Any, seed: Any, wanted: Sequence[bool]) -> list[Any]:
@@ -81,9 +83,9 @@ def _gradients(context: Any, seed: Any, wanted: Sequence[bool]) -> list[Any]:
         torch.empty_strided(shape, strides, dtype=dtype, device="meta") if saved is None else saved
         for saved, (shape, strides, dtype) in zip(context.saved_tensors, context.layouts, strict=True)
     ]
-    call = context.skeleton.filled(tensors)
-    gradients = rules.pullback(TENSORS, call, seed, _chosen(call, wanted))
-    return [gradients.get(name) for name in call.arrays]
+    skeleton = context.skeleton
+    gradients = rules.pullback(TENSORS, skeleton.filled(tensors), seed, skeleton.chosen(wanted))
+    return [gradients.get(name) for name in skeleton.names]
 
 
 def _mapped(call: Call, axes: Sequence[int | None]) -> tuple[Any, int]:
@@ -101,10 +103,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def setup_context(context: Any, inputs: tuple[Any, ...], output: Any) -> None:
         skeleton, *tensors = inputs
-        call, wanted = skeleton.filled(tensors), context.needs_input_grad[1:]
-        if any(wanted) or _has_duals():
-            rules.check_differentiable(TENSORS, call)
-        _save(context, call, wanted)
+        _save(context, skeleton, tensors, context.needs_input_grad[1:])
         context.save_for_forward(*tensors)
         context.set_materialize_grads(False)
 
@@ -151,10 +150,9 @@ def _describe_result(tensors: list[Any], numbers: list[Any], recipe: str) -> Any
 
 
 def _set_up_operator(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    call = recipes.decode(*inputs)
-    rules.check_differentiable(TENSORS, call)
-    _save(ctx, call, [x.requires_grad for x in call.arrays.values()])
-    ctx.has_numbers = bool(inputs[1])
+    tensors, numbers, _ = inputs
+    _save(ctx, _Skeleton(recipes.decode(*inputs)), tensors, [x.requires_grad for x in tensors])
+    ctx.has_numbers = bool(numbers)
 
 
 def _operator_gradients(context: Any, seed: Any) -> tuple[Any, ...]:

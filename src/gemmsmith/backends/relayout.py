@@ -6,36 +6,21 @@ import dataclasses
 import logging
 import math
 from dataclasses import dataclass
-from typing import Protocol
 
 from gemmsmith.backends import roofline
-from gemmsmith.backends.protocol import Scalar, log
+from gemmsmith.backends.protocol import Plan, RunValues, log
 from gemmsmith.backends.tile import operands
 from gemmsmith.backends.tile.loading import load
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.formula import Formula
 from gemmsmith.core.normalise import Axis, merge_axes
 from gemmsmith.core.problem import Extra, Operand, Problem
-from gemmsmith.runtime.gpu import Gpu
+from gemmsmith.runtime.gpu import Gpu, Launch
 
 # Ranks are padded to an even number, which halves the number of kernels at the price of one division.
 _RANK_STEP = 2
 # It moves single elements, so narrow types stay well below the memory's speed.
 _LEAST_BYTES_PER_ELEMENT = 8
-
-
-class Run(Protocol):
-    def __call__(
-        self,
-        stream: int,
-        sources: tuple[int, ...],
-        c: int,
-        out: int,
-        alpha: Scalar,
-        beta: Scalar,
-        /,
-        *extras: Scalar,
-    ) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -77,35 +62,38 @@ class Relayout:
         (*batch, m, n), source = (axis.size for axis in axes), merged(self.source or self.out)
         return Problem(
             *(gpu.device, tuple(batch), m, n, 0, source, source, self.c, self.out),
-            *(self.scalar_type,) * 3,
+            product=self.scalar_type,
+            accumulator=self.scalar_type,
+            scalar_type=self.scalar_type,
             alpha="device" if self.device_alpha else "host",
             beta="device" if self.device_beta else "host",
             extras=self.extras,
             function=self.function,
         ).with_results(merged)
 
-    def build(self, gpu: Gpu) -> Run:
+    def build(self, gpu: Gpu) -> Plan:
+        """It takes the address of the source as `a`."""
         problem = self._as_problem(gpu)
         shape, source = (*problem.batch, problem.m, problem.n), self.source and operands.loose_form(problem.a)
         function = load(gpu, "relayout", len(shape), source, operands.epilogue_config(problem, loose=True))
         views = {"source": operands.view_of(problem.a, shape, gpu.device)} if source else {}
         launch = operands.finishing(function, problem, views, loose=True)
+        return _Plan(self, launch)
 
-        def run(
-            stream: int,
-            sources: tuple[int, ...],
-            c: int,
-            out: int,
-            alpha: Scalar,
-            beta: Scalar,
-            /,
-            *extras: Scalar,
-        ) -> None:
-            if log.isEnabledFor(logging.DEBUG):
-                log.debug("relayout(%s, out=%#x, alpha=%s, beta=%s)", self, out, alpha, beta)
-            launch(stream, *sources, out, alpha, *((c, beta) if self.c else ()), *extras)
 
-        return run
+@dataclass(frozen=True, slots=True)
+class _Plan:
+    relayout: Relayout
+    launch: Launch
+    scratch_bytes: int = 0
+
+    def run(self, values: RunValues) -> None:
+        source, _, c, out, alpha, beta, _, stream, extras = values
+        relayout = self.relayout
+        if log.isEnabledFor(logging.DEBUG):
+            log.debug("relayout(%s, out=%#x, alpha=%s, beta=%s)", relayout, out, alpha, beta)
+        first = (source, out) if relayout.source else (out,)
+        self.launch(stream, *first, alpha, *((c, beta) if relayout.c else ()), *extras)
 
 
 def whole_finish(problem: Problem, sums: Operand | None) -> Relayout:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 
 from gemmsmith.backends.cublas import costs, library
 from gemmsmith.backends.cublas.gemm import Gemm, arithmetic, call_count, routine_name
 from gemmsmith.backends.cublas.recipe import Recipe, make_recipe, obstacle
-from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Refusal, RunValues
-from gemmsmith.backends.relayout import Run, whole_finish
+from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Plan, Refusal, RunValues
+from gemmsmith.backends.relayout import whole_finish
 from gemmsmith.core.errors import UnavailableError
 from gemmsmith.core.problem import Problem
 from gemmsmith.runtime.gpu import Gpu
@@ -25,7 +24,7 @@ def candidates(problem: Problem, gpu: Gpu) -> list[Offer]:
     if problem.k == 0:
         step = whole_finish(problem, None)
         reason = "there is nothing to multiply, so one pass writes out"
-        return [Candidate("cublas", NAME, {}, step.microseconds(gpu), reason, lambda: _Fill(step.build(gpu)))]
+        return [Candidate("cublas", NAME, {}, step.microseconds(gpu), reason, lambda: step.build(gpu))]
     if why_not := obstacle(problem):
         return [Refusal("cublas", NAME, why_not)]
     recipe = make_recipe(problem)
@@ -51,16 +50,6 @@ def workspace_bytes(problem: Problem, capability: int) -> int:
     if problem.k < 512 and problem.flops < 2**30:
         return 0
     return (32 if capability >= 90 else 4) << 20
-
-
-@dataclass(frozen=True, slots=True)
-class _Fill:
-    launch: Run
-    scratch_bytes: int = 0
-
-    def run(self, values: RunValues) -> None:
-        _, _, c, out, alpha, beta, _, stream, extras = values
-        self.launch(stream, (), c, out, alpha, beta, *extras)
 
 
 class _Plan:
@@ -90,11 +79,11 @@ class _Plan:
         if self._finish:
             sums = scratch + recipe.out.offset
             self._gemm(a, b, sums, 1, 0, workspace, stream)
-            self._finish(stream, (sums,), c, out, alpha, beta, *extras)
+            self._finish.run((sums, 0, c, out, alpha, beta, 0, stream, extras))
         else:
             self._gemm(a, b, out, alpha, beta, workspace, stream)
 
 
-def _copy(launch: Run, source: int, destination: int, stream: int) -> int:
-    launch(stream, (source,), 0, destination, 1, 0)
-    return destination
+def _copy(relayout: Plan, source: int, target: int, stream: int) -> int:
+    relayout.run((source, 0, 0, target, 1, 0, 0, stream, ()))
+    return target

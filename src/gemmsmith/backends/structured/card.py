@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +13,12 @@ from gemmsmith.backends import roofline
 from gemmsmith.backends.cublas import backend as cublas
 from gemmsmith.backends.cublas import costs, library
 from gemmsmith.backends.cublas.gemm import is_overridden
-from gemmsmith.backends.protocol import Family, Plan, RunValues, Scalar, log
+from gemmsmith.backends.protocol import Family, Plan, log
 from gemmsmith.backends.relayout import Relayout, whole_finish
 from gemmsmith.backends.structured import table
 from gemmsmith.backends.structured.passes import Pass, elementwise_factors
 from gemmsmith.backends.structured.routines import Call
-from gemmsmith.backends.tile import operands
+from gemmsmith.backends.tile import operands, streaming
 from gemmsmith.backends.tile.loading import load
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
@@ -70,12 +70,11 @@ class CardPasses:
         return lambda stream, source, target: launch(stream, target, source)
 
     def copy(self, shape: tuple[int, ...], source: Operand, target: Operand, through: DType) -> Pass:
-        launch = Relayout(shape, source, None, target, through).build(self.gpu)
-        return lambda stream, source, target: launch(stream, (source,), 0, target, 1, 0)
+        plan = Relayout(shape, source, None, target, through).build(self.gpu)
+        return lambda stream, source, target: plan.run((source, 0, 0, target, 1, 0, 0, stream, ()))
 
     def finish(self, problem: Problem, sums: Operand) -> Plan:
-        launch = whole_finish(problem, sums).build(self.gpu)
-        return _OneLaunch(lambda stream, a, b, *rest: launch(stream, (a,), *rest))
+        return whole_finish(problem, sums).build(self.gpu)
 
     def scale(self, problem: Problem) -> Plan:
         swap = problem.out.is_by_columns
@@ -95,32 +94,12 @@ class CardPasses:
             for name, factor, form in zip("ab", factors, (a, b), strict=True)
         }
         launch = operands.finishing(load(self.gpu, "structured.diagonal", config), problem, views)
-
-        def run(
-            stream: int, a: int, b: int, c: int, out: int, alpha: Scalar, beta: Scalar, *extras: Any
-        ) -> None:
-            if log.isEnabledFor(logging.DEBUG):
-                log.debug("diagonal(%s, a=%#x, b=%#x, out=%#x)", problem, a, b, out)
-            launch(
-                stream, *((b, a) if swap else (a, b)), out, alpha, *((c, beta) if problem.c else ()), *extras
-            )
-
-        return _OneLaunch(run)
+        return streaming.Plan("diagonal", problem, {}, swap, launch)
 
 
 def _multiple(size: int, dtype: DType) -> int:
     unit = MAX_ALIGNMENT // dtype.itemsize
     return 1 if size % unit or dtype.is_complex else unit
-
-
-@dataclass(frozen=True, slots=True)
-class _OneLaunch:
-    launch: Callable[..., None]
-    scratch_bytes: int = 0
-
-    def run(self, values: RunValues) -> None:
-        a, b, c, out, alpha, beta, _, stream, extras = values
-        self.launch(stream, a, b, c, out, alpha, beta, *extras)
 
 
 class Cublas:

@@ -69,7 +69,7 @@ class SplitPlan:
         if self._combine is not None:
             self._combine(stream, partial, *result)
         if self._finish is not None:
-            self._finish(stream, (sums,), c, out, alpha, beta, *extras)
+            self._finish.run((sums, 0, c, out, alpha, beta, 0, stream, extras))
 
 
 class _Builder:

@@ -91,6 +91,19 @@ def test_a_role_may_be_picked_by_arithmetic_that_wraps(machine, dtype):
 
 
 @one_target
+def test_a_copy_within_a_local_buffer_reads_before_it_writes(machine):
+    @T.prim_func
+    def kernel(x: T.Tensor(4), out: T.Tensor(4)):
+        with T.Kernel(1, threads=1):
+            mine = T.alloc_local(4, "float32")
+            T.copy(x, mine)
+            T.copy(mine[0:3], mine[1:4])
+            T.copy(mine, out)
+
+    assert_equal(run(machine, kernel, counting(4)), [0, 0, 1, 2])
+
+
+@one_target
 def test_loops_of_one_thread_over_local_buffers(machine):
     @T.prim_func
     def kernel(x: T.Tensor((32, 2, 4), "float32"), out: T.Tensor((32, 2, 4), "float16")):

@@ -10,7 +10,7 @@ from gemmsmith.ir import tile
 from gemmsmith.language import loops, regions
 from gemmsmith.language.buffers import Buffer, Element, Reading, Variable
 from gemmsmith.language.builder import current
-from gemmsmith.language.memory import alloc_fragment
+from gemmsmith.language.memory import alloc_fragment, alloc_local
 from gemmsmith.language.regions import check_scope, region, squeezed
 from gemmsmith.language.source import error, here
 from gemmsmith.language.values import Scalar, Value, int32
@@ -58,6 +58,11 @@ def copy(
         return
     source, destination = regions.pair(src, dst, "T.copy")
     if "local" in (source.node.scope, destination.node.scope):
+        if source.node.storage is destination.node.storage:
+            # The two may overlap, so every element is read before any is written.
+            held = alloc_local(region(source).shape or 1, source.dtype)
+            copy(source, held)
+            source = held
         for old, new in each_element("T.copy", source, destination):
             new.store(old)
         return

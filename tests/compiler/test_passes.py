@@ -13,7 +13,7 @@ from gemmsmith.compiler.layouts.shared import SharedLayout
 from gemmsmith.compiler.simplify import simplify
 from gemmsmith.core import dtypes
 from gemmsmith.ir import arith, machine, tile, walk
-from gemmsmith.ir.evaluate import evaluate
+from gemmsmith.ir.evaluate import tabulate
 from gemmsmith.ir.expr import Var
 from support.cubins import assert_clean_build
 
@@ -75,7 +75,7 @@ def test_a_shared_layout_gives_each_element_bytes_of_its_own(width, in_panels, k
     buffer = tile.Buffer("tile", "shared", dtypes.float32, tuple(map(arith.const, shape)), None)
     indices = [Var("i", 0, extent - 1, dtype=dtypes.int32) for extent in shape]
     offset = SharedLayout(72, 256, width, in_panels, key).offset(buffer, indices)
-    offsets = evaluate(offset, dict(zip(indices, np.indices(shape), strict=True)))
+    offsets = tabulate(offset, dict(zip(indices, np.indices(shape), strict=True)))
     assert sorted(offsets.ravel()) == list(range(0, buffer.bytes, 4))
 
 

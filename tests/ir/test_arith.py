@@ -10,7 +10,7 @@ import pytest
 
 from gemmsmith.core import dtypes
 from gemmsmith.ir import arith, linear
-from gemmsmith.ir.evaluate import can_evaluate, evaluate
+from gemmsmith.ir.evaluate import can_evaluate, evaluate, tabulate
 from gemmsmith.ir.expr import Op, Var
 from gemmsmith.ir.facts import facts, loop_var
 from gemmsmith.ir.text import show
@@ -68,12 +68,13 @@ def test_simplifying_keeps_every_value(seed):
     for _ in range(400):
         expr, expected = random_expression(rng, rng.randint(1, 4))
         low, high, multiple = facts(expr)
-        assert np.all(evaluate(expr, POINTS) == expected), show(expr)
+        assert np.all(tabulate(expr, POINTS) == expected), show(expr)
         assert low <= np.min(expected) and np.max(expected) <= high, show(expr)
         assert not np.any(expected % multiple if multiple else expected), show(expr)
         point = rng.randrange(len(POINTS[LANE]))
         constants = {var: arith.const(values[point], var.dtype) for var, values in POINTS.items()}
         folded = arith.constant(arith.substitute(expr, constants))
+        assert folded == evaluate(expr, {var: values[point] for var, values in POINTS.items()}), show(expr)
         assert folded == np.broadcast_to(expected, POINTS[LANE].shape)[point], show(expr)
 
 
@@ -82,10 +83,11 @@ def test_evaluation_wraps_the_types_that_wrap(name):
     dtype, lanes = dtypes.named(name), np.arange(32)
     wrapped = arith.mul(arith.sub(arith.cast(LANE, dtype), 8), 20)
     expected = (lanes.astype(name) - 8) * 20
-    assert evaluate(wrapped, {LANE: lanes}).tolist() == expected.tolist()
-    assert evaluate(wrapped, {LANE: 1}) == expected[1]
-    assert (evaluate(arith.lt(wrapped, 64), {LANE: lanes}) == (expected < 64)).all()
-    assert (evaluate(arith.cast(wrapped, dtypes.int32), {LANE: lanes}) == expected.astype(np.int32)).all()
+    assert tabulate(wrapped, {LANE: lanes}).tolist() == expected.tolist()
+    for lane, value in enumerate(expected):
+        assert evaluate(wrapped, {LANE: lane}) == value
+        assert evaluate(arith.not_(arith.lt(wrapped, 64)), {LANE: lane}) == (value >= 64)
+        assert evaluate(arith.cast(wrapped, dtypes.int32), {LANE: lane}) == value.astype(np.int32)
 
 
 def test_evaluation_visits_a_shared_node_once():

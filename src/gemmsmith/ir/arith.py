@@ -18,7 +18,7 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.ir import linear
 from gemmsmith.ir.expr import COMPARISONS, STORAGE_TYPES, Const, Expr, Op, Var
-from gemmsmith.ir.facts import INDEX_TYPES, facts, limits
+from gemmsmith.ir.facts import INDEX_TYPES, facts, limits, wrapped
 
 Operand = Expr | int | float
 
@@ -67,8 +67,7 @@ def const(value: int | float, dtype: DType = dtypes.int32) -> Expr:
 
 @lru_cache(maxsize=4096)
 def _integer(value: int, dtype: DType) -> Const:
-    low = limits(dtype).low
-    return Const((value - low) % (1 << dtype.bits) + low, dtype=dtype)
+    return Const(wrapped(value, dtype), dtype=dtype)
 
 
 def as_expr(value: Operand) -> Expr:

@@ -2,36 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Container, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gemmsmith.core import dtypes
-from gemmsmith.core.dtypes import DType
 from gemmsmith.ir.arith import INTEGER_OPERATORS
 from gemmsmith.ir.expr import Const, Expr, Op, Var
-from gemmsmith.ir.facts import INDEX_TYPES, limits
+from gemmsmith.ir.facts import INDEX_TYPES, wrapped
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_OPERATORS: dict[str, Callable[..., Any]] = {
+_ON_NUMBERS: dict[str, Callable[..., Any]] = {
     **INTEGER_OPERATORS,
+    "select": lambda condition, then, otherwise: then if condition else otherwise,
+    "cast": int,
+    "not": operator.invert,
+}
+_ON_ARRAYS: dict[str, Callable[..., Any]] = {
+    **_ON_NUMBERS,
     "min": np.minimum,
     "max": np.maximum,
     "select": np.where,
+    "cast": np.asarray,
 }
 
 
-def can_evaluate(expr: Expr, known: Mapping[Var, Any] | set[Var]) -> bool:
-    """Whether `evaluate` can run `expr` given values for `known`."""
+def can_evaluate(expr: Expr, known: Container[Var]) -> bool:
+    """Whether `expr` needs only integer arithmetic, and values for `known`."""
     return all(
         not node.dtype.is_float
         and (
             isinstance(node, Const)
             or (isinstance(node, Var) and node in known)
-            or (isinstance(node, Op) and node.operator in (*_OPERATORS, "cast", "not"))
+            or (isinstance(node, Op) and node.operator in _ON_NUMBERS)
         )
         for node in expr.walk()
     )
@@ -46,13 +53,12 @@ def tabulate(expr: Expr, values: Mapping[Var, Any]) -> NDArray[Any] | None:
     """What a GPU gets for each entry of `values`, where every type wraps. None unless `can_evaluate`."""
     if not can_evaluate(expr, values):
         return None
-    operators: dict[str, Callable[..., Any]] = {**_OPERATORS, "not": np.invert, "cast": np.asarray}
     done: dict[int, NDArray[Any]] = {}
 
     def run(node: Expr) -> NDArray[Any]:
         if id(node) not in done:
             if isinstance(node, Op):
-                result = operators[node.operator](*map(run, node.arguments))
+                result = _ON_ARRAYS[node.operator](*map(run, node.arguments))
             else:
                 result = evaluate(node, values)
             done[id(node)] = np.asarray(result).astype(node.dtype.name, copy=False)
@@ -62,32 +68,21 @@ def tabulate(expr: Expr, values: Mapping[Var, Any]) -> NDArray[Any] | None:
         return run(expr)
 
 
-def _evaluate(expr: Expr, values: Mapping[Var, Any], done: dict[int, Any]) -> Any:
+def _evaluate(expr: Expr, values: Mapping[Var, Any], done: dict[int, int]) -> Any:
     if isinstance(expr, Const):
         return expr.value
     if isinstance(expr, Var):
         return values[expr]
     if id(expr) not in done:
         assert isinstance(expr, Op)
-        done[id(expr)] = _apply(expr, [_evaluate(argument, values, done) for argument in expr.arguments])
+        done[id(expr)] = _apply(expr, [int(_evaluate(argument, values, done)) for argument in expr.arguments])
     return done[id(expr)]
 
 
-def _apply(node: Op, operands: list[Any]) -> Any:
-    is_bool = node.dtype is dtypes.bool_
-    if node.operator == "cast":
-        result = operands[0] != 0 if is_bool else operands[0] * 1
-    elif node.operator == "not":
-        result = operands[0] == 0 if is_bool else ~operands[0]
-    else:
-        result = _OPERATORS[node.operator](*operands)
-    if is_bool or (node.dtype in INDEX_TYPES and node.arguments[-1].dtype in INDEX_TYPES):
+def _apply(node: Op, operands: list[int]) -> int:
+    result: int = _ON_NUMBERS[node.operator](*operands)
+    if node.dtype is dtypes.bool_:
+        return not operands[0] if node.operator == "not" else bool(result)
+    if node.dtype in INDEX_TYPES and node.arguments[-1].dtype in INDEX_TYPES:
         return result
-    return _wrapped(result, node.dtype)
-
-
-def _wrapped(value: Any, dtype: DType) -> Any:
-    low = limits(dtype).low
-    # In Python's integers, since NumPy's int64 cannot hold every uint64.
-    result = (np.asarray(value).astype(object) - low) % (1 << dtype.bits) + low
-    return result.astype(np.int64) if np.ndim(result) and dtype is not dtypes.uint64 else result
+    return wrapped(result, node.dtype)

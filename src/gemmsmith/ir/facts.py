@@ -29,6 +29,11 @@ def limits(dtype: DType) -> Facts:
     return Facts(0, 1 if dtype is dtypes.bool_ else (1 << dtype.bits) - 1)
 
 
+def wrapped(value: int, dtype: DType) -> int:
+    low = limits(dtype).low
+    return (value - low) % (1 << dtype.bits) + low
+
+
 def facts(expr: Expr) -> Facts:
     known: Facts | None = expr.memo.get("facts")
     if known is None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from gemmsmith.core import dtypes
 from gemmsmith.ir import arith, tile
-from gemmsmith.ir.evaluate import can_evaluate, evaluate
+from gemmsmith.ir.evaluate import tabulate
 from gemmsmith.ir.expr import Expr, Var
 from gemmsmith.ir.facts import facts
 from gemmsmith.ir.signature import Requirement
@@ -216,8 +216,8 @@ def threads_here() -> int | None:
         if frame.kind == "block":
             return None
         test = arith.TRUE if frame.condition is None else builder.expand(frame.condition)
-        if can_evaluate(test, {launch.thread}):
-            reach &= evaluate(test, {launch.thread: threads})
+        if (passes := tabulate(test, {launch.thread: threads})) is not None:
+            reach &= passes
         elif launch.thread in arith.variables(test):
             return None
     return int(reach.sum())

@@ -49,6 +49,8 @@ def test_large_aligned_products_of_any_layout_stay_in_the_launch():
         ("sm_90a", lists([*LARGE[:2], (7, 5, 3)]), ([[0, 1], [2]], [])),
         ("sm_90a", lists([*SMALL, (2047, 1023, 1021)]), ([[0, 1]], [2])),
         ("sm_90a", lists([*SMALL, LARGE[0]], dtype="float32"), ([[0, 1]], [2])),
+        ("sm_90a", lists([(8, 8, 1 << 16), *SMALL]), ([[1, 2]], [0])),
+        ("sm_90a", lists([(8, 8, 1 << 16)] * 32), ([list(range(32))], [])),
         ("sm_100a", lists(LARGE, ("nt", "nn")), ([[0, 2], [1, 3]], [])),
     ],
 )
@@ -86,14 +88,14 @@ MIXED = ("nt", "tn", "nn", "tt")
 def test_the_kernels_build_without_spills(target, arguments, has_addends):
     (a, b), built = arguments, []
 
-    def load(key, build):
+    def load(gpu, key, build):
         built.append(assert_clean_build(build()))
-        return gpu
+        return mock.Mock(resident_blocks=lambda: 132)
 
     options = {}
     if has_addends:
         c = [np.empty((len(x), y.shape[1]), x.dtype) for x, y in zip(a, b, strict=True)]
         options = {"c_list": [None, *c[1:]], "bias": [each[0] for each in c]}
-    with idle_gpu(target) as gpu, mock.patch.object(gpu, "load", load):
+    with idle_gpu(target) as gpu, mock.patch.object(type(gpu), "load", load):
         gs.plan(gs.grouped_matmul, a, b, impl="tile", **options)
     assert len(built) == 1

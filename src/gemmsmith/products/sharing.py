@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,8 +14,18 @@ from gemmsmith.dispatch import validation
 from gemmsmith.products.listed import Listed
 from gemmsmith.runtime.gpu import Gpu
 
-# From this much work on, a faster kernel gains clearly more than its launch costs.
-_ENOUGH_FLOPS = 2 * 1024**3
+
+class _Limits(NamedTuple):
+    """From where on a product gains clearly more from a kernel of its own than that launch costs."""
+
+    flops: float
+    # A shared launch never cuts K, so one long sum can outlast all the others.
+    k: int
+
+
+_ALIGNED, _STRIDED, _PLAIN = _Limits(math.inf, 8192), _Limits(2 * 1024**3, 4096), _Limits(2 * 512**3, 2048)
+# By how much a sum must exceed a multiprocessor's even share to be taken out.
+_UNEVEN = 8
 
 # Products by their places in the list.
 _Members = dict[int, Member]
@@ -43,19 +54,26 @@ def share(products: Sequence[Listed]) -> Sharing:
             alone[index] = (
                 "the vendor is the default on this card until `gemmsmith selftest` has passed on it"
             )
-        elif not is_forced and _is_faster_alone(member):
-            alone[index] = "it is large, and its types or strides would be slow in a shared launch"
         else:
             members[index] = member
     if gpu is None:
         return Sharing([], alone)
+    # Under batch invariance a product's size must not choose its kernel.
+    if not is_forced and not products[0].request.batch_invariant:
+        alone = dict(sorted((alone | dict(_faster_alone(members, gpu))).items()))
+        members = {index: member for index, member in members.items() if index not in alone}
     groups = [group for kind in _by_kind(members) for group in ([kind] if is_forced else _by_speed(kind))]
     return Sharing([launch for group in groups for launch in _launches(group, gpu)], alone)
 
 
-def _is_faster_alone(member: Member) -> bool:
-    """Under batch invariance a product's size must not choose its kernel."""
-    return member.flops >= _ENOUGH_FLOPS and not member.is_aligned and not member.problem.batch_invariant
+def _faster_alone(members: _Members, gpu: Gpu) -> Iterator[tuple[int, str]]:
+    even_share = sum(member.tile_depth for member in members.values()) / gpu.multiprocessors
+    for index, member in members.items():
+        limits = _ALIGNED if member.is_aligned else _STRIDED if member.is_16_bit else _PLAIN
+        if member.flops >= limits.flops:
+            yield index, "it is large, and its types or strides would be slow in a shared launch"
+        elif member.problem.k > max(limits.k, _UNEVEN * even_share):
+            yield index, "its K is long enough to be worth cutting"
 
 
 def _by_kind(members: _Members) -> list[_Members]:
@@ -77,7 +95,7 @@ def _by_speed(members: _Members) -> list[_Members]:
     for index, member in members.items():
         if member.is_aligned and member.problem.k:
             layouts.setdefault(member.aligned_layout, {})[index] = member
-    apart = [x for x in layouts.values() if sum(each.flops for each in x.values()) >= _ENOUGH_FLOPS]
+    apart = [x for x in layouts.values() if sum(each.flops for each in x.values()) >= _STRIDED.flops]
     rest = {index: member for index, member in members.items() if not any(index in x for x in apart)}
     if apart and not any(member.problem.k for member in rest.values()):
         return [apart[0] | rest, *apart[1:]]

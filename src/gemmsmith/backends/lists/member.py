@@ -38,6 +38,8 @@ class Member:
 
     def __init__(self, given: Problem, target: Target) -> None:
         self._target, self.flops = target, given.flops
+        # The sums of all its tiles, end to end.
+        self.tile_depth = tile_count(given, SMALL_TILES.cluster_tile) * given.k
         # An empty sum fits any kernel for its types, as one whole step would.
         nonempty = dataclasses.replace(given, k=given.k or SMALL_TILES.block_k)
         self._suits_tensor_cores = type_refusal(nonempty) is None

@@ -19,8 +19,6 @@ from gemmsmith.kernels.lists.config import PLAIN_WIDTH, ListConfig
 from gemmsmith.runtime.gpu import Gpu
 
 _ROUTES_FROM_WEAKEST: tuple[Route, ...] = ("direct", "staged", "tma")
-# A launch copies all of its parameters, used or not, so a short list gets a kernel with fewer.
-_FEW_BYTES = 4096
 # An entry's sizes, and the numbers that place its tiles.
 _FIXED_BYTES = 48
 
@@ -80,9 +78,9 @@ class ListRecipe:
             optional.append("c")
         if not all(len(member.problem.extras) == len(epilogue.extras) for member in self.members):
             optional += [f"extra{n}" for n, x in enumerate(epilogue.extras) if x.role == "bias" and x.form]
-        size = _entry_bytes(product, strided)
-        room = _FEW_BYTES if len(self.members) * size <= _FEW_BYTES else PARAMETER_BYTES
-        return ListConfig(product, room // size, strided, turning, tuple(optional))
+        return ListConfig(
+            product, PARAMETER_BYTES // _entry_bytes(product, strided), strided, turning, tuple(optional)
+        )
 
 
 def _common_route(recipes: Sequence[Recipe]) -> Route:

@@ -194,9 +194,19 @@ def prepare(case: Case, gpu: Gpu) -> Trial | None:
     return Trial(call, problem, offer)
 
 
-def is_list_right(gpu: Gpu) -> bool:
+_ALIGNED_SIZES = ((72, 40, 72), (8, 136, 200), (136, 24, 8))
+# One for each kernel that a list can take: one layout, mixed ones, single elements, and no tensor cores.
+LISTS = (
+    [Case("list", sizes) for sizes in _ALIGNED_SIZES],
+    [Case("list", sizes, order=order) for sizes in _ALIGNED_SIZES for order in ("nt", "tn")],
+    [Case("list", (77, 41, 73), order=order) for order in ("nt", "tn")],
+    [Case("list", sizes, "float32") for sizes in _ALIGNED_SIZES],
+)
+
+
+def is_list_right(cases: Sequence[Case], gpu: Gpu) -> bool:
     """A list of products is one launch, which no candidate stands for."""
-    calls = [Maker(Case("list", sizes), gpu).plain() for sizes in ((77, 40, 72), (9, 136, 200), (130, 24, 8))]
+    calls = [Maker(case, gpu).plain() for case in cases]
     results = gs.grouped_matmul(*zip(*(call.operands for call in calls), strict=True), impl="tile")
     return all(call.gave(result) for call, result in zip(calls, results, strict=True))
 
@@ -209,8 +219,7 @@ def faults(gpu: Gpu) -> Iterator[str]:
         print(title, flush=True)
         if not trial.is_right():
             yield f"wrong: {title}"
-    if not is_list_right(gpu):
-        yield "wrong: a list of products"
+    yield from (f"wrong: the list {cases}" for cases in LISTS if not is_list_right(cases, gpu))
     names = {implementation.NAME for implementation in backend.IMPLEMENTATIONS}
     yield from (f"no case runs {name}" for name in names - {trial.candidate.name for trial in trials})
 

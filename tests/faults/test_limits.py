@@ -44,7 +44,7 @@ def test_a_simulated_loop_may_reach_the_limit_but_not_pass_it(monkeypatch, per_l
 
 
 def test_a_loop_that_python_unrolls_without_end_is_refused(monkeypatch):
-    monkeypatch.setattr("gemmsmith.language.builder.MOST_STATEMENTS", 100)
+    monkeypatch.setattr("gemmsmith.language.tracing.builder.MOST_STATEMENTS", 100)
     with pytest.raises(gs.CompileError, match=r"(?s)more than 100 statements.*x\[0\] = number"):
 
         @T.prim_func

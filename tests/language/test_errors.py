@@ -448,6 +448,6 @@ def test_an_operation_outside_any_kernel_is_refused():
 
 
 def test_an_endless_python_loop_is_refused(monkeypatch):
-    monkeypatch.setattr("gemmsmith.language.control._MOST_ITERATIONS", 100)
+    monkeypatch.setattr("gemmsmith.language.tracing.control._MOST_ITERATIONS", 100)
     case = "while 1 < 2:  # ! never becomes false\n    pass"
     check(monkeypatch, case, case)

@@ -1,8 +1,21 @@
-"""The tile language: `import gemmsmith.language as T`. docs/language.md describes every name."""
+"""The tile language: `import gemmsmith.language as T`. docs/language.md describes every name.
 
-from gemmsmith.language.buffers import Buffer
-from gemmsmith.language.functions import PrimFunc, Ref, macro, prim_func
-from gemmsmith.language.launch import (
+`python/` rewrites a kernel's function and runs it. The function calls the words in `vocabulary/`, and they
+add statements to the trace that `tracing/` keeps.
+"""
+
+from gemmsmith.language.python.functions import PrimFunc, Ref, macro, prim_func
+from gemmsmith.language.tracing.buffers import Buffer
+from gemmsmith.language.tracing.values import Dtype, Scalar, Value
+from gemmsmith.language.vocabulary.assumptions import assume
+from gemmsmith.language.vocabulary.atomics import (
+    atomic_add,
+    atomic_load,
+    atomic_max,
+    atomic_min,
+    atomic_store,
+)
+from gemmsmith.language.vocabulary.launch import (
     ClusterKernel,
     Kernel,
     block_rank_in_cluster,
@@ -11,13 +24,18 @@ from gemmsmith.language.launch import (
     get_thread_binding,
     get_thread_bindings,
     get_thread_extent,
-    shuffle_elect,
-    teams,
     use_swizzle,
-    ws,
 )
-from gemmsmith.language.loops import Parallel, Persistent, Pipelined, grid, serial, unroll, vectorized
-from gemmsmith.language.memory import (
+from gemmsmith.language.vocabulary.loops import (
+    Parallel,
+    Persistent,
+    Pipelined,
+    grid,
+    serial,
+    unroll,
+    vectorized,
+)
+from gemmsmith.language.vocabulary.memory import (
     alloc_barrier,
     alloc_cluster_barrier,
     alloc_fragment,
@@ -28,21 +46,17 @@ from gemmsmith.language.memory import (
     reshape,
     view,
 )
-from gemmsmith.language.movement import async_copy, clear, copy, fill, tma_copy
-from gemmsmith.language.parameters import StridedTensor, Tensor, assume, const, dynamic, empty, parameter
-from gemmsmith.language.products import GemmWarpPolicy, gemm, tcgen05_gemm, wgmma_gemm
-from gemmsmith.language.reductions import (
-    atomic_add,
-    atomic_load,
-    atomic_max,
-    atomic_min,
-    atomic_store,
+from gemmsmith.language.vocabulary.movement import async_copy, clear, copy, fill, tma_copy
+from gemmsmith.language.vocabulary.parameters import StridedTensor, Tensor, const, dynamic, empty, parameter
+from gemmsmith.language.vocabulary.products import GemmWarpPolicy, gemm, tcgen05_gemm, wgmma_gemm
+from gemmsmith.language.vocabulary.reductions import (
     reduce_absmax,
     reduce_max,
     reduce_min,
     reduce_sum,
 )
-from gemmsmith.language.scalars import (
+from gemmsmith.language.vocabulary.roles import shuffle_elect, teams, ws
+from gemmsmith.language.vocabulary.scalars import (
     Cast,
     absolute,
     cast,
@@ -75,7 +89,7 @@ from gemmsmith.language.scalars import (
     sqrt,
     tanh,
 )
-from gemmsmith.language.synchronisation import (
+from gemmsmith.language.vocabulary.synchronisation import (
     cluster_sync,
     cp_async_barrier_noinc,
     dec_max_nreg,
@@ -98,7 +112,6 @@ from gemmsmith.language.synchronisation import (
     tma_store_wait,
     wait_wgmma,
 )
-from gemmsmith.language.values import Dtype, Scalar, Value
 
 dtype = Dtype
 bool = Dtype("bool")

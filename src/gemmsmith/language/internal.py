@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 
 from gemmsmith.ir import tile
-from gemmsmith.language.buffers import Buffer
-from gemmsmith.language.builder import current
-from gemmsmith.language.source import here
-from gemmsmith.language.values import Scalar, int32, static
+from gemmsmith.language.tracing.buffers import Buffer
+from gemmsmith.language.tracing.builder import current
+from gemmsmith.language.tracing.source import here
+from gemmsmith.language.tracing.values import Scalar, int32, static
 
 
 def take_list(capacity: int) -> None:

@@ -20,9 +20,9 @@ from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.memo import Memo
 from gemmsmith.core.view import View
 from gemmsmith.language import PrimFunc
-from gemmsmith.language.direct import Case, Source, Template
-from gemmsmith.language.functions import plain_function
-from gemmsmith.language.parameters import TensorType
+from gemmsmith.language.python.direct import Case, Source, Template
+from gemmsmith.language.python.functions import plain_function
+from gemmsmith.language.vocabulary.parameters import TensorType
 
 
 class Settings(NamedTuple):

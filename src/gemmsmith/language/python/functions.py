@@ -15,13 +15,13 @@ from typing import Annotated, Any, TypeVar, cast
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentTypeError, CompileError
 from gemmsmith.ir import tile
-from gemmsmith.language import source
-from gemmsmith.language.assemble import assemble
-from gemmsmith.language.builder import Builder, active, building
-from gemmsmith.language.parameters import TensorType, parameter
-from gemmsmith.language.promotion import TYPES
-from gemmsmith.language.rewrite import is_rewritten, rewritten
-from gemmsmith.language.values import Dtype
+from gemmsmith.language.python.assemble import assemble
+from gemmsmith.language.python.rewrite import is_rewritten, rewritten
+from gemmsmith.language.tracing import source
+from gemmsmith.language.tracing.builder import Builder, active, building
+from gemmsmith.language.tracing.promotion import TYPES
+from gemmsmith.language.tracing.values import Dtype
+from gemmsmith.language.vocabulary.parameters import TensorType, parameter
 
 F = TypeVar("F", bound=Callable[..., Any])
 

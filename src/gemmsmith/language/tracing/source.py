@@ -18,7 +18,7 @@ from types import CodeType, FrameType, FunctionType
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.location import Location
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _INTERNAL = (*(os.path.join(_PACKAGE, part, "") for part in ("language", "ir", "core")), contextlib.__file__)
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _LANGUAGE = "gemmsmith.language"

@@ -21,8 +21,8 @@ from dataclasses import dataclass, field
 from types import CellType, CodeType, FunctionType
 from typing import Any, TypeVar
 
-from gemmsmith.language.hooks import Hooks
-from gemmsmith.language.promotion import TYPES
+from gemmsmith.language.python.hooks import Hooks
+from gemmsmith.language.tracing.promotion import TYPES
 
 _START = "_gs_start"
 _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp

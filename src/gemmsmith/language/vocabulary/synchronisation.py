@@ -8,12 +8,12 @@ from typing import Any
 
 from gemmsmith.ir import tile
 from gemmsmith.ir.expr import Expr
-from gemmsmith.language.builder import current
-from gemmsmith.language.launch import threads_here
-from gemmsmith.language.movement import Tile
-from gemmsmith.language.regions import barrier
-from gemmsmith.language.source import error, here
-from gemmsmith.language.values import Scalar, int32, static
+from gemmsmith.language.tracing.builder import current
+from gemmsmith.language.tracing.regions import barrier
+from gemmsmith.language.tracing.source import error, here
+from gemmsmith.language.tracing.values import Scalar, int32, static
+from gemmsmith.language.vocabulary.movement import Tile
+from gemmsmith.language.vocabulary.roles import threads_here
 
 # An mbarrier counts bytes in 20 bits.
 _MOST_BYTES = (1 << 20) - 1

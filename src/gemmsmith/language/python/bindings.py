@@ -18,10 +18,10 @@ from typing import Any
 
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.location import Location
-from gemmsmith.language.buffers import Buffer, Variable
-from gemmsmith.language.builder import Builder, Frame
-from gemmsmith.language.source import error, here
-from gemmsmith.language.values import Value
+from gemmsmith.language.tracing.buffers import Buffer, Variable
+from gemmsmith.language.tracing.builder import Builder, Frame
+from gemmsmith.language.tracing.source import error, here
+from gemmsmith.language.tracing.values import Value
 
 
 @dataclass(eq=False)

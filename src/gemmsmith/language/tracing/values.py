@@ -14,9 +14,9 @@ from gemmsmith.ir import arith, tile
 from gemmsmith.ir.arith import Operand
 from gemmsmith.ir.expr import Const, Expr, Var
 from gemmsmith.ir.facts import INDEX_TYPES, limits, var_like
-from gemmsmith.language.builder import Builder, active, reads_memory
-from gemmsmith.language.promotion import arithmetic_type, common_type, float_type, resolve
-from gemmsmith.language.source import error, here
+from gemmsmith.language.tracing.builder import Builder, active, reads_memory
+from gemmsmith.language.tracing.promotion import arithmetic_type, common_type, float_type, resolve
+from gemmsmith.language.tracing.source import error, here
 
 _BITWISE = ("and", "or", "xor", "not", "shl", "shr")
 INT32, _INT64 = limits(dtypes.int32), limits(dtypes.int64)

@@ -9,11 +9,11 @@ from gemmsmith.core.errors import CompileError
 from gemmsmith.ir import arith, tile
 from gemmsmith.ir.arith import Operand
 from gemmsmith.ir.expr import Const, Expr
-from gemmsmith.language.buffers import Variable
-from gemmsmith.language.builder import Builder, Frame, current
-from gemmsmith.language.promotion import common_type
-from gemmsmith.language.source import error, here
-from gemmsmith.language.values import Value, condition, operand
+from gemmsmith.language.tracing.buffers import Variable
+from gemmsmith.language.tracing.builder import Builder, Frame, current
+from gemmsmith.language.tracing.promotion import common_type
+from gemmsmith.language.tracing.source import error, here
+from gemmsmith.language.tracing.values import Value, condition, operand
 
 Jump = Literal["break", "continue"]
 # A loop that Python has run this often is taken never to end.

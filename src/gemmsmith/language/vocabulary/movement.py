@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from gemmsmith.ir import tile
-from gemmsmith.language import loops, regions
-from gemmsmith.language.buffers import Buffer, Element, Reading, Variable
-from gemmsmith.language.builder import current
-from gemmsmith.language.memory import alloc_fragment, alloc_local
-from gemmsmith.language.regions import check_scope, region, squeezed
-from gemmsmith.language.source import error, here
-from gemmsmith.language.values import Scalar, Value, int32
+from gemmsmith.language.tracing import regions
+from gemmsmith.language.tracing.buffers import Buffer, Element, Reading, Variable
+from gemmsmith.language.tracing.builder import current
+from gemmsmith.language.tracing.regions import check_scope, region, squeezed
+from gemmsmith.language.tracing.source import error, here
+from gemmsmith.language.tracing.values import Scalar, Value, int32
+from gemmsmith.language.vocabulary import loops
+from gemmsmith.language.vocabulary.memory import alloc_fragment, alloc_local
 
 Tile = Buffer | Value
 _EVICTIONS: dict[str | None, Literal["first", "last"] | None] = {

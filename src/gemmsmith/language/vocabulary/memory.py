@@ -11,13 +11,14 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.ir import arith, tile
 from gemmsmith.ir.expr import Expr
-from gemmsmith.language.buffers import Buffer, Variable
-from gemmsmith.language.builder import current
-from gemmsmith.language.parameters import as_shape, require, row_major
-from gemmsmith.language.promotion import resolve
-from gemmsmith.language.regions import box
-from gemmsmith.language.source import error, here
-from gemmsmith.language.values import Scalar, integer, static
+from gemmsmith.language.tracing.buffers import Buffer, Variable
+from gemmsmith.language.tracing.builder import current
+from gemmsmith.language.tracing.promotion import resolve
+from gemmsmith.language.tracing.regions import box
+from gemmsmith.language.tracing.source import error, here
+from gemmsmith.language.tracing.values import Scalar, integer, static
+from gemmsmith.language.vocabulary.assumptions import require
+from gemmsmith.language.vocabulary.parameters import as_shape, row_major
 
 Shape = Scalar | Sequence[Scalar]
 # An mbarrier counts arrivals in 20 bits.

@@ -15,7 +15,7 @@ from gemmsmith.ir import arith, tile
 from gemmsmith.ir.expr import Expr, Var
 from gemmsmith.ir.facts import var_like
 from gemmsmith.ir.signature import Requirement
-from gemmsmith.language.source import error, here, names_bound_at
+from gemmsmith.language.tracing.source import error, here, names_bound_at
 
 # A "block" runs exactly once. A "branch" may not run, and the other two may run many times.
 Kind = Literal["block", "branch", "loop", "parallel"]

@@ -12,7 +12,7 @@ from gemmsmith.ir import arith, tile, walk
 from gemmsmith.ir.evaluate import can_evaluate
 from gemmsmith.ir.expr import Var
 from gemmsmith.ir.restate import restated
-from gemmsmith.language.builder import Builder
+from gemmsmith.language.tracing.builder import Builder
 
 
 def assemble(builder: Builder, name: str, order: Sequence[str]) -> tile.Program:

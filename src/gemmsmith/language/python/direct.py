@@ -17,11 +17,12 @@ from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import CompileError
 from gemmsmith.ir import tile
 from gemmsmith.ir.expr import Var
-from gemmsmith.language import functions, source
-from gemmsmith.language.builder import Builder, building
-from gemmsmith.language.functions import PrimFunc
-from gemmsmith.language.parameters import AllDeclared, TensorType, Undeclared, parameter
-from gemmsmith.language.rewrite import own_nodes
+from gemmsmith.language.python import functions
+from gemmsmith.language.python.functions import PrimFunc
+from gemmsmith.language.python.rewrite import own_nodes
+from gemmsmith.language.tracing import source
+from gemmsmith.language.tracing.builder import Builder, building
+from gemmsmith.language.vocabulary.parameters import AllDeclared, TensorType, Undeclared, parameter
 
 
 class Source(NamedTuple):

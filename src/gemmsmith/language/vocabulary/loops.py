@@ -12,9 +12,9 @@ from gemmsmith.core.errors import CompileError
 from gemmsmith.ir import arith, tile
 from gemmsmith.ir.expr import Expr, Var
 from gemmsmith.ir.facts import facts, loop_var
-from gemmsmith.language.builder import Builder, current, reads_memory
-from gemmsmith.language.source import error, here, names_bound_at
-from gemmsmith.language.values import Scalar, Value, int32, integer, operate, plain, static
+from gemmsmith.language.tracing.builder import Builder, current, reads_memory
+from gemmsmith.language.tracing.source import error, here, names_bound_at
+from gemmsmith.language.tracing.values import Scalar, Value, int32, integer, operate, plain, static
 
 P = ParamSpec("P")
 

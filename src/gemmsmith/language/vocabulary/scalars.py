@@ -12,9 +12,9 @@ import numpy as np
 from gemmsmith.core import dtypes
 from gemmsmith.ir import arith
 from gemmsmith.ir.facts import limits
-from gemmsmith.language.promotion import NARROW_RANGES, common_type, resolve
-from gemmsmith.language.source import error
-from gemmsmith.language.values import Scalar, Value, condition, operand, operate, typed
+from gemmsmith.language.tracing.promotion import NARROW_RANGES, common_type, resolve
+from gemmsmith.language.tracing.source import error
+from gemmsmith.language.tracing.values import Scalar, Value, condition, operand, operate, typed
 
 _LARGEST = {
     **{dtype: greatest for dtype, (_, greatest) in NARROW_RANGES.items()},

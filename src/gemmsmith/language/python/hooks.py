@@ -10,12 +10,13 @@ from typing import Any
 
 from gemmsmith.ir import arith
 from gemmsmith.ir.expr import Const
-from gemmsmith.language import control, loops, parameters, scalars
-from gemmsmith.language.bindings import Attributes, Items, Names, is_record, names_of
-from gemmsmith.language.buffers import Element, Reading, Variable
-from gemmsmith.language.builder import current
-from gemmsmith.language.source import error
-from gemmsmith.language.values import Dtype, Value, condition
+from gemmsmith.language.python.bindings import Attributes, Items, Names, is_record, names_of
+from gemmsmith.language.tracing import control
+from gemmsmith.language.tracing.buffers import Element, Reading, Variable
+from gemmsmith.language.tracing.builder import current
+from gemmsmith.language.tracing.source import error
+from gemmsmith.language.tracing.values import Dtype, Value, condition
+from gemmsmith.language.vocabulary import assumptions, loops, parameters, scalars
 
 
 def _contains(item: Any, items: Any) -> Any:
@@ -111,7 +112,7 @@ class Hooks(Names):
         known = condition(test)
         if isinstance(known, Const):
             return bool(known.value)
-        if not parameters.require(self.builder, known):
+        if not assumptions.require(self.builder, known):
             raise error(
                 "this assertion can be checked neither when the kernel is compiled nor when it is launched",
                 "assert only on sizes and integer parameters, outside run-time loops and branches",

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, NoReturn
 
 from gemmsmith.ir import arith, tile
 from gemmsmith.ir.expr import Expr
-from gemmsmith.language.builder import current
-from gemmsmith.language.source import error, here
-from gemmsmith.language.values import Dtype, Scalar, Value, int32, integer, plain, typed
+from gemmsmith.language.tracing.builder import current
+from gemmsmith.language.tracing.source import error, here
+from gemmsmith.language.tracing.values import Dtype, Scalar, Value, int32, integer, plain, typed
 
 
 class Axis(NamedTuple):

@@ -1,4 +1,4 @@
-"""Reductions along an axis of a tile, and atomic operations."""
+"""Atomic operations on elements and tiles."""
 
 from __future__ import annotations
 
@@ -6,54 +6,18 @@ from typing import Any, Literal
 
 from gemmsmith.ir import tile
 from gemmsmith.ir.expr import Var
-from gemmsmith.language import regions
-from gemmsmith.language.buffers import Buffer, Element
-from gemmsmith.language.builder import current
-from gemmsmith.language.movement import Tile, each_element
-from gemmsmith.language.source import error, here
-from gemmsmith.language.synchronisation import threadfence
-from gemmsmith.language.values import Scalar, Value, static, typed
+from gemmsmith.language.tracing import regions
+from gemmsmith.language.tracing.buffers import Buffer, Element
+from gemmsmith.language.tracing.builder import current
+from gemmsmith.language.tracing.source import error, here
+from gemmsmith.language.tracing.values import Scalar, Value, typed
+from gemmsmith.language.vocabulary.movement import Tile, each_element
+from gemmsmith.language.vocabulary.synchronisation import threadfence
 
 Atomic = Literal["add", "min", "max", "load", "store"]
 # The last order of each is the strongest, which "seq_cst" uses after a fence.
 _ORDERS: dict[str, tuple[tile.Order, ...]] = {"load": ("relaxed", "acquire"), "store": ("relaxed", "release")}
 _ALL_ORDERS: tuple[tile.Order, ...] = ("relaxed", "acquire", "release", "acq_rel")
-
-
-def reduce_sum(buffer: Buffer, out: Buffer, dim: int = -1, clear: bool = True) -> None:
-    """Sums along `dim`. Without `clear`, what `out` holds takes part."""
-    _reduce("sum", buffer, out, dim, clear)
-
-
-def reduce_max(buffer: Buffer, out: Buffer, dim: int = -1, clear: bool = True) -> None:
-    _reduce("max", buffer, out, dim, clear)
-
-
-def reduce_min(buffer: Buffer, out: Buffer, dim: int = -1, clear: bool = True) -> None:
-    _reduce("min", buffer, out, dim, clear)
-
-
-def reduce_absmax(buffer: Buffer, out: Buffer, dim: int = -1, clear: bool = True) -> None:
-    _reduce("absmax", buffer, out, dim, clear)
-
-
-def _reduce(
-    operator: Literal["sum", "max", "min", "absmax"], buffer: Buffer, out: Buffer, dim: int, clear: bool
-) -> None:
-    operation, builder = f"T.reduce_{operator}", current()
-    builder.together(operation)
-    source = regions.region(regions.box(buffer, f"the source of {operation}", ["fragment", "shared"]))
-    destination = regions.region(regions.box(out, f"the result of {operation}", ["fragment", "shared"]))
-    kept = [number for number, axis in enumerate(buffer.axes) if axis.kept]
-    axis = kept[static(dim, f"dim, for `{buffer.name}`,", -len(kept), len(kept) - 1)]
-    rest = tuple(source.extents[number] for number in source.axes if number != axis)
-    if rest != destination.shape:
-        raise error(
-            f"{operation} of {buffer!r} along dim {dim} does not fit {out!r}",
-            f"give the result the shape {rest or (1,)}",
-            (f"`{out.name}` is allocated here:", out.node.location),
-        )
-    builder.emit(tile.Reduce(operator, source, destination, axis, bool(clear), location=here()))
 
 
 def atomic_add(

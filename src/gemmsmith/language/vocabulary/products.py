@@ -9,12 +9,12 @@ import math
 from typing import Literal
 
 from gemmsmith.ir import arith, tile
-from gemmsmith.language import regions
-from gemmsmith.language.buffers import Buffer
-from gemmsmith.language.builder import current
-from gemmsmith.language.movement import Tile
-from gemmsmith.language.source import error, here
-from gemmsmith.language.values import Value, condition, static
+from gemmsmith.language.tracing import regions
+from gemmsmith.language.tracing.buffers import Buffer
+from gemmsmith.language.tracing.builder import current
+from gemmsmith.language.tracing.source import error, here
+from gemmsmith.language.tracing.values import Value, condition, static
+from gemmsmith.language.vocabulary.movement import Tile
 
 
 class GemmWarpPolicy(enum.IntEnum):

@@ -6,9 +6,9 @@ import math
 from collections.abc import Collection, Sequence
 
 from gemmsmith.ir import tile
-from gemmsmith.language.buffers import Axis, Buffer, Element, check_bounds, index_exprs
-from gemmsmith.language.source import error
-from gemmsmith.language.values import static
+from gemmsmith.language.tracing.buffers import Axis, Buffer, Element, check_bounds, index_exprs
+from gemmsmith.language.tracing.source import error
+from gemmsmith.language.tracing.values import static
 
 _ALLOCATORS = {
     "global": "a tensor parameter",

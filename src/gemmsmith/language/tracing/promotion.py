@@ -11,7 +11,7 @@ from gemmsmith.core.dtypes import DType
 from gemmsmith.ir.arith import Operand
 from gemmsmith.ir.expr import Expr
 from gemmsmith.ir.facts import limits
-from gemmsmith.language.source import error
+from gemmsmith.language.tracing.source import error
 
 TYPES = {name: dtype for name, dtype in dtypes.BY_NAME.items() if not dtype.is_complex}
 _ALIASES = {

@@ -1,0 +1,1 @@
+"""Rewrites a kernel's Python function, runs it, and makes its trace into a program."""

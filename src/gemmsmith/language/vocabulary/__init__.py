@@ -1,0 +1,1 @@
+"""The `T.*` functions, which check their arguments and add statements to the trace."""

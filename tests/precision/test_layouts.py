@@ -9,6 +9,7 @@ import gemmsmith as gs
 from gemmsmith.backends.protocol import Candidate
 from gemmsmith.backends.tile.loading import lowered
 from gemmsmith.backends.tile.split import offers
+from gemmsmith.bench.arena import placeholders
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.problems import problem_of
 from gemmsmith.compiler.cuda.printer import print_kernel
@@ -94,7 +95,10 @@ def test_conjugates_in_the_pieces_and_in_the_native_sum(path):
 
 def test_a_cut_k_with_trouble_in_one_part():
     rng = np.random.default_rng(0)
-    a, b = small_integers(rng, (40, 600), "float32"), small_integers(rng, (600, 50), "float32")
+    a, b = (
+        small_integers(rng, (40, 600), "float32"),
+        small_integers(rng, (600, 50), "float32"),
+    )
     a[3, 599] = np.inf
     with gs.simulate("sm_90a"), only_splitting(), np.errstate(invalid="ignore"):
         assert gs.explain(a, b).candidates[0].knobs["parts"] == 2
@@ -134,7 +138,10 @@ def test_the_scratch_stays_within_twice_the_operands_and_the_result():
 def test_the_large_kernels_keep_their_sums_in_registers(target, precision, layout):
     with gs.simulate(target, multiprocessors=132):
         recipe = _candidate(Case(4096, 4096, 4096, dtypes.float32, layout, precision=precision)).build.args[0]
-    build = nvrtc.build(print_kernel(lowered(recipe.target, "split.product", recipe.split_config)), target)
+    build = nvrtc.build(
+        print_kernel(lowered(recipe.target, "split.product", recipe.split_config)),
+        target,
+    )
     # A few values of the loop over tiles may be spilled, but no sums.
     assert not build.serialised and build.spill_bytes <= 32
 
@@ -166,3 +173,10 @@ def test_block_scales_are_left_to_another_kernel():
     a, scales = np.ones((128, 256), np.float32), np.ones((128, 2), np.float32)
     with gs.simulate("sm_90a"):
         assert gs.explain(a, a.T, scale_a=scales).arithmetic == "native"
+
+
+@pytest.mark.parametrize(("sizes", "parts"), [("768,3072,16384", 5), ("768,3072,1024", 1), ("4096", 1)])
+def test_a_long_k_is_cut_where_that_fills_the_last_wave(sizes, parts):
+    a, b = placeholders(Case.parse(sizes, "float32", "tn"), CPU)
+    with gs.simulate("sm_90a", multiprocessors=132):
+        assert gs.explain(a, b).candidates[0].knobs["parts"] == parts

@@ -15,6 +15,7 @@ from gemmsmith.backends.tile.split import tilings
 from gemmsmith.backends.tile.split.plan import SplitPlan
 from gemmsmith.backends.tile.split.recipe import PieceRecipe
 from gemmsmith.backends.tile.split.splitting import Splitting
+from gemmsmith.core.integers import round_up
 from gemmsmith.core.precision import SCHEMES, TYPES_WITH_MODES, Scheme, permits
 from gemmsmith.core.problem import Problem
 from gemmsmith.runtime.gpu import Gpu
@@ -27,6 +28,8 @@ R = TypeVar("R", bound=PieceRecipe)
 _CONSUMER_TARGETS = ("sm_86", "sm_89", "sm_120")
 _SCRATCH_ALLOWANCE = 64 << 20
 _SHORTEST_PART = 256
+# For parts that take several waves: their least K, their greatest number, and the share of blocks kept busy.
+_SHORTEST_WAVE, _MOST_WAVE_PARTS, _FULL_ENOUGH = 1024, 8, 0.9
 _MOST_VARIANTS = 16
 # For a small result cuBLAS cuts K into many parts, which leaves it little error. Staying below that takes
 # frequent compensation, which costs up to 15% more time.
@@ -141,9 +144,27 @@ def _recipes(splitting: Splitting, gpu: Gpu) -> Iterator[PieceRecipe]:
     first = PieceRecipe.of(splitting, Choice(tried[0]), gpu.target, usual_fold(splitting.given))
     for tiling in tried:
         whole = first.with_choice(tiling=tiling, band=16 // tiling.cluster_m)
-        fill = gpu.multiprocessors // (tiling.cluster_size * whole.cluster_tiles)
-        for parts in dict.fromkeys((1, max(min(fill, splitting.real.k // _SHORTEST_PART), 1))):
+        resident = max(gpu.multiprocessors // tiling.cluster_size, 1)
+        one_wave = max(min(resident // whole.cluster_tiles, splitting.real.k // _SHORTEST_PART), 1)
+        for parts in dict.fromkeys((1, one_wave, _parts_for_full_waves(whole, resident))):
             yield whole.with_choice(parts=parts).fitted(tiling.stages)
+
+
+def _parts_for_full_waves(whole: PieceRecipe, resident: int) -> int:
+    """The fewest parts of K with which hardly any block is idle in the last wave, or else 1.
+
+    A weight's gradient has few tiles and a long K, and 144 tiles would take 132 blocks two whole waves.
+    """
+    problem, splitting = whole.problem, whole.splitting
+    if problem.pattern:
+        return 1
+    room = 2 * splitting.given.bytes_moved + _SCRATCH_ALLOWANCE - splitting.offsets.end
+    part_bytes = whole.sum_type.itemsize * problem.batch_count * problem.m * problem.n
+    for parts in range(1, min(problem.k // _SHORTEST_WAVE, room // part_bytes, _MOST_WAVE_PARTS) + 1):
+        tiles = parts * whole.cluster_tiles
+        if tiles >= _FULL_ENOUGH * round_up(tiles, resident):
+            return parts
+    return 1
 
 
 def _candidate(recipe: PieceRecipe, gpu: Gpu) -> Candidate:

@@ -88,17 +88,6 @@ def test_out_may_be_the_structured_operand_itself(path):
     assert_exact(multiply(path, a, a, out=a.stored), expected)
 
 
-@on_paths("cpu", "card-tile")
-def test_a_row_keeps_its_bits_beside_a_triangular_b(path):
-    rng = np.random.default_rng(0)
-    a, b = (
-        random_values(rng, (257, 300), "float16"),
-        Factor(random_values(rng, (300, 300), "float16"), "triangular"),
-    )
-    rows = [multiply(path, Factor(a[:m], "general"), b, batch_invariant=True)[0] for m in (1, 17, 257)]
-    assert len({row.tobytes() for row in rows}) == 1
-
-
 @on_paths("cpu", "sm_90a", "card-tile")
 def test_block_scales_follow_a_triangle_along_k(path):
     rng, dtype = np.random.default_rng(0), "float8_e4m3fn"

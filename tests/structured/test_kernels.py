@@ -111,18 +111,27 @@ def test_a_pair_of_blocks_mirrors(machine):
     check_gram(machine, pair, (264, 24))
 
 
+def split_and_saving(problem, gpu):
+    narrow = {"block_m": 64, "block_n": 64, "teams": 1, "parts": 1, "cluster_m": 1, "swap": False}
+    offer = split.restore(problem, gpu, {**split.candidate(problem, gpu).knobs, **narrow})
+    assert "skipping" in offer.reason or "mirrored" in offer.reason
+    return offer
+
+
 @on_hopper
 def test_split_products_skip_and_mirror(machine):
-    def offering(problem, gpu):
-        offer = split.restore(
-            problem, gpu, {**split.candidate(problem, gpu).knobs, "parts": 1, "cluster_m": 1}
-        )
-        assert "skipping" in offer.reason or "mirrored" in offer.reason
-        return offer
-
     with gs.precision("tf32x3"):
-        check(machine, offering, ("upper", None), 200, dtype="float32", other=8)
-    check_gram(machine, offering, (136, 256), dtype="float32")
+        check(machine, split_and_saving, ("upper", None), 200, dtype="float32", other=8)
+        check_gram(machine, split_and_saving, (136, 72), dtype="float32")
+
+
+@on_hopper
+def test_complex_products_skip_and_mirror(machine):
+    a = factor(np.random.default_rng(0), (100, 20), "complex64", "general")
+    c = small_integers(np.random.default_rng(1), (100, 100), "complex64")
+    with gs.precision("bf16"):
+        check(machine, split_and_saving, ("upper", "upper"), 136, dtype="complex64")
+        assert_exact(forced(machine, split_and_saving, a, None, c)[0], a.dense @ a.dense.mT.conj() + c)
 
 
 def check_in_place(machine, kinds, knobs, *, turns=("", ""), uplo="lower", batch=()):

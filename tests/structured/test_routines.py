@@ -63,7 +63,8 @@ def test_each_routine_is_right_on_every_side_and_in_every_order(path, only, rout
         out = laid_out(poisoned(product.shape, dtype), order)
         multiply(path, a, b, c, out=out, planned=True, **({} if c is None else {"alpha": 2, "beta": -3}))
         assert_exact(out, product if c is None else 2 * product - 3 * c)
-    assert any("no copies" in reason or "first" in reason or "mirrors" in reason for reason in reasons)
+    # Two of the four turns conjugate a complex operand in a way that these routines cannot.
+    assert len(reasons) == 8 * (2 if routine in ("symm", "hemm") and "complex" in dtype else len(turns))
 
 
 @pytest.mark.parametrize(

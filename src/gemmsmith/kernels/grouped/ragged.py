@@ -91,7 +91,11 @@ class WindowLoader:
 
 def window_origin(feed: Feed, work: Work, k: T.Scalar) -> tuple[T.Scalar, ...]:
     start, zeros = work.batch
-    return start + T.max(k - zeros, 0), T.min(k - zeros, 0), work.row if feed.side == "a" else work.column
+    return (
+        start + T.max(k - zeros, 0),
+        T.if_then_else(k == 0, -zeros, 0),
+        work.row if feed.side == "a" else work.column,
+    )
 
 
 def seams(config: GemmConfig, sizes: Sizes, axis: RaggedAxis, shortest: int = 0) -> tuple[Schedule, Writer]:

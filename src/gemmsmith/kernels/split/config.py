@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from gemmsmith.core.precision import Scheme
 from gemmsmith.kernels.config import TensorForm
-from gemmsmith.kernels.gemm.config import GemmConfig
+from gemmsmith.kernels.gemm.config import GemmConfig, Tiling
 
 # bfloat16 pieces are those of the input times this, which makes the last bit of a subnormal a normal number.
 LIFT = 2.0**23
@@ -61,6 +61,11 @@ class SplitConfig:
     b: SourceForm
     # Whether it takes only the tiles that a product of float16 pieces has left.
     is_fallback: bool = False
+
+
+def in_complex_numbers(tiling: Tiling) -> Tiling:
+    """What a tile of the real product covers of the complex one that it stands for."""
+    return replace(tiling, block_n=tiling.block_n // 2, block_k=tiling.block_k // 2)
 
 
 def native_bytes(rows: int, columns: int) -> int:

@@ -11,6 +11,7 @@ from gemmsmith.kernels.epilogue import Epilogue
 from gemmsmith.kernels.gemm.dense import MAIN_LOOPS, declare_sizes, seams
 from gemmsmith.kernels.gemm.loader import Feed
 from gemmsmith.kernels.gemm.schedule import Sizes, Work
+from gemmsmith.kernels.split import interleaved
 from gemmsmith.kernels.split.config import SplitConfig
 from gemmsmith.kernels.split.guards import guard_for
 from gemmsmith.kernels.split.source import Source
@@ -61,7 +62,10 @@ def kernel(split: SplitConfig) -> T.PrimFunc:
         guard = guard_for(split, a, b)
         columns = T.dynamic("padded", multiple_of=4) if config.split else sizes.n
         epilogue = Epilogue(config.epilogue, (*parts, *sizes.batch, sizes.m, columns))
-        schedule, writer = seams(config, sizes, epilogue, parts)
+        if config.pattern and split.a.complex_as:
+            schedule, writer = interleaved.seams(config, sizes, epilogue)
+        else:
+            schedule, writer = seams(config, sizes, epilogue, parts)
         if split.scheme.is_scaled or split.is_fallback:
             schedule = JudgedSchedule(schedule, a.batch, b.batch, takes_left=split.is_fallback)
         MAIN_LOOPS[config.main_loop](config.tiling, config.accumulator, loader, schedule, writer, guard)

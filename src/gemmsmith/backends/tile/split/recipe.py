@@ -8,12 +8,15 @@ from functools import cached_property
 from typing import Self
 
 from gemmsmith.backends.protocol import Knobs
+from gemmsmith.backends.tile.gemm import patterns
 from gemmsmith.backends.tile.gemm.knobs import Choice
 from gemmsmith.backends.tile.gemm.recipe import Recipe
 from gemmsmith.backends.tile.split.splitting import Splitting
 from gemmsmith.core.integers import round_up
+from gemmsmith.core.structure import Pattern
 from gemmsmith.core.targets import Target
-from gemmsmith.kernels.split.config import BLOCK, SplitConfig, native_bytes
+from gemmsmith.kernels.gemm.config import Tiling
+from gemmsmith.kernels.split.config import BLOCK, SplitConfig, in_complex_numbers, native_bytes
 
 _FALLBACK_STAGES = 4
 
@@ -61,6 +64,21 @@ class PieceRecipe(Recipe):
         """A part starts where a block of scales does."""
         unit = max(BLOCK // self.choice.tiling.block_k, 1)
         return min(round_up(super().part_steps, unit), self.steps)
+
+    @property
+    def pattern(self) -> Pattern:
+        return patterns.usable(self.splitting.problem, self._input_tiling, self.parts)
+
+    def time_share(self, resident_blocks: int) -> float:
+        if not self.pattern:
+            return 1
+        clusters = max(resident_blocks // self.choice.tiling.cluster_size, 1)
+        return patterns.time_share(self.splitting.problem, self._input_tiling, self.pattern, clusters)
+
+    @property
+    def _input_tiling(self) -> Tiling:
+        """In elements of the inputs, which is what their pattern speaks of."""
+        return in_complex_numbers(self.choice.tiling) if self.splitting.a.complex_as else self.choice.tiling
 
     @property
     def stage_bytes(self) -> int:

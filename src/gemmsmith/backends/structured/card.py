@@ -18,7 +18,8 @@ from gemmsmith.backends.relayout import Relayout, whole_finish
 from gemmsmith.backends.structured import table
 from gemmsmith.backends.structured.passes import Pass, elementwise_factors
 from gemmsmith.backends.structured.routines import Call
-from gemmsmith.backends.tile import operands, streaming
+from gemmsmith.backends.tile import operands
+from gemmsmith.backends.tile.direct import DirectPlan
 from gemmsmith.backends.tile.loading import load
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
@@ -94,7 +95,7 @@ class CardPasses:
             for name, factor, form in zip("ab", factors, (a, b), strict=True)
         }
         launch = operands.finishing(load(self.gpu, "structured.diagonal", config), problem, views)
-        return streaming.Plan("diagonal", problem, {}, swap, launch)
+        return DirectPlan("diagonal", problem, {}, swap, launch)
 
 
 def _multiple(size: int, dtype: DType) -> int:

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gemmsmith.backends import roofline
-from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Plan, Refusal, RunValues
+from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Plan, Refusal
 from gemmsmith.backends.tile import operands
+from gemmsmith.backends.tile.direct import DirectPlan
 from gemmsmith.backends.tile.gemm.recipe import type_refusal
 from gemmsmith.backends.tile.loading import load
 from gemmsmith.core.dtypes import DType
@@ -183,37 +184,17 @@ def _candidate(problem: Problem, gpu: Gpu, width: int, parts: int) -> Candidate:
     )
 
 
-@dataclass(frozen=True, slots=True)
-class _Plan:
-    """One launch, or with `gather` two, which pass partial sums through the scratch."""
-
-    exchanged: bool
-    has_c: bool
-    block_scales: int
-    multiply: Launch
-    gather: Launch | None = None
-    scratch_bytes: int = 0
-
-    def run(self, values: RunValues) -> None:
-        a, b, c, out, alpha, beta, scratch, stream, extras = values
-        inputs = (*((b, a) if self.exchanged else (a, b)), *extras[: self.block_scales])
-        result = (out, alpha, *((c, beta) if self.has_c else ()), *extras[self.block_scales :])
-        if self.gather is None:
-            self.multiply(stream, *inputs, *result)
-        else:
-            self.multiply(stream, *inputs, scratch, 1)
-            self.gather(stream, scratch, *result)
-
-
-def _build(problem: Problem, gpu: Gpu, width: int, parts: int) -> Plan:
+def _build(given: Problem, gpu: Gpu, width: int, parts: int) -> Plan:
     # Neighbouring threads take neighbouring columns. Exchanging complex factors would reorder their terms.
-    exchanged = problem.out.is_by_columns and not (problem.batch_invariant and problem.product.is_complex)
-    cut = _Cut(problem := problem.transposed() if exchanged else problem, parts)
-    plan = functools.partial(_Plan, exchanged, problem.c is not None, len(problem.block_scales))
+    swap = given.out.is_by_columns and not (given.batch_invariant and given.product.is_complex)
+    cut = _Cut(given.transposed() if swap else given, parts)
+    plan = functools.partial(DirectPlan, NAME, given, _knobs(width, parts), swap)
     if parts == 1:
-        return plan(prepare(problem, gpu, width))
+        return plan(prepare(cut.problem, gpu, width))
+    launch = prepare(cut.as_batch(), gpu, width, part_length=cut.length)
+    # The partial sums pass through an epilogue too, whose `alpha` is one.
     return plan(
-        prepare(cut.as_batch(), gpu, width, part_length=cut.length), _gather(cut, gpu), cut.scratch_bytes
+        lambda stream, *addresses: launch(stream, *addresses, 1), _gather(cut, gpu), cut.scratch_bytes
     )
 
 

@@ -7,6 +7,7 @@ import functools
 from gemmsmith.backends import roofline
 from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Refusal
 from gemmsmith.backends.tile import streaming
+from gemmsmith.backends.tile.direct import DirectPlan
 from gemmsmith.backends.tile.loading import load
 from gemmsmith.backends.tile.operands import factor_views, finishing, form_of, view_of
 from gemmsmith.core import dtypes
@@ -47,13 +48,13 @@ def restore(problem: Problem, gpu: Gpu, knobs: Knobs) -> Offer:
     if (reason := _config_refusal(config)) is not None:
         return Refusal("tile", NAME, reason)
 
-    def build() -> streaming.Plan:
+    def build() -> DirectPlan:
         views = factor_views(seen)
         for name, (operand, shape) in seen.operands().items():
             if name in views and form_of(operand).unit_axis == -2:
                 views[name] = view_of(operand.transposed(), (*shape[:-2], shape[-1], shape[-2]), gpu.device)
         launch = finishing(load(gpu, "streaming.small", config), seen, views)
-        return streaming.Plan(NAME, problem, knobs, swap, launch)
+        return DirectPlan(NAME, problem, knobs, swap, launch)
 
     reason = (
         f"tensor cores, {32 * config.warps} threads for each {config.rows}x{config.columns} tile; no copies"

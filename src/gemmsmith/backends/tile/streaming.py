@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
 
 from gemmsmith.backends import roofline
-from gemmsmith.backends.protocol import Candidate, Knobs, Offer, RunValues, log
+from gemmsmith.backends.protocol import Candidate, Knobs, Offer
 from gemmsmith.backends.tile.operands import epilogue_config, form_of
 from gemmsmith.core.problem import Problem
 from gemmsmith.kernels.streaming.config import Product
-from gemmsmith.runtime.gpu import Gpu, Launch
+from gemmsmith.runtime.gpu import Gpu
 
 # What a kernel adds to a stream when it overlaps its start with the end of the one before.
 _START_MICROSECONDS = 0.9
@@ -73,31 +71,3 @@ def overlapped(gpu: Gpu, blocks: int, *microseconds: float) -> float:
 def product_of(problem: Problem) -> Product:
     forms = form_of(problem.a), form_of(problem.b)
     return Product(*forms, problem.accumulator, epilogue_config(problem), len(problem.batch))
-
-
-@dataclass(frozen=True, slots=True)
-class Plan:
-    """One launch, or with `gather` two, which pass partial sums through the scratch."""
-
-    name: str
-    problem: Problem
-    knobs: Knobs
-    # Whether the kernel computes the transposed product.
-    swap: bool
-    multiply: Launch
-    gather: Launch | None = None
-    scratch_bytes: int = 0
-
-    def run(self, values: RunValues) -> None:
-        a, b, c, out, alpha, beta, scratch, stream, extras = values
-        if log.isEnabledFor(logging.DEBUG):
-            text = "%s(%s, a=%#x, b=%#x, c=%#x, out=%#x, alpha=%s, beta=%s, %s)"
-            log.debug(text, self.name, self.problem, a, b, c, out, alpha, beta, self.knobs)
-        if self.swap:
-            a, b = b, a
-        result = (out, alpha) if self.problem.c is None else (out, alpha, c, beta)
-        if self.gather is None:
-            self.multiply(stream, a, b, *result, *extras)
-        else:
-            self.multiply(stream, a, b, scratch)
-            self.gather(stream, scratch, *result, *extras)

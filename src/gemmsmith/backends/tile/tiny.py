@@ -10,6 +10,7 @@ import math
 from gemmsmith.backends import roofline
 from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Refusal
 from gemmsmith.backends.tile import streaming
+from gemmsmith.backends.tile.direct import DirectPlan
 from gemmsmith.backends.tile.loading import load
 from gemmsmith.backends.tile.operands import epilogue_config, factor_views, finishing
 from gemmsmith.core.integers import ceildiv
@@ -57,7 +58,7 @@ def restore(problem: Problem, gpu: Gpu, knobs: Knobs) -> Offer:
     if (reason := _config_refusal(config)) is not None:
         return Refusal("tile", NAME, reason)
 
-    def build() -> streaming.Plan:
+    def build() -> DirectPlan:
         views = factor_views(seen)
         for name in views.keys() & config.flat:
             views[name] = views[name]._replace(shape=(math.prod(views[name].shape),), strides=(1,))
@@ -66,7 +67,7 @@ def restore(problem: Problem, gpu: Gpu, knobs: Knobs) -> Offer:
             _as_row(seen) if "out" in config.flat else seen,
         )
         launch = finishing(function, results, views, count=seen.batch_count)
-        return streaming.Plan(NAME, problem, knobs, swap, launch)
+        return DirectPlan(NAME, problem, knobs, swap, launch)
 
     how = "through shared memory" if config.flat else "read where they lie"
     reason = f"{config.matrices} products a block, {how}; no copies"

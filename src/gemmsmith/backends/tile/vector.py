@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from gemmsmith.backends import roofline
 from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Refusal
 from gemmsmith.backends.tile import streaming
+from gemmsmith.backends.tile.direct import DirectPlan
 from gemmsmith.backends.tile.loading import load
 from gemmsmith.backends.tile.operands import factor_views, finishing, form_of, view_of
 from gemmsmith.core import dtypes
@@ -233,10 +234,10 @@ def _microseconds(recipe: _Recipe, gpu: Gpu) -> float:
     )
 
 
-def _build(given: Problem, knobs: Knobs, recipe: _Recipe, gpu: Gpu) -> streaming.Plan:
+def _build(given: Problem, knobs: Knobs, recipe: _Recipe, gpu: Gpu) -> DirectPlan:
     problem, config = recipe.problem, recipe.config
     function, views = load(gpu, "streaming.vector", config), factor_views(problem)
-    plan = functools.partial(streaming.Plan, NAME, given, knobs, _swaps(given))
+    plan = functools.partial(DirectPlan, NAME, given, knobs, _swaps(given))
     if not config.split:
         return plan(finishing(function, problem, views, steps=recipe.steps))
     shape, sums = (recipe.parts, recipe.blocks, config.results), problem.accumulator

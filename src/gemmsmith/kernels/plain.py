@@ -10,7 +10,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import gemmsmith.language as T
 from gemmsmith.core.dtypes import DType
@@ -38,7 +38,7 @@ from gemmsmith.kernels.tensors import unravel
 SIDE, RUN = 16, 4
 THREADS = SIDE * SIDE
 # A tile's indices in the batch, its first row and its first column.
-Corner = tuple[Index, Any, Any]
+Corner = tuple[Index, T.Scalar, T.Scalar]
 
 
 def kernel(config: PlainConfig, width: int, depth: int) -> T.PrimFunc:
@@ -68,11 +68,11 @@ class Operands(ABC):
         self.working, self.parts = working_type(accumulator), part_count(accumulator)
 
     @abstractmethod
-    def tile_count(self, width: int) -> Any:
+    def tile_count(self, width: int) -> T.Scalar:
         """An upper bound that the host can work out."""
 
     @abstractmethod
-    def tiles(self, block: Any, blocks: Any, width: int) -> Iterator[Corner]:
+    def tiles(self, block: T.Scalar, blocks: T.Scalar, width: int) -> Iterator[Corner]:
         """A run-time loop over one block's tiles."""
 
 
@@ -98,11 +98,11 @@ class DenseOperands(Operands):
             self.first_k = T.max(batch[0] * self._part_length, 0).named("first_k")
             self.k = T.min(self.first_k + self._part_length, self._whole_k).named("stop_k")
 
-    def tile_count(self, width: int) -> Any:
+    def tile_count(self, width: int) -> T.Scalar:
         return math.prod(self._domain(width))
 
     @T.macro
-    def tiles(self, block: Any, blocks: Any, width: int) -> Iterator[Corner]:
+    def tiles(self, block: T.Scalar, blocks: T.Scalar, width: int) -> Iterator[Corner]:
         for tile in T.serial(T.int64(block), self.tile_count(width), blocks):
             position = unravel(tile, self._domain(width))
             self.enter(position[:-2])
@@ -206,7 +206,7 @@ class _Panel:
             return thread // depth + item * (THREADS // depth), thread % depth
         return thread % width, thread // width + item * (THREADS // width)
 
-    def fetch(self, batch: Index, first: T.Value, first_k: T.Scalar) -> None:
+    def fetch(self, batch: Index, first: T.Scalar, first_k: T.Scalar) -> None:
         for item in range(self._count):
             choices = zip(self._place(item, True), self._place(item, False), strict=True)
             outer, inner = (T.if_then_else(self._along_k, *choice) for choice in choices)
@@ -248,7 +248,7 @@ def _spread(item: T.Value, lane: T.Value) -> T.Value:
 
 
 def _place(
-    batch: Index, row: T.Value, column: T.Value, down: T.Value, across: T.Value, *held: T.Value
+    batch: Index, row: T.Scalar, column: T.Scalar, down: T.Value, across: T.Value, *held: T.Value
 ) -> Index:
     return *batch, row + _spread(held[0], down), column + _spread(held[1], across)
 

@@ -9,9 +9,9 @@ import gemmsmith.language as T
 from gemmsmith.kernels.config import TensorForm
 
 
-def declare(name: str, form: TensorForm, shape: Sequence[T.Scalar]) -> Any:
+def declare(name: str, form: TensorForm, shape: Sequence[T.Scalar]) -> T.Buffer:
     strides = [1 if axis - len(shape) == form.unit_axis else None for axis in range(len(shape))]
-    tensor = T.parameter(name, T.StridedTensor(shape, strides, form.dtype, form.alignment))
+    tensor: T.Buffer = T.parameter(name, T.StridedTensor(shape, strides, form.dtype, form.alignment))
     for stride, given in zip(tensor.strides, strides, strict=True):
         if given is None and form.alignment > form.dtype.itemsize:
             T.assume(stride % (form.alignment // form.dtype.itemsize) == 0)

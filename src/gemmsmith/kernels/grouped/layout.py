@@ -19,14 +19,14 @@ class Layout:
     """
 
     def __init__(self) -> None:
-        self.bounds = T.parameter("bounds", T.Tensor((T.dynamic("bound_count"),), T.int32))
+        self.bounds: T.Buffer = T.parameter("bounds", T.Tensor((T.dynamic("bound_count"),), T.int32))
         self.tiles = T.parameter("tiles", T.Tensor((T.dynamic("tile_room"), 2), T.int32))
 
-    def bound(self, group: Any) -> Any:
+    def bound(self, group: T.Scalar) -> Any:
         # The maxima here change no value, but spare each access its test for a negative index.
         return T.max(self.bounds[group], 0)
 
-    def stretch(self, group: Any) -> tuple[Any, Any]:
+    def stretch(self, group: T.Scalar) -> tuple[T.Value, T.Value]:
         """A group's start and its size."""
         start = self.bound(group).named("start")
         return start, T.max(self.bound(group + 1) - start, 0).named("size")
@@ -34,7 +34,7 @@ class Layout:
     def tile_count(self) -> Any:
         return T.max(self.tiles[0, 0], 0)
 
-    def tile(self, number: Any) -> tuple[Any, Any]:
+    def tile(self, number: T.Scalar) -> tuple[T.Scalar, T.Scalar]:
         return T.max(self.tiles[number + 1, 0], 0), T.max(self.tiles[number + 1, 1], 0)
 
 
@@ -89,10 +89,10 @@ def kernel(ends_dtype: DType, unit: DType) -> T.PrimFunc:
     return ragged_layout
 
 
-def _clamped(end: Any, low: Any, high: Any) -> Any:
+def _clamped(end: T.Value, low: T.Scalar, high: T.Scalar) -> T.Scalar:
     wide = T.uint64 if end.dtype == T.uint64 else T.int64
     return T.int32(T.clamp(T.cast(end, wide), T.cast(low, wide), T.cast(high, wide)))
 
 
-def _tiles_in(size: Any, height: Any) -> Any:
+def _tiles_in(size: T.Scalar, height: T.Scalar) -> T.Scalar:
     return T.int32((T.uint32(size) + T.uint32(height) - 1) // T.uint32(height))

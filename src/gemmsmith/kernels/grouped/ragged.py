@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import gemmsmith.language as T
 from gemmsmith.core.ragged import RaggedAxis
@@ -26,7 +25,7 @@ class ListedSchedule(GridSchedule):
         self._layout, self._along_m = layout, axis == "m"
 
     @T.macro
-    def tiles(self, cluster: Any, clusters: Any, rank: Any) -> Iterator[Work]:
+    def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
         sizes, tiling = self._sizes, self._tiling
         height, width = tiling.cluster_tile
         lines = self._layout.tile_count()
@@ -55,7 +54,7 @@ class WindowSchedule(GridSchedule):
         self._layout, self._epilogue, self._shortest = layout, epilogue, shortest
 
     @T.macro
-    def tiles(self, cluster: Any, clusters: Any, rank: Any) -> Iterator[Work]:
+    def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
         depth = self._tiling.block_k
         for work in super().tiles(cluster, clusters, rank):
             start, size = self._layout.stretch(work.batch[0])
@@ -76,7 +75,7 @@ class WindowLoader:
     products = ((0, 1),)
 
     def __init__(self, sizes: Sizes, config: GemmConfig) -> None:
-        def windows(name: str, form: TensorForm, extent: Any) -> Any:
+        def windows(name: str, form: TensorForm, extent: T.Scalar) -> T.Buffer:
             shape = (sizes.k, config.tiling.block_k, extent)
             return declare(name, TensorForm(form.dtype, -1, form.alignment), shape)
 
@@ -85,7 +84,7 @@ class WindowLoader:
             Feed("b", windows("b", config.b, sizes.n), k_major=False),
         )
 
-    def origin(self, feed: Feed, work: Work, k: Any) -> tuple[Any, ...]:
+    def origin(self, feed: Feed, work: Work, k: T.Scalar) -> tuple[T.Scalar, ...]:
         return window_origin(feed, work, k)
 
 

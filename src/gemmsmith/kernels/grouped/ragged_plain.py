@@ -31,7 +31,7 @@ class _RaggedM(plain.DenseOperands):
         return self._layout.tiles.shape[0] * T.ceildiv(self.n, width)
 
     @T.macro
-    def tiles(self, block: Any, blocks: Any, width: int) -> Iterator[plain.Corner]:
+    def tiles(self, block: T.Scalar, blocks: T.Scalar, width: int) -> Iterator[plain.Corner]:
         across = T.ceildiv(self.n, width)
         for number in T.serial(T.int64(block), self._layout.tile_count() * across, blocks):
             group, row = self._layout.tile(number // across)
@@ -43,10 +43,10 @@ class _RaggedM(plain.DenseOperands):
 class _Stretch:
     """The part of a tensor that one group has along `axis`, with zeros after it."""
 
-    def __init__(self, tensor: plain.Readable, axis: int, length: Any) -> None:
+    def __init__(self, tensor: plain.Readable, axis: int, length: T.Scalar) -> None:
         self.dtype, self._tensor, self._axis, self._length = tensor.dtype, tensor, axis, length
 
-    def enter(self, start: Any, size: Any) -> None:
+    def enter(self, start: T.Scalar, size: T.Scalar) -> None:
         self._start, self._size = start, size
 
     def read(self, index: Index) -> Number:
@@ -65,7 +65,7 @@ class _RaggedK(plain.DenseOperands):
         self.a, self.b = self._stretches
 
     @T.macro
-    def tiles(self, block: Any, blocks: Any, width: int) -> Iterator[plain.Corner]:
+    def tiles(self, block: T.Scalar, blocks: T.Scalar, width: int) -> Iterator[plain.Corner]:
         for batch, row, column in super().tiles(block, blocks, width):
             start, size = self._layout.stretch(batch[0])
             for stretch in self._stretches:

@@ -32,22 +32,24 @@ class ClippedEpilogue(Epilogue):
     """Moves an index past its group's end to outside the result, where it is neither read nor written."""
 
     def __init__(
-        self, config: EpilogueConfig, shape: Sequence[Any], layout: Layout, axis: RaggedAxis
+        self, config: EpilogueConfig, shape: Sequence[T.Scalar], layout: Layout, axis: RaggedAxis
     ) -> None:
         super().__init__(config, shape)
         self.layout, self._axis = layout, 1 if axis == "m" else 2
         self._length = shape[self._axis]
 
-    def enter(self, group: Any) -> None:
+    def enter(self, group: T.Scalar) -> None:
         self.stop = self.layout.bound(group + 1).named("stop")
 
-    def value(self, total: Any, index: Sequence[Any], fetched: Mapping[str, Any] | None = None) -> Any:
+    def value(
+        self, total: T.Buffer, index: Sequence[T.Scalar], fetched: Mapping[str, Any] | None = None
+    ) -> Any:
         return super().value(total, self._clipped(index), fetched)
 
-    def store(self, total: Any, index: Sequence[Any]) -> None:
+    def store(self, total: T.Buffer, index: Sequence[T.Scalar]) -> None:
         super().store(total, self._clipped(index))
 
-    def _clipped(self, index: Sequence[Any]) -> tuple[Any, ...]:
+    def _clipped(self, index: Sequence[T.Scalar]) -> tuple[T.Scalar, ...]:
         place = index[self._axis]
         moved = T.if_then_else(place < self.stop, place, self._length)
         return (*index[: self._axis], moved, *index[self._axis + 1 :])
@@ -58,12 +60,12 @@ class _ClippingWriter(TileWriter):
 
     _epilogue: ClippedEpilogue
 
-    def write(self, sums: Sums, work: Work, team: Any, first_row: Any) -> None:
+    def write(self, sums: Sums, work: Work, team: T.Scalar, first_row: T.Scalar) -> None:
         self._epilogue.enter(work.destination[0])
         super().write(sums, work, team, first_row)
 
     @T.macro
-    def _send(self, staging: Any, corner: Sequence[Any]) -> None:
+    def _send(self, staging: T.Buffer, corner: Sequence[T.Scalar]) -> None:
         group, row, column = corner
         rows = self._epilogue.layout.bound(group + 1) - row
         if self._route == "tma" and rows >= self._rows:

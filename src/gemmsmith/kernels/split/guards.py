@@ -34,7 +34,7 @@ class ElementGuard(_Guard):
         super().__init__(config, [0] * len(config.scheme.products), a, b)
 
     @T.macro
-    def finish(self, total: Any, partials: Sequence[Any], run: Run) -> None:
+    def finish(self, total: T.Buffer, partials: Sequence[T.Buffer], run: Run) -> None:
         by_row, overall = T.alloc_fragment(total.shape[0], T.float32), T.alloc_fragment(1, T.float32)
         for i, j in T.Parallel(*total.shape):
             total[i, j] *= LIFT**-2
@@ -47,7 +47,7 @@ class ElementGuard(_Guard):
             for i, j in T.Parallel(*total.shape):
                 total[i, j] = T.if_then_else(_is_finite(total[i, j]), total[i, j], again[i, j])
 
-    def _sum_natively(self, sums: Any, spare: Any, run: Run) -> None:
+    def _sum_natively(self, sums: T.Buffer, spare: T.Buffer, run: Run) -> None:
         self._native.add(sums, run)
 
 
@@ -62,13 +62,13 @@ class CompensatedGuard(ElementGuard):
         super().__init__(config, a, b)
         self._fold = T.parameter("fold", T.int32)
 
-    def start(self, total: Any) -> None:
+    def start(self, total: T.Buffer) -> None:
         super().start(total)
         self._recent = T.alloc_fragment(total.shape, T.float32)
         T.clear(self._recent)
 
     @T.macro
-    def add(self, total: Any, partials: Sequence[Any], run: Run, fetched: Any) -> None:
+    def add(self, total: T.Buffer, partials: Sequence[T.Buffer], run: Run, fetched: Any) -> None:
         recent = self._recent
         _add(recent, partials[0])
         if (run.first_step + 1) & (self._fold - 1) == 0:
@@ -77,12 +77,12 @@ class CompensatedGuard(ElementGuard):
                 recent[i, j] -= folded - total[i, j]
                 total[i, j] = folded
 
-    def finish(self, total: Any, partials: Sequence[Any], run: Run) -> None:
+    def finish(self, total: T.Buffer, partials: Sequence[T.Buffer], run: Run) -> None:
         _add(total, self._recent)
         super().finish(total, partials, run)
 
     @T.macro
-    def _sum_natively(self, sums: Any, spare: Any, run: Run) -> None:
+    def _sum_natively(self, sums: T.Buffer, spare: T.Buffer, run: Run) -> None:
         for done in T.serial(0, run.steps, _NATIVE_STEPS):
             T.clear(spare)
             self._native.add(
@@ -104,7 +104,7 @@ class BlockGuard(_Guard):
             (side, declare_scales(f"{name}_scales", side.batch)) for name, side in (("a", a), ("b", b))
         ]
 
-    def fetch(self, run: Run) -> Any:
+    def fetch(self, run: Run) -> list[T.Value]:
         scales = []
         for (side, tensor), outer in zip(self._sides, (run.work.row, run.work.column), strict=True):
             place = side.ordered(outer // BLOCK, run.first_step * self._block_k // BLOCK)
@@ -112,7 +112,7 @@ class BlockGuard(_Guard):
         return scales
 
     @T.macro
-    def add(self, total: Any, partials: Sequence[Any], run: Run, fetched: Any) -> None:
+    def add(self, total: T.Buffer, partials: Sequence[T.Buffer], run: Run, fetched: Any) -> None:
         scale = fetched[0] * fetched[1]
         if _is_finite(scale):
             for i, j in T.Parallel(*total.shape):
@@ -129,10 +129,10 @@ def guard_for(config: SplitConfig, a: Source, b: Source) -> Promotion:
     return (CompensatedGuard if config.scheme.mode == "full" else ElementGuard)(config, a, b)
 
 
-def _add(sums: Any, addend: Any) -> None:
+def _add(sums: T.Buffer, addend: T.Buffer) -> None:
     for i, j in T.Parallel(*sums.shape):
         sums[i, j] += addend[i, j]
 
 
-def _is_finite(value: Any) -> Any:
+def _is_finite(value: T.Scalar) -> Any:
     return T.abs(value) < T.infinity(T.float32)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import gemmsmith.language as T
 from gemmsmith.kernels.gemm.promotion import Run
 from gemmsmith.kernels.split.config import NATIVE_DEPTH
@@ -19,7 +17,7 @@ class NativeSum:
         self._right = T.alloc_shared((teams, NATIVE_DEPTH, columns), T.float32)
 
     @T.macro
-    def add(self, sums: Any, run: Run) -> None:
+    def add(self, sums: T.Buffer, run: Run) -> None:
         """Adds the run's terms to the fragment, in the order of K."""
         work, left, right = run.work, self._left[run.team], self._right[run.team]
         first = run.first_step * self._block_k
@@ -31,7 +29,7 @@ class NativeSum:
                     sums[i, j] = T.fma(left[depth, i], right[depth, j], sums[i, j])
 
 
-def _load(source: Source, batch: tuple[Any, ...], outer: Any, k: Any, tile: Any) -> None:
+def _load(source: Source, batch: tuple[T.Scalar, ...], outer: T.Scalar, k: T.Scalar, tile: T.Buffer) -> None:
     row, column = source.ordered(outer, k)
     for i, j in T.Parallel(*source.ordered(tile.shape[1], NATIVE_DEPTH)):
         tile[source.ordered(i, j)[::-1]] = source.read(batch, row + i, column + j)

@@ -95,13 +95,15 @@ class _Share:
 
 
 @T.macro
-def _raised(alarm: Any, block: Any, count: Any) -> Iterator[Any]:
+def _raised(alarm: Any, block: T.Scalar, count: T.Scalar) -> Iterator[T.Scalar]:
     if alarm[0] != 0:
         for tile in T.serial(block, count, _FALLBACK_BLOCKS):  # noqa: UP028
             yield tile
 
 
-def _store(scheme: Scheme, rest: Any, pieces: Any, row: tuple[Any, ...], column: Any) -> None:
+def _store(
+    scheme: Scheme, rest: T.Buffer, pieces: T.Buffer, row: tuple[T.Scalar, ...], column: T.Scalar
+) -> None:
     """Each piece is the rounding of what the earlier ones left, and that subtraction is exact."""
     narrow = T.alloc_local(RUN, scheme.dtype)
     for piece in range(scheme.pieces):
@@ -113,17 +115,17 @@ def _store(scheme: Scheme, rest: Any, pieces: Any, row: tuple[Any, ...], column:
             pieces[(piece, *row, column + j)] = narrow[j]
 
 
-def declare_scales(name: str, batch: list[Any]) -> Any:
+def declare_scales(name: str, batch: list[T.Scalar]) -> T.Buffer:
     return declare(name, TensorForm(dtypes.float32, -1, 4), (*batch, *batch_sizes(f"{name}_blocks", 2)))
 
 
-def _each(values: Any) -> Iterator[tuple[Any, Any]]:
+def _each(values: T.Buffer) -> Iterator[tuple[T.Scalar, T.Scalar]]:
     for turn in T.unroll(values.shape[0]):
         for j in T.unroll(RUN):
             yield turn, j
 
 
-def _lift(values: Any) -> None:
+def _lift(values: T.Buffer) -> None:
     """What is too large becomes infinite, which spoils every sum that it enters and so calls the guard."""
     for index in _each(values):
         value = values[index]
@@ -131,7 +133,7 @@ def _lift(values: Any) -> None:
 
 
 @T.macro
-def _scale(values: Any, scales: Any, place: tuple[Any, ...]) -> None:
+def _scale(values: T.Buffer, scales: T.Buffer, place: tuple[T.Scalar, ...]) -> None:
     """Stores the power of two that undoes the scaling, or infinity if the pieces cannot hold the block."""
     largest, smallest = _extremes(values)
     exponent = T.if_then_else(largest == 0, 0, T.max((largest >> 23) - 127 - TOP_EXPONENT, _LOWEST_EXPONENT))
@@ -147,7 +149,7 @@ def _scale(values: Any, scales: Any, place: tuple[Any, ...]) -> None:
 
 
 @T.macro
-def _extremes(values: Any) -> tuple[Any, Any]:
+def _extremes(values: T.Buffer) -> tuple[T.Value, T.Value]:
     """The bits of the block's largest magnitude, NaN included, and of its smallest other than zero."""
     shared = T.alloc_shared(2, T.int32)
     largest, smallest = T.alloc_var(T.int32), T.alloc_var(T.int32, init=_INFINITY_BITS)
@@ -165,5 +167,5 @@ def _extremes(values: Any) -> tuple[Any, Any]:
     return T.int32(shared[0]), T.int32(shared[1])
 
 
-def _power_of_two(exponent: Any) -> Any:
+def _power_of_two(exponent: T.Value) -> T.Scalar:
     return T.reinterpret((exponent + 127) << 23, T.float32)

@@ -13,7 +13,7 @@ from gemmsmith.kernels.tensors import broadcast, declare
 class Source:
     """Declares `name`, and for a complex input `<name>_sign`, which -1 conjugates."""
 
-    def __init__(self, name: str, form: SourceForm, batch: Sequence[Any]) -> None:
+    def __init__(self, name: str, form: SourceForm, batch: Sequence[T.Scalar]) -> None:
         self.form, self.batch = form, list(batch)
         rows = T.dynamic(f"{name}_rows", multiple_of=form.multiple if form.is_turned else 1)
         columns = T.dynamic(f"{name}_columns", multiple_of=1 if form.is_turned else form.multiple)
@@ -21,11 +21,11 @@ class Source:
         self._tensor = declare(name, form.tensor, (*batch, rows, columns, *parts))
         self._sign: Any = form.complex_as and T.parameter(f"{name}_sign", T.float32)
 
-    def ordered(self, outer: Any, k: Any) -> tuple[Any, Any]:
+    def ordered(self, outer: T.Scalar, k: T.Scalar) -> tuple[T.Scalar, T.Scalar]:
         """Puts a pair, along M or N and along K, in the order of memory, or takes it back."""
         return (outer, k) if self.form.k_major else (k, outer)
 
-    def read(self, matrix: Sequence[Any], row: T.Value, column: T.Value) -> T.Value:
+    def read(self, matrix: Sequence[T.Scalar], row: T.Value, column: T.Value) -> T.Value:
         """Zero outside the matrix. A batch axis of length one is broadcast."""
         matrix = broadcast(matrix, self.batch)
         if self.form.complex_as is None:

@@ -56,7 +56,7 @@ def declare_alarm() -> Any:
     return T.parameter("alarm", T.Tensor((1,), T.int32))
 
 
-def _declare_verdicts(name: str, batch: Sequence[Any]) -> Any:
+def _declare_verdicts(name: str, batch: Sequence[T.Scalar]) -> T.Buffer:
     return declare(name, TensorForm(dtypes.int32, -1, 4), (*batch, T.dynamic(f"{name}_bands")))
 
 
@@ -67,14 +67,14 @@ class JudgedSchedule:
     """
 
     def __init__(
-        self, whole: Schedule, a_batch: Sequence[Any], b_batch: Sequence[Any], takes_left: bool
+        self, whole: Schedule, a_batch: Sequence[T.Scalar], b_batch: Sequence[T.Scalar], takes_left: bool
     ) -> None:
         self._whole, self._takes_left = whole, takes_left
         self._a, self._b = _declare_verdicts("a_verdicts", a_batch), _declare_verdicts("b_verdicts", b_batch)
         self._alarm = declare_alarm()
 
     @T.macro
-    def tiles(self, cluster: Any, clusters: Any, rank: Any) -> Iterator[Work]:
+    def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
         is_any_left = self._alarm[0] != 0
         if is_any_left or not self._takes_left:
             for work in self._whole.tiles(cluster, clusters, rank):
@@ -87,6 +87,6 @@ class JudgedSchedule:
                     yield work
 
 
-def clamped(tensor: Any, index: Sequence[Any]) -> Any:
+def clamped(tensor: T.Buffer, index: Sequence[T.Scalar]) -> Any:
     """An axis of length one is broadcast, and a tile beyond the result's edge takes the last entry."""
     return tensor[broadcast(index, tensor.shape)]

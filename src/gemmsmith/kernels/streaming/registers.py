@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import gemmsmith.language as T
 from gemmsmith.core.dtypes import DType
@@ -11,7 +10,9 @@ from gemmsmith.kernels.config import TensorForm
 from gemmsmith.kernels.elements import working_type
 
 
-def fetch(form: TensorForm, rows: int, columns: int, element: Callable[[Any, Any], Any]) -> T.Buffer:
+def fetch(
+    form: TensorForm, rows: int, columns: int, element: Callable[[T.Value, T.Value], T.Scalar]
+) -> T.Buffer:
     """A tile of a factor. The inner loop follows memory, so that it becomes vector loads."""
     tile, order = T.alloc_local((rows, columns), form.dtype), -1 if form.unit_axis == -2 else 1
     lines, length = (rows, columns)[::order]

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
 
 import gemmsmith.language as T
 from gemmsmith.kernels.config import TensorForm
@@ -20,18 +19,18 @@ from gemmsmith.kernels.tensors import batch_sizes, declare, unravel
 class _Panel:
     """Declares a factor, in the order of axes that it has in memory, so that its tiles copy row by row."""
 
-    def __init__(self, name: str, form: TensorForm, shape: tuple[Any, ...]) -> None:
+    def __init__(self, name: str, form: TensorForm, shape: tuple[T.Scalar, ...]) -> None:
         self.transposed, self._is_aligned = form.unit_axis == -2, form.alignment == 16
         in_rows = dataclasses.replace(form, unit_axis=None if form.unit_axis is None else -1)
         self._tensor = declare(name, in_rows, self._ordered(shape))
 
-    def _ordered(self, index: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _ordered(self, index: tuple[T.Scalar, ...]) -> tuple[T.Scalar, ...]:
         return (*index[:-2], index[-1], index[-2]) if self.transposed else index
 
     def allocate(self, teams: int, rows: int, columns: int) -> T.Buffer:
         return T.alloc_shared(self._ordered((teams, rows, columns)), self._tensor.dtype)
 
-    def start(self, origin: tuple[Any, ...], tile: T.Buffer) -> None:
+    def start(self, origin: tuple[T.Scalar, ...], tile: T.Buffer) -> None:
         copy = T.async_copy if self._is_aligned else T.copy
         copy(self._tensor[self._ordered(origin)], tile)
 

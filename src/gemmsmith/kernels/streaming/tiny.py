@@ -45,7 +45,7 @@ class _Flat:
         else:
             T.copy(self._tensor[start], flat)
 
-    def read(self, matrix: Any, row: Any, column: Any) -> Any:
+    def read(self, matrix: T.Scalar, row: T.Scalar, column: T.Scalar) -> Any:
         """A row or column past the edge only ever feeds results that are dropped."""
         line, place = (row, column)[:: self._order]
         return self._shared[
@@ -56,20 +56,20 @@ class _Flat:
 class _Strided:
     """Declares a factor with any strides."""
 
-    def __init__(self, name: str, form: TensorForm, shape: Sequence[Any]) -> None:
+    def __init__(self, name: str, form: TensorForm, shape: Sequence[T.Scalar]) -> None:
         self._tensor, self._batch = declare(name, form, shape), shape[:-2]
 
     def start(self, first: T.Value, count: int) -> None:
         self._first = first
 
-    def read(self, matrix: Any, row: Any, column: Any) -> Any:
+    def read(self, matrix: T.Scalar, row: T.Scalar, column: T.Scalar) -> Any:
         return self._tensor[*unravel(self._first + matrix, self._batch), row, column]
 
 
 class _FlatResults:
     """Declares results that follow one another. They meet in shared memory, and leave in whole vectors."""
 
-    def __init__(self, config: TinyConfig, batch: Sequence[Any]) -> None:
+    def __init__(self, config: TinyConfig, batch: Sequence[T.Scalar]) -> None:
         self._config, self._size = config, config.m * config.n
         self._epilogue = Epilogue(config.product.epilogue, (1, _flat_size("out", self._size)))
 
@@ -77,12 +77,12 @@ class _FlatResults:
         self._offset = T.int64(first) * self._size
         self._shared = T.alloc_shared(count * self._size, self._config.product.accumulator)
 
-    def each(self, items: int) -> Iterable[Any]:
+    def each(self, items: int) -> Iterable[T.Scalar]:
         """A parallel loop, which tells the compiler that no two threads write the same place."""
         return T.Parallel(items)
 
     @T.macro
-    def write(self, total: Any, matrix: Any, row: Any, column: Any) -> None:
+    def write(self, total: T.Scalar, matrix: T.Scalar, row: T.Scalar, column: T.Scalar) -> None:
         if row < self._config.m and column < self._config.n:
             self._shared[matrix * self._size + row * self._config.n + column] = total
 
@@ -94,21 +94,21 @@ class _FlatResults:
 class _StridedResults:
     """Declares results with any strides, which each thread writes for itself."""
 
-    def __init__(self, config: TinyConfig, batch: Sequence[Any]) -> None:
+    def __init__(self, config: TinyConfig, batch: Sequence[T.Scalar]) -> None:
         self._epilogue, self._batch = Epilogue(config.product.epilogue, (*batch, config.m, config.n)), batch
 
     def start(self, first: T.Value, count: int) -> None:
         self._first = first
 
     @T.macro
-    def each(self, items: int) -> Iterator[Any]:
+    def each(self, items: int) -> Iterator[T.Scalar]:
         """A serial loop, in which a thread's neighbouring stores become one vector."""
         for first in T.serial(0, items, T.get_thread_extent()):
             item = first + T.get_thread_binding()
             if item < items:
                 yield item
 
-    def write(self, total: Any, matrix: Any, row: Any, column: Any) -> None:
+    def write(self, total: T.Scalar, matrix: T.Scalar, row: T.Scalar, column: T.Scalar) -> None:
         self._epilogue.store(total, (*unravel(self._first + matrix, self._batch), row, column))
 
     def finish(self) -> None:
@@ -119,17 +119,17 @@ _Factor = _Flat | _Strided
 _Results = _FlatResults | _StridedResults
 
 
-def _compute(config: TinyConfig, a: _Factor, b: _Factor, results: _Results, item: Any) -> None:
+def _compute(config: TinyConfig, a: _Factor, b: _Factor, results: _Results, item: T.Scalar) -> None:
     """One thread's results. Its rows lie apart, and so do its columns unless they fill whole runs."""
     product, (down, across) = config.product, config.shares
     matrix, top, left = unravel(item, (config.matrices, down, across))
     depth = math.gcd(config.k, 4, 16 // product.accumulator.itemsize)
     sums = zeros(product.accumulator, config.rows, config.columns)
 
-    def column(j: Any) -> Any:
+    def column(j: T.Scalar) -> Any:
         return left + j * across if config.n % config.columns else left * config.columns + j
 
-    def add_step(start: Any) -> None:
+    def add_step(start: T.Scalar) -> None:
         x = fetch(product.a, config.rows, depth, lambda i, k: a.read(matrix, top + i * down, start + k))
         y = fetch(product.b, depth, config.columns, lambda k, j: b.read(matrix, start + k, column(j)))
         add_product(x, y, sums)

@@ -33,7 +33,7 @@ class _Shares:
         self._tasks = (*self.batch, T.ceildiv(self.m, config.rows))
         self.blocks = T.ceildiv(math.prod(self._tasks), config.groups)
 
-    def first_row(self, block: Any, group: Any) -> tuple[Any, ...]:
+    def first_row(self, block: T.Scalar, group: T.Scalar) -> tuple[T.Scalar, ...]:
         """The indices of a group's matrix, and then of its first row."""
         *matrix, number = unravel(block * self._config.groups + group, self._tasks)
         return (*matrix, number * self._config.rows)
@@ -41,7 +41,7 @@ class _Shares:
     def epilogue(self) -> Epilogue:
         return Epilogue(self._config.product.epilogue, (*self.batch, self.m, self.n))
 
-    def store(self, epilogue: Epilogue, block: Any, totals: T.Buffer) -> None:
+    def store(self, epilogue: Epilogue, block: T.Scalar, totals: T.Buffer) -> None:
         config = self._config
         for result in T.Parallel(config.results):
             group, row, column = unravel(result, (config.groups, config.rows, config.width))
@@ -55,12 +55,17 @@ def _declare_partial(config: VectorConfig) -> Any:
 
 
 def _add_step(
-    config: VectorConfig, a: Any, b: Any, sums: T.Buffer, first_row: Sequence[Any], first: Any
+    config: VectorConfig,
+    a: T.Buffer,
+    b: T.Buffer,
+    sums: T.Buffer,
+    first_row: Sequence[T.Scalar],
+    first: T.Scalar,
 ) -> None:
     """All of a step's loads are started before any is used."""
     product, (*matrix, row) = config.product, first_row
 
-    def fetch_chunk(start: Any) -> tuple[T.Buffer, T.Buffer]:
+    def fetch_chunk(start: T.Scalar) -> tuple[T.Buffer, T.Buffer]:
         x = fetch(product.a, config.rows, config.run, lambda i, k: a[*matrix, row + i, start + k])
         return x, fetch(product.b, config.run, config.width, lambda k, j: b[*matrix, start + k, j])
 
@@ -68,7 +73,7 @@ def _add_step(
         add_product(x, y, sums)
 
 
-def _across_lanes(config: VectorConfig, sums: T.Buffer, group: Any, lane: Any) -> T.Buffer:
+def _across_lanes(config: VectorConfig, sums: T.Buffer, group: T.Scalar, lane: T.Scalar) -> T.Buffer:
     """The block's results, as a fragment. Neighbouring threads write neighbouring words of shared memory."""
     each, totals = config.rows * config.width, T.alloc_fragment(config.results, sums.dtype)
     if config.along_m:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import gemmsmith.language as T
 from gemmsmith.core.promotion import real_part
@@ -47,11 +46,11 @@ def kernel(config: ExpandConfig) -> T.PrimFunc:
     return expand
 
 
-def _is_stored(structure: Structure, row: Any, column: Any) -> Any:
+def _is_stored(structure: Structure, row: T.Scalar, column: T.Scalar) -> T.Scalar:
     return column <= row if structure.uplo == "lower" else row <= column
 
 
-def _select(condition: Any, first: Number, second: Number) -> Number:
+def _select(condition: T.Scalar, first: Number, second: Number) -> Number:
     return tuple(T.if_then_else(condition, x, y) for x, y in zip(first, second, strict=True))
 
 
@@ -66,21 +65,21 @@ class _Tile:
             (part_count(dtype), side, side + max(4 // self._part.itemsize, 1)), self._part
         )
 
-    def write(self, i: Any, j: Any, number: Number) -> None:
+    def write(self, i: T.Scalar, j: T.Scalar, number: Number) -> None:
         for part, value in enumerate(number):
             self._parts[part, i, j] = value
 
-    def stored(self, i: Any, j: Any) -> Number:
+    def stored(self, i: T.Scalar, j: T.Scalar) -> Number:
         return tuple(self._parts[part, i, j] for part in range(self._parts.shape[0]))
 
-    def opposite(self, i: Any, j: Any) -> Number:
+    def opposite(self, i: T.Scalar, j: T.Scalar) -> Number:
         """An element of the tile that lies across the diagonal from this one."""
         if self._structure.kind == "triangular":
             return self._real(0)
         real, *imaginary = self.stored(j, i)
         return (real, *(-part if self._structure.kind == "hermitian" else part for part in imaginary))
 
-    def completed(self, i: Any, j: Any) -> Number:
+    def completed(self, i: T.Scalar, j: T.Scalar) -> Number:
         """An element of this tile, if it lies on the diagonal."""
         number = _select(_is_stored(self._structure, i, j), self.stored(i, j), self.opposite(i, j))
         if self._structure.unit:
@@ -89,5 +88,5 @@ class _Tile:
             _select(i == j, self._real(number[0]), number) if self._structure.kind == "hermitian" else number
         )
 
-    def _real(self, value: Any) -> Number:
+    def _real(self, value: T.Scalar) -> Number:
         return (T.cast(value, self._part), T.cast(0, self._part))[: self._parts.shape[0]]

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import gemmsmith.language as T
 from gemmsmith.core.structure import Structure
@@ -38,7 +37,9 @@ class HalfFeed(Feed):
         )
 
     @T.macro
-    def loads(self, origin: tuple[Any, ...], tile: Any) -> Iterator[tuple[Feed, tuple[Any, ...], Any]]:
+    def loads(
+        self, origin: tuple[T.Scalar, ...], tile: T.Buffer
+    ) -> Iterator[tuple[Feed, tuple[T.Scalar, ...], T.Buffer]]:
         *batch, row, column = origin
         if self._is_inside(row, column):
             yield self, origin, tile
@@ -50,13 +51,13 @@ class HalfFeed(Feed):
             yield self.band, (*batch, row, column - row // BAND * BAND), tile
 
     @T.macro
-    def turns(self, outer: Any, k: Any) -> Iterator[bool]:
+    def turns(self, outer: T.Scalar, k: T.Scalar) -> Iterator[bool]:
         if self.structure.kind != "triangular" and self._is_inside(k, outer):
             yield True
         else:
             yield False
 
-    def _is_inside(self, row: Any, column: Any) -> Any:
+    def _is_inside(self, row: T.Scalar, column: T.Scalar) -> T.Scalar:
         """Whether an element's whole square is stored."""
         down, across = row // BAND, column // BAND
         return across < down if self.structure.uplo == "lower" else down < across

@@ -25,7 +25,7 @@ class PatternSchedule(GridSchedule):
         self._height, self._width = tiling.cluster_tile
 
     @T.macro
-    def tiles(self, cluster: Any, clusters: Any, rank: Any) -> Iterator[Work]:
+    def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
         sizes, tiling = self._sizes, self._tiling
         count = self._count()
         total = math.prod(sizes.batch) * count
@@ -50,7 +50,7 @@ class PatternSchedule(GridSchedule):
             return self._tiling.lower_tiles(T.ceildiv(self._sizes.m, self._tiling.square))
         return T.ceildiv(self._sizes.m, self._height) * T.ceildiv(self._sizes.n, self._width)
 
-    def _longest_first(self, place: Any) -> tuple[Any, Any]:
+    def _longest_first(self, place: T.Scalar) -> tuple[T.Scalar, T.Scalar]:
         pattern = self._pattern
         down, across = T.ceildiv(self._sizes.m, self._height), T.ceildiv(self._sizes.n, self._width)
         if pattern.a:
@@ -60,7 +60,7 @@ class PatternSchedule(GridSchedule):
         return down - 1 - y if pattern.a == "lower" else y, across - 1 - x if pattern.b == "upper" else x
 
     @T.macro
-    def _in_lower_half(self, place: Any) -> tuple[Any, Any]:
+    def _in_lower_half(self, place: T.Scalar) -> tuple[T.Scalar, T.Scalar]:
         """Folds the triangle of squares into a rectangle, by pairing each long row with a short one.
 
         Four rows fold as  30 31 32 33 00  and  20 21 22 10 11.
@@ -76,7 +76,7 @@ class PatternSchedule(GridSchedule):
         return row * tall + place % tall, column * wide + place // tall % wide
 
     @T.macro
-    def _steps(self, top: Any, left: Any) -> tuple[Any, Any]:
+    def _steps(self, top: T.Scalar, left: T.Scalar) -> tuple[T.Scalar, T.Scalar]:
         """The first step and their number. Where two triangles do not meet, one step multiplies zeros."""
         pattern, k, block_k = self._pattern, self._sizes.k, self._tiling.block_k
         start, stop = 0, k
@@ -93,5 +93,5 @@ class PatternSchedule(GridSchedule):
         return first, T.max(T.ceildiv(stop, block_k) - first, 1)
 
 
-def _seat(turn: Any, cluster: Any, clusters: Any) -> Any:
+def _seat(turn: T.Scalar, cluster: T.Scalar, clusters: T.Scalar) -> Any:
     return T.if_then_else(turn % 2 == 0, cluster, clusters - 1 - cluster)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import gemmsmith.language as T
 from gemmsmith.kernels.epilogue import Epilogue
 from gemmsmith.kernels.gemm.config import Route
@@ -19,12 +17,12 @@ class MirroringWriter(TileWriter):
         self._square = square
 
     @T.macro
-    def write(self, sums: Sums, work: Work, team: Any, first_row: Any) -> None:
+    def write(self, sums: Sums, work: Work, team: T.Scalar, first_row: T.Scalar) -> None:
         super().write(sums, work, team, first_row)
         if work.column // self._square < work.row // self._square:
             self._write_mirrored(sums, work, team, work.row + first_row)
 
-    def _write_mirrored(self, sums: Sums, work: Work, team: Any, row: Any) -> None:
+    def _write_mirrored(self, sums: Sums, work: Work, team: T.Scalar, row: T.Scalar) -> None:
         """A chunk that is a stack of squares fits its buffer with each one transposed."""
         epilogue, side = self._epilogue, self._chunks[0][1]
         is_stack = self._rows % side == 0 and all(width == side for _, width in self._chunks)

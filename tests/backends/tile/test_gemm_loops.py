@@ -119,6 +119,11 @@ def test_two_warpgroups_and_a_deep_pipeline(machine, k):
     check(machine, with_knobs(teams=2, block_m=128, stages=4), ((), 150, 104, k))
 
 
+@on_ampere
+def test_a_tile_narrowed_for_an_unaligned_c(machine):
+    check(machine, with_knobs(block_m=128, block_n=96), ((), 130, 101, 40), ("n", "n", "n", "shifted"))
+
+
 @pytest.mark.targets("sm_86", "sm_89", "sm_120")
 def test_cards_with_less_shared_memory(machine):
     check(machine, offers.candidate, ((), 130, 136, 72))

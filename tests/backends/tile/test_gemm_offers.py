@@ -23,7 +23,7 @@ from gemmsmith.backends.tile.loading import lowered
 from gemmsmith.bench import workloads
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.problems import problem_of
-from gemmsmith.core.dtypes import bfloat16, complex64, float16
+from gemmsmith.core.dtypes import bfloat16, complex64, float16, int8
 from gemmsmith.core.targets import TARGETS
 from gemmsmith.core.view import CPU, Device
 from support.cubins import assert_clean_build
@@ -78,11 +78,21 @@ def test_an_update_builds_without_spills(target):
     offers.candidate(problem_of(SQUARE, CPU, updates=True), card(target)).build()
 
 
-@pytest.mark.parametrize("k", [512, 8192], ids=["ping-pong", "teams together"])
-def test_an_update_by_a_gram_matrix_builds_without_spills(k):
-    problem = problem_of(Case(8192, 8192, k, bfloat16, "nt", structure="gram"), CPU, updates=True)
-    offer = offers.candidate(problem, card("sm_90a"))
-    assert "mirrored" in offer.reason
+@pytest.mark.parametrize(
+    ("target", "case", "options"),
+    [
+        ("sm_90a", Case(8192, 8192, 512, bfloat16, "nt", structure="gram"), {}),
+        ("sm_90a", Case(8192, 8192, 8192, bfloat16, "nt", structure="gram"), {}),
+        ("sm_90a", Case(2048, 2048, 2048, int8, "nt", structure="gram"), {"misaligned": True}),
+        ("sm_90a", Case(3000, 3001, 777, bfloat16, "nt"), {"device_scalars": True}),
+        ("sm_80", Case(8192, 8192, 512, bfloat16, "tn", structure="gram"), {}),
+        ("sm_120", Case(4095, 4097, 4093, bfloat16, "nt"), {}),
+    ],
+    ids=str,
+)
+def test_an_update_that_reads_c_by_single_elements_builds_without_spills(target, case, options):
+    offer = offers.candidate(problem_of(case, CPU, updates=True, **options), card(target))
+    assert ("mirrored" in offer.reason) == (case.structure == "gram")
     offer.build()
 
 

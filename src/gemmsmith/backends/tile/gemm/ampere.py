@@ -10,6 +10,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from gemmsmith.backends.roofline import slowest
+from gemmsmith.backends.tile.gemm import epilogue_costs
 from gemmsmith.backends.tile.gemm.recipe import Recipe
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.kernels.gemm.config import Tiling
@@ -41,7 +42,7 @@ def refusal(recipe: Recipe) -> str | None:
         return "it has no clusters, and one or two warpgroups that work together"
     if tiling.block_m % 64 or tiling.block_n % 16 or tiling.block_k not in (32, 64, 128):
         return "a tile is a multiple of 64x16, and a step is 32, 64 or 128 long"
-    if tiling.block_m * (tiling.block_n + recipe.promotion_words) > 128 * tiling.teams * _MOST_SUMS:
+    if _sums(recipe) > _MOST_SUMS:
         return "its sums do not fit in registers"
     return None
 
@@ -52,6 +53,8 @@ def tilings(recipe: Recipe, exhaustive: bool) -> Iterator[Tiling]:
     for block_m, block_n, teams, row_bytes in shapes:
         block_k = max(row_bytes // recipe.item, 32)
         tiling = Tiling(block_m, block_n, block_k, MOST_STAGES, teams, store_buffers=1)
+        if _is_crowded(recipe) and _sums(recipe.with_choice(tiling=tiling)) == _MOST_SUMS:
+            tiling = dataclasses.replace(tiling, block_n=block_n * 3 // 4)
         tiled = recipe.with_choice(tiling=tiling)
         shared_out = _stages_beside_others(tiled, blocks=2)
         if teams == 1 and 2 <= shared_out < MOST_STAGES:
@@ -81,6 +84,17 @@ def microseconds(recipe: Recipe, multiprocessors: int) -> float:
     together = resident_blocks(recipe, 1)
     waves, rest = divmod(ceildiv(recipe.cluster_tiles, multiprocessors), together)
     return waves * wave(together) + wave(rest)
+
+
+def _sums(recipe: Recipe) -> float:
+    """The registers that hold each thread's sums."""
+    tiling = recipe.choice.tiling
+    return tiling.block_m * (tiling.block_n + recipe.promotion_words) / (128 * tiling.teams)
+
+
+def _is_crowded(recipe: Recipe) -> bool:
+    """Whether the most sums would make the epilogue spill, as found by compiling."""
+    return epilogue_costs.reads_unaligned(recipe) or bool(recipe.matrices and recipe.problem.pattern.gram)
 
 
 def _stages_beside_others(recipe: Recipe, blocks: int) -> int:

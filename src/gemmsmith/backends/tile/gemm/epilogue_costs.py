@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from gemmsmith.backends.tile.gemm.recipe import Recipe
+from gemmsmith.backends.tile.operands import form_of
+from gemmsmith.core.problem import MAX_ALIGNMENT
 
 # For each element, in units of one ordinary instruction. Operators that are not listed take one.
 _UNITS = {
@@ -27,9 +29,17 @@ def registers(recipe: Recipe) -> int:
     problem = recipe.problem
     steps = () if problem.function is None else problem.function.steps
     arrays = sum(extra.operand is not None for extra in problem.extras) + (problem.c is not None)
+    if reads_unaligned(recipe) and problem.pattern.gram:
+        return 112
     if arrays > 3 or len(recipe.matrices) > 1 or any(step.operator in _CALLING for step in steps):
         return 80
-    return 16 * bool(problem.is_fused or recipe.matrices)
+    return 48 if reads_unaligned(recipe) else 16 * bool(problem.is_fused or recipe.matrices)
+
+
+def reads_unaligned(recipe: Recipe) -> bool:
+    """Whether it reads a matrix one element at a time, each with an address and a guard of its own."""
+    matrices = recipe.matrices.values()
+    return any(recipe.n_multiple == 1 or form_of(x).alignment < MAX_ALIGNMENT for x in matrices)
 
 
 def microseconds(recipe: Recipe) -> float:

@@ -85,7 +85,7 @@ def _usual_tilings(recipe: Recipe) -> Iterator[Tiling]:
         yield tiling(192, even(128), 3, cluster_n=2)
         return
     sums = _MOST_SUMS[2] - epilogue_costs.registers(recipe)
-    for limit, cluster_m in ((128, 1), (sums, 2)):
+    for limit, cluster_m in ((min(sums, 128), 1), (sums, 2)):
         yield tiling(128, even(limit), 2, ping_pong=True, cluster_m=cluster_m)
     for defer in (True, False) if sums >= 192 else (False,):
         yield tiling(128, even(256), 2, cluster_m=2, defer=defer)

@@ -115,11 +115,13 @@ class Product:
     def _term(self, name: str, form: str) -> Any:
         setup, shape = self.setup, self._term_shape(name, form)
         layout = self._layouts["extras" if name != "c" else "out" if setup.out == "c" else "c"]
+        if form == "zero":
+            return setup.number(0)
         if name.startswith("scale"):
             values = self._values.scales(shape)
         elif form in ("number", "device"):
-            # On the host a zero picks another kernel.
-            number = self._values.number(may_be_zero=form == "device" or setup.size_class == "edge")
+            # On the host a zero picks another kernel, so it is the setup's to draw.
+            number = self._values.number(may_be_zero=form == "device")
             values = np.array(number, {int: setup.result_type, float: "f4", complex: "c8"}[setup.number])
         else:
             values = self._values.array(shape, setup.addend_type)

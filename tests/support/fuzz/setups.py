@@ -32,7 +32,7 @@ TYPES = {
 }
 PRODUCTS = {
     "matmul": 13,
-    "structured": 3,
+    "structured": 4,
     "gram": 1.5,
     "ragged_matmul": 2,
     "ragged_outer": 1.5,
@@ -102,7 +102,7 @@ class Setup:
     layouts: Mapping[str, Layout] = field(default_factory=dict)
     # Those of some of a list's products.
     other_layouts: Mapping[str, Layout] = field(default_factory=dict)
-    # For each term that is given: "number", "device", or the shape of an array.
+    # For each term that is given: "number", "zero", "device", or the shape of an array.
     terms: Mapping[str, str] = field(default_factory=dict)
     epilogue: str | None = None
     # None, "apart", "c", or "over b".
@@ -123,9 +123,7 @@ def draw_setup(seed: int, size_classes: Mapping[str, SizeClass], impls: Mapping[
     rng = np.random.default_rng([seed, 0])
     product = pick(rng, PRODUCTS)
     name = pick(rng, {name: each.weight for name, each in size_classes.items()})
-    a_type, b_type, result = pick(rng, TYPES)
-    while product == "gram" and a_type != b_type:
-        a_type, b_type, result = pick(rng, TYPES)
+    a_type, b_type, result = _types(rng, product)
     is_bytes = is_integer(result) and dtype_of(a_type).itemsize == 1
     is_whole = is_integer(result) and not (is_bytes and rng.random() < 0.5)
     number = int if is_whole else complex if "complex" in result and rng.random() < 0.6 else float
@@ -163,6 +161,13 @@ def draw_setup(seed: int, size_classes: Mapping[str, SizeClass], impls: Mapping[
         rng.random() if is_tuned else None,
         "tile" in impls and product.startswith("ragged") and rng.random() < 0.3,
     )
+
+
+def _types(rng: np.random.Generator, product: str) -> tuple[str, str, str]:
+    """Only complex numbers tell a Hermitian operand from a symmetric one, or show a lost conjugate."""
+    favour = 8 if product in ("structured", "gram") else 1
+    weights = {each: weight * (favour if "complex" in each[2] else 1) for each, weight in TYPES.items()}
+    return pick(rng, {each: x for each, x in weights.items() if product != "gram" or each[0] == each[1]})
 
 
 def _sizes(rng: np.random.Generator, ranges: SizeClass) -> tuple[int, int, int, int]:
@@ -203,7 +208,7 @@ def _layouts(rng: np.random.Generator) -> dict[str, Layout]:
 
 
 def _terms(rng: np.random.Generator, product: str, result: str, is_whole: bool) -> dict[str, str]:
-    scalar, terms = {"number": 3, "device": 1}, {}
+    scalar, terms = {"number": 3, "device": 1, "zero": 0.4}, {}
     if rng.random() < 0.4:
         terms["alpha"] = pick(rng, scalar)
     if rng.random() < 0.4:

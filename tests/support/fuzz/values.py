@@ -26,7 +26,9 @@ class Values:
             and dtype_of(setup.result_type).itemsize > 1
             and setup.epilogue not in SMOOTH
         )
-        self.kind = pick(rng, {"exact": 3, "special": 1.0 * takes_specials, "random": 2 * is_bounded})
+        # Only Inf or NaN can show that a term with a zero scalar was read.
+        special = takes_specials * (10 if "zero" in setup.terms.values() else 1)
+        self.kind = pick(rng, {"exact": 3, "special": special, "random": 2 * is_bounded})
 
     def number(self, may_be_zero: bool) -> Any:
         kind = self._setup.number

@@ -10,12 +10,14 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from gemmsmith.core.errors import SimulationError
+from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.targets import TARGETS
 from gemmsmith.ir import machine
 from gemmsmith.ir.evaluate import evaluate
 from gemmsmith.ir.expr import Expr, Var
 from gemmsmith.ir.signature import Signature
 from gemmsmith.simulator import lanes, legality, operators
+from gemmsmith.simulator.budget import Budget
 from gemmsmith.simulator.expressions import OUTERMOST
 from gemmsmith.simulator.memory.global_ import GlobalMemory, Tensor
 from gemmsmith.simulator.memory.shared import BASE, RANK_SHIFT
@@ -52,7 +54,8 @@ def run(
             entries = [arguments, *further_entries]
             memory = GlobalMemory([tensor for each in entries for tensor in _tensors(signature, each)])
             listed = [_entry(signature, each) for each in entries]
-            launch = Launch(kernel, program.layout, memory, listed, Scheduler(seed), instructions)
+            budget = Budget(math.prod(grid) * ceildiv(signature.threads, 32))
+            launch = Launch(kernel, program.layout, memory, listed, Scheduler(seed), budget, instructions)
             dispatcher = _Dispatcher(launch, program, _clusters(grid, signature.cluster))
             for _ in range(max(1, resident_blocks // math.prod(signature.cluster))):
                 dispatcher.start_cluster()
@@ -110,6 +113,7 @@ class _Dispatcher:
         if indices is not None:
             for block in Cluster(self._launch, indices).blocks:
                 for warp in block.warps:
+                    self._launch.budget.start(warp)
                     self._launch.scheduler.start(warp, self._life(warp))
 
     def _life(self, warp: Warp) -> Pauses:
@@ -125,6 +129,7 @@ class _Dispatcher:
         warp.scopes = [{} for _ in range(self._program.scope_count)]
         warp.scopes[OUTERMOST] = {node: values[var] for var, node in self._program.inputs.items()}
         yield from self._program.run(warp)
+        self._launch.budget.finish(warp)
         # Histories refer to the warp for as long as the launch lasts, and need none of its data.
         warp.scopes, warp.banks = [], []
         clock = warp.release(warp.everyone)

@@ -2,79 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import lru_cache, partial
-from typing import Any
+from functools import lru_cache
 
 from gemmsmith.core.errors import SimulationError
 from gemmsmith.core.targets import TARGETS
 from gemmsmith.ir import machine, walk
-from gemmsmith.simulator import legality
 from gemmsmith.simulator.expressions import OUTERMOST, Expressions, constant
-from gemmsmith.simulator.instructions import (
-    control,
-    copies,
-    mma,
-    synchronisation,
-    tcgen05,
-    transfers,
-    values,
-    wgmma,
-)
+from gemmsmith.simulator.instructions import control
 from gemmsmith.simulator.memory.shared import SharedLayout
+from gemmsmith.simulator.models import Run, model_of
 from gemmsmith.simulator.scheduler import Pauses
 from gemmsmith.simulator.state import Step, Warp
 
 _MOST_UNROLLED = 2048
-# Consecutive statements that become one step.
-_Run = values.Assignments | mma.Products
-
-_TRANSLATORS: dict[type, Callable[[Any, Translator], Step | None]] = {
-    machine.Let: values.let,
-    machine.Assign: values.assign,
-    machine.ReadParameter: values.read_parameter,
-    machine.Shuffle: values.shuffle,
-    machine.Elect: values.elect,
-    machine.MapShared: values.map_shared,
-    machine.If: control.branch,
-    machine.For: control.for_loop,
-    machine.Loop: control.loop,
-    machine.Break: control.leave,
-    machine.Continue: control.leave,
-    machine.Load: transfers.load,
-    machine.Store: transfers.store,
-    machine.Atomic: transfers.atomic,
-    machine.LoadMatrix: transfers.load_matrix,
-    machine.StoreMatrix: transfers.store_matrix,
-    machine.CopyAsync: copies.copy_async,
-    machine.CopyAsyncArrive: copies.copy_async_arrive,
-    machine.TmaLoad: copies.tma_load,
-    machine.TmaStore: copies.tma_store,
-    machine.CommitGroup: copies.commit_copies,
-    machine.WaitGroup: copies.wait_for_copies,
-    machine.SyncWarp: synchronisation.sync_warp,
-    machine.SyncThreads: synchronisation.sync_threads,
-    machine.ClusterArrive: synchronisation.cluster_arrive,
-    machine.ClusterWait: synchronisation.cluster_wait,
-    machine.Fence: synchronisation.fence,
-    machine.MbarrierInit: synchronisation.mbarrier_init,
-    machine.MbarrierArrive: synchronisation.mbarrier_arrive,
-    machine.MbarrierExpect: synchronisation.mbarrier_expect,
-    machine.MbarrierWait: synchronisation.mbarrier_wait,
-    machine.SetMaxRegisters: synchronisation.set_max_registers,
-    machine.GridDependency: synchronisation.grid_dependency,
-    machine.PrefetchTensorMap: lambda *_: synchronisation.without_effect("prefetch.tensormap"),
-    machine.PinRegisters: lambda *_: synchronisation.without_effect(None),
-    machine.Wgmma: wgmma.wgmma,
-    machine.TmemAllocate: tcgen05.allocate,
-    machine.TmemRelinquish: tcgen05.relinquish,
-    machine.TmemFree: tcgen05.free,
-    machine.Tcgen05Mma: tcgen05.multiply,
-    machine.Tcgen05Commit: tcgen05.commit,
-    machine.TmemLoad: tcgen05.move,
-    machine.TmemStore: tcgen05.move,
-    machine.TmemWait: tcgen05.wait,
-}
 
 
 class Translator(Expressions):
@@ -88,12 +28,13 @@ class Translator(Expressions):
         return self.depth > OUTERMOST
 
     def body(self, statements: machine.Body) -> control.Body:
-        parts: list[tuple[machine.Statement, Step | _Run]] = []
+        parts: list[tuple[machine.Statement, Step | Run]] = []
         with self.scope():
             self._extend(parts, statements)
-        steps = [(statement, part.step() if isinstance(part, _Run) else part) for statement, part in parts]
+        steps = [(statement, part.step() if isinstance(part, Run) else part) for statement, part in parts]
 
         def run(warp: Warp) -> Pauses:
+            warp.launch.budget.spend(warp, len(steps) or 1)
             for warp.statement, step in steps:
                 pauses = step(warp)
                 if pauses is not None:
@@ -103,7 +44,7 @@ class Translator(Expressions):
 
         return run
 
-    def _extend(self, parts: list[tuple[machine.Statement, Step | _Run]], statements: machine.Body) -> None:
+    def _extend(self, parts: list[tuple[machine.Statement, Step | Run]], statements: machine.Body) -> None:
         for statement in statements:
             try:
                 last = parts[-1][1] if parts else None
@@ -112,10 +53,9 @@ class Translator(Expressions):
                         with self.scope():
                             self.alias(statement.var, constant(value, statement.var.dtype))
                             self._extend(parts, statement.body)
-                elif not (isinstance(last, _Run) and last.take(statement)) and (
-                    part := self._start(statement)
-                ):
-                    parts.append((statement, part))
+                elif not (isinstance(last, Run) and last.take(statement)):
+                    part = model_of(statement, self.target).translate(statement, self)
+                    parts += [] if part is None else [(statement, part)]
             except SimulationError as error:
                 error.location = error.location or statement.location
                 raise
@@ -129,30 +69,10 @@ class Translator(Expressions):
         leaves = any(isinstance(inner, machine.Break | machine.Continue) for inner in inside)
         return None if leaves or len(counter) * len(inside) > _MOST_UNROLLED else counter
 
-    def _start(self, statement: machine.Statement) -> Step | _Run | None:
-        legality.check_statement(statement, self.target)
-        if isinstance(statement, legality.TCGEN05) and hasattr(statement, "pair"):
-            self._pairing.add(statement.pair)
-            if len(self._pairing) > 1:
-                raise SimulationError("a kernel cannot mix tcgen05 instructions for one block and for a pair")
-        run: _Run
-        match statement:
-            case machine.Assign() if values.fixed_position(statement.target, self) is not None:
-                run = values.Assignments(statement, self)
-            case machine.Mma():
-                run = mma.Products(statement, self)
-            case machine.Fence(kind="wgmma"):
-                return wgmma.fence
-            case machine.CommitGroup(queue="wgmma"):
-                return wgmma.commit
-            case machine.WaitGroup(queue="wgmma"):
-                return partial(wgmma.wait, pending=statement.pending)
-            case _ if type(statement) in _TRANSLATORS:
-                return _TRANSLATORS[type(statement)](statement, self)
-            case _:
-                raise SimulationError(f"the simulator does not model {type(statement).__name__}")
-        run.take(statement)
-        return run
+    def agree_on_pairing(self, pair: bool) -> None:
+        self._pairing.add(pair)
+        if len(self._pairing) > 1:
+            raise SimulationError("a kernel cannot mix tcgen05 instructions for one block and for a pair")
 
 
 class Program:

@@ -14,6 +14,7 @@ from gemmsmith.core.errors import RaceError, SimulationError
 from gemmsmith.ir import machine
 from gemmsmith.simulator import formats
 from gemmsmith.simulator.lanes import ALL
+from gemmsmith.simulator.models import MODELS
 
 
 @lru_cache(maxsize=4096)
@@ -69,7 +70,9 @@ class Bank:
     def check_idle(self, registers: int, writing: bool) -> None:
         for claim in self.claims:
             if claim.registers & registers and (writing or claim.writes):
-                instruction = "wgmma" if isinstance(claim.statement, machine.Wgmma) else "tcgen05.ld"
+                background = MODELS[type(claim.statement)].background
+                assert background is not None
+                instruction = background.name
                 raise RaceError(
                     f"register {self.name(claim.registers & registers)} is "
                     f"{'written' if writing else 'read'} while a {instruction} that "

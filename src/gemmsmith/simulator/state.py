@@ -13,6 +13,7 @@ from gemmsmith.ir import machine
 from gemmsmith.ir.signature import TensorMap
 from gemmsmith.simulator import lanes
 from gemmsmith.simulator.barriers import Barriers, Mbarrier
+from gemmsmith.simulator.budget import Budget, Progress
 from gemmsmith.simulator.clocks import NOTHING, Clock, Timeline, Times
 from gemmsmith.simulator.memory.global_ import GlobalMemory
 from gemmsmith.simulator.memory.shared import RANK_SHIFT, SharedLayout, SharedMemory
@@ -55,6 +56,7 @@ class Launch:
     memory: GlobalMemory
     entries: list[Entry]
     scheduler: Scheduler
+    budget: Budget
     instructions: Counter[str]
     words: dict[tuple[object, int], Word] = field(default_factory=dict)
     # How often an atomic operation has changed memory, and the warps that spin until one does.
@@ -75,7 +77,8 @@ class Cluster:
     def block(self, rank: int) -> Block:
         if not 0 <= rank < len(self.blocks):
             raise SimulationError(
-                f"out of bounds: there is no rank {rank} in a cluster of {len(self.blocks)}"
+                f"out of bounds: there is no rank {rank} in a cluster of {len(self.blocks)}",
+                remedy="name a block below `cluster_dims`, which `T.ClusterKernel` sets",
             )
         return self.blocks[rank]
 
@@ -143,6 +146,8 @@ class Warp(Timeline):
         # The active lanes, and those that have left the innermost loop.
         self.mask = self.everyone
         self.broken = 0
+        self.steps = 0
+        self.loops: list[Progress] = []
 
         self.scopes: list[dict[object, lanes.Value]] = []
         self.banks = [Bank(file) for file in block.launch.kernel.register_files]
@@ -171,6 +176,12 @@ class Warp(Timeline):
     @property
     def location(self) -> Location:
         return self.statement.location
+
+    def own_mbarrier(self, address: int) -> Mbarrier:
+        """One in this warp's block, which the warp is about to use."""
+        barrier = self.block.mbarrier(self.block.offset(address))
+        barrier.use(self)
+        return barrier
 
     def collective(self, instruction: str, count: int = 1) -> None:
         """Issues an instruction that all lanes run together."""

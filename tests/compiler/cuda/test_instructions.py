@@ -1,5 +1,6 @@
 """Every statement of Machine IR, in each of its forms, assembles for the targets that have it."""
 
+import functools
 import itertools
 
 import pytest
@@ -7,11 +8,13 @@ import pytest
 from gemmsmith.compiler.cuda.printer import print_kernel
 from gemmsmith.core import dtypes as t
 from gemmsmith.core.targets import TARGETS
-from gemmsmith.ir import arith
+from gemmsmith.ir import arith, walk
 from gemmsmith.ir import machine as m
 from gemmsmith.ir.arith import const
 from gemmsmith.ir.expr import Var
 from gemmsmith.runtime import nvrtc
+from gemmsmith.simulator import instructions
+from gemmsmith.simulator.models import MODELS, model_of
 from support.handwritten import Skeleton, do, register, size
 
 BOTH = (False, True)
@@ -121,6 +124,12 @@ class Catalogue(Skeleton):
         yield do(m.CommitGroup, "cp.async.bulk")
         yield from (do(m.WaitGroup, queue, 0) for queue in ("cp.async.bulk", "cp.async.bulk.read"))
 
+    def entries(self):
+        tensor_map = self.tensor_map(self.tensor("tensor", t.float16, [size("n")], aligned=16), (8,))
+        yield do(m.ReadParameter, Var("own", dtype=t.int64), 0, self.number)
+        yield do(m.TmaLoad, self.at, tensor_map, (self.number,), self.shared(), entry=self.number)
+        yield do(m.TmaStore, self.at, tensor_map, (self.number,), entry=self.number)
+
     def clusters(self):
         remote = Var("remote", dtype=t.int32)
         yield do(m.MapShared, remote, self.at, self.rank)
@@ -148,7 +157,19 @@ class Catalogue(Skeleton):
         for (d, a, b), left in itertools.product(rows, (self.descriptor, fragment)):
             accumulator, major = self.registers(d, 4 if d is t.float16 else 8), a.itemsize == 2
             yield from (do(m.PinRegisters, accumulator), do(m.Fence, "wgmma"))
-            yield do(m.Wgmma, 16, d, a, b, accumulator, left, self.descriptor, self.flag, major, major)
+            yield do(
+                m.Wgmma,
+                16,
+                d,
+                a,
+                b,
+                accumulator,
+                left,
+                self.descriptor,
+                self.flag,
+                major and left is not fragment,
+                major,
+            )
             yield from (do(m.CommitGroup, "wgmma"), do(m.WaitGroup, "wgmma", 0))
         yield from (do(m.SetMaxRegisters, 232, True), do(m.SetMaxRegisters, 200, False))
 
@@ -168,8 +189,10 @@ class Catalogue(Skeleton):
         yield do(m.TmemFree, self.number, 64, pair)
 
 
-def everything(target, pair=False):
+def everything(target, pair=False, listed=False):
     k = Catalogue(target)
+    if listed:
+        return k.kernel([*k.entries()], shared_bytes=1024, capacity=4)
     families = [] if pair else [k.control(), k.accesses(), k.atomics(), k.ampere(), k.mma()]
     if TARGETS[target].has_tma and (pair or target != "sm_100a"):
         families += [k.tma(), k.clusters()]
@@ -178,23 +201,36 @@ def everything(target, pair=False):
     return k.kernel([*itertools.chain(*families)], cluster=cluster, shared_bytes=1024)
 
 
-KERNELS = [("sm_80", False), ("sm_90a", False), ("sm_100a", False), ("sm_100a", True), ("sm_120", False)]
+KERNELS = [
+    *((target, {}) for target in ("sm_80", "sm_90a", "sm_100a", "sm_120")),
+    ("sm_100a", {"pair": True}),
+    ("sm_90a", {"listed": True}),
+]
 
 
-@pytest.mark.parametrize(("target", "pair"), KERNELS)
-def test_every_form_assembles(target, pair):
-    build = nvrtc.build(print_kernel(everything(target, pair)), target)
+@pytest.mark.parametrize(("target", "options"), KERNELS, ids=str)
+def test_every_form_assembles(target, options):
+    build = nvrtc.build(print_kernel(everything(target, **options)), target)
     assert build.cubin.startswith(b"\x7fELF")
 
 
-def kinds_in(body):
-    for statement in body:
-        yield type(statement)
-        for part in ("body", "then", "otherwise"):
-            yield from kinds_in(getattr(statement, part, ()))
+@functools.cache
+def catalogued():
+    return {
+        type(statement)
+        for target, options in KERNELS
+        for statement in walk.statements(everything(target, **options).body)
+    }
 
 
-def test_the_catalogue_has_every_statement():
-    covered = {kind for case in KERNELS for kind in kinds_in(everything(*case).body)}
-    defined = {kind for kind in m.Statement.__subclasses__() if kind.__module__ == m.__name__}
-    assert covered == defined
+@pytest.mark.parametrize("kind", m.Statement.__subclasses__(), ids=lambda kind: kind.__name__)
+def test_every_statement_is_spelled_and_modelled(kind):
+    name = kind.__name__
+    assert kind in catalogued(), f"add {name} to `Catalogue`, which checks its spelling in compiler/cuda/"
+    assert kind in MODELS, f"{name} needs a function marked `@models` in {instructions.__name__}"
+
+
+@pytest.mark.parametrize(("target", "options"), KERNELS, ids=str)
+def test_the_simulator_grants_each_target_what_assembles_for_it(target, options):
+    for statement in walk.statements(everything(target, **options).body):
+        model_of(statement, TARGETS[target])

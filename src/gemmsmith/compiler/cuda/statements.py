@@ -73,7 +73,7 @@ def _write_instruction(source: Source, statement: m.Statement) -> None:
         if instruction is not None:
             emit(source, instruction)
             return
-    raise CompileError(f"{type(statement).__name__} is not a statement of Machine IR")
+    raise CompileError(f"{type(statement).__name__} has no spelling in CUDA")
 
 
 def _nest(source: Source, opening: str, body: m.Body) -> None:

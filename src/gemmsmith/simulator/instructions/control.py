@@ -12,7 +12,9 @@ from gemmsmith.core.errors import DeadlockError, SimulationError
 from gemmsmith.ir import machine, walk
 from gemmsmith.ir.expr import Const
 from gemmsmith.simulator import formats, lanes
+from gemmsmith.simulator.budget import Progress
 from gemmsmith.simulator.lanes import Value
+from gemmsmith.simulator.models import model_of, models
 from gemmsmith.simulator.scheduler import Pauses, Wait
 from gemmsmith.simulator.state import Step, Warp
 
@@ -21,16 +23,12 @@ if TYPE_CHECKING:
 
 # A `Loop` that a warp goes round this often is taken to be endless.
 ITERATION_LIMIT = 200_000
-# A loop of only these statements repeats itself exactly, once its registers and memory stop changing.
-_POLLING = (
-    *(machine.Let, machine.Assign, machine.If, machine.Break, machine.Continue, machine.Load, machine.Atomic),
-    *(machine.Fence, machine.Shuffle, machine.Elect, machine.SyncWarp),
-)
 
 Body = Callable[[Warp], Pauses]
 Rounds = Iterator[tuple[int, dict[object, Value]]]
 
 
+@models(machine.If, may_poll=True)
 def branch(statement: machine.If, scope: Translator) -> Step:
     condition = scope.operand(statement.condition)
     then, otherwise = scope.body(statement.then), scope.body(statement.otherwise)
@@ -53,8 +51,13 @@ def branch(statement: machine.If, scope: Translator) -> Step:
     return step
 
 
-def _iterate(warp: Warp, depth: int, body: Body, rounds: Rounds) -> Pauses:
-    """Each round names the lanes that are still in range, and the loop's variable."""
+def _iterate(warp: Warp, depth: int, body: Body, rounds: Rounds, trips: int = 0) -> Pauses:
+    """Each round names the lanes that are still in range, and the loop's variable.
+
+    `trips` is 0 if unknown.
+    """
+    progress = Progress(trips, warp.steps)
+    warp.loops.append(progress)
     entered, outer_broken = warp.mask, warp.broken
     warp.broken = 0
     for in_range, variables in rounds:
@@ -62,11 +65,13 @@ def _iterate(warp: Warp, depth: int, body: Body, rounds: Rounds) -> Pauses:
         if not warp.mask:
             break
         warp.scopes[depth] = variables
+        progress.begun += 1
         yield from body(warp)
+    warp.loops.pop()
     warp.mask, warp.broken = entered, outer_broken
 
 
-def _limited(rounds: Rounds, at_once: bool = False) -> Rounds:
+def _limited(rounds: Rounds, at_once: bool) -> Rounds:
     yield from itertools.islice(rounds, 0 if at_once else ITERATION_LIMIT + 1)
     raise SimulationError(
         f"a loop has more than {ITERATION_LIMIT} iterations, the simulator's limit",
@@ -74,6 +79,11 @@ def _limited(rounds: Rounds, at_once: bool = False) -> Rounds:
     )
 
 
+def _trips(start: int, stop: int, stride: int) -> int:
+    return max(-((start - stop) // stride), 0)
+
+
+@models(machine.For)
 def for_loop(statement: machine.For, scope: Translator) -> Step:
     bounds = [scope.operand(bound) for bound in (statement.start, statement.stop, statement.step)]
     descends = isinstance(statement.step, Const) and statement.step.value < 0
@@ -91,25 +101,31 @@ def for_loop(statement: machine.For, scope: Translator) -> Step:
     def step(warp: Warp) -> Pauses:
         start, stop, stride = (bound(warp) for bound in bounds)
         if not descends and lanes.mask_of(stride <= 0) & warp.mask:
-            raise SimulationError("a loop's step must be positive, or a negative constant")
+            raise SimulationError(
+                "a loop's step must be positive, or a negative constant",
+                remedy="put the loop under an `if` on its step, or count upwards and compute the index",
+            )
         if any(isinstance(bound, np.ndarray) for bound in (start, stop, stride)):
             rounds = by_lane(lanes.pick(start, lanes.ALL), stop, stride)
-            return _iterate(warp, variable.depth, body, _limited(rounds))
-        values = range(start, stop, stride)
-        rounds = ((lanes.ALL, {variable: n}) for n in values)
-        if values[ITERATION_LIMIT:]:
+            bounds_by_lane = (lanes.pick(bound, warp.mask).tolist() for bound in (start, stop, stride))
+            trips = max(map(_trips, *bounds_by_lane))
+        else:
+            rounds = ((lanes.ALL, {variable: n}) for n in range(start, stop, stride))
+            trips = _trips(start, stop, stride)
+        if trips > ITERATION_LIMIT:
             rounds = _limited(rounds, at_once=not may_end_early)
-        return _iterate(warp, variable.depth, body, rounds)
+        return _iterate(warp, variable.depth, body, rounds, 0 if may_end_early else trips)
 
     return step
 
 
+@models(machine.Loop)
 def loop(statement: machine.Loop, scope: Translator) -> Step:
     inside = list(walk.statements(statement.body))
-    polls = all(isinstance(inner, _POLLING) for inner in inside)
     banks = {scope.bank(inner.target.file) for inner in inside if isinstance(inner, machine.Assign)}
     with scope.scope(loop=True):
         depth, body = scope.depth, scope.body(statement.body)
+    polls = all(model_of(inner, scope.target).may_poll for inner in inside)
 
     def poll(warp: Warp) -> Pauses:
         def state() -> tuple[object, ...]:
@@ -131,6 +147,8 @@ def loop(statement: machine.Loop, scope: Translator) -> Step:
     return lambda warp: _iterate(warp, depth, poll if polls else body, rounds(warp))
 
 
+@models(machine.Break, may_poll=True)
+@models(machine.Continue, may_poll=True)
 def leave(statement: machine.Break | machine.Continue, scope: Translator) -> Step:
     if not scope.in_loop:
         raise SimulationError(f"{type(statement).__name__} outside a loop")

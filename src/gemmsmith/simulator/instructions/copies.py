@@ -10,6 +10,7 @@ import numpy as np
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import SimulationError
 from gemmsmith.core.integers import ceildiv
+from gemmsmith.core.targets import Target
 from gemmsmith.ir import machine
 from gemmsmith.ir.expr import Const
 from gemmsmith.simulator import formats, lanes
@@ -23,11 +24,19 @@ from gemmsmith.simulator.memory.access import Access, Mark
 from gemmsmith.simulator.memory.shared import RANK_SHIFT
 from gemmsmith.simulator.memory.sites import Site
 from gemmsmith.simulator.memory.tensor_maps import CHUNK, Box, EncodedMap
+from gemmsmith.simulator.models import Background, models, since_hopper
 from gemmsmith.simulator.state import Block, Step, Warp
 
 _CHUNK_TYPE = np.dtype(f"V{CHUNK}")
 # The entry of a launch that passes no list.
 _FIRST = Const(0, dtype=dtypes.int32)
+_COPY = Background("cp.async", "commit the copy and wait for its group, then synchronise the threads")
+_LOAD = Background(
+    "a TMA load", "wait on the load's mbarrier, with the right parity and byte count", async_proxy=True
+)
+_STORE = Background(
+    "a TMA store", "commit and wait in the thread that stores, then synchronise", async_proxy=True
+)
 
 
 def each_lane(warp: Warp, operands: list[Callable[[Warp], lanes.Value]]) -> Iterator[tuple[int, list[int]]]:
@@ -37,6 +46,7 @@ def each_lane(warp: Warp, operands: list[Callable[[Warp], lanes.Value]]) -> Iter
         yield lane, [lanes.at(value, lane) for value in values]
 
 
+@models(machine.CopyAsync, background=_COPY)
 def copy_async(statement: machine.CopyAsync, scope: Expressions) -> Step:
     size = statement.size
     if size not in (4, 8, 16):
@@ -65,15 +75,14 @@ def copy_async(statement: machine.CopyAsync, scope: Expressions) -> Step:
     return step
 
 
+@models(machine.CopyAsyncArrive)
 def copy_async_arrive(statement: machine.CopyAsyncArrive, scope: Expressions) -> Step:
     address = scope.operand(statement.address)
 
     def step(warp: Warp) -> tuple[None]:
         warp.instructions["cp.async.mbarrier.arrive"] += 1
         for where, part in lanes.groups(address(warp), warp.mask).items():
-            barrier = warp.block.mbarrier(warp.block.offset(where))
-            barrier.use(warp)
-            landed = warp.time
+            barrier, landed = warp.own_mbarrier(where), warp.time
             warp.copies.signal(part, (warp.copies, landed))
             clock = warp.release(part).without_writes().including({warp.copies: landed})
             warp.launch.scheduler.post(
@@ -107,18 +116,15 @@ def _land(barrier: Mbarrier, size: int, clock: Clock, accesses: tuple[Access, Ac
     barrier.receive(size, clock)
 
 
+def _has_tma_load(statement: machine.TmaLoad, target: Target) -> bool:
+    return target.tensor_core == "tcgen05" if statement.pair else target.has_tma
+
+
+@models(machine.TmaLoad, on=_has_tma_load, background=_LOAD)
 def tma_load(statement: machine.TmaLoad, scope: Expressions) -> Step:
     multicast = [] if statement.multicast is None else [statement.multicast]
-    operands = [
-        scope.operand(x)
-        for x in (
-            statement.entry or _FIRST,
-            statement.destination,
-            statement.barrier,
-            *multicast,
-            *statement.coordinates,
-        )
-    ]
+    places = statement.entry or _FIRST, statement.destination, statement.barrier
+    operands = [scope.operand(expr) for expr in (*places, *multicast, *statement.coordinates)]
 
     def issue(warp: Warp, lane: int, entry: int, destination: int, barrier_address: int, *rest: int) -> None:
         tensor_map, cluster = warp.launch.entry(entry).tensor_maps[statement.tensor_map], warp.block.cluster
@@ -151,6 +157,7 @@ def tma_load(statement: machine.TmaLoad, scope: Expressions) -> Step:
     return step
 
 
+@models(machine.TmaStore, on=since_hopper, background=_STORE)
 def tma_store(statement: machine.TmaStore, scope: Expressions) -> Step:
     operands = [
         scope.operand(expr) for expr in (statement.entry or _FIRST, statement.source, *statement.coordinates)
@@ -176,10 +183,8 @@ def tma_store(statement: machine.TmaStore, scope: Expressions) -> Step:
         warp.bulk_reads.add(read)
         data = _box_in_shared(warp.block, tensor_map, warp.block.offset(source)).read(read)
         if box.length:
-            site, data = (
-                _box_in_global(warp, box, writing=True),
-                data.reshape(box.shape)[box.rows, box.columns],
-            )
+            site = _box_in_global(warp, box, writing=True)
+            data = data.reshape(box.shape)[box.rows, box.columns]
             write = Access(
                 warp, "atomic" if statement.add else "write", 1 << lane, agent=warp.bulk_writes, marks=[]
             )
@@ -199,22 +204,9 @@ def tma_store(statement: machine.TmaStore, scope: Expressions) -> Step:
     return step
 
 
-def commit_copies(statement: machine.CommitGroup, scope: Expressions) -> Step:
+@models(machine.PrefetchTensorMap, on=since_hopper)
+def prefetch_tensor_map(statement: machine.PrefetchTensorMap, scope: Expressions) -> Step:
     def step(warp: Warp) -> None:
-        warp.instructions[f"{statement.queue}.commit_group"] += 1
-        for queue in (warp.copies,) if statement.queue == "cp.async" else (warp.bulk_reads, warp.bulk_writes):
-            queue.commit(warp.mask)
-
-    return step
-
-
-def wait_for_copies(statement: machine.WaitGroup, scope: Expressions) -> Step:
-    name = f"{statement.queue.removesuffix('.read')}.wait_group"
-
-    def step(warp: Warp) -> None:
-        warp.instructions[name] += 1
-        (warp.copies if statement.queue == "cp.async" else warp.bulk_reads).wait(warp, statement.pending)
-        if statement.queue == "cp.async.bulk":
-            warp.bulk_writes.wait(warp, statement.pending)
+        warp.instructions["prefetch.tensormap"] += 1
 
     return step

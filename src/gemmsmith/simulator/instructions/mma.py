@@ -9,12 +9,41 @@ import numpy as np
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import SimulationError
+from gemmsmith.core.targets import Target
 from gemmsmith.ir import machine
 from gemmsmith.ir.expr import Expr
 from gemmsmith.simulator import formats, fragments
 from gemmsmith.simulator.expressions import Expressions, Node, union, vector_operand
 from gemmsmith.simulator.lanes import Array
+from gemmsmith.simulator.models import Run, models
 from gemmsmith.simulator.state import Step, Warp
+
+_FLOAT8 = {dtypes.float8_e4m3fn, dtypes.float8_e5m2}
+INT8 = {dtypes.int8, dtypes.uint8}
+# Inputs that may be mixed, their accumulators, and the K of mma.sync.m16n8.
+_FAMILIES = (
+    ({dtypes.float16}, (dtypes.float32, dtypes.float16), (8, 16)),
+    ({dtypes.bfloat16}, (dtypes.float32,), (8, 16)),
+    ({dtypes.tfloat32}, (dtypes.float32,), (4, 8)),
+    (_FLOAT8, (dtypes.float32, dtypes.float16), (32,)),
+    (INT8, (dtypes.int32,), (16, 32)),
+    ({dtypes.float64}, (dtypes.float64,), (4, 8, 16)),
+)
+
+
+def depths(product: machine.Mma | machine.Wgmma) -> tuple[int, ...]:
+    """The Ks of mma.sync for its types. There are none if no tensor core takes them."""
+    inputs = {product.a_type, product.b_type}
+    return next((ks for mixed, sums, ks in _FAMILIES if inputs <= mixed and product.d_type in sums), ())
+
+
+def _has_form(statement: machine.Mma, target: Target) -> bool:
+    (m, n, k), dtype = statement.shape, statement.a_type
+    if k not in depths(statement) or n != 8:
+        return False
+    if dtype is dtypes.float64:
+        return (m, k) == (8, 4) or (m == 16 and target.capability >= 90)
+    return m == 16 and (target.has_float8 or dtype not in _FLOAT8)
 
 
 def packing(dtype: DType) -> int:
@@ -53,7 +82,8 @@ def _matrices(operands: list[tuple[Node, ...]], dtype: DType, layout: Array) -> 
     return stack
 
 
-class Products:
+@models(machine.Mma, on=_has_form)
+class Products(Run):
     """Products of one form that run at once, since none uses an earlier one's result."""
 
     def __init__(self, first: machine.Mma, scope: Expressions) -> None:
@@ -66,6 +96,7 @@ class Products:
         self._a: list[tuple[Node, ...]] = []
         self._b: list[tuple[Node, ...]] = []
         self._rows: list[int] = []
+        self.take(first)
 
     def take(self, statement: machine.Statement) -> bool:
         if not isinstance(statement, machine.Mma) or _form(statement) != _form(self._first):

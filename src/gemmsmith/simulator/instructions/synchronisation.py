@@ -1,23 +1,29 @@
-"""Barriers, fences and the register pool."""
+"""Barriers, fences, waits for groups of asynchronous work, and the register pool."""
 
 from __future__ import annotations
 
+from functools import partial
+
 from gemmsmith.core.errors import SimulationError
+from gemmsmith.core.targets import Target
 from gemmsmith.ir import machine
 from gemmsmith.simulator import lanes
 from gemmsmith.simulator.barriers import MBARRIER_LIMIT, Mbarrier
 from gemmsmith.simulator.clocks import later
 from gemmsmith.simulator.expressions import Expressions
+from gemmsmith.simulator.instructions import wgmma
 from gemmsmith.simulator.instructions.transfers import GIVE_WAY
 from gemmsmith.simulator.memory import sites
 from gemmsmith.simulator.memory.access import Access
 from gemmsmith.simulator.memory.shared import RANK_SHIFT
+from gemmsmith.simulator.models import models, since_hopper
 from gemmsmith.simulator.scheduler import Pauses, Wait
 from gemmsmith.simulator.state import Step, Warp
 
 _REGISTERS_PER_MULTIPROCESSOR = 65536
 
 
+@models(machine.SyncWarp, may_poll=True)
 def sync_warp(statement: machine.SyncWarp, scope: Expressions) -> Step:
     def step(warp: Warp) -> None:
         warp.instructions["bar.warp.sync"] += 1
@@ -34,6 +40,7 @@ def sync_warp(statement: machine.SyncWarp, scope: Expressions) -> Step:
     return step
 
 
+@models(machine.SyncThreads)
 def sync_threads(statement: machine.SyncThreads, scope: Expressions) -> Step:
     barrier, threads = scope.operand(statement.barrier), statement.threads
     if threads is not None and (threads <= 0 or threads % 32):
@@ -50,6 +57,7 @@ def sync_threads(statement: machine.SyncThreads, scope: Expressions) -> Step:
     return step
 
 
+@models(machine.ClusterArrive, on=since_hopper)
 def cluster_arrive(statement: machine.ClusterArrive, scope: Expressions) -> Step:
     def step(warp: Warp) -> None:
         warp.collective("barrier.cluster.arrive")
@@ -58,6 +66,7 @@ def cluster_arrive(statement: machine.ClusterArrive, scope: Expressions) -> Step
     return step
 
 
+@models(machine.ClusterWait, on=since_hopper)
 def cluster_wait(statement: machine.ClusterWait, scope: Expressions) -> Step:
     def step(warp: Warp) -> Pauses:
         warp.collective("barrier.cluster.wait")
@@ -66,8 +75,52 @@ def cluster_wait(statement: machine.ClusterWait, scope: Expressions) -> Step:
     return step
 
 
+def _has_queue(statement: machine.CommitGroup | machine.WaitGroup, target: Target) -> bool:
+    if statement.queue == "wgmma":
+        return target.tensor_core == "wgmma"
+    return statement.queue == "cp.async" or target.has_tma
+
+
+@models(machine.CommitGroup, on=_has_queue)
+def commit_group(statement: machine.CommitGroup, scope: Expressions) -> Step:
+    if statement.queue == "wgmma":
+        return wgmma.commit
+
+    def step(warp: Warp) -> None:
+        warp.instructions[f"{statement.queue}.commit_group"] += 1
+        for queue in (warp.copies,) if statement.queue == "cp.async" else (warp.bulk_reads, warp.bulk_writes):
+            queue.commit(warp.mask)
+
+    return step
+
+
+@models(machine.WaitGroup, on=_has_queue)
+def wait_group(statement: machine.WaitGroup, scope: Expressions) -> Step:
+    if statement.queue == "wgmma":
+        return partial(wgmma.wait, pending=statement.pending)
+    name = f"{statement.queue.removesuffix('.read')}.wait_group"
+
+    def step(warp: Warp) -> None:
+        warp.instructions[name] += 1
+        (warp.copies if statement.queue == "cp.async" else warp.bulk_reads).wait(warp, statement.pending)
+        if statement.queue == "cp.async.bulk":
+            warp.bulk_writes.wait(warp, statement.pending)
+
+    return step
+
+
+def _has_fence(statement: machine.Fence, target: Target) -> bool:
+    family = statement.kind.partition(".")[0]
+    if family in ("wgmma", "tcgen05"):
+        return target.tensor_core == family
+    return family == "gpu" or target.has_tma
+
+
+@models(machine.Fence, on=_has_fence, may_poll=True)
 def fence(statement: machine.Fence, scope: Expressions) -> Step:
     kind = statement.kind
+    if kind == "wgmma":
+        return wgmma.fence
     name = kind.replace(".", ".fence::") if kind.startswith("tcgen05") else f"fence.{kind}"
 
     def step(warp: Warp) -> None:
@@ -94,6 +147,7 @@ def fence(statement: machine.Fence, scope: Expressions) -> Step:
     return step
 
 
+@models(machine.MbarrierInit)
 def mbarrier_init(statement: machine.MbarrierInit, scope: Expressions) -> Step:
     address = scope.operand(statement.address)
     if not 0 < statement.count < MBARRIER_LIMIT:
@@ -118,28 +172,29 @@ def mbarrier_init(statement: machine.MbarrierInit, scope: Expressions) -> Step:
     return step
 
 
-def _local_barrier(warp: Warp, address: int) -> Mbarrier:
-    barrier = warp.block.mbarrier(warp.block.offset(address))
-    barrier.use(warp)
-    return barrier
-
-
 def _announced(value: lanes.Value, mask: int) -> int:
     counts = lanes.pick(value, mask).tolist()
     if not 0 <= min(counts) <= max(counts) < MBARRIER_LIMIT:
         raise SimulationError(
-            f"an mbarrier expects from 0 to {MBARRIER_LIMIT - 1} bytes, not {max(counts, key=abs)}"
+            f"an mbarrier expects from 0 to {MBARRIER_LIMIT - 1} bytes, not {max(counts, key=abs)}",
+            remedy="announce the bytes of the tiles that this phase loads",
         )
     return int(sum(counts))
 
 
+def _has_arrival(statement: machine.MbarrierArrive, target: Target) -> bool:
+    is_plain = statement.expect_bytes is None and not statement.remote and statement.scope == "cta"
+    return is_plain or target.has_tma
+
+
+@models(machine.MbarrierArrive, on=_has_arrival)
 def mbarrier_arrive(statement: machine.MbarrierArrive, scope: Expressions) -> Step:
     address = scope.operand(statement.address)
     expected = None if statement.expect_bytes is None else scope.operand(statement.expect_bytes)
 
     def reach(warp: Warp, where: int, mask: int) -> Mbarrier:
         if not statement.remote:
-            return _local_barrier(warp, where)
+            return warp.own_mbarrier(where)
         rank, offset = divmod(where, 1 << RANK_SHIFT)
         barrier = sites.visit(warp, rank, mask).mbarrier(offset)
         barrier.use(warp)
@@ -161,18 +216,20 @@ def mbarrier_arrive(statement: machine.MbarrierArrive, scope: Expressions) -> St
     return step
 
 
+@models(machine.MbarrierExpect, on=since_hopper)
 def mbarrier_expect(statement: machine.MbarrierExpect, scope: Expressions) -> Step:
     address, expected = scope.operand(statement.address), scope.operand(statement.expect_bytes)
 
     def step(warp: Warp) -> tuple[None]:
         warp.instructions["mbarrier.expect_tx"] += 1
         for where, part in lanes.groups(address(warp), warp.mask).items():
-            _local_barrier(warp, where).expect(_announced(expected(warp), part))
+            warp.own_mbarrier(where).expect(_announced(expected(warp), part))
         return GIVE_WAY
 
     return step
 
 
+@models(machine.MbarrierWait, on=lambda wait, target: wait.scope == "cta" or target.has_tma)
 def mbarrier_wait(statement: machine.MbarrierWait, scope: Expressions) -> Step:
     address, parity = scope.operand(statement.address), scope.operand(statement.parity)
 
@@ -183,11 +240,12 @@ def mbarrier_wait(statement: machine.MbarrierWait, scope: Expressions) -> Step:
             for value in lanes.groups(parities, part):
                 if value not in (0, 1):
                     raise SimulationError(f"a parity is 0 or 1, not {value}")
-                yield from _local_barrier(warp, where).wait(warp, value, statement.scope == "cluster")
+                yield from warp.own_mbarrier(where).wait(warp, value, statement.scope == "cluster")
 
     return step
 
 
+@models(machine.SetMaxRegisters, on=lambda _, target: target.moves_registers)
 def set_max_registers(statement: machine.SetMaxRegisters, scope: Expressions) -> Step:
     count = statement.count
     if count % 8 or not 24 <= count <= 256:
@@ -223,20 +281,11 @@ def set_max_registers(statement: machine.SetMaxRegisters, scope: Expressions) ->
     return step
 
 
+@models(machine.GridDependency, on=since_hopper)
 def grid_dependency(statement: machine.GridDependency, scope: Expressions) -> Step:
     def step(warp: Warp) -> None:
         warp.instructions["griddepcontrol"] += 1
         if statement.action == "wait":
             warp.clock = warp.clock.including({warp.launch: 1})
-
-    return step
-
-
-def without_effect(name: str | None) -> Step:
-    """For what matters only to speed or to the C++ compiler."""
-
-    def step(warp: Warp) -> None:
-        if name is not None:
-            warp.instructions[name] += 1
 
     return step

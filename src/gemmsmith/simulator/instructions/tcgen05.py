@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -20,12 +20,19 @@ from gemmsmith.simulator.memory import sites
 from gemmsmith.simulator.memory.access import Access, Kind, Mark
 from gemmsmith.simulator.memory.shared import RANK_SHIFT
 from gemmsmith.simulator.memory.tensor import BAND, LANES
+from gemmsmith.simulator.models import Background, models, with_tcgen05
 from gemmsmith.simulator.registers import Claim
 from gemmsmith.simulator.scheduler import Pauses, Wait
 from gemmsmith.simulator.state import Block, Step, Warp
 
+if TYPE_CHECKING:
+    from gemmsmith.simulator.program import Translator
+
 _A_COLUMNS = descriptors.K_BYTES // 4
 _REGISTERS_PER_REPEAT = {"32x32b": 1, "16x64b": 1, "16x128b": 2, "16x256b": 4}
+_PRODUCT = Background("tcgen05.mma", "commit the product to an mbarrier and wait on that", async_proxy=True)
+_LOAD = Background("tcgen05.ld", "wait for the load, then fence and synchronise")
+_STORE = Background("tcgen05.st", "wait for the store, then fence and synchronise")
 
 
 def _split(address: int) -> tuple[int, int]:
@@ -37,7 +44,9 @@ def _pair(warp: Warp) -> list[Block]:
     return [warp.block.cluster.block(warp.block.rank & ~1 | half) for half in (0, 1)]
 
 
-def allocate(statement: machine.TmemAllocate, scope: Expressions) -> Step:
+@models(machine.TmemAllocate, on=with_tcgen05)
+def allocate(statement: machine.TmemAllocate, scope: Translator) -> Step:
+    scope.agree_on_pairing(statement.pair)
     slot = scope.operand(statement.slot)
 
     def step(warp: Warp) -> Pauses:
@@ -54,7 +63,10 @@ def allocate(statement: machine.TmemAllocate, scope: Expressions) -> Step:
     return step
 
 
-def relinquish(statement: machine.TmemRelinquish, scope: Expressions) -> Step:
+@models(machine.TmemRelinquish, on=with_tcgen05)
+def relinquish(statement: machine.TmemRelinquish, scope: Translator) -> Step:
+    scope.agree_on_pairing(statement.pair)
+
     def step(warp: Warp) -> None:
         warp.matrix_collective("tcgen05.relinquish_alloc_permit")
         warp.block.tensor_memory.relinquished = True
@@ -62,7 +74,9 @@ def relinquish(statement: machine.TmemRelinquish, scope: Expressions) -> Step:
     return step
 
 
-def free(statement: machine.TmemFree, scope: Expressions) -> Step:
+@models(machine.TmemFree, on=with_tcgen05)
+def free(statement: machine.TmemFree, scope: Translator) -> Step:
+    scope.agree_on_pairing(statement.pair)
     address = scope.operand(statement.address)
 
     def step(warp: Warp) -> None:
@@ -115,13 +129,8 @@ class _Issue(NamedTuple):
         return formats.multiplicand(memory.cells[rows, column : column + _A_COLUMNS], self.form.a_type)
 
     def add_into(self, block: Block, address: int, products: Array, accumulate: bool) -> None:
-        form, memory, rows, column = (
-            self.form,
-            block.tensor_memory,
-            self.lanes_of(address),
-            _split(address)[1],
-        )
-        width = products.shape[1]
+        form, memory = self.form, block.tensor_memory
+        rows, column, width = self.lanes_of(address), _split(address)[1], products.shape[1]
         access = self.access("write", (self.warp, self.lane, address, form.m, form.n))
         place = memory.locate(access, rows[::BAND] // BAND, column, width)
         if accumulate:
@@ -133,14 +142,14 @@ class _Issue(NamedTuple):
         where = (rows if len(rows) < LANES else slice(None), slice(column, column + width))
         previous = cells[where] if accumulate else None
         if form.saturating:
-            products, previous = (
-                np.clip(products + (0 if previous is None else previous), -(2**31), 2**31 - 1),
-                None,
-            )
+            products = np.clip(products + (0 if previous is None else previous), -(2**31), 2**31 - 1)
+            previous = None
         cells[where] = formats.accumulate(products, previous, form.d_type)
 
 
-def multiply(statement: machine.Tcgen05Mma, scope: Expressions) -> Step:
+@models(machine.Tcgen05Mma, on=with_tcgen05, background=_PRODUCT)
+def multiply(statement: machine.Tcgen05Mma, scope: Translator) -> Step:
+    scope.agree_on_pairing(statement.pair)
     form = descriptors.instruction(
         statement.instruction_descriptor, statement.kind, statement.pair, statement.a_in_tmem
     )
@@ -175,7 +184,9 @@ def multiply(statement: machine.Tcgen05Mma, scope: Expressions) -> Step:
     return step
 
 
-def commit(statement: machine.Tcgen05Commit, scope: Expressions) -> Step:
+@models(machine.Tcgen05Commit, on=with_tcgen05)
+def commit(statement: machine.Tcgen05Commit, scope: Translator) -> Step:
+    scope.agree_on_pairing(statement.pair)
     operands = [scope.operand(expr) for expr in (statement.barrier, statement.multicast) if expr is not None]
 
     def step(warp: Warp) -> tuple[None]:
@@ -198,12 +209,11 @@ def commit(statement: machine.Tcgen05Commit, scope: Expressions) -> Step:
     return step
 
 
+@models(machine.TmemLoad, on=with_tcgen05, background=_LOAD)
+@models(machine.TmemStore, on=with_tcgen05, background=_STORE)
 def move(statement: machine.TmemLoad | machine.TmemStore, scope: Expressions) -> Step:
-    loads, count, address = (
-        isinstance(statement, machine.TmemLoad),
-        statement.registers.count,
-        scope.operand(statement.address),
-    )
+    loads, count = isinstance(statement, machine.TmemLoad), statement.registers.count
+    address = scope.operand(statement.address)
     direction = "ld" if loads else "st"
     if count & count - 1 or not _REGISTERS_PER_REPEAT[statement.shape] <= count <= 128:
         raise SimulationError(f"tcgen05.{direction}.{statement.shape} cannot move {count} registers")
@@ -213,10 +223,8 @@ def move(statement: machine.TmemLoad | machine.TmemStore, scope: Expressions) ->
     held = np.uint16 if statement.packed else np.uint32
     if statement.packed:
         # In 16-bit units: the low halves of columns 2c and 2c + 1.
-        lane_map, column_map = (
-            lane_map.repeat(2, axis=1),
-            (4 * column_map[:, :, None] + (0, 2)).reshape(count, -1),
-        )
+        lane_map = lane_map.repeat(2, axis=1)
+        column_map = (4 * column_map[:, :, None] + (0, 2)).reshape(count, -1)
 
     def step(warp: Warp) -> None:
         warp.matrix_collective(f"tcgen05.{direction}")
@@ -248,6 +256,7 @@ def move(statement: machine.TmemLoad | machine.TmemStore, scope: Expressions) ->
     return step
 
 
+@models(machine.TmemWait, on=with_tcgen05)
 def wait(statement: machine.TmemWait, scope: Expressions) -> Step:
     def step(warp: Warp) -> None:
         warp.matrix_collective(f"tcgen05.wait::{statement.access}")

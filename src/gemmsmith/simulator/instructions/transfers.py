@@ -10,6 +10,7 @@ import numpy as np
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import SimulationError
+from gemmsmith.core.targets import Target
 from gemmsmith.ir import machine
 from gemmsmith.ir.expr import STORAGE_TYPES, Expr
 from gemmsmith.simulator import formats, fragments, lanes, operators
@@ -19,11 +20,16 @@ from gemmsmith.simulator.lanes import ALL, Array
 from gemmsmith.simulator.memory import sites
 from gemmsmith.simulator.memory.access import Access
 from gemmsmith.simulator.memory.sites import Site
+from gemmsmith.simulator.models import models, since_hopper
 from gemmsmith.simulator.state import Step, Warp, Word
 
 _SPACE_NAMES = {"global": "global", "shared": "shared", "cluster": "shared::cluster"}
 # What a step returns to let other warps run.
 GIVE_WAY = (None,)
+
+
+def _has_space(statement: machine.Load | machine.Store | machine.Atomic, target: Target) -> bool:
+    return statement.space != "cluster" or target.has_tma
 
 
 def _vector_size(values: Sequence[Expr]) -> int:
@@ -60,6 +66,7 @@ def _note_change(warp: Warp) -> None:
     warp.launch.scheduler.wake(warp.launch.spinners)
 
 
+@models(machine.Load, on=_has_space, may_poll=True)
 def load(statement: machine.Load, scope: Expressions) -> Step:
     size, dtype = _vector_size(statement.results), statement.results[0].dtype
     address = scope.operand(statement.address)
@@ -96,6 +103,7 @@ def load(statement: machine.Load, scope: Expressions) -> Step:
     return step
 
 
+@models(machine.Store, on=_has_space)
 def store(statement: machine.Store, scope: Expressions) -> Step:
     size = _vector_size(statement.values)
     address, values = scope.operand(statement.address), scope.operands(statement.values)
@@ -129,6 +137,7 @@ def _add_flushing(old: Array, value: Array) -> Array:
     return formats.flushed(formats.flushed(old) + formats.flushed(value))
 
 
+@models(machine.Atomic, on=_has_space, may_poll=True)
 def atomic(statement: machine.Atomic, scope: Expressions) -> Step:
     dtype, order = statement.value.dtype, statement.order
     if dtype.itemsize < (2 if dtype.is_float else 4):
@@ -178,6 +187,7 @@ def _matrix_rows(values: Sequence[Expr]) -> int:
     return (1 << 8 * len(values)) - 1
 
 
+@models(machine.LoadMatrix)
 def load_matrix(statement: machine.LoadMatrix, scope: Expressions) -> Step:
     mask, address = _matrix_rows(statement.results), scope.operand(statement.address)
     variables, depth = [scope.bind(result) for result in statement.results], scope.depth
@@ -195,6 +205,7 @@ def load_matrix(statement: machine.LoadMatrix, scope: Expressions) -> Step:
     return step
 
 
+@models(machine.StoreMatrix, on=since_hopper)
 def store_matrix(statement: machine.StoreMatrix, scope: Expressions) -> Step:
     mask, address = _matrix_rows(statement.values), scope.operand(statement.address)
     values = scope.operands(statement.values)

@@ -11,6 +11,7 @@ from gemmsmith.simulator import lanes, registers
 from gemmsmith.simulator.expressions import Expressions, Node, inspector, rows, undefined_lanes
 from gemmsmith.simulator.lanes import ALL
 from gemmsmith.simulator.memory.shared import RANK_SHIFT
+from gemmsmith.simulator.models import Run, models, since_hopper
 from gemmsmith.simulator.state import Step, Warp
 
 # Evaluation recurses, so long chains of variables are cut.
@@ -24,6 +25,7 @@ def _mark_undefined(warp: Warp, variable: Node, missing: int) -> None:
         warp.undefined_variables.pop(variable, None)
 
 
+@models(machine.Let, may_poll=True)
 def let(statement: machine.Let, scope: Expressions) -> Step | None:
     value = scope.node(statement.value)
     # What reads no register is the same whenever it is computed, so it needs no step of its own.
@@ -47,23 +49,24 @@ def _check_types(name: str, target: Expr, value: Node) -> None:
         raise SimulationError(f"`{name}` holds {target.dtype}, but is given {value.dtype}")
 
 
-def fixed_position(register: machine.Register, scope: Expressions) -> int | None:
+def _fixed_position(register: machine.Register, scope: Expressions) -> int | None:
     index = scope.node(register.index)
     return index.detail if index.operator == "constant" and 0 <= index.detail < register.file.size else None
 
 
-class Assignments:
+class _Assignments(Run):
     """Assignments to fixed registers that run at once, since none uses or repeats an earlier one."""
 
     def __init__(self, first: machine.Assign, scope: Expressions) -> None:
         self._first, self._scope = first, scope
         self._bank, self._written = scope.bank(first.target.file), 0
         self._values: dict[int, Node] = {}
+        self.take(first)
 
     def take(self, statement: machine.Statement) -> bool:
         if not isinstance(statement, machine.Assign) or statement.location != self._first.location:
             return False
-        position, value = fixed_position(statement.target, self._scope), self._scope.node(statement.value)
+        position, value = _fixed_position(statement.target, self._scope), self._scope.node(statement.value)
         if position is None or statement.target.file is not self._first.target.file:
             return False
         if position in self._values or self._written & value.reads.get(self._bank, 0):
@@ -94,8 +97,10 @@ class Assignments:
         return step
 
 
-def assign(statement: machine.Assign, scope: Expressions) -> Step:
-    """An assignment whose index is known only when it runs."""
+@models(machine.Assign, may_poll=True)
+def assign(statement: machine.Assign, scope: Expressions) -> Step | Run:
+    if _fixed_position(statement.target, scope) is not None:
+        return _Assignments(statement, scope)
     number, value = scope.bank(statement.target.file), scope.node(statement.value)
     _check_types(statement.target.file.name, statement.target, value)
     index, inspect = scope.operand(statement.target.index), inspector([value])
@@ -113,18 +118,18 @@ def assign(statement: machine.Assign, scope: Expressions) -> Step:
     return step
 
 
+@models(machine.ReadParameter)
 def read_parameter(statement: machine.ReadParameter, scope: Expressions) -> Step:
     entry, variable = scope.operand(statement.entry), scope.bind(statement.result)
 
     def step(warp: Warp) -> None:
-        number, *others = lanes.groups(entry(warp), warp.mask)
-        if others:
-            raise SimulationError("the lanes of a warp enter different entries")
+        number = lanes.uniform(entry(warp), warp.mask, "an entry's number")
         warp.scopes[variable.depth][variable] = warp.launch.entry(number).parameters[statement.position]
 
     return step
 
 
+@models(machine.Shuffle, may_poll=True)
 def shuffle(statement: machine.Shuffle, scope: Expressions) -> Step:
     value, operand = scope.node(statement.value), scope.operand(statement.operand)
     if value.dtype.itemsize != 4:
@@ -145,6 +150,7 @@ def shuffle(statement: machine.Shuffle, scope: Expressions) -> Step:
     return step
 
 
+@models(machine.Elect, on=since_hopper, may_poll=True)
 def elect(statement: machine.Elect, scope: Expressions) -> Step:
     variable, elected = scope.bind(statement.result), lanes.flags(1)
 
@@ -155,6 +161,7 @@ def elect(statement: machine.Elect, scope: Expressions) -> Step:
     return step
 
 
+@models(machine.MapShared, on=since_hopper)
 def map_shared(statement: machine.MapShared, scope: Expressions) -> Step:
     address, rank = scope.operand(statement.address), scope.operand(statement.rank)
     variable = scope.bind(statement.result)

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
+from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import RaceError, SimulationError
+from gemmsmith.core.targets import Target
 from gemmsmith.ir import machine
 from gemmsmith.simulator import descriptors, formats, fragments, lanes
 from gemmsmith.simulator.expressions import Expressions
-from gemmsmith.simulator.instructions.mma import packing
+from gemmsmith.simulator.instructions.mma import INT8, depths, packing
 from gemmsmith.simulator.lanes import ALL, Array
 from gemmsmith.simulator.memory import sites
 from gemmsmith.simulator.memory.access import Access, Mark
 from gemmsmith.simulator.memory.shared import RANK_SHIFT
+from gemmsmith.simulator.models import Background, models
 from gemmsmith.simulator.queues import Product, SharedOperand
 from gemmsmith.simulator.registers import Bank, Claim
 from gemmsmith.simulator.scheduler import Pauses, Wait
@@ -23,6 +26,7 @@ from gemmsmith.simulator.state import Block, Step, Warp
 FLOAT8_ACCUMULATOR_BITS = 14
 DESCRIPTOR_BITS = (1 << 64) - 1
 _ROWS = 16
+_PRODUCT = Background("wgmma", "wait for the wgmma, and only then release its operands", async_proxy=True)
 
 
 def read_operand(block: Block, operand: descriptors.Operand, dtype: DType, access: Access) -> SharedOperand:
@@ -85,6 +89,20 @@ def _join_product(warp: Warp, statement: machine.Wgmma, a: int | None, b: int) -
     return product, access
 
 
+def _has_form(statement: machine.Wgmma, target: Target) -> bool:
+    dtype, n = statement.a_type, statement.n
+    return (
+        target.tensor_core == "wgmma"
+        and bool(depths(statement))
+        and dtype is not dtypes.float64
+        and 0 < n <= 256
+        and n % (16 if dtype in INT8 and n > 32 else 8) == 0
+        and (dtype.itemsize == 2 or not (statement.a_mn_major or statement.b_mn_major))
+        and not (statement.a_mn_major and isinstance(statement.a, machine.Registers))
+    )
+
+
+@models(machine.Wgmma, on=_has_form, background=_PRODUCT)
 def wgmma(statement: machine.Wgmma, scope: Expressions) -> Step:
     a_type, d_type = statement.a_type, statement.d_type
     k, held = descriptors.K_BYTES // a_type.itemsize, formats.storage(d_type)
@@ -131,6 +149,11 @@ def wgmma(statement: machine.Wgmma, scope: Expressions) -> Step:
         warp.products.open.append((product, claims))
 
     return step
+
+
+@models(machine.PinRegisters)
+def pin_registers(statement: machine.PinRegisters, scope: Expressions) -> None:
+    """It matters only to the C++ compiler."""
 
 
 def fence(warp: Warp) -> None:

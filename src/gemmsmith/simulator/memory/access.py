@@ -13,6 +13,7 @@ from gemmsmith.ir import machine
 from gemmsmith.simulator import lanes
 from gemmsmith.simulator.clocks import Timeline, Times
 from gemmsmith.simulator.lanes import Array
+from gemmsmith.simulator.models import MODELS, Background
 
 if TYPE_CHECKING:
     from gemmsmith.simulator.state import Block, Warp
@@ -22,18 +23,6 @@ Kind = Literal["read", "write", "strong read", "strong write", "atomic"]
 READS = ("read", "strong read")
 # An event, as a source and one of its times.
 Mark = tuple[object, int]
-
-# For each asynchronous instruction: its name, and how to learn that it is over.
-_ASYNCHRONOUS: dict[type, tuple[str, str]] = {
-    machine.CopyAsync: ("cp.async", "commit the copy and wait for its group, then synchronise the threads"),
-    machine.TmaLoad: ("a TMA load", "wait on the load's mbarrier, with the right parity and byte count"),
-    machine.TmaStore: ("a TMA store", "commit and wait in the thread that stores, then synchronise"),
-    machine.Wgmma: ("wgmma", "wait for the wgmma, and only then release its operands"),
-    machine.Tcgen05Mma: ("tcgen05.mma", "commit the product to an mbarrier and wait on that"),
-    machine.TmemLoad: ("tcgen05.ld", "wait for the load, then fence and synchronise"),
-    machine.TmemStore: ("tcgen05.st", "wait for the store, then fence and synchronise"),
-}
-_ASYNC_PROXY = (machine.TmaLoad, machine.TmaStore, machine.Wgmma, machine.Tcgen05Mma)
 
 
 @dataclass(eq=False, slots=True)
@@ -59,7 +48,18 @@ class Place:
 
 
 class Access:
-    __slots__ = ("agent", "async_proxy", "kind", "lanes", "marks", "pieces", "statement", "twins", "warp")
+    __slots__ = (
+        "agent",
+        "async_proxy",
+        "background",
+        "kind",
+        "lanes",
+        "marks",
+        "pieces",
+        "statement",
+        "twins",
+        "warp",
+    )
 
     def __init__(
         self,
@@ -78,7 +78,8 @@ class Access:
         self.agent = agent or warp
         # Whoever knows any of these events knows that it is over. An asynchronous access starts with none.
         self.marks: list[Mark] = [(warp, warp.time)] if marks is None else marks
-        self.async_proxy = isinstance(warp.statement, _ASYNC_PROXY)
+        self.background = MODELS[type(warp.statement)].background
+        self.async_proxy = self.background is not None and self.background.async_proxy
         # Unordered writes of the same values, which this one replaced.
         self.twins: tuple[Access, ...] = ()
 
@@ -126,8 +127,9 @@ class Access:
 
     def describe(self, buffer: str = "it") -> str:
         verb = "reads" if self.kind in READS else "updates" if self.kind == "atomic" else "writes"
-        means = _ASYNCHRONOUS.get(type(self.statement))
-        return f"{self.warp.name} {verb} {buffer}" + (f" by {means[0]}" if means else "")
+        return f"{self.warp.name} {verb} {buffer}" + (
+            f" by {self.background.name}" if self.background else ""
+        )
 
     def conflict(self, earlier: Access, problem: str, buffer: str, remedy: str) -> RaceError:
         return RaceError(
@@ -140,8 +142,8 @@ class Access:
     def race(self, earlier: Access, buffer: str) -> SimulationError:
         if isinstance(earlier.statement, machine.MbarrierInit):
             return self.conflict(earlier, "race", buffer, "these bytes hold an mbarrier: keep data elsewhere")
-        if type(earlier.statement) in _ASYNCHRONOUS:
-            remedy = _ASYNCHRONOUS[type(earlier.statement)][1]
+        if earlier.background:
+            remedy = earlier.background.remedy
         elif earlier.warp is self.warp:
             remedy = "different lanes of one warp make these accesses: synchronise the warp between them"
         elif earlier.warp.block is self.warp.block:
@@ -151,7 +153,7 @@ class Access:
         return self.conflict(earlier, "race", buffer, remedy)
 
     def outlives(self, block: Block) -> RaceError:
-        means, remedy = _ASYNCHRONOUS.get(type(self.statement), ("an access", ""))
+        means, remedy, _ = self.background or Background("an access", "")
         if self.warp.block is not block:
             remedy = "end the kernel with a cluster barrier, or wait for everything that other blocks send"
         return RaceError(

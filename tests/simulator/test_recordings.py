@@ -12,8 +12,6 @@ RECORDING = Path(__file__).parent / "recordings" / "h200.npz"
 
 @pytest.fixture(scope="module")
 def recording():
-    if not RECORDING.exists():
-        pytest.skip("there is no recording: make one with record.py")
     with np.load(RECORDING) as archive:
         return dict(archive)
 

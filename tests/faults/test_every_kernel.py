@@ -6,6 +6,7 @@ The tests of one route share their sizes, layouts and kinds of scalar, and so th
 import numpy as np
 import pytest
 
+from gemmsmith.backends.tile.backend import IMPLEMENTATIONS
 from support.paths import CARD_PATHS, on_paths
 from support.products import (
     assert_exact,
@@ -62,12 +63,14 @@ OTHER_TILE_KERNELS = [
     Route("matmul", "float16", (3, 5, 289), "vector", {"parts": 2}),
     Route("matmul", "float32", (3, 13, 17), "vector"),
     *(Route("matmul", dtype, ODD, "plain") for dtype in ("float16", "float32")),
+    Route("matmul", "float16", (3, 5, 65), "plain", {"width": 1, "parts": 2}),
     *(Route("diagonal", dtype, SQUARE_B, "diagonal") for dtype in ("float16", "float32")),
     *(Route(call, "float32", ODD, "ragged plain") for call in ("ragged", "outer")),
     Route("list", "float32", ODD),
 ]
 # The simulator would take long over these.
 LARGE = [
+    *(Route(call, "float32", (265, 265, 265), "ragged split") for call in ("ragged", "outer")),
     *(Route(call, "float16", (9, 265, 265), "stored") for call in ("triangular", "symmetric")),
     *(Route(call, "float32", (265, 265, 265), "split") for call in ("triangular", "symmetric", "gram")),
     *(Route(call, "float16", (521, 521, 521)) for call in ("matmul", "gram", "ragged", "outer", "list")),
@@ -189,6 +192,10 @@ FAULTS = (
 def test_it_has_none_of_the_faults(path, route):
     for fault in FAULTS:
         fault(Trial(path, route))
+
+
+def test_every_tile_kernel_has_a_route():
+    assert {each.NAME for each in IMPLEMENTATIONS} <= {route.kernel for route in ROUTES["sm_90a"]}
 
 
 @on_paths("card-tile", "card-sm_80-tile")

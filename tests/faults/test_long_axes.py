@@ -1,5 +1,7 @@
 """Axes so long that a 32-bit index or offset would wrap."""
 
+import itertools
+
 import pytest
 
 import gemmsmith as gs
@@ -47,7 +49,6 @@ def test_the_far_end_of_each_axis_is_right():
     torch = pytest.importorskip("torch")
     if torch.cuda.mem_get_info()[0] < 40 << 30:
         pytest.skip("needs 40 GiB of free memory")
-    # The plain kernel would sum so long a K in one thread, for minutes.
-    for shapes, length in [*((x, FAST) for x in (M, N, K, BATCH)), *((x, PLAIN) for x in (M, N, BATCH))]:
+    for shapes, length in itertools.product((M, N, K, BATCH), (FAST, PLAIN)):
         check(torch, "cuda", shapes, length)
         torch.cuda.empty_cache()

@@ -72,6 +72,25 @@ def an_update_may_read_its_own_variable(x, y):
 
 
 @case
+def targets_are_assigned_one_after_another(x, y):
+    place, slots = variable(x), T.alloc_local(4, "int32") if isinstance(x, T.Value) else [0] * 4
+    for i in range(4):
+        slots[i] = 0
+    if x > y:
+        place = slots[place] = x % 4
+    else:
+        (place, *rest), slots[place] = (y % 4, 1, 2), x
+        slots[0] += sum(rest)
+    return place + sum(slots[i] * 10 ** (i + 1) for i in (0, 1, 2, 3))
+
+
+@case
+def an_assignment_expression_gives_the_value_of_that_moment(x, y):
+    held = variable(x)
+    return (held := x) - 10 * (held := y) + 100 * held
+
+
+@case
 def conditional_expressions(x, y):
     low, high = (x, y) if x < y else (y, x)
     return (high - low if low else -1) + min(x, y, 2) * max([x, y]) + abs(x)

@@ -2,8 +2,8 @@
 
     if k < n:                     branch = hooks.branch(hooks.read("k", k) < hooks.read("n", n))
         x = A[k]        ->        if branch.then():
-                                      x = hooks.items(hooks.read("A", A))[hooks.read("k", k)]
-                                      x = hooks.assign("x", x)
+                                      held = hooks.items(hooks.read("A", A))[hooks.read("k", k)]
+                                      x = hooks.assign("x", held)
                                   branch.end()
 
 Every node keeps its line, so tracebacks and locations point at the author's source.
@@ -152,9 +152,9 @@ class _Rewriter(ast.NodeTransformer):
         results = map(self.visit, statements)
         return [item for result in results for item in (result if isinstance(result, list) else [result])]
 
-    def _bind(self, method: str, names: Sequence[str]) -> list[ast.stmt]:
+    def _rebind(self, names: Sequence[str]) -> list[ast.stmt]:
         hooked = [(name, self._hooks_for(name)) for name in names]
-        return [_assign(name, _call(hooks, method, name, _name(name))) for name, hooks in hooked if hooks]
+        return [_assign(name, _call(hooks, "rebind", name, _name(name))) for name, hooks in hooked if hooks]
 
     # Scopes
 
@@ -190,7 +190,7 @@ class _Rewriter(ast.NodeTransformer):
 def {self._hooks}_{name}(_gs_value):
     {"nonlocal" if hooks else "global"} {name}
     {name} = {f"{hooks}.assign({name!r}, _gs_value)" if hooks else "_gs_value"}
-    return {name}
+    return {f"{hooks}.read({name!r}, {name})" if hooks else name}
 """
         statements = ast.parse(f"{name}: object{text}" if is_local else text).body
         for part in (part for statement in statements for part in ast.walk(statement)):
@@ -228,27 +228,46 @@ def {self._hooks}_{name}(_gs_value):
 
     visit_Attribute = visit_Subscript = _visit_part
 
-    def visit_Assign(self, node: ast.Assign) -> list[ast.AST]:
-        return [self.generic_visit(node), *self._bind("assign", _stored(*node.targets))]
+    def _store(self, target: ast.expr, value: str) -> list[ast.stmt]:
+        """Assigns the temporary `value`, one name or item at a time, since a later target may read an
+        earlier.
+        """
+        if isinstance(target, ast.Name) and (hooks := self._hooks_for(target.id)):
+            return [_assign(target.id, _call(hooks, "assign", target.id, _name(value)))]
+        if not isinstance(target, ast.Tuple | ast.List):
+            return [ast.Assign([self.visit(target)], _name(value))]
+        places: list[ast.expr] = []
+        stores: list[ast.stmt] = []
+        for item in target.elts:
+            part = ast.Name(self._temporary(), ast.Store())
+            places.append(ast.Starred(part, ast.Store()) if isinstance(item, ast.Starred) else part)
+            stores += self._store(item.value if isinstance(item, ast.Starred) else item, part.id)
+        return [ast.Assign([ast.Tuple(places, ast.Store())], _name(value)), *stores]
 
-    def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.AST]:
-        if not isinstance(node.target, ast.Name) or not (hooks := self._hooks_for(node.target.id)):
-            return [self.generic_visit(node)]
+    def _assignment(self, targets: list[ast.expr], value: ast.expr) -> list[ast.stmt]:
+        held = self._temporary()
+        return [_assign(held, value), *(item for target in targets for item in self._store(target, held))]
+
+    def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
+        return self._assignment(node.targets, self.visit(node.value))
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST | list[ast.stmt]:
+        if not isinstance(node.target, ast.Name):
+            return self.generic_visit(node)
         # The name keeps standing for its variable until the end, since the right side may read it too.
-        name, result = node.target.id, self._temporary()
+        result = self._temporary()
         return [
-            _assign(result, _call(hooks, "read", name, _name(name))),
+            _assign(result, self.visit_Name(_name(node.target.id))),
             ast.AugAssign(ast.Name(result, ast.Store()), node.op, self.visit(node.value)),
-            _assign(name, _call(hooks, "assign", name, _name(result))),
+            *self._store(node.target, result),
         ]
 
-    def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt | list[ast.stmt]:
         if node.value is not None:
-            assignment = self.visit_Assign(ast.Assign([node.target], node.value))
+            value = self.visit(node.value)
             if isinstance(node.annotation, ast.Attribute) and node.annotation.attr in TYPES:
-                first: Any = assignment[0]
-                first.value = _call(self._hooks, "convert", first.value, node.annotation)
-            return assignment
+                value = _call(self._hooks, "convert", value, node.annotation)
+            return self._assignment([node.target], value)
         if isinstance(node.target, ast.Name) and len(self._scopes) == 1 and node.target.id in self._arguments:
             name = node.target.id
             return _assign(name, _call(self._hooks, "declare", name, _name(name), _later(node.annotation)))
@@ -263,7 +282,7 @@ def {self._hooks}_{name}(_gs_value):
 
     def visit_With(self, node: ast.With) -> ast.stmt:
         self.generic_visit(node)
-        node.body[:0] = self._bind("rebind", _stored(*(item.optional_vars for item in node.items)))
+        node.body[:0] = self._rebind(_stored(*(item.optional_vars for item in node.items)))
         return node
 
     def visit_Match(self, node: ast.Match) -> ast.stmt:
@@ -336,7 +355,7 @@ def {self._hooks}_{name}(_gs_value):
     ) -> list[ast.stmt]:
         loop = self._temporary()
         self._scopes[-1].loops.append(loop)
-        body = [*self._bind("rebind", names), *self._block(node.body)]
+        body = [*self._rebind(names), *self._block(node.body)]
         self._scopes[-1].loops.pop()
         start = _assign(loop, _call(self._hooks, "iterate", items, bool(node.orelse)))
         return [start, ast.For(target, _name(loop), body, self._block(node.orelse))]

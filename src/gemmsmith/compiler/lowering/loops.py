@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from gemmsmith.compiler import effects
 from gemmsmith.compiler.desugar import indices_in
@@ -13,6 +13,7 @@ from gemmsmith.compiler.groups import WARP, Group
 from gemmsmith.compiler.layouts.placement import LoopPlan
 from gemmsmith.compiler.lowering import memory
 from gemmsmith.compiler.lowering.context import Context
+from gemmsmith.compiler.lowering.dealing import Box, Patch, Place, deal, panel_patch, volume
 from gemmsmith.compiler.lowering.iterations import BATCH, Batch
 from gemmsmith.compiler.transfers import async_copy_refusal, async_copy_size
 from gemmsmith.compiler.vectors import crossings, memory_accesses, run_of
@@ -20,13 +21,11 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.errors import CompileError
 from gemmsmith.ir import arith, machine, tile, walk
 from gemmsmith.ir.expr import Expr, Var
-from gemmsmith.ir.facts import facts, is_multiple, loop_var
+from gemmsmith.ir.facts import facts, is_multiple
 
 # The vectors that a thread moves in one trip of a long loop.
 VECTORS_A_TRIP = 4
 
-# Where a thread's next vector starts, and whether it has one.
-Place = tuple[tuple[Expr, ...], Expr]
 # The loop's variables in a slot, and the slot's number.
 _Slot = tuple[dict[Var, Expr], int]
 
@@ -65,7 +64,9 @@ def lower_async_copy(context: Context, copy: tile.AsyncCopy) -> None:
 
     extents = [arith.const(extent) for extent in source.shape or (1,)]
     group = context.groups.working(copy, "this copy")
-    _deal(context, group, extents, len(extents) - 1, size // item, BATCH, issue)
+    axis, vector = len(extents) - 1, size // item
+    patch = panel_patch(context, destination.buffer, vector, axis - 1) if axis else None
+    deal(context, group, Box(extents, axis, vector, patch), BATCH, issue)
 
 
 def evaluate(context: Context, expr: Expr) -> Expr:
@@ -128,7 +129,7 @@ def _chunks(items: list[_Slot], size: int) -> Iterator[list[_Slot]]:
 def _over_memory(context: Context, loop: tile.Parallel, group: Group, in_step: bool) -> None:
     extents = [arith.maximum(evaluate(context, extent), 0) for extent in loop.extents] or [arith.const(1)]
     axis, vector = run_of(loop)
-    total = facts(_product(extents)).high
+    total = facts(volume(extents)).high
     while vector > 1 and not (
         in_step and is_multiple(extents[axis], vector) and 2 * total > vector * group.size
     ):
@@ -147,60 +148,17 @@ def _over_memory(context: Context, loop: tile.Parallel, group: Group, in_step: b
                 Batch.single(context).branch(values).run(loop.body)
 
     at_once = max(VECTORS_A_TRIP, 16 // vector) if in_step else 1
-    across = next((other for other in crossings(loop).values() if other != axis), None)
-    _deal(context, group, extents, axis, vector, at_once, run, across)
+    deal(context, group, Box(extents, axis, vector, _patch(context, loop, axis, vector)), at_once, run)
 
 
-def _product(extents: Sequence[Expr]) -> Expr:
-    total = arith.const(1)
-    for extent in extents:
-        total = arith.mul(total, extent)
-    return total
-
-
-def _deal(
-    context: Context,
-    group: Group,
-    extents: Sequence[Expr],
-    axis: int,
-    vector: int,
-    at_once: int,
-    visit: Callable[[Sequence[Place]], None],
-    across: int | None = None,
-) -> None:
-    """Deals a box out in vectors along `axis`, neighbouring threads taking neighbouring vectors.
-
-    If shared memory runs along another axis, `across`, a warp takes 8 vectors of each of 4 steps along that.
-    """
-    counts = [arith.floordiv(extent, vector) if at == axis else extent for at, extent in enumerate(extents)]
-    # The digits of a vector's number, least significant first: an axis, a size and a weight.
-    digits = [(axis, counts[axis], vector)]
-    if across is not None and is_multiple(counts[axis], 8):
-        digits = [(axis, arith.const(8), vector), (across, counts[across], 1)]
-        digits.append((axis, arith.floordiv(counts[axis], 8), 8 * vector))
-    dealt = {at for at, _, _ in digits}
-    digits += [(at, counts[at], 1) for at in reversed(range(len(counts))) if at not in dealt]
-    total, rank = _product(counts), context.rank(group)
-
-    def place(turn: Expr) -> Place:
-        number = flat = arith.add(arith.mul(turn, group.size), rank)
-        position = [arith.const(0)] * len(counts)
-        for count, (at, size, weight) in enumerate(digits, 1):
-            digit = number if count == len(digits) else arith.mod(number, size)
-            position[at], number = (
-                arith.add(position[at], arith.mul(digit, weight)),
-                arith.floordiv(number, size),
-            )
-        return tuple(position), arith.lt(flat, total)
-
-    turns = arith.ceildiv(total, group.size)
-    known = arith.constant(turns)
-    if known is not None and known <= 4 * at_once:
-        for start in range(0, known, at_once):
-            visit([place(arith.const(turn)) for turn in range(start, min(start + at_once, known))])
-        return
-    bounds = arith.const(0, turns.dtype), turns, arith.const(at_once, turns.dtype)
-    first = loop_var("turn", *bounds)
-    with context.nested() as body:
-        visit([place(arith.add(first, step)) for step in range(at_once)])
-    context.emit(machine.For, first, *bounds, tuple(body), False)
+def _patch(context: Context, loop: tile.Parallel, axis: int, vector: int) -> Patch | None:
+    for across in crossings(loop).values():
+        if across != axis:
+            return Patch(8, across)
+    for region, _ in memory_accesses(loop):
+        is_tile = region.buffer.scope == "shared" and len(region.origin) > 1
+        row = arith.variables(region.origin[-2]) if is_tile else []
+        for down, var in enumerate(loop.vars):
+            if down != axis and var in row and (patch := panel_patch(context, region.buffer, vector, down)):
+                return patch
+    return None

@@ -7,7 +7,7 @@ import pytest
 
 import gemmsmith as gs
 import gemmsmith.language as T
-from gemmsmith.compiler.groups import Groups
+from gemmsmith.compiler.analysis.groups import Groups
 from gemmsmith.compiler.layouts.fragment import spread
 from gemmsmith.compiler.layouts.shared import SharedLayout
 from gemmsmith.compiler.simplify import simplify

@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gemmsmith.compiler import effects
-from gemmsmith.compiler.groups import Group, Groups
+from gemmsmith.compiler.analysis import effects
+from gemmsmith.compiler.analysis.groups import Group, Groups
 from gemmsmith.compiler.hazards import Hazards, Role, Touch
 from gemmsmith.compiler.layouts.inference import Fragments
 from gemmsmith.compiler.products import is_paired
@@ -238,11 +238,10 @@ def _refusal(earlier: Touch, later: Touch) -> CompileError:
     cause = "they are not whole warps" if later.group.together else "they may not all reach it together"
     if later.group.can_synchronise:
         cause = f"{earlier.group} do not reach it"
+    verb, activity = "writes" if later.writes else "reads", "writing" if earlier.writes else "reading"
     return CompileError(
-        f"this {'writes' if later.writes else 'reads'} elements of `{later.buffer.name}` that other threads "
-        "may "
-        f"still be {'writing' if earlier.writes else 'reading'}, and {later.group} cannot meet at a barrier "
-        f"here: {cause}",
+        f"this {verb} elements of `{later.buffer.name}` that other threads may still be {activity}, and "
+        f"{later.group} cannot meet at a barrier here: {cause}",
         later.statement.location,
         notes=[("the other access is here", earlier.statement.location)],
         remedy="end the `if` after the first access and open another for the second, so that a barrier fits "

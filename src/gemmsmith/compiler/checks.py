@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gemmsmith.compiler import products
+from gemmsmith.compiler.analysis.groups import Groups
 from gemmsmith.compiler.blackwell import checks as blackwell
-from gemmsmith.compiler.groups import Groups
 from gemmsmith.compiler.lowering import tma
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.targets import Target

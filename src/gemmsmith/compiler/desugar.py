@@ -7,10 +7,10 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
-from gemmsmith.compiler import effects
+from gemmsmith.compiler.analysis import effects
+from gemmsmith.compiler.analysis.transfers import same_bits
+from gemmsmith.compiler.analysis.vectors import VECTOR_BYTES
 from gemmsmith.compiler.products import matrix_indices, operands, sum_type
-from gemmsmith.compiler.transfers import same_bits
-from gemmsmith.compiler.vectors import VECTOR_BYTES
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import CompileError

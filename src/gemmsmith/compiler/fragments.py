@@ -11,8 +11,9 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from gemmsmith.compiler import desugar, effects, products
-from gemmsmith.compiler.groups import WARP, Group, Groups, within
+from gemmsmith.compiler import desugar, products
+from gemmsmith.compiler.analysis import effects
+from gemmsmith.compiler.analysis.groups import WARP, Group, Groups
 from gemmsmith.compiler.layouts.inference import Fragments, infer
 from gemmsmith.compiler.layouts.placement import ConflictError
 from gemmsmith.compiler.options import Options
@@ -137,13 +138,13 @@ def _hand_to_owners(program: tile.Program, groups: Groups) -> dict[tile.Statemen
                 or not _can_hand(statement, len(inside))
             ):
                 raise ConflictError(statement.location, buffer)
-            conditions = (within(program.thread, Group((team,))) for team in inside)
-            return {
-                statement: [
-                    tile.If(c, walk.clone([statement]), location=statement.location) for c in conditions
-                ]
-            }
+            return {statement: [_only_in(team, program.thread, statement) for team in inside]}
     return {}
+
+
+def _only_in(team: _Team, thread: Expr, statement: tile.Statement) -> tile.If:
+    is_member = arith.all_of([arith.le(0, arith.sub(thread, team[0])), arith.le(thread, team[-1])])
+    return tile.If(is_member, walk.clone([statement]), location=statement.location)
 
 
 def _can_hand(statement: tile.Statement, owners: int) -> bool:

@@ -11,9 +11,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmsmith.compiler import effects
+from gemmsmith.compiler.analysis import effects
+from gemmsmith.compiler.analysis.groups import WARPGROUP, Group, Groups
 from gemmsmith.compiler.desugar import counters, indices_in
-from gemmsmith.compiler.groups import WARPGROUP, Group, Groups
 from gemmsmith.compiler.layouts.inference import Fragments
 from gemmsmith.ir import arith, linear, tile, walk
 from gemmsmith.ir.expr import Expr, Var

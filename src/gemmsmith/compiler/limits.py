@@ -1,15 +1,24 @@
-"""Refuses at once the programs that would take minutes to compile, and could not run well anyway."""
+"""How many registers a thread has, and the programs that would take minutes to compile and then run badly."""
 
 from __future__ import annotations
 
-from gemmsmith.compiler import effects
+from gemmsmith.compiler.analysis import effects
+from gemmsmith.compiler.analysis.groups import WARPGROUP
 from gemmsmith.compiler.simplify import steps_to_unroll, trips
 from gemmsmith.core.errors import CompileError
+from gemmsmith.core.integers import ceildiv
 from gemmsmith.ir import tile, walk
 
 # Far past the 255 that a thread has.
 MOST_REGISTERS = 2048
 MOST_UNROLLED_STATEMENTS = 16384
+
+
+def even_share(threads: int, blocks: int) -> int:
+    """The registers of each thread, if `blocks` of `threads` share a multiprocessor evenly."""
+    # It deals warps in turn to four register files, each with 512 registers a lane.
+    warps_per_file = ceildiv(blocks * threads, WARPGROUP)
+    return min(512 // warps_per_file // 8 * 8, 255)
 
 
 def check_limits(program: tile.Program) -> None:

@@ -12,8 +12,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gemmsmith.compiler import effects
-from gemmsmith.compiler.groups import Groups
+from gemmsmith.compiler.analysis import effects
+from gemmsmith.compiler.analysis.groups import Groups
 from gemmsmith.core.integers import round_up
 from gemmsmith.ir import tile, walk
 from gemmsmith.ir.signature import SHARED_ALIGNMENT

@@ -6,10 +6,10 @@ import itertools
 from dataclasses import dataclass
 from typing import Literal
 
-from gemmsmith.compiler.groups import WARP, WARPGROUP, Group
+from gemmsmith.compiler.analysis.groups import WARP, WARPGROUP, Group
+from gemmsmith.compiler.analysis.transfers import has_panels, largest_part
 from gemmsmith.compiler.layouts.fragment import Digit, Layout
 from gemmsmith.compiler.options import Options
-from gemmsmith.compiler.transfers import has_panels, largest_part
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import CompileError

@@ -10,7 +10,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from gemmsmith.compiler import effects
+from gemmsmith.compiler.analysis import effects
 from gemmsmith.ir import arith, tile, walk
 from gemmsmith.ir.expr import Const, Expr, Var
 from gemmsmith.ir.facts import facts, loop_var

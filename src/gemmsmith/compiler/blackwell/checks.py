@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
-from gemmsmith.compiler import effects
+from gemmsmith.compiler.analysis import effects
+from gemmsmith.compiler.analysis.groups import WARP
 from gemmsmith.compiler.blackwell import tiles
 from gemmsmith.compiler.blackwell.instructions import Form
 from gemmsmith.compiler.blackwell.tiles import ALIGNMENT, LANES
-from gemmsmith.compiler.groups import WARP
 from gemmsmith.compiler.products import MAX_COLUMNS, Operand, descriptor_refusal
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import CompileError

@@ -7,9 +7,10 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from gemmsmith.compiler import desugar, effects
+from gemmsmith.compiler import desugar
+from gemmsmith.compiler.analysis import effects
+from gemmsmith.compiler.analysis.groups import Group, Groups
 from gemmsmith.compiler.blackwell.checks import reading_refusal
-from gemmsmith.compiler.groups import Group, Groups
 from gemmsmith.compiler.products import Operand, is_paired, operands
 from gemmsmith.core import dtypes
 from gemmsmith.core.location import Location

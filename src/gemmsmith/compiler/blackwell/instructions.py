@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from gemmsmith.compiler.analysis.transfers import largest_part
 from gemmsmith.compiler.blackwell.tiles import ALIGNMENT, LANES
 from gemmsmith.compiler.products import MAX_COLUMNS, Operand, operands
-from gemmsmith.compiler.transfers import largest_part
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.ir import tile

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from gemmsmith.compiler.analysis.groups import WARP
 from gemmsmith.compiler.blackwell import tiles
-from gemmsmith.compiler.groups import WARP
 from gemmsmith.compiler.lowering import signals
 from gemmsmith.compiler.lowering.context import Context
 from gemmsmith.compiler.lowering.loops import evaluate_region

@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from gemmsmith.compiler.analysis.groups import WARP, require_together
 from gemmsmith.compiler.blackwell.instructions import Form
-from gemmsmith.compiler.groups import WARP, require_together
 from gemmsmith.compiler.lowering import descriptors
 from gemmsmith.compiler.lowering.context import Context
 from gemmsmith.compiler.lowering.loops import evaluate, evaluate_region

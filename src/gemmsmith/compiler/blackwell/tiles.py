@@ -13,8 +13,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from gemmsmith.compiler import effects, transfers
-from gemmsmith.compiler.groups import WARP, WARPGROUP, Group, Groups
+from gemmsmith.compiler.analysis import effects, transfers
+from gemmsmith.compiler.analysis.groups import WARP, WARPGROUP, Group, Groups
 from gemmsmith.compiler.layouts.fragment import Digit, Layout
 from gemmsmith.compiler.layouts.shared import flat_index
 from gemmsmith.compiler.products import is_paired

@@ -12,13 +12,13 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from gemmsmith.compiler.analysis.groups import Group, Groups
+from gemmsmith.compiler.analysis.vectors import memory_accesses, run_of
 from gemmsmith.compiler.blackwell import tiles
-from gemmsmith.compiler.groups import Group, Groups
 from gemmsmith.compiler.layouts.fragment import Layout, spread
 from gemmsmith.compiler.layouts.placement import ConflictError, LoopPlan, fragment_accesses, place
 from gemmsmith.compiler.limits import MOST_REGISTERS
 from gemmsmith.compiler.products import Operand, Product
-from gemmsmith.compiler.vectors import memory_accesses, run_of
 from gemmsmith.ir import arith, linear, tile, walk
 from gemmsmith.ir.expr import Var
 

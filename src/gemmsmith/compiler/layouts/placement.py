@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmsmith.compiler import effects
+from gemmsmith.compiler.analysis import effects
 from gemmsmith.compiler.layouts.fragment import Layout
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.location import Location

@@ -21,7 +21,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from gemmsmith.compiler.transfers import has_panels
+from gemmsmith.compiler.analysis.transfers import has_panels
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.location import Location
 from gemmsmith.ir import arith, tile

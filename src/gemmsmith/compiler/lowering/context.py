@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from gemmsmith.compiler.groups import WARP, WARPGROUP, Group, Groups
+from gemmsmith.compiler.analysis.groups import WARP, WARPGROUP, Group, Groups
 from gemmsmith.compiler.layouts.inference import Fragments
 from gemmsmith.compiler.lowering.storage import Storage
 from gemmsmith.compiler.simplify import refined
@@ -92,23 +92,18 @@ class Context:
         """
         if group.is_made_of(WARP):
             return arith.add(arith.mul(self._warp_place(group), WARP), self.lane)
-        offset = arith.sub(self.thread, group.first)
-        offset = arith.mod(offset, group.period) if len(group.teams) > 1 else offset
-        return (
-            self.bind(Var("rank", 0, group.size - 1, dtype=dtypes.int32), offset)
-            if group.size > 1
-            else arith.const(0)
-        )
+        if group.size == 1:
+            return arith.const(0)
+        offset = group.offset_of(self.thread)
+        return self.bind(Var("rank", 0, group.size - 1, dtype=dtypes.int32), offset)
 
     def _warp_place(self, group: Group) -> Expr:
         warps = group.size // WARP
+        if warps == 1:
+            return arith.const(0)
         offset = arith.sub(self.warp, group.first // WARP)
         # The remainder changes no value in a lone team, but tells the simplifier its range.
-        return (
-            arith.mod(offset, group.period // WARP if len(group.teams) > 1 else warps)
-            if warps > 1
-            else arith.const(0)
-        )
+        return arith.mod(offset, group.period // WARP if len(group.teams) > 1 else warps)
 
     def synchronise(self, group: Group) -> None:
         if group.size == 1:
@@ -144,8 +139,7 @@ class Context:
                     yield
                 self.emit(machine.SyncWarp)
         else:
-            offset = arith.sub(self.thread, group.first)
-            with self.only_if(arith.eq(arith.mod(offset, group.period) if group.period else offset, 0)):
+            with self.only_if(arith.eq(group.offset_of(self.thread), 0)):
                 yield
 
     def scratch(self, group: Group, size: int) -> Expr:

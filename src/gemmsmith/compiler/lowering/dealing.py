@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from gemmsmith.compiler.groups import Group
+from gemmsmith.compiler.analysis.groups import Group
 from gemmsmith.compiler.lowering.context import Context
 from gemmsmith.ir import arith, machine, tile
 from gemmsmith.ir.expr import Expr

@@ -13,7 +13,7 @@ from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
 
-from gemmsmith.compiler import effects
+from gemmsmith.compiler.analysis import effects
 from gemmsmith.compiler.layouts.placement import LoopPlan
 from gemmsmith.compiler.lowering import memory, registers
 from gemmsmith.compiler.lowering.context import Context
@@ -253,8 +253,7 @@ def _neighbours(expr: Expr) -> Iterator[list[tile.Load]]:
 def _addressable(buffer: tile.Buffer, context: Context) -> tile.Buffer:
     if buffer.scope not in ("global", "shared"):
         raise CompileError(
-            f"`{buffer.name}` is in {buffer.scope} memory, whose elements cannot be used one at a time like "
-            "this",
+            f"`{buffer.name}` is in {buffer.scope} memory, whose elements cannot be used in this way",
             context.location,
             remedy="use `T.copy` for tensor memory, `T.mbarrier_*` for a barrier, and atomics on shared or "
             "global memory",

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 
-from gemmsmith.compiler import effects
+from gemmsmith.compiler.analysis import effects
+from gemmsmith.compiler.analysis.groups import WARPGROUP
 from gemmsmith.compiler.blackwell import moves
 from gemmsmith.compiler.blackwell.instructions import Form
-from gemmsmith.compiler.groups import WARPGROUP
 from gemmsmith.compiler.layouts.inference import Fragments
 from gemmsmith.compiler.layouts.shared import Demand
+from gemmsmith.compiler.limits import even_share
 from gemmsmith.compiler.lowering import descriptors, signals, tma
 from gemmsmith.compiler.lowering.context import Context
 from gemmsmith.compiler.lowering.entries import read_entries
@@ -23,8 +24,6 @@ from gemmsmith.core.targets import Target
 from gemmsmith.ir import arith, machine, tile, walk
 from gemmsmith.ir.signature import Signature, TensorParameter
 from gemmsmith.ir.verify import launch_variables
-
-REGISTERS_PER_MULTIPROCESSOR = 65536
 
 
 def lower_program(
@@ -151,5 +150,5 @@ def _claimed_registers(context: Context) -> int:
     if not counts or not context.target.moves_registers:
         return 0
     warpgroups = math.ceil(program.threads / WARPGROUP)
-    share = REGISTERS_PER_MULTIPROCESSOR // (warpgroups * WARPGROUP * program.min_resident_blocks) // 8 * 8
+    share = even_share(warpgroups * WARPGROUP, program.min_resident_blocks)
     return WARPGROUP * sum(counts.get(warpgroup, min(share, 248)) for warpgroup in range(warpgroups))

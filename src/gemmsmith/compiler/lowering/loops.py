@@ -7,16 +7,16 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from gemmsmith.compiler import effects
+from gemmsmith.compiler.analysis import effects
+from gemmsmith.compiler.analysis.groups import WARP, Group
+from gemmsmith.compiler.analysis.transfers import async_copy_refusal, async_copy_size
+from gemmsmith.compiler.analysis.vectors import crossings, memory_accesses, run_of
 from gemmsmith.compiler.desugar import indices_in
-from gemmsmith.compiler.groups import WARP, Group
 from gemmsmith.compiler.layouts.placement import LoopPlan
 from gemmsmith.compiler.lowering import memory
 from gemmsmith.compiler.lowering.context import Context
 from gemmsmith.compiler.lowering.dealing import Box, Patch, Place, deal, panel_patch, volume
 from gemmsmith.compiler.lowering.iterations import BATCH, Batch
-from gemmsmith.compiler.transfers import async_copy_refusal, async_copy_size
-from gemmsmith.compiler.vectors import crossings, memory_accesses, run_of
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import CompileError
 from gemmsmith.ir import arith, machine, tile, walk

@@ -7,10 +7,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gemmsmith.compiler.analysis.vectors import aligned_length, contiguous_axis
 from gemmsmith.compiler.lowering import memory
 from gemmsmith.compiler.lowering.context import Context
 from gemmsmith.compiler.lowering.memory import Element, distance
-from gemmsmith.compiler.vectors import aligned_length, contiguous_axis
 from gemmsmith.core import dtypes
 from gemmsmith.ir import arith, machine, tile
 from gemmsmith.ir.expr import Const, Expr, Op, Var

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from gemmsmith.compiler.analysis.vectors import aligned_length, contiguous_axis
 from gemmsmith.compiler.lowering.context import Context
 from gemmsmith.compiler.lowering.registers import as_words, register
-from gemmsmith.compiler.vectors import aligned_length, contiguous_axis
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import CompileError

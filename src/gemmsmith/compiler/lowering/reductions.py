@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from functools import reduce
 
+from gemmsmith.compiler.analysis.groups import WARP, Group
 from gemmsmith.compiler.desugar import FOLDS
-from gemmsmith.compiler.groups import WARP, Group
 from gemmsmith.compiler.lowering.context import Context
 from gemmsmith.compiler.lowering.registers import register
 from gemmsmith.core import dtypes

@@ -55,8 +55,7 @@ def as_words(values: Sequence[Expr]) -> list[Expr]:
 def local_register(context: Context, buffer: tile.Buffer, indices: Sequence[Expr]) -> machine.Register:
     if buffer.dtype.itemsize != buffer.storage.dtype.itemsize:
         raise CompileError(
-            f"`{buffer.name}` views registers of {buffer.storage.dtype} as {buffer.dtype}, which has another "
-            "size",
+            f"`{buffer.name}` views registers of {buffer.storage.dtype} as {buffer.dtype}, of another size",
             context.location,
             remedy="view a shared buffer instead, or convert each value with `T.reinterpret`",
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gemmsmith.compiler.groups import WARPGROUP, require_together
+from gemmsmith.compiler.analysis.groups import WARPGROUP, require_together
 from gemmsmith.compiler.lowering.context import Context
 from gemmsmith.compiler.lowering.loops import evaluate
 from gemmsmith.core import dtypes

@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from gemmsmith.compiler.analysis.groups import WARP
 from gemmsmith.compiler.blackwell import moves, products
-from gemmsmith.compiler.groups import WARP
 from gemmsmith.compiler.lowering import entries, loops, mma, reductions, signals, tma, wgmma
 from gemmsmith.compiler.lowering.context import Context
 from gemmsmith.compiler.lowering.iterations import Batch

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from gemmsmith.compiler import effects
+from gemmsmith.compiler.analysis import effects
+from gemmsmith.compiler.analysis.vectors import crossings
 from gemmsmith.compiler.blackwell import tiles
 from gemmsmith.compiler.layouts.inference import Fragments
 from gemmsmith.compiler.layouts.shared import Demand, choose_shared_layouts, flat_index
 from gemmsmith.compiler.limits import check_registers
 from gemmsmith.compiler.products import sum_type
-from gemmsmith.compiler.vectors import crossings
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import CompileError
@@ -50,9 +50,8 @@ class Storage:
                 self._place(buffer, layout.alignment)
         for buffer, layout in self.layouts.items():
             if buffer.turns is not None:
-                assert layout.width == self.layouts[buffer.turns].width == 128, (
-                    "both consist of the same squares"
-                )
+                # Both consist of the same squares.
+                assert layout.width == self.layouts[buffer.turns].width == 128
                 self._offsets[buffer] = self._offsets[buffer.turns]
         for buffer in self.barriers:
             self._place(buffer, 8)

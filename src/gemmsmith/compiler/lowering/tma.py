@@ -6,12 +6,12 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from gemmsmith.compiler.groups import require_together
+from gemmsmith.compiler.analysis.groups import require_together
+from gemmsmith.compiler.analysis.transfers import TMA_BOX_LIMIT, has_panels, largest_part, sides, tma_refusal
 from gemmsmith.compiler.layouts.shared import Demand
 from gemmsmith.compiler.lowering.context import Context
 from gemmsmith.compiler.lowering.loops import evaluate, evaluate_region
 from gemmsmith.compiler.lowering.signals import barrier_address, in_block
-from gemmsmith.compiler.transfers import TMA_BOX_LIMIT, has_panels, largest_part, sides, tma_refusal
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.targets import Target

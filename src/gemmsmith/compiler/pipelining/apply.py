@@ -6,7 +6,8 @@ import dataclasses
 import logging
 from collections.abc import Callable, Iterator
 
-from gemmsmith.compiler import effects, products, transfers
+from gemmsmith.compiler import products
+from gemmsmith.compiler.analysis import effects, transfers
 from gemmsmith.compiler.options import Options
 from gemmsmith.compiler.pipelining import prefetch, roles, staging
 from gemmsmith.compiler.pipelining.consumers import Consumers, Feed

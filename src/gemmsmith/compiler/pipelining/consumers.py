@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from gemmsmith.compiler import effects
+from gemmsmith.compiler.analysis import effects
 from gemmsmith.compiler.pipelining.rings import Ring, scalar, value_of
 from gemmsmith.compiler.pipelining.staging import StageCopy
 from gemmsmith.ir import arith, tile, walk

@@ -18,7 +18,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from gemmsmith.compiler import effects
+from gemmsmith.compiler.analysis import effects
 from gemmsmith.compiler.pipelining.replay import Replay
 from gemmsmith.compiler.pipelining.staging import stage_of
 from gemmsmith.core import dtypes

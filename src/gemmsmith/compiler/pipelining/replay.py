@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Set
 
-from gemmsmith.compiler import effects
+from gemmsmith.compiler.analysis import effects
 from gemmsmith.compiler.pipelining.staging import Obstacle, exits
 from gemmsmith.ir import arith, tile, walk
 from gemmsmith.ir.expr import Var

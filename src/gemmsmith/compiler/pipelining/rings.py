@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gemmsmith.compiler.groups import WARP
+from gemmsmith.compiler.analysis.groups import WARP
 from gemmsmith.compiler.pipelining.staging import stage_of, with_stages
 from gemmsmith.core import dtypes
 from gemmsmith.core.location import Location

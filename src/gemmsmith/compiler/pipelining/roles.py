@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 
-from gemmsmith.compiler import effects
-from gemmsmith.compiler.groups import WARP, WARPGROUP
+from gemmsmith.compiler.analysis import effects
+from gemmsmith.compiler.analysis.groups import WARP, WARPGROUP
+from gemmsmith.compiler.limits import even_share
 from gemmsmith.core.targets import Target
 from gemmsmith.ir import arith, tile, walk
 
 MAX_THREADS = 1024
-# A multiprocessor deals warps in turn to four register files, each with this many registers a lane.
-REGISTERS_PER_FILE = 512
-MAX_REGISTERS = 255
 # What a consumer needs beside its fragments. With mma.sync the operands pass through registers too.
 OVERHEAD = 48
 MMA_OPERANDS = 64
@@ -26,7 +23,7 @@ def refusal(program: tile.Program, target: Target) -> str | None:
         return f"its {program.threads} threads are not whole warps"
     if program.threads + WARP > MAX_THREADS:
         return "the block has no room for another warp"
-    before, after = (_even_share(program, program.threads + added) for added in (0, WARP))
+    before, after = (even_share(program.threads + added, program.min_resident_blocks) for added in (0, WARP))
     if after < min(before, _registers_needed(program, target)) and not _register_split(program, target):
         return f"another warp would leave each thread {after} registers instead of {before}"
     for statement in walk.statements(program.body):
@@ -61,7 +58,7 @@ def _register_split(program: tile.Program, target: Target) -> tuple[int, int] | 
     groups, ragged = divmod(program.threads, WARPGROUP)
     if ragged or groups < 2 or not target.moves_registers or program.min_resident_blocks > 1:
         return None
-    share = _even_share(program, program.threads + WARPGROUP)
+    share = even_share(program.threads + WARPGROUP, 1)
     pool = share * (groups + 1)
     consumer = (pool - PRODUCER_REGISTERS) // groups // 8 * 8
     if _registers_needed(program, target) <= share or consumer <= share:
@@ -69,15 +66,10 @@ def _register_split(program: tile.Program, target: Target) -> tuple[int, int] | 
     return pool - groups * consumer, consumer
 
 
-def _even_share(program: tile.Program, threads: int) -> int:
-    warps_per_file = math.ceil(program.min_resident_blocks * threads / WARPGROUP)
-    return min(REGISTERS_PER_FILE // warps_per_file // 8 * 8, MAX_REGISTERS)
-
-
 def _registers_needed(program: tile.Program, target: Target) -> int:
     """An estimate, which takes every fragment to be live at once."""
     fragments = {buffer.storage for buffer in effects.buffers(program.body) if buffer.scope == "fragment"}
-    words = sum(buffer.size * buffer.dtype.itemsize // 4 for buffer in fragments) // program.threads
+    words = sum(buffer.bytes // 4 for buffer in fragments) // program.threads
     if not any(isinstance(statement, tile.Gemm) for statement in walk.statements(program.body)):
         return words + OVERHEAD
     return words + OVERHEAD + (0 if target.tensor_core == "wgmma" else MMA_OPERANDS)

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gemmsmith.compiler import effects
+from gemmsmith.compiler.analysis import effects
 from gemmsmith.core import dtypes
 from gemmsmith.ir import arith, tile, walk
 from gemmsmith.ir.expr import Expr, Var

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gemmsmith.compiler import effects
+from gemmsmith.compiler.analysis import effects
 from gemmsmith.core import dtypes
 from gemmsmith.ir import arith, linear, tile
 from gemmsmith.ir.expr import Expr, Var

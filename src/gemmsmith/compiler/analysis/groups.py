@@ -67,6 +67,11 @@ class Group:
             return arith.const(0)
         return arith.floordiv(arith.sub(thread, self.first), self.period)
 
+    def offset_of(self, thread: Expr) -> Expr:
+        """How far a member is from the first of its team."""
+        offset = arith.sub(thread, self.first)
+        return offset if len(self.teams) == 1 else arith.mod(offset, self.period)
+
     @property
     def is_contiguous(self) -> bool:
         return self.teams[0][-1] - self.first + 1 == self.size
@@ -252,13 +257,6 @@ def require_together(group: Group, what: str, location: Location) -> None:
             remedy="choose threads by their index alone, as in `if tx < 128` or `T.teams`, and keep "
             "other conditions the same for all of them",
         )
-
-
-def within(thread: Var, group: Group) -> Expr:
-    """The condition that picks a contiguous group's threads out of a larger group."""
-    offset = arith.sub(thread, group.first)
-    inside = arith.lt(arith.mod(offset, group.period), group.size) if group.period else arith.TRUE
-    return arith.all_of([arith.le(0, offset), arith.le(thread, group.teams[-1][-1]), inside])
 
 
 def _implied(condition: Expr, holds: bool) -> Iterator[tuple[Expr, bool]]:

@@ -27,6 +27,22 @@ def test_contenders_take_turns_until_each_has_had_its_time():
     assert all(sum(spent for name, spent in log if name == each) >= 10 for each in "xy")
 
 
+@pytest.mark.parametrize("count", range(5, 9))
+def test_no_contender_gains_from_always_following_the_same_one(count):
+    log = []
+
+    def stopwatch(name):
+        def turn(seconds):
+            is_rested = log[-1:] == ["0"]
+            log.append(name)
+            return Turn(1 + is_rested, seconds)
+
+        return turn
+
+    times = race({name: stopwatch(name) for name in map(str, range(count))}, seconds=10)
+    assert set(times.values()) == {1}
+
+
 def test_one_disturbed_turn_does_not_count_even_for_slow_calls():
     log = []
     assert race({"slow": scripted("slow", [9.0, 2.0, 1.0], log)}) == {"slow": 2.0}

@@ -13,7 +13,7 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from gemmsmith.runtime import graphs, memory, streams
@@ -53,12 +53,25 @@ def race(stopwatches: Mapping[str, Stopwatch], seconds: float = DEFAULT_SECONDS)
     def unfinished(taken: list[Turn]) -> bool:
         return len(taken) < _FEWEST_TURNS or sum(turn.seconds for turn in taken) < seconds
 
-    order = list(stopwatches)
+    orders = _balanced_orders(list(stopwatches))
     while any(map(unfinished, turns.values())):
-        for name in order:
+        for name in next(orders):
             turns[name].append(stopwatches[name](seconds / _TURNS))
-        order.append(order.pop(0))
     return {name: statistics.median(t.seconds / t.calls for t in taken) for name, taken in turns.items()}
+
+
+def _balanced_orders(names: Sequence[str]) -> Iterator[list[str]]:
+    """Rounds in which each name follows every other equally often: the rows of a Williams square.
+
+    A card that has just run a slow kernel has power to spare, and runs the next one faster for a while.
+    """
+    count = len(names)
+    zigzag = [(place + 1) // 2 if place % 2 else -place // 2 for place in range(count)]
+    for shift in itertools.count():
+        order = [names[(step + shift) % count] for step in zigzag]
+        yield order
+        if count % 2:
+            yield order[::-1]
 
 
 class HostClock:

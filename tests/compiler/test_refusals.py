@@ -100,6 +100,14 @@ def loops_as_far_as_the_thread_says(x):
         x[0, i] = 1
 
 
+@T.macro
+def reads_a_view_where_threads_have_parted(x):
+    shared, thread = T.alloc_shared((128,), "float32"), T.get_thread_binding()
+    if x[0, thread % 64] > 0:
+        shared[thread] = 1
+        x[1, 0] = T.reshape(shared, (2, 64))[0, 0]
+
+
 def nests_deeply(x):
     T.fill(x, functools.reduce(lambda total, n: total * x[0, 0] + n, range(300), 1.0))
 
@@ -119,6 +127,7 @@ def nests_deeply(x):
         (multiplies_rows_that_the_thread_picks, "differs between them"),
         (loops_as_far_as_the_thread_says, "differs between them"),
         (lambda x: T.gemm(x[:4, :4], x[:4, :4], T.alloc_local((4, 4), "float32")), "local buffer"),
+        (reads_a_view_where_threads_have_parted, "cannot meet at a barrier"),
         (nests_deeply, "too deep"),
         (lambda x: T.gemm(*tiles("int8")), "cannot be summed"),
         (lambda x: T.gemm(*tiles("float64")), "cannot be summed"),

@@ -105,6 +105,8 @@ class Hazards:
 
     def is_apart_in_each_thread(self, earlier: Touch, later: Touch) -> bool:
         """Whether the two meet only if data makes them, as `S[start]` and `S[start + 1]` do."""
+        if earlier.buffer is not later.buffer:
+            return False
         gaps = [arith.sub(a, b) for a, b in zip(earlier.indices, later.indices, strict=True)]
         by_data = any(
             self._groups.values(var) is None and not self._groups.is_uniform(var, self._groups.block)

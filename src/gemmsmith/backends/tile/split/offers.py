@@ -142,15 +142,24 @@ def usual_fold(problem: Problem) -> int:
 def _recipes(splitting: Splitting, gpu: Gpu) -> Iterator[PieceRecipe]:
     tried = list(tilings.worth_trying(splitting.scheme, gpu.target.tensor_core))
     first = PieceRecipe.of(splitting, Choice(tried[0]), gpu.target, usual_fold(splitting.given))
-    for tiling in tried:
-        whole = first.with_choice(tiling=tiling, band=16 // tiling.cluster_m)
-        resident = max(gpu.multiprocessors // tiling.cluster_size, 1)
-        one_wave = max(min(resident // whole.cluster_tiles, splitting.real.k // _SHORTEST_PART), 1)
-        for parts in dict.fromkeys((1, one_wave, _parts_for_full_waves(whole, resident))):
+    wholes = [first.with_choice(tiling=tiling, band=16 // tiling.cluster_m) for tiling in tried]
+    # A narrower tile that fills the waves by itself is faster than parts, which have to be added up.
+    wastes_a_wave = not any(_fills_waves(x, 1, gpu) for x in wholes if x.choice.tiling.teams > 1)
+    for whole, tiling in zip(wholes, tried, strict=True):
+        fill = gpu.multiprocessors // (tiling.cluster_size * whole.cluster_tiles)
+        one_wave = max(min(fill, splitting.real.k // _SHORTEST_PART), 1)
+        full_waves = _parts_for_full_waves(whole, gpu) if wastes_a_wave else 1
+        for parts in dict.fromkeys((1, one_wave, full_waves)):
             yield whole.with_choice(parts=parts).fitted(tiling.stages)
 
 
-def _parts_for_full_waves(whole: PieceRecipe, resident: int) -> int:
+def _fills_waves(whole: PieceRecipe, parts: int, gpu: Gpu) -> bool:
+    resident = max(gpu.multiprocessors // whole.choice.tiling.cluster_size, 1)
+    tiles = parts * whole.cluster_tiles
+    return tiles >= _FULL_ENOUGH * round_up(tiles, resident)
+
+
+def _parts_for_full_waves(whole: PieceRecipe, gpu: Gpu) -> int:
     """The fewest parts of K with which hardly any block is idle in the last wave, or else 1.
 
     A weight's gradient has few tiles and a long K, and 144 tiles would take 132 blocks two whole waves.
@@ -160,11 +169,8 @@ def _parts_for_full_waves(whole: PieceRecipe, resident: int) -> int:
         return 1
     room = 2 * splitting.given.bytes_moved + _SCRATCH_ALLOWANCE - splitting.offsets.end
     part_bytes = whole.sum_type.itemsize * problem.batch_count * problem.m * problem.n
-    for parts in range(1, min(problem.k // _SHORTEST_WAVE, room // part_bytes, _MOST_WAVE_PARTS) + 1):
-        tiles = parts * whole.cluster_tiles
-        if tiles >= _FULL_ENOUGH * round_up(tiles, resident):
-            return parts
-    return 1
+    most = min(problem.k // _SHORTEST_WAVE, room // part_bytes, _MOST_WAVE_PARTS)
+    return next((parts for parts in range(1, most + 1) if _fills_waves(whole, parts, gpu)), 1)
 
 
 def _candidate(recipe: PieceRecipe, gpu: Gpu) -> Candidate:

@@ -17,7 +17,7 @@ from gemmsmith.core.normalise import Axis, merge_axes
 
 
 def merged_axes(arrays: Sequence[Array], shape: Sequence[int]) -> list[Axis]:
-    """The leading axes `shape` of the arrays, which broadcast to it: innermost first, with strides in bytes."""
+    """The leading axes `shape` of the arrays, which broadcast to it: innermost first, in bytes."""
     axes = [
         Axis(size, tuple(array.strides[axis] if array.shape[axis] > 1 else 0 for array in arrays))
         for axis, size in enumerate(shape)

@@ -24,6 +24,18 @@ def test_a_graph_follows_the_ends(torch):
         assert weights[:, 0, 0].tolist() == sizes
 
 
+def test_the_card_sees_one_launch_for_a_list(torch):
+    a = [torch.ones(m, 72, device="cuda").half() for m in range(8, 400, 8)]
+    b = [x.T if place % 2 else x.T.contiguous() for place, x in enumerate(a)]
+    gs.grouped_matmul(a, b)
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
+    ) as profile:
+        gs.grouped_matmul(a, b)
+        torch.cuda.synchronize()
+    assert [event.count for event in profile.key_averages() if event.device_time_total] == [1]
+
+
 def test_a_graph_keeps_its_own_list(torch):
     a, graph = [torch.ones(8, 8 * k, device="cuda").half() for k in (1, 2, 3)], torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.dispatch import validation
+from support import fake_cublas
 from support.cubins import assert_clean_build
 from support.stand_in import idle_gpu
 
@@ -25,7 +25,7 @@ def lists(sizes, layouts=("nt",), dtype="float16"):
 
 
 def launches(target, *arguments, **options):
-    with idle_gpu(target), mock.patch.object(validation, "is_trusted", return_value=True):
+    with idle_gpu(target):
         explanation = gs.explain(gs.grouped_matmul, *arguments, **options)
     return [list(places) for places, _ in explanation.launches], [place for place, *_ in explanation.alone]
 
@@ -64,6 +64,13 @@ def test_a_list_is_cut_evenly_only_when_it_outgrows_a_launch(size, most):
     assert launches("sm_90a", *lists([size] * most)) == ([list(range(most))], [])
     halves = [list(range(most)), list(range(most, 2 * most))]
     assert launches("sm_90a", *lists([size] * 2 * most)) == (halves, [])
+
+
+def test_an_untested_generation_leaves_to_the_vendor_what_it_can_serve():
+    a, b = lists(SMALL)
+    assert launches("sm_80", a, b) == ([[0, 1]], [])
+    with fake_cublas.installed():
+        assert launches("sm_80", a, b) == ([], [0, 1])
 
 
 ODD = [(1001, 1023, 1021)] * 4

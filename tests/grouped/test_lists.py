@@ -1,11 +1,14 @@
 """`gs.grouped_matmul` against float64, on small integers, whose sums are exact in any order."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import gemmsmith as gs
 from gemmsmith.backends.lists import tiling as list_tiling
 from gemmsmith.kernels.gemm.config import Tiling
+from gemmsmith.simulator import launch
 from support.machines import base_of
 from support.paths import on_paths
 from support.products import (
@@ -138,6 +141,16 @@ def test_batch_invariance_holds_whatever_else_is_in_the_list(path):
 
 
 @on_paths("sm_90a", "card-tile")
+@pytest.mark.parametrize(
+    ("dtype", "k"), [("float32", 72), ("float32", 2056), ("float8_e4m3fn", 144), ("float16", 135)]
+)
+def test_batch_invariance_gives_the_bits_of_an_ordinary_call(path, dtype, k):
+    rng, options = np.random.default_rng(0), {"batch_invariant": True, "out_dtype": "float32"}
+    a, b = (rng.standard_normal(shape).astype(dtype) for shape in ((2, k), (k, 3)))
+    assert run(path, [a], [b], **options)[0].tobytes() == path.matmul(a, b, **options).tobytes()
+
+
+@on_paths("sm_90a", "card-tile")
 @pytest.mark.parametrize("dtype", ["float64", "complex64", "int32"])
 def test_other_types(path, dtype):
     check_drawn_list(path, np.random.default_rng(0), dtype, layouts_on(path), [(5, 9, 18), (3, 1, 2)])
@@ -161,9 +174,10 @@ def test_each_product_has_its_own_extras(path):
 def test_a_long_list_is_one_launch(path):
     rng = np.random.default_rng(0)
     a, b = ([small_integers(rng, (8, 8), "float16") for _ in range(36)] for _ in "ab")
-    ((places, how),) = gs.explain(gs.grouped_matmul, path.put(tuple(a)), path.put(tuple(b))).launches
-    assert places == tuple(range(36)) and how.endswith("tiles on tensor cores; no copies")
-    for found, x, y in zip(run(path, a, b), a, b, strict=True):
+    with mock.patch.object(launch, "run", wraps=launch.run) as simulated:
+        results = run(path, a, b)
+    assert simulated.call_count == path.is_slow
+    for found, x, y in zip(results, a, b, strict=True):
         assert_exact(found, reference(x, y))
 
 

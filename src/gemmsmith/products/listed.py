@@ -8,9 +8,10 @@ from typing import Any
 
 from gemmsmith.arrays.library import Library
 from gemmsmith.backends.lists.member import Member, refusal
-from gemmsmith.backends.protocol import Scalar
+from gemmsmith.backends.protocol import Candidate, Scalar
 from gemmsmith.core.problem import Problem
 from gemmsmith.core.view import View
+from gemmsmith.dispatch import families
 from gemmsmith.products.caller import Values
 from gemmsmith.products.prepared import Prepared, extra_converter
 from gemmsmith.products.request import Request, describe
@@ -52,6 +53,11 @@ class Listed:
                 if is_lazy or scalar.dtype is not problem.scalar_type:
                     return f"a scalar on the device must first be converted to {problem.scalar_type}"
         return refusal(problem) or Member(problem, self.gpu.target)
+
+    @cached_property
+    def suits_vendor(self) -> bool:
+        offers = families.offers("cublas", self.problem, self.gpu) if self.problem else ()
+        return any(isinstance(offer, Candidate) for offer in offers)
 
     @cached_property
     def arrays(self) -> list[tuple[str, int, View]]:

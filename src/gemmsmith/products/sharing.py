@@ -50,7 +50,7 @@ def share(products: Sequence[Listed]) -> Sharing:
             )
         if isinstance(member := product.member, str):
             alone[index] = member
-        elif not is_allowed:
+        elif not is_allowed and product.suits_vendor:
             alone[index] = (
                 "the vendor is the default on this card until `gemmsmith selftest` has passed on it"
             )

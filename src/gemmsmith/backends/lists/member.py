@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Hashable
 from functools import cached_property
 
+from gemmsmith.backends.tile import plain
 from gemmsmith.backends.tile.gemm.knobs import Choice
 from gemmsmith.backends.tile.gemm.recipe import Input, Recipe, type_refusal
 from gemmsmith.backends.tile.operands import epilogue_config, loose_form
@@ -26,6 +27,11 @@ def refusal(problem: Problem) -> str | None:
         return "it has a structure, block scales, or batch axes that do not merge"
     if max(problem.m, problem.n, problem.k) > _LONGEST or tile_count(problem, (64, 64)) > _MOST_TILES:
         return "it is too large"
+    if problem.batch_invariant and problem.k and not problem.accumulator.is_integer:
+        # Tensor cores take 16-bit products in any launch, but float8 ones only if they are aligned.
+        on_tensor_cores = type_refusal(problem) is None
+        if problem.a.dtype.itemsize == 1 if on_tensor_cores else plain.invariant_parts(problem) > 1:
+            return "batch_invariant fixes an order of summation that a shared launch does not have"
     return None
 
 

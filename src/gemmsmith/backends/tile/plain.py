@@ -145,7 +145,7 @@ def _knobs(width: int, parts: int) -> Knobs:
 def _part_counts(problem: Problem, gpu: Gpu, width: int) -> list[int]:
     """One, and enough to give each multiprocessor a tile or to fill it."""
     if problem.batch_invariant:
-        return [_invariant_parts(problem)]
+        return [invariant_parts(problem)]
     room = _MOST_SCRATCH_BYTES // (_tile_count(problem, 1) * _Cut(problem, 1).dtype.itemsize)
     fills = (
         each * gpu.multiprocessors // _tile_count(problem, width) for each in (1, _FORMS[width].resident)
@@ -153,13 +153,13 @@ def _part_counts(problem: Problem, gpu: Gpu, width: int) -> list[int]:
     return sorted({1, *(_Cut(problem, max(min(fill, room, _MOST_PARTS), 1)).parts for fill in fills)})
 
 
-def _invariant_parts(problem: Problem) -> int:
+def invariant_parts(problem: Problem) -> int:
     """From K and N alone."""
     return _Cut(problem, max(min(problem.k // _INVARIANT_LENGTH, _INVARIANT_SUMS // problem.n), 1)).parts
 
 
 def restore(problem: Problem, gpu: Gpu, knobs: Knobs) -> Offer:
-    usual = _invariant_parts(problem) if problem.batch_invariant else 1
+    usual = invariant_parts(problem) if problem.batch_invariant else 1
     width, parts = knobs.get("width"), knobs.get("parts", usual)
     if problem.batch_invariant and not problem.accumulator.is_integer and type_refusal(problem) is None:
         reason = "it rounds otherwise than tensor cores, and batch_invariant allows only one way"

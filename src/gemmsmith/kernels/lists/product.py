@@ -73,7 +73,7 @@ class _PlainOperands(plain.Operands):
         super().__init__(product.accumulator)
         self._one = one = plain.DenseOperands(product, functools.partial(_Epilogue, config.optional))
         self.a, self.b, self.k, self.scales, self.epilogue = one.a, one.b, one.k, one.scales, one.epilogue
-        self._listed = ListedTiles(config.capacity)
+        self.row_stop, self._listed = one.row_stop, ListedTiles(config.capacity)
 
     def tile_count(self, width: int) -> T.Scalar:
         return self._listed.count

@@ -43,18 +43,20 @@ def main_loop(
         if promotion is not None:
             promotion.allocate(tiling.teams, tiling.team_rows, tiling.block_n)
         share = (block // tiling.cluster_size, clusters, T.block_rank_in_cluster())
-        T.pdl_sync()
-        T.pdl_trigger()
         if T.get_thread_binding() >= consumers:
             if registers:
                 T.dec_max_nreg(registers[0])
             if T.get_thread_binding() < consumers + 32:
                 cursor = Cursor(tiling.stages)
                 for work in schedule.tiles(*share):
+                    # So late that the first tile's place is worked out while the previous kernel ends.
+                    T.pdl_sync()
                     ring.fill(cursor, work)
         else:
             if registers:
                 T.inc_max_nreg(registers[1])
+            T.pdl_sync()
+            T.pdl_trigger()
             with T.teams(TEAM) as team:
                 consumer = _Consumer(tiling, accumulator, loader, ring, writer, team, promotion)
                 for work in schedule.tiles(*share):

@@ -38,6 +38,8 @@ class Schedule(Protocol):
 
         All blocks of a cluster get the same number of tiles, with the same steps. Block `rank` lies
         `rank % cluster_m` tiles down from the cluster's corner, and `rank // cluster_m` across.
+
+        The previous kernel may still be running, so a schedule that reads memory first calls `T.pdl_sync`.
         """
 
 

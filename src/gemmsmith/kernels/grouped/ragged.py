@@ -28,6 +28,7 @@ class ListedSchedule(GridSchedule):
     def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
         sizes, tiling = self._sizes, self._tiling
         height, width = tiling.cluster_tile
+        T.pdl_sync()
         lines = self._layout.tile_count()
         others = T.ceildiv(sizes.n, width) if self._along_m else T.ceildiv(sizes.m, height)
         for number in T.serial(cluster, lines * others, clusters):
@@ -56,6 +57,7 @@ class WindowSchedule(GridSchedule):
     @T.macro
     def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
         depth = self._tiling.block_k
+        T.pdl_sync()
         for work in super().tiles(cluster, clusters, rank):
             start, size = self._layout.stretch(work.batch[0])
             steps = T.max(T.ceildiv(size, depth), 1)

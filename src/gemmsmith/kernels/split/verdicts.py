@@ -75,6 +75,7 @@ class JudgedSchedule:
 
     @T.macro
     def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
+        T.pdl_sync()
         is_any_left = self._alarm[0] != 0
         if is_any_left or not self._takes_left:
             for work in self._whole.tiles(cluster, clusters, rank):

@@ -38,6 +38,25 @@ def test_the_error_is_no_larger_than_that_of_cublas(path, kind, side, k):
     assert error_norm(path.matmul(a, b), a, b) <= error_norm(native, a, b)
 
 
+@on_paths("card-tile")
+@pytest.mark.parametrize(
+    "sizes", [(32, 32, 128), (64, 64, 256), (256, 256, 256), (256, 256, 512), (384, 384, 384)], ids=str
+)
+def test_a_small_product_has_no_more_error_than_in_pytorch(path, sizes):
+    for kind in data.KINDS:
+        a, b = data.operands(kind, *sizes)
+        theirs = path.machine.get(path.put(a) @ path.put(b))
+        assert error_norm(path.matmul(a, b), a, b) <= error_norm(theirs, a, b), kind
+
+
+@pytest.mark.parametrize("kind", ["same-sign", "spread"])
+def test_a_small_product_has_no_more_error_than_a_finely_cut_sum(kind):
+    a, b = data.operands(kind, 32, 32, 256)
+    cut = sum(summed_in_order(a[:, k : k + 32], b[k : k + 32]) for k in range(0, 256, 32))
+    with gs.simulate("sm_90a"):
+        assert error_norm(gs.matmul(a, b), a, b) <= error_norm(cut, a, b)
+
+
 def _errors_of_one_long_sum(target):
     """One multiprocessor leaves K uncut, so that only the moves to the rounded total shorten the chain."""
     a, b = data.operands("same-sign", 64, 64, 512)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -25,9 +26,16 @@ def side_for(path: Path) -> int:
     return 64 if path.is_slow else 320
 
 
-def only_splitting() -> AbstractContextManager[object]:
+def splitting_small_products() -> AbstractContextManager[object]:
+    """Offers "full" splitting even where a card would sum natively, in short parts."""
+    return mock.patch.object(offers, "needs_short_sums", lambda problem, gpu: False)
+
+
+@contextmanager
+def only_splitting() -> Iterator[None]:
     """Leaves `impl="tile"` no other implementation, as small products would be native."""
-    return mock.patch.object(backend, "IMPLEMENTATIONS", (offers,))
+    with mock.patch.object(backend, "IMPLEMENTATIONS", (offers,)), splitting_small_products():
+        yield
 
 
 def split(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -13,6 +13,7 @@ import gemmsmith as gs
 from gemmsmith.backends.protocol import Candidate
 from gemmsmith.dispatch import families
 from support.paths import Path
+from support.precision import splitting_small_products
 from support.products import widened
 
 CALLS = ("matmul", "triangular", "symmetric", "diagonal", "gram", "ragged", "outer", "list")
@@ -77,7 +78,8 @@ class Route(NamedTuple):
         usual, asked = families.offers, []
 
         def offers(family: Any, problem: Any, gpu: Any) -> Any:
-            found = usual(family, problem, gpu)
+            with splitting_small_products() if self.kernel == "split" else nullcontext():
+                found = usual(family, problem, gpu)
             # The plan may go on to ask about its own parts, such as one group of a ragged product.
             if self.kernel is None or asked:
                 return found

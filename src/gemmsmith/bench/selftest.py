@@ -51,6 +51,7 @@ _LARGE = (
     Case(16, 4096, 8192, bfloat16, "nt"),
     Case(256, 256, 64, bfloat16, "tn", 300),
     Case(2, 3, 4, float32, "nn", 163837),
+    Case(1100, 2100, 520, float32, "nn"),
 )
 # On a card, every setting of the knobs runs on this one.
 _EVERY_VARIANT = Case(1160, 2056, 520, bfloat16, "nt")

@@ -78,3 +78,5 @@ class PlainConfig:
     block_scales: tuple[BlockScaleForm, ...] = ()
     # Whether the first batch axis counts parts of K, of which each matrix sums only its own.
     is_cut: bool = False
+    # For `a` and `b`, whether K has the smaller stride. Without this, each launch says so.
+    along_k: tuple[bool, bool] | None = None

@@ -62,6 +62,8 @@ class Operands(ABC):
     row_stop: T.Value | None = None
     scales: BlockScales
     epilogue: Epilogue
+    # As in `PlainConfig`.
+    along_k: tuple[bool, bool] | None = None
 
     def __init__(self, accumulator: DType) -> None:
         self.accumulator = accumulator
@@ -89,7 +91,7 @@ class DenseOperands(Operands):
         self.b = Tensor("b", config.b, (*self.batch, self.k, self.n))
         self.scales = BlockScales(config.block_scales, self.batch, config.epilogue.scalar_type)
         self.epilogue = epilogue(config.epilogue, (*self.batch, self.m, self.n))
-        self.row_stop, self._whole_k = self.m, self.k
+        self.row_stop, self._whole_k, self.along_k = self.m, self.k, config.along_k
         self._part_length = T.parameter("part_length", T.int64) if config.is_cut else None
 
     def enter(self, batch: Index) -> None:
@@ -189,7 +191,7 @@ class _Panel:
     """Carries `width` rows of `a`, or columns of `b`, through shared memory, `depth` of K at a time."""
 
     def __init__(
-        self, tensor: Readable, is_a: bool, along_k: T.Value, working: DType, width: int, depth: int
+        self, tensor: Readable, is_a: bool, along_k: T.Value | bool, working: DType, width: int, depth: int
     ) -> None:
         self._tensor, self._is_a, self._along_k = tensor, is_a, along_k
         self._width, self._depth, self._count = width, depth, width * depth // THREADS
@@ -227,7 +229,8 @@ class _Panel:
 
     def _publish(self, along_k: bool) -> None:
         for item in range(self._count):
-            _put(self._shared, self._place(item, along_k)[::-1], _get(self._fetched, item))
+            line, k = self._place(item, along_k)
+            _put(self._shared, (k, line if self._is_a else _slot(line)), _get(self._fetched, item))
 
     def hold(self, k: T.Value, lane: T.Value) -> None:
         for part in range(self.held.shape[0]):
@@ -242,32 +245,37 @@ def _square(side: int) -> Iterator[tuple[T.Value, T.Value]]:
             yield i, j
 
 
+def _slot(column: T.Value) -> T.Value:
+    """Where a column lies in shared memory. A thread's columns are `SIDE` apart, so that stores coalesce."""
+    return _spread(column // SIDE, column % SIDE)
+
+
 def _spread(item: T.Value, lane: T.Value) -> T.Value:
-    """The row or column of the tile that a thread holds as its `item`."""
+    """The place in a panel that a thread holds as its `item`."""
     return (item // RUN * SIDE + lane) * RUN + item % RUN
 
 
 def _place(
     batch: Index, row: T.Scalar, column: T.Scalar, down: T.Value, across: T.Value, *held: T.Value
 ) -> Index:
-    return *batch, row + _spread(held[0], down), column + _spread(held[1], across)
+    return *batch, row + _spread(held[0], down), column + held[1] * SIDE + across
 
 
 def tiled(declare: Callable[[], Operands], width: int, depth: int) -> T.PrimFunc:
-    """A block for each square tile. `a_along_k` and `b_along_k` say which stride is the smaller."""
+    """A block for each square tile. Declares `a_along_k` and `b_along_k`, unless the operands know them."""
     side = width // SIDE
 
     @T.prim_func
     def plain_tiled() -> None:
         operands = declare()
-        a_along_k, b_along_k = T.parameter("a_along_k", T.int32), T.parameter("b_along_k", T.int32)
+        a_along_k, b_along_k = operands.along_k or [T.parameter(f"{x}_along_k", T.int32) != 0 for x in "ab"]
         blocks = T.min(operands.tile_count(width), MOST_BLOCKS)
         with T.Kernel(blocks, threads=THREADS) as block:
             T.pdl_sync()
             T.pdl_trigger()
             down, across = divmod(T.get_thread_binding(), SIDE)
-            a = _Panel(operands.a, True, a_along_k != 0, operands.working, width, depth)
-            b = _Panel(operands.b, False, b_along_k != 0, operands.working, width, depth)
+            a = _Panel(operands.a, True, a_along_k, operands.working, width, depth)
+            b = _Panel(operands.b, False, b_along_k, operands.working, width, depth)
             for batch, row, column in operands.tiles(block, T.max(blocks, 1), width):
                 sums = _Sums(operands, side, functools.partial(_place, batch, row, column, down, across))
                 has_rows = operands.row_stop is None or row + down * RUN < operands.row_stop

@@ -22,6 +22,7 @@ from gemmsmith.api.array import parse_device
 from gemmsmith.backends.protocol import Candidate
 from gemmsmith.backends.tile import backend
 from gemmsmith.backends.tile.gemm.knobs import Choice
+from gemmsmith.backends.tile.split import offers as split
 from gemmsmith.core.problem import Problem
 from gemmsmith.dispatch import families
 from gemmsmith.dispatch.tuning import progress, workers
@@ -185,7 +186,9 @@ class Trial(NamedTuple):
 def prepare(case: Case, gpu: Gpu) -> Trial | None:
     call = case.make(Maker(case, gpu))
     problem = gs.explain(call.product, *call.operands, impl="tile", **call.options).problem
-    (offer,) = (offer for offer in families.offers("tile", problem, gpu) if offer.name == case.name)
+    # A card would not split products that are small enough to sanitize.
+    with mock.patch.object(split, "needs_short_sums", return_value=False):
+        (offer,) = (offer for offer in families.offers("tile", problem, gpu) if offer.name == case.name)
     if isinstance(offer, Candidate) and case.knobs:
         offer = families.restore("tile", problem, gpu, case.name, {**offer.knobs, **case.knobs})
     if not isinstance(offer, Candidate):

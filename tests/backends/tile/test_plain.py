@@ -120,6 +120,11 @@ def test_a_long_sum_is_shared_out(side, k, batch_invariant):
     assert candidate.knobs["parts"] >= 132
 
 
+def test_batch_invariance_leaves_it_a_k_that_is_too_long_for_tensor_cores():
+    assert isinstance(chosen(2, 2, 2**20, "float16", batch_invariant=True)[2], Refusal)
+    assert not isinstance(chosen(2, 2, 2**31, "float16", batch_invariant=True)[2], Refusal)
+
+
 def test_batch_invariance_fixes_the_cut_whatever_m_and_the_records_say():
     for m in (1, 100, 100_000):
         problem, gpu, candidate = chosen(m, 8, 5000, batch_invariant=True)

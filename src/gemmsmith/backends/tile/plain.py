@@ -13,10 +13,11 @@ from gemmsmith.backends import roofline
 from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Plan, Refusal
 from gemmsmith.backends.tile import operands
 from gemmsmith.backends.tile.direct import DirectPlan
-from gemmsmith.backends.tile.gemm.recipe import type_refusal
+from gemmsmith.backends.tile.gemm.recipe import problem_refusal
 from gemmsmith.backends.tile.loading import load
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.integers import ceildiv, round_up
+from gemmsmith.core.precision import TYPES_WITH_MODES
 from gemmsmith.core.problem import SCALE_BLOCK, Operand, Problem
 from gemmsmith.core.view import View, dense_strides
 from gemmsmith.kernels.config import PlainConfig
@@ -47,6 +48,8 @@ _NEIGHBOURS = 16
 # Parts this long keep that to a few percent, and this many sums to a row keep their memory in bounds.
 _INVARIANT_LENGTH, _INVARIANT_SUMS = 1024, 1 << 14
 _MOST_SCRATCH_BYTES = 64 << 20
+# With fewer terms for each multiprocessor, and a K this long, cuBLAS sums only 32 or 64 of them at a time.
+_FINELY_CUT_TERMS, _FINELY_CUT_K = 64**3, 128
 
 
 def widths(problem: Problem) -> list[int]:
@@ -146,11 +149,23 @@ def _part_counts(problem: Problem, gpu: Gpu, width: int) -> list[int]:
     """One, and enough to give each multiprocessor a tile or to fill it."""
     if problem.batch_invariant:
         return [invariant_parts(problem)]
+    if needs_short_sums(problem, gpu):
+        return [_Cut(problem, _MOST_PARTS).parts]
     room = _MOST_SCRATCH_BYTES // (_tile_count(problem, 1) * _Cut(problem, 1).dtype.itemsize)
     fills = (
         each * gpu.multiprocessors // _tile_count(problem, width) for each in (1, _FORMS[width].resident)
     )
     return sorted({1, *(_Cut(problem, max(min(fill, room, _MOST_PARTS), 1)).parts for fill in fills)})
+
+
+def needs_short_sums(problem: Problem, gpu: Gpu) -> bool:
+    """Whether a vendor's kernel would cut K so finely that only the shortest parts make less error.
+
+    `precision="full"` promises no more error than that kernel's, which even split products exceed here.
+    """
+    is_full = problem.product in TYPES_WITH_MODES and problem.precision == "full"
+    is_small = problem.m * problem.n * problem.k < _FINELY_CUT_TERMS * gpu.multiprocessors
+    return is_full and is_small and not problem.batch and problem.k >= _FINELY_CUT_K
 
 
 def invariant_parts(problem: Problem) -> int:
@@ -161,7 +176,7 @@ def invariant_parts(problem: Problem) -> int:
 def restore(problem: Problem, gpu: Gpu, knobs: Knobs) -> Offer:
     usual = invariant_parts(problem) if problem.batch_invariant else 1
     width, parts = knobs.get("width"), knobs.get("parts", usual)
-    if problem.batch_invariant and not problem.accumulator.is_integer and type_refusal(problem) is None:
+    if problem.batch_invariant and _rounds_on_tensor_cores(problem):
         reason = "it rounds otherwise than tensor cores, and batch_invariant allows only one way"
     elif not set(knobs) <= {"width", "parts"} or type(width) is not int or width not in widths(problem):
         reason = f"its knobs are parts, and width, one of {widths(problem)} here, not {dict(knobs)}"
@@ -172,6 +187,12 @@ def restore(problem: Problem, gpu: Gpu, knobs: Knobs) -> Offer:
     else:
         return _candidate(problem, gpu, width, _Cut(problem, parts).parts)
     return Refusal("tile", NAME, reason)
+
+
+def _rounds_on_tensor_cores(problem: Problem) -> bool:
+    """Whether they would take a single row, and make another sum of it than this kernel."""
+    row = dataclasses.replace(problem, batch=(), m=1)
+    return not problem.accumulator.is_integer and problem_refusal(row) is None
 
 
 def _candidate(problem: Problem, gpu: Gpu, width: int, parts: int) -> Candidate:
@@ -210,11 +231,10 @@ def prepare(
     a, b, scales = problem.a, problem.b, operands.block_scale_forms(problem)
     forms = operands.loose_form(a), operands.loose_form(b)
     epilogue = operands.epilogue_config(problem, loose=True)
+    along_k = (not a.is_by_columns, b.is_by_columns) if width > 1 else None
     config = PlainConfig(
-        *forms, problem.accumulator, epilogue, len(problem.batch), scales, "part_length" in fixed
+        *forms, problem.accumulator, epilogue, len(problem.batch), scales, "part_length" in fixed, along_k
     )
-    if width > 1:
-        fixed |= {"a_along_k": int(not a.is_by_columns), "b_along_k": int(b.is_by_columns)}
     views = {**(first or {}), **operands.factor_views(problem), **operands.block_scale_arguments(problem)}
     function = load(gpu, kernel[0], config, *kernel[1:], width, _FORMS[width].depth)
     return operands.finishing(function, problem, views, loose=True, **fixed)

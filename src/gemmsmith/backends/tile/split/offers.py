@@ -11,6 +11,7 @@ from gemmsmith.backends.tile.gemm import patterns
 from gemmsmith.backends.tile.gemm.knobs import Choice, parse
 from gemmsmith.backends.tile.gemm.offers import GENERATIONS
 from gemmsmith.backends.tile.gemm.recipe import problem_refusal as pieces_refusal
+from gemmsmith.backends.tile.plain import needs_short_sums
 from gemmsmith.backends.tile.split import tilings
 from gemmsmith.backends.tile.split.plan import SplitPlan
 from gemmsmith.backends.tile.split.recipe import PieceRecipe
@@ -37,7 +38,7 @@ _FEW_RESULTS, _FOLD_OFTEN, _FOLD_SELDOM = 1 << 21, 2, 16
 
 
 def candidate(problem: Problem, gpu: Gpu) -> Offer:
-    reason = problem_refusal(problem)
+    reason = _untuned_refusal(problem, gpu)
     if reason is None and (recipes := _ranked(problem, gpu)):
         return _candidate(recipes[0], gpu)
     if reason is None:
@@ -69,11 +70,16 @@ def parsed(kind: type[R], problem: Problem, gpu: Gpu, knobs: Knobs) -> R | str:
 
 
 def variants(problem: Problem, gpu: Gpu) -> list[Knobs]:
-    return (
-        []
-        if problem_refusal(problem)
-        else [recipe.knobs() for recipe in _ranked(problem, gpu)[:_MOST_VARIANTS]]
-    )
+    recipes = [] if _untuned_refusal(problem, gpu) else _ranked(problem, gpu)
+    return [recipe.knobs() for recipe in recipes[:_MOST_VARIANTS]]
+
+
+def _untuned_refusal(problem: Problem, gpu: Gpu) -> str | None:
+    """`restore` does not ask, so that a large product's panels may be small."""
+    reason = problem_refusal(problem)
+    if reason is None and needs_short_sums(problem, gpu):
+        return "for so small a product, a native sum in short parts is the more accurate"
+    return reason
 
 
 def problem_refusal(problem: Problem) -> str | None:

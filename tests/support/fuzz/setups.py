@@ -179,7 +179,9 @@ def _sizes(rng: np.random.Generator, ranges: SizeClass) -> tuple[int, int, int, 
 
 def _batch_axes(rng: np.random.Generator, ranges: SizeClass) -> tuple[tuple[bool, ...], tuple[bool, ...]]:
     least, most = ranges.batch
-    count = pick(rng, {0: 6 * (least == 1), 1: 3 * (most > 1), 2: most > 1, 3: 0.3 * (most > 1)})
+    count = pick(
+        rng, {0: 6 * (least == 1), 1: 3 * (most > 1), 2: most > 1, 3: 0.3 * (most > 1), 4: 0.3 * (most > 1)}
+    )
     axes = [pick(rng, {(True, True): 3, (True, False): 1, (False, True): 1}) for _ in range(count)]
     return tuple(a for a, _ in axes), tuple(b for _, b in axes)
 

@@ -154,7 +154,9 @@ def _recipes(splitting: Splitting, gpu: Gpu) -> Iterator[PieceRecipe]:
     for whole, tiling in zip(wholes, tried, strict=True):
         fill = gpu.multiprocessors // (tiling.cluster_size * whole.cluster_tiles)
         one_wave = max(min(fill, splitting.real.k // _SHORTEST_PART), 1)
-        full_waves = _parts_for_full_waves(whole, gpu) if wastes_a_wave else 1
+        # Narrow tiles lose more to such parts than the full wave gains them.
+        is_widest = tiling.block_n == tried[0].block_n and tiling.teams > 1
+        full_waves = _parts_for_full_waves(whole, gpu) if wastes_a_wave and is_widest else 1
         for parts in dict.fromkeys((1, one_wave, full_waves)):
             yield whole.with_choice(parts=parts).fitted(tiling.stages)
 

@@ -11,7 +11,7 @@ import gemmsmith.language as T
 
 
 @gs.jit
-def matmul(A, B, C, block_m=128, block_n=128, block_k=64, stages=3, threads=128, panel=0):
+def matmul(A, B, C, block_m=128, block_n=256, block_k=32, stages=4, threads=256, panel=8):
     M, N, K = T.const("M, N, K")
     A: T.Tensor((M, K), T.bfloat16)
     B: T.Tensor((N, K), T.bfloat16)
@@ -31,8 +31,8 @@ def matmul(A, B, C, block_m=128, block_n=128, block_k=64, stages=3, threads=128,
 
 
 def demo(put):
-    a, b = harness.normal(200, 328), harness.normal(136, 328)
-    c = put(harness.unwritten(200, 136))
+    a, b = harness.normal(200, 328), harness.normal(264, 328)
+    c = put(harness.unwritten(200, 264))
     matmul(put(a), put(b), c)
     return c, harness.exact(a) @ harness.exact(b).T
 

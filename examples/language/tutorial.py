@@ -41,21 +41,23 @@ def kernel_of(example, **options):
 
 
 def steps(multiprocessors):
-    """Each step's kernel, to call as `step(a, b, c)`."""
+    """The kernel of each step, and of four variants, to call as `step(a, b, c)`."""
 
     def step(example, pass_configs=None, **settings):
         return functools.partial(kernel_of(example, pass_configs=pass_configs), **settings)
 
-    wide = {"block_n": 256, "threads": 256}
+    square = {"block_n": 128, "block_k": 64, "stages": 3, "threads": 128, "panel": 0}
+    wide = {"block_n": 256, "block_k": 64, "threads": 256}
     return {
-        "1. A serial loop": step("01_plain", NO_TMA | NO_WGMMA, stages=0),
-        "2. Three stages of `cp.async`": step("01_plain", NO_TMA | NO_WGMMA),
-        "3. `wgmma`": step("01_plain", NO_TMA),
-        "4. TMA and a producer (the default)": step("01_plain"),
-        "5. 128x256 tiles": step("01_plain", **wide, stages=4),
-        "6. Blocks in panels": step("01_plain", **wide, stages=4, panel=8),
-        "7. Persistent blocks": step("02_persistent", **wide, stages=3, blocks=multiprocessors),
-        "8. Clusters that share B": step("08_warp_specialised", clusters=multiprocessors // 2),
+        "1. A serial loop": step("01_plain", NO_TMA | NO_WGMMA, **square | {"stages": 0}),
+        "2. Three stages of `cp.async`": step("01_plain", NO_TMA | NO_WGMMA, **square),
+        "3. `wgmma`": step("01_plain", NO_TMA, **square),
+        "4. 128x256 tiles, fed by TMA": step("01_plain", **wide),
+        "5. Persistent blocks": step("02_persistent", **wide, stages=3, blocks=multiprocessors),
+        "Step 3 with only the larger tiles": step("01_plain", NO_TMA, **wide),
+        "Step 3 with only TMA": step("01_plain", **square),
+        "Step 4 with `block_k=32`, the default": step("01_plain"),
+        "Step 5 by hand, in clusters": step("08_warp_specialised", clusters=multiprocessors // 2),
     }
 
 
@@ -81,7 +83,11 @@ def print_speeds(gpu, size):
         field["cuBLAS"] = contenders.cublas(bench)
     except gs.UnavailableError as error:
         print(f"cuBLAS is left out: {error}", file=sys.stderr)
-    outcomes = bench.compare(Case.parse(str(size), dtype="bfloat16", layout="nt"), field)
+    operands = bench.operands(Case.parse(str(size), dtype="bfloat16", layout="nt"))
+    # The first two steps draw little power, which leaves the clock high for whoever comes next. So they race
+    # apart from the rest.
+    slow = {name: field.pop(name) for name in list(field)[:2]}
+    outcomes = bench.compare(operands, slow) | bench.compare(operands, field, seconds=0.5)
     peer = outcomes["cuBLAS"].seconds if "cuBLAS" in outcomes else None
     print(f"\n{gpu.name}, bfloat16, {size}^3, A @ B.T\n")
     print("| Step | us | TFLOP/s | Of cuBLAS |\n|---|---:|---:|---:|")

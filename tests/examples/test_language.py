@@ -60,7 +60,7 @@ def test_a_full_size_build_is_clean(example, target):
 
 
 @pytest.mark.targets("sm_90a")
-@pytest.mark.parametrize("number", range(8))
+@pytest.mark.parametrize("number", range(9))
 def test_each_step_of_the_tutorial_is_right(machine, harness, number):
     step = list(importlib.import_module("tutorial").steps(multiprocessors=2).values())[number]
     a, b, c = harness.normal(136, 328), harness.normal(120, 328), machine.put(harness.unwritten(136, 120))

@@ -2,10 +2,12 @@
 
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import gemmsmith as gs
+from gemmsmith.backends.lists import tiling
 from support import fake_cublas
 from support.cubins import assert_clean_build
 from support.stand_in import idle_gpu
@@ -51,6 +53,7 @@ def test_large_aligned_products_of_any_layout_stay_in_the_launch():
         ("sm_90a", lists([*SMALL, LARGE[0]], dtype="float32"), ([[0, 1]], [2])),
         ("sm_90a", lists([(8, 8, 1 << 16), *SMALL]), ([[1, 2]], [0])),
         ("sm_90a", lists([(8, 8, 1 << 16)] * 32), ([list(range(32))], [])),
+        ("sm_90a", lists([(512, 512, 512), (7, 5, 3)], dtype="int8"), ([[0], [1]], [])),
         ("sm_100a", lists(LARGE, ("nt", "nn")), ([[0, 2], [1, 3]], [])),
     ],
 )
@@ -73,8 +76,33 @@ def test_an_untested_generation_leaves_to_the_vendor_what_it_can_serve():
         assert launches("sm_80", a, b) == ([], [0, 1])
 
 
+def test_batch_invariance_shares_a_launch_only_where_all_main_loops_round_alike():
+    assert launches("sm_90a", *lists(SMALL), batch_invariant=True) == ([[0, 1]], [])
+    assert launches("sm_100a", *lists(SMALL), batch_invariant=True) == ([], [0, 1])
+
+
+def test_similar_lists_share_one_choice_of_tiles():
+    launches("sm_90a", *lists([(1000, 1000, 1000)] * 3))
+    with mock.patch.object(tiling, "_fastest") as search:
+        launches("sm_90a", *lists([(1000, 1000, 1000)] * 3))
+    search.assert_not_called()
+
+
 ODD = [(1001, 1023, 1021)] * 4
 MIXED = ("nt", "tn", "nn", "tt")
+
+
+def kernel_for(target, *arguments, **options):
+    lowered = []
+
+    def load(gpu, key, build):
+        lowered.append(build())
+        return mock.Mock(resident_blocks=lambda: 132)
+
+    with idle_gpu(target) as gpu, mock.patch.object(type(gpu), "load", load):
+        gs.plan(gs.grouped_matmul, *arguments, impl="tile", **options)
+    (kernel,) = lowered
+    return kernel
 
 
 @pytest.mark.parametrize(
@@ -88,21 +116,20 @@ MIXED = ("nt", "tn", "nn", "tt")
         ("sm_90a", lists(ODD * 8, MIXED), True),
         ("sm_90a", lists(SMALL * 16, MIXED, "complex128"), True),
         ("sm_80", lists(LARGE), False),
+        ("sm_80", lists(LARGE), True),
         ("sm_80", lists(ODD, MIXED), True),
         ("sm_100a", lists(LARGE * 3), True),
     ],
 )
 def test_the_kernels_build_without_spills(target, arguments, has_addends):
-    (a, b), built = arguments, []
-
-    def load(gpu, key, build):
-        built.append(assert_clean_build(build()))
-        return mock.Mock(resident_blocks=lambda: 132)
-
-    options = {}
+    (a, b), options = arguments, {}
     if has_addends:
         c = [np.empty((len(x), y.shape[1]), x.dtype) for x, y in zip(a, b, strict=True)]
         options = {"c_list": [None, *c[1:]], "bias": [each[0] for each in c]}
-    with idle_gpu(target) as gpu, mock.patch.object(type(gpu), "load", load):
-        gs.plan(gs.grouped_matmul, a, b, impl="tile", **options)
-    assert len(built) == 1
+    assert_clean_build(kernel_for(target, a, b, **options))
+
+
+def test_the_parameters_hold_a_tensor_map_for_each_width_of_chunk():
+    arguments = lists([(16384, 192, 4096)] * 4, dtype=ml_dtypes.float8_e4m3fn)
+    kernel = kernel_for("sm_90a", *arguments, out_dtype="float8_e4m3fn")
+    assert [each.tensor for each in kernel.signature.tensor_maps].count("out") == 2

@@ -7,6 +7,7 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith.backends.lists import tiling as list_tiling
+from gemmsmith.core.memo import Memo
 from gemmsmith.kernels.gemm.config import Tiling
 from gemmsmith.simulator import launch
 from support.machines import base_of
@@ -86,8 +87,8 @@ def test_aligned_matrices(path, layouts):
     ids=["cluster", "ping-pong"],
 )
 def test_every_layout_in_the_large_tiles(path, tiling, monkeypatch):
-    monkeypatch.setattr(list_tiling, "_tilings", lambda wide: [tiling])
-    monkeypatch.setattr(list_tiling, "_fastest", list_tiling._fastest.__wrapped__)
+    monkeypatch.setattr(list_tiling, "_tilings", lambda *_: [tiling])
+    monkeypatch.setattr(list_tiling, "_chosen", Memo())
     rng = np.random.default_rng(0)
     a, b = (
         [laid_out(small_integers(rng, shape, "bfloat16"), layout) for layout in layouts]
@@ -148,6 +149,22 @@ def test_batch_invariance_gives_the_bits_of_an_ordinary_call(path, dtype, k):
     rng, options = np.random.default_rng(0), {"batch_invariant": True, "out_dtype": "float32"}
     a, b = (rng.standard_normal(shape).astype(dtype) for shape in ((2, k), (k, 3)))
     assert run(path, [a], [b], **options)[0].tobytes() == path.matmul(a, b, **options).tobytes()
+
+
+@on_paths("sm_90a", "card-tile")
+def test_batch_invariance_keeps_the_sign_of_zero_beside_a_product_with_addends(path):
+    zeros = [np.zeros((8, 8), np.float16)] * 3
+    c, bias = ([zeros[0] if place == own else None for place in range(3)] for own in (1, 2))
+    assert np.signbit(run(path, zeros, zeros, c, bias=bias, alpha=-1, batch_invariant=True)[0]).all()
+
+
+@on_paths("sm_90a", "card-tile")
+def test_empty_sums_have_no_say_in_the_layout(path):
+    rng = np.random.default_rng(0)
+    a, b = (laid_out(small_integers(rng, (2, n), "float16"), "padded") for n in (2, 1))
+    first, *others = run(path, [a.T] * 10, [b] * 10, alpha=[1] + [0] * 9)
+    assert_exact(first, reference(a.T, b))
+    assert not np.any(others)
 
 
 @on_paths("sm_90a", "card-tile")
@@ -233,7 +250,9 @@ A, OUT = [np.ones((2, 2), np.float32)] * 2, poisoned((3, 2), "float32")
         ({"b_list": A[:1]}, ValueError, "b_list has 1 entries, but a_list has 2"),
         ({"b_list": [A[0], OUT]}, ValueError, "product 1: cannot multiply"),
         ({"alpha": [1, 2, 3]}, ValueError, "alpha has 3 entries"),
-        ({"alpha": [2.0, 1e39]}, ValueError, "beyond the range"),
+        ({"alpha": [2.0, 1e39]}, ValueError, "product 1: alpha=.* is beyond the range"),
+        ({"epilogue_args": A[0]}, TypeError, "epilogue_args must be a tuple"),
+        ({"out": [np.zeros((2, 2), ">f4")] * 2}, ValueError, r"out\[0\] overlaps out\[1\]"),
         ({"beta": 2}, ValueError, "there is no c"),
         ({"out": [OUT[:2], OUT[1:]]}, ValueError, r"out\[0\] overlaps out\[1\]"),
         ({"out": [OUT[:2], None]}, TypeError, "an array for every product"),
@@ -270,3 +289,8 @@ def test_a_plan_keeps_its_scalars_and_refuses_other_lists(make, tmp_path, monkey
         plan(A, A, bias=1.0)
     with pytest.raises(gs.ArgumentTypeError, match="epilogue is fixed"):
         plan(A, A, epilogue="gelu")
+
+
+def test_a_plan_keeps_the_type_of_each_result():
+    plan = gs.plan(gs.grouped_matmul, A, A, out=[np.empty((2, 2), dtype) for dtype in ("f8", "f2")])
+    assert [result.dtype for result in plan(A, A)] == ["f8", "f2"]

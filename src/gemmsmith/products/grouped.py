@@ -9,7 +9,9 @@ from functools import cached_property
 from typing import Any
 
 from gemmsmith.arrays.registry import library_of
+from gemmsmith.backends.lists.entry import PLACES
 from gemmsmith.backends.lists.plan import ListPlan
+from gemmsmith.backends.protocol import Scalar
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.view import View, dense_strides
 from gemmsmith.products.arguments import Arguments
@@ -30,6 +32,10 @@ def naming(index: int) -> Iterator[None]:
         yield
     except (ArgumentError, ArgumentTypeError) as error:
         raise type(error)(f"product {index}: {error}") from None
+
+
+def overlapping_results(*places: int) -> ArgumentError:
+    return ArgumentError(f"out[{min(places)}] overlaps out[{max(places)}]")
 
 
 def listed(gathered: Sequence[Arguments]) -> list[Listed]:
@@ -62,19 +68,31 @@ class PreparedList:
 
     def run(self, given: Sequence[Given], stream: int | None) -> list[Any]:
         """Gives the new results, or a None for each `out`."""
-        # This also refuses a number that is out of range, before anything is written.
-        values = [product.feed(*each) for product, each in zip(self.products, given, strict=True)]
+        values = self._fed(given)
         if self._has_outs and self._has_hazard(given):
             self._run_apart(given, stream)
             return [None] * len(given)
         results: list[Any] = [None] * len(given)
         for members, plan in self._launches:
             for index in () if self._has_outs else members:
-                results[index], values[index][3] = self._empty(self.products[index].result, stream)
+                results[index], values[index][PLACES["out"]] = self._empty(
+                    self.products[index].result, stream
+                )
             plan.run([values[index] for index in members], self._handle(stream))
         for index, prepared in self._alone.items():
             results[index] = prepared.run(*given[index][0], stream, given[index][1])
         return results
+
+    def _fed(self, given: Sequence[Given]) -> list[list[Scalar]]:
+        """Also refuses a number that is out of range, before anything is written."""
+        values: list[list[Scalar]] = []
+        try:
+            for product, each in zip(self.products, given, strict=True):
+                values.append(product.feed(*each))
+        except ArgumentError:
+            with naming(len(values)):
+                raise
+        return values
 
     def _handle(self, stream: int | None) -> int:
         if stream is not None:
@@ -126,8 +144,6 @@ def _overwrites(arrays: list[tuple[int, str, View]]) -> bool:
             other_index, other_name, other = arrays[later]
             if "out" in (name, other_name) and overlap(view, other):
                 if name == other_name:
-                    raise ArgumentError(
-                        f"out[{min(index, other_index)}] overlaps out[{max(index, other_index)}]"
-                    )
+                    raise overlapping_results(index, other_index)
                 found = True
     return found

@@ -52,7 +52,7 @@ class Listed:
                 is_lazy = negated or scalar.negated or scalar.conjugated or self.result.conjugated
                 if is_lazy or scalar.dtype is not problem.scalar_type:
                     return f"a scalar on the device must first be converted to {problem.scalar_type}"
-        return refusal(problem) or Member(problem, self.gpu.target)
+        return refusal(problem, self.gpu.target) or Member(problem, self.gpu.target)
 
     @cached_property
     def suits_vendor(self) -> bool:

@@ -69,11 +69,15 @@ def share(products: Sequence[Listed]) -> Sharing:
 def _faster_alone(members: _Members, gpu: Gpu) -> Iterator[tuple[int, str]]:
     even_share = sum(member.tile_depth for member in members.values()) / gpu.multiprocessors
     for index, member in members.items():
-        limits = _ALIGNED if member.is_aligned else _STRIDED if member.is_16_bit else _PLAIN
+        limits = _ALIGNED if member.is_aligned else _unaligned_limits(member)
         if member.flops >= limits.flops:
             yield index, "it is large, and its types or strides would be slow in a shared launch"
         elif member.problem.k > max(limits.k, _UNEVEN * even_share):
             yield index, "its K is long enough to be worth cutting"
+
+
+def _unaligned_limits(member: Member) -> _Limits:
+    return _STRIDED if member.is_16_bit else _PLAIN
 
 
 def _by_kind(members: _Members) -> list[_Members]:
@@ -95,7 +99,8 @@ def _by_speed(members: _Members) -> list[_Members]:
     for index, member in members.items():
         if member.is_aligned and member.problem.k:
             layouts.setdefault(member.aligned_layout, {})[index] = member
-    apart = [x for x in layouts.values() if sum(each.flops for each in x.values()) >= _STRIDED.flops]
+    much = _unaligned_limits(next(iter(members.values()))).flops
+    apart = [x for x in layouts.values() if sum(each.flops for each in x.values()) >= much]
     rest = {index: member for index, member in members.items() if not any(index in x for x in apart)}
     if apart and not any(member.problem.k for member in rest.values()):
         return [apart[0] | rest, *apart[1:]]

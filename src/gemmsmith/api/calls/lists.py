@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from gemmsmith.core.precision import check_mode
 from gemmsmith.dispatch.ranking import check_impl
 from gemmsmith.products.arguments import Arguments, resolve_stream
 from gemmsmith.products.caller import probe_call
-from gemmsmith.products.grouped import Given, PreparedList, listed, naming
+from gemmsmith.products.grouped import Given, PreparedList, listed, naming, overlapping_results
 from gemmsmith.products.listed import Listed
 
 # One product's `a`, its `b`, and its own value of each option.
@@ -53,7 +54,7 @@ def members_of(a_list: Any, b_list: Any, c_list: Any, options: dict[str, Any]) -
         raise ArgumentTypeError("out must hold an array for every product, not None")
     if c_list is not None and not isinstance(given.beta, list | tuple):
         own["beta"] = [None if c is None else given.beta for c in c_list]
-    if given.epilogue_args and isinstance(given.epilogue_args, list | tuple):
+    if isinstance(given.epilogue_args, list | tuple) and given.epilogue_args:
         each = (one_each(f"epilogue_args[{i}]", x, shared=True) for i, x in enumerate(given.epilogue_args))
         own["epilogue_args"] = list(zip(*each, strict=True))
     return list(zip(*factors, map(Keywords, *{**columns, **own}.values()), strict=True))
@@ -110,8 +111,11 @@ class ListCaller:
         keys, given = _split(probe_call(x.library, *x.stand_ins, None, x.fusion) for x in gathered)
         prepared = self._lists.get((keys, rest))
         if prepared is None:
-            pairs = zip(keys, listed(gathered), strict=True)
-            products = [self._products.keep((key, rest), product) for key, product in pairs]
+            products = listed(gathered)
+            if self._recombines:
+                products = [
+                    self._products.keep((key, rest), x) for key, x in zip(keys, products, strict=True)
+                ]
             prepared = self._lists.keep((keys, rest), PreparedList(products))
         return prepared, given
 
@@ -121,7 +125,7 @@ class ListCaller:
 
     def _recombined(self, keys: tuple[object, ...], rest: object) -> PreparedList | None:
         known = [product for key in keys if (product := self._products.get((key, rest)))]
-        if not self._recombines or len(known) < len(keys):
+        if len(known) < len(keys):
             return None
         return self._lists.keep((keys, rest), PreparedList(known))
 
@@ -129,12 +133,22 @@ class ListCaller:
         gathered = self._gather(members)
         prepared, given = self.prepare(gathered, rest)
         library, stream = prepared.library, gathered[0].stream
+        copied = _copied_outs(members, gathered)
         results = prepared.run(given, stream)
         hold_until_read([view for x in gathered for view in x.request.views().values()], library, stream)
-        for (*_, each), arguments in zip(members, gathered, strict=True):
-            if isinstance(each.out, np.ndarray) and arguments.stand_ins[-1] is not each.out:
-                each.out[...] = arguments.stand_ins[-1]
+        for out, stand_in in copied:
+            out[...] = stand_in
         return [None if result is None else library.export(result) for result in results]
+
+
+def _copied_outs(members: Sequence[Member], gathered: Sequence[Arguments]) -> list[tuple[Any, Any]]:
+    """Each `out` that is written through a copy, with that copy, which does not show what it overlaps."""
+    outs = {index: each.out for index, (*_, each) in enumerate(members) if isinstance(each.out, np.ndarray)}
+    copied = [index for index, out in outs.items() if gathered[index].stand_ins[-1] is not out]
+    for index, other in itertools.product(copied, outs):
+        if index != other and np.shares_memory(outs[index], outs[other]):
+            raise overlapping_results(index, other)
+    return [(outs[index], gathered[index].stand_ins[-1]) for index in copied]
 
 
 def _split(probes: Iterator[tuple[object, Any, Sequence[Any]]]) -> tuple[tuple[object, ...], list[Given]]:

@@ -28,7 +28,7 @@ class GroupedPlan:
         self._fixed = {name: options[name] for name in options.keys() & _FIXED_OPTIONS}
         self._defaults = {name: x for name, x in options.items() if _is_kept(name, x)}
         self._place = Place(setting(), options.get("stream"))
-        # A product must stay in its place, which only gathering checks.
+        # A product's place decides its shapes and the type of its result, so none is reused elsewhere.
         self._caller = ListCaller(capacity=64, gather=self._gather, recombines=False)
         products = (
             self._caller.prepare(gathered, (members[0][2].options, None))[0].products if members else []

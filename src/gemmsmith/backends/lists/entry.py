@@ -13,43 +13,44 @@ from gemmsmith.backends.tile.operands import epilogue_arguments, view_of
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import Extra, Operand, Problem
 from gemmsmith.core.view import View
+from gemmsmith.kernels.config import EpilogueConfig, TensorForm
 from gemmsmith.kernels.gemm.config import GemmConfig
 from gemmsmith.kernels.lists.config import ListConfig
 from gemmsmith.runtime.gpu import Arguments
 
-# What one product takes in a run: `a`, `b`, `c`, `out`, `alpha`, `beta`, a zero, and then its extras.
+# What one product takes in a run: those of `PLACES`, and then its extras.
 Values = Sequence[Scalar]
 
-_PLACES = {name: place for place, name in enumerate(("a", "b", "c", "out", "alpha", "beta", "zero"))}
+PLACES = {name: place for place, name in enumerate(("a", "b", "c", "out", "alpha", "beta", "zero"))}
 
 
 class EntryArguments:
-    """It has the list's batch axis, and zeros for an addend that the product lacks."""
+    """Its values of the kernel's parameters. Those in `late` are only examples of what each run brings."""
 
     def __init__(self, member: Member, config: ListConfig) -> None:
         self._member, self._config = member, config
-        self.problem = _completed(member.problem, config)
+        self._problem, self._lacking = _completed(member.problem, config)
         self.fixed: dict[str, int] = {}
         self.late: Arguments = {name: self._factor(name) for name in "ab"} | self._epilogue()
 
     def picker(self) -> Callable[[Values], Sequence[Scalar]]:
         """From a run's values to those of `late`."""
-        given, places = self._member.problem, dict(_PLACES)
-        if self._member.swapped:
+        member, places = self._member, dict(PLACES)
+        if member.swapped:
             places["a"], places["b"] = places["b"], places["a"]
-        for name in [*("ab" if given.k == 0 else ()), *(() if given.c else ("c", "beta"))]:
-            places[name] = places["zero"]
-        own = {extra.name: place for place, extra in enumerate(given.extras, len(_PLACES))}
-        places |= {f"extra{n}": own.get(x.name, places["zero"]) for n, x in enumerate(self.problem.extras)}
-        whole = [name.removesuffix("_imaginary") for name in self.late]
-        pick = operator.itemgetter(*(places[name] for name in whole))
-        if len(set(whole)) == len(whole):
+        for number, extra in enumerate(member.problem.extras):
+            places[f"extra{number}"] = len(PLACES) + member.extra_names.index(extra.name)
+        unread = [*self._lacking, *("ab" if member.problem.k == 0 else ())]
+        places |= dict.fromkeys(unread, PLACES["zero"])
+        pick = operator.itemgetter(*(places[name.removesuffix("_imaginary")] for name in self.late))
+        if all(name in places for name in self.late):
             return pick
+        # A complex number fills two parameters. An address is its own real part.
         parts = [operator.attrgetter("real" if name in places else "imag") for name in self.late]
         return lambda values: [part(value) for part, value in zip(parts, pick(values), strict=True)]
 
     def _factor(self, name: str) -> View:
-        problem, product = self.problem, self._config.product
+        problem, product = self._problem, self._config.product
         operand, shape = problem.operands()[name]
         if not isinstance(product, GemmConfig):
             by_rows = abs(operand.column_stride) <= abs(operand.row_stride)
@@ -67,30 +68,35 @@ class EntryArguments:
         return view_of(operand.transposed(), (*batch, shape[-1], shape[-2]), problem.device)
 
     def _epilogue(self) -> dict[str, View | int | float]:
-        arguments, config = epilogue_arguments(self.problem, loose=True), self._config.product.epilogue
-        forms = {"c": config.c} | {f"extra{n}": extra.form for n, extra in enumerate(config.extras)}
-        given = self._member.problem
-        lacks = {"c": given.c is None}
-        for name, form in forms.items():
-            if form is not None and isinstance(view := arguments[name], View):
-                shape = list(form.collapsed(view.shape, 1))
-                if name in self._config.optional and lacks.get(name, len(given.extras) < len(config.extras)):
-                    shape[len(self.problem.batch)] = 0
-                arguments[name] = view._replace(shape=tuple(shape))
+        arguments = epilogue_arguments(self._problem, loose=True)
+        for name, form in input_forms(self._config.product.epilogue).items():
+            view = arguments[name]
+            assert isinstance(view, View)
+            shape = list(form.collapsed(view.shape, 1))
+            if name in self._lacking:
+                shape[len(self._problem.batch)] = 0
+            arguments[name] = view._replace(shape=tuple(shape))
         return arguments
 
 
-def _completed(problem: Problem, config: ListConfig) -> Problem:
-    epilogue, extras = config.product.epilogue, list(problem.extras)
+def input_forms(epilogue: EpilogueConfig) -> dict[str, TensorForm]:
+    """The arrays that it reads, by the names of their parameters."""
+    forms = {"c": epilogue.c} | {f"extra{n}": extra.form for n, extra in enumerate(epilogue.extras)}
+    return {name: form for name, form in forms.items() if form is not None}
+
+
+def _completed(problem: Problem, config: ListConfig) -> tuple[Problem, list[str]]:
+    """With the batch axis and the addends that the kernel has, and the parameters that it lacks itself."""
+    epilogue, lacking = config.product.epilogue, []
     if epilogue.c is not None and problem.c is None:
+        lacking += ["c", "beta"]
         problem = dataclasses.replace(problem, c=_nothing(epilogue.c.dtype, problem), beta="host")
-    for place, extra in enumerate(epilogue.extras if len(extras) < len(epilogue.extras) else ()):
-        if extra.role == "bias":
-            extras.insert(
-                place, Extra("bias", "bias", _nothing(extra.form.dtype, problem) if extra.form else None)
-            )
-    problem = dataclasses.replace(problem, extras=tuple(extras))
-    return with_batch_axis(problem) if config.product.batch_axes else problem
+    if len(problem.extras) < len(epilogue.extras):
+        lacking += [f"extra{len(problem.extras)}"]
+        form = epilogue.extras[-1].form
+        bias = Extra("bias", "bias", form and _nothing(form.dtype, problem))
+        problem = dataclasses.replace(problem, extras=(*problem.extras, bias))
+    return with_batch_axis(problem) if config.product.batch_axes else problem, lacking
 
 
 def _nothing(dtype: DType, problem: Problem) -> Operand:

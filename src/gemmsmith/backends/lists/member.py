@@ -21,18 +21,26 @@ SMALL_TILES = Tiling(64, 64, 64, 2, 1, store_buffers=1)
 _LONGEST, _MOST_TILES = 1 << 30, 1 << 20
 
 
-def refusal(problem: Problem) -> str | None:
+def refusal(problem: Problem, target: Target) -> str | None:
     """Why a product cannot join others."""
     if len(problem.batch) > 1 or problem.is_structured or problem.block_scales:
         return "it has a structure, block scales, or batch axes that do not merge"
     if max(problem.m, problem.n, problem.k) > _LONGEST or tile_count(problem, (64, 64)) > _MOST_TILES:
         return "it is too large"
-    if problem.batch_invariant and problem.k and not problem.accumulator.is_integer:
-        # Tensor cores take 16-bit products in any launch, but float8 ones only if they are aligned.
-        on_tensor_cores = type_refusal(problem) is None
-        if problem.a.dtype.itemsize == 1 if on_tensor_cores else plain.invariant_parts(problem) > 1:
-            return "batch_invariant fixes an order of summation that a shared launch does not have"
+    if problem.batch_invariant and not _sums_alike(problem, target):
+        return "batch_invariant fixes an order of summation that a shared launch does not have"
     return None
+
+
+def _sums_alike(problem: Problem, target: Target) -> bool:
+    """Whether any launch that it may join gives it the bits of an ordinary batch-invariant call."""
+    if problem.k == 0 or problem.accumulator.is_integer:
+        return True
+    if type_refusal(problem) is not None:
+        return plain.invariant_parts(problem) == 1
+    # Beside unaligned products, float8 leaves the tensor cores, and 16-bit types go to mma.sync. That rounds
+    # as wgmma does, which is not known of tcgen05.
+    return problem.a.dtype.itemsize == 2 and target.tensor_core != "tcgen05"
 
 
 def tile_count(problem: Problem, tile: tuple[int, int]) -> int:
@@ -43,7 +51,9 @@ class Member:
     """It remembers what it works out, since one product is often part of many different lists."""
 
     def __init__(self, given: Problem, target: Target) -> None:
-        self._target, self.flops = target, given.flops
+        self._target, self.flops, self.extra_names = target, given.flops, given.extra_names
+        # With the bias last, the other extras have the same places in products that lack one.
+        given = dataclasses.replace(given, extras=tuple(sorted(given.extras, key=lambda x: x.role == "bias")))
         # The sums of all its tiles, end to end.
         self.tile_depth = tile_count(given, SMALL_TILES.cluster_tile) * given.k
         # An empty sum fits any kernel for its types, as one whole step would.
@@ -67,9 +77,7 @@ class Member:
     @cached_property
     def is_aligned(self) -> bool:
         """Whether the generation's own main loop can take it as it lies."""
-        # Under batch invariance it must then round as it would beside unaligned products.
-        rounds_alike = self.is_16_bit and self._target.tensor_core != "tcgen05"
-        if not self._suits_tensor_cores or (self.problem.batch_invariant and not rounds_alike):
+        if not self._suits_tensor_cores:
             return False
         if self.problem.k == 0:
             return self.dense.a.dtype is self.problem.a.dtype
@@ -88,11 +96,13 @@ class Member:
     def kind(self) -> str:
         """Products share a launch only if they agree in this, and in the `addends` that they have."""
         problem, epilogue = self.problem, self.loose_epilogue
-        extras = tuple(extra for extra in epilogue.extras if extra.role != "bias")
-        # A missing `c` is given a `beta` of zero from the host.
-        beta = epilogue.beta if problem.beta == "device" else None
-        rest = dataclasses.replace(epilogue, c=None, beta=beta, extras=extras)
-        return repr((loose_form(problem.a), loose_form(problem.b), problem.accumulator, rest))
+        # Adding a stand-in would turn -0 into +0, so batch invariance allows none.
+        if not problem.batch_invariant:
+            extras = tuple(extra for extra in epilogue.extras if extra.role != "bias")
+            # A missing `c` is given a `beta` of zero from the host.
+            beta = epilogue.beta if problem.beta == "device" else None
+            epilogue = dataclasses.replace(epilogue, c=None, beta=beta, extras=extras)
+        return repr((loose_form(problem.a), loose_form(problem.b), problem.accumulator, epilogue))
 
     @cached_property
     def addends(self) -> dict[str, object]:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from functools import cached_property
 
 from gemmsmith.backends.lists import tiling
+from gemmsmith.backends.lists.entry import input_forms
 from gemmsmith.backends.lists.member import Member
 from gemmsmith.backends.tile.gemm.recipe import Recipe
 from gemmsmith.backends.tile.operands import loose_form
 from gemmsmith.core.problem import MAX_ALIGNMENT
 from gemmsmith.ir.signature import PARAMETER_BYTES, TENSOR_MAP_BYTES
-from gemmsmith.kernels.config import EpilogueConfig, ExtraForm, PlainConfig, TensorForm
-from gemmsmith.kernels.gemm.config import GemmConfig, Route
+from gemmsmith.kernels.config import EpilogueConfig, PlainConfig, TensorForm
+from gemmsmith.kernels.gemm.config import GemmConfig, Route, chunks
 from gemmsmith.kernels.lists.config import PLAIN_WIDTH, ListConfig
 from gemmsmith.runtime.gpu import Gpu
 
@@ -30,15 +32,15 @@ class ListRecipe:
 
     @cached_property
     def config(self) -> ListConfig:
-        members, multiplying = self.members, [member for member in self.members if member.problem.k]
+        members = self.members
+        # An empty sum loads nothing, so its layout has no say.
+        multiplying = [member for member in members if member.problem.k]
         turning = tuple(name for name in "ab" if len({x.side(name).k_major for x in multiplying}) > 1)
         if all(x.is_aligned for x in members) and len({x.aligned_layout for x in multiplying}) == 1:
-            own = [member.dense for member in members]
-            product = self._for_all(tiling.on_own_main_loop(members, _common_route(own), self.gpu), own)
+            product = self._for_all([member.dense for member in members], tiling.on_own_main_loop)
             return self._sized(product, turning=turning)
         if members[0].is_16_bit:
-            own = [member.loaded_by_threads for member in members]
-            product = self._for_all(tiling.on_loading_threads(members, self.gpu), own)
+            product = self._for_all([x.loaded_by_threads for x in members], tiling.on_loading_threads)
             strided = (n for n in "ab" if n in turning or any(x.side(n).needs_copy for x in multiplying))
             return self._sized(product, tuple(strided), turning)
         first, epilogue = members[0].problem, _common_epilogue([member.loose_epilogue for member in members])
@@ -58,16 +60,17 @@ class ListRecipe:
         loads = f"; loads {' and '.join(config.strided)} by single elements" if config.strided else ""
         return f"{product.tiling.block_m}x{product.tiling.block_n} tiles on tensor cores{loads}; no copies"
 
-    def _for_all(self, config: GemmConfig, own: Sequence[Recipe]) -> GemmConfig:
-        """Keeps of `config` only the promises that each product's own recipe also makes."""
+    def _for_all(self, own: Sequence[Recipe], choose: tiling.Chooser) -> GemmConfig:
+        """It makes only the promises that each product's own recipe also makes."""
+        epilogue = _common_epilogue([recipe.epilogue for recipe in own])
+        route = min((recipe.route for recipe in own), key=_ROUTES_FROM_WEAKEST.index)
         m, n, k = (math.gcd(*known) for known in zip(*(recipe.multiples for recipe in own), strict=True))
         return dataclasses.replace(
-            config,
-            epilogue=_common_epilogue([recipe.epilogue for recipe in own]),
-            route=_common_route(own),
+            choose(self.members, epilogue, route, self.gpu),
+            epilogue=epilogue,
+            route=route,
             batch_axes=self._batch_axes,
             multiples=(m, n, k),
-            exchanged=None,
         )
 
     def _sized(
@@ -76,33 +79,23 @@ class ListRecipe:
         epilogue, optional = product.epilogue, []
         if epilogue.c and not all(member.problem.c for member in self.members):
             optional.append("c")
-        if not all(len(member.problem.extras) == len(epilogue.extras) for member in self.members):
-            optional += [f"extra{n}" for n, x in enumerate(epilogue.extras) if x.role == "bias" and x.form]
-        return ListConfig(
-            product, PARAMETER_BYTES // _entry_bytes(product, strided), strided, turning, tuple(optional)
-        )
-
-
-def _common_route(recipes: Sequence[Recipe]) -> Route:
-    return min((recipe.route for recipe in recipes), key=_ROUTES_FROM_WEAKEST.index)
+        if any(len(member.problem.extras) < len(epilogue.extras) for member in self.members):
+            optional.append(f"extra{len(epilogue.extras) - 1}")
+        capacity = PARAMETER_BYTES // _entry_bytes(product, strided)
+        return ListConfig(product, capacity, strided, turning, tuple(optional))
 
 
 def _common_epilogue(configs: Sequence[EpilogueConfig]) -> EpilogueConfig:
     """That of a product with every addend, in forms that fit all products."""
     configs = list(dict.fromkeys(configs))
-    with_c = next((config for config in configs if config.c), configs[0])
-    longest = max((config.extras for config in configs), key=len)
-    bias = next((place for place, extra in enumerate(longest) if extra.role == "bias"), 0)
-    padded: list[Sequence[ExtraForm | None]] = [
-        [*x.extras[:bias], *[None] * (len(longest) - len(x.extras)), *x.extras[bias:]] for x in configs
-    ]
-    extras = tuple(
-        dataclasses.replace(extra, form=_common_form([each and each.form for each in column]))
-        for extra, column in zip(longest, zip(*padded, strict=True), strict=True)
-    )
+    extras = []
+    for column in itertools.zip_longest(*(config.extras for config in configs)):
+        form = _common_form([extra and extra.form for extra in column])
+        extras.append(dataclasses.replace(next(filter(None, column)), form=form))
     out, c = _common_form([config.out for config in configs]), _common_form([config.c for config in configs])
     assert out is not None
-    return dataclasses.replace(with_c, out=out, c=c, extras=extras)
+    with_c = next((config for config in configs if config.c), configs[0])
+    return dataclasses.replace(with_c, out=out, c=c, extras=tuple(extras))
 
 
 def _common_form(forms: Sequence[TensorForm | None]) -> TensorForm | None:
@@ -119,13 +112,15 @@ def _common_form(forms: Sequence[TensorForm | None]) -> TensorForm | None:
 def _entry_bytes(product: GemmConfig | PlainConfig, strided: tuple[str, ...]) -> int:
     """An upper bound, which is known without compiling."""
     epilogue, axes = product.epilogue, product.batch_axes + 2
-    forms = [product.a, product.b, epilogue.out, epilogue.c, *(extra.form for extra in epilogue.extras)]
+    forms = [product.a, product.b, epilogue.out, *input_forms(epilogue).values()]
     # Each has an address, strides, and perhaps sizes of its own.
-    tensors = sum(8 + 8 * (axes - bool(form.unit_axis)) + 4 * axes for form in forms if form)
+    tensors = sum(8 + 8 * (axes - bool(form.unit_axis)) + 4 * axes for form in forms)
     numbers = sum(extra.form is None for extra in epilogue.extras) * epilogue.scalar_type.itemsize
     for kind in filter(None, (epilogue.alpha, epilogue.beta)):
         numbers += max(epilogue.scalar_type.itemsize, 8 if kind == "device" else 0)
     maps = 0
     if isinstance(product, GemmConfig) and product.main_loop != "mma":
-        maps = 2 + (product.route == "tma")
+        # The results need one for each width of chunk that they leave in.
+        widths = {width for _, width in chunks(product.tiling.block_n, epilogue.out.dtype)}
+        maps = 2 + (len(widths) if product.route == "tma" else 0)
     return _FIXED_BYTES + tensors + 8 * len(strided) + numbers + maps * TENSOR_MAP_BYTES

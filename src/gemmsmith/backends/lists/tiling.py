@@ -4,24 +4,31 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from gemmsmith.backends.lists.entry import input_forms
 from gemmsmith.backends.lists.member import SMALL_TILES, Member, tile_count
 from gemmsmith.backends.tile.gemm import offers as dense
 from gemmsmith.backends.tile.gemm.knobs import Choice
-from gemmsmith.backends.tile.gemm.recipe import Recipe, with_batch_axis
+from gemmsmith.backends.tile.gemm.recipe import Recipe
 from gemmsmith.backends.tile.operands import packed
 from gemmsmith.core.integers import ceildiv, round_up
-from gemmsmith.core.problem import Operand, Problem
-from gemmsmith.kernels.gemm.config import TURNED, GemmConfig, Route, Tiling
+from gemmsmith.core.memo import Memo
+from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
+from gemmsmith.core.targets import Target
+from gemmsmith.kernels.config import EpilogueConfig
+from gemmsmith.kernels.gemm.config import TURNED, GemmConfig, MainLoop, Route, Tiling
 from gemmsmith.runtime.gpu import Gpu
-from gemmsmith.runtime.idle import IdleGpu
+
+Chooser = Callable[[Sequence[Member], EpilogueConfig, Route, Gpu], GemmConfig]
 
 _LARGE_TILES = Tiling(128, 128, 64, 2, 2, store_buffers=1)
 # An N that every width of tile divides, for which a generation therefore offers its widest.
 _ANY_WIDTH = 768
 # The most sums of a team in ping-pong that leave it the registers for a product's parameters.
 _MOST_SUMS = 128 * 128
+
+_chosen: Memo[object, GemmConfig] = Memo()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,42 +42,69 @@ class _ForAll(Recipe):
         return self.common_route
 
 
-def on_own_main_loop(members: Sequence[Member], route: Route, gpu: Gpu) -> GemmConfig:
-    return _fastest(_typical(members), route, IdleGpu.like(gpu))
+def on_own_main_loop(
+    members: Sequence[Member], epilogue: EpilogueConfig, route: Route, gpu: Gpu
+) -> GemmConfig:
+    typical, is_crowded = _typical(members), _is_crowded(epilogue, gpu.target)
+    key = (typical, route, is_crowded, gpu.name, gpu.target, gpu.multiprocessors)
+    return _chosen.get(key) or _chosen.keep(key, _fastest(typical, route, is_crowded, gpu))
 
 
-def on_loading_threads(members: Sequence[Member], gpu: Gpu) -> GemmConfig:
+def on_loading_threads(
+    members: Sequence[Member], epilogue: EpilogueConfig, route: Route, gpu: Gpu
+) -> GemmConfig:
     """Large tiles fit in registers only beside wgmma and a bare epilogue.
 
     They pay if there are enough of them, and they are not mostly empty.
     """
     problems = [member.problem for member in members]
     large, small = (sum(tile_count(x, t.cluster_tile) for x in problems) for t in (_LARGE_TILES, SMALL_TILES))
-    fits = gpu.target.tensor_core == "wgmma" and not any(x.c or x.extras for x in problems)
+    fits = gpu.target.tensor_core == "wgmma" and not (epilogue.c or epilogue.extras)
     tiling = _LARGE_TILES if fits and gpu.multiprocessors <= large <= small / 3 else SMALL_TILES
     return Recipe(_typical(members), Choice(tiling), members[0].loaded_by_threads.target).config
 
 
-@functools.lru_cache(maxsize=256)
-def _fastest(typical: Problem, route: Route, gpu: IdleGpu) -> GemmConfig:
+def _is_crowded(epilogue: EpilogueConfig, target: Target) -> bool:
+    """Whether its inputs would make a kernel with the most sums spill, as found by compiling."""
+    forms = input_forms(epilogue).values()
+    matrices = [form for form in forms if not form.repeated]
+    is_unaligned = any(form.alignment < MAX_ALIGNMENT for form in matrices)
+    return is_unaligned or len(forms) > 3 or len(matrices) > (0 if target.tensor_core == "mma" else 1)
+
+
+def _fastest(typical: Problem, route: Route, is_crowded: bool, gpu: Gpu) -> GemmConfig:
     wide = Recipe(dataclasses.replace(typical, n=_ANY_WIDTH), Choice(SMALL_TILES), gpu.target)
-    recipes = (dense.fitted(_ForAll(typical, Choice(tiling), gpu.target, route)) for tiling in _tilings(wide))
+    tilings = _tilings(wide, is_crowded)
+    recipes = (dense.fitted(_ForAll(typical, Choice(tiling), gpu.target, route)) for tiling in tilings)
     able = (recipe for recipe in recipes if dense.refusal(recipe) is None)
     return min(able, key=lambda recipe: dense.microseconds(recipe, gpu)).config
 
 
-def _tilings(wide: Recipe) -> Iterator[Tiling]:
+def _tilings(wide: Recipe, is_crowded: bool) -> Iterator[Tiling]:
     """Results are never deferred, since the next tile may be another product's."""
     for tiling in dense.GENERATIONS[wide.main_loop].tilings(wide, exhaustive=False):
-        fits = not tiling.ping_pong or tiling.team_rows * tiling.block_n <= _MOST_SUMS
-        if tiling.block_n % TURNED == 0 and not tiling.defer and fits:
+        if tiling.block_n % TURNED == 0 and not tiling.defer and _fits(tiling, wide.main_loop, is_crowded):
             yield from dict.fromkeys([tiling, dataclasses.replace(tiling, cluster_m=1, cluster_n=1)])
 
 
+def _fits(tiling: Tiling, main_loop: MainLoop, is_crowded: bool) -> bool:
+    """Whether the sums leave enough registers for a product's parameters."""
+    sums = tiling.team_rows * tiling.block_n
+    if main_loop == "mma":
+        return not is_crowded or sums < _MOST_SUMS
+    if is_crowded:
+        return not tiling.ping_pong and tiling.teams < 3
+    return not tiling.ping_pong or sums <= _MOST_SUMS
+
+
 def _typical(members: Sequence[Member]) -> Problem:
-    """A batch of as much work as the list, whose sizes and layouts are those of most of that work."""
+    """A batch of as much work as the list, whose sizes and layouts are those of most of that work.
+
+    It has no addends or extras.
+    """
+    members = [member for member in members if member.flops] or members
     weights = [member.flops or 1 for member in members]
-    work, first = sum(weights), with_batch_axis(members[0].problem)
+    work, first = sum(weights), members[0].problem
 
     def total(values: Iterable[int]) -> int:
         return sum(value * weight for value, weight in zip(values, weights, strict=True))
@@ -85,7 +119,8 @@ def _typical(members: Sequence[Member]) -> Problem:
 
     a, b = factor("a", first.a, m), factor("b", first.b, n).transposed()
     out, _ = packed(first.out.dtype, batch, m, n, 128)
-    return dataclasses.replace(first, batch=batch, m=m, n=n, k=k, a=a, b=b, out=out)
+    types = first.product, first.accumulator, first.scalar_type
+    return Problem(first.device, batch, m, n, k, a, b, None, out, *types, function=first.function)
 
 
 def _rounded(size: int) -> int:

@@ -86,14 +86,6 @@ def test_an_accumulator_goes_to_a_tile_for_tma(machine, result):
     check(machine, *gemm("float16", "float32", result, write=through_tma))
 
 
-@pytest.mark.targets("sm_90a")
-@pytest.mark.parametrize(
-    ("n", "k", "flips"), [(64, 48, (False, True)), (64, 96, (False, True)), (40, 32, (False, False))]
-)
-def test_copies_fill_the_narrow_panels_that_wgmma_reads(machine, n, k, flips):
-    check(machine, *gemm("float16", "float32", "float32", n, k, flips, write=directly))
-
-
 @pytest.mark.parametrize("result", ["float32", "float16"])
 def test_an_accumulator_is_transposed(machine, result):
     check(machine, *gemm("float16", "float32", result, write=transposed_in_shared))

@@ -8,44 +8,27 @@ from typing import NamedTuple
 
 from gemmsmith.compiler.analysis.groups import Group
 from gemmsmith.compiler.lowering.context import Context
-from gemmsmith.ir import arith, machine, tile
+from gemmsmith.ir import arith, machine
 from gemmsmith.ir.expr import Expr
 from gemmsmith.ir.facts import is_multiple, loop_var
 
 # Where a thread's next vector starts, and whether it has one.
 Place = tuple[tuple[Expr, ...], Expr]
-_BANK_BYTES = 128
-
-
-class Patch(NamedTuple):
-    """Neighbouring threads take `length` vectors, then as many at each of `depth` steps along `axis`."""
-
-    length: int
-    axis: int
-    # None is the whole axis.
-    depth: int | None = None
 
 
 class Box(NamedTuple):
-    """Without a patch, neighbouring threads take neighbouring vectors."""
+    """Neighbouring threads take neighbouring vectors."""
 
     extents: Sequence[Expr]
     # The axis that vectors lie along, and the elements in one.
     axis: int
     vector: int
-    patch: Patch | None = None
+    # If shared memory runs along this other axis, a warp takes 8 vectors of each of 4 steps along it.
+    across: int | None = None
 
 
 def volume(extents: Sequence[Expr]) -> Expr:
     return reduce(arith.mul, extents, arith.const(1))
-
-
-def panel_patch(context: Context, shared: tile.Buffer, vector: int, down: int) -> Patch | None:
-    """The narrow panels of one row lie in the same banks, so threads fill one before they go to the next."""
-    layout, size = context.storage.layouts[shared.storage], vector * shared.dtype.itemsize
-    if layout.in_panels and size <= layout.width < min(_BANK_BYTES, layout.row_bytes):
-        return Patch(layout.width // size, down, _BANK_BYTES // layout.width)
-    return None
 
 
 def deal(
@@ -79,19 +62,10 @@ def deal(
 
 def _digits(box: Box, counts: Sequence[Expr]) -> list[tuple[int, Expr, int]]:
     """Those of a vector's number, least significant first: an axis, a size and a weight."""
-    _, axis, vector, patch = box
+    _, axis, vector, across = box
     digits = [(axis, counts[axis], vector)]
-    if (
-        patch
-        and is_multiple(counts[axis], patch.length)
-        and is_multiple(counts[patch.axis], patch.depth or 1)
-    ):
-        length, down, depth = patch
-        digits = [
-            (axis, arith.const(length), vector),
-            (down, arith.const(depth) if depth else counts[down], 1),
-            (axis, arith.floordiv(counts[axis], length), length * vector),
-            *([(down, arith.floordiv(counts[down], depth), depth)] if depth else []),
-        ]
+    if across is not None and is_multiple(counts[axis], 8):
+        digits = [(axis, arith.const(8), vector), (across, counts[across], 1)]
+        digits.append((axis, arith.floordiv(counts[axis], 8), 8 * vector))
     dealt = {at for at, _, _ in digits}
     return digits + [(at, counts[at], 1) for at in reversed(range(len(counts))) if at not in dealt]

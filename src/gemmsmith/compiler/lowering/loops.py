@@ -15,7 +15,7 @@ from gemmsmith.compiler.desugar import indices_in
 from gemmsmith.compiler.layouts.placement import LoopPlan
 from gemmsmith.compiler.lowering import memory
 from gemmsmith.compiler.lowering.context import Context
-from gemmsmith.compiler.lowering.dealing import Box, Patch, Place, deal, panel_patch, volume
+from gemmsmith.compiler.lowering.dealing import Box, Place, deal, volume
 from gemmsmith.compiler.lowering.iterations import BATCH, Batch
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import CompileError
@@ -64,9 +64,7 @@ def lower_async_copy(context: Context, copy: tile.AsyncCopy) -> None:
 
     extents = [arith.const(extent) for extent in source.shape or (1,)]
     group = context.groups.working(copy, "this copy")
-    axis, vector = len(extents) - 1, size // item
-    patch = panel_patch(context, destination.buffer, vector, axis - 1) if axis else None
-    deal(context, group, Box(extents, axis, vector, patch), BATCH, issue)
+    deal(context, group, Box(extents, len(extents) - 1, size // item), BATCH, issue)
 
 
 def evaluate(context: Context, expr: Expr) -> Expr:
@@ -148,17 +146,5 @@ def _over_memory(context: Context, loop: tile.Parallel, group: Group, in_step: b
                 Batch.single(context).branch(values).run(loop.body)
 
     at_once = max(VECTORS_A_TRIP, 16 // vector) if in_step else 1
-    deal(context, group, Box(extents, axis, vector, _patch(context, loop, axis, vector)), at_once, run)
-
-
-def _patch(context: Context, loop: tile.Parallel, axis: int, vector: int) -> Patch | None:
-    for across in crossings(loop).values():
-        if across != axis:
-            return Patch(8, across)
-    for region, _ in memory_accesses(loop):
-        is_tile = region.buffer.scope == "shared" and len(region.origin) > 1
-        row = arith.variables(region.origin[-2]) if is_tile else []
-        for down, var in enumerate(loop.vars):
-            if down != axis and var in row and (patch := panel_patch(context, region.buffer, vector, down)):
-                return patch
-    return None
+    across = next((other for other in crossings(loop).values() if other != axis), None)
+    deal(context, group, Box(extents, axis, vector, across), at_once, run)

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from gemmsmith.backends.protocol import SCRATCH_ALIGNMENT
 from gemmsmith.backends.tile.loading import load
 from gemmsmith.core import dtypes
-from gemmsmith.core.integers import ceildiv, round_up
+from gemmsmith.core.integers import round_up
 from gemmsmith.core.ragged import RaggedProblem
 from gemmsmith.core.view import View, dense_strides
 from gemmsmith.runtime.gpu import Gpu
 
 PASS_MICROSECONDS = 2.0
 
-_THREADS = 256
 _SOME_ADDRESS = 1 << 20
 _WIDEST_UNIT = 8
 
@@ -53,9 +52,7 @@ class Tables:
         problem, rest, offset = self.problem, self._rest(), self.tiles_offset
         ends = View(_SOME_ADDRESS, problem.batch, (problem.ends_stride,), problem.ends_dtype, problem.device)
         late = {"ends": ends, "rest": rest, **self.views()}
-        blocks = max(
-            ceildiv(problem.groups, _THREADS), min(problem.length, gpu.multiprocessors) * bool(rest.shape[1])
-        )
+        blocks = min(problem.length, gpu.multiprocessors) if rest.shape[1] else 1
         function = load(gpu, "grouped.layout", ends.dtype, rest.dtype)
         launch = function.prepare(
             {**late, "height": self.height, "blocks": blocks, "origin": problem.first}, list(late)

@@ -81,7 +81,7 @@ def _ranked(problem: RaggedProblem, gpu: Gpu) -> list[_Recipe]:
         dense.usual_fold(problem),
     )
     recipes = (
-        _Recipe.of(splitting, tensor_cores.choice_for(problem, tiling, swap=False), gpu.target, fold).fitted(
+        _Recipe.of(splitting, tensor_cores.choice_for(problem, tiling, False, gpu), gpu.target, fold).fitted(
             tiling.stages
         )
         for splitting in splittings

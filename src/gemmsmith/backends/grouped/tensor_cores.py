@@ -24,6 +24,9 @@ _MOST_VARIANTS = 32
 # tuner, since one group that outgrows its tile reads its weights again.
 _SHORT_GROUP = 32
 _BAND_ROWS = 2048
+# Where each group brings its own weights from memory, clusters and teams that take turns ran slower than the
+# dense product's model says.
+_CLUSTER_COST, _PING_PONG_COST = 1.03, 1.03
 
 
 def candidate(problem: RaggedProblem, gpu: Gpu) -> Offer:
@@ -55,13 +58,13 @@ def refusal(problem: RaggedProblem) -> str | None:
     return problem_refusal(problem if problem.axis == "k" else problem.group(problem.length))
 
 
-def _ranked(problem: RaggedProblem, gpu: Gpu, exhaustive: bool) -> list[Recipe]:
+def _ranked(problem: RaggedProblem, gpu: Gpu, exhaustive: bool) -> list[RaggedRecipe]:
     recipes = (
         dense.fitted(RaggedRecipe(problem, choice, gpu.target))
         for choice in _choices(problem, gpu, exhaustive)
     )
     able = (recipe for recipe in recipes if dense.refusal(recipe) is None)
-    return sorted(able, key=lambda recipe: dense.microseconds(recipe, gpu))
+    return sorted(able, key=lambda recipe: _microseconds(recipe, gpu))
 
 
 def _choices(problem: RaggedProblem, gpu: Gpu, exhaustive: bool) -> Iterator[Choice]:
@@ -72,12 +75,26 @@ def _choices(problem: RaggedProblem, gpu: Gpu, exhaustive: bool) -> Iterator[Cho
         # The tilings are those for one group that is somewhat longer than most.
         typical = Recipe(problem.group(2 * average), Choice(Tiling(64, 64, 64, 2, 1), swap), gpu.target)
         for usual in dense.GENERATIONS[typical.main_loop].tilings(typical, exhaustive):
-            yield from (choice_for(problem, tiling, swap) for tiling in _clusters(usual))
+            yield from (choice_for(problem, tiling, swap, gpu) for tiling in _clusters(usual))
 
 
-def choice_for(problem: RaggedProblem, tiling: Tiling, swap: bool) -> Choice:
-    line = tiling.cluster_tile[problem.axis == "m" and swap]
-    return Choice(tiling, swap, band=max(_BAND_ROWS // max(line, 128), 1))
+def choice_for(problem: RaggedProblem, tiling: Tiling, swap: bool, gpu: Gpu) -> Choice:
+    line, across = tiling.cluster_tile[:: -1 if problem.axis == "m" and swap else 1]
+    band = max(_BAND_ROWS // max(line, 128), 1)
+    if problem.axis == "m":
+        # A band of whole waves, so that the tiles which share a group's weights run at the same time.
+        lines_at_once = gpu.multiprocessors / (tiling.cluster_size * ceildiv(problem.n, across))
+        band = max(int(lines_at_once * max(round(band / lines_at_once), 1)), 1)
+    return Choice(tiling, swap, band=band)
+
+
+def _microseconds(recipe: RaggedRecipe, gpu: Gpu) -> float:
+    time, tiling = dense.microseconds(recipe, gpu), recipe.choice.tiling
+    if recipe.ragged.axis != "k" and recipe.main_loop == "wgmma":
+        time *= (_CLUSTER_COST if tiling.cluster_size > 1 else 1) * (
+            _PING_PONG_COST if tiling.ping_pong else 1
+        )
+    return PASS_MICROSECONDS + time
 
 
 def _clusters(tiling: Tiling) -> Iterator[Tiling]:
@@ -87,10 +104,9 @@ def _clusters(tiling: Tiling) -> Iterator[Tiling]:
         yield dataclasses.replace(tiling, cluster_m=down, cluster_n=across)
 
 
-def _candidate(recipe: Recipe, gpu: Gpu) -> Candidate:
-    assert isinstance(recipe, RaggedRecipe)
+def _candidate(recipe: RaggedRecipe, gpu: Gpu) -> Candidate:
     reason = f"{dense.summary(recipe)}; the ends are read on the device"
-    estimate = PASS_MICROSECONDS + dense.microseconds(recipe, gpu)
+    estimate = _microseconds(recipe, gpu)
     return Candidate(
         "tile", NAME, recipe.choice.knobs(), estimate, reason, functools.partial(build, recipe, gpu)
     )

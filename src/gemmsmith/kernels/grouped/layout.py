@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import gemmsmith.language as T
@@ -55,38 +57,49 @@ def kernel(ends_dtype: DType, unit: DType) -> T.PrimFunc:
         origin = T.parameter("origin", T.int32)
         T.assume(height >= 1)
         with T.Kernel(blocks, threads=THREADS) as block:
-            own = block * THREADS + T.get_thread_binding()
-            some = T.alloc_shared(THREADS, T.int32)
+            thread = T.get_thread_binding()
+            stops, counts = T.alloc_shared(THREADS, T.int32), T.alloc_shared(THREADS, T.int32)
+            # Where the groups so far end, and how many tiles they have.
             end, count = T.alloc_var("int32"), T.alloc_var("int32")
-            start, stop, earlier = T.alloc_var("int32"), T.alloc_var("int32"), T.alloc_var("int32")
             T.pdl_sync()
             T.pdl_trigger()
-            # Every thread walks all groups, which costs less than the barriers of a parallel scan.
+            # Every block needs the last end, so each takes all groups. Only the first writes the tables.
             for first in T.serial(0, groups, THREADS):
-                for i in T.Parallel(THREADS):
-                    some[i] = _clamped(ends[first + i], origin, origin + length) - origin
-                for i in T.serial(T.min(groups - first, THREADS)):
-                    reached = T.max(end, some[i])
-                    if first + i == own:
-                        start = end
-                        stop = reached
-                        earlier = count
-                    count += _tiles_in(reached - end, height)
-                    end = reached
-            if own == 0:
+                group = first + thread
+                given = _clamped(ends[group], origin, origin + length) - origin
+                stop = _scan(stops, T.max(given, end), T.max)
+                start = T.if_then_else(thread == 0, end, stops[T.max(thread - 1, 0)]).named("start")
+                own = _tiles_in(stop - start, height)
+                earlier = count + _scan(counts, own, operator.add) - own
+                if block == 0 and group < groups:
+                    layout.bounds[group + 1] = stop
+                    for i in T.serial(own):
+                        layout.tiles[earlier + i + 1, 0] = group
+                        layout.tiles[earlier + i + 1, 1] = start + i * height
+                end = stops[THREADS - 1]
+                count += counts[THREADS - 1]
+            if block == 0 and thread == 0:
                 layout.bounds[0] = 0
                 layout.tiles[0, 0] = count
-            if own < groups:
-                layout.bounds[own + 1] = stop
-                for i in T.serial(_tiles_in(stop - start, height)):
-                    layout.tiles[earlier + i + 1, 0] = own
-                    layout.tiles[earlier + i + 1, 1] = start + i * height
             for row in T.serial(end + block, length, T.max(blocks, 1)):
-                for column in T.serial(T.get_thread_binding(), width, THREADS):
+                for column in T.serial(thread, width, THREADS):
                     for piece in T.serial(pieces):
                         rest[row, column, piece] = 0
 
     return ragged_layout
+
+
+@T.macro
+def _scan(shared: T.Buffer, own: T.Scalar, join: Callable[[T.Value, T.Value], T.Value]) -> T.Value:
+    """Joins each thread's value with all before it. `shared` keeps the results."""
+    thread, joined = T.get_thread_binding(), T.alloc_var("int32", init=own)
+    for distance in [1 << power for power in range(THREADS.bit_length())]:
+        T.sync_threads()
+        shared[thread] = joined
+        T.sync_threads()
+        if distance < THREADS and thread >= distance:
+            joined = join(joined, shared[thread - distance])
+    return T.int32(joined).named("joined")
 
 
 def _clamped(end: T.Value, low: T.Scalar, high: T.Scalar) -> T.Scalar:
@@ -94,5 +107,5 @@ def _clamped(end: T.Value, low: T.Scalar, high: T.Scalar) -> T.Scalar:
     return T.int32(T.clamp(T.cast(end, wide), T.cast(low, wide), T.cast(high, wide)))
 
 
-def _tiles_in(size: T.Scalar, height: T.Scalar) -> T.Scalar:
+def _tiles_in(size: T.Scalar, height: T.Scalar) -> T.Value:
     return T.int32((T.uint32(size) + T.uint32(height) - 1) // T.uint32(height))

@@ -11,6 +11,7 @@ from gemmsmith.dispatch import panels, ranking
 from gemmsmith.dispatch.tuning import store
 from gemmsmith.products.prepared import Prepared
 from gemmsmith.runtime.gpu import gpu_for
+from support.precision import only_splitting
 from support.products import laid_out, poisoned, random_values, reference, small_integers
 from support.stand_in import idle_gpu
 from support.tuning import record_for, use_empty_cache
@@ -87,12 +88,21 @@ def ends(*values):
     return np.array(values, np.int32)
 
 
+# Rules out the plain kernel, which would need no aligned copies.
+COPYING = {"batch_invariant": True}
 # A product, its type, the shapes of its factors, and what follows them.
 KINDS = {
-    "split": (gs.matmul, "float32", (520, 256), (256, 32), (), {"precision": "full"}),
-    "ragged rows": (gs.ragged_matmul, "float16", (1100, 67), (4, 67, 8), (ends(100, 100, 700, 900),), {}),
-    "ragged columns": (gs.ragged_matmul, "float16", (40, 64), (2, 64, 515), (ends(9, 30),), {}),
-    "ragged sums": (gs.ragged_outer, "float16", (70, 515), (70, 8), (ends(9, 66),), {}),
+    "split": (only_splitting()(gs.matmul), "float32", (520, 256), (256, 32), (), {"precision": "full"}),
+    "ragged rows": (
+        gs.ragged_matmul,
+        "float16",
+        (1100, 67),
+        (4, 67, 8),
+        (ends(100, 100, 700, 900),),
+        COPYING,
+    ),
+    "ragged columns": (gs.ragged_matmul, "float16", (40, 64), (2, 64, 515), (ends(9, 30),), COPYING),
+    "ragged sums": (gs.ragged_outer, "float16", (70, 515), (70, 8), (ends(9, 66),), COPYING),
     "beside a triangle": (
         lambda a, b, **options: gs.matmul(gs.triangular(a), b, **options),
         *("float16", (64, 64), (64, 515), (), {}),

@@ -261,6 +261,14 @@ def _place(
     return *batch, row + _spread(held[0], down), column + held[1] * SIDE + across
 
 
+def _resident_blocks(operands: Operands, side: int) -> int:
+    """A step waits for its loads, so several blocks should take turns if the registers allow it."""
+    epilogue, sum_bytes = operands.epilogue.config, side * side * operands.parts * operands.working.itemsize
+    if sum_bytes > 64 or operands.along_k is None or operands.scales.forms or epilogue.function:
+        return 1
+    return 3 if epilogue.extras else 4
+
+
 def tiled(declare: Callable[[], Operands], width: int, depth: int) -> T.PrimFunc:
     """A block for each square tile. Declares `a_along_k` and `b_along_k`, unless the operands know them."""
     side = width // SIDE
@@ -270,7 +278,7 @@ def tiled(declare: Callable[[], Operands], width: int, depth: int) -> T.PrimFunc
         operands = declare()
         a_along_k, b_along_k = operands.along_k or [T.parameter(f"{x}_along_k", T.int32) != 0 for x in "ab"]
         blocks = T.min(operands.tile_count(width), MOST_BLOCKS)
-        with T.Kernel(blocks, threads=THREADS) as block:
+        with T.Kernel(blocks, threads=THREADS, min_blocks=_resident_blocks(operands, side)) as block:
             T.pdl_sync()
             T.pdl_trigger()
             down, across = divmod(T.get_thread_binding(), SIDE)

@@ -154,10 +154,17 @@ def test_knobs_that_do_not_fit_are_refused(knobs):
 
 @pytest.mark.parametrize(
     ("target", "dtype", "width", "depth"),
-    [("sm_80", "float32", 128, 8), ("sm_90a", "complex128", 64, 16), ("sm_100a", "int64", 1, 1)],
+    [
+        ("sm_80", "float32", 128, 8),
+        ("sm_90a", "float32", 64, 16),
+        ("sm_90a", "complex128", 64, 16),
+        ("sm_100a", "int64", 1, 1),
+    ],
 )
 def test_the_largest_forms_do_not_spill(target, dtype, width, depth):
     kind = dtypes.named(dtype)
     form = TensorForm(kind, None, kind.itemsize)
-    product = PlainConfig(form, form, kind, EpilogueConfig(form, kind, form, "device", "device"), 2)
+    product = PlainConfig(
+        form, form, kind, EpilogueConfig(form, kind, form, "device", "device"), 2, along_k=(True, True)
+    )
     assert_clean_build(loading.lowered(TARGETS[target], "plain", product, width, depth))

@@ -40,7 +40,9 @@ def microseconds(problem: RaggedProblem, gpu: Gpu, width: int) -> float:
     average = ceildiv(problem.length, problem.groups)
     if problem.axis == "k":
         return dense.microseconds(dataclasses.replace(problem, k=average), gpu, width)
-    return dense.microseconds(dataclasses.replace(problem, m=average), gpu, width)
+    # Uneven groups leave about half of their last tiles empty.
+    rows = average + min(average, width // 2)
+    return dense.microseconds(dataclasses.replace(problem, m=rows), gpu, width)
 
 
 def _candidate(problem: RaggedProblem, gpu: Gpu, width: int) -> Candidate:

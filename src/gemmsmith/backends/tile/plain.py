@@ -17,7 +17,7 @@ from gemmsmith.backends.tile.gemm.recipe import problem_refusal
 from gemmsmith.backends.tile.loading import load
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.integers import ceildiv, round_up
-from gemmsmith.core.precision import TYPES_WITH_MODES
+from gemmsmith.core.precision import SHORTEST_FULL_SPLIT, TYPES_WITH_MODES
 from gemmsmith.core.problem import SCALE_BLOCK, Operand, Problem
 from gemmsmith.core.view import View, dense_strides
 from gemmsmith.kernels.config import PlainConfig
@@ -27,7 +27,7 @@ NAME = "plain"
 
 
 class _Form(NamedTuple):
-    """One kernel. The figures are estimates for float32, and wider types take time in proportion."""
+    """One kernel, with its speed for float32 on an H100."""
 
     # Of one step along K.
     depth: int
@@ -36,20 +36,23 @@ class _Form(NamedTuple):
     step_microseconds: float
     # The tiles that keep a multiprocessor busy.
     resident: int
+    # The share of its time that a tile takes however few of its rows exist.
+    least_share: float
 
 
 # By the width of a tile. A width of 1 is the kernel with a thread for each element.
-_FORMS = {1: _Form(1, 3.0, 0.1, 1024), 64: _Form(16, 22.0, 0.6, 3), 128: _Form(8, 34.0, 0.6, 1)}
+_FORMS = {1: _Form(1, 3.0, 0.1, 1024, 1), 64: _Form(16, 31.0, 1.0, 4, 0.5), 128: _Form(8, 39.0, 0.8, 1, 0.7)}
+# The time that a term takes beside one of float32, by the accumulator's bytes.
+_WEIGHTS = {8: 2.8, 16: 6.3}
 # A part of K is a multiple of this, and so of every depth.
 _GRAIN = 16
 _MOST_PARTS = 1 << 16
-_NEIGHBOURS = 16
 # Under batch invariance K is cut for a single row as it is for many, which then pay for the partial sums.
 # Parts this long keep that to a few percent, and this many sums to a row keep their memory in bounds.
 _INVARIANT_LENGTH, _INVARIANT_SUMS = 1024, 1 << 14
 _MOST_SCRATCH_BYTES = 64 << 20
 # With fewer terms for each multiprocessor, and a K this long, cuBLAS sums only 32 or 64 of them at a time.
-_FINELY_CUT_TERMS, _FINELY_CUT_K = 64**3, 128
+_FINELY_CUT_TERMS, _FINELY_CUT_K = 64**3, 64
 
 
 def widths(problem: Problem) -> list[int]:
@@ -116,11 +119,10 @@ def microseconds(problem: Problem, gpu: Gpu, width: int, parts: int = 1) -> floa
         tiles = round_up(tiles, gpu.multiprocessors)
     # Finding an element's place and storing it costs about as much as this many steps of its sum.
     length = steps * form.depth + 8
-    accumulator = problem.accumulator
-    weight = max(accumulator.itemsize / 4, 1) * (2 if accumulator.is_complex or accumulator.is_integer else 1)
+    weight = _WEIGHTS.get(problem.accumulator.itemsize, 1) * max(min(problem.m / width, 1), form.least_share)
     if width == 1 and cut.parts > 1:
-        # Threads that work on different parts share no cache lines.
-        weight *= max(_NEIGHBOURS / (problem.m * problem.n), 1)
+        # Threads that work on different parts share no cache lines, and the fewer results the more so.
+        weight *= 4 + 20 / (problem.m * problem.n)
     arithmetic = roofline.arithmetic_microseconds(2 * tiles * width**2 * length * weight, form.teraflops, gpu)
     memory = roofline.memory_microseconds(problem.bytes_moved, gpu)
     time = roofline.LAUNCH_MICROSECONDS + max(arithmetic, memory, steps * form.step_microseconds)
@@ -149,7 +151,8 @@ def _part_counts(problem: Problem, gpu: Gpu, width: int) -> list[int]:
     """One, and enough to give each multiprocessor a tile or to fill it."""
     if problem.batch_invariant:
         return [invariant_parts(problem)]
-    if needs_short_sums(problem, gpu):
+    # Somewhat larger products may be split, and longer parts must not outrun that with more error.
+    if needs_short_sums(problem, gpu, 4 if problem.k >= SHORTEST_FULL_SPLIT else 1):
         return [_Cut(problem, _MOST_PARTS).parts]
     room = _MOST_SCRATCH_BYTES // (_tile_count(problem, 1) * _Cut(problem, 1).dtype.itemsize)
     fills = (
@@ -158,13 +161,14 @@ def _part_counts(problem: Problem, gpu: Gpu, width: int) -> list[int]:
     return sorted({1, *(_Cut(problem, max(min(fill, room, _MOST_PARTS), 1)).parts for fill in fills)})
 
 
-def needs_short_sums(problem: Problem, gpu: Gpu) -> bool:
+def needs_short_sums(problem: Problem, gpu: Gpu, margin: int = 1) -> bool:
     """Whether a vendor's kernel would cut K so finely that only the shortest parts make less error.
 
     `precision="full"` promises no more error than that kernel's, which even split products exceed here.
     """
     is_full = problem.product in TYPES_WITH_MODES and problem.precision == "full"
-    is_small = problem.m * problem.n * problem.k < _FINELY_CUT_TERMS * gpu.multiprocessors
+    terms = problem.m * problem.n * max(problem.k, SHORTEST_FULL_SPLIT)
+    is_small = terms < margin * _FINELY_CUT_TERMS * gpu.multiprocessors
     return is_full and is_small and not problem.batch and problem.k >= _FINELY_CUT_K
 
 

@@ -44,7 +44,7 @@ def kernel(scheme: Scheme, form: SourceForm, batch_axes: int, is_fallback: bool)
         tiles = (*batch, T.ceildiv(rows, height), T.ceildiv(columns, BLOCK))
         count = math.prod(tiles)
         blocks = T.min(count, _FALLBACK_BLOCKS) if is_fallback else count
-        with T.Kernel(blocks, threads=threads) as block:
+        with T.Kernel(blocks, threads=threads, min_blocks=2) as block:
             share = _Share(form, threads)
             values = T.alloc_local((turns, RUN), T.float32)
             T.pdl_sync()

@@ -94,7 +94,7 @@ def _completed(problem: Problem, config: ListConfig) -> tuple[Problem, list[str]
     if len(problem.extras) < len(epilogue.extras):
         lacking += [f"extra{len(problem.extras)}"]
         form = epilogue.extras[-1].form
-        bias = Extra("bias", "bias", form and _nothing(form.dtype, problem))
+        bias = Extra("bias", "bias", None if form is None else _nothing(form.dtype, problem))
         problem = dataclasses.replace(problem, extras=(*problem.extras, bias))
     return with_batch_axis(problem) if config.product.batch_axes else problem, lacking
 

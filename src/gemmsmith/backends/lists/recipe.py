@@ -90,7 +90,7 @@ def _common_epilogue(configs: Sequence[EpilogueConfig]) -> EpilogueConfig:
     configs = list(dict.fromkeys(configs))
     extras = []
     for column in itertools.zip_longest(*(config.extras for config in configs)):
-        form = _common_form([extra and extra.form for extra in column])
+        form = _common_form([None if extra is None else extra.form for extra in column])
         extras.append(dataclasses.replace(next(filter(None, column)), form=form))
     out, c = _common_form([config.out for config in configs]), _common_form([config.c for config in configs])
     assert out is not None

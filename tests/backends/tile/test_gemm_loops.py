@@ -60,6 +60,15 @@ def test_deferred_results(machine, k, columns):
     check(machine, with_knobs(defer=True, block_n=80), ((), 300, columns, k), "ntnn", alpha=2, beta=-3)
 
 
+@on_hopper
+@pytest.mark.parametrize(("rows", "loads_of_a"), [(9, 4), (48, 4), (49, 1)])
+def test_a_short_tile_is_filled_up_with_rows_that_exist(machine, rows, loads_of_a):
+    check(machine, with_knobs(), ((), rows, 32, 32))
+    if machine.simulated:
+        # One more loads B, and one stores the results.
+        assert machine.instructions["cp.async.bulk.tensor"] == loads_of_a + 2
+
+
 @on_blackwell
 @pytest.mark.parametrize("order", ["nt", "nn", "tn", "tt"])
 def test_a_pair_shares_each_product(machine, order):

@@ -92,6 +92,8 @@ class GemmConfig:
     exchanged: str | None = None
     # For A and B, the structure of a tensor of which only the stored half may be read.
     halves: tuple[Structure | None, Structure | None] = (None, None)
+    # Whether A's tiles are filled up with rows that exist, in place of zeros.
+    repeats_rows: bool = False
 
 
 def table_pitch(lines: int, span: int) -> int:

@@ -12,7 +12,7 @@ from gemmsmith.kernels.epilogue import Epilogue
 from gemmsmith.kernels.gemm import ampere, blackwell, hopper
 from gemmsmith.kernels.gemm.config import GemmConfig
 from gemmsmith.kernels.gemm.exchanging import ExchangingWriter
-from gemmsmith.kernels.gemm.loader import DenseLoader
+from gemmsmith.kernels.gemm.loader import DenseLoader, RepeatingFeed
 from gemmsmith.kernels.gemm.promotion import Promotion
 from gemmsmith.kernels.gemm.scaling import ScalingPromotion
 from gemmsmith.kernels.gemm.schedule import GridSchedule, Schedule, Sizes
@@ -55,7 +55,10 @@ def kernel(config: GemmConfig) -> T.PrimFunc:
         sizes = declare_sizes(config)
         parts = [T.dynamic("parts")] if config.split else []
         loader = DenseLoader(sizes, config.a, config.b)
-        pairs = zip(loader.feeds, config.halves, strict=True)
+        a, b = loader.feeds
+        if config.repeats_rows:
+            a = RepeatingFeed(a.side, a.tensor, a.k_major)
+        pairs = zip((a, b), config.halves, strict=True)
         loader.feeds = [feed if half is None else HalfFeed.of(feed, half) for feed, half in pairs]
         # Rows of partial sums are filled up to 16 bytes.
         columns = T.dynamic("padded", multiple_of=4) if config.split else sizes.n

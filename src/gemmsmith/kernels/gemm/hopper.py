@@ -48,9 +48,12 @@ def main_loop(
                 T.dec_max_nreg(registers[0])
             if T.get_thread_binding() < consumers + 32:
                 cursor = Cursor(tiling.stages)
+                has_waited = T.alloc_var("bool")
                 for work in schedule.tiles(*share):
                     # So late that the first tile's place is worked out while the previous kernel ends.
-                    T.pdl_sync()
+                    if not has_waited:
+                        T.pdl_sync()
+                        has_waited = True
                     ring.fill(cursor, work)
         else:
             if registers:
@@ -174,7 +177,7 @@ class _Consumer:
         self.writer.write(
             lambda start, width: self.sums[:, start : start + width], work, self.team, self.first_row
         )
-        if self.promotion is None and not self.tiling.defer:
+        if self.writer.reads_matrices and self.promotion is None and not self.tiling.defer:
             # The next tile discards these sums under a run-time test, so the register allocator would keep
-            # them all through the epilogue. A deferred one has no time to spare, and registers enough.
+            # them all through the epilogue. Clearing takes time, so it is left out where they fit.
             T.clear(self.sums)

@@ -13,6 +13,8 @@ from gemmsmith.kernels.gemm.schedule import Indices, Sizes, Work
 from gemmsmith.kernels.tensors import batch_sizes, broadcast, declare
 
 _Along = TypeVar("_Along")
+# The rows that a `RepeatingFeed` loads at a time at the edge.
+_PIECE = 16
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,28 @@ class Feed:
     def turns(self, outer: T.Scalar, k: T.Scalar) -> Iterator[bool]:
         """Whether that tile arrives as transposed squares. It may yield in each run-time branch."""
         yield False
+
+
+@dataclass(frozen=True)
+class RepeatingFeed(Feed):
+    """Fills a tile that hangs over the last row with rows that exist. Their products are never stored.
+
+    TMA takes about four times as long over a row of zeros as over a real one.
+    """
+
+    @T.macro
+    def loads(self, origin: Indices, tile: T.Buffer) -> Iterator[tuple[Feed, Indices, T.Buffer]]:
+        *batch, row, k = origin
+        rows_left = self.tensor.shape[-2] - row
+        if rows_left > tile.shape[0] - _PIECE:
+            yield self, origin, tile
+        else:
+            for top in T.serial(0, tile.shape[0], _PIECE):
+                yield (
+                    self,
+                    (*batch, T.if_then_else(top < rows_left, row + top, 0), k),
+                    tile[top : top + _PIECE],
+                )
 
 
 class Loader(Protocol):

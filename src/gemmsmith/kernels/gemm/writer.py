@@ -19,6 +19,10 @@ _STRIP = 16
 class Writer(Protocol):
     """All but `allocate` are run by one team at a time."""
 
+    @property
+    def reads_matrices(self) -> bool:
+        """Whether the epilogue has an input that changes along both axes, and so needs many registers."""
+
     def allocate(self, teams: int, rows: int, columns: int, buffers: int) -> None:
         """Called once inside the kernel, with the size of the tile that each team writes."""
 
@@ -38,6 +42,11 @@ class Writer(Protocol):
 class TileWriter:
     def __init__(self, epilogue: Epilogue, route: Route) -> None:
         self._epilogue, self._route = epilogue, route
+
+    @property
+    def reads_matrices(self) -> bool:
+        config = self._epilogue.config
+        return any(form and not form.repeated for form in (config.c, *(x.form for x in config.extras)))
 
     def allocate(self, teams: int, rows: int, columns: int, buffers: int) -> None:
         dtype = self._epilogue.config.out.dtype

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Iterator
 
 from gemmsmith.backends.roofline import slowest
+from gemmsmith.backends.tile.gemm import epilogue_costs
 from gemmsmith.backends.tile.gemm.hopper_costs import RATES
 from gemmsmith.backends.tile.gemm.recipe import Recipe
 from gemmsmith.core.integers import ceildiv
@@ -44,10 +45,12 @@ def tilings(recipe: Recipe, exhaustive: bool) -> Iterator[Tiling]:
     """`recipe` gives the problem and its orientation. `stages` is an upper bound."""
     depth = 128 // recipe.problem.a.dtype.itemsize
     widths = (16, *range(32, 257, 32)) if exhaustive else _USUAL_WIDTHS
+    # One warpgroup would hold too many addresses of an unaligned input.
+    usual_teams = (2,) if epilogue_costs.reads_unaligned(recipe) else (1, 2) if recipe.is_promoted else (1,)
     for (block_m, blocks), block_n in itertools.product(((128, 1), (128, 2), (64, 1)), widths):
         # Rows of an MN-major tile load best as whole panels of 128 bytes.
         if recipe.b.k_major or block_n // blocks % depth == 0 or (block_n < depth and blocks == 1):
-            for teams in (1, 2) if exhaustive or recipe.is_promoted else (1,):
+            for teams in (1, 2) if exhaustive else usual_teams:
                 yield Tiling(block_m, block_n, depth, MOST_STAGES, teams, cluster_m=blocks)
 
 

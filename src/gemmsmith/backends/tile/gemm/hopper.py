@@ -77,7 +77,7 @@ def _usual_tilings(recipe: Recipe) -> Iterator[Tiling]:
         yield tiling(64, covering(max(n, 16)), 1)
         return
     yield tiling(64, covering(max(ceildiv(n, _WAVE), 32)), 1)
-    yield tiling(64, even(64), 1, cluster_m=2)
+    yield tiling(64, max(even(64), covering(ceildiv(2 * n, _WAVE))), 1, cluster_m=2)
     yield tiling(64, even(128), 1)
     if recipe.is_promoted:
         for limit, cluster_m in ((128, 1), (192, 2)):
@@ -85,8 +85,12 @@ def _usual_tilings(recipe: Recipe) -> Iterator[Tiling]:
         yield tiling(192, even(128), 3, cluster_n=2)
         return
     sums = _MOST_SUMS[2] - epilogue_costs.registers(recipe)
-    for limit, cluster_m in ((min(sums, 128), 1), (sums, 2)):
-        yield tiling(128, even(limit), 2, ping_pong=True, cluster_m=cluster_m)
+    if recipe.problem.k * recipe.item <= 2 * _STEP_BYTES and even(256) == 256 and sums == _MOST_SUMS[2]:
+        # Writing is most of the work. Memory takes long rows faster, and blocks that load little ahead.
+        yield Tiling(64, 256, _STEP_BYTES // recipe.item, 3, 2, ping_pong=True, store_buffers=4)
+    else:
+        for limit, cluster_m in ((min(sums, 128), 1), (sums, 2)):
+            yield tiling(128, even(limit), 2, ping_pong=True, cluster_m=cluster_m)
     for defer in (True, False) if sums >= 192 else (False,):
         yield tiling(128, even(256), 2, cluster_m=2, defer=defer)
 

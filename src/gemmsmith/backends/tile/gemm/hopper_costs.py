@@ -31,6 +31,8 @@ class Rates(NamedTuple):
     landing_cost: float = 0.25
     split_line: float = 0.836
     split_sector: float = 0.911
+    # What TMA spends on each row of zeros beyond the last row of A.
+    outside_row: float = 0.004
     step_start: float = 0.0393
     load_latency: float = 0.689
     tile_start: float = 0.366
@@ -92,8 +94,18 @@ def _step(recipe: Recipe, busy: float, multiprocessors: int) -> float:
     intake = (
         rates.step_start + (fetched + rates.landing_cost * recipe.stage_bytes) / rates.multiprocessor_intake
     )
+    intake += rates.outside_row * _outside_rows(recipe, busy)
     round_trip = (rates.load_latency + 2 * multiply) / tiling.stages
     return slowest(multiply, intake, fetched * crowd / rates.l2_supply, round_trip)
+
+
+def _outside_rows(recipe: Recipe, busy: float) -> float:
+    """The rows of zeros that the slowest block loads in a step, on average over its tiles."""
+    if recipe.repeats_rows or not recipe.a.k_major:
+        return 0
+    tiling, m = recipe.choice.tiling, recipe.problem.m
+    height, waves = tiling.cluster_tile[0], recipe.cluster_tiles * tiling.cluster_size / busy
+    return min(-m % height, tiling.block_m) / tiling.cluster_n / min(ceildiv(m, height), waves)
 
 
 def _fetched(side: Input, extent: int, depth: int, sharers: int) -> float:

@@ -287,6 +287,13 @@ class Recipe:
         return None
 
     @property
+    def repeats_rows(self) -> bool:
+        """Beside several teams the producer has too few registers for it."""
+        tiling = self.choice.tiling
+        can_repeat = self.main_loop == "wgmma" and tiling.teams == 1 and tiling.cluster_n <= 2
+        return can_repeat and self.a.k_major and self.a.given.structure is None
+
+    @property
     def main_loop(self) -> MainLoop:
         return self.target.tensor_core
 
@@ -330,6 +337,7 @@ class Recipe:
             block_scale_forms(self.problem),
             self.exchanged,
             halves=(self.a.given.structure, self.b.given.structure),
+            repeats_rows=self.repeats_rows,
         )
 
 

@@ -24,6 +24,8 @@ _MATRIX_MICROSECONDS = {1: 0.003, 2: 0.003, 4: 0.0019, 8: 0.0033, 16: 0.0033}
 # The host's time for one more call, which is longer than a small kernel's.
 _CALL_MICROSECONDS = 8.0
 _LAUNCH_MICROSECONDS = 2.0
+_FIRST_BYTE_MICROSECONDS = 1.0
+_WRITTEN_BYTES_PER_MICROSECOND = 3.3e6
 _LARGEST_TILE = 256
 _UNALIGNED_MEMORY_COST = 1.8
 _K_PER_MICROSECOND = {1: 1200, 2: 600, 4: 100}
@@ -51,14 +53,23 @@ def microseconds(recipe: Recipe, gpu: Gpu) -> float:
     is_vector = min(problem.m, problem.n) == 1
     blocks = problem.batch_count * ceildiv(problem.m, _LARGEST_TILE) * ceildiv(problem.n, _LARGEST_TILE)
     memory = roofline.memory_microseconds(problem.bytes_moved, gpu)
+    if size == 2 and not is_vector:
+        memory = memory * _UNALIGNED_MEMORY_COST if falls_back else _streaming(problem, memory, gpu)
     longest = max(
         roofline.arithmetic_microseconds(problem.flops, teraflops, gpu),
-        memory * (_UNALIGNED_MEMORY_COST if falls_back and not is_vector else 1),
+        memory,
         blocks * _MATRIX_MICROSECONDS[size] / roofline.relative_size(gpu),
         0 if is_vector else _walk_along_k(problem, size, falls_back),
     )
     launches = _LAUNCH_MICROSECONDS + (call_count(problem) - 1) * _CALL_MICROSECONDS
     return launches + longest + sum(copy.microseconds(gpu) for copy in recipe.copies.values())
+
+
+def _streaming(problem: Problem, memory: float, gpu: Gpu) -> float:
+    """Operands too large for L2 first wait for DRAM, and an H200 writes no faster than an H100."""
+    written = problem.batch_count * problem.m * problem.n * problem.out.dtype.itemsize
+    writing = written / (_WRITTEN_BYTES_PER_MICROSECOND * roofline.relative_size(gpu))
+    return roofline.slowest(memory + min(memory / 10, _FIRST_BYTE_MICROSECONDS), writing)
 
 
 def _walk_along_k(problem: Problem, size: int, falls_back: bool) -> float:

@@ -8,8 +8,9 @@ from functools import cached_property
 from gemmsmith.backends.grouped.layout import Tables
 from gemmsmith.backends.grouped.plan import Copy, Multiply, RaggedPlan
 from gemmsmith.backends.protocol import Plan
+from gemmsmith.backends.tile.gemm.inputs import Input
 from gemmsmith.backends.tile.gemm.plan import prepare_repack
-from gemmsmith.backends.tile.gemm.recipe import Input, Recipe
+from gemmsmith.backends.tile.gemm.recipe import Recipe
 from gemmsmith.backends.tile.loading import load
 from gemmsmith.backends.tile.operands import block_scale_arguments, finishing, view_of
 from gemmsmith.core.integers import ceildiv

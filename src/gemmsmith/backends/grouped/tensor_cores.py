@@ -11,7 +11,8 @@ from gemmsmith.backends.grouped.recipe import RaggedRecipe, build
 from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Refusal
 from gemmsmith.backends.tile.gemm import offers as dense
 from gemmsmith.backends.tile.gemm.knobs import Choice, parse
-from gemmsmith.backends.tile.gemm.recipe import Recipe, problem_refusal
+from gemmsmith.backends.tile.gemm.limits import problem_refusal
+from gemmsmith.backends.tile.gemm.recipe import Recipe
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.ragged import RaggedProblem
 from gemmsmith.kernels.gemm.config import Tiling

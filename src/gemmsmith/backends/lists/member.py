@@ -7,8 +7,10 @@ from collections.abc import Hashable
 from functools import cached_property
 
 from gemmsmith.backends.tile import plain
+from gemmsmith.backends.tile.gemm.inputs import Input
 from gemmsmith.backends.tile.gemm.knobs import Choice
-from gemmsmith.backends.tile.gemm.recipe import Input, Recipe, type_refusal
+from gemmsmith.backends.tile.gemm.limits import type_refusal
+from gemmsmith.backends.tile.gemm.recipe import Recipe
 from gemmsmith.backends.tile.operands import epilogue_config, loose_form
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import Problem

@@ -9,7 +9,7 @@ import operator
 from dataclasses import dataclass
 
 from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Plan, RunValues
-from gemmsmith.backends.tile.gemm.recipe import MOST_BATCH_AXES
+from gemmsmith.backends.tile.gemm.limits import MOST_BATCH_AXES
 from gemmsmith.backends.tile.implementation import Implementation
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.runtime.gpu import Gpu

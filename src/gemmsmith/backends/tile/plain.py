@@ -13,7 +13,7 @@ from gemmsmith.backends import roofline
 from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Plan, Refusal
 from gemmsmith.backends.tile import operands
 from gemmsmith.backends.tile.direct import DirectPlan
-from gemmsmith.backends.tile.gemm.recipe import problem_refusal
+from gemmsmith.backends.tile.gemm.limits import problem_refusal
 from gemmsmith.backends.tile.loading import load
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.integers import ceildiv, round_up

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gemmsmith.backends.tile.gemm.recipe import Input, Recipe
+from gemmsmith.backends.tile.gemm.inputs import Input
+from gemmsmith.backends.tile.gemm.recipe import Recipe
 from gemmsmith.backends.tile.operands import packed, view_of
 from gemmsmith.core.problem import Operand
 from gemmsmith.core.view import View

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from gemmsmith.backends.roofline import slowest
 from gemmsmith.backends.tile.gemm import epilogue_costs
-from gemmsmith.backends.tile.gemm.recipe import Input, Recipe
+from gemmsmith.backends.tile.gemm.inputs import Input
+from gemmsmith.backends.tile.gemm.recipe import Recipe
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import Operand
 

@@ -10,8 +10,9 @@ from gemmsmith.backends import roofline
 from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Refusal
 from gemmsmith.backends.tile.gemm import ampere, blackwell, halves, hopper, patterns
 from gemmsmith.backends.tile.gemm.knobs import Choice, parse
+from gemmsmith.backends.tile.gemm.limits import problem_refusal
 from gemmsmith.backends.tile.gemm.plan import build
-from gemmsmith.backends.tile.gemm.recipe import Recipe, problem_refusal
+from gemmsmith.backends.tile.gemm.recipe import Recipe
 from gemmsmith.core.problem import SCALE_BLOCK, Problem
 from gemmsmith.kernels.gemm.config import MainLoop, Tiling
 from gemmsmith.runtime.gpu import Gpu

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from gemmsmith.backends.protocol import SCRATCH_ALIGNMENT, Plan, RunValues, Scalar, log
 from gemmsmith.backends.tile.gemm import halves
-from gemmsmith.backends.tile.gemm.recipe import Input, Recipe
+from gemmsmith.backends.tile.gemm.inputs import Input
+from gemmsmith.backends.tile.gemm.recipe import Recipe
 from gemmsmith.backends.tile.loading import load
 from gemmsmith.backends.tile.operands import (
     block_scale_arguments,

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from gemmsmith.backends.tile.gemm import patterns
+from gemmsmith.backends.tile.gemm.inputs import Input, suits_tma
 from gemmsmith.backends.tile.gemm.knobs import Choice
 from gemmsmith.backends.tile.operands import block_scale_forms, epilogue_config, form_of, packed
 from gemmsmith.core import dtypes
@@ -19,94 +20,8 @@ from gemmsmith.core.targets import Target
 from gemmsmith.kernels.config import EpilogueConfig, TensorForm
 from gemmsmith.kernels.gemm.config import TABLE_RUNS, GemmConfig, MainLoop, Route, staging_bytes, table_pitch
 
-# TMA has five axes, and a product whose K is cut spends one on the parts.
-MOST_BATCH_AXES = 2
-# Whole cache lines, since a tile that straddles them costs L2 twice the requests.
-_PACKED_ROW_BYTES = 128
-_SIZE_LIMIT = 1 << 30
 _TILE_ALIGNMENT = 1024
 _ALIGNMENT_AND_BARRIERS = _TILE_ALIGNMENT + 640
-_TMA_STRIDE_LIMIT = 1 << 40
-# The types that one instruction multiplies with each other.
-_KINS = (
-    {dtypes.float16},
-    {dtypes.bfloat16},
-    {dtypes.int8, dtypes.uint8},
-    {dtypes.float8_e4m3fn, dtypes.float8_e5m2},
-)
-
-
-def type_refusal(problem: Problem) -> str | None:
-    """The reasons that do not depend on M or on the batch."""
-    if not any({problem.a.dtype, problem.b.dtype} <= kin for kin in _KINS):
-        kinds = "float16, bfloat16, 8-bit integers or float8"
-        return f"it multiplies {kinds}, not {problem.a.dtype} by {problem.b.dtype}"
-    if problem.out.dtype.is_complex:
-        return f"its results are real, not {problem.out.dtype}"
-    if problem.k == 0:
-        return "there is nothing to multiply"
-    return None
-
-
-def problem_refusal(problem: Problem) -> str | None:
-    if (reason := type_refusal(problem)) is not None:
-        return reason
-    # Under batch invariance K is never cut.
-    most_axes = MOST_BATCH_AXES + problem.batch_invariant
-    if len(problem.batch) > most_axes:
-        return f"the batch has more than {most_axes} axes that cannot be merged"
-    tiles = problem.batch_count * ceildiv(problem.m, 64) * ceildiv(problem.n, 64)
-    if max(problem.m, problem.n, problem.k, 8 * tiles) > _SIZE_LIMIT:
-        return "a size is too large for its 32-bit indices"
-    if 0 in (*problem.a.strides[-2:], *problem.b.strides[-2:]) and not problem.batch_invariant:
-        return "an operand repeats a row or column, which a copy would have to expand"
-    return None
-
-
-@dataclass(frozen=True)
-class Input:
-    """A or B, turned so that its last axis is the one that the kernel loads along."""
-
-    given: Operand
-    # A broadcast batch axis has length one.
-    shape: tuple[int, ...]
-    k_major: bool
-    # What the kernel loads it as.
-    dtype: DType
-
-    @staticmethod
-    def of(
-        operand: Operand, batch: tuple[int, ...], extent: int, k: int, dtype: DType | None = None
-    ) -> Input:
-        """`operand` is `extent` by K."""
-        batch = tuple(size if step else 1 for size, step in zip(batch, operand.batch_strides, strict=True))
-        dtype = dtype or operand.dtype
-        # Only tcgen05 could transpose bytes, and one way for all generations costs it little.
-        if dtype.itemsize == 1 or abs(operand.column_stride) <= abs(operand.row_stride):
-            return Input(operand, (*batch, extent, k), True, dtype)
-        return Input(operand.transposed(), (*batch, k, extent), False, dtype)
-
-    @cached_property
-    def needs_copy(self) -> bool:
-        given, form = self.given, form_of(self.given)
-        if self.dtype is not given.dtype:
-            return True
-        rows_overlap = given.row_stride < self.shape[-1]
-        return form.unit_axis != -1 or form.alignment < MAX_ALIGNMENT or not _suits_tma(given) or rows_overlap
-
-    @cached_property
-    def _copy(self) -> tuple[Operand, int]:
-        *batch, rows, columns = self.shape
-        is_short = columns * self.dtype.itemsize < 4 * _PACKED_ROW_BYTES
-        return packed(self.dtype, batch, rows, columns, MAX_ALIGNMENT if is_short else _PACKED_ROW_BYTES)
-
-    @property
-    def loaded(self) -> Operand:
-        return self._copy[0] if self.needs_copy else self.given
-
-    @property
-    def scratch_bytes(self) -> int:
-        return self._copy[1] if self.needs_copy else 0
 
 
 @dataclass(frozen=True)
@@ -259,7 +174,7 @@ class Recipe:
         if out.unit_axis != -1 or tiling.block_n * out.dtype.itemsize % 32:
             return "direct"
         # TMA writes whole pieces of 16 bytes, so a row must end with one.
-        is_whole = self.parts > 1 or (self.n_multiple > 1 and _suits_tma(self.problem.out))
+        is_whole = self.parts > 1 or (self.n_multiple > 1 and suits_tma(self.problem.out))
         if self.main_loop != "mma" and out.alignment == MAX_ALIGNMENT and is_whole:
             return "tma"
         # Four lanes then hold a whole 32-byte sector, so shared memory would gain nothing. From tensor
@@ -281,7 +196,7 @@ class Recipe:
         batch, out = self.problem.batch, self.epilogue.out
         for name, operand in self.matrices.items():
             is_whole = all(step or size == 1 for size, step in zip(batch, operand.batch_strides, strict=True))
-            has_rows = operand.row_stride >= self.problem.n and _suits_tma(operand)
+            has_rows = operand.row_stride >= self.problem.n and suits_tma(operand)
             if form_of(operand) == out and out.dtype.itemsize <= 2 and is_whole and has_rows:
                 return name
         return None
@@ -339,10 +254,6 @@ class Recipe:
             halves=(self.a.given.structure, self.b.given.structure),
             repeats_rows=self.repeats_rows,
         )
-
-
-def _suits_tma(operand: Operand) -> bool:
-    return all(0 <= step * operand.dtype.itemsize < _TMA_STRIDE_LIMIT for step in operand.strides)
 
 
 def with_batch_axis(problem: Problem) -> Problem:

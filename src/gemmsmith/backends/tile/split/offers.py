@@ -9,10 +9,8 @@ from typing import TypeVar
 from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Refusal
 from gemmsmith.backends.tile.gemm import patterns
 from gemmsmith.backends.tile.gemm.knobs import Choice, parse
+from gemmsmith.backends.tile.gemm.limits import problem_refusal as pieces_refusal
 from gemmsmith.backends.tile.gemm.offers import GENERATIONS
-from gemmsmith.backends.tile.gemm.limits import problem_refusal
-from gemmsmith.backends.tile.gemm.recipe import as
-from gemmsmith.backends.tile.gemm.recipe import pieces_refusal
 from gemmsmith.backends.tile.plain import needs_short_sums
 from gemmsmith.backends.tile.split import tilings
 from gemmsmith.backends.tile.split.plan import SplitPlan

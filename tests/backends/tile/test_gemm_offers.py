@@ -23,6 +23,7 @@ from gemmsmith.backends.tile.loading import lowered
 from gemmsmith.bench import workloads
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.problems import problem_of
+from gemmsmith.compiler.cuda.printer import print_kernel
 from gemmsmith.core.dtypes import bfloat16, complex64, float16, int8
 from gemmsmith.core.targets import TARGETS
 from gemmsmith.core.view import CPU, Device
@@ -94,6 +95,16 @@ def test_an_update_that_reads_c_by_single_elements_builds_without_spills(target,
     offer = offers.candidate(problem_of(case, CPU, updates=True, **options), card(target))
     assert ("mirrored" in offer.reason) == (case.structure == "gram")
     offer.build()
+
+
+def test_a_cut_product_divides_once_for_each_tile_and_not_for_each_load():
+    problem, gpu = problem_of(SQUARE, CPU), card("sm_90a")
+    kernel = lowered(
+        gpu.target, "gemm.dense", Recipe(problem, parse(SMALL | {"parts": 2}), gpu.target).config
+    )
+    source = print_kernel(kernel)
+    step = source[source.index("gs::mbarrier_arrive_expect_tx", source.index("__global__")) :]
+    assert not re.search(r" [/%] ", step[: step.rindex("gs::tma_load")])
 
 
 def test_a_large_product_on_blackwell_takes_pairs():

@@ -68,7 +68,8 @@ class GridSchedule:
             # The maxima change no value, but spare each access its test for a negative index.
             row = (T.max(y, 0) * tiling.cluster_m + rank % tiling.cluster_m) * tiling.block_m
             column = (T.max(x, 0) * tiling.cluster_n + rank // tiling.cluster_m) * tiling.block_n
-            destination = unravel(matrix, matrices)
+            # Named, or else every load would repeat the divisions.
+            destination = tuple(index.named("index") for index in unravel(matrix, matrices))
             if self._parts is None:
                 yield Work(destination, row, column, 0, steps, destination)
             else:

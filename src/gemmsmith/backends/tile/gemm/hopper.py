@@ -85,9 +85,10 @@ def _usual_tilings(recipe: Recipe) -> Iterator[Tiling]:
         yield tiling(192, even(128), 3, cluster_n=2)
         return
     sums = _MOST_SUMS[2] - epilogue_costs.registers(recipe)
-    if recipe.problem.k * recipe.item <= 2 * _STEP_BYTES and even(256) == 256 and sums == _MOST_SUMS[2]:
+    steps = ceildiv(recipe.problem.k * recipe.item, _STEP_BYTES)
+    if steps <= 2 and even(256) == 256 and sums == _MOST_SUMS[2]:
         # Writing is most of the work. Memory takes long rows faster, and blocks that load little ahead.
-        yield Tiling(64, 256, _STEP_BYTES // recipe.item, 3, 2, ping_pong=True, store_buffers=4)
+        yield Tiling(64, 256, _STEP_BYTES // recipe.item, steps + 1, 2, ping_pong=True, store_buffers=4)
     else:
         for limit, cluster_m in ((min(sums, 128), 1), (sums, 2)):
             yield tiling(128, even(limit), 2, ping_pong=True, cluster_m=cluster_m)

@@ -33,7 +33,7 @@ class Rates(NamedTuple):
     split_line: float = 0.836
     split_sector: float = 0.911
     # What TMA spends on each row of zeros beyond the last row of A.
-    outside_row: float = 0.004
+    outside_row: float = 0.0025
     step_start: float = 0.0393
     load_latency: float = 0.689
     tile_start: float = 0.366

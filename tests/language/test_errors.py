@@ -194,7 +194,7 @@ A[1 << 64, 0] = 1  # ! an index into `A` is 18446744073709551616
 
 S[0, 0] = n + (1 << 64)  # ! no integer type can hold
 
-S[0, 0] = n << 32  # ! a shift of int32 is 32 ... from 0 to 31
+S[0, 0] = n << -1  # ! a shift of int32 is -1 ... at least 0
 
 S[0, 0] = sum([x] * 100_000)  # ! more than 1000 operations deep ... T.alloc_var
 
@@ -325,10 +325,7 @@ with T.ClusterKernel(3, cluster_dims=2):  # ! not a multiple of the cluster's
 with T.ClusterKernel(32, cluster_dims=32):  # ! blocks in a cluster is 32 ... to 16
     pass
 
-with T.Kernel(1, threads=512, min_blocks=5):  # ! min_blocks, for 512 threads, is 5 ... to 4
-    pass
-
-with T.Kernel(T.int32(T.ceil(n / 128))):  # ! does only integer arithmetic ... T.ceildiv
+with T.Kernel(T.int32(T.exp(n / 128))):  # ! does only basic arithmetic ... T.ceildiv
     pass
 
 if n > 0:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.special
 
+import gemmsmith as gs
 import gemmsmith.language as T
 from gemmsmith.core import dtypes
 from support.tile_kernels import assert_equal, each_thread
@@ -134,6 +135,24 @@ def test_sizes_stay_python_integers():
 def test_ceildiv_at_run_time(machine):
     n = np.arange(-5, 27, dtype=np.int32)
     assert_equal(each_thread(machine, lambda x: T.ceildiv(x, 8), "int32", n), np.ceil(n / 8))
+
+
+def test_a_constant_shift_past_the_width_leaves_only_the_sign(machine):
+    n = np.arange(-5, 27, dtype=np.int32)
+    assert_equal(each_thread(machine, lambda x: (x >> 40) + (x << 32), "int32", n), np.where(n < 0, -1, 0))
+
+
+def test_a_grid_may_be_worked_out_in_floats(machine):
+    @T.prim_func
+    def mark(x: T.Tensor((T.dynamic("n"),), "int32")):
+        # No multiprocessor holds that many blocks, so the wish is ignored.
+        with T.Kernel(T.int32(T.ceil(x.shape[0] * 0.5 / 4)), min_blocks=32) as block:
+            if T.get_thread_binding() == 0:
+                x[block] = 1
+
+    x = machine.put(np.zeros(17, np.int32))
+    gs.compile(mark)(x)
+    assert machine.get(x).tolist() == [1] * 3 + [0] * 14
 
 
 def test_conversions(machine):

@@ -1,4 +1,4 @@
-"""Runs integer expressions on the host: on numbers for a launch, on arrays to enumerate a layout."""
+"""Runs expressions on the host: on numbers for a launch, on arrays to enumerate a layout."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import numpy as np
 
 from gemmsmith.core import dtypes
 from gemmsmith.ir.arith import INTEGER_OPERATORS
-from gemmsmith.ir.expr import Const, Expr, Op, Var
-from gemmsmith.ir.facts import INDEX_TYPES, wrapped
+from gemmsmith.ir.expr import COMPARISONS, STORAGE_TYPES, Const, Expr, Op, Var
+from gemmsmith.ir.facts import INDEX_TYPES, limits, wrapped
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -29,6 +29,17 @@ _ON_ARRAYS: dict[str, Callable[..., Any]] = {
     "select": np.where,
     "cast": np.asarray,
 }
+# Those that give the same bits on the host as on a GPU.
+_ON_FLOATS: dict[str, Callable[..., Any]] = {
+    **{name: _ON_NUMBERS[name] for name in ("add", "sub", "mul", "neg", "abs", "select", *COMPARISONS)},
+    "div": np.divide,
+    "min": np.fmin,
+    "max": np.fmax,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "sqrt": np.sqrt,
+    "cast": lambda value: value,
+}
 
 
 def can_evaluate(expr: Expr, known: Container[Var]) -> bool:
@@ -44,8 +55,20 @@ def can_evaluate(expr: Expr, known: Container[Var]) -> bool:
     )
 
 
+def can_launch(expr: Expr) -> bool:
+    """Whether a launch can work out this size from its parameters."""
+    return all(
+        node.dtype not in STORAGE_TYPES
+        and (
+            isinstance(node, Const | Var)
+            or (isinstance(node, Op) and node.operator in (_ON_FLOATS if _has_floats(node) else _ON_NUMBERS))
+        )
+        for node in expr.walk()
+    )
+
+
 def evaluate(expr: Expr, values: Mapping[Var, Any]) -> Any:
-    """The value of an integer or bool expression. int32 and int64 never overflow, and other types wrap."""
+    """The value of an expression that `can_launch`. int32 and int64 never overflow, and other types wrap."""
     return _evaluate(expr, values, {})
 
 
@@ -68,19 +91,34 @@ def tabulate(expr: Expr, values: Mapping[Var, Any]) -> NDArray[Any] | None:
         return run(expr)
 
 
-def _evaluate(expr: Expr, values: Mapping[Var, Any], done: dict[int, int]) -> Any:
+def _evaluate(expr: Expr, values: Mapping[Var, Any], done: dict[int, Any]) -> Any:
     if isinstance(expr, Const):
         return expr.value
     if isinstance(expr, Var):
         return values[expr]
     if id(expr) not in done:
         assert isinstance(expr, Op)
-        done[id(expr)] = _apply(expr, [int(_evaluate(argument, values, done)) for argument in expr.arguments])
+        operands = [_evaluate(argument, values, done) for argument in expr.arguments]
+        done[id(expr)] = (_apply_to_floats if _has_floats(expr) else _apply)(expr, operands)
     return done[id(expr)]
 
 
-def _apply(node: Op, operands: list[int]) -> int:
-    result: int = _ON_NUMBERS[node.operator](*operands)
+def _has_floats(node: Op) -> bool:
+    return node.dtype.is_float or node.arguments[-1].dtype.is_float
+
+
+def _apply_to_floats(node: Op, operands: list[Any]) -> Any:
+    with np.errstate(all="ignore"):
+        typed = (np.array(x, each.dtype.name) for x, each in zip(operands, node.arguments, strict=True))
+        result = _ON_FLOATS[node.operator](*typed)
+        if not node.dtype.is_integer:
+            return result.astype(node.dtype.name).item()
+    low, high, _ = limits(node.dtype)
+    return 0 if np.isnan(result) else int(min(max(result.item(), low), high))
+
+
+def _apply(node: Op, operands: list[Any]) -> int:
+    result: int = _ON_NUMBERS[node.operator](*map(int, operands))
     if node.dtype is dtypes.bool_:
         return not operands[0] if node.operator == "not" else bool(result)
     if node.dtype in INDEX_TYPES and node.arguments[-1].dtype in INDEX_TYPES:

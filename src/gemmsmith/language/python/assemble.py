@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.location import Location
 from gemmsmith.ir import arith, tile, walk
-from gemmsmith.ir.evaluate import can_evaluate
+from gemmsmith.ir.evaluate import can_launch
 from gemmsmith.ir.expr import Var
 from gemmsmith.ir.restate import restated
 from gemmsmith.language.tracing.builder import Builder
@@ -53,9 +53,9 @@ def _check_sizes(program: tile.Program, builder: Builder, launch: Location) -> N
     uses = [(size, tensor.location) for tensor in tensors for size in (*tensor.shape, *tensor.strides)]
     uses += [(size, launch) for size in program.grid]
     for size, location in uses:
-        if not can_evaluate(size, set(arith.variables(size))):
+        if not can_launch(size):
             raise CompileError(
-                "a launch must compute this size, and does only integer arithmetic",
+                "a launch must compute this size, and does only basic arithmetic",
                 location,
                 remedy="use `//` and T.ceildiv, or pass the size as an integer parameter",
             )

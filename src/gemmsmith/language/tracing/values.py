@@ -250,7 +250,10 @@ def operate(operator: str, *values: object) -> Value:
     if operator in ("floordiv", "mod") and arith.constant(arguments[1]) == 0:
         raise error("integer division by zero", "check the divisor, which is the constant 0")
     if operator in ("shl", "shr") and dtype.bits >= 32:
-        integer(values[1], f"the distance of a shift of {dtype}", 0, dtype.bits - 1)
+        distance = arith.constant(integer(values[1], f"the distance of a shift of {dtype}", 0))
+        if distance is not None and distance >= dtype.bits:
+            # C leaves this undefined. Two shorter shifts give what Python would.
+            return operate(operator, operate(operator, values[0], dtype.bits - 1), 1)
     if operator == "neg" and isinstance(arguments[0], Const):
         return Value(arith.const(-arguments[0].value, dtype))
     if operator == "pow" and isinstance(operands[1], int) and 1 <= operands[1] <= 4:

@@ -81,7 +81,10 @@ def _launch(
         _index(f"block_{name}", min(facts(size).high, most))
         for name, size, most in zip("xyz", (x, y, z), _MOST_BLOCKS, strict=True)
     )
-    resident = static(min_blocks, f"min_blocks, for {count} threads,", high=_MOST_RESIDENT_THREADS // count)
+    resident = static(min_blocks, "min_blocks")
+    if resident * count > _MOST_RESIDENT_THREADS:
+        # NVRTC too ignores a wish that no multiprocessor can meet.
+        resident = 1
     thread, rank = _index("thread", count), _index("cluster_rank", math.prod(cluster))
     builder.launch = Launch((x, y, z), shape, cluster, resident, thread, (bx, by, bz), rank, frame)
     yield tuple(map(Value, (bx, by, bz)[: len(blocks)])) if len(blocks) > 1 else _OnlyIndex(bx)

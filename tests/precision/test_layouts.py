@@ -175,7 +175,9 @@ def test_block_scales_are_left_to_another_kernel():
         assert gs.explain(a, a.T, scale_a=scales).arithmetic == "native"
 
 
-@pytest.mark.parametrize(("sizes", "parts"), [("768,3072,16384", 5), ("768,3072,1024", 1), ("4096,768,12000", 1)])
+@pytest.mark.parametrize(
+    ("sizes", "parts"), [("768,3072,16384", 5), ("768,3072,1024", 1), ("4096,768,12000", 1)]
+)
 def test_a_long_k_is_cut_where_that_fills_the_last_wave(sizes, parts):
     a, b = placeholders(Case.parse(sizes, "float32", "tn"), CPU)
     with gs.simulate("sm_90a", multiprocessors=132):

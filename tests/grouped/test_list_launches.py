@@ -88,6 +88,11 @@ def test_similar_lists_share_one_choice_of_tiles():
     search.assert_not_called()
 
 
+def test_short_sums_are_offered_the_usual_tiles():
+    with idle_gpu("sm_90a"):
+        assert "128x128 tiles" in str(gs.explain(gs.grouped_matmul, *lists([(1024, 384, 128)] * 32)))
+
+
 ODD = [(1001, 1023, 1021)] * 4
 MIXED = ("nt", "tn", "nn", "tt")
 

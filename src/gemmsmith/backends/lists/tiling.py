@@ -23,8 +23,8 @@ from gemmsmith.runtime.gpu import Gpu
 Chooser = Callable[[Sequence[Member], EpilogueConfig, Route, Gpu], GemmConfig]
 
 _LARGE_TILES = Tiling(128, 128, 64, 2, 2, store_buffers=1)
-# An N that every width of tile divides, for which a generation therefore offers its widest.
-_ANY_WIDTH = 768
+# As N and K, it makes a generation offer its usual tiles: every width divides it, and it is no short sum.
+_ANY_SIZE = 768
 # The most sums of a team in ping-pong that leave it the registers for a product's parameters.
 _MOST_SUMS = 128 * 128
 
@@ -73,7 +73,7 @@ def _is_crowded(epilogue: EpilogueConfig, target: Target) -> bool:
 
 
 def _fastest(typical: Problem, route: Route, is_crowded: bool, gpu: Gpu) -> GemmConfig:
-    wide = Recipe(dataclasses.replace(typical, n=_ANY_WIDTH), Choice(SMALL_TILES), gpu.target)
+    wide = Recipe(dataclasses.replace(typical, n=_ANY_SIZE, k=_ANY_SIZE), Choice(SMALL_TILES), gpu.target)
     tilings = _tilings(wide, is_crowded)
     recipes = (dense.fitted(_ForAll(typical, Choice(tiling), gpu.target, route)) for tiling in tilings)
     able = (recipe for recipe in recipes if dense.refusal(recipe) is None)

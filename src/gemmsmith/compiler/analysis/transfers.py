@@ -20,7 +20,7 @@ def same_bits(source: DType, destination: DType) -> bool:
 
 
 def largest_part(extent: int, unit: int, limit: int) -> int:
-    """The largest multiple of `unit`, up to `limit`, that cuts `extent` into equal parts. 0 if there is none."""
+    """The largest multiple of `unit`, up to `limit`, that cuts `extent` into equal parts, or else 0."""
     return max((part for part in range(unit, limit + 1, unit) if extent % part == 0), default=0)
 
 

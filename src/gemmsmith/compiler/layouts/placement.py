@@ -122,7 +122,7 @@ def _has_condition(loop: tile.Parallel) -> bool:
 
 
 def _cannot_repeat(loop: tile.Parallel) -> bool:
-    """Whether threads that run the same iteration would see one another's effects, or each add it to a sum."""
+    """Whether threads that run one iteration would see one another's effects, or each add it to a sum."""
     first = {access.storage: access for access in reversed(list(effects.accesses(loop.body)))}
     return any(
         buffer.scope in ("global", "shared") or (buffer.scope == "local" and not first[buffer].writes)

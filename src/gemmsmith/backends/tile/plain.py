@@ -44,6 +44,8 @@ class _Form(NamedTuple):
 _FORMS = {1: _Form(1, 3.0, 0.1, 1024, 1), 64: _Form(16, 31.0, 1.0, 4, 0.5), 128: _Form(8, 39.0, 0.8, 1, 0.7)}
 # The time that a term takes beside one of float32, by the accumulator's bytes.
 _WEIGHTS = {8: 2.8, 16: 6.3}
+# A tile's threads store single elements that lie four apart, which bounds a product with a short K.
+_RESULTS_PER_MICROSECOND = 250e3
 # A part of K is a multiple of this, and so of every depth.
 _GRAIN = 16
 _MOST_PARTS = 1 << 16
@@ -125,7 +127,9 @@ def microseconds(problem: Problem, gpu: Gpu, width: int, parts: int = 1) -> floa
         weight *= 4 + 20 / (problem.m * problem.n)
     arithmetic = roofline.arithmetic_microseconds(2 * tiles * width**2 * length * weight, form.teraflops, gpu)
     memory = roofline.memory_microseconds(problem.bytes_moved, gpu)
-    time = roofline.LAUNCH_MICROSECONDS + max(arithmetic, memory, steps * form.step_microseconds)
+    results = cut.parts * _tile_count(problem, 1)
+    storing = results / (_RESULTS_PER_MICROSECOND * roofline.relative_size(gpu)) if width > 1 else 0
+    time = roofline.LAUNCH_MICROSECONDS + max(arithmetic, memory, storing, steps * form.step_microseconds)
     if cut.parts > 1:
         time += roofline.LAUNCH_MICROSECONDS + roofline.memory_microseconds(2 * cut.scratch_bytes, gpu)
     return time

@@ -21,6 +21,8 @@ from gemmsmith.ir.signature import Signature, TensorMap
 # "cluster" is shared memory reached through an address from `MapShared`.
 Space = Literal["global", "shared", "cluster"]
 Order = Literal["relaxed", "acquire", "release", "acq_rel"]
+MemoryFence = Literal["proxy.async", "proxy.async.global", "mbarrier_init", "gpu"]
+TensorCoreFence = Literal["wgmma", "tcgen05.before_thread_sync", "tcgen05.after_thread_sync"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,9 +61,6 @@ class Statement:
 
 
 Body = tuple[Statement, ...]
-
-
-# Values and control flow
 
 
 @dataclass(frozen=True, eq=False)
@@ -296,15 +295,7 @@ class ClusterWait(Statement):
 class Fence(Statement):
     """ "proxy.async" covers shared memory; "gpu" is `fence.acq_rel.gpu`."""
 
-    kind: Literal[
-        "proxy.async",
-        "proxy.async.global",
-        "mbarrier_init",
-        "gpu",
-        "wgmma",
-        "tcgen05.before_thread_sync",
-        "tcgen05.after_thread_sync",
-    ]
+    kind: MemoryFence | TensorCoreFence
 
 
 @dataclass(frozen=True, eq=False)

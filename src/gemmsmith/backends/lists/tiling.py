@@ -23,6 +23,7 @@ from gemmsmith.runtime.gpu import Gpu
 Chooser = Callable[[Sequence[Member], EpilogueConfig, Route, Gpu], GemmConfig]
 
 _LARGE_TILES = Tiling(128, 128, 64, 2, 2, store_buffers=1)
+_SHALLOW_TILES = dataclasses.replace(SMALL_TILES, block_k=32)
 # As N and K, it makes a generation offer its usual tiles: every width divides it, and it is no short sum.
 _ANY_SIZE = 768
 # The most sums of a team in ping-pong that leave it the registers for a product's parameters.
@@ -53,14 +54,16 @@ def on_own_main_loop(
 def on_loading_threads(
     members: Sequence[Member], epilogue: EpilogueConfig, route: Route, gpu: Gpu
 ) -> GemmConfig:
-    """Large tiles fit in registers only beside wgmma and a bare epilogue.
+    """Elements wait in registers, of which mma.sync and an epilogue's inputs each leave fewer.
 
-    They pay if there are enough of them, and they are not mostly empty.
+    Large tiles pay if there are enough of them, and they are not mostly empty.
     """
     problems = [member.problem for member in members]
     large, small = (sum(tile_count(x, t.cluster_tile) for x in problems) for t in (_LARGE_TILES, SMALL_TILES))
-    fits = gpu.target.tensor_core == "wgmma" and not (epilogue.c or epilogue.extras)
-    tiling = _LARGE_TILES if fits and gpu.multiprocessors <= large <= small / 3 else SMALL_TILES
+    has_wgmma, is_bare = gpu.target.tensor_core == "wgmma", not (epilogue.c or epilogue.extras)
+    tiling = SMALL_TILES if has_wgmma or is_bare else _SHALLOW_TILES
+    if has_wgmma and is_bare and gpu.multiprocessors <= large <= small / 3:
+        tiling = _LARGE_TILES
     return Recipe(_typical(members), Choice(tiling), members[0].loaded_by_threads.target).config
 
 
@@ -93,7 +96,7 @@ def _fits(tiling: Tiling, main_loop: MainLoop, is_crowded: bool) -> bool:
     if main_loop == "mma":
         return not is_crowded or sums < _MOST_SUMS
     if is_crowded:
-        return not tiling.ping_pong and tiling.teams < 3
+        return not tiling.ping_pong and tiling.teams < 3 and tiling.block_n <= 128
     return not tiling.ping_pong or sums <= _MOST_SUMS
 
 

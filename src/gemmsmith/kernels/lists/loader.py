@@ -17,7 +17,7 @@ from gemmsmith.kernels.tensors import declare
 
 
 class ListLoader(DenseLoader):
-    """Also declares `a_turned` or `b_turned`, for an operand that may run the other way than its form says."""
+    """Also declares `a_turned` or `b_turned`, for an operand that may run across the way its form says."""
 
     def __init__(self, sizes: Sizes, a: TensorForm, b: TensorForm, config: ListConfig) -> None:
         self._config = config

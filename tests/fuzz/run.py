@@ -26,6 +26,7 @@ import gemmsmith as gs
 from support.fuzz.judge import CASES_IN_A_SETUP, Machine
 from support.machines import card_target
 
+MACHINES = ("cpu", "cuda", "simulated-card", "fake-cublas", "sm_80", "sm_90a", "sm_100a")
 # A worker that has said nothing for so long has hung.
 PATIENCE_SECONDS = 30
 FAILURES_SHOWN_FOR_A_SETUP = 2
@@ -121,7 +122,7 @@ def best_machine() -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--machine", choices=("cpu", "cuda", "fake-cublas", "sm_80", "sm_90a", "sm_100a"))
+    parser.add_argument("--machine", choices=MACHINES)
     parser.add_argument("--cases", type=int, default=20_000, help="stop after so many")
     parser.add_argument("--seconds", type=float, default=60, help="or after so long")
     parser.add_argument("--processes", type=int, default=min(os.cpu_count() or 1, 16))

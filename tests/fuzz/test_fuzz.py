@@ -43,6 +43,13 @@ def test_random_calls_are_right(name, setups, each):
         machine.check(case, seed)
 
 
+def test_a_seed_from_a_card_replays_in_the_simulator():
+    seed, simulated = 395029, Machine("simulated-card")
+    case = simulated.case(seed)
+    assert str(case) == str(Machine("cuda").case(seed))
+    assert simulated.check(case, seed)
+
+
 def test_every_call_option_and_type_is_drawn():
     setups = list(map(Machine("cuda").setup, range(300)))
     drawn = {name for each in setups for name in (*each.terms, *each.options)}

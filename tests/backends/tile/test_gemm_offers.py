@@ -24,7 +24,7 @@ from gemmsmith.bench import workloads
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.problems import problem_of
 from gemmsmith.compiler.cuda.printer import print_kernel
-from gemmsmith.core.dtypes import bfloat16, complex64, float16, int8
+from gemmsmith.core.dtypes import bfloat16, complex64, float8_e4m3fn, float16, int8
 from gemmsmith.core.targets import TARGETS
 from gemmsmith.core.view import CPU, Device
 from support.cubins import assert_clean_build
@@ -134,6 +134,14 @@ def test_variants_start_with_the_untuned_choice_and_survive_json(target, case):
     assert len(variants) > 3
     assert variants[0] == offers.candidate(problem, gpu).knobs
     assert [offers.restore(problem, gpu, knobs).knobs for knobs in variants] == variants
+
+
+@pytest.mark.parametrize("target", GENERATIONS)
+@pytest.mark.parametrize("dtype", [float16, int8, float8_e4m3fn], ids=str)
+def test_the_narrowest_tile_that_tuning_tries_builds(target, dtype):
+    problem, gpu = problem_of(Case(6, 64, 3392, dtype, "nt"), CPU), card(target)
+    narrowest = min(offers.variants(problem, gpu), key=lambda knobs: knobs["block_n"])
+    offers.restore(problem, gpu, narrowest).build()
 
 
 @pytest.mark.parametrize(

@@ -26,10 +26,12 @@ from support.structured import Factor
 # A case's seed is its setup's times this, plus its own number.
 CASES_IN_A_SETUP = 1000
 LIBRARIES = ("gemmsmith", "numpy", "torch")
+_CARDS = ("cuda", "simulated-card")
+_H100_MULTIPROCESSORS = 132
 # How often each family is forced. Simulated targets have only one.
 _IMPLS = {
     "cpu": {None: 3, "blas": 1},
-    "cuda": {"tile": 6, None: 2, "cublas": 2},
+    **{name: {"tile": 6, None: 2, "cublas": 2} for name in _CARDS},
     "fake-cublas": {"cublas": 1},
 }
 # Runs a public function on its operands, the keywords that a plan takes anew, and the other keywords.
@@ -41,7 +43,10 @@ class Wrong(Exception):
 
 
 class Machine(NamedTuple):
-    """Its name is "cpu", "cuda", "fake-cublas", or a target to simulate."""
+    """Its name is "cpu", "cuda", "simulated-card", "fake-cublas", or a target to simulate.
+
+    "simulated-card" gives each seed the case that "cuda" gives it, and the tile kernel of an H100.
+    """
 
     name: str
 
@@ -51,7 +56,7 @@ class Machine(NamedTuple):
 
     @property
     def size_classes(self) -> dict[str, SizeClass]:
-        return SIMULATED_SIZES if self.is_simulated else REAL_SIZES
+        return REAL_SIZES if self.name in ("cpu", *_CARDS) else SIMULATED_SIZES
 
     def setup(self, seed: int) -> Setup:
         return draw_setup(seed, self.size_classes, _IMPLS.get(self.name, {"tile": 1, None: 1}))
@@ -85,12 +90,17 @@ class Machine(NamedTuple):
     @contextmanager
     def _entered(self, seed: int) -> Iterator[None]:
         """A card runs one setup in eight with the instructions of sm_80."""
+        is_lowered = seed // CASES_IN_A_SETUP % 8 == 7
         with ExitStack() as stack:
             if self.name == "fake-cublas":
                 stack.enter_context(fake_cublas.installed())
-            if self.is_simulated:
-                stack.enter_context(gs.simulate("sm_90a" if self.name == "fake-cublas" else self.name, seed))
-            if self.name == "cuda" and seed // CASES_IN_A_SETUP % 8 == 7:
+                stack.enter_context(gs.simulate("sm_90a", seed))
+            elif self.name == "simulated-card":
+                target = "sm_80" if is_lowered else "sm_90a"
+                stack.enter_context(gs.simulate(target, seed, multiprocessors=_H100_MULTIPROCESSORS))
+            elif self.is_simulated:
+                stack.enter_context(gs.simulate(self.name, seed))
+            elif self.name == "cuda" and is_lowered:
                 stack.enter_context(lowered_to("sm_80"))
             yield
 

@@ -32,8 +32,8 @@ def refusal(recipe: Recipe) -> str | None:
         return "each of one to three teams takes a multiple of 64 rows"
     if tiling.block_n % 8 or tiling.block_n > 256 or tiling.block_k not in (32, 64, 128, 256):
         return "a tile has a multiple of 8 columns up to 256, and a step is 32, 64, 128 or 256 long"
-    if recipe.problem.accumulator.is_integer and tiling.block_n > 32 and tiling.block_n % 16:
-        return "a tile of integers with over 32 columns has a multiple of 16"
+    if recipe.problem.accumulator.is_integer and tiling.block_n % 16:
+        return "a tile of integers has a multiple of 16 columns"
     out_bytes = recipe.epilogue.out.dtype.itemsize
     if tiling.defer and (recipe.route == "direct" or out_bytes > 2):
         return "only narrow results that pass through shared memory can be deferred"

@@ -61,6 +61,13 @@ def test_deferred_results(machine, k, columns):
 
 
 @on_hopper
+@pytest.mark.parametrize("columns", [112, 107], ids=["tma", "staged"])
+@pytest.mark.parametrize(("result", "k"), [("int8", 8), ("float8_e4m3fn", 1)])
+def test_deferred_results_of_one_byte(machine, columns, result, k):
+    check(machine, with_knobs(defer=True, block_n=96), ((), 300, columns, k), result=result)
+
+
+@on_hopper
 @pytest.mark.parametrize(("rows", "loads_of_a"), [(9, 4), (48, 4), (49, 1)])
 def test_a_short_tile_is_filled_up_with_rows_that_exist(machine, rows, loads_of_a):
     check(machine, with_knobs(), ((), rows, 32, 32))

@@ -42,6 +42,11 @@ class Case:
     def __str__(self) -> str:
         return f"{self.values.kind} values, {'; '.join(map(str, self.products))[:300]}: {self.setup}"
 
+    @property
+    def fixed(self) -> dict[str, Any]:
+        """The keywords that a plan keeps."""
+        return {**self.setup.options, "epilogue": EPILOGUES[self.setup.epilogue][0]}
+
     def call(self, place: Any) -> tuple[Callable[..., Any], list[Any], dict[str, Any]]:
         """The public function, and those of its arguments that a plan takes anew."""
         operands, given = (each := [product.arguments(place) for product in self.products])[0]

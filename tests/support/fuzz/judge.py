@@ -17,7 +17,7 @@ from gemmsmith.dispatch import families
 from gemmsmith.runtime.gpu import lowered_to
 from support import fake_cublas
 from support.fuzz.arena import Copy
-from support.fuzz.cases import EPILOGUES, Case
+from support.fuzz.cases import Case
 from support.fuzz.products import Product
 from support.fuzz.setups import REAL_SIZES, SIMULATED_SIZES, SMOOTH, Setup, SizeClass, draw_setup
 from support.products import dtype_of, is_integer, small_integers, widened
@@ -69,7 +69,8 @@ class Machine(NamedTuple):
         library, variant = LIBRARIES[seed % len(LIBRARIES)], case.setup.variant
         with self._entered(seed):
             try:
-                results = self._run(case, library, _called if variant is None else _as_if_tuned(variant))
+                way = _called if variant is None else as_if_tuned(variant)(_planned)
+                results = self._run(case, library, way)
             except gs.ArgumentError as error:
                 if "impl='cublas' cannot serve" in str(error):
                     return False
@@ -114,8 +115,7 @@ class Machine(NamedTuple):
     def _run(self, case: Case, library: str, way: Way) -> list[np.ndarray]:
         copy = self._copy(case, library)
         function, operands, given = case.call(copy)
-        fixed = {**case.setup.options, "epilogue": EPILOGUES[case.setup.epilogue][0]}
-        returned = way(function, operands, given, fixed)
+        returned = way(function, operands, given, case.fixed)
         returned, outs = (x if case.is_list else [x] for x in (returned, given.get("out")))
         after = copy.read()
         if case.setup.out is None:
@@ -169,8 +169,7 @@ class Machine(NamedTuple):
             a = product.a._replace(shape=(*product.a.shape[:-2], 1, product.k))
             (_, b), given = product.arguments(copy := self._copy(case))
             a = Factor(a, *setup.readings[0]).on(copy)
-            options = {**setup.options, "epilogue": EPILOGUES[setup.epilogue][0]}
-            row = widened(gs.matmul(a, b, alpha=given.get("alpha", 1), **options).numpy())
+            row = widened(gs.matmul(a, b, alpha=given.get("alpha", 1), **case.fixed).numpy())
             if not np.array_equal(row, widened(result[..., :1, :]), equal_nan=True):
                 raise Wrong("the first row alone has other bits")
 
@@ -191,7 +190,8 @@ def _explained_and_called(function: Any, operands: Any, given: Any, fixed: Any) 
         return function(*operands, **given, **fixed)
 
 
-def _as_if_tuned(variant: float) -> Way:
+def as_if_tuned(variant: float) -> Any:
+    """Patches dispatch, to take the candidate that far along the list of all that tuning could choose."""
     usual = families.offers
 
     def offers(*question: Any) -> Any:
@@ -199,7 +199,7 @@ def _as_if_tuned(variant: float) -> Way:
         able = [each for each in (*untuned, *families.variants(*question)) if isinstance(each, Candidate)]
         return [able[int(variant * len(able))]] if able else untuned
 
-    return mock.patch.object(families, "offers", offers)(_planned)
+    return mock.patch.object(families, "offers", offers)
 
 
 def _compare(case: Case, product: Product, result: np.ndarray) -> None:

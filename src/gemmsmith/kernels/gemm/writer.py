@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import gemmsmith.language as T
+from gemmsmith.core.problem import MAX_ALIGNMENT
 from gemmsmith.kernels.epilogue import Epilogue
 from gemmsmith.kernels.gemm.config import Route, Tiling, chunks
 from gemmsmith.kernels.gemm.schedule import Work
@@ -152,13 +153,14 @@ class DeferringWriter(TileWriter):
 
     @T.macro
     def _send_next(self, team: T.Scalar) -> None:
-        # The maximum changes no value, but spares each store its test for a negative index.
+        # The maximum and the rounding change no value. They prove the corner aligned and not negative.
         *matrix, row, column = [T.max(self._corner[axis], 0) for axis in range(self._corner.shape[0])]
+        unit = MAX_ALIGNMENT // self._epilogue.config.out.dtype.itemsize
         for number, (start, _) in enumerate(self._chunks):
             if self._sent == number:
                 staging = self._buffer(number, team, wait=True)
                 T.copy(self._held[number], staging)
-                self._send(staging, (*matrix, row, column // 8 * 8 + start))
+                self._send(staging, (*matrix, row, column // unit * unit + start))
         self._sent += 1
 
 

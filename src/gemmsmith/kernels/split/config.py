@@ -7,7 +7,7 @@ from typing import Literal
 
 from gemmsmith.core.precision import Scheme
 from gemmsmith.kernels.config import TensorForm
-from gemmsmith.kernels.gemm.config import GemmConfig, Tiling
+from gemmsmith.kernels.gemm.config import GemmConfig, MainLoop, Tiling
 
 # bfloat16 pieces are those of the input times this, which makes the last bit of a subnormal a normal number.
 LIFT = 2.0**23
@@ -71,3 +71,9 @@ def in_complex_numbers(tiling: Tiling) -> Tiling:
 def native_bytes(rows: int, columns: int) -> int:
     """The shared memory that one team keeps for the native sum."""
     return 4 * NATIVE_DEPTH * (rows + columns)
+
+
+def check_bytes(threads: int, main_loop: MainLoop) -> int:
+    """The shared memory through which the warps add up a tile, to see whether all of it is finite."""
+    # With mma.sync several warps hold parts of one row, and a thread has up to eight rows.
+    return 4 * threads * (1 + 8 * (main_loop == "mma"))

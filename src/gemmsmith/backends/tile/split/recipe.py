@@ -16,7 +16,7 @@ from gemmsmith.core.integers import round_up
 from gemmsmith.core.structure import Pattern
 from gemmsmith.core.targets import Target
 from gemmsmith.kernels.gemm.config import Tiling
-from gemmsmith.kernels.split.config import BLOCK, SplitConfig, in_complex_numbers, native_bytes
+from gemmsmith.kernels.split.config import BLOCK, SplitConfig, check_bytes, in_complex_numbers, native_bytes
 
 _FALLBACK_STAGES = 4
 
@@ -89,6 +89,8 @@ class PieceRecipe(Recipe):
         tiling = self.choice.tiling
         teams, rows = (tiling.teams, tiling.team_rows) if self.main_loop == "wgmma" else (1, tiling.block_m)
         room = self.target.shared_limit - teams * native_bytes(rows, tiling.block_n)
+        if not self.splitting.scheme.is_scaled:
+            room -= check_bytes(128 * tiling.teams, self.main_loop)
         return self.stages_within(room, tiling.store_buffers)
 
     @property

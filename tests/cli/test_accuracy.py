@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from gemmsmith.bench.accuracy import contest, entrants, picture
+from gemmsmith.bench.accuracy import contest, data, entrants, picture
 from gemmsmith.bench.accuracy.standings import Row
 from gemmsmith.bench.case import Case
 from gemmsmith.cli.app import main
@@ -37,6 +37,18 @@ def test_the_report_has_every_mode_and_the_peer_and_loads_again(capsys, tmp_path
     assert run(capsys, "--load", str(saved))[1].startswith("float32 24 x 20 x 300, normal data, ")
     saved.write_text(out.replace("teraflops", "speed"))
     assert "does not hold results" in run(capsys, "--load", str(saved))[2]
+
+
+def test_the_errors_by_data_cover_every_kind_and_load_again(capsys, tmp_path):
+    status, out, _ = run(capsys, "24,20,300", "--by-data", "--json")
+    rows = json.loads(out)["rows"]
+    assert status == 0 and [row["data"] for row in rows] == list(data.KINDS)
+    assert all(1e-9 < row["full"] < 1 and 0 < row["share_of_bound"] < 1 for row in rows)
+    (saved := tmp_path / "run.json").write_text(out)
+    assert run(capsys, "--by-data", "--load", str(saved), "--json")[1] == out
+    assert "large-pair" in run(capsys, "--by-data", "--load", str(saved))[1]
+    assert run(capsys, "1,1,2", "--by-data")[0] == 0
+    assert run(capsys, "--by-data", "--data", "spread")[0] == 2
 
 
 def test_the_table_and_the_picture(capsys, tmp_path):

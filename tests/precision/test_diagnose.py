@@ -13,7 +13,7 @@ A, B = data.operands("normal", 70, 60, 512)
 SIZES = [(2, 2, 4), (70, 60, 512)]
 
 
-@pytest.mark.parametrize("kind", data.KINDS)
+@pytest.mark.parametrize("kind", data.DENSE_KINDS)
 @pytest.mark.parametrize("size", [*SIZES, (8, 8, 20000)])
 def test_native_results_are_full(kind, size):
     a, b = data.operands(kind, *size)
@@ -23,7 +23,7 @@ def test_native_results_are_full(kind, size):
         assert 18 <= found.bits <= 24
 
 
-@pytest.mark.parametrize("kind", data.KINDS)
+@pytest.mark.parametrize("kind", data.DENSE_KINDS)
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("truncate", [False, True])
 @pytest.mark.parametrize(("likely", "bits"), [("tf32", 11), ("bf16", 8)])

@@ -19,18 +19,18 @@ from support.precision import (
     split,
     summed_in_order,
 )
-from support.products import assert_exact, random_values
+from support.products import assert_exact, random_values, reference
 
 
 @on_paths("sm_90a")
-@pytest.mark.parametrize("kind", data.KINDS)
+@pytest.mark.parametrize("kind", data.DENSE_KINDS)
 def test_the_error_is_below_that_of_native_arithmetic_at_the_shortest_k(path, kind):
     a, b = data.operands(kind, 64, 64, 256)
     assert error_norm(split(path, a, b), a, b) <= error_norm(summed_in_order(a, b), a, b)
 
 
 @on_paths("card-default")
-@pytest.mark.parametrize("kind", data.KINDS)
+@pytest.mark.parametrize("kind", data.DENSE_KINDS)
 @pytest.mark.parametrize(("side", "k"), [(512, 256), (2048, 256), (1024, 1024), (256, 16384), (256, 1 << 16)])
 def test_the_error_is_no_larger_than_that_of_cublas(path, kind, side, k):
     a, b = data.operands(kind, side, side, k)
@@ -38,12 +38,19 @@ def test_the_error_is_no_larger_than_that_of_cublas(path, kind, side, k):
     assert error_norm(path.matmul(a, b), a, b) <= error_norm(native, a, b)
 
 
+@on_paths("sm_90a", "card-tile", "card-sm_80-tile")
+@pytest.mark.parametrize("kind", data.DOMINATED_KINDS)
+def test_where_a_few_terms_dominate_every_element_is_within_the_bound(path, kind):
+    a, b = data.operands(kind, side_for(path), side_for(path), 256)
+    assert (np.abs(split(path, a, b) - reference(a, b)) <= gs.error_bound(a, b)).all()
+
+
 @on_paths("card-tile")
 @pytest.mark.parametrize(
     "sizes", [(32, 32, 128), (64, 64, 256), (256, 256, 256), (256, 256, 512), (384, 384, 384)], ids=str
 )
 def test_a_small_product_has_no_more_error_than_in_pytorch(path, sizes):
-    for kind in data.KINDS:
+    for kind in data.DENSE_KINDS:
         a, b = data.operands(kind, *sizes)
         theirs = path.machine.get(path.put(a) @ path.put(b))
         assert error_norm(path.matmul(a, b), a, b) <= error_norm(theirs, a, b), kind

@@ -15,16 +15,20 @@ from gemmsmith.bench.accuracy import data, picture
 from gemmsmith.bench.accuracy.contest import Task, hold
 from gemmsmith.bench.accuracy.entrants import OURS, libraries_for
 from gemmsmith.bench.accuracy.standings import Report, Row
+from gemmsmith.bench.accuracy.survey import Survey, survey
 from gemmsmith.bench.case import Case
 from gemmsmith.cli import options, output
 from gemmsmith.core.errors import ArgumentError
-from gemmsmith.core.view import CPU
+from gemmsmith.core.view import CPU, Device
 
 _Sizes = Annotated[
     str | None,
     typer.Argument(metavar="M,N,K", help="The sizes, or one for all three: 4096, or 1024 on the CPU."),
 ]
 _Data = Annotated[str, typer.Option("--data", help=f"One of {', '.join(data.KINDS)}.")]
+_ByData = Annotated[
+    bool, typer.Option("--by-data", help="Compare the errors of full and native on every kind of data.")
+]
 _Plot = Annotated[Path | None, typer.Option("--plot", help="Draw speed against error in this file.")]
 _Seconds = Annotated[float, typer.Option("--seconds", help="How long each mode is timed for.")]
 _TimeLimit = Annotated[float, typer.Option("--time-limit", help="Leave out a library that stalls this long.")]
@@ -39,16 +43,21 @@ def accuracy(
     time_limit: _TimeLimit = 120,
     as_json: options.Json = False,
     load: options.Load = None,
+    by_data: _ByData = False,
 ) -> None:
     """Show the speed and the error of each float32 mode, beside those of other libraries."""
     if not (0 < seconds < math.inf and time_limit > 0):
         raise ArgumentError("--seconds and --time-limit must be positive")
+    if by_data:
+        if plot is not None or kind != "normal":
+            raise ArgumentError("--by-data times nothing and takes all data, so it has no --plot or --data")
+        _show(Survey.load(load) if load else survey(*_case_on(sizes, device_name)), as_json)
+        return
     figure = None if plot is None else picture.new_figure(plot)
     if load is not None:
         report = Report.load(load)
     else:
-        device = options.device_named(device_name)
-        case = Case.parse(sizes or ("1024" if device == CPU else "4096"), "float32")
+        case, device = _case_on(sizes, device_name)
         found = hold(Task(case, data.check_kind(kind), device, seconds), libraries_for(device), time_limit)
         report = Report(str(case), kind, machine.describe(device), found)
     standings = report.standings
@@ -60,6 +69,24 @@ def accuracy(
         picture.draw(figure, standings.rows, report.title, plot)
     if not any(row.library == OURS for row in standings.rows):
         raise typer.Exit(1)
+
+
+def _case_on(sizes: str | None, device_name: str | None) -> tuple[Case, Device]:
+    device = options.device_named(device_name)
+    return Case.parse(sizes or ("1024" if device == CPU else "4096"), "float32"), device
+
+
+def _show(found: Survey, as_json: bool) -> None:
+    if as_json:
+        output.print_json(found.to_json())
+        return
+    table = Table("data", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("full", found.vendor, "ratio", "share of bound"):
+        table.add_column(heading, justify="right")
+    for row in found.rows:
+        errors = f"{row.full:.1e}", f"{row.native:.1e}"
+        table.add_row(row.data, *errors, f"{row.ratio:,.2f}", f"{row.share_of_bound:.1e}")
+    output.console().print(found.title, table, sep="\n")
 
 
 def _table(rows: list[Row]) -> Table:

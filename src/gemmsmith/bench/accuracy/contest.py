@@ -21,7 +21,6 @@ from gemmsmith.bench.workbench import describe
 from gemmsmith.core.errors import Error
 from gemmsmith.core.view import Device
 
-_SAMPLED_ROWS = 64
 _ROUNDS = 5
 
 
@@ -64,7 +63,7 @@ def _entered(task: Task, library: str) -> tuple[Entrants, dict[str, float], list
     """The entrants, the error of each mode that works, and notes on the others."""
     case = task.case
     a, b = data.operands(task.data, case.m, case.n, case.k)
-    rows = np.unique(np.linspace(0, case.m - 1, _SAMPLED_ROWS, dtype=int))
+    rows = data.sampled_rows(case.m)
     exact = a[rows].astype(np.float64) @ b.astype(np.float64)
     try:
         entrants = LIBRARIES[library](a, b, task.device)
@@ -73,9 +72,7 @@ def _entered(task: Task, library: str) -> tuple[Entrants, dict[str, float], list
     errors, notes = {}, []
     for mode, multiply in entrants.modes.items():
         try:
-            errors[mode] = float(
-                np.linalg.norm(entrants.to_host(multiply())[rows] - exact) / np.linalg.norm(exact)
-            )
+            errors[mode] = data.relative_error(entrants.to_host(multiply())[rows], exact)
         except Exception as error:
             notes.append(f"{library} {mode} is left out: {describe(error)}.")
     return entrants, errors, notes

@@ -15,6 +15,7 @@ _Maker = Callable[[np.random.Generator, int, int, int], tuple[Array, Array]]
 
 # Exponents lie within this of zero.
 _SPREAD = 24
+_SAMPLED_ROWS = 64
 
 
 def _normal(rng: np.random.Generator, m: int, n: int, k: int) -> tuple[Array, Array]:
@@ -38,12 +39,36 @@ def _cancelling(rng: np.random.Generator, m: int, n: int, k: int) -> tuple[Array
     return a, b
 
 
-KINDS: dict[str, _Maker] = {
+def _diagonal(rng: np.random.Generator, m: int, n: int, k: int) -> tuple[Array, Array]:
+    """`b` is diagonal, so a native sum rounds only once."""
+    a, b = _normal(rng, m, n, k)
+    return a, np.where(np.eye(k, n, dtype=bool), b, 0)
+
+
+def _outlier(rng: np.random.Generator, m: int, n: int, k: int) -> tuple[Array, Array]:
+    """The last column of `a` is a million times larger, so a native sum rounds only once at that size."""
+    a, b = _normal(rng, m, n, k)
+    a[:, -1] *= 1e6
+    return a, b
+
+
+def _large_pair(rng: np.random.Generator, m: int, n: int, k: int) -> tuple[Array, Array]:
+    """Each sum starts with 2^20 - 2^20, which costs a native sum nothing."""
+    a, b = _normal(rng, m, n, k)
+    a[:, :1], a[:, 1:2], b[:2] = 1024, -1024, 1024
+    return a, b
+
+
+# The errors of many terms add up, and "full" has less of them than a native sum.
+DENSE_KINDS: dict[str, _Maker] = {
     "normal": _normal,
     "same-sign": _same_sign,
     "spread": _spread,
     "cancelling": _cancelling,
 }
+# One or two terms dominate. A tensor core cuts their neighbours short, where a native sum loses little.
+DOMINATED_KINDS: dict[str, _Maker] = {"diagonal": _diagonal, "outlier": _outlier, "large-pair": _large_pair}
+KINDS = DENSE_KINDS | DOMINATED_KINDS
 
 
 def check_kind(kind: str) -> str:
@@ -54,3 +79,14 @@ def check_kind(kind: str) -> str:
 
 def operands(kind: str, m: int, n: int, k: int) -> tuple[Array, Array]:
     return KINDS[check_kind(kind)](np.random.default_rng(0), m, n, k)
+
+
+def sampled_rows(m: int) -> Array:
+    """The rows of a result on which its error is measured."""
+    return np.unique(np.linspace(0, m - 1, _SAMPLED_ROWS, dtype=int))
+
+
+def relative_error(result: Array, exact: Array) -> float:
+    """The norm of the error over that of the exact result."""
+    error = np.linalg.norm(result - exact)
+    return float(error and error / np.linalg.norm(exact))

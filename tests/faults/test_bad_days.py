@@ -86,7 +86,7 @@ def test_each_device_runs_its_own_products_and_none_is_mixed():
 def test_a_plan_works_again_once_memory_is_free():
     with fake_driver.installed() as driver:
         plan = gs.plan(a := matrix(), a)
-        driver.failures["cuMemAllocAsync"] = fake_driver.OUT_OF_MEMORY
+        driver.failures["cuMemAllocFromPoolAsync"] = fake_driver.OUT_OF_MEMORY
         with pytest.raises(gs.OutOfMemoryError, match="36 bytes"):
             plan(a, a)
         driver.failures.clear()
@@ -102,7 +102,7 @@ def test_a_plan_from_before_a_fork_tells_the_child_to_spawn(monkeypatch, given_o
         plan = gs.plan(a, a, out=out)
         plan(a, a, out=out)
         # The driver answers a forked child's every call with CUDA_ERROR_NOT_INITIALIZED.
-        driver.failures |= dict.fromkeys(("cuMemAllocAsync", "cuLaunchKernelEx"), 3)
+        driver.failures |= dict.fromkeys(("cuMemAllocFromPoolAsync", "cuLaunchKernelEx"), 3)
         with monkeypatch.context() as patch:
             patch.setattr(os, "getpid", lambda: -1)
             with pytest.raises(gs.UnavailableError, match=r'forked.*"spawn"'):

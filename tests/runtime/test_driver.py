@@ -82,12 +82,12 @@ def test_memory_is_freed_once_on_its_own_stream(fake):
     address = allocation.address
     allocation.free()
     del allocation
-    assert fake.called("cuMemAllocAsync") == [(100, 5)]
+    assert fake.called("cuMemAllocFromPoolAsync") == [(100, mock.ANY, 5)]
     assert fake.called("cuMemFreeAsync") == [(address, 5)]
 
 
 def test_running_out_of_memory_says_how_much_was_needed(fake):
-    fake.failures["cuMemAllocAsync"] = OUT_OF_MEMORY
+    fake.failures["cuMemAllocFromPoolAsync"] = OUT_OF_MEMORY
     with pytest.raises(OutOfMemoryError, match=r"5,242,880 bytes \(5\.0 MiB\).*3\.0 MiB free"):
         memory.Allocation(CUDA, 5 << 20)
 

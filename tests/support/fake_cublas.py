@@ -162,11 +162,17 @@ class FakeCublas:
         return 0
 
 
+class _NoContext:
+    handle, capability, outside_capture = None, 80, nullcontext
+
+    def serving(self, stream: int) -> _NoContext:
+        return self
+
+
 @contextmanager
 def installed() -> Iterator[FakeCublas]:
     """Makes the fake serve `impl="cublas"` under `gs.simulate`."""
     fake = FakeCublas()
-    context = SimpleNamespace(handle=None, capability=80, outside_capture=nullcontext)
-    session = library.Session(library.declare(fake), context, lambda pointer: 0)
+    session = library.Session(library.declare(fake), _NoContext(), lambda pointer: 0)
     with mock.patch.object(library, "session_for", lambda gpu: session):
         yield fake

@@ -21,6 +21,7 @@ import pytest
 from gemmsmith.runtime import card, driver, memory, tensor_maps
 
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, CAPTURE_UNSUPPORTED = 1, 2, 201, 900
+INVALID_HANDLE = 400
 RELAXED = 2
 # The address, then the type, swizzle and rank, then five extents, four strides and five box sizes.
 _MAP = struct.Struct("=Q3I5Q4Q5I")
@@ -74,22 +75,35 @@ def _parameter_sizes(cubin: bytes) -> list[int]:
 
 
 class FakeDriver:
-    def __init__(self, capability: int = 90, shared_limit: int = 232448, version: int = 13000) -> None:
+    def __init__(
+        self,
+        capability: int = 90,
+        shared_limit: int = 232448,
+        version: int = 13000,
+        pools: int = 1,
+        name: str = "Fake GPU",
+    ) -> None:
         self._real = pytest.importorskip("cuda.bindings.driver")
-        self.version, self.thread = version, _Thread()
+        self.version, self.name, self.thread = version, name, _Thread()
         self.device_attributes = {
             "COMPUTE_CAPABILITY_MAJOR": capability // 10,
             "COMPUTE_CAPABILITY_MINOR": capability % 10,
             "MULTIPROCESSOR_COUNT": 10,
+            "MEMORY_POOLS_SUPPORTED": pools,
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": shared_limit,
         }
         self.calls: list[tuple[Any, ...]] = []
+        self.current_at: list[tuple[str, int]] = []
         self.launches: list[Launched] = []
         self.cubins: list[bytes] = []
+        # The ordinal and id of each context, and the context of each module, stream and event.
+        self.contexts = {context_of(ordinal): (ordinal, ordinal) for ordinal in range(2)}
+        self.homes: dict[int, int] = {}
         self.capturing: dict[int, int] = {}
         # The status that a function gives instead of succeeding.
         self.failures: dict[str, int] = {}
         self._handles = itertools.count(0x7E00_0000_0000, 0x1000)
+        self._loaded_in: list[tuple[int, int]] = []
         self._callbacks: list[object] = []
         self.library = SimpleNamespace(
             cuCtxGetCurrent=self._export(self._get_current, "p"),
@@ -105,14 +119,26 @@ class FakeDriver:
     def called(self, name: str) -> list[tuple[Any, ...]]:
         return [call[1:] for call in self.calls if call[0] == name]
 
+    @contextmanager
+    def own_context(self, ordinal: int = 0, handle: int = 0x7F00_0000_2000) -> Iterator[int]:
+        """A context that the caller makes current. Entering the same handle again makes a new context."""
+        self.contexts[handle] = ordinal, next(self._handles)
+        self.thread.contexts.append(handle)
+        try:
+            yield handle
+        finally:
+            self.thread.contexts.pop()
+            del self.contexts[handle]
+
     def __getattr__(self, name: str) -> Any:
         """Stands for `cuda.bindings.driver`, whose types it lends."""
-        if not name.startswith("cu"):
+        if not name.startswith("cu") or name == "cuuint64_t":
             return getattr(self._real, name)
         assert hasattr(self._real, name), name
 
         def function(*arguments: Any) -> tuple[Any, ...]:
             self.calls.append((name, *arguments))
+            self.current_at.append((name, self.thread.contexts[-1]))
             status = self._refusal(name)
             return (status, None) if status else (0, *self._answer(name, *arguments))
 
@@ -135,13 +161,25 @@ class FakeDriver:
                 return (ordinal,)
             case "cuDevicePrimaryCtxRetain", ordinal:
                 return (context_of(ordinal),)
-            case "cuMemAllocAsync", size, _:
+            case ("cuCtxGetDevice",):
+                return (self.contexts[self.thread.contexts[-1]][0],)
+            case "cuCtxGetId", context:
+                return (self.contexts[context][1],)
+            case "cuStreamGetCtx", stream:
+                return (self.homes.get(stream, self.thread.contexts[-1]),)
+            case (("cuStreamCreate" | "cuEventCreate"), _):
+                self.homes[handle := next(self._handles)] = self.thread.contexts[-1]
+                return (handle,)
+            case "cuEventRecord", event, stream:
+                assert self.homes[event] == self.homes.get(stream, self.thread.contexts[-1])
+            case (("cuMemAllocFromPoolAsync" | "cuMemAlloc"), size, *_):
                 # Blocks must not overlap, or a product would take its result for one of its inputs.
                 address = next(self._handles)
                 self._handles = itertools.count(address + (size // 0x1000 + 1) * 0x1000, 0x1000)
                 return (address,)
             case "cuModuleLoadData", cubin:
                 self.cubins.append(cubin)
+                self._loaded_in.append(self.contexts[self.thread.contexts[-1]])
                 return (len(self.cubins),)
             case "cuModuleGetFunction", module, symbol:
                 assert b".text." + symbol + b"\0" in self.cubins[module - 1]
@@ -155,7 +193,8 @@ class FakeDriver:
         return {
             "cuDriverGetVersion": (self.version,),
             "cuDeviceGetCount": (2,),
-            "cuDeviceGetName": (b"Fake GPU\0   ",),
+            "cuDeviceTotalMem": (8 << 30,),
+            "cuDeviceGetName": (self.name.encode() + b"\0   ",),
             "cuGetErrorString": (b"as the driver puts it",),
             "cuMemGetInfo": (3 << 20, 8 << 20),
             "cuOccupancyMaxActiveClusters": (4,),
@@ -173,6 +212,9 @@ class FakeDriver:
         return 0
 
     def _push(self, context: int) -> int:
+        if context not in self.contexts:
+            self.calls.append(("use of a destroyed context",))
+            return INVALID_CONTEXT
         self.thread.contexts.append(context)
         return 0
 
@@ -220,18 +262,21 @@ class FakeDriver:
         given = [_read("=i4xi", attributes + 72 * i) for i in range(count)]
         grid, block, context = tuple(shape[:3]), tuple(shape[3:]), self.thread.contexts[-1]
         self.launches.append(Launched(grid, block, shared_bytes, stream, given, parameters, context))
+        if self._loaded_in[function - 1] != self.contexts.get(context):
+            return INVALID_HANDLE
         return self._refusal("cuLaunchKernelEx")
 
 
 def _forget_cards() -> None:
+    tensor_maps._stand_in.cache_clear()
     gc.collect()
     memory._postponed.clear()
-    for remembered in (driver.context, card.card, tensor_maps._stand_in):
+    for remembered in (driver.context, card.card, memory._pool):
         remembered.cache_clear()
 
 
 @contextmanager
-def installed(**properties: int) -> Iterator[FakeDriver]:
+def installed(**properties: int | str) -> Iterator[FakeDriver]:
     fake, process = FakeDriver(**properties), os.getpid()
     _forget_cards()
     with pytest.MonkeyPatch.context() as patch:

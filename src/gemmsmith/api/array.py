@@ -14,6 +14,7 @@ from gemmsmith.arrays.types import as_dtype, numpy_dtype
 from gemmsmith.autodiff.variable import Variable, active_tape, track
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.view import CPU, Device
+from gemmsmith.runtime import driver
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -82,10 +83,13 @@ def public(result: Any) -> Any:
 
 
 def parse_device(name: Any) -> Device:
+    """Without a number, "cuda" is the current card."""
     match = re.fullmatch(r"cpu|cuda(?::(\d+))?", str(name))
     if match is None:
         raise ArgumentError(f'device must be "cpu", "cuda" or "cuda:N", not {name!r}')
-    return CPU if match[0] == "cpu" else Device("cuda", int(match[1] or 0))
+    if match[0] == "cpu":
+        return CPU
+    return Device("cuda", driver.current_ordinal() if match[1] is None else int(match[1]))
 
 
 def array(data: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Array:

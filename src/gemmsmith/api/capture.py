@@ -12,7 +12,7 @@ from gemmsmith.arrays.storage import OWN, capturing_stream
 from gemmsmith.arrays.streams import stream_handle
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.view import CPU, Device
-from gemmsmith.runtime import graphs, streams
+from gemmsmith.runtime import graphs, memory, streams
 from gemmsmith.runtime.gpu import simulation
 
 
@@ -24,6 +24,7 @@ class Graph:
         self._launch: Callable[[], None] | None = None
         self._uses_torch = _torch_with_cuda() is not None
         self._cupy_pool: Any = None
+        self._allocations: list[memory.Allocation] = []
 
     @property
     def stream(self) -> int:
@@ -53,6 +54,7 @@ class Graph:
         with ExitStack() as stack:
             record = self._record_with_torch if self._uses_torch else self._record_alone
             launch = stack.enter_context(record())
+            stack.enter_context(memory.kept_in(self._allocations))
             stack.callback(
                 capturing_stream.reset, capturing_stream.set((self._device, stream_handle(self._stream)))
             )
@@ -61,7 +63,9 @@ class Graph:
 
                 # Memory that went back to the usual pool would be lent out between replays.
                 self._cupy_pool = cupy.cuda.MemoryPool()
-                stack.enter_context(cupy.cuda.Device(self._device.ordinal))
+                if cupy.cuda.runtime.getDevice() != self._device.ordinal:
+                    # Choosing a device, even the current one, would leave the caller's context.
+                    stack.enter_context(cupy.cuda.Device(self._device.ordinal))
                 stack.enter_context(cupy.cuda.using_allocator(self._cupy_pool.malloc))
                 stack.enter_context(wrap_stream(self.stream, self._device))
             yield

@@ -82,13 +82,21 @@ def card(ordinal: int, lowered_to: Target | None, /) -> Card:
 class CardFunction:
     def __init__(self, context: driver.Context, binary: binaries.Binary) -> None:
         self.signature, self.spill_bytes = binary.signature, binary.spill_bytes
-        self._context = context
-        with context.outside_capture():
-            module = driver.call("cuModuleLoadData", binary.cubin)
-            self._function = driver.call("cuModuleGetFunction", module, binary.symbol.encode())
-            self._set("MAX_DYNAMIC_SHARED_SIZE_BYTES", self.signature.launch_shared_bytes)
-            if math.prod(self.signature.cluster) > 8:
-                self._set("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
+        self._context, self._binary = context, binary
+        self._handles: dict[driver.Context, int] = {}
+        self._function = self._handle_in(context)
+
+    def _handle_in(self, context: driver.Context) -> int:
+        """The `CUfunction`. Each context needs a module of its own."""
+        if context not in self._handles:
+            with context.outside_capture():
+                module = driver.call("cuModuleLoadData", self._binary.cubin)
+                function = driver.call("cuModuleGetFunction", module, self._binary.symbol.encode())
+                _set(function, "MAX_DYNAMIC_SHARED_SIZE_BYTES", self.signature.launch_shared_bytes)
+                if math.prod(self.signature.cluster) > 8:
+                    _set(function, "NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
+            self._handles.setdefault(context, int(function))
+        return self._handles[context]
 
     def resident_blocks(self) -> int:
         return self._resident_blocks
@@ -106,14 +114,11 @@ class CardFunction:
 
     @cached_property
     def _loaded(self) -> launcher.Loaded:
-        return launcher.Loaded(self._context, int(self._function), self.signature)
-
-    def _set(self, name: str, value: int) -> None:
-        attribute = getattr(driver.bindings().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
-        driver.call("cuFuncSetAttribute", self._function, attribute, value)
+        return launcher.Loaded(self._context, self._handle_in, self.signature)
 
     @cached_property
     def _resident_blocks(self) -> int:
+        """On the whole card, as plans outlive contexts. In a part of it the same blocks take turns."""
         signature, cluster = self.signature, math.prod(self.signature.cluster)
         with self._context.outside_capture():
             if cluster > 1:
@@ -141,3 +146,8 @@ class CardFunction:
         config.blockDimX, config.blockDimY, config.blockDimZ = self.signature.threads, 1, 1
         config.sharedMemBytes = self.signature.launch_shared_bytes
         return config
+
+
+def _set(function: object, name: str, value: int) -> None:
+    attribute = getattr(driver.bindings().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+    driver.call("cuFuncSetAttribute", function, attribute, value)

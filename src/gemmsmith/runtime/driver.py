@@ -1,4 +1,4 @@
-"""The CUDA driver: loading it, calling it, and its primary contexts."""
+"""The CUDA driver: loading it, calling it, and the contexts in which work runs."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import ctypes
 import functools
 import importlib
 import os
+import sys
+from collections import deque
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -13,6 +15,9 @@ from gemmsmith.core.errors import ArgumentError, DeviceError, Error, OutOfMemory
 
 # The first version with tensor maps and `cuLaunchKernelEx`'s attributes, as the driver counts versions.
 OLDEST_VERSION = 12000
+
+# These handles stand for a default stream of whichever context is current.
+DEFAULT_STREAMS = (0, 1, 2)
 
 _LIBRARY = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1"
 _NO_DRIVER = "there is no NVIDIA driver: install one, or run tile kernels under gs.simulate"
@@ -122,23 +127,65 @@ def why_unavailable() -> str | None:
         return str(error)
 
 
-class Context:
-    """A card's primary context, which PyTorch, CuPy and JAX also use.
+def current_handle() -> int | None:
+    """The `CUcontext` that is current on this thread."""
+    current = ctypes.c_void_p()
+    library().cuCtxGetCurrent(ctypes.byref(current))
+    return current.value
 
-    `with context:` makes it current on this thread, and restores the one before.
+
+def current_ordinal() -> int:
+    """The card that "cuda" means: the one that this thread has chosen in any library, or else the first."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():
+        # PyTorch may put off telling the driver.
+        return int(torch.cuda.current_device())
+    if why_unavailable() or current_handle() is None:
+        return 0
+    return int(call("cuCtxGetDevice"))
+
+
+class Context:
+    """A card's primary context, which PyTorch, CuPy and JAX also use, or one that the caller has made.
+
+    `with context:` makes it current on this thread, and restores the one before. The caller may destroy a
+    context of its own at any time, so one is used only while `serving` has just given it.
     """
 
-    def __init__(self, ordinal: int) -> None:
+    def __init__(self, ordinal: int, handle: int | None = None) -> None:
         if not 0 <= ordinal < device_count():
             raise ArgumentError(f"there is no device cuda:{ordinal}: the driver finds {device_count()}")
-        self.ordinal = ordinal
+        self.ordinal, self.is_primary = ordinal, handle is None
         self._device = call("cuDeviceGet", ordinal)
         self.name: str = call("cuDeviceGetName", 256, self._device).split(b"\0")[0].decode()
         self.total_memory = int(call("cuDeviceTotalMem", self._device))
         major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         self.capability = 10 * major + minor
-        self.handle = int(call("cuDevicePrimaryCtxRetain", self._device))
+        self.handle = handle or int(call("cuDevicePrimaryCtxRetain", self._device))
         self._pointer, self._popped = ctypes.c_void_p(self.handle), ctypes.byref(ctypes.c_void_p())
+        # By handle and id, since a new context may get the handle of a destroyed one.
+        self._others: dict[tuple[int, int], Context] = {}
+        self._unreleased: deque[tuple[str, tuple[object, ...]]] = deque()
+
+    def serving(self, stream: int = 0) -> Context:
+        """The context for work on `stream`, asked of the primary one.
+
+        A default stream belongs to the current context, so work that left the caller's context would not
+        wait for the caller's own.
+        """
+        handle = current_handle()
+        if handle in (None, self.handle) or int(call("cuCtxGetDevice")) != self.ordinal:
+            return self
+        if stream not in DEFAULT_STREAMS:
+            handle = int(call("cuStreamGetCtx", stream))
+        if handle is None or handle == self.handle:
+            return self
+        key = handle, int(call("cuCtxGetId", handle))
+        found = self._others.get(key) or self._others.setdefault(key, Context(self.ordinal, handle))
+        while found._unreleased:
+            with suppress(IndexError):
+                found._release(*found._unreleased.popleft())
+        return found
 
     def __enter__(self) -> None:
         if status := library().cuCtxPushCurrent_v2(self._pointer):
@@ -158,6 +205,14 @@ class Context:
 
     def release(self, function: str, *arguments: object) -> None:
         """Frees a resource from a finaliser, which may run during a capture and has no caller to tell."""
+        with suppress(Error):
+            if self.is_primary or (current_handle() == self.handle and serving(self.ordinal) is self):
+                self._release(function, arguments)
+            else:
+                # If the context never comes back, its end frees the resource.
+                self._unreleased.append((function, arguments))
+
+    def _release(self, function: str, arguments: tuple[object, ...]) -> None:
         with suppress(Error), self.outside_capture():
             call(function, *arguments)
 
@@ -183,4 +238,10 @@ class _Relaxed:
 
 @functools.cache
 def context(ordinal: int) -> Context:
+    """A card's primary context."""
     return Context(ordinal)
+
+
+def serving(ordinal: int, stream: int = 0) -> Context:
+    """The context in which a card runs the work on `stream`: the caller's, if one is current there."""
+    return context(ordinal).serving(stream)

@@ -9,7 +9,7 @@ from typing import Any
 
 from gemmsmith.core.errors import ArgumentError, Error
 from gemmsmith.core.view import Device
-from gemmsmith.runtime import driver
+from gemmsmith.runtime import driver, memory
 
 # Lets a graph be replayed although results that it allocated are still in use.
 _AUTO_FREE_ON_LAUNCH = 1
@@ -18,14 +18,16 @@ _AUTO_FREE_ON_LAUNCH = 1
 class Graph:
     def __init__(self, device: Device, stream: int) -> None:
         self.device, self.stream = device, stream
-        self._context = driver.context(device.ordinal)
+        self._context = driver.serving(device.ordinal, stream)
+        self._allocations: list[memory.Allocation] = []
         self._executable: Any = None
 
     def replay(self, stream: int | None = None) -> None:
         """Runs the recorded work on `stream`, or on the one that it was captured from."""
         if self._executable is None:
             raise ArgumentError("a graph can be replayed only after its capture has ended without an error")
-        self._context.call("cuGraphLaunch", self._executable, self.stream if stream is None else stream)
+        stream = self.stream if stream is None else stream
+        driver.serving(self.device.ordinal, stream).call("cuGraphLaunch", self._executable, stream)
 
     def _instantiate(self, recording: Any) -> None:
         try:
@@ -40,11 +42,13 @@ def capture(device: Device, stream: int) -> Iterator[Graph]:
     """Records the block's work on `stream` instead of running it."""
     if stream in (0, 1):
         raise ArgumentError("the default stream cannot be captured: use a stream of your own")
-    context, graph = driver.context(device.ordinal), Graph(device, stream)
+    graph = Graph(device, stream)
+    context = graph._context
     relaxed = driver.bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     context.call("cuStreamBeginCapture", stream, relaxed)
     try:
-        yield graph
+        with memory.kept_in(graph._allocations):
+            yield graph
     except BaseException:
         with suppress(Error):
             context.release("cuGraphDestroy", context.call("cuStreamEndCapture", stream))

@@ -57,9 +57,10 @@ _MAY_START_EARLY = _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))
 
 @dataclass(frozen=True)
 class Loaded:
+    # The card's primary context.
     context: driver.Context
-    # The `CUfunction`.
-    handle: int
+    # The `CUfunction` in any context of the card.
+    handle_in: Callable[[driver.Context], int]
     signature: Signature
 
     @cached_property
@@ -193,7 +194,8 @@ def _starter(
         configuration(function.signature, bound.grid),
     )
     pack_into, moving, pointers = block.layout.pack_into, block.moving, ctypes.byref(block.pointers)
-    wanted, current, handle = context.handle, ctypes.c_void_p(), ctypes.c_void_p(function.handle)
+    primary, current = context.handle, ctypes.c_void_p()
+    primary_handle = ctypes.c_void_p(function.handle_in(context))
     config_pointer, current_pointer = ctypes.byref(config), ctypes.byref(current)
 
     def start(stream: int, late_values: tuple[Any, ...]) -> None:
@@ -202,9 +204,12 @@ def _starter(
         except (struct.error, OverflowError):
             return checked(stream, *late_values)
         get_current(current_pointer)
-        borrowed = current.value != wanted
-        if borrowed:
-            context.__enter__()
+        if current.value == primary:
+            entered, handle = None, primary_handle
+        else:
+            entered = context.serving(stream)
+            handle = ctypes.c_void_p(function.handle_in(entered))
+            entered.__enter__()
         try:
             for each in moving:
                 if late_values[each.position] != each.address:
@@ -217,8 +222,8 @@ def _starter(
             if status := launch_kernel(config_pointer, handle, pointers, None):
                 raise driver.failure(status, f"launching {name}")
         finally:
-            if borrowed:
-                context.__exit__()
+            if entered is not None:
+                entered.__exit__()
         return None
 
     return start

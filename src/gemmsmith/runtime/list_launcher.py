@@ -62,7 +62,9 @@ class Parameters:
 
     def launch(self, stream: int, late_values: Sequence[Sequence[int | float]], /) -> None:
         cuda, values, name = driver.library(), self._values, self._function.signature.name
-        with self._lock, self._function.context:
+        context = self._function.context.serving(stream)
+        handle = ctypes.c_void_p(self._function.handle_in(context))
+        with self._lock, context:
             for place, column in zip(self._late, zip(*late_values, strict=True), strict=True):
                 values[place :: self._width] = column
             self._layout.pack_into(self._table, 0, *values)
@@ -74,7 +76,6 @@ class Parameters:
                         raise driver.failure(status, f"pointing a tensor map of {name} at a new address")
                     each.address = address
             self._config.stream = stream
-            handle = ctypes.c_void_p(self._function.handle)
             if status := cuda.cuLaunchKernelEx(ctypes.byref(self._config), handle, self._pointers, None):
                 raise driver.failure(status, f"launching {name}")
 

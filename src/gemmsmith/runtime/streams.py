@@ -11,6 +11,7 @@ from gemmsmith.runtime import driver
 _NON_BLOCKING = 1
 _DISABLE_TIMING = 2
 _NOT_READY = 600
+_CONTEXT_IS_GONE = (201, 400, 709)
 # Asking about the default stream while a stream that it waits for is being captured.
 _CAPTURE_IMPLICIT = 906
 
@@ -19,7 +20,7 @@ class Stream:
     """A stream of our own, which does not wait for the default stream."""
 
     def __init__(self, device: Device) -> None:
-        context = driver.context(device.ordinal)
+        context = driver.serving(device.ordinal)
         self.device = device
         self.handle = int(context.call("cuStreamCreate", _NON_BLOCKING))
         weakref.finalize(self, context.release, "cuStreamDestroy", self.handle).atexit = False
@@ -32,41 +33,52 @@ class Event:
     """A point in a stream's work."""
 
     def __init__(self, device: Device, *, timed: bool = True) -> None:
-        self._context = driver.context(device.ordinal)
-        self._event = self._context.call("cuEventCreate", 0 if timed else _DISABLE_TIMING)
-        weakref.finalize(self, self._context.release, "cuEventDestroy", self._event).atexit = False
+        self._ordinal, self._flags = device.ordinal, 0 if timed else _DISABLE_TIMING
+        self._create(driver.serving(device.ordinal))
+
+    def _create(self, context: driver.Context) -> None:
+        self._context, self._event = context, context.call("cuEventCreate", self._flags)
+        weakref.finalize(self, context.release, "cuEventDestroy", self._event).atexit = False
 
     def record(self, stream: int) -> None:
-        self._context.call("cuEventRecord", self._event, stream)
+        # An event is recorded only in its own context, but any other can wait for it.
+        if (context := driver.serving(self._ordinal, stream)) is not self._context:
+            self._create(context)
+        context.call("cuEventRecord", self._event, stream)
 
     def hold(self, stream: int) -> None:
         """Makes later work on `stream` wait for this event."""
-        self._context.call("cuStreamWaitEvent", stream, self._event, 0)
+        driver.serving(self._ordinal, stream).call("cuStreamWaitEvent", stream, self._event, 0)
 
     def done(self) -> bool:
         """Whether the work before this event has finished. It does not wait."""
-        with self._context.outside_capture():
+        with driver.serving(self._ordinal).outside_capture():
             (status,) = driver.bindings().cuEventQuery(self._event)
+        if int(status) in _CONTEXT_IS_GONE and not self._context.is_primary:
+            return True
         if int(status) not in (0, _NOT_READY):
             raise driver.failure(int(status), "cuEventQuery")
         return int(status) == 0
 
     def synchronize(self) -> None:
-        self._context.call("cuEventSynchronize", self._event)
+        driver.serving(self._ordinal).call("cuEventSynchronize", self._event)
 
     def seconds_since(self, start: Event) -> float:
         """Waits for this event, and gives the device's time between the two."""
         self.synchronize()
-        return float(self._context.call("cuEventElapsedTime", start._event, self._event)) / 1000
+        return (
+            float(driver.serving(self._ordinal).call("cuEventElapsedTime", start._event, self._event)) / 1000
+        )
 
 
 def synchronize(device: Device, stream: int | None = None) -> None:
     """Waits for a stream, or for the whole device."""
-    context = driver.context(device.ordinal)
     if stream is None:
-        context.call("cuCtxSynchronize")
+        # The primary context also waits for the green ones.
+        for context in {driver.context(device.ordinal), driver.serving(device.ordinal)}:
+            context.call("cuCtxSynchronize")
     else:
-        context.call("cuStreamSynchronize", stream)
+        driver.serving(device.ordinal, stream).call("cuStreamSynchronize", stream)
 
 
 def order(device: Device, first: int, then: int) -> None:
@@ -79,7 +91,7 @@ def order(device: Device, first: int, then: int) -> None:
 
 def is_capturing(device: Device, stream: int) -> bool:
     """Whether work on this stream would be recorded into a graph, or would break one, instead of running."""
-    with driver.context(device.ordinal):
+    with driver.serving(device.ordinal, stream):
         return capture_of(stream) is not None
 
 

@@ -59,7 +59,7 @@ def encode(context: driver.Context, signature: Signature, tensor_map: TensorMap,
     empty = min(extents) <= 0
     if empty:
         written = any(tensor.written for tensor in signature.tensors if tensor.name == tensor_map.tensor)
-        address, extents = _stand_in(context, written), [1] * len(extents)
+        address, extents = _stand_in(context, written).address, [1] * len(extents)
     strides = _strides(tensor_map, extents, values)
     if address % 16 or max(extents) > 1 << 32 or any(s % 16 or not 0 <= s < _STRIDE_LIMIT for s in strides):
         raise ArgumentError(
@@ -110,11 +110,13 @@ def _descriptor(tensor_map: TensorMap, address: int, extents: list[int], strides
 
 
 @functools.cache
-def _stand_in(context: driver.Context, written: bool) -> int:
+def _stand_in(context: driver.Context, written: bool) -> memory.Allocation:
     """One element for an empty tensor, which TMA cannot describe: zero for loads, and a sink for stores."""
     device = Device("cuda", context.ordinal)
     with context.outside_capture():
-        address, stream = int(driver.call("cuMemAlloc", 256)), streams.Stream(device)
-        memory.fill(device, address, 0, 256, stream.handle)
+        stream = streams.Stream(device)
+        # Every context of the card can reach the pool.
+        element = memory.Allocation(device, 256, stream.handle, stream)
+        memory.fill(device, element.address, 0, 256, stream.handle)
         stream.synchronize()
-    return address
+    return element

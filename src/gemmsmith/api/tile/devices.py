@@ -10,15 +10,14 @@ from gemmsmith.arrays.registry import library_for
 from gemmsmith.arrays.storage import OWN
 from gemmsmith.core.errors import UnavailableError
 from gemmsmith.core.view import CPU, Device
+from gemmsmith.runtime import driver
 from gemmsmith.runtime.gpu import Gpu, gpu_for, simulation
 
 
 def present_gpu() -> Gpu:
-    """The simulated GPU, or else PyTorch's current card, or else the first."""
-    torch = sys.modules.get("torch")
+    """The simulated GPU, or else the current card."""
     try:
-        ordinal = torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
-        gpu = simulation() or gpu_for(Device("cuda", ordinal))
+        gpu = simulation() or gpu_for(Device("cuda", driver.current_ordinal()))
     except UnavailableError as error:
         raise UnavailableError(
             f'{error}. Without a GPU, compile with a target such as "sm_90a", or use `with gs.simulate(...)`'

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from ctypes import c_int, c_longlong, c_size_t, c_void_p
 from typing import Any
@@ -130,7 +130,10 @@ class Handle:
 
 
 class Session:
-    """cuBLAS on one card. Idle handles wait here: destroying one would synchronise the device."""
+    """cuBLAS on one card. Idle handles wait here: destroying one would synchronise the device.
+
+    A handle works only in the context that it was made in, and chooses kernels for that context's size.
+    """
 
     def __init__(
         self,
@@ -139,20 +142,23 @@ class Session:
         get_current: Callable[..., int],
     ) -> None:
         self.functions, self.context = functions, context
+        # Those of the primary context, and those of every context.
         self.idle: deque[Handle] = deque()
+        self.idle_in: defaultdict[driver.Context, deque[Handle]] = defaultdict(deque, {context: self.idle})
         self._get_current = get_current
 
     def take_ready(self) -> Handle | None:
-        """An idle handle, if there is one and the card's context is current."""
+        """An idle handle, if there is one and the card's primary context is current."""
         current = c_void_p()
         self._get_current(ctypes.byref(current))
-        return self.take_idle() if current.value == self.context.handle else None
+        return _take(self.idle) if current.value == self.context.handle else None
 
-    def take_idle(self) -> Handle | None:
-        try:
-            return self.idle.pop()
-        except IndexError:
-            return None
+
+def _take(idle: deque[Handle]) -> Handle | None:
+    try:
+        return idle.pop()
+    except IndexError:
+        return None
 
 
 class Lender:
@@ -162,21 +168,23 @@ class Lender:
         self._session, self._has_run = session, False
 
     def run(self, issue: Callable[..., None], *arguments: Any) -> None:
-        """Calls `issue(handle, *arguments)`."""
+        """Calls `issue(handle, *arguments)`. The last argument is the stream."""
         session = self._session
-        handle = session.take_ready() if self._has_run else None
+        idle, handle = session.idle, session.take_ready() if self._has_run else None
         try:
             if handle is not None:
                 return issue(handle, *arguments)
+            context = session.context.serving(arguments[-1])
+            idle = session.idle_in[context]
             # A new handle allocates and a new kernel is loaded, which a graph capture would otherwise forbid.
-            with session.context.outside_capture():
-                handle = session.take_idle() or Handle(session.functions)
+            with context.outside_capture():
+                handle = _take(idle) or Handle(session.functions)
                 issue(handle, *arguments)
-            self._has_run = True
+            self._has_run |= context is session.context
             return None
         finally:
             if handle is not None:
-                session.idle.append(handle)
+                idle.append(handle)
 
 
 def session_for(gpu: Gpu) -> Session:

@@ -1,0 +1,88 @@
+"""What each release stored still opens, and means the same."""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gemmsmith as gs
+from gemmsmith.dispatch.tuning import store
+from support import stored
+from support.stored import ENDS, A, B, C
+from support.tuning import use_empty_cache
+
+RELEASES = [path for path in Path(__file__).parent.iterdir() if (path / "records.jsonl").exists()]
+pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+
+X, Y, Z = (each.astype(np.float64) for each in (A, B, C))
+OUTER = np.stack([X[:2].T @ Y[:2], X[2:5].T @ Y[2:5]])
+PLANNED_RESULTS = {
+    "bare": X @ Y,
+    "scaled": 2 * X @ Y + 3 * Z,
+    "fused": np.maximum(2 * X @ Y + Z[0], 0),
+    "function": np.maximum(X @ Y, 1.5),
+    "structured": np.triu(X) @ Y,
+    "gram": -X @ X.T,
+    "ragged": np.vstack([X[:2] @ Y + 1, X[2:5] @ Z + 1, np.zeros(6)]),
+    "ragged outer": 3 * OUTER,
+    "list": np.maximum(np.vstack([2 * X @ Y, 3 * Y[:2] @ Z]), 0),
+}
+
+
+@pytest.mark.parametrize("name", stored.TUNED)
+def test_a_tuning_record_still_decides(release, name, tmp_path, monkeypatch):
+    use_empty_cache(tmp_path, monkeypatch)
+    line = (release / "records.jsonl").read_text().splitlines()[list(stored.TUNED).index(name)]
+    (file := tmp_path / "one.jsonl").write_text(line)
+    store.import_from(file)
+    product, operands, options, kernel = stored.TUNED[name]
+    with gs.simulate(stored.TARGET, multiprocessors=stored.SMS):
+        explanation = gs.explain(product, *operands, **options)
+    assert explanation.tuning[0].startswith("tuned: your tuning record")
+    assert (explanation.candidates[0].name, explanation.candidates[0].knobs) == (
+        kernel,
+        json.loads(line)["knobs"],
+    )
+
+
+@pytest.mark.parametrize("name", stored.PLANNED)
+def test_a_pickled_plan_still_runs(release, name):
+    plan = pickle.loads((release / "plans.pickle").read_bytes())[name]
+    _, operands, arrays, options = stored.PLANNED[name]
+    for each in (plan, pickle.loads(pickle.dumps(plan))):
+        result = each(*operands, **arrays)
+        result = np.vstack(result) if name == "list" else result
+        np.testing.assert_array_equal(result, PLANNED_RESULTS[name])
+        assert result.dtype == options.get("out_dtype", "float32")
+        with pytest.raises(gs.ArgumentError, match="in this plan scale_a is absent"):
+            each(*operands, **arrays, scale_a=2)
+
+
+def test_an_accelerated_model_still_loads_and_routes(release, caplog):
+    torch = pytest.importorskip("torch")
+    model, x = torch.load(release / "model.pt", weights_only=False), torch.from_numpy(B)
+    with caplog.at_level("DEBUG", logger="gemmsmith"):
+        result = model(x)
+    assert "blas" in caplog.text
+    plain = stored.model().double()
+    plain.load_state_dict(model.state_dict())
+    torch.testing.assert_close(result, plain(x.double()).float())
+
+
+def test_an_exported_graph_still_runs(release):
+    torch = pytest.importorskip("torch")
+    import gemmsmith.torch  # noqa: F401
+
+    program = torch.export.load(release / "graph.pt2")
+    results = program.module()(*map(torch.from_numpy, (A, B, ENDS)))
+    expected = [
+        (2 * X @ Y + 0.5 * X + Y[0]) * X + 1,
+        Y[:, :1] * ((np.triu(X, 1) + np.eye(6)).T @ Y),
+        X @ X.T,
+        np.vstack([X[:5] @ Y, np.zeros(6)]),
+        OUTER,
+    ]
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(result.numpy(), wanted)

@@ -24,6 +24,9 @@ settings.load_profile("quick")
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    # JAX reads these once. Without the second it takes most of a card for itself.
+    os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # Workers of pytest-xdist inherit the variable, so they share the folder.
     if not os.environ.get("GEMMSMITH_CACHE_DIR"):
         folder = os.environ["GEMMSMITH_CACHE_DIR"] = tempfile.mkdtemp(prefix="gemmsmith-tests-")

@@ -1,6 +1,4 @@
-"""`jit`, `grad`, `jvp` and `vmap`."""
-
-import os
+"""`jit`, `grad`, `jvp`, `vmap`, `shard_map` and `pmap`."""
 
 import numpy as np
 import pytest
@@ -8,10 +6,8 @@ import pytest
 import gemmsmith as gs
 from support.derivatives import CASES, assert_close, modes_of_products
 
-# Otherwise JAX takes most of a card for itself.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax = pytest.importorskip("jax")
-jnp = jax.numpy
+jnp, P = jax.numpy, jax.sharding.PartitionSpec
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +33,125 @@ def test_every_rule_under_jit(name):
     assert_close(mapped, np.stack([case.reference(*inputs), case.reference(*directions)]))
     for gradient, expected in zip(gradients, case.gradients(), strict=True):
         assert_close(gradient, expected.conj())
+
+
+def four_devices(kind="Auto"):
+    return jax.sharding.Mesh(np.array(jax.devices("cpu")[:4]), "i", axis_types=(jax.sharding.AxisType[kind],))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_rule_under_shard_map_when_one_input_varies(name):
+    """The gradients of the other inputs are sums over the devices."""
+    case = CASES[name]
+    function, inputs, seed = case.function(jnp.asarray), case.inputs(), case.seed().conj()
+    place = len(name) % len(inputs)
+    inputs[place] = np.stack([inputs[place] * factor for factor in (1, -2, 0.5, 3)])
+    axes = tuple(0 if number == place else None for number in range(len(inputs)))
+    sharded = jax.shard_map(
+        lambda *arrays: function(
+            *(x if axis is None else x[0] for x, axis in zip(arrays, axes, strict=True))
+        )[None],
+        mesh=four_devices(),
+        in_specs=tuple(P() if axis is None else P("i") for axis in axes),
+        out_specs=P("i"),
+    )
+
+    def pulled(function):
+        result, pull = jax.vjp(function, *inputs)
+        return result, *pull(jnp.stack([seed, 2 * seed, -seed, seed]))
+
+    found, expected = jax.jit(lambda: (pulled(sharded), pulled(jax.vmap(function, axes))))()
+    for each in zip(found, expected, strict=True):
+        assert_close(*each)
+
+
+def _sharded(function, **options):
+    return jax.shard_map(function, mesh=four_devices(), in_specs=(P("i"), P()), out_specs=P("i"), **options)
+
+
+def _two_axes(x, w):
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu")[:4], (2, 2)), ("i", "j"))
+    product = jax.shard_map(gs.matmul, mesh=mesh, in_specs=(P("i"), P(None, "j")), out_specs=P("i", "j"))
+    return product(x, jnp.hstack([w, w]) / 2)
+
+
+def _in_a_loop(x, w):
+    return jax.lax.fori_loop(0, 1, lambda _, x: gs.matmul(x, w), x)
+
+
+@pytest.mark.parametrize(
+    "spread",
+    [
+        lambda x, w: _sharded(gs.matmul)(x, w),
+        lambda x, w: jax.jit(_sharded(gs.matmul, check_vma=False))(x, w),
+        lambda x, w: jax.jit(_sharded(jax.vmap(gs.matmul, (0, None))))(x, w),
+        lambda x, w: jax.jit(_sharded(jax.vmap(lambda x, w: gs.matmul(w, w, alpha=x[0]) / w, (0, None))))(
+            x, w
+        ),
+        lambda x, w: jax.jit(jax.vmap(_sharded(gs.matmul), (None, 0)))(x, w[None]),
+        lambda x, w: jax.jit(_sharded(jax.checkpoint(gs.matmul)))(x, w),
+        lambda x, w: jax.jit(_sharded(_in_a_loop))(x, w),
+        lambda x, w: jax.pmap(gs.matmul, in_axes=(0, None), devices=jax.devices("cpu")[:4])(x, w),
+        jax.jit(_two_axes),
+    ],
+    ids=[
+        "eager",
+        "unchecked",
+        "vmap inside",
+        "loop inside",
+        "vmap outside",
+        "remat",
+        "carry",
+        "pmap",
+        "2 axes",
+    ],
+)
+def test_a_shared_weight_gets_the_gradient_of_every_device(spread):
+    x = np.arange(1.0, 5)[:, None]
+    total, gradient = jax.value_and_grad(lambda w: spread(x, w).sum())(np.ones((1, 1)))
+    assert total == 10 and gradient.tolist() == [[10]]
+
+
+def test_a_backward_pass_by_hand_gives_each_device_its_own_gradient():
+    backward = _sharded(lambda x, w: gs.matmul_backward(x, w, None, jnp.ones((1, 1)))[1])
+    assert jax.jit(backward)(np.arange(1.0, 5)[:, None], np.ones((1, 1))).ravel().tolist() == [1, 2, 3, 4]
+
+
+def test_a_result_that_varies_cannot_pass_for_one_that_does_not():
+    product = jax.shard_map(gs.matmul, mesh=four_devices(), in_specs=(P(), P(None, "i")), out_specs=P())
+    with pytest.raises(ValueError, match="replicat"):
+        jax.jit(product).trace(np.eye(4), np.eye(4))
+
+
+def test_parts_of_a_sum_are_refused():
+    product = _sharded(lambda x, w: gs.matmul(w, jax.lax.pcast(x, "i", to="unreduced"), epilogue="relu"))
+    with pytest.raises(gs.ArgumentError, match="b is unreduced"):
+        jax.jit(product).trace(np.ones((4, 1)), np.ones((1, 1)))
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_jit_gathers_sharded_arrays(kind):
+    mesh = four_devices(kind)
+    x = jax.device_put(np.arange(1.0, 5)[:, None], jax.NamedSharding(mesh, P("i")))
+    with jax.set_mesh(mesh):
+        dx, dw = jax.jit(jax.grad(lambda x, w: gs.matmul(x, w).sum(), (0, 1)))(x, np.full((1, 1), 3.0))
+    assert np.ravel(dx).tolist() == [3] * 4 and dw.tolist() == [[10]]
+    with pytest.raises(gs.ArgumentTypeError, match="several devices"):
+        gs.matmul(x.T, x)
+
+
+def test_a_ragged_product_takes_a_c_of_the_results_shape():
+    x, w, ends = np.arange(1.0, 5)[:, None], np.full((1, 1, 1), 2.0), np.array([3])
+    assert jax.jit(lambda c: gs.ragged_matmul(x, w, ends, c=c))(x).ravel().tolist() == [3, 6, 9, 0]
+    assert jax.jit(lambda c: gs.ragged_outer(x, x, ends, c=c))(w).ravel().tolist() == [16]
+
+
+def test_what_an_eager_call_takes_through_numpy_is_a_constant():
+    a, big_endian = np.array([[1.0, 2.0], [3.0, 4.0]]), np.array([10, 20], ">f8")
+    found = jax.jit(lambda a: gs.matmul(a, [[0, 1], [1, 0]], big_endian, bias=(0.5, 0.25)))(a)
+    assert found.tolist() == [[12.5, 21.25], [14.5, 23.25]]
+    with jax.enable_x64(False), pytest.raises(gs.ArgumentTypeError, match="narrow b to int32"):
+        jax.jit(lambda a: gs.matmul(a, np.array([2**40, 1]), out_dtype="float32")).trace(a)
 
 
 def test_gradients_need_no_jit_and_can_be_taken_twice():
@@ -79,11 +194,13 @@ def test_jit_does_not_reuse_code_of_another_precision():
         (lambda a: gs.matmul(a, a, stream=0), "no stream"),
         (lambda a: gs.matmul(a, gs.array(np.eye(2))), "convert it"),
         (lambda a: gs.plan(a, a), "being traced"),
+        (lambda a: gs.matmul(a, np.ma.masked_array(np.eye(2))), "masked"),
+        (lambda a: gs.matmul(a, a, impl="cublas"), "cannot serve"),
     ],
 )
-def test_mistakes_are_reported_while_tracing(function, words):
+def test_mistakes_are_reported_before_anything_runs(function, words):
     with pytest.raises(gs.Error, match=words):
-        jax.jit(function).trace(np.eye(2))
+        jax.jit(function).lower(np.eye(2))
 
 
 @pytest.mark.gpu

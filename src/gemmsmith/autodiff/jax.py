@@ -15,6 +15,8 @@ from jax.interpreters import ad, batching, mlir
 from jax.scipy.special import ndtr
 
 from gemmsmith.arrays import dlpack
+from gemmsmith.arrays.numpy import Numpy
+from gemmsmith.arrays.registry import adopt
 from gemmsmith.arrays.storage import Storage
 from gemmsmith.arrays.types import as_dtype, numpy_dtype
 from gemmsmith.autodiff import recipes, rules
@@ -28,6 +30,8 @@ from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.formula import Formula
 from gemmsmith.core.precision import Mode
 from gemmsmith.core.view import CPU, View, dense_strides
+from gemmsmith.dispatch.families import misplaced
+from gemmsmith.dispatch.ranking import check_impl
 from gemmsmith.runtime.gpu import default_precision
 
 _PRODUCT = Primitive("gemmsmith_product")
@@ -40,7 +44,7 @@ class _Arrays(Algebra):
 
     def product(self, call: Call) -> Any:
         arrays, numbers, recipe = recipes.encode(call)
-        return _PRODUCT.bind(*arrays, recipe=recipe, numbers=tuple(numbers))
+        return _PRODUCT.bind(*_placed_alike(arrays), recipe=recipe, numbers=tuple(numbers))
 
     def permute(self, x: Any, axes: Sequence[int]) -> Any:
         return jnp.transpose(x, axes)
@@ -58,7 +62,7 @@ class _Arrays(Algebra):
         return jnp.real(x)
 
     def ones(self, shape: Shape, dtype: DType, like: Any) -> Any:
-        return jnp.ones(shape, numpy_dtype(dtype))
+        return _varying_over(_varying_axes(like), jnp.ones(shape, numpy_dtype(dtype)))
 
     def sum(self, x: Any, axes: Sequence[int], dtype: DType) -> Any:
         if axes:
@@ -77,18 +81,65 @@ class _Arrays(Algebra):
 ALGEBRA = _Arrays()
 
 
+def _varying_axes(x: Any) -> frozenset[Any]:
+    """The axes of `shard_map`'s mesh along which devices may hold different values."""
+    kind = jax.typeof(x)
+    return frozenset(kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma)
+
+
+def _varying_over(axes: frozenset[Any], x: Any) -> Any:
+    """Changes only the type. Its transpose sums the devices' gradients."""
+    missing = axes - _varying_axes(x)
+    if not missing:
+        return x
+    ordered = tuple(name for name in jax.sharding.get_abstract_mesh().axis_names if name in missing)
+    return jax.lax.pcast(x, ordered, to="varying") if hasattr(jax.lax, "pcast") else jax.lax.pvary(x, ordered)
+
+
+def _whole(kind: Any, rank: int) -> Any:
+    """The sharding on that type's mesh with which each device has all of an array."""
+    return kind.sharding.update(spec=jax.sharding.PartitionSpec(*[None] * rank))
+
+
+def _gathered(x: Any) -> Any:
+    """XLA gathers a callback's arrays in any case. Where types name shardings, a gradient needs it said."""
+    kind = jax.typeof(x)
+    return jax.sharding.reshard(x, _whole(kind, x.ndim)) if any(kind.sharding.spec) else x
+
+
+def _placed_alike(arrays: Sequence[Any]) -> list[Any]:
+    """As for JAX's own primitives, the result and each gradient vary wherever any input does."""
+    axes = frozenset().union(*map(_varying_axes, arrays))
+    return [_varying_over(axes, _gathered(x)) for x in arrays]
+
+
 def default_mode() -> Mode:
     return safe_to_trace(default_precision())
 
 
 def adopted(call: Call) -> Call:
-    for name, x in {"a": call.terms["a"], "b": call.terms["b"], **call.arrays}.items():
-        # NumPy arrays are constants to JAX.
-        if not isinstance(x, jax.Array | np.ndarray):
-            raise ArgumentTypeError(
-                f"{name} is a {type(x).__name__} but JAX traces another array: convert it"
-            )
-    return _with_jax_arrays(call)
+    given = {"a": call.terms["a"], "b": call.terms["b"], **call.arrays}
+    return call.with_terms({name: _as_jax_array(name, x) for name, x in given.items()})
+
+
+def _as_jax_array(name: str, x: Any) -> Any:
+    """What an eager call takes through NumPy is a constant to JAX."""
+    if isinstance(x, jax.Array):
+        kind = jax.typeof(x)
+        if any(
+            getattr(y, "unreduced", ()) for y in (kind.sharding.spec, getattr(kind, "manual_axis_type", 0))
+        ):
+            raise ArgumentError(f"{name} is unreduced, so each device has only a part of it: sum it first")
+        return x
+    library, values, _ = adopt(x, name)
+    if not isinstance(library, Numpy):
+        raise ArgumentTypeError(f"{name} is a {type(x).__name__} but JAX traces another array: convert it")
+    dtype = jax.dtypes.canonicalize_dtype(values.dtype)
+    if dtype != values.dtype and dtype.kind in "iu" and (values.astype(dtype) != values).any():
+        raise ArgumentTypeError(
+            f"JAX would narrow {name} to {dtype}, which cannot hold it: set jax_enable_x64"
+        )
+    return jnp.asarray(np.asarray(values))
 
 
 def apply(call: Call, out: Any, stream: Any) -> Any:
@@ -100,14 +151,21 @@ def apply(call: Call, out: Any, stream: Any) -> Any:
         )
     call = adopted(call)
     check_call(ALGEBRA, call)
-    dtype = numpy_dtype(ALGEBRA.types(call).result)
+    dtype = _result_type(call)
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise ArgumentTypeError(f"JAX would narrow a {dtype} result: set jax_enable_x64, or out_dtype")
     return ALGEBRA.product(call)
 
 
-def _with_jax_arrays(call: Call) -> Call:
-    return call.with_terms({name: jnp.asarray(x) for name, x in call.arrays.items()})
+def _run_eagerly(call: Call) -> Any:
+    """As in JAX's own operations, arrays that are not committed to a device follow one that is."""
+    arrays = {name: jnp.asarray(x) for name, x in call.arrays.items()}
+    home = next((x.sharding for x in arrays.values() if x.committed), None)
+    if home is not None and len(home.device_set) == 1:
+        arrays = {
+            name: x if x.committed else jax.device_put(x, *home.device_set) for name, x in arrays.items()
+        }
+    return call.with_terms(arrays).run()
 
 
 def _taking_call(rule: Callable[[Call], Any]) -> Callable[..., Any]:
@@ -115,7 +173,15 @@ def _taking_call(rule: Callable[[Call], Any]) -> Callable[..., Any]:
 
 
 def _describe_result(call: Call) -> Any:
-    return jax.core.ShapedArray(result_shape(call), numpy_dtype(ALGEBRA.types(call).result))
+    """It varies over `shard_map`'s axes as `a` does, and on any other axes each device has all of it."""
+    shape, like = result_shape(call), call.terms["a"]
+    return like.update(
+        shape=shape, dtype=_result_type(call), weak_type=False, sharding=_whole(like, len(shape))
+    )
+
+
+def _result_type(call: Call) -> np.dtype[Any]:
+    return numpy_dtype(ALGEBRA.types(call).result)
 
 
 def _run_in_xla(call: Call) -> Any:
@@ -128,7 +194,16 @@ def _run_in_xla(call: Call) -> Any:
         # XLA calls from its own threads or from the user's, and the result must not depend on which.
         contextvars.Context().run(filled.run, out=target, stream=stream)
 
-    return buffer_callback(run, _describe_result(call))(*call.arrays.values())
+    result = jax.ShapeDtypeStruct(result_shape(call), _result_type(call))
+    return buffer_callback(run, result)(*call.arrays.values())
+
+
+def _run_on_host(call: Call) -> Any:
+    """From the callback, the same refusal would come later, and inside one of JAX's exceptions."""
+    impl = check_impl(call.options.impl)
+    if impl is not None and (reason := misplaced(impl, None)):
+        raise ArgumentError(f"impl={impl!r} cannot serve this call: {reason}")
+    return _run_in_xla(call)
 
 
 def _storage(buffer: Any) -> Storage:
@@ -162,9 +237,10 @@ def _map(arrays: Sequence[Any], axes: Sequence[int | None], *, recipe: str, numb
     return mapped(ALGEBRA, call, named, jax.lax.map), 0
 
 
-_PRODUCT.def_impl(_taking_call(lambda call: _with_jax_arrays(call).run()))
+_PRODUCT.def_impl(_taking_call(_run_eagerly))
 _PRODUCT.def_abstract_eval(_taking_call(_describe_result))
-mlir.register_lowering(_PRODUCT, mlir.lower_fun(_taking_call(_run_in_xla), multiple_results=False))
+for _platform, _rule in ((None, _run_in_xla), ("cpu", _run_on_host)):
+    mlir.register_lowering(_PRODUCT, mlir.lower_fun(_taking_call(_rule), multiple_results=False), _platform)
 ad.primitive_jvps[_PRODUCT] = _pushforward
 ad.primitive_transposes[_PRODUCT] = _transpose
 batching.primitive_batchers[_PRODUCT] = _map

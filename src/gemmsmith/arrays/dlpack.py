@@ -60,6 +60,8 @@ class Loan(NamedTuple):
 
     capsule: object
     producer: object
+    # The stream in whose order the producer reuses the memory, if that is known.
+    stream: int | None = None
 
 
 def _open(capsule: object) -> tuple[_Tensor, int]:
@@ -93,7 +95,7 @@ def device_code(device: Device) -> tuple[int, int]:
     return (_CPU, 0) if device.kind == "cpu" else (_CUDA, device.ordinal)
 
 
-def read(producer: Any, device: Device, stream: int) -> View:
+def read(producer: Any, device: Device, stream: int, reusing_stream: int | None = None) -> View:
     """The producer's memory, ready on `stream`. The capsule is never consumed, so dropping it lets go."""
     # DLPack calls the default stream 1.
     options = {} if device.kind == "cpu" else {"stream": stream or 1}
@@ -113,7 +115,8 @@ def read(producer: Any, device: Device, stream: int) -> View:
         strides = tuple(ctypes.c_int64(step * size).value // size for step in tensor.strides[: tensor.ndim])
     read_only = bool(flags & (_READ_ONLY | _IS_COPIED))
     address = tensor.data + tensor.byte_offset
-    return View(address, shape, strides, dtype, device, read_only=read_only, owner=Loan(capsule, producer))
+    loan = Loan(capsule, producer, reusing_stream)
+    return View(address, shape, strides, dtype, device, read_only=read_only, owner=loan)
 
 
 def write(view: View, max_version: tuple[int, int] | None) -> object:

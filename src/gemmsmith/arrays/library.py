@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from gemmsmith.core.dtypes import DType, uint8
@@ -60,6 +60,10 @@ class Library(ABC):
     ) -> Callable[[], tuple[Any, int]]:
         """`empty` on the current stream, for a caller that needs many such arrays."""
         return functools.partial(self.empty, shape, dtype, device, None)
+
+    def placed(self, inputs: Iterable[View]) -> Library:
+        """The one that allocates for a call with these inputs, if a `Device` does not say all of where."""
+        return self
 
     def can_hold(self, dtype: DType) -> bool:
         return True

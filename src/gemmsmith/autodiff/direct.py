@@ -73,6 +73,7 @@ def _handed_over(
 ) -> dict[str, Any]:
     """Copies in the library's own arrays, since a result may be a view of an input or of scratch."""
     library, device = NUMPY if library is LISTS else library, inputs[0].view.device
+    library = library.placed(x.view for x in inputs)
     ops, arrays = algebra_for(library, inputs[0].view, stream), {}
     for name, x in results.items():
         array, address = library.empty(x.shape, x.view.dtype, device, stream)

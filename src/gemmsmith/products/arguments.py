@@ -88,7 +88,7 @@ def gather(
     check_devices(request)
     return Arguments(
         request,
-        _first_library(left, right, addend),
+        _first_library(left, right, addend).placed(request.views().values()),
         gpu,
         (left.array, right.array, addend and addend.array, alpha, beta, target and target.array),
         None if stream is None else resolve_stream(stream, device, gpu),

@@ -151,7 +151,7 @@ class Kernel:
         views = [value for value in inputs.values() if isinstance(value, View)]
         arrays = [item for item, (is_tensor, _) in zip(arguments, self._kinds, strict=True) if is_tensor]
         function, everything, device = self._load(inputs)
-        library = registry.maker_of(arrays[0]) if arrays else default_library(device)
+        library = registry.maker_of(arrays[0]).placed(views) if arrays else default_library(device)
         written = {tensor.name for tensor in function.signature.tensors if tensor.written}
         prepared = _Prepared(
             function.prepare(everything, self._late),

@@ -33,6 +33,10 @@ class Warp(Foreign):
             )
         return self._borrowed(array, stream)
 
+    def reusing_stream(self, array: Any, device: Device, stream: int) -> int | None:
+        # There a product is as safe as Warp's own kernels. On another stream it should not hold them up.
+        return stream if stream == self.current_stream(device) else None
+
     def is_watched(self, array: Any) -> bool:
         return bool(array.requires_grad) and warp_tape() is not None
 

@@ -33,7 +33,7 @@ def algebra_for(library: Library, view: View, stream: int | None = None) -> Stri
     """On `stream`, or else on the library's current one."""
     if stream is None:
         stream = 0 if view.device == CPU else library.current_stream(view.device)
-    return Strided(view.device, stream)
+    return Strided(view.device, stream, library)
 
 
 def check_one_library(arrays: Mapping[str, Any], library: Library) -> None:

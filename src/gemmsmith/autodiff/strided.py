@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.numpy import window
-from gemmsmith.arrays.storage import Storage
-from gemmsmith.autodiff.algebra import Algebra, joint_shape
+from gemmsmith.arrays.storage import OWN, Storage
+from gemmsmith.autodiff.algebra import Algebra, joint_shape, result_shape
 from gemmsmith.autodiff.call import Call, Options, Shape, is_number
 from gemmsmith.autodiff.variable import permuted
 from gemmsmith.core import dtypes
@@ -25,13 +26,20 @@ _EXACT = Options("native")
 class Strided(Algebra):
     """Works on `Storage`, in the order of one stream."""
 
-    def __init__(self, device: Device, stream: int) -> None:
+    def __init__(self, device: Device, stream: int, library: Library = OWN) -> None:
         self._device, self._stream = device, None if device == CPU else stream
+        self._library = library
 
     def dtype(self, x: Storage) -> DType:
         return x.view.dtype
 
     def product(self, call: Call, out: Storage | None = None) -> Storage:
+        if out is None and self._stream is not None and self._library is not OWN:
+            # The library's pool may hold nearly all of the GPU's memory.
+            shape, dtype = result_shape(call), self.types(call).result
+            view = View(0, shape, dense_strides(shape), dtype, self._device)
+            owner, address = self._library.scratch(view.span[1], self._device, self._stream)
+            out = Storage(view._replace(address=address, owner=owner), self._stream)
         result: Storage = call.run(out=out, stream=self._stream)
         return result
 

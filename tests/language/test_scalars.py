@@ -114,6 +114,11 @@ def test_floats_divide_with_the_remainder_that_python_gives(machine, dtype):
     assert_equal(each_thread(machine, T.floormod, dtype, a, b), rest.astype(dtype))
 
 
+def test_a_remainder_is_exact_whatever_the_quotient(machine):
+    a, b = np.float32([1e9, -1e9, 3e38, 1]), np.float32([3, 3, 1e-30, np.inf])
+    assert_equal(each_thread(machine, T.floormod, "float32", a, b), np.remainder(a, b))
+
+
 def test_the_sigmoid_of_an_unsigned_integer(machine):
     x = np.arange(4, dtype=np.uint8)
     np.testing.assert_allclose(

@@ -39,7 +39,8 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 
 MATH_OPERATORS = frozenset(
-    {"exp", "exp2", "log", "log2", "sqrt", "rsqrt", "tanh", "erf", "sin", "cos", "floor", "ceil", "pow"}
+    {"exp", "exp2", "log", "log2", "sqrt", "rsqrt", "tanh", "erf", "sin", "cos", "floor", "ceil"}
+    | {"pow", "fmod"}
 )
 FAST_OPERATORS = frozenset({"fast_exp2", "fast_reciprocal"})
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})

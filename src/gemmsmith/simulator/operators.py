@@ -53,6 +53,7 @@ _FLOAT: dict[str, Function] = _COMMON | {
     "max": np.fmax,
     "fma": formats.fma,
     "sqrt": np.sqrt,
+    "fmod": np.fmod,
     "floor": np.floor,
     "ceil": np.ceil,
     "rsqrt": _in_float64(lambda x: 1 / np.sqrt(x)),

@@ -34,7 +34,7 @@ def operations_on(a, b, flag):
         binary += ["floordiv", "mod", "shl", "shr"]
         yield from (arith.apply(op, a, divisor) for op in ("floordiv", "mod") for divisor in (8, 7))
     if dtype in (t.float32, t.float64):
-        unary, binary = [*unary, *sorted(MATH_OPERATORS - {"pow"})], [*binary, "div", "pow"]
+        unary, binary = [*unary, *sorted(MATH_OPERATORS - {"pow", "fmod"})], [*binary, "div", "pow", "fmod"]
         yield arith.apply("fma", a, b, a)
         yield from (arith.mul(a, value) for value in (float("nan"), -float("inf"), -0.0, 1e-45, -1e30))
     yield from (arith.apply(operator, a) for operator in unary)

@@ -246,7 +246,7 @@ def operate(operator: str, *values: object) -> Value:
     dtype = _operating_type(operator, operands)
     arguments = [arith.cast(item, dtype) for item in operands]
     if operator in ("floordiv", "mod") and dtype.is_float:
-        return Value(arith.cast(_float_divmod(*arguments)[operator == "mod"], dtype))
+        return _float_divmod(*arguments)[operator == "mod"].astype(dtype)
     if operator in ("floordiv", "mod") and arith.constant(arguments[1]) == 0:
         raise error("integer division by zero", "check the divisor, which is the constant 0")
     if operator in ("shl", "shr") and dtype.bits >= 32:
@@ -268,17 +268,22 @@ def operate(operator: str, *values: object) -> Value:
     return Value(result)
 
 
-def _float_divmod(dividend: Expr, divisor: Expr) -> tuple[Expr, Expr]:
-    """Python's `divmod`, for finite operands and a quotient that float32, or float64, holds exactly."""
+def _float_divmod(dividend: Expr, divisor: Expr) -> tuple[Value, Value]:
+    """NumPy's `divmod`, from C's `fmod`, which is exact but has the dividend's sign."""
     dtype = dtypes.float64 if dividend.dtype is dtypes.float64 else dtypes.float32
-    a, b = arith.cast(dividend, dtype), arith.cast(divisor, dtype)
-    quotient = arith.apply("floor", arith.apply("div", a, b))
-    rest = arith.apply("fma", arith.apply("neg", quotient), b, a)
-    # The division may have rounded up to a whole number, which leaves a remainder of the wrong sign.
-    over = arith.select(arith.lt(b, 0.0), arith.lt(0.0, rest), arith.lt(rest, 0.0))
-    return arith.select(over, arith.sub(quotient, 1.0), quotient), arith.select(
-        over, arith.add(rest, b), rest
-    )
+    a, b = (Value(arith.cast(x, dtype)) for x in (dividend, divisor))
+
+    def choose(test: Value, then: Scalar, otherwise: Scalar) -> Value:
+        return Value(arith.select(test.expr, typed(then, dtype), typed(otherwise, dtype)))
+
+    rest = operate("fmod", a, b)
+    crosses = (rest != 0) & ((rest < 0) != (b < 0))
+    # This is a whole number but for the division's rounding.
+    near = (a - rest) / b - choose(crosses, 1.0, 0.0)
+    whole = operate("floor", near)
+    quotient = choose(near == 0, a / b * 0.0, choose(near - whole > 0.5, whole + 1.0, whole))
+    remainder = choose(rest == 0, choose(b < 0, -0.0, 0.0), choose(crosses, rest + b, rest))
+    return choose(b == 0, a / b, quotient), remainder
 
 
 def _operating_type(operator: str, operands: list[Operand]) -> DType:

@@ -11,7 +11,7 @@ from typing import Any
 from gemmsmith.autodiff.call import Call, Shape, is_number
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
-from gemmsmith.core.formula import Formula
+from gemmsmith.core.formula import Formula, integer_table
 from gemmsmith.core.promotion import Types, promote, real_part, resolve_types
 from gemmsmith.epilogue.tracing import trace
 from gemmsmith.products.scalars import promoting_type
@@ -95,7 +95,7 @@ class Algebra(ABC):
 def operator_table(arrays: Any, special: Any, **others: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
     """A formula's operators, from a module that is like NumPy and one that has `erf` and `rsqrt`."""
     same = ("abs", "conj", "floor", "ceil", "sqrt", "sin", "cos", "tanh", "exp", "exp2", "log", "log2")
-    return {
+    table = {
         **{name: getattr(arrays, name) for name in (*same, "maximum", "minimum")},
         **{name: getattr(arrays, f"logical_{name}") for name in ("and", "or", "not")},
         **{name: getattr(special, name) for name in ("erf", "rsqrt")},
@@ -104,9 +104,12 @@ def operator_table(arrays: Any, special: Any, **others: Callable[..., Any]) -> d
             for name in ("add", "sub", "mul", "neg", "pow", "lt", "le", "eq", "ne")
         },
         "div": operator.truediv,
+        "floordiv": arrays.floor_divide,
+        "mod": arrays.remainder,
         "where": lambda condition, x, y: arrays.where(condition != 0, x, y),
         **others,
     }
+    return table | integer_table(table)
 
 
 def carrier(types: Types) -> DType:

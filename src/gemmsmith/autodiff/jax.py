@@ -73,7 +73,9 @@ class _Arrays(Algebra):
         def typed(x: Any) -> Any:
             return jnp.asarray(x, numpy_dtype(working)) if is_number(x) else x.astype(numpy_dtype(working))
 
-        result = formula.run(list(map(typed, inputs)), typed, lambda name, *xs: typed(_OPERATORS[name](*xs)))
+        result = formula.compute(
+            inputs, lambda name, *xs: _OPERATORS[name](*xs), typed, lambda x: jnp.asarray(x, int)
+        )
         shape = joint_shape(*(x.shape for x in inputs if not is_number(x)))
         return jnp.broadcast_to(result.astype(numpy_dtype(dtype)), shape)
 

@@ -2,23 +2,38 @@
 
 | Operator | Meaning |
 |---|---|
-| `add sub mul div neg abs pow conj` | as in Python |
+| `add sub mul div floordiv mod neg abs pow conj` | as in NumPy |
 | `exp exp2 log log2 sqrt rsqrt sigmoid tanh erf sin cos floor ceil` | as their names say |
 | `normal_cdf` | the standard normal distribution's probability below the operand |
 | `maximum minimum` | a NaN on either side wins |
 | `lt le eq ne`, `and or not` | give 1 or 0, and take anything but 0 as true |
 | `where` | the second operand where the first is true, and otherwise the third |
+| `INTEGER_OPERATORS` | the same in int64, where `and or xor` are bitwise; no divisor is zero |
+
+Each step converts its operands to its own type: int64, or the floating type that the formula is run in.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from operator import and_, or_, xor
+from typing import Any, NamedTuple, TypeVar
 
 V = TypeVar("V")
 
-# Those that mean something for complex numbers.
-COMPLEX_OPERATORS = frozenset({"add", "sub", "mul", "div", "neg", "conj", "exp"})
+INTEGER_OPERATORS = frozenset(
+    f"int_{name}"
+    for names in ("add sub mul floordiv mod maximum minimum", "lt le eq ne and or xor where")
+    for name in names.split()
+)
+# Those that a formula of complex numbers may have.
+COMPLEX_OPERATORS = frozenset({"add", "sub", "mul", "div", "neg", "conj", "exp"}) | INTEGER_OPERATORS
+
+
+def integer_table(floating: Mapping[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
+    """The functions of `INTEGER_OPERATORS`, from a library's functions that take any type."""
+    table = {**floating, "and": and_, "or": or_, "xor": xor}
+    return {name: table[name.removeprefix("int_")] for name in INTEGER_OPERATORS}
 
 
 class Step(NamedTuple):
@@ -30,7 +45,9 @@ class Step(NamedTuple):
     constant: str = ""
 
     @property
-    def number(self) -> float | complex:
+    def number(self) -> int | float | complex:
+        if self.constant.lstrip("-").isdigit():
+            return int(self.constant)
         return complex(self.constant) if "j" in self.constant else float(self.constant)
 
 
@@ -55,6 +72,29 @@ class Formula(NamedTuple):
         self, inputs: Sequence[V], constant: Callable[[float | complex], V], apply: Callable[..., V]
     ) -> V:
         return self.values(inputs, constant, apply)[self.result]
+
+    def compute(
+        self,
+        inputs: Sequence[Any],
+        apply: Callable[..., V],
+        floating: Callable[[Any], V],
+        integer: Callable[[Any], V],
+    ) -> V:
+        """Runs it with the conversions of each step. `floating` and `integer` also get Python's numbers."""
+
+        def step(operator: str, *operands: Any) -> V:
+            convert = integer if operator in INTEGER_OPERATORS else floating
+            return convert(apply(operator, *[convert(operand) for operand in operands]))
+
+        exact = self.integer_inputs
+        inputs = [x if number in exact else floating(x) for number, x in enumerate(inputs)]
+        return floating(self.run(inputs, lambda number: number, step))
+
+    @property
+    def integer_inputs(self) -> set[int]:
+        """Those that an integer step reads, and that must therefore not be rounded on the way here."""
+        steps = [step for step in self.steps if step.operator in INTEGER_OPERATORS]
+        return {number for step in steps for number in step.operands if number < self.inputs}
 
     def then(self, operator: str) -> Formula:
         """With one more operation on the result."""

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gemmsmith.core.formula import Formula, Step
+from gemmsmith.core.formula import INTEGER_OPERATORS, Formula, Step
 from gemmsmith.epilogue import ops
 from gemmsmith.epilogue.tracing import trace
 from gemmsmith.epilogue.values import apply
@@ -21,6 +21,7 @@ _MAPS: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     "sub": (lambda t, r, x, y: t, lambda t, r, x, y: -t),
     "mul": (lambda t, r, x, y: t * y, lambda t, r, x, y: t * x),
     "div": (lambda t, r, x, y: t / y, lambda t, r, x, y: -t * (r / y)),
+    "mod": (lambda t, r, x, y: t, lambda t, r, x, y: -t * (x // y)),
     "pow": (
         lambda t, r, x, y: t * ops.where(y == 0, 0, y * x ** (y - 1)),
         lambda t, r, x, y: t * (r * ops.log(ops.where(x == 0, 1, x))),
@@ -44,7 +45,8 @@ _MAPS: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     "maximum": (lambda t, r, x, y: ops.where(x <= y, 0, t), lambda t, r, x, y: ops.where(x <= y, t, 0)),
     "minimum": (lambda t, r, x, y: ops.where(x >= y, 0, t), lambda t, r, x, y: ops.where(x >= y, t, 0)),
     **dict.fromkeys(("floor", "ceil", "not"), (None,)),
-    **dict.fromkeys(("lt", "le", "eq", "ne", "and", "or"), (None, None)),
+    **dict.fromkeys(("lt", "le", "eq", "ne", "and", "or", "floordiv", *INTEGER_OPERATORS), (None, None)),
+    "int_where": (None, None, None),
     "constant": (),
     "where": (None, lambda t, r, c, x, y: ops.where(c, t, 0), lambda t, r, c, x, y: ops.where(c, 0, t)),
 }

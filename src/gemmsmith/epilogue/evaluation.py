@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gemmsmith.core.formula import Formula
+from gemmsmith.core.formula import Formula, integer_table
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -26,6 +26,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.remainder,
     "neg": np.negative,
     "pow": np.power,
     "rsqrt": lambda x: 1 / np.sqrt(x),
@@ -40,16 +42,15 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "or": np.logical_or,
     "not": np.logical_not,
 }
+OPERATORS |= integer_table(OPERATORS)
 
 
 def evaluate(formula: Formula, inputs: Sequence[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Inputs broadcast together. They, and the result of every step, are converted to `dtype`."""
-
-    def typed(value: Any) -> NDArray[Any]:
-        return np.asarray(value).astype(dtype, copy=False)
-
-    def apply(operator: str, *operands: NDArray[Any]) -> NDArray[Any]:
-        return typed(OPERATORS[operator](*operands))
-
+    """Inputs broadcast together. `dtype` is that of the result, and of every step that is not on integers."""
     with np.errstate(all="ignore"):
-        return formula.run([typed(value) for value in inputs], typed, apply)
+        return formula.compute(
+            inputs,
+            lambda operator, *operands: OPERATORS[operator](*operands),
+            lambda value: np.asarray(value).astype(dtype, copy=False),
+            lambda value: np.asarray(value).real.astype(np.int64, copy=False),
+        )

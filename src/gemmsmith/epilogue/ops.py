@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from gemmsmith.epilogue.values import apply
+from gemmsmith.epilogue.values import operate
 
 __all__ = [
     "abs",
@@ -43,7 +43,7 @@ _TANH_SLOPE = math.sqrt(2 / math.pi)
 
 def _function(operator: str) -> Callable[[Any], Any]:
     def function(x: Any) -> Any:
-        return apply(operator, x)
+        return operate(operator, x)
 
     function.__name__ = function.__qualname__ = operator
     return function
@@ -57,12 +57,12 @@ abs, conj, floor, ceil = map(_function, ("abs", "conj", "floor", "ceil"))
 
 def maximum(x: Any, y: Any) -> Any:
     """The greater, or NaN if either is."""
-    return apply("maximum", x, y)
+    return operate("maximum", x, y)
 
 
 def minimum(x: Any, y: Any) -> Any:
     """The lesser, or NaN if either is."""
-    return apply("minimum", x, y)
+    return operate("minimum", x, y)
 
 
 def clip(x: Any, low: Any, high: Any) -> Any:
@@ -71,11 +71,11 @@ def clip(x: Any, low: Any, high: Any) -> Any:
 
 def where(condition: Any, x: Any, y: Any) -> Any:
     """`x` where the condition is not zero, and otherwise `y`. NaN on the other side has no effect."""
-    return apply("where", condition, x, y)
+    return operate("where", condition, x, y)
 
 
 def isnan(x: Any) -> Any:
-    return apply("ne", x, x)
+    return operate("ne", x, x)
 
 
 def relu(x: Any) -> Any:
@@ -89,7 +89,7 @@ def silu(x: Any) -> Any:
 
 def gelu(x: Any) -> Any:
     """`x` times the normal distribution's probability below `x`."""
-    return x * apply("normal_cdf", x)
+    return x * operate("normal_cdf", x)
 
 
 def gelu_tanh(x: Any) -> Any:

@@ -7,7 +7,7 @@ import linecache
 import re
 import sysconfig
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, EpilogueErro
 from gemmsmith.core.formula import Formula
 from gemmsmith.core.location import Location
 from gemmsmith.epilogue import ops
-from gemmsmith.epilogue.values import Recording, UntraceableError, Value
+from gemmsmith.epilogue.values import Recording, UntraceableError
 
 # What other libraries call our functions.
 _SYNONYMS = {
@@ -31,7 +31,7 @@ _SYNONYMS = {
 
 
 def record(function: Callable[..., Any], recording: Recording) -> Formula:
-    result = recording.number_of(function(*[Value(recording, number) for number in range(recording.inputs)]))
+    result = recording.number_of(function(*recording.stand_ins()))
     return Formula(recording.inputs, tuple(recording.steps), result)
 
 
@@ -40,8 +40,8 @@ ACTIVATIONS = {
 }
 
 
-def trace(epilogue: Any, arguments: int) -> Formula:
-    """The formula of the sum and that many more arguments.
+def trace(epilogue: Any, arguments: int, values: Sequence[Any] = ()) -> Formula:
+    """The formula of the sum and that many more arguments. The last are like `values`, the others floats.
 
     A function is run at every call. That takes microseconds, and nothing that it reads can then go stale.
     """
@@ -57,7 +57,7 @@ def trace(epilogue: Any, arguments: int) -> Formula:
     if not callable(epilogue):
         raise ArgumentTypeError(f"epilogue must be a function or a name, not {type(epilogue).__name__}")
     try:
-        return record(epilogue, Recording(1 + arguments))
+        return record(epilogue, Recording(1 + arguments, values))
     except Exception as error:
         raise _explained(error, epilogue, arguments) from error
 

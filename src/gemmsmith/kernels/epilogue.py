@@ -58,15 +58,20 @@ class Epilogue:
         self._out.write(index, self._result(total if isinstance(total, tuple) else (total,), index, {}))
 
     def _result(self, total: Number, index: Index, fetched: Mapping[str, Any]) -> Number:
-        def read(name: str) -> Number:
+        def read(name: str, as_integer: bool = False) -> Number:
             if name in self._numbers:
                 return self._working(self._numbers[name]())
-            return self._working((fetched[name],) if name in fetched else self.tensors[name].read(index))
+            number = (fetched[name],) if name in fetched else self.tensors[name].read(index)
+            is_exact = as_integer and self.tensors[name].dtype.is_integer
+            return converted(number, dtypes.int64) if is_exact else self._working(number)
 
         config, value = self.config, self._working(total)
         extras: dict[str, list[Number]] = {"scale": [], "bias": [], "argument": []}
+        integers = config.function.integer_inputs if config.function else ()
         for position, extra in enumerate(config.extras):
-            number = read(f"extra{position}")
+            number = read(
+                f"extra{position}", extra.role == "argument" and 1 + len(extras["argument"]) in integers
+            )
             extras[extra.role].append(negated(number) if extra.negated else number)
         for scale in extras["scale"]:
             value = multiply_add(self._scaling(scale), value)

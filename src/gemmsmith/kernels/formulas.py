@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import gemmsmith.language as T
+from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
-from gemmsmith.core.formula import Formula
+from gemmsmith.core.formula import INTEGER_OPERATORS, Formula, integer_table
 from gemmsmith.kernels.elements import Number, add, converted, multiply_add, negated
 
 # A polynomial in |x|, highest power first, fitted so that the tail is within 4e-8 everywhere. It falls
@@ -42,6 +43,8 @@ _REAL: dict[str, Callable[..., Any]] = {
     **{name: getattr(T, name) for name in ("abs", "pow", "exp", "exp2", "log", "log2", "sqrt", "rsqrt")},
     **{name: getattr(T, name) for name in ("tanh", "erf", "sin", "cos", "floor", "ceil")},
     "div": operator.truediv,
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
     "conj": lambda x: x,
     "sigmoid": _sigmoid,
     "normal_cdf": _normal_cdf,
@@ -54,6 +57,14 @@ _REAL: dict[str, Callable[..., Any]] = {
 }
 
 
+def _wrapping(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Only unsigned arithmetic is sure to wrap."""
+    return lambda x, y: function(T.uint64(x), T.uint64(y))
+
+
+_REAL |= integer_table(_REAL) | {f"int_{name}": _wrapping(_REAL[name]) for name in ("add", "sub", "mul")}
+
+
 def _conjugate(x: Number) -> Number:
     return (x[0], *negated(x[1:]))
 
@@ -61,11 +72,27 @@ def _conjugate(x: Number) -> Number:
 def _quotient(x: Number, y: Number) -> Number:
     if len(y) == 1:
         return tuple(part / y[0] for part in x)
-    # Scaled first, so that the divisor's square neither overflows nor underflows.
-    size = T.max(T.abs(y[0]), T.abs(y[1])).named("size")
-    unit = tuple((part / size).named("unit") for part in y)
-    length = (unit[0] * y[0] + unit[1] * y[1]).named("length")
-    return tuple(part / length for part in multiply_add(x, _conjugate(unit)))
+    # Smith's method, as in NumPy: the divisor's square is never formed, so it cannot overflow or underflow.
+    is_flat, (real, imaginary) = (T.abs(y[0]) >= T.abs(y[1])).named("is_flat"), (*x, 0)[:2]
+    large, small = (T.if_then_else(is_flat, *parts).named("part") for parts in (y, y[::-1]))
+    ratio = (small / large).named("ratio")
+    length = T.if_then_else((large == 0) & (small == 0), 0, large + small * ratio).named("length")
+    turned = (
+        T.if_then_else(is_flat, real + imaginary * ratio, real * ratio + imaginary),
+        T.if_then_else(is_flat, imaginary - real * ratio, imaginary * ratio - real),
+    )
+    pairs = zip((real, imaginary), turned, strict=True)
+    return tuple(T.if_then_else(length == 0, plain, part) / length for plain, part in pairs)
+
+
+def _exponential(x: Number) -> Number:
+    real, angle = x
+    # In two factors where the modulus alone might overflow, though the parts need not.
+    is_large = real > 80
+    first = T.exp(T.if_then_else(is_large, real * 0.5, real)).named("size")
+    second = T.if_then_else(is_large, first, 1).named("size")
+    angle = T.if_then_else(real == -math.inf, 0, angle).named("angle")
+    return first * T.cos(angle) * second, T.if_then_else(angle == 0, angle, first * T.sin(angle) * second)
 
 
 _COMPLEX: dict[str, Callable[..., Number]] = {
@@ -75,21 +102,31 @@ _COMPLEX: dict[str, Callable[..., Number]] = {
     "div": _quotient,
     "neg": negated,
     "conj": _conjugate,
-    "exp": lambda x: multiply_add((T.exp(x[0]),), (T.cos(x[1]), T.sin(x[1]))),
+    "exp": _exponential,
 }
 
 
 def evaluate(formula: Formula, inputs: Sequence[Number], dtype: DType) -> Number:
-    """`dtype` is that of the inputs' parts."""
+    """`dtype` is that of the inputs' parts, except that those of `integer_inputs` may be int64."""
 
-    def constant(number: float | complex) -> Number:
-        return converted((number.real, number.imag) if isinstance(number, complex) else (number,), dtype)
+    def parts(number: Number | complex) -> Sequence[T.Scalar]:
+        if isinstance(number, tuple):
+            return number
+        return (number.real, number.imag) if isinstance(number, complex) else (number,)
+
+    def floating(number: Number | complex) -> Number:
+        return converted(parts(number), dtype)
+
+    def integer(number: Number | complex) -> Number:
+        return converted(parts(number)[:1], dtypes.int64)
 
     def apply(name: str, *operands: Number) -> Number:
         if all(len(operand) == 1 for operand in operands):
             result: Number = (_REAL[name](*(operand[0] for operand in operands)),)
         else:
             result = _COMPLEX[name](*operands)
-        return tuple(part.named(name) for part in converted(result, dtype))
+        return tuple(
+            part.named(name) for part in (integer if name in INTEGER_OPERATORS else floating)(result)
+        )
 
-    return formula.run(inputs, constant, apply)
+    return formula.compute(inputs, apply, floating, integer)

@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
+import math
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from gemmsmith.arrays.registry import adopt, library_for
+from gemmsmith.arrays.registry import adopt, library_for, to_view
+from gemmsmith.arrays.types import numpy_dtype
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
-from gemmsmith.core.formula import COMPLEX_OPERATORS, Formula
+from gemmsmith.core.formula import COMPLEX_OPERATORS, INTEGER_OPERATORS, Formula
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.normalise import ExtraView
 from gemmsmith.core.problem import SCALE_BLOCK, Role
+from gemmsmith.core.promotion import real_part
 from gemmsmith.core.ragged import ENDS, RaggedAxis
 from gemmsmith.core.view import View
+from gemmsmith.epilogue import ops
 from gemmsmith.epilogue.tracing import trace
-from gemmsmith.products.scalars import Number, adopt_scalar, promoting_type
+from gemmsmith.epilogue.values import apply
+from gemmsmith.products.scalars import Number, adopt_scalar, converter, promoting_type
 from gemmsmith.products.shapes import Factors, broadcast
 
 Extras = Mapping[str, Number | View]
+
+_FLOAT32_INTEGERS = 1 << 24
 
 
 class Fusion(NamedTuple):
@@ -46,10 +53,19 @@ def fusion_of(bias: Any, epilogue: Any, epilogue_args: Any, scale_a: Any, scale_
     for place, value in enumerate(epilogue_args):
         extras[argument_name(place)] = value
     if epilogue is not None:
-        return Fusion(trace(epilogue, len(epilogue_args)), extras)
+        values = (
+            list(map(_with_dtype, epilogue_args, range(len(epilogue_args)))) if callable(epilogue) else ()
+        )
+        return Fusion(trace(epilogue, len(epilogue_args), values), extras)
     if epilogue_args:
         raise ArgumentError("there are epilogue_args, but no epilogue to take them")
     return Fusion(None, extras) if extras else None
+
+
+def _with_dtype(value: Any, place: int) -> Any:
+    """A number, or something that says what the elements of an epilogue's argument are."""
+    is_plain = hasattr(value, "dtype") or isinstance(value, numbers.Complex)
+    return value if is_plain else to_view(value, argument_name(place))
 
 
 def in_groups(fusion: Fusion | None, ends: Any, axis: RaggedAxis) -> Fusion:
@@ -113,6 +129,45 @@ def check_function(function: Formula | None, scalar: DType) -> None:
                 f"the product is complex, but the epilogue uses {step.operator!r}, which takes real numbers; "
                 "complex ones have arithmetic, whole powers, exp and conj"
             )
+
+
+def tells_integers_apart(function: Formula) -> bool:
+    """Whether rounding an integer sum beyond 2**24 could change the result by more than a rounding."""
+    constants = {n: abs(x.number) for n, x in enumerate(function.steps, function.inputs) if x.constant}
+    return any(_FLOAT32_INTEGERS <= size < math.inf for size in constants.values()) or any(
+        step.operator in ("floordiv", "mod")
+        or (step.operator in ("lt", "le", "eq", "ne") and constants.keys().isdisjoint(step.operands))
+        for step in function.steps
+    )
+
+
+def with_exact_remainders(function: Formula) -> Formula:
+    """For an integer sum in float64. The remainder of a value that may have been rounded is NaN."""
+
+    def checked(operator: str, *operands: Any) -> Any:
+        result = apply(operator, *operands)
+        return ops.where(abs(operands[0]) < 2.0**53, result, math.nan) if operator == "mod" else result
+
+    return trace(lambda *inputs: function.run(inputs, lambda number: number, checked), function.inputs - 1)
+
+
+def extra_number_converter(name: str, function: Formula | None, scalar: DType) -> Callable[[Any], Number]:
+    """As `converter`, but it refuses to round an integer for an epilogue that computes with integers."""
+    convert, held = converter(name, scalar), numpy_dtype(real_part(scalar)).type
+    steps = function.steps if function and _role(name) == "argument" else ()
+    if not any(step.operator in INTEGER_OPERATORS for step in steps):
+        return convert
+
+    def exactly(number: Any) -> Number:
+        converted = convert(number)
+        if isinstance(number, int) and int(held(number)) != number:
+            raise ArgumentError(
+                f"the epilogue computes with integers, but {name}={number} would be rounded to "
+                f"{real_part(scalar)}: pass it as an array of one element"
+            )
+        return converted
+
+    return exactly
 
 
 def final_function(function: Formula | None, out: View) -> Formula | None:

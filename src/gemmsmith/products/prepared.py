@@ -16,6 +16,7 @@ from gemmsmith.core.ragged import ENDS
 from gemmsmith.core.view import View, dense_strides
 from gemmsmith.dispatch.panels import Panels
 from gemmsmith.dispatch.ranking import choose
+from gemmsmith.products.fusion import extra_number_converter
 from gemmsmith.products.overlap import distances_in_reach, overlap
 from gemmsmith.products.ragged import host_check
 from gemmsmith.products.request import Request, describe
@@ -239,7 +240,9 @@ def extra_converter(
 ) -> Callable[[Any], Scalar]:
     if name == ENDS and gpu is None:
         return host_check(request)
-    return int if isinstance(request.extras[name], View) else converter(name, problem.scalar_type)
+    if isinstance(request.extras[name], View):
+        return int
+    return extra_number_converter(name, problem.function, problem.scalar_type)
 
 
 def _is_hazard(name: str, problem: Problem) -> bool:

@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from gemmsmith.backends.protocol import Family
+from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.formula import Formula
@@ -87,6 +88,8 @@ def describe(request: Request, gpu: Gpu | None) -> Description:
     check_distinct(out)
     extras, function = list(fusion.extra_views(request.extras, pair, types.scalar)), request.function
     fusion.check_function(function, types.scalar)
+    if function and any(step.operator == "mod" for step in function.steps) and _sums_integers(request):
+        function = fusion.with_exact_remainders(function)
     kinds = [view.structure and view.structure.kind for view in (pair.a, pair.b)]
     if "diagonal" in kinds and any(extra.side for extra in extras):
         raise ArgumentError("a product with a diagonal operand takes no scales for blocks of K")
@@ -129,7 +132,17 @@ def _types(request: Request) -> Types:
         **dict(fusion.promoting_types(request.extras, request.function)),
     }
     given = {name: dtype for name, dtype in terms.items() if dtype is not None}
-    return resolve_types(request.a.dtype, request.b.dtype, given, wanted if out is None else out.dtype)
+    types = resolve_types(request.a.dtype, request.b.dtype, given, wanted if out is None else out.dtype)
+    if request.function and _sums_integers(request) and fusion.tells_integers_apart(request.function):
+        return types._replace(scalar=dtypes.float64)
+    return types
+
+
+def _sums_integers(request: Request) -> bool:
+    """Whether the value that the epilogue gets is made of integers alone."""
+    terms = [request.a, request.b, request.c, request.alpha, request.beta]
+    terms += [request.extras.get(name) for name in ("scale_a", "scale_b", "bias")]
+    return all(x.dtype.is_integer if isinstance(x, View) else isinstance(x, int | None) for x in terms)
 
 
 def _same_elements(c: View, out: View) -> bool:

@@ -15,7 +15,13 @@ from gemmsmith.core.errors import ArgumentTypeError
 from gemmsmith.core.formula import Formula
 
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
-_OPERATORS = operator_table(torch, torch, sigmoid=torch.sigmoid, normal_cdf=torch.special.ndtr)
+_OPERATORS = operator_table(
+    torch,
+    torch,
+    sigmoid=torch.sigmoid,
+    normal_cdf=torch.special.ndtr,
+    floordiv=lambda x, y: torch.div(x, y, rounding_mode="floor"),
+)
 
 
 class Tensors(Algebra):
@@ -58,10 +64,12 @@ class Tensors(Algebra):
     def evaluate(self, formula: Formula, inputs: Sequence[Any], working: DType, dtype: DType) -> Any:
         tensors, kind = [x for x in inputs if not is_number(x)], TORCH_DTYPES[working]
 
-        def typed(x: Any) -> Any:
+        def typed(x: Any, kind: torch.dtype = kind) -> Any:
             return torch.full((), x, dtype=kind, device=tensors[0].device) if is_number(x) else x.to(kind)
 
-        result = formula.run(list(map(typed, inputs)), typed, lambda name, *xs: typed(_OPERATORS[name](*xs)))
+        result = formula.compute(
+            inputs, lambda name, *xs: _OPERATORS[name](*xs), typed, lambda x: typed(x, torch.int64)
+        )
         return result.to(TORCH_DTYPES[dtype]).expand(joint_shape(*(x.shape for x in tensors)))
 
     def is_column_major(self, x: Any) -> bool:

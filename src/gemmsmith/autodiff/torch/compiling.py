@@ -26,13 +26,13 @@ def compiled(
 ) -> Any:
     if stream is not None:
         raise ArgumentError("under torch.compile a product runs on the graph's stream, so it takes no stream")
-    formula = _formula(epilogue, len(arguments.get("epilogue_args", ())))
+    formula = _formula(epilogue, arguments.get("epilogue_args", ()))
     call = parse(kind, ambient.precision, epilogue=formula, **arguments)
     return served(_node, adopted(call, out), out)
 
 
 def compiled_sum(x: Any, fn: Any) -> Any:
-    return summed(products.TENSORS, x, None if fn is None else trace(_formula(fn, 0), 0))
+    return summed(products.TENSORS, x, None if fn is None else trace(_formula(fn, ()), 0))
 
 
 def _node(call: Call) -> Any:
@@ -61,9 +61,10 @@ def _register_sharding() -> None:
 class _Specialising(Recording):
     """The compiler may make a number that an epilogue reads symbolic, but a formula needs its value."""
 
-    def number_of(self, operand: Any) -> int:
-        return super().number_of(guard_scalar(operand) if isinstance(operand, (int, float)) else operand)
+    def number_of(self, operand: Any, as_integer: bool = False) -> int:
+        known = guard_scalar(operand) if isinstance(operand, (int, float)) else operand
+        return super().number_of(known, as_integer)
 
 
-def _formula(epilogue: Any, arguments: int) -> Any:
-    return record(epilogue, _Specialising(1 + arguments)) if callable(epilogue) else epilogue
+def _formula(epilogue: Any, arguments: Any) -> Any:
+    return record(epilogue, _Specialising(1 + len(arguments), arguments)) if callable(epilogue) else epilogue

@@ -72,6 +72,9 @@ class Fusion:
             values = values[index][piece]
             values = values[tuple(slice(None if step else 1) for step in values.strides)]
             values = values.conj() if extra.operand.conjugated else values
+        if extra.role == "argument" and values.dtype.kind in "iu":
+            # The formula rounds it only for the steps that are not on integers.
+            return -values.astype(np.int64) if extra.negated else values
         return self._typed(values, extra.negated)
 
     def _typed(self, values: Array, negated: bool) -> Array:

@@ -168,7 +168,7 @@ def _part_counts(problem: Problem, gpu: Gpu, width: int) -> list[int]:
 def needs_short_sums(problem: Problem, gpu: Gpu, margin: int = 1) -> bool:
     """Whether a vendor's kernel would cut K so finely that only the shortest parts make less error.
 
-    `precision="full"` promises no more error than that kernel's, which even split products exceed here.
+    On dense data `precision="full"` aims for no more error than that kernel's, and splitting has more.
     """
     is_full = problem.product in TYPES_WITH_MODES and problem.precision == "full"
     terms = problem.m * problem.n * max(problem.k, SHORTEST_FULL_SPLIT)

@@ -6,13 +6,14 @@ from gemmsmith.backends.tile.gemm.recipe import Recipe
 from gemmsmith.backends.tile.operands import form_of
 from gemmsmith.core.problem import MAX_ALIGNMENT
 
+_REMAINDERS = ("floordiv", "mod", "int_floordiv", "int_mod")
 # For each element, in units of one ordinary instruction. Operators that are not listed take one.
 _UNITS = {
     "constant": 0,
     **dict.fromkeys(("maximum", "minimum", "where"), 2),
     **dict.fromkeys(("exp", "exp2", "log2", "rsqrt", "sigmoid", "div", "sqrt"), 10),
     **dict.fromkeys(("normal_cdf", "tanh", "log"), 16),
-    **dict.fromkeys(("erf", "sin", "cos", "pow"), 36),
+    **dict.fromkeys(("erf", "sin", "cos", "pow", *_REMAINDERS), 36),
 }
 # Threads that load a matrix themselves wait for it, eight cache lines at a time.
 _LOAD_UNITS = 10
@@ -21,7 +22,7 @@ _UNITS_PER_MICROSECOND = 190e3
 # Each tile first waits for its inputs.
 _START_MICROSECONDS = 0.9
 # These have a slow path that is a call, around which registers are saved.
-_CALLING = frozenset({"div", "sqrt", "sin", "cos", "pow"})
+_CALLING = frozenset({"div", "sqrt", "sin", "cos", "pow", *_REMAINDERS})
 
 
 def registers(recipe: Recipe) -> int:

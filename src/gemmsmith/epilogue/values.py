@@ -24,6 +24,7 @@ BOOL, SMALL, INTEGER, UINT64, FLOAT = range(5)
 
 _COMPARISONS = ("lt", "le", "eq", "ne")
 _BITWISE = ("and", "or", "xor")
+_LOGIC = frozenset({*_COMPARISONS, *_BITWISE, "not", "where"})
 _DIVISIONS = ("floordiv", "mod")
 _KEEPING_BOOLS = ("mul", "maximum", "minimum")
 _KEEPING_INTEGERS = ("add", "sub", *_KEEPING_BOOLS, *_DIVISIONS, *_BITWISE, *_COMPARISONS)
@@ -95,18 +96,22 @@ def _kind(operand: Any) -> int:
 
 def apply(operator: str, *operands: Any, kind: int = FLOAT) -> Any:
     """Records one step of a formula, or if no operand is a stand-in, carries it out with NumPy."""
-    values = [operand for operand in operands if isinstance(operand, Value)]
-    if not values:
+    recording, is_array = None, False
+    for operand in operands:
+        if isinstance(operand, Value):
+            recording, is_array = operand.recording, is_array or operand.is_array
+    if recording is None:
         with np.errstate(all="ignore"):
             return OPERATORS[operator](*operands)
-    recording, as_integer = values[0].recording, operator in INTEGER_OPERATORS
+    as_integer = operator in INTEGER_OPERATORS
     step = Step(operator, tuple([recording.number_of(operand, as_integer) for operand in operands]))
-    return Value(recording, recording.record(step), kind, any([value.is_array for value in values]))  # noqa: C419
+    return Value(recording, recording.record(step), kind, is_array)
 
 
 def operate(operator: str, *operands: Any) -> Any:
     """The function that NumPy has under this name, in the steps that its operands' kinds call for."""
-    if not any([isinstance(operand, Value) for operand in operands]):  # noqa: C419
+    kinds = [operand.kind for operand in operands if isinstance(operand, Value)]
+    if not kinds or (FLOAT in kinds and operator not in _LOGIC):
         return apply(operator, *operands)
     if operator == "where":
         return _where(*operands)
@@ -128,7 +133,7 @@ def _unary(operator: str, x: Value) -> Any:
         raise UntraceableError("it applies `~` to a number, not to a test or a mask", _BITS_REMEDY)
     if operator == "not":
         return apply(operator, x, kind=BOOL)
-    if x.kind == FLOAT or operator not in ("neg", "abs", "floor", "ceil", "conj"):
+    if operator not in ("neg", "abs", "floor", "ceil", "conj"):
         return apply(operator, x)
     if operator == "neg":
         return 0 - x

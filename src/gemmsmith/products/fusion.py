@@ -64,7 +64,7 @@ def fusion_of(bias: Any, epilogue: Any, epilogue_args: Any, scale_a: Any, scale_
 
 def _with_dtype(value: Any, place: int) -> Any:
     """A number, or something that says what the elements of an epilogue's argument are."""
-    is_plain = hasattr(value, "dtype") or isinstance(value, numbers.Complex)
+    is_plain = hasattr(value, "dtype") or isinstance(value, (float, int, numbers.Complex))
     return value if is_plain else to_view(value, argument_name(place))
 
 

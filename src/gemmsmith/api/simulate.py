@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral
 
+from gemmsmith.core.blocks import block
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.runtime.gpu import simulating, target_named
 from gemmsmith.runtime.simulated import SimulatedGpu
@@ -20,7 +20,7 @@ class Simulation:
     instructions: Counter[str]
 
 
-@contextmanager
+@block
 def simulate(target: str, seed: int = 0, *, multiprocessors: int = 4) -> Iterator[Simulation]:
     """Within the block, host arrays stand for device arrays and tile kernels run in the simulator.
 

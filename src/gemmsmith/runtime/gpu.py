@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from gemmsmith.core.blocks import Assignment, block
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.precision import Mode
 from gemmsmith.core.targets import TARGETS, Target
@@ -134,31 +134,26 @@ def target_named(name: str) -> Target:
     return TARGETS[name]
 
 
-@contextmanager
+@block
 def simulating(gpu: Gpu) -> Iterator[None]:
     """Makes `gpu` serve host memory in this thread or task."""
     with using((setting() or Setting())._replace(simulation=gpu)):
         yield
 
 
-@contextmanager
+@block
 def lowered_to(target: str) -> Iterator[None]:
     """Makes cards report an older target, so that its instructions can be tested and timed on them."""
     with using((setting() or Setting())._replace(lowered_to=target_named(target))):
         yield
 
 
-@contextmanager
+@block
 def defaulting_to(precision: Mode) -> Iterator[None]:
     with using((setting() or Setting())._replace(precision=precision)):
         yield
 
 
-@contextmanager
-def using(new: Setting | None) -> Iterator[None]:
+def using(new: Setting | None) -> Assignment[Setting | None]:
     """Brings back what `setting` once gave."""
-    token = _SETTING.set(new)
-    try:
-        yield
-    finally:
-        _SETTING.reset(token)
+    return Assignment(_SETTING, new)

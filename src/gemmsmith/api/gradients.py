@@ -25,7 +25,8 @@ def _compiled_sum(x: Any, fn: Any = None) -> Any:
 def sum(x: Any, fn: str | Callable[[Any], Any] | None = None) -> Any:
     """The sum of `fn` of every element, as a 0-d array of `x`'s library. `fn` is like an epilogue.
 
-    It is added up in float32 or wider, has the type that a product of `x` would, and is differentiable.
+    It is as accurate as NumPy's, and differentiable. It has the type that a product of `x` would, except that
+    integers give int64, and uint64 itself.
     """
     return public(direct.total(x, fn))
 

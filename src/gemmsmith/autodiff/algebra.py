@@ -12,7 +12,7 @@ from gemmsmith.autodiff.call import Call, Shape, is_number
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.formula import Formula, integer_table
-from gemmsmith.core.promotion import Types, promote, real_part, resolve_types
+from gemmsmith.core.promotion import Types, promote, resolve_types
 from gemmsmith.epilogue.tracing import trace
 from gemmsmith.products.scalars import promoting_type
 
@@ -47,11 +47,15 @@ class Algebra(ABC):
 
     @abstractmethod
     def sum(self, x: Any, axes: Sequence[int], dtype: DType) -> Any:
-        """Sums in float32 or wider, and keeps the axes. With no axes it only converts."""
+        """As accurate as a pairwise sum in float32 or wider. It keeps the axes; with none it converts."""
 
     @abstractmethod
     def evaluate(self, formula: Formula, inputs: Sequence[Any], working: DType, dtype: DType) -> Any:
         """Computes in `working`. The result has the shape that all the inputs broadcast to."""
+
+    def nearest(self, dtype: DType) -> DType:
+        """The type that stands for `dtype` in the framework's arrays."""
+        return dtype
 
     def is_column_major(self, x: Any) -> bool:
         return False
@@ -112,10 +116,11 @@ def operator_table(arrays: Any, special: Any, **others: Callable[..., Any]) -> d
     return table | integer_table(table)
 
 
-def carrier(types: Types) -> DType:
-    """The type of the derivatives that have the result's shape."""
-    wide = promote(types.product, types.result if types.scalar.is_complex else real_part(types.result))
-    return types.scalar if wide.itemsize == 1 or types.product.is_integer else wide
+def sum_type(dtype: DType) -> DType:
+    """The widest type of the same kind."""
+    if dtype.is_integer:
+        return dtypes.uint64 if dtype is dtypes.uint64 else dtypes.int64
+    return dtypes.complex128 if dtype.is_complex else dtypes.float64
 
 
 def joint_shape(*shapes: Sequence[int]) -> Shape:

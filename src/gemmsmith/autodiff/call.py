@@ -10,6 +10,7 @@ import numpy as np
 
 from gemmsmith.arrays.marked import Marked, Marks
 from gemmsmith.arrays.types import as_dtype
+from gemmsmith.autodiff.float8 import Lines, check_range
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.formula import Formula
 from gemmsmith.core.precision import Mode, check_mode
@@ -39,6 +40,8 @@ class Options(NamedTuple):
     precision: Mode
     batch_invariant: bool = False
     impl: str | None = None
+    # Set where the call only rounds a gradient, its `c`, to float8: the parts that must each survive that.
+    checked: Lines | None = None
 
 
 class Call(NamedTuple):
@@ -88,6 +91,9 @@ class Call(NamedTuple):
 
     def run(self, out: Any = None, stream: Any = None) -> Any:
         """On arrays that nothing watches."""
+        if self.options.checked is not None:
+            assert self.out_dtype is not None
+            check_range(self.terms["c"], self.out_dtype, self.options.checked, stream)
         operands, options, fusion = self._arguments()
         return _caller.call(*operands, out, stream, options, setting(), fusion)
 
@@ -109,7 +115,7 @@ class Call(NamedTuple):
         fusion = (
             Fusion(self.function, extras, _RAGGED_AXES.get(self.kind)) if extras or self.function else None
         )
-        precision, batch_invariant, impl = self.options
+        precision, batch_invariant, impl, _ = self.options
         return operands, (self.out_dtype, batch_invariant, impl, precision), fusion
 
 

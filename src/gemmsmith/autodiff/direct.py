@@ -9,7 +9,7 @@ from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.marked import Marked
 from gemmsmith.arrays.numpy import LISTS, NUMPY
 from gemmsmith.arrays.registry import library_of
-from gemmsmith.arrays.storage import Storage
+from gemmsmith.arrays.storage import Storage, to_host
 from gemmsmith.arrays.streams import stream_handle
 from gemmsmith.autodiff import rules
 from gemmsmith.autodiff.algebra import Algebra, result_shape
@@ -18,7 +18,9 @@ from gemmsmith.autodiff.checking import check_call
 from gemmsmith.autodiff.entry import binding_for
 from gemmsmith.autodiff.steps import SumStep, algebra_for, bare, unwatched
 from gemmsmith.autodiff.sums import summed
+from gemmsmith.core import dtypes
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
+from gemmsmith.core.promotion import integer_range
 from gemmsmith.core.view import View, dense_strides
 from gemmsmith.epilogue.tracing import trace
 
@@ -32,8 +34,17 @@ def total(x: Any, fn: Any) -> Any:
     if binding is not None and binding.is_recording():
         return binding.record(SumStep(library_of(x), x, function), None)
     source = bare(x, "x")
-    result = summed(algebra_for(library_of(x), source.view), source, function)
-    return _handed_over({"sum": result}, [source], library_of(x), None)["sum"]
+    library = library_of(x)
+    ops = algebra_for(library, source.view)
+    result = summed(ops, source, function)
+    if result.view.dtype.is_integer and not library.can_hold(result.view.dtype):
+        narrow = dtypes.uint32 if source.view.dtype is dtypes.uint32 else dtypes.int32
+        if (value := int(to_host(result.view))) not in integer_range(narrow):
+            raise ArgumentError(
+                f"the sum, {value}, does not fit {narrow}: enable {library.name}'s 64-bit types"
+            )
+        result = ops.copy(result, narrow)
+    return _handed_over({"sum": result}, [source], library, None)["sum"]
 
 
 def backward(call: Call, binding: Any, seed: Any, stream: Any) -> dict[str, Any]:

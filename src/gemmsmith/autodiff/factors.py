@@ -17,7 +17,7 @@ from gemmsmith.epilogue.ops import conj
 _OTHER = {"a": "b", "b": "a"}
 
 
-def conjugate(ops: Algebra, x: Any) -> Any:
+def _conjugate(ops: Algebra, x: Any) -> Any:
     return x.conjugate() if is_number(x) else ops.conj(x)
 
 
@@ -26,8 +26,10 @@ def factor_gradient(ops: Algebra, call: Call, seed: Any, name: str, scalar: DTyp
     own, structure = call.terms[name], call.structure(name)
     if structure is not None and structure.kind == "diagonal":
         return _diagonal_gradient(ops, call, seed, name, scalar)
-    is_final = structure is None and ops.dtype(own).is_complex == scalar.is_complex
-    alpha = conjugate(ops, call.terms.get("alpha", 1))
+    is_final = (
+        structure is None and ops.dtype(own).is_complex == scalar.is_complex and ops.dtype(own).itemsize > 1
+    )
+    alpha = _conjugate(ops, call.terms.get("alpha", 1))
     template = Call(
         "matmul", {"alpha": alpha}, {}, call.options, None, ops.dtype(own) if is_final else scalar
     )

@@ -20,7 +20,7 @@ from gemmsmith.arrays.registry import adopt
 from gemmsmith.arrays.storage import Storage
 from gemmsmith.arrays.types import as_dtype, numpy_dtype
 from gemmsmith.autodiff import recipes, rules
-from gemmsmith.autodiff.algebra import Algebra, joint_shape, operator_table, result_shape
+from gemmsmith.autodiff.algebra import Algebra, joint_shape, operator_table, result_shape, sum_type
 from gemmsmith.autodiff.batching import mapped
 from gemmsmith.autodiff.call import Call, Shape, is_number
 from gemmsmith.autodiff.checking import check_call
@@ -66,8 +66,12 @@ class _Arrays(Algebra):
 
     def sum(self, x: Any, axes: Sequence[int], dtype: DType) -> Any:
         if axes:
-            x = jnp.sum(x.astype(jnp.float32) if x.dtype.itemsize < 4 else x, tuple(axes), keepdims=True)
+            wide = dtype if dtype.is_integer else self.nearest(sum_type(self.dtype(x)))
+            x = jnp.sum(x.astype(numpy_dtype(wide)), tuple(axes), keepdims=True)
         return x.astype(numpy_dtype(dtype))
+
+    def nearest(self, dtype: DType) -> DType:
+        return as_dtype(jax.dtypes.canonicalize_dtype(numpy_dtype(dtype)))
 
     def evaluate(self, formula: Formula, inputs: Sequence[Any], working: DType, dtype: DType) -> Any:
         def typed(x: Any) -> Any:

@@ -5,8 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from gemmsmith.autodiff.algebra import Algebra, result_shape
-from gemmsmith.autodiff.call import Call, Shape
+from gemmsmith.autodiff.call import Call, Shape, is_number
+from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
+
+# A float32 chain of this many rows loses less than rounding its sum to 16 bits does.
+_SHORT = 1 << 15
 
 
 def factor_gradient(ops: Algebra, call: Call, seed: Any, name: str, template: Call) -> Any:
@@ -23,25 +27,31 @@ def factor_gradient(ops: Algebra, call: Call, seed: Any, name: str, template: Ca
     return ops.product(template.with_terms({"a": a, "b": b, "ends": call.terms["ends"]})._replace(kind=kind))
 
 
-def in_groups(ops: Algebra, call: Call, x: Any, name: str = "c") -> Any:
+def in_groups(ops: Algebra, call: Call, x: Any, name: str = "c", dtype: DType | None = None) -> Any:
     """`x`, read as a `c` or a bias, with zeros in the rows that are in no group."""
     if call.kind != "ragged_matmul":
         return x
-    (rows, columns), ends, dtype = result_shape(call), call.terms["ends"], ops.dtype(x)
+    (rows, columns), ends, dtype = result_shape(call), call.terms["ends"], dtype or ops.dtype(x)
     a, b = (ops.ones(shape, dtype, ends) for shape in ((rows, 0), (*ends.shape, 0, columns)))
     return ops.product(_helper("ragged_matmul", call, dtype).with_terms({"a": a, "b": b, name: x}))
 
 
-def for_each_row(ops: Algebra, call: Call, name: str, x: Any) -> Any:
-    """`x`, which is like that term, repeated over each group's rows if each group has its own."""
-    return in_groups(ops, call, x, "bias") if _is_for_each_group(call, name) else x
+def for_each_row(ops: Algebra, call: Call, name: str, x: Any, dtype: DType) -> Any:
+    """`x`, which is like that term, as each row has it. Rows in no group get zeros, in place of any NaN."""
+    if is_number(x):
+        return x
+    return in_groups(ops, call, x, "bias" if _is_for_each_group(call, name) else "c", dtype)
 
 
 def for_each_group(ops: Algebra, call: Call, name: str, rows: Any, dtype: DType) -> Any:
-    """The adjoint of `for_each_row`."""
+    """The adjoint of `for_each_row`, but for the sums that broadcasting calls for."""
     if not _is_for_each_group(call, name):
         return rows
-    ones = ops.ones((rows.shape[0], 1), ops.dtype(rows), rows)
+    is_short = (
+        ops.dtype(call.terms[name]).itemsize == ops.dtype(rows).itemsize == 2 and rows.shape[0] <= _SHORT
+    )
+    # A product with int32 is summed in float64, even for a framework that has no such arrays.
+    ones = ops.ones((rows.shape[0], 1), ops.dtype(rows) if is_short else dtypes.int32, rows)
     sums = ops.product(_helper("ragged_outer", call, dtype).with_terms({"a": ones, "b": rows}))
     return ops.reshape(sums, (sums.shape[0], sums.shape[2]))
 

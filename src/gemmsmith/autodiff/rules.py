@@ -14,13 +14,17 @@ from typing import Any
 
 from gemmsmith.arrays.marked import Marks
 from gemmsmith.autodiff import ragged
-from gemmsmith.autodiff.algebra import Algebra, carrier, operand_shape, result_shape
+from gemmsmith.autodiff.algebra import Algebra, operand_shape, result_shape
 from gemmsmith.autodiff.call import FACTORS, MULTIPLIERS, SCALES, Call, is_number
 from gemmsmith.autodiff.canonical import canonical, matrix_shape, term_shape, viewed
-from gemmsmith.autodiff.factors import conjugate, factor_gradient
+from gemmsmith.autodiff.factors import factor_gradient
+from gemmsmith.autodiff.float8 import Lines
+from gemmsmith.autodiff.narrowing import carrier, converted
 from gemmsmith.autodiff.structure import stored_part
+from gemmsmith.core import dtypes
+from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
-from gemmsmith.core.promotion import Types
+from gemmsmith.core.promotion import Types, real_part
 from gemmsmith.epilogue import derivatives
 from gemmsmith.epilogue.ops import conj
 
@@ -58,30 +62,60 @@ def values_needed(call: Call, wanted: Collection[str]) -> set[str]:
 
 def pullback(ops: Algebra, call: Call, seed: Any, wanted: Collection[str]) -> dict[str, Any]:
     """The gradients of the named arrays, each of its array's shape and type. One may be `seed` itself."""
-    types, simple = ops.types(call), canonical(ops, call)
+    call = _unchecked(call)
+    types, simple = _types(ops, call), canonical(ops, call)
     shape = matrix_shape(call, seed.shape)
     seed = seed if len(shape) == len(seed.shape) else ops.reshape(seed, shape)
+    seed = ops.sum_to(seed, shape, carrier(types, given=ops.dtype(seed)))
     gradients = {}
-    for name, gradient in _gradients(ops, simple, ops.sum_to(seed, shape, carrier(types)), wanted, types):
-        array, marks = call.terms[name], call.marks.get(name)
-        gradient = ops.sum_to(gradient, tuple(simple.terms[name].shape), ops.dtype(array))
+    for name, gradient in _gradients(ops, simple, seed, wanted, types):
+        array, marks, shape = call.terms[name], call.marks.get(name), tuple(simple.terms[name].shape)
+        if ops.dtype(array).itemsize == 1:
+            gradient = ops.sum_to(gradient, shape, real_part(types.scalar))
+            gradient = converted(ops, gradient, ops.dtype(array), _scaled_lines(simple, name))
+        else:
+            gradient = ops.sum_to(gradient, shape, ops.dtype(array))
         if len(gradient.shape) != len(array.shape):
             gradient = ops.reshape(gradient, operand_shape(call, name))
         gradients[name] = viewed(ops, gradient, marks)
     return gradients
 
 
+def _unchecked(call: Call) -> Call:
+    return call._replace(options=call.options._replace(checked=None)) if call.options.checked else call
+
+
+def _types(ops: Algebra, call: Call) -> Types:
+    return Types(*map(ops.nearest, ops.types(call)))
+
+
+def _scaled_lines(call: Call, name: str) -> Lines:
+    """The parts of an array that have a scale of their own, and so a gradient of their own size."""
+    if math.prod(getattr(call.terms.get(f"scale_{name}"), "shape", ())) == 1:
+        return "all"
+    return "rows" if name == "a" and call.kind != "ragged_outer" else "columns"
+
+
 def _gradients(
     ops: Algebra, call: Call, seed: Any, wanted: Collection[str], types: Types
 ) -> Iterator[tuple[str, Any]]:
     """Each before its sum over the axes that it was broadcast along."""
+    for_factors = carrier(types, call.function, given=ops.dtype(seed))
     if call.function is not None:
         for index, name in enumerate(call.argument_names, 1):
             if name in wanted:
-                yield name, _through_epilogue(ops, call, seed, index, types)
+                # One that was not broadcast is rounded once, into its own type.
+                own = ops.dtype(call.terms[name])
+                is_final = own.itemsize == 2 and tuple(call.terms[name].shape) == tuple(seed.shape)
+                dtype = own if is_final and not types.scalar.is_complex else types.scalar
+                yield name, _through_epilogue(ops, call, seed, index, types, dtype)
         if all(name in call.argument_names for name in wanted):
             return
-        seed = _through_epilogue(ops, call, seed, 0, types)
+        others = [call.terms[name] for name in wanted if name not in (*FACTORS, *call.argument_names)]
+        is_wide = any(ops.dtype(x) is not for_factors for x in others) or any(
+            name in call.terms for name in SCALES
+        )
+        seed = _through_epilogue(ops, call, seed, 0, types, types.scalar if is_wide else for_factors)
     elif any(name not in FACTORS for name in wanted):
         seed = ragged.in_groups(ops, call, seed)
     yield from _addend_gradients(ops, call, seed, wanted, types)
@@ -90,20 +124,26 @@ def _gradients(
             rest = ops.product(call.bare(types.scalar).without(name))
             terms = ops.elementwise(_times_conjugate, seed, rest, dtype=types.scalar)
             yield name, ragged.for_each_group(ops, call, name, terms, types.scalar)
+    if not any(name in wanted for name in FACTORS):
+        return
     for name in SCALES:
         if name in call.terms:
-            scale = ragged.for_each_row(ops, call, name, call.terms[name])
-            seed = ops.elementwise(_times_conjugate, seed, scale, dtype=types.scalar)
+            scale = ragged.for_each_row(ops, call, name, call.terms[name], types.scalar)
+            seed, for_factors = (
+                ops.elementwise(_times_conjugate, seed, scale, dtype=types.scalar),
+                types.scalar,
+            )
+    seed = ops.sum_to(seed, tuple(seed.shape), for_factors)
     for name in FACTORS:
         if name in wanted:
             yield name, factor_gradient(ops, call, seed, name, types.scalar)
 
 
-def _through_epilogue(ops: Algebra, call: Call, seed: Any, index: int, types: Types) -> Any:
+def _through_epilogue(ops: Algebra, call: Call, seed: Any, index: int, types: Types, dtype: DType) -> Any:
     """The sums were never stored, so the product runs again with the derivative as its epilogue."""
     assert call.function is not None
     derivative = derivatives.pullback(call.function, index, is_complex=types.scalar.is_complex)
-    return ops.product(call.with_epilogue(derivative, seed)._replace(out_dtype=carrier(types)))
+    return ops.product(call.with_epilogue(derivative, seed)._replace(out_dtype=dtype))
 
 
 def _addend_gradients(
@@ -115,9 +155,11 @@ def _addend_gradients(
     if "c" in wanted and is_number(beta) and beta == 1:
         yield "c", seed
     elif "c" in wanted:
-        yield "c", ops.elementwise(operator.mul, seed, conjugate(ops, beta), dtype=types.scalar)
+        beta = ragged.for_each_row(ops, call, "beta", beta, types.scalar)
+        yield "c", ops.elementwise(_times_conjugate, seed, beta, dtype=types.scalar)
     if "beta" in wanted:
-        yield "beta", ops.elementwise(_times_conjugate, seed, call.terms["c"], dtype=types.scalar)
+        c = ragged.for_each_row(ops, call, "c", call.terms["c"], types.scalar)
+        yield "beta", ops.elementwise(_times_conjugate, seed, c, dtype=types.scalar)
 
 
 def _times_conjugate(x: Any, y: Any) -> Any:
@@ -125,10 +167,17 @@ def _times_conjugate(x: Any, y: Any) -> Any:
 
 
 def pushforward(ops: Algebra, call: Call, tangents: Mapping[str, Any]) -> Any:
-    """The result's tangent, given those of some arrays. Every step that touches a tangent is linear in it."""
-    types, simple = ops.types(call), canonical(ops, call)
+    """The result's tangent, given those of some arrays. Every step that touches a tangent is linear in it.
+
+    JAX transposes these steps, so they also decide the types in which its gradients are summed.
+    """
+    call = _unchecked(call)
+    types, simple = _types(ops, call), canonical(ops, call)
     moved = canonical(ops, call.with_terms(tangents))
-    tangents = {name: moved.terms[name] for name in tangents}
+    tangents = {
+        name: moved.terms[name] if name in FACTORS else _widened(ops, simple, name, moved.terms[name], types)
+        for name in tangents
+    }
     parts = list(_tangent_terms(ops, simple, tangents, types))
     # By their places among the epilogue's inputs.
     changes = {}
@@ -144,25 +193,36 @@ def pushforward(ops: Algebra, call: Call, tangents: Mapping[str, Any]) -> Any:
         tangent = ops.elementwise(derivative, *inputs, *changes.values(), dtype=types.scalar)
     if any(name not in FACTORS for name in tangents) or simple.function is not None:
         tangent = ragged.in_groups(ops, simple, tangent)
-    tangent = ops.broadcast(ops.sum_to(tangent, tuple(tangent.shape), types.result), result_shape(simple))
-    return ops.reshape(tangent, result_shape(call))
+    shape = result_shape(simple)
+    return ops.reshape(ops.sum_to(ops.broadcast(tangent, shape), shape, types.result), result_shape(call))
+
+
+def _widened(ops: Algebra, call: Call, name: str, tangent: Any, types: Types) -> Any:
+    """The tangent of a term that is applied to the sums, in their type and for each row."""
+    own = ops.dtype(tangent)
+    if own.itemsize == 1:
+        # Its transpose is then a product, which checks the gradient's range.
+        tangent = converted(ops, tangent, dtypes.float32)
+    tangent = ops.sum_to(
+        tangent, tuple(tangent.shape), types.scalar if own.is_complex else real_part(types.scalar)
+    )
+    return ragged.for_each_row(ops, call, name, tangent, types.scalar)
 
 
 def _tangent_terms(ops: Algebra, call: Call, tangents: Mapping[str, Any], types: Types) -> Iterator[Any]:
     """What each tangent adds to the value before the epilogue."""
-    bare = call.bare(carrier(types))
+    bare = call.bare(carrier(types, call.function))
     for name, tangent in tangents.items():
         if name in FACTORS:
             yield ops.product(_with_tangent(ops, bare, name, tangent))
         elif name in MULTIPLIERS:
             rest = ops.product(call.bare(types.scalar).without(name))
-            change = ragged.for_each_row(ops, call, name, tangent)
-            yield ops.elementwise(operator.mul, change, rest, dtype=types.scalar)
+            yield ops.elementwise(operator.mul, tangent, rest, dtype=types.scalar)
         elif name in ("c", "beta"):
             other = call.terms.get("beta", 1) if name == "c" else call.terms["c"]
             yield ops.elementwise(operator.mul, tangent, other, dtype=types.scalar)
         elif name == "bias":
-            yield ragged.in_groups(ops, call, tangent, "bias")
+            yield tangent
 
 
 def _with_tangent(ops: Algebra, call: Call, name: str, tangent: Any) -> Call:

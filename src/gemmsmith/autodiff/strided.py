@@ -8,10 +8,9 @@ from typing import Any
 from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.numpy import window
 from gemmsmith.arrays.storage import OWN, Storage
-from gemmsmith.autodiff.algebra import Algebra, joint_shape, result_shape
+from gemmsmith.autodiff.algebra import Algebra, joint_shape, result_shape, sum_type
 from gemmsmith.autodiff.call import Call, Options, Shape, is_number
 from gemmsmith.autodiff.variable import permuted
-from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.formula import Formula
 from gemmsmith.core.promotion import real_part
@@ -21,6 +20,8 @@ from gemmsmith.epilogue.tracing import trace
 from gemmsmith.products import shapes
 
 _EXACT = Options("native")
+# As many terms as NumPy's pairwise sum adds in one chain.
+_BRANCHES = 16
 
 
 class Strided(Algebra):
@@ -71,14 +72,34 @@ class Strided(Algebra):
     def sum(self, x: Storage, axes: Sequence[int], dtype: DType) -> Storage:
         if not axes:
             return self.copy(x, dtype)
-        # One axis at a time keeps each sum short, and needs no copy whatever the strides are.
-        *later, axis = axes
-        others = [other for other in range(len(x.shape)) if other != axis]
-        terms = {"a": self.permute(x, [*others, axis]), "b": self.ones((x.shape[axis],), x.view.dtype)}
-        wide = None if x.view.dtype.itemsize >= 4 or x.view.dtype.is_integer else dtypes.float32
-        sums = self.product(Call("matmul", terms, {}, _EXACT, None, wide if later else dtype))
-        sums = self.reshape(sums, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
-        return self.sum(sums, later, dtype) if later else sums
+        wide = sum_type(x.view.dtype)
+        # One axis at a time needs no copy whatever the strides are. The longest leaves the least behind.
+        *earlier, last = sorted(axes, key=lambda axis: -x.shape[axis])
+        for axis in earlier:
+            x = self._sum_along(x, axis, wide)
+        return self._sum_along(x, last, dtype)
+
+    def _sum_along(self, x: Storage, axis: int, dtype: DType) -> Storage:
+        """Products with ones. Terms with no wider type to be summed in go through a tree of short sums."""
+        wide, size = sum_type(x.view.dtype), x.shape[axis]
+        is_tree = x.view.dtype is wide and not wide.is_integer
+        ones = self.ones((min(size, _BRANCHES) if is_tree else size,), wide)
+
+        def sums(x: Storage, start: int, count: int, terms: int, dtype: DType, c: Storage | None) -> Storage:
+            """`count` sums along the axis, each of `terms` elements that lie `count` apart, plus `c`."""
+            step, shape = x.view.strides[axis], (*x.shape[:axis], count, *x.shape[axis + 1 :], terms)
+            address = x.view.address + start * step * x.view.dtype.itemsize
+            a = _changed(x, address=address, shape=shape, strides=(*x.view.strides, count * step))
+            given = {"a": a, "b": _changed(ones, shape=(terms,)), **({} if c is None else {"c": c})}
+            return self.product(Call("matmul", given, {}, _EXACT, None, dtype))
+
+        rest = None
+        while is_tree and size > _BRANCHES:
+            size, left_over = divmod(size, _BRANCHES)
+            if left_over:
+                rest = sums(x, size * _BRANCHES, 1, left_over, wide, rest)
+            x = sums(x, 0, size, _BRANCHES, wide, None)
+        return sums(x, 0, 1, size, dtype, rest)
 
     def evaluate(self, formula: Formula, inputs: Sequence[Any], working: DType, dtype: DType) -> Storage:
         shape = joint_shape(*(x.shape for x in inputs if not is_number(x)))

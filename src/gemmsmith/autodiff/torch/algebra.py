@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gemmsmith.arrays.libraries.torch import TORCH_DTYPES
-from gemmsmith.autodiff.algebra import Algebra, joint_shape, operator_table
+from gemmsmith.autodiff.algebra import Algebra, joint_shape, operator_table, sum_type
 from gemmsmith.autodiff.call import Call, Shape, is_number
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentTypeError
@@ -57,8 +57,14 @@ class Tensors(Algebra):
     def sum(self, x: Any, axes: Sequence[int], dtype: DType) -> Any:
         wanted = TORCH_DTYPES[dtype]
         if axes:
-            x = x.float() if x.dtype.itemsize == 1 else x
-            x = x.sum(tuple(axes), keepdim=True, dtype=wanted if wanted.itemsize > x.dtype.itemsize else None)
+            wide = TORCH_DTYPES[sum_type(self.dtype(x))]
+            if x.is_cuda and not dtype.is_integer:
+                # Sums are trees there, and a wider type would take a copy.
+                wide = max(x.dtype, wanted, torch.float32, key=lambda kind: kind.itemsize)
+            if wide is torch.uint64:
+                # PyTorch cannot add them, and signed ones wrap alike.
+                x, wide = x.view(torch.int64), torch.int64
+            x = (x.to(wide) if x.dtype.itemsize == 1 else x).sum(tuple(axes), keepdim=True, dtype=wide)
         return x.to(wanted)
 
     def evaluate(self, formula: Formula, inputs: Sequence[Any], working: DType, dtype: DType) -> Any:

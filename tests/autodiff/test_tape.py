@@ -106,7 +106,9 @@ def test_gradients_add_up_until_they_are_cleared():
     tape.backward(loss)
     assert_gradients([a], [[7, 11], [9, 13]])
     tape.reset()
-    tape.backward(loss)
+    for arguments in ((loss,), ()):
+        with pytest.raises(gs.ArgumentError, match="reset"):
+            tape.backward(*arguments)
     assert_gradients([a], np.zeros((2, 2)))
 
 
@@ -245,3 +247,64 @@ def test_misuse_is_refused():
         ]:
             with pytest.raises(gs.Error, match=words):
                 call()
+
+
+def steep(v):
+    return gs.ops.sqrt(v - 2)
+
+
+@on_devices
+@pytest.mark.parametrize("is_looked_at", [False, True])
+def test_steps_that_the_loss_does_not_depend_on_have_no_effect(device, is_looked_at):
+    (w,), infinite = tracked([[2.0]], device=device), gs.array([[np.inf]], device=device)
+    with gs.Tape() as tape:
+        logged = [gs.sum(w, steep), gs.matmul(w, w, alpha=0.5, epilogue=steep), gs.sum(w @ infinite)]
+        replaced = w @ infinite
+        gs.matmul(w, w, out=replaced)
+        loss = gs.sum(replaced)
+    for each in logged * is_looked_at:
+        assert each.grad.numpy() == 0
+    tape.backward(loss)
+    assert_gradients([w], [[4]])
+    tape.backward(logged[0])
+    tape.zero()
+    tape.backward(loss)
+    assert_gradients([w], [[4]])
+
+
+def test_a_dead_step_may_have_lost_its_inputs():
+    (w,), scratch = tracked([[2.0]]), gs.array([[1.0]])
+    with gs.Tape() as tape:
+        w @ scratch
+        gs.matmul(scratch, scratch, out=scratch)
+        loss = gs.sum(w)
+    tape.backward(loss)
+    assert_gradients([w], [[1]])
+
+
+@on_devices
+def test_a_gradient_that_was_put_there_in_another_way_is_sent_on(device):
+    (w,), one = tracked([[2.0]], device=device), gs.array([[1.0]], device=device)
+    with gs.Tape() as first:
+        assigned, written, shared = w @ w, w @ w, w @ w
+    with gs.Tape() as second:
+        loss = gs.sum(shared)
+    assigned.grad = 10
+    gs.matmul(one, one, alpha=100, out=written.grad)
+    second.backward(loss)
+    first.backward()
+    assert_gradients([w], [[4 * 111]])
+    with pytest.raises(gs.ArgumentError, match="recorded on another"):
+        first.backward(loss)
+
+
+@on_devices
+def test_seeds_add_up(device):
+    (G,), (w,) = integers((2, 2)), tracked(np.eye(2), device=device)
+    with gs.Tape() as tape:
+        y = w @ gs.array(np.eye(2), device=device)
+        loss = gs.sum(y)
+    tape.backward(loss, {y: 1, y.T: gs.array(G, device=device), loss: 2, w: 10})
+    assert_gradients([w], 14 + G.T)
+    tape.backward(grads={y: y.grad, w: 10})
+    assert_gradients([w], 2 * (14 + G.T))

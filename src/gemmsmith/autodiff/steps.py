@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gemmsmith.arrays.library import Library
+from gemmsmith.arrays.numpy import host_array
 from gemmsmith.arrays.registry import library_of, to_view
 from gemmsmith.arrays.storage import Storage, Watch
 from gemmsmith.arrays.streams import stream_handle
@@ -79,16 +80,25 @@ class Step(ABC):
                 )
 
     def backward(self, result_gradient: Any, *, consume: bool) -> None:
+        """For a tape that runs every step, and whose arrays hold their gradients in `.grad`.
+
+        On the host, where it costs no wait, a step that only zeros have reached is left out.
+        """
+        holder = bare(result_gradient, "the result's gradient")
+        if holder.view.device != CPU or host_array(holder.view).any():
+            targets = {name: bare(x.grad, f"the gradient of {name}") for name, x in self.tracked.items()}
+            self.send_back(holder, targets, consume=consume)
+
+    def send_back(self, holder: Storage, targets: Mapping[str, Storage], *, consume: bool) -> None:
         """To `consume` is to clear the result's gradient, as when the call replaced an array's values."""
         self.check()
-        holder = bare(result_gradient, "the result's gradient")
         ops = algebra_for(self._library, holder.view)
         seed = ops.reshape(holder, self.result.shape)
         if consume:
             seed = ops.copy(seed)
             ops.full(holder.shape, holder.view.dtype, 0, holder)
         for name, gradient in self._gradients(ops, seed).items():
-            ops.add_into(bare(self.tracked[name].grad, f"the gradient of {name}"), gradient)
+            ops.add_into(targets[name], gradient)
 
     @abstractmethod
     def _gradients(self, ops: Strided, seed: Storage) -> dict[str, Storage]: ...

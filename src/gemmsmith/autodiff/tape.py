@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from contextvars import Token
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
-from gemmsmith.arrays.storage import OWN
+from gemmsmith.arrays.storage import OWN, Storage, to_host
 from gemmsmith.autodiff.call import Call
-from gemmsmith.autodiff.steps import ProductStep, Step
+from gemmsmith.autodiff.steps import ProductStep, Step, algebra_for
 from gemmsmith.autodiff.variable import Variable, active_tape, track
+from gemmsmith.core import dtypes
+from gemmsmith.core.blocks import Assignment, Block
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
+from gemmsmith.core.view import CPU
+from gemmsmith.runtime import streams
+
+
+def _base(array: Variable) -> Variable:
+    return array._base or array
 
 
 def _clear(arrays: Iterable[Variable]) -> None:
@@ -19,28 +26,70 @@ def _clear(arrays: Iterable[Variable]) -> None:
             array.grad = 0
 
 
-class Tape:
+def _has_gradient(base: Variable) -> bool:
+    """Whether anything has reached it. Only one that the user may have written has to be read for that."""
+    if base._is_reached or not base._is_lent:
+        return base._is_reached
+    gradient, device = base._gradient_storage(), base.view.device
+    if device != CPU:
+        if streams.is_capturing(device, OWN.current_stream(device)):
+            return True
+        ops = algebra_for(OWN, base.view)
+        if not base.view.dtype.is_complex:
+            gradient = ops.sum_to(
+                ops.elementwise(lambda x: x != 0, gradient, dtype=dtypes.float32), (), dtypes.float32
+            )
+    return bool(to_host(gradient.view).any())
+
+
+class _OurStep(NamedTuple):
+    step: Step
+    result: Variable
+    is_in_place: bool
+
+    @property
+    def inputs(self) -> list[Variable]:
+        return [_base(array) for array in self.step.tracked.values()]
+
+    def backward(self) -> None:
+        """A step that nothing has reached is left out, since zero times an infinite slope is NaN."""
+        if not _has_gradient(_base(self.result)):
+            return
+        targets = {name: array._gradient_storage() for name, array in self.step.tracked.items()}
+        self.step.send_back(self.result._gradient_storage(), targets, consume=self.is_in_place)
+        if self.is_in_place:
+            _base(self.result)._is_reached = False
+        for array in self.inputs:
+            array._is_reached = True
+
+
+class _UsersStep(NamedTuple):
+    backward: Callable[[], object]
+    # It may have written any of them.
+    inputs: Sequence[Variable]
+
+
+class Tape(Block["Tape"]):
     """Records the products and sums in its block that involve an array with `requires_grad`."""
 
     def __init__(self) -> None:
-        self._backwards: list[Callable[[], object]] = []
-        self._steps: list[Step] = []
+        self._steps: list[_OurStep | _UsersStep] = []
         # Bases, as ordered sets: all that have a gradient, and those that a step of ours made.
         self._arrays: dict[Variable, None] = {}
         self._results: dict[Variable, None] = {}
-        self._has_run = False
-        self._token: Token[Tape | None] | None = None
+        self._has_run = self._was_reset = False
 
-    def __enter__(self) -> Self:
-        if active_tape.get() is not None or self._token is not None:
+    def _check(self) -> None:
+        if is_recording() or self._is_open:
             raise ArgumentError("a tape is already recording, and tapes do not nest")
-        self._token = active_tape.set(self)
+
+    def _begin(self) -> Self:
+        active_tape.set(self)
         return self
 
-    def __exit__(self, *error: object) -> None:
-        assert self._token is not None
-        active_tape.reset(self._token)
-        self._token = None
+    def _end(self, *error: Any) -> None:
+        if active_tape.get() is self:
+            active_tape.set(None)
 
     def record(self, backward: Callable[[], object], arrays: Iterable[Any]) -> None:
         """Adds a step of your own. `backward()` reads the `.grad` of its results and adds to that of its
@@ -53,33 +102,78 @@ class Tape:
             raise ArgumentTypeError(f"backward must be a function, not {type(backward).__name__}")
         for number, array in enumerate(arrays):
             _check_tracked(array, f"arrays[{number}]")
-        self._backwards.append(backward)
-        self._arrays.update(dict.fromkeys(array._base or array for array in arrays))
+        self._add(_UsersStep(backward, [_base(array) for array in arrays]))
+
+    def _add(self, step: _OurStep | _UsersStep, *results: Variable) -> None:
+        self._arrays.update(dict.fromkeys([*step.inputs, *results]))
+        self._steps.append(step)
 
     def backward(self, loss: Any = None, grads: Mapping[Any, Any] | None = None) -> None:
-        """Seeds `loss` with one and each array in `grads` with its value, and runs the steps in reverse."""
-        seeds = dict(grads or {})
+        """Seeds `loss` with one and each array in `grads` with its value, and runs the steps in reverse.
+
+        Seeds of one array, or of its views, add up.
+        """
+        seeds = list(dict(grads or {}).items())
+        for array, _ in seeds:
+            self._check_recorded(array, "each key of grads")
         if loss is not None:
-            _check_tracked(loss, "loss")
+            self._check_recorded(loss, "loss")
             if any(size != 1 for size in loss.shape) or loss.view.dtype.is_complex:
                 raise ArgumentError(f"loss must be one real number, not {loss!r}: use gs.sum, or grads=")
-            seeds[loss] = 1
-        for array in seeds:
-            _check_tracked(array, "each key of grads")
-        for step in self._steps:
-            step.check()
-        token = active_tape.set(None)
-        try:
-            if self._has_run:
-                # They still hold what the last pass sent on, which must not count twice.
-                _clear(self._results)
-            for array, seed in seeds.items():
-                array.grad = seed
-            self._has_run = True
-            for backward in self._backwards[::-1]:
-                backward()
-        finally:
-            active_tape.reset(token)
+            seeds.append((loss, 1))
+        if self._was_reset and not self._steps:
+            raise ArgumentError("the tape has recorded nothing since it was reset")
+        self._check_saved_arrays(_base(array) for array, _ in seeds)
+        with Assignment(active_tape, None):
+            self._seed(seeds)
+            for step in self._steps[::-1]:
+                step.backward()
+
+    def _check_recorded(self, array: Any, name: str) -> None:
+        _check_tracked(array, name)
+        if _base(array)._is_result and _base(array) not in self._arrays:
+            raise ArgumentError(
+                f"{name} must be on this tape, but was recorded on another, or before a reset"
+            )
+
+    def _check_saved_arrays(self, seeded: Iterable[Variable]) -> None:
+        """Those of every step that may run."""
+        stale = self._results if self._has_run else {}
+        live = {*seeded, *(x for x in self._arrays if x not in stale and (x._is_reached or x._is_lent))}
+        for step in self._steps[::-1]:
+            if isinstance(step, _OurStep):
+                if _base(step.result) not in live:
+                    continue
+                step.step.check()
+            live.update(step.inputs)
+
+    def _seed(self, seeds: Sequence[tuple[Variable, Any]]) -> None:
+        # Copies, since a seed may be a gradient that is about to change.
+        copies: list[tuple[Variable, Storage]] = []
+        for array, seed in seeds:
+            ops, source, dtype = algebra_for(OWN, array.view), array._as_gradient(seed), array.view.dtype
+            copies.append(
+                (
+                    array,
+                    ops.copy(source, dtype)
+                    if isinstance(source, Storage)
+                    else ops.full(array.shape, dtype, source),
+                )
+            )
+        if self._has_run:
+            # They still hold what the last pass sent on, which must not count twice.
+            _clear(self._results)
+        self._has_run = True
+        # A seed replaces the gradient of an array that a step may have written, and adds to that of a leaf.
+        written = {x for step in self._steps if isinstance(step, _UsersStep) for x in step.inputs}
+        _clear({_base(array) for array, _ in seeds if _base(array)._is_result or _base(array) in written})
+        for array, seed in copies:
+            base = _base(array)
+            if base._gradient is None and array is base:
+                base._gradient = seed
+            else:
+                algebra_for(OWN, array.view).add_into(array._gradient_storage(), seed)
+            base._is_reached = True
 
     def zero(self) -> None:
         """Clears the gradient of every recorded array."""
@@ -89,8 +183,7 @@ class Tape:
     def reset(self) -> None:
         """Clears the gradients and forgets the steps."""
         self.zero()
-        for steps in (self._backwards, self._steps, self._arrays, self._results):
-            steps.clear()
+        self._steps, self._arrays, self._results, self._was_reset = [], {}, {}, True
 
 
 def _check_tracked(array: Any, name: str) -> None:
@@ -120,8 +213,8 @@ def record(step: Step, out: Any) -> Any:
     assert tape is not None
     result = type(inputs[0])(step.result.view, step.result.stream) if out is None else out
     track(result)
-    tape.record(lambda: step.backward(result.grad, consume=out is not None), [*inputs, result])
-    tape._steps.append(step)
+    _base(result)._is_result = True
+    tape._add(_OurStep(step, result, out is not None), _base(result))
     if out is None:
         tape._results[result] = None
     return result

@@ -29,6 +29,12 @@ class Variable(Storage):
     _views: weakref.WeakSet[Variable] | None = None
     _is_tracked = False
     _gradient: Storage | None = None
+    # Whether a recorded call wrote it.
+    _is_result = False
+    # Whether something has reached the gradient since it was cleared.
+    _is_reached = False
+    # Whether the user has had the gradient's memory, and so may write there at any time.
+    _is_lent = False
 
     @property
     def requires_grad(self) -> bool:
@@ -40,27 +46,39 @@ class Variable(Storage):
         base = self._base or self
         if not base._is_tracked:
             return None
-        if base._gradient is None:
-            base._gradient = _algebra(base.view).full(base.shape, base.view.dtype, 0)
-        view = base._gradient.view
-        return type(self)(view if base is self else permuted(view, self._axes), base._gradient.stream)
+        base._is_lent = True
+        gradient = self._gradient_storage()
+        return type(self)(gradient.view, gradient.stream)
 
     @grad.setter
     def grad(self, value: Any) -> None:
-        gradient = self.grad
-        if gradient is None:
+        if not self.requires_grad:
             raise ArgumentError("the array has no gradient: make it with requires_grad=True")
-        ops, holder = _algebra(self.view), Storage(gradient.view)
+        source = self._as_gradient(value)
+        ops, holder = _algebra(self.view), self._gradient_storage()
+        (self._base or self)._is_reached = isinstance(source, Storage) or source != 0
+        if isinstance(source, Storage):
+            ops.copy(source, out=holder)
+        else:
+            ops.full(self.shape, self.view.dtype, source, holder)
+
+    def _gradient_storage(self) -> Storage:
+        base = self._base or self
+        if base._gradient is None:
+            base._gradient = _algebra(base.view).full(base.shape, base.view.dtype, 0)
+        view = base._gradient.view
+        return Storage(view if base is self else permuted(view, self._axes), base._gradient.stream)
+
+    def _as_gradient(self, value: Any) -> Storage | complex:
         if value is None or is_number(value):
-            ops.full(self.shape, self.view.dtype, value or 0, holder)
-            return
+            return value or 0
         source = Storage(to_view(value, "the gradient"))
         if (source.shape, source.view.device) != (self.shape, self.view.device):
             raise ArgumentError(
                 f"the gradient has shape {source.shape} on {source.view.device}, but its array has shape "
                 f"{self.shape} on {self.view.device}"
             )
-        ops.copy(source, out=holder)
+        return source
 
     def detach(self) -> Self:
         """The same memory, with no gradient."""

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from gemmsmith.api.calls.matmul import matmul
+from gemmsmith.arrays.libraries import torch_checkpoints
 from gemmsmith.arrays.libraries.torch import autocast_type
+from gemmsmith.arrays.libraries.torch_internals import function_modes
 from gemmsmith.autodiff.algebra import joint_shape
+from gemmsmith.core.blocks import block
 from gemmsmith.core.errors import ArgumentTypeError
 
 _Module = TypeVar("_Module")
@@ -113,7 +118,7 @@ _ROUTES: dict[Any, tuple[Callable[..., Any], tuple[int, ...], tuple[str, ...]]] 
 class _Routing(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, types: Any, operands: Any = (), keywords: Any = None) -> Any:
         keywords = keywords or {}
-        if function in _ROUTES:
+        if function in _ROUTES and _thread.is_routing:
             if not torch.compiler.is_compiling():
                 _thread.products += 1
             serve, counts, names = _ROUTES[function]
@@ -131,6 +136,29 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+
+def _save_routing() -> torch_checkpoints.Restorer:
+    """A recomputation must be routed as its first run was, since PyTorch's products save other tensors."""
+    return functools.partial(_routing_as, _thread.is_routing and _has_mode())
+
+
+def _has_mode() -> bool:
+    return any(isinstance(mode, _Routing) for mode in function_modes())
+
+
+@block
+def _routing_as(is_routing: bool) -> Iterator[None]:
+    outer = _thread.is_routing
+    try:
+        _thread.is_routing = is_routing
+        with _Routing() if is_routing and not _has_mode() else nullcontext():
+            yield
+    finally:
+        _thread.is_routing = outer
+
+
+torch_checkpoints.preserve(_save_routing)
 
 
 class _Routed:
@@ -155,8 +183,9 @@ class _Routed:
             return self._routed(arguments, keywords)
         if self._multiplies is False or torch.jit.is_tracing():
             return self.__wrapped__(*arguments, **keywords)
-        outer, _thread.products = _thread.products, 0
+        outer = _thread.products
         try:
+            _thread.products = 0
             result = self._routed(arguments, keywords)
             self._multiplies = self._multiplies or _thread.products > 0
             return result
@@ -166,8 +195,8 @@ class _Routed:
     def _routed(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if _thread.is_routing:
             return self.__wrapped__(*arguments, **keywords)
-        _thread.is_routing = True
         try:
+            _thread.is_routing = True
             with _Routing():
                 return self.__wrapped__(*arguments, **keywords)
         finally:

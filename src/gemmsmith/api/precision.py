@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from gemmsmith.api.calls.options import keywords
 from gemmsmith.arrays.registry import detached, to_view
 from gemmsmith.autodiff.modes import telling_jax
 from gemmsmith.core import dtypes
+from gemmsmith.core.blocks import block
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.precision import Mode, check_mode
 from gemmsmith.core.promotion import resolve_types
@@ -32,8 +34,11 @@ def precision(mode: Mode) -> AbstractContextManager[None]:
     return _defaulting_to(check_mode(mode))
 
 
-@contextmanager
+@block
 def _defaulting_to(mode: Mode) -> Iterator[None]:
+    if "torch" in sys.modules:
+        # A checkpoint that encloses this block must not take its mode.
+        import gemmsmith.arrays.libraries.torch_checkpoints  # noqa: F401
     with defaulting_to(mode), telling_jax(mode):
         yield
 

@@ -6,8 +6,16 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
+from gemmsmith.arrays.libraries import torch_checkpoints  # noqa: F401
+from gemmsmith.arrays.libraries import torch_internals as internals
+from gemmsmith.arrays.libraries.torch_internals import (
+    DUAL_LEVEL,
+    dispatch_mode_count,
+    forward_ad_state,
+    increment_versions,
+    raw_stream,
+)
 from gemmsmith.arrays.library import Library, needs_gradient, not_dense, out_of_memory
 from gemmsmith.arrays.types import as_dtype
 from gemmsmith.core import dtypes
@@ -19,29 +27,17 @@ from gemmsmith.core.view import CPU, Device, View, dense_strides
 TORCH_DTYPES = {dtype: getattr(torch, name) for name, dtype in dtypes.BY_NAME.items() if hasattr(torch, name)}
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _CPU = torch.device("cpu")
-_TRACING_MODES = [getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
 
 _is_grad_enabled = torch.is_grad_enabled
-_has_dispatch_modes = torch._C._len_torch_dispatch_stack
-_increment_versions = torch._C._increment_version
-# The public way builds a Stream object, which costs as much as a launch.
-_raw_stream = getattr(
-    torch._C, "_cuda_getCurrentRawStream", lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream
-)
 
 
 def _needs_gradient(tensor: Any) -> bool:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return True
-    has_duals = forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
-    return has_duals and forward_ad.unpack_dual(tensor).tangent is not None
+    return (tensor.requires_grad and torch.is_grad_enabled()) or internals.has_tangent(tensor)
 
 
 def _is_tracing() -> bool:
     """Whether a tracer is on, which must see every operation: `make_fx`, a fake mode or `torch.jit.trace`."""
-    if _has_dispatch_modes() and any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES):
-        return True
-    return bool(torch.jit.is_tracing())
+    return bool((dispatch_mode_count() and internals.has_tracing_mode()) or torch.jit.is_tracing())
 
 
 def autocast_type(tensor: Any) -> Any:
@@ -96,7 +92,7 @@ def _checked_address(tensor: Any) -> int:
         return address
     start = tensor.storage_offset() * tensor.itemsize
     needed = start + _reach(tensor)
-    if storage is not None and storage.nbytes() < needed and not tensor._is_zerotensor():
+    if storage is not None and storage.nbytes() < needed and not internals.is_zero_tensor(tensor):
         held = f"{storage.nbytes():,} of the {needed:,} bytes that it needs"
         raise ArgumentError(f"its storage has been freed or shrunk, and holds {held}")
     if address <= start:
@@ -120,13 +116,8 @@ class _Sighting:
         self.key = str((shape, strides, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg()))
         self.reach, self.itemsize, self.requires_grad = _reach(tensor), tensor.itemsize, tensor.requires_grad
         # The guard knows whether autocast is on, but not to which type. It ignores dispatch modes.
-        self.may_be_cast = torch._C._is_any_autocast_enabled()
-        guard = getattr(torch._C._dynamo.guards, "TensorGuards", None)
-        self.matches: Callable[[Any], bool] = (
-            guard(tensor, dynamic_dims_sizes=[shape], dynamic_dims_strides=[strides]).check
-            if guard is not None
-            else lambda tensor: False
-        )
+        self.may_be_cast = internals.is_any_autocast_enabled()
+        self.matches = internals.look_alike_test(tensor)
 
 
 # By shape, the latest first.
@@ -168,9 +159,9 @@ class Torch(Library):
             _checked_address(array)
         if (
             seen.may_be_cast
-            or _has_dispatch_modes()
+            or dispatch_mode_count()
             or (seen.requires_grad and _is_grad_enabled())
-            or forward_ad._current_level >= 0
+            or forward_ad_state[DUAL_LEVEL] >= 0
         ):
             return (seen.key, address & 15, self.is_cast(array), self.is_watched(array)), address
         return (seen.key, address & 15) if address & 15 else seen.key, address
@@ -179,7 +170,7 @@ class Torch(Library):
         self, shape: tuple[int, ...], dtype: DType, device: Device, stream: int | None
     ) -> tuple[Any, int]:
         place = self._devices.get(device) or self._devices.setdefault(device, torch.device(str(device)))
-        if stream is not None and place is not _CPU and stream != _raw_stream(device.ordinal):
+        if stream is not None and place is not _CPU and stream != raw_stream(device.ordinal):
             # The allocator reuses a block in the order of the stream that was current when it was taken.
             with on_stream(stream, place):
                 return self.empty(shape, dtype, device, None)
@@ -194,7 +185,7 @@ class Torch(Library):
             return tensor, tensor.data_ptr()
         except RuntimeError:
             # Inside `torch.func.grad` every new tensor comes wrapped, even that of a product of constants.
-            with torch._C._DisableFuncTorch():
+            with internals.outside_transforms():
                 tensor = torch.empty(shape, dtype=tensor.dtype, device=place)
             return tensor, tensor.data_ptr()
 
@@ -203,11 +194,11 @@ class Torch(Library):
     ) -> Callable[[], tuple[Any, int]]:
         """Allocates as Inductor's code does, without the dispatcher, which takes less than half the time."""
         usual = super().allocator(shape, dtype, device)
-        direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.kind}", None)
+        direct = internals.direct_allocator(device.kind)
         if direct is None or 0 in shape:
             return usual
         strides, kind, ordinal = dense_strides(shape), TORCH_DTYPES[dtype], device.ordinal
-        current_ordinal = None if device == CPU else torch._C._cuda_getDevice
+        current_ordinal = None if device == CPU else internals.current_ordinal
 
         def allocate() -> tuple[Any, int]:
             if current_ordinal is not None and current_ordinal() != ordinal:
@@ -222,12 +213,10 @@ class Torch(Library):
         return allocate
 
     def current_stream(self, device: Device) -> int:
-        return _raw_stream(device.ordinal)  # type: ignore[no-any-return]
+        return raw_stream(device.ordinal)  # type: ignore[no-any-return]
 
     def is_watched(self, array: Any) -> bool:
-        return (
-            _needs_gradient(array) or torch._C._functorch.is_functorch_wrapped_tensor(array) or _is_tracing()
-        )
+        return _needs_gradient(array) or internals.is_transform_wrapper(array) or _is_tracing()
 
     def detach(self, array: Any) -> Any:
         return array.detach()
@@ -236,7 +225,7 @@ class Torch(Library):
         return autocast_type(array) is not None
 
     def mark_written(self, array: Any) -> None:
-        _increment_versions((array,))
+        increment_versions((array,))
 
 
 class Intercepting(Torch):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from gemmsmith.arrays.libraries.torch_internals import is_transforming
 from gemmsmith.autodiff import recipes
 from gemmsmith.autodiff.call import Call, parse
 from gemmsmith.autodiff.sums import summed
@@ -37,7 +38,7 @@ def compiled_sum(x: Any, fn: Any) -> Any:
 
 def _node(call: Call) -> Any:
     _register_sharding()
-    function = _transformed if products.is_transforming() else torch.ops.gemmsmith.product.default
+    function = _transformed if is_transforming() else torch.ops.gemmsmith.product.default
     return function(*recipes.encode(call, _dumps))
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gemmsmith.arrays.libraries import torch_internals as internals
 from gemmsmith.arrays.libraries.torch import TORCH_DTYPES
 from gemmsmith.autodiff import recipes, rules
 from gemmsmith.autodiff.algebra import result_shape
@@ -20,7 +21,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def product(call: Call) -> Any:
-    if is_transforming() or (torch.is_grad_enabled() and _is_eager(call)):
+    if internals.is_transforming() or (torch.is_grad_enabled() and _is_eager(call)):
         return _Product.apply(_Skeleton(call), *call.arrays.values())
     return _run(call)
 
@@ -41,16 +42,8 @@ def register_sharding() -> None:
 
 
 def _is_eager(call: Call) -> bool:
-    is_plain = all(type(x) in _PLAIN and not x._is_zerotensor() for x in call.arrays.values())
-    return is_plain and not torch._C._len_torch_dispatch_stack()
-
-
-def _has_duals() -> bool:
-    return bool(torch.autograd.forward_ad._current_level >= 0)
-
-
-def is_transforming() -> bool:
-    return bool(torch._C._are_functorch_transforms_active() or _has_duals())
+    is_plain = all(type(x) in _PLAIN and not internals.is_zero_tensor(x) for x in call.arrays.values())
+    return is_plain and not internals.dispatch_mode_count()
 
 
 class _Skeleton:
@@ -70,7 +63,7 @@ class _Skeleton:
 def _save(context: Any, skeleton: _Skeleton, tensors: Sequence[Any], wanted: Sequence[bool]) -> None:
     """Keeps only the tensors that the backward pass reads. Of the others it keeps the layout."""
     call = skeleton.filled(tensors)
-    if any(wanted) or _has_duals():
+    if any(wanted) or internals.has_duals():
         rules.check_differentiable(TENSORS, call)
     needed = rules.values_needed(call, skeleton.chosen(wanted))
     context.skeleton = skeleton
@@ -133,7 +126,7 @@ class _Example(NamedTuple):
 
     @classmethod
     def of(cls, x: Any) -> _Example:
-        return cls(tuple(size if isinstance(size, int) else size.node.hint for size in x.shape), x.dtype)
+        return cls(tuple(map(internals.size_hint, x.shape)), x.dtype)
 
 
 def _run_operator(tensors: list[Any], numbers: list[Any], recipe: str) -> Any:

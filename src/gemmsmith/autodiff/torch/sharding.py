@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
+from gemmsmith.arrays.libraries.torch_internals import key_sharding_by_every_argument
 from gemmsmith.autodiff import recipes
 from gemmsmith.autodiff.algebra import operand_shape, result_shape
 from gemmsmith.autodiff.call import FACTORS, SCALES, Call
@@ -65,5 +66,4 @@ def _labels(call: Call, name: str) -> Labels:
 
 _OPERATOR = torch.ops.gemmsmith.product.default
 register_sharding(_OPERATOR)(_placements)
-# DTensor remembers its choices. Unless told, it leaves the recipe out of their key.
-DTensor._op_dispatcher.sharding_propagator.op_to_schema_info[_OPERATOR].static_argnum = 0
+key_sharding_by_every_argument(_OPERATOR)

@@ -1,5 +1,8 @@
 """8-bit products and their scales, on every path."""
 
+import contextlib
+
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -124,3 +127,60 @@ def test_the_error_bound_covers_scaled_integers_and_vectors(rng, shapes):
     assert error.any()
     assert (error <= bound).all()
     assert (bound < 1).all()
+
+
+E8M0 = ml_dtypes.float8_e8m0fnu
+
+
+@on_paths("cpu", "sm_90a", "card-tile", "card-sm_80-tile", "card-default")
+@pytest.mark.parametrize(("kind_a", "kind_b"), [("tensor", "line"), ("line", "tensor"), ("strip", "block")])
+def test_scales_that_are_only_an_exponent(path, rng, kind_a, kind_b):
+    a, b = (small_integers(rng, shape, "float8_e4m3fn") for shape in ((M, K), (K, N)))
+    scale_a, scale_b = (np.array(powers_of_two(rng, x)) for x in (SHAPES_OF_A[kind_a], SHAPES_OF_B[kind_b]))
+    scale_a, scale_b = np.abs(scale_a), np.abs(scale_b)
+    narrow = {"scale_a": np.array(scale_a, E8M0), "scale_b": np.array(scale_b, E8M0)}
+    assert_exact(path.matmul(a, b, **narrow), scaled_reference(a, b, scale_a, scale_b))
+    assert (gs.error_bound(a, b, **narrow) == gs.error_bound(a, b, scale_a=scale_a, scale_b=scale_b)).all()
+
+
+@on_paths("cpu", "sm_80", "sm_90a", "fake-cublas", "card-tile", "card-cublas")
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float64"])
+def test_every_exponent_and_nan(path, dtype):
+    codes, expected = np.arange(256, dtype=np.uint8), np.append(2.0 ** np.arange(-127, 128), np.nan)
+    a, b = (np.zeros(shape).astype(dtype) for shape in ((256, 144), (144, 16)))
+    a[:, 0] = b[0] = 1
+    by_rows = codes.view(E8M0)[:, None]
+    by_strips = np.stack([codes, np.full_like(codes, 127)], 1).view(E8M0)
+    for scale in [by_rows] if path.impl == "cublas" else [by_rows, by_strips]:
+        np.testing.assert_array_equal(path.matmul(a, b, scale_a=scale)[:, 3], expected)
+
+
+@pytest.mark.parametrize("target", [None, "sm_90a"])
+def test_pytorchs_exponents_scale_a_product_and_its_gradient(target):
+    torch = pytest.importorskip("torch")
+    a, scale = torch.ones(2, 3, requires_grad=True), torch.tensor([[0.5], [4]]).to(torch.float8_e8m0fnu)
+    with gs.simulate(target) if target else contextlib.nullcontext():
+        assert gs.matmul(a.detach(), a.detach().T, scale_b=scale[1, 0]).tolist() == [[12, 12]] * 2
+    found = gs.matmul(a, torch.ones(3, 1), scale_a=scale)
+    found.sum().backward()
+    assert found.tolist() == [[1.5], [12]] and a.grad.tolist() == [[0.5] * 3, [4] * 3]
+    with pytest.raises(gs.ArgumentTypeError, match="cannot hold a gradient"):
+        gs.matmul(a, torch.ones(3, 1), scale_a=scale.requires_grad_()).sum().backward()
+
+
+def test_jaxs_exponents_scale_a_product():
+    jax = pytest.importorskip("jax")
+    a, scale = jax.numpy.ones((2, 3)), jax.numpy.array([[0.5], [4]], E8M0)
+
+    def scaled(a, scale):
+        return gs.matmul(a, a[0], scale_a=scale)
+
+    assert scaled(a, scale).tolist() == jax.jit(scaled)(a, scale).tolist() == [1.5, 12]
+
+
+@pytest.mark.parametrize("name", ["a", "b", "c", "bias", "out", "out_dtype"])
+def test_exponents_are_refused_as_operands_and_results(name):
+    ones = np.ones((2, 2), np.float32)
+    given = {"a": ones, "b": ones, name: E8M0 if name == "out_dtype" else ones.astype(E8M0)}
+    with pytest.raises(gs.ArgumentTypeError, match="float8_e8m0fnu, which has no sign and no zero"):
+        gs.matmul(given.pop("a"), given.pop("b"), **given)

@@ -13,7 +13,7 @@ from gemmsmith.core.view import CPU, Device, View, dense_strides
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 _READ_ONLY, _IS_COPIED = 1, 2
 _KIND_CODES = {"int": 0, "uint": 1, "float": 2, "complex": 5, "bool": 6}
-_OWN_CODES = {dtypes.bfloat16: 4, dtypes.float8_e4m3fn: 10, dtypes.float8_e5m2: 12}
+_OWN_CODES = {dtypes.bfloat16: 4, dtypes.float8_e4m3fn: 10, dtypes.float8_e5m2: 12, dtypes.float8_e8m0fnu: 14}
 _CODES = {
     dtype: _OWN_CODES.get(dtype, _KIND_CODES[dtype.kind])
     for dtype in dtypes.BY_NAME.values()

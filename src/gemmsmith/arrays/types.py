@@ -11,7 +11,7 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentTypeError
 
-_FROM_ML_DTYPES = (dtypes.bfloat16, dtypes.float8_e4m3fn, dtypes.float8_e5m2)
+_FROM_ML_DTYPES = (dtypes.bfloat16, dtypes.float8_e4m3fn, dtypes.float8_e5m2, dtypes.float8_e8m0fnu)
 
 
 def as_dtype(name: Any) -> DType:

@@ -50,6 +50,8 @@ uint32 = DType("uint32", "uint", 4)
 uint64 = DType("uint64", "uint", 8)
 float8_e4m3fn = DType("float8_e4m3fn", "float", 1)
 float8_e5m2 = DType("float8_e5m2", "float", 1)
+# A power of two from 2**-127 to 2**127, or NaN. Only scales use it, and kernels read it as bytes.
+float8_e8m0fnu = DType("float8_e8m0fnu", "float", 1)
 float16 = DType("float16", "float", 2)
 bfloat16 = DType("bfloat16", "float", 2)
 # Stored as float32. Only tile kernels use it: tensor cores read its top 19 bits.

@@ -28,6 +28,11 @@ def real_part(dtype: DType) -> DType:
     return _REAL_PART.get(dtype, dtype)
 
 
+def stored_as(dtype: DType) -> DType:
+    """The type of a kernel's parameter for such elements."""
+    return dtypes.uint8 if dtype is dtypes.float8_e8m0fnu else dtype
+
+
 def integer_range(dtype: DType) -> range:
     low = -(1 << dtype.bits - 1) if dtype.kind == "int" else 0
     return range(low, low + (1 << dtype.bits))
@@ -61,6 +66,10 @@ def resolve_types(a: DType, b: DType, terms: Mapping[str, DType], result: DType 
     and an integer scalar is left out, as it takes the type of whatever it scales.
     """
     for name, dtype in {"a": a, "b": b, **terms, "the result": result}.items():
+        if dtype is dtypes.float8_e8m0fnu:
+            raise ArgumentTypeError(
+                f"{name} is {dtype}, which has no sign and no zero: it is a type for scales"
+            )
         if dtype in _UNSUPPORTED:
             raise ArgumentTypeError(f"{name} is {dtype}, which products do not take (a is {a}, b is {b})")
     product = promote(a, b)

@@ -10,11 +10,12 @@ import gemmsmith.language as T
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import SCALE_BLOCK
 from gemmsmith.kernels.config import BlockScaleForm, TensorForm
+from gemmsmith.kernels.elements import decoded
 from gemmsmith.kernels.tensors import declare
 
 
 class BlockScales:
-    """Declares `blocks0` and so on, which are read as `dtype`. Outside the product they are zero."""
+    """Declares `blocks0` and so on, which are read as `dtype`. Outside the product they are finite."""
 
     def __init__(self, forms: Sequence[BlockScaleForm], batch: Sequence[T.Scalar], dtype: DType) -> None:
         self.forms, self.dtype, self._tensors = forms, dtype, []
@@ -26,7 +27,8 @@ class BlockScales:
     def read(self, number: int, batch: Sequence[T.Scalar], line: T.Scalar, k: T.Scalar) -> T.Scalar:
         """One tensor's scale at `k` in that row of A, or that column of B."""
         form = self.forms[number]
-        scale = T.cast(self._tensors[number][*batch, line // form.span, k // SCALE_BLOCK], self.dtype)
+        stored = self._tensors[number][*batch, line // form.span, k // SCALE_BLOCK]
+        scale = T.cast(decoded(stored, form.dtype), self.dtype)
         return -scale if form.negated else scale
 
     def product(self, index: Sequence[T.Scalar], k: T.Scalar) -> T.Scalar:

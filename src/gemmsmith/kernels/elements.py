@@ -37,6 +37,15 @@ def converted(number: Sequence[T.Scalar], dtype: DType) -> Number:
     return tuple(T.cast(part, dtype) for part in number)
 
 
+def decoded(stored: T.Value, dtype: DType) -> T.Value:
+    """An element of `dtype` as a value of the language, which has no float8_e8m0fnu."""
+    if dtype is not dtypes.float8_e8m0fnu:
+        return stored
+    # The byte is float32's exponent, but 0 stands for the subnormal 2**-127, and 255 for NaN.
+    code = T.uint32(stored).named("exponent")
+    return T.reinterpret(code << 23 | T.uint32((code == 0) | (code == 255)) << 22, T.float32)
+
+
 def sizes(prefix: str, count: int) -> tuple[T.Value, ...]:
     return tuple(T.dynamic(f"{prefix}{axis}", "int64") for axis in range(count))
 
@@ -55,7 +64,7 @@ class Tensor:
     def read(self, index: Index) -> Number:
         index = self._form.collapsed(index, 0)
         if not self.dtype.is_complex:
-            return (self.buffer[index],)
+            return (decoded(self.buffer[index], self.dtype),)
         real, imaginary = self.buffer[*index, 0], self.buffer[*index, 1]
         return real, -imaginary if self._form.conjugated else imaginary
 

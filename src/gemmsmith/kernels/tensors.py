@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import gemmsmith.language as T
+from gemmsmith.core.promotion import stored_as
 from gemmsmith.kernels.config import TensorForm
 
 
 def declare(name: str, form: TensorForm, shape: Sequence[T.Scalar]) -> T.Buffer:
     strides = [1 if axis - len(shape) == form.unit_axis else None for axis in range(len(shape))]
-    tensor: T.Buffer = T.parameter(name, T.StridedTensor(shape, strides, form.dtype, form.alignment))
+    tensor: T.Buffer = T.parameter(
+        name, T.StridedTensor(shape, strides, stored_as(form.dtype), form.alignment)
+    )
     for stride, given in zip(tensor.strides, strides, strict=True):
         if given is None and form.alignment > form.dtype.itemsize:
             T.assume(stride % (form.alignment // form.dtype.itemsize) == 0)

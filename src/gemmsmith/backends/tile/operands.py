@@ -11,7 +11,7 @@ from typing import Any, Literal
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.integers import round_up
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
-from gemmsmith.core.promotion import real_part
+from gemmsmith.core.promotion import real_part, stored_as
 from gemmsmith.core.view import Device, View
 from gemmsmith.kernels.config import BlockScaleForm, EpilogueConfig, ExtraForm, TensorForm
 from gemmsmith.runtime.gpu import Function, Launch
@@ -32,7 +32,7 @@ def form_of(operand: Operand) -> TensorForm:
 
 
 def view_of(operand: Operand, shape: Sequence[int], device: Device) -> View:
-    return _in_parts(View(_SOME_ADDRESS, tuple(shape), operand.strides, operand.dtype, device))
+    return _in_parts(View(_SOME_ADDRESS, tuple(shape), operand.strides, stored_as(operand.dtype), device))
 
 
 def factor_views(problem: Problem) -> dict[str, View]:

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from gemmsmith.arrays.types import numpy_dtype
 from gemmsmith.backends.blas import threads
+from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.precision import INPUT_BITS
 from gemmsmith.core.problem import Operand, Problem
@@ -169,6 +170,7 @@ def _sequences(operands: dict[str, Operand]) -> dict[str, Array]:
         else:
             real, imaginary = generator.standard_normal((2, period))
             values = real + 1j * imaginary if dtype.is_complex else real
+            values = np.abs(values) if dtype is dtypes.float8_e8m0fnu else values
         sequences[name] = values.astype(numpy_dtype(dtype))
     return sequences
 

@@ -13,7 +13,11 @@ from gemmsmith.ir.expr import Expr
 from gemmsmith.ir.facts import limits
 from gemmsmith.language.tracing.source import error
 
-TYPES = {name: dtype for name, dtype in dtypes.BY_NAME.items() if not dtype.is_complex}
+TYPES = {
+    name: dtype
+    for name, dtype in dtypes.BY_NAME.items()
+    if not dtype.is_complex and dtype is not dtypes.float8_e8m0fnu
+}
 _ALIASES = {
     "half": "float16",
     "float": "float32",

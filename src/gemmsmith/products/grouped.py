@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -17,7 +16,7 @@ from gemmsmith.core.view import View, dense_strides
 from gemmsmith.products.arguments import Arguments
 from gemmsmith.products.caller import Values
 from gemmsmith.products.listed import Listed
-from gemmsmith.products.overlap import overlap
+from gemmsmith.products.overlap import overlapping_pair
 from gemmsmith.products.prepared import Prepared, assignment
 from gemmsmith.products.sharing import share
 
@@ -133,17 +132,12 @@ class PreparedList:
 
 def _overwrites(arrays: list[tuple[int, str, View]]) -> bool:
     """Whether a result overlaps an input. Raises if two results overlap."""
-    spans = sorted(
-        (view.address + view.span[0], view.address + view.span[1], place)
-        for place, (_, _, view) in enumerate(arrays)
-    )
-    found = False
-    for number, (_, end, place) in enumerate(spans):
-        index, name, view = arrays[place]
-        for *_, later in spans[number + 1 : bisect.bisect_left(spans, (end,))]:
-            other_index, other_name, other = arrays[later]
-            if "out" in (name, other_name) and overlap(view, other):
-                if name == other_name:
-                    raise overlapping_results(index, other_index)
-                found = True
-    return found
+    owners = [index for index, name, _ in arrays if name == "out"]
+    results = [view for _, name, view in arrays if name == "out"]
+    # An input that products share counts once.
+    inputs = {view[:4]: view for _, name, view in arrays if name != "out"}
+    if overlapping_pair([*results, *inputs.values()], len(results)) is None:
+        return False
+    if (pair := overlapping_pair(results, len(results))) is not None:
+        raise overlapping_results(*(owners[place] for place in pair))
+    return True

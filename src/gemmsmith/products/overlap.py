@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 
 from gemmsmith.arrays.numpy import window
@@ -10,10 +13,81 @@ from gemmsmith.core.view import View
 
 # The exact question is NP-hard. After this many tries the answer is "yes", which is the safe one.
 _EFFORT = 10_000
+# Interleaved views are told apart by this many of their commonest strides.
+_PERIODS = 4
 
 
 def overlap(x: View, y: View) -> bool:
     return bool(np.may_share_memory(window(x), window(y), _EFFORT))  # type: ignore[arg-type]
+
+
+def overlapping_pair(views: Sequence[View], written: int) -> tuple[int, int] | None:
+    """The places of two that overlap, of which one is among the first `written`. No view is empty.
+
+    Views are first sorted into heaps that cannot touch, so the slices of one array take n log n steps.
+    """
+    heaps = [list(range(len(views)))]
+    while heaps:
+        heap = heaps.pop()
+        if len(heap) < 2 or min(heap) >= written:
+            continue
+        parts = next((parts for parts in _partitions(views, heap) if len(parts) > 1), None)
+        if parts is not None:
+            heaps += parts
+            continue
+        # Of the earlier ones, those that are written and the others.
+        reaching: tuple[list[tuple[int, int]], ...] = [], []
+        for start, end, place in sorted((*_extent(views[place]), place) for place in heap):
+            is_read = place >= written
+            for earlier in reaching[: 2 - is_read]:
+                earlier[:] = [each for each in earlier if each[0] > start]
+                for _, other in earlier:
+                    if overlap(views[other], views[place]):
+                        return min(other, place), max(other, place)
+            reaching[is_read].append((end, place))
+    return None
+
+
+def _partitions(views: Sequence[View], heap: list[int]) -> Iterator[list[list[int]]]:
+    """By their addresses, and then by those modulo a stride, which separates the columns of a matrix."""
+    yield _touching([(*_extent(views[place]), place) for place in heap])
+    steps = Counter(
+        abs(step) * views[place].dtype.itemsize
+        for place in heap
+        for size, step in zip(views[place].shape, views[place].strides, strict=True)
+        if size > 1 and abs(step) > 1
+    )
+    for period, _ in steps.most_common(_PERIODS):
+        arcs = []
+        for place in heap:
+            start, end = _extent(views[place], period)
+            start, end = start % period, start % period + end - start
+            arcs += [(start, end, place), *[(0, end - period, place)] * (end > period)]
+        parts = _touching(arcs)
+        if len(parts) > 1 and any(end > period for _, end, _ in arcs):
+            parts[0] = list({*parts[0], *parts.pop()})
+        yield [list(set(part)) for part in parts]
+
+
+def _extent(view: View, period: int = 0) -> tuple[int, int]:
+    """Its first address and the one after its last, without the axes that move by whole periods."""
+    if period:
+        strides = tuple(step if step * view.dtype.itemsize % period else 0 for step in view.strides)
+        view = view._replace(strides=strides)
+    low, high = view.span
+    return view.address + low, view.address + high
+
+
+def _touching(intervals: list[tuple[int, int, int]]) -> list[list[int]]:
+    """The labels of the intervals in each connected stretch."""
+    groups: list[list[int]] = []
+    reach = 0
+    for start, end, label in sorted(intervals):
+        if not groups or start >= reach:
+            groups.append([])
+        groups[-1].append(label)
+        reach = max(reach, end)
+    return groups
 
 
 def distances_in_reach(source: View, out: View) -> tuple[int, int]:

@@ -1,5 +1,7 @@
 """`gs.error_bound` is never exceeded, and is not much larger than it has to be."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -132,3 +134,52 @@ def test_it_is_of_the_first_arrays_library_and_on_its_device():
     a = torch.randn(64, 64, device="cuda", dtype=torch.complex64)
     exact = a.conj().to(torch.complex128) @ a.to(torch.complex128)
     assert ((gs.matmul(a.conj(), a) - exact).abs() <= gs.error_bound(a.conj(), a)).all()
+
+
+def _with_peak_memory(function, *arguments, **options):
+    tracemalloc.start()
+    try:
+        return function(*arguments, **options), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("side", ["a", "b"])
+def test_a_diagonal_operand_is_not_expanded(side):
+    v, x = np.random.default_rng(0).standard_normal((2, 100_000), np.float32)
+    a, b = (gs.diagonal(v), x) if side == "a" else (x, gs.diagonal(v))
+    gs.error_bound(gs.diagonal(v[:2]), x[:2])
+    bound, peak = _with_peak_memory(gs.error_bound, a, b)
+    assert peak < 1.5 * bound.nbytes
+    np.testing.assert_allclose(bound, 2.0**-24 * np.abs(widened(v) * x), rtol=0.02)
+    found, peak = _with_peak_memory(gs.diagnose, a, b, v * x)
+    assert found.likely == "full" and peak < 10 * bound.nbytes
+
+
+@pytest.mark.parametrize("shape", [(4000, 4000), (40, 400, 1000)])
+def test_a_broadcast_operand_is_not_expanded(shape):
+    a, b = np.broadcast_to(np.float32(2), shape), np.ones(shape[-1], np.float32)
+    bound, peak = _with_peak_memory(gs.error_bound, a, b)
+    assert peak < a.size
+    np.testing.assert_allclose(bound, 2 * len(b) ** 2 * 2.0**-24, rtol=0.02)
+
+
+def test_panels_and_stretches_make_up_the_whole_bound():
+    rng = np.random.default_rng(0)
+    a, b, c = (random_values(rng, shape, "float32") for shape in ((2, 70, 5000), (5000, 50), (70, 1)))
+    sizes = np.abs(widened(a)) @ np.abs(widened(b))
+    np.testing.assert_allclose(gs.error_bound(a, b, c), 5000 * 2.0**-24 * (sizes + np.abs(c)), rtol=0.02)
+
+
+@pytest.mark.parametrize("uplo", ["lower", "upper"])
+def test_a_structured_operand_has_the_bound_of_its_dense_form(uplo):
+    a, b = random_values(np.random.default_rng(0), (2, 200, 200), "complex64")
+    half = np.tril(a, -1) if uplo == "lower" else np.triu(a, 1)
+    forms = [
+        (gs.hermitian(a, uplo), half + half.conj().T + np.diag(a.diagonal().real)),
+        (gs.symmetric(a, uplo).H, (half + half.T + np.diag(a.diagonal())).conj()),
+        (gs.triangular(a, uplo, unit=True).T, half.T + np.eye(200, dtype=a.dtype)),
+    ]
+    for marked, dense in forms:
+        np.testing.assert_allclose(gs.error_bound(marked, b), gs.error_bound(dense, b), rtol=1e-12)
+        assert gs.diagnose(b, marked, b @ dense).likely == "full"

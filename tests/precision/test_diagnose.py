@@ -1,5 +1,8 @@
 """`gs.diagnose` on results whose arithmetic is known."""
 
+import math
+from fractions import Fraction
+
 import numpy as np
 import pytest
 
@@ -103,3 +106,63 @@ def test_results_on_a_card(path, kind, mode):
     a, b = map(path.put, data.operands(kind, 1024, 1024, 1024))
     found = gs.diagnose(a, b, gs.matmul(a, b, precision=mode, impl=path.impl))
     assert found.likely == ("tf32" if mode == "tf32" else "full"), found
+
+
+def exactly(a, b):
+    """The product of real matrices, rounded once."""
+    a, b = (np.vectorize(Fraction, [object])(x) for x in (a, b))
+    return (a @ b).astype(float)
+
+
+def test_a_float64_result_is_judged_against_the_exact_sum():
+    a, b = np.full(200_000, 0.1), np.ones(200_000)
+    exact, plain = math.fsum(a), a.cumsum()[-1]
+    assert gs.diagnose(a, b, np.array(exact)).bits == 53
+    found, missed = gs.diagnose(a, b, np.array(plain)), abs(Fraction(plain) - 200_000 * Fraction(0.1))
+    assert (found.likely, found.exact) == ("full", exact)
+    assert found.bits == pytest.approx(-math.log2(missed / 20_000)) and found.bits < 42
+
+
+@pytest.mark.parametrize("spread", [1, 30, 400])
+def test_correctly_rounded_results_keep_every_bit(spread):
+    rng = np.random.default_rng(0)
+    a, b, c, d = np.ldexp(rng.random((4, 300, 4)), rng.integers(-spread, spread, (4, 300, 4)))
+    assert gs.diagnose(a.T, b, exactly(a.T, b)).bits == 53
+    parts = exactly(np.hstack([a.T, c.T]), np.block([[b, d], [-d, b]]))
+    assert gs.diagnose((a + 1j * c).T, b + 1j * d, parts[:, :4] + 1j * parts[:, 4:]).bits == 53
+
+
+def test_64_bit_integers_are_compared_exactly():
+    a, b = np.int64([[2**60 + 1, 3]]), np.int64([[3], [5]])
+    assert gs.diagnose(a, b, a @ b).likely == "full"
+    found = gs.diagnose(a, b, a @ b + 1)
+    assert found.likely != "full" and found.bits == pytest.approx(math.log2(3 * 2**60))
+
+
+def printed(values, style):
+    return np.vectorize(lambda x: float(style % x))(values).astype(values.dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "style"),
+    [("f4", "%.4f"), ("f4", "%.1f"), ("f4", "%.3e"), ("f8", "%.4f"), ("f8", "%.8f"), ("f8", "%g")],
+)
+@pytest.mark.parametrize("size", [(3, 3, 3), (20, 20, 64)])
+def test_a_printed_result_is_inconclusive(dtype, style, size):
+    a, b = (x.astype(dtype) / 3 for x in data.operands("normal", *size))
+    d = printed(a @ b, style)
+    assert gs.diagnose(a, b, d).likely == "inconclusive"
+    assert gs.diagnose(a, b, d.astype(float)).likely == "inconclusive"
+    assert style == "%.1f" or gs.diagnose(printed(a, style), printed(b, style), d).likely == "inconclusive"
+    d[1, 1] += 5
+    assert gs.diagnose(a, b, d).likely == "wrong"
+
+
+@pytest.mark.parametrize("narrow", ["float16", "bfloat16"])
+def test_a_result_that_passed_through_a_narrower_type_is_inconclusive(narrow):
+    found = gs.diagnose(A, B, (A @ B).astype(dtype_of(narrow)).astype(np.float32))
+    assert found.likely == "inconclusive" and "d was rounded to" in found.cause
+
+
+def test_printing_does_not_hide_a_larger_error():
+    assert gs.diagnose(A, B, printed(rounded(A, 11) @ rounded(B, 11), "%.4f")).likely == "tf32"

@@ -12,6 +12,7 @@ import numpy as np
 
 from gemmsmith.api.array import public
 from gemmsmith.api.calls.options import keywords
+from gemmsmith.arrays.numpy import NUMPY
 from gemmsmith.arrays.registry import detached, to_view
 from gemmsmith.autodiff.modes import telling_jax
 from gemmsmith.core import dtypes
@@ -23,6 +24,7 @@ from gemmsmith.core.view import CPU
 from gemmsmith.products import bounds, diagnosis
 from gemmsmith.products.arguments import Arguments
 from gemmsmith.products.diagnosis import Diagnosis
+from gemmsmith.products.reference import Array
 from gemmsmith.products.request import describe
 from gemmsmith.products.shapes import factors
 from gemmsmith.runtime import memory
@@ -52,40 +54,41 @@ def error_bound(a: Any, b: Any, c: Any = None, **options: Any) -> Any:
     """
     arguments = keywords("error_bound", {"c": c, **options}).gather_detached(a, b)
     description = describe(arguments.request, arguments.gpu)
-    bound = np.zeros(description.result.shape)
-    if description.problem is not None:
-        with np.errstate(all="ignore"):
-            bound[...] = bounds.of_request(arguments.request, description.problem)
+    if description.problem is None:
+        return _as_result(np.zeros(description.result.shape), arguments)
+    with np.errstate(all="ignore"):
+        bound = bounds.of_request(arguments.request, description.problem)
     return _as_result(bound, arguments)
 
 
 def diagnose(a: Any, b: Any, d: Any) -> Diagnosis:
     """Judges `d`, which any library may have computed, as the product of `a` and `b`.
 
-    It forms the whole product in float64 on the host. The three may be on any devices.
+    It forms the whole product on the host, with more bits than `d` has. The three may be on any devices.
     """
     left, right = (to_view(detached(x), name, is_factor=True) for name, x in (("a", a), ("b", b)))
     result = to_view(detached(d), "d")
     is_complex = left.dtype.is_complex or right.dtype.is_complex
-    if result.dtype is dtypes.bool_ or (is_complex and not result.dtype.is_complex):
+    if result.dtype in (dtypes.bool_, dtypes.float8_e8m0fnu) or (is_complex and not result.dtype.is_complex):
         raise ArgumentTypeError(f"d is {result.dtype}, which cannot hold {left.dtype} times {right.dtype}")
     pair = factors(left, right)
     if result.shape != pair.result_shape:
         raise ArgumentError(f"d has shape {result.shape}, not {pair.result_shape}")
     accumulator = resolve_types(left.dtype, right.dtype, {}, None).accumulator
     with np.errstate(all="ignore"):
-        x, y, z = (bounds.values_of(view) for view in (pair.a, pair.b, pair.as_matrices(result)))
-        return diagnosis.diagnose(x, y, z, accumulator, result.dtype)
+        return diagnosis.diagnose(pair, pair.as_matrices(result), accumulator)
 
 
-def _rounded_up(values: bounds.Array) -> bounds.Array:
+def _rounded_up(values: Array) -> Array:
     with np.errstate(all="ignore"):
         nearest = values.astype(np.float32)
         return np.where(nearest < values, np.nextafter(nearest, np.float32(np.inf)), nearest)
 
 
-def _as_result(values: bounds.Array, arguments: Arguments) -> Any:
+def _as_result(values: Array, arguments: Arguments) -> Any:
     library, device = arguments.library, arguments.request.a.device
+    if library is NUMPY:
+        return values
     dtype = dtypes.float64 if library.can_hold(dtypes.float64) else dtypes.float32
     if dtype is dtypes.float32:
         values = _rounded_up(values)

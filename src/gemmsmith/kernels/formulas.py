@@ -73,7 +73,8 @@ def _quotient(x: Number, y: Number) -> Number:
     if len(y) == 1:
         return tuple(part / y[0] for part in x)
     # Smith's method, as in NumPy: the divisor's square is never formed, so it cannot overflow or underflow.
-    is_flat, (real, imaginary) = (T.abs(y[0]) >= T.abs(y[1])).named("is_flat"), (*x, 0)[:2]
+    is_flat = (T.abs(y[0]) >= T.abs(y[1])).named("is_flat")
+    real, imaginary = x[0], x[1] if len(x) > 1 else T.cast(0, x[0].dtype)
     large, small = (T.if_then_else(is_flat, *parts).named("part") for parts in (y, y[::-1]))
     ratio = (small / large).named("ratio")
     length = T.if_then_else((large == 0) & (small == 0), 0, large + small * ratio).named("length")

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gemmsmith.arrays.storage import to_host
 from gemmsmith.arrays.types import numpy_dtype
-from gemmsmith.backends.structured.values import written_out
-from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.precision import Mode
 from gemmsmith.core.problem import SCALE_BLOCK, Problem
 from gemmsmith.core.promotion import integer_range, real_part
 from gemmsmith.core.view import View
+from gemmsmith.products.fusion import extra_views
+from gemmsmith.products.reference import Array, Matrices, Panel, Product, widened
 from gemmsmith.products.request import Request
-
-Array = NDArray[Any]
+from gemmsmith.products.scalars import Number, promoting_type
+from gemmsmith.products.shapes import broadcast, factors
 
 # Covers products of errors, and the roundings in computing the bound itself.
 _MARGIN = 1 + 2.0**-6
@@ -42,6 +42,7 @@ class Format(NamedTuple):
     highest: float
 
 
+@functools.cache
 def format_of(dtype: DType) -> Format:
     if dtype.is_integer:
         return Format(dtype.bits, 0.0, 0.0, 1.0, integer_range(dtype)[0], integer_range(dtype)[-1])
@@ -52,37 +53,14 @@ def format_of(dtype: DType) -> Format:
     return Format(int(info.nmant) + 1, float(info.eps) / 2, *map(float, limits))
 
 
-def widened(values: Any) -> Array:
-    return np.array(values, np.complex128 if np.iscomplexobj(values) else np.float64)
-
-
-def values_of(view: View) -> Array:
-    return written_out(widened(to_host(view)), view.structure)
-
-
 def of_request(request: Request, problem: Problem) -> Array:
-    """It broadcasts to the result's shape."""
-    a, b = values_of(request.a), values_of(request.b)
-    alpha, beta = (
-        values_of(x) if isinstance(x, View) else 1 if x is None else x for x in (request.alpha, request.beta)
-    )
-    estimate = given(np.zeros(()))
-    if problem.k and alpha != 0:
-        estimate = scaled(_scaled_product(request, problem, a, b), alpha, problem)
-    if request.c is not None and beta != 0:
-        addend = converted(given(values_of(request.c)), request.c.dtype, problem.scalar_type)
-        estimate = added(estimate, scaled(addend, beta, problem), problem)
-    if (bias := request.extras.get("bias")) is not None:
-        source = (
-            bias.dtype
-            if isinstance(bias, View)
-            else problem.scalar_type
-            if isinstance(bias, int)
-            else dtypes.float64
-        )
-        estimate = added(estimate, converted(given(_extra(bias)), source, problem.scalar_type), problem)
-    error = converted(estimate, problem.scalar_type, problem.out.dtype).error
-    return np.asarray(np.nan_to_num(_MARGIN * error, nan=np.inf, posinf=np.inf))
+    """It has the result's shape."""
+    terms = _Terms(request, problem)
+    bound = np.empty(terms.product.shape)
+    for panel in terms.product.panels():
+        error = converted(terms.total(panel), problem.scalar_type, problem.out.dtype).error
+        bound[panel] = np.nan_to_num(_MARGIN * error, nan=np.inf, posinf=np.inf)
+    return bound.reshape(factors(request.a, request.b).result_shape)
 
 
 class Estimate(NamedTuple):
@@ -94,57 +72,102 @@ class Estimate(NamedTuple):
     size: Array
 
 
-def _extra(value: Any) -> Array:
-    return values_of(value) if isinstance(value, View) else widened(value)
+class _Terms:
+    """Those of a call, on the host."""
 
+    def __init__(self, request: Request, problem: Problem) -> None:
+        pair = factors(request.a, request.b)
+        self._request, self._problem, self.product = request, problem, Product(pair)
+        self._alpha, self._beta = map(_number, (request.alpha, request.beta))
+        given = {name: x for name, x in request.extras.items() if name in ("scale_a", "scale_b", "bias")}
+        self._extras = list(extra_views(given, pair, problem.scalar_type))
+        self._arrays = {extra.name: Matrices(extra.view) for extra in self._extras if extra.view is not None}
+        if request.c is not None and (c := broadcast(request.c, pair.result_shape)) is not None:
+            self._arrays["c"] = Matrices(pair.as_matrices(c))
 
-def _scaled_product(request: Request, problem: Problem, a: Array, b: Array) -> Estimate:
-    """`(scale_a * a) @ (scale_b * b)` in the scalar type."""
-    left, right = np.atleast_2d(a), b if b.ndim > 1 else b[:, None]
-    (m, k), n = left.shape[-2:], right.shape[-1]
-    length = SCALE_BLOCK if problem.block_scales else k
+    def total(self, panel: Panel) -> Estimate:
+        """In the scalar type."""
+        request, problem, scalar = self._request, self._problem, self._problem.scalar_type
+        estimate = given(np.zeros(()))
+        if problem.k and self._alpha != 0:
+            estimate = scaled(self._scaled_product(panel), self._alpha, problem)
+        if request.c is not None and self._beta != 0:
+            addend = converted(given(self._read("c", panel)), request.c.dtype, scalar)
+            estimate = added(estimate, scaled(addend, self._beta, problem), problem)
+        if (bias := request.extras.get("bias")) is not None:
+            source = bias.dtype if isinstance(bias, View) else promoting_type(bias) or scalar
+            estimate = added(estimate, converted(given(self._read("bias", panel)), source, scalar), problem)
+        return estimate
 
-    def stretch(start: int) -> Estimate:
-        term = product(problem, left[..., start : start + length], right[..., start : start + length, :])
-        term = converted(term, problem.accumulator, problem.scalar_type)
-        for scale in problem.block_scales:
-            values, block = _extra(request.extras[scale.name]), [start // length]
-            lines = np.arange(m if scale.side == "a" else n) // scale.span
-            rows, columns = (lines, block) if scale.side == "a" else (block, lines)
-            term = scaled(term, values.take(rows, -2).take(columns, -1), problem)
-        return term
-
-    total = stretch(0)
-    for start in range(length, k, length):
-        total = added(total, stretch(start), problem)
-    for extra in problem.extras:
-        if extra.role == "scale":
-            total = scaled(total, _extra(request.extras[extra.name]), problem)
-    vectors = (-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1)
-    return Estimate(*(part.squeeze(vectors) for part in total))
-
-
-def product(problem: Problem, a: Array, b: Array) -> Estimate:
-    """`a @ b` in the accumulator."""
-    limits, value, size = format_of(problem.accumulator), a @ b, np.abs(a) @ np.abs(b)
-    if problem.accumulator.is_integer:
-        return Estimate(value, _infinite_outside(value, 0, limits), size)
-    # Each part of a complex product is a real sum of twice as many terms.
-    terms, parts = (2 * a.shape[-1], math.sqrt(2)) if problem.product.is_complex else (a.shape[-1], 1.0)
-    input_error = _INPUT_ERROR.get(problem.precision, 0.0)
-    relative, weight = terms * limits.unit, size
-    if input_error or real_part(problem.product).itemsize < 4:
-        # Tensor cores truncate, and treat a subnormal input as if it were of the smallest normal size.
-        relative = (
-            math.expm1((2 * terms + 4) * limits.unit) * (1 + input_error) ** 2 + (1 + input_error) ** 2 - 1
+    def _read(self, name: str, panel: Panel) -> Array:
+        return (
+            self._arrays[name].piece(panel) if name in self._arrays else widened(self._request.extras[name])
         )
-        weight = _as_tensor_cores_see(a, problem) @ _as_tensor_cores_see(b, problem)
-    if problem.a.dtype.itemsize == problem.b.dtype.itemsize == 1 and problem.product.itemsize <= 2:
-        relative += (min(terms, SCALE_BLOCK) + _FLOAT8_RESTARTS) * _FLOAT8_UNIT
-        weight = _at_least_normal(a, problem.a.dtype) @ _at_least_normal(b, problem.b.dtype)
-    underflow = np.minimum(2 * terms * limits.spacing, size)
-    error = parts * (relative * weight + underflow)
-    return Estimate(value, error + _infinite_outside(size, error, limits), size)
+
+    def _scaled_product(self, panel: Panel) -> Estimate:
+        """`(scale_a * a) @ (scale_b * b)`."""
+        problem, blocks = self._problem, [extra for extra in self._extras if extra.side]
+        length = SCALE_BLOCK if blocks else self.product.terms
+
+        def stretch(start: int) -> Estimate:
+            term = converted(self._sums(panel, start, length), problem.accumulator, problem.scalar_type)
+            for scale in blocks:
+                axis, block = -2 if scale.side == "a" else -1, start // length
+                lines = np.arange(*panel[axis].indices(self.product.shape[axis])) // scale.span
+                values = self._read(scale.name, (*panel[:-2], lines, slice(block, block + 1)))
+                term = scaled(term, values if scale.side == "a" else values.mT, problem)
+            return term
+
+        total = stretch(0)
+        for start in range(length, self.product.terms, length):
+            total = added(total, stretch(start), problem)
+        for extra in self._extras:
+            if extra.role == "scale" and not extra.side:
+                total = scaled(total, self._read(extra.name, panel), problem)
+        return total
+
+    def _sums(self, panel: Panel, start: int, length: int) -> Estimate:
+        """That stretch of `a @ b`, in the accumulator."""
+        problem, limits = self._problem, format_of(self._problem.accumulator)
+        input_error = _INPUT_ERROR.get(problem.precision, 0.0)
+        # Tensor cores truncate, and treat a subnormal input as if it were of the smallest normal size.
+        truncates = not problem.product.is_integer and (
+            input_error or real_part(problem.product).itemsize < 4
+        )
+        is_float8 = (
+            truncates
+            and problem.a.dtype.itemsize == problem.b.dtype.itemsize == 1
+            and problem.product.itemsize <= 2
+        )
+        value, size, weight = (np.zeros(()),) * 3
+        for stretch in self.product.stretches(start, length):
+            a, b = self.product.pieces(panel, stretch)
+            value, size = value + a @ b, size + np.abs(a) @ np.abs(b)
+            if is_float8:
+                weight = weight + _at_least_normal(a, self._request.a.dtype) @ _at_least_normal(
+                    b, self._request.b.dtype
+                )
+            elif truncates:
+                weight = weight + _as_tensor_cores_see(a, problem) @ _as_tensor_cores_see(b, problem)
+        value, size, weight = map(self.product.shaped, (value, size, weight if truncates else size))
+        if problem.accumulator.is_integer:
+            return Estimate(value, _infinite_outside(value, 0, limits), size)
+        # Each part of a complex product is a real sum of twice as many terms.
+        count = min(length, self.product.terms - start)
+        terms, parts = (2 * count, math.sqrt(2)) if problem.product.is_complex else (count, 1.0)
+        relative = terms * limits.unit
+        if truncates:
+            grown = (1 + input_error) ** 2
+            relative = math.expm1((2 * terms + 4) * limits.unit) * grown + grown - 1
+        if is_float8:
+            relative += (min(terms, SCALE_BLOCK) + _FLOAT8_RESTARTS) * _FLOAT8_UNIT
+        underflow = np.minimum(2 * terms * limits.spacing, size)
+        error = parts * (relative * weight + underflow)
+        return Estimate(value, error + _infinite_outside(size, error, limits), size)
+
+
+def _number(scalar: Number | View | None) -> Any:
+    return widened(to_host(scalar)) if isinstance(scalar, View) else 1 if scalar is None else scalar
 
 
 def _at_least_normal(values: Array, dtype: DType) -> Array:

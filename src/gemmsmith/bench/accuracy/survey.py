@@ -66,7 +66,8 @@ def survey(case: Case, device: Device) -> Survey:
         exact = a[lines].astype(np.float64) @ b.astype(np.float64)
         error, bound = np.abs(full[lines] - exact), gs.error_bound(a[lines], b, precision="full")
         share = float(np.divide(error, bound, out=np.zeros_like(error), where=error != 0).max())
-        rows.append(Errors(kind, *(data.relative_error(d[lines], exact) for d in (full, native)), share))
+        ours, theirs = (data.relative_error(d[lines], exact) for d in (full, native))
+        rows.append(Errors(kind, ours, theirs, share))
     arithmetic = str(gs.explain(left, right, precision="full").arithmetic)
     return Survey(
         str(case), arithmetic, "NumPy" if device == CPU else "cuBLAS", machine.describe(device), rows

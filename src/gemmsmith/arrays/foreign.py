@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from gemmsmith.arrays import dlpack
 from gemmsmith.arrays.library import Library, needs_gradient
 from gemmsmith.arrays.storage import Own, Storage
+from gemmsmith.core import forks
 from gemmsmith.core.errors import ArgumentTypeError, Error
 from gemmsmith.core.view import CPU, Device, View
 from gemmsmith.runtime import streams
@@ -46,7 +46,7 @@ class Foreign(Own):
 FOREIGN = Foreign()
 
 _held: deque[tuple[streams.Event, list[object]]] = deque()
-_held_lock = threading.Lock()
+_held_lock = forks.lock()
 
 
 def hold_until_read(views: Sequence[View], library: Library, stream: int | None) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Any, Self, TypeVar
+
+from gemmsmith.core import forks
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -17,7 +18,7 @@ class Memo(dict[K, V]):
 
     def __init__(self, capacity: int = 256) -> None:
         super().__init__()
-        self.capacity, self._lock = capacity, threading.Lock()
+        self.capacity, self._lock = capacity, forks.lock()
 
     def keep(self, key: K, value: V) -> V:
         """Gives the value under `key`, which is another thread's if that came first."""

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from gemmsmith.core import forks
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.version import __version__
 from gemmsmith.ir.signature import Signature
@@ -50,7 +51,7 @@ def obtain(key: str | None, build: Callable[[], machine.Kernel], target: str, ar
 @functools.lru_cache(maxsize=1024)
 def _lock(name: str) -> threading.Lock:
     """Lets threads that want the same kernel wait for one build."""
-    return threading.Lock()
+    return forks.lock()
 
 
 def _digest(*parts: str) -> str:

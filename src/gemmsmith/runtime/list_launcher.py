@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import struct
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gemmsmith.core import forks
 from gemmsmith.core.view import Device
 from gemmsmith.ir.signature import TENSOR_MAP_BYTES
 from gemmsmith.runtime import binding, driver, launcher, tensor_maps
@@ -58,7 +58,7 @@ class Parameters:
         self._pointers = (ctypes.c_void_p * len(cells))(*map(ctypes.addressof, cells))
         self._config = launcher.configuration(signature, grid)
         # The driver reads the parameters without the interpreter's lock.
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
 
     def launch(self, stream: int, late_values: Sequence[Sequence[int | float]], /) -> None:
         cuda, values, name = driver.library(), self._values, self._function.signature.name

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import numbers
-import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from gemmsmith.core import dtypes
+from gemmsmith.core import dtypes, forks
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.location import Location
 from gemmsmith.ir import arith, tile
@@ -23,7 +22,7 @@ from gemmsmith.language.tracing.values import Dtype, Value, integer, static
 
 # Sizes that are declared alike are one size, wherever they are declared.
 _sizes: weakref.WeakValueDictionary[tuple[str, DType, int], Var] = weakref.WeakValueDictionary()
-_sizes_lock = threading.Lock()
+_sizes_lock = forks.lock()
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
@@ -17,12 +18,24 @@ MISSING = "needs llvmlite: pip install 'gemmsmith[cpu]'"
 
 _C_TYPES = {INDEX: ctypes.c_int64, POINTER: ctypes.c_void_p, DOUBLE: ctypes.c_double}
 
-# A fork waits for a compilation in progress: the child would inherit llvmlite's own lock, held for ever.
 _compiling = threading.RLock()
+_held_for_fork = contextlib.ExitStack()
+
+
+def _wait_for_llvm() -> None:
+    """A fork waits for a compilation, and for llvmlite's finalisers, which take its lock on any thread."""
+    _compiling.acquire()
+    if _llvm.cache_info().currsize:
+        _held_for_fork.enter_context(_llvm().ffi.lib._lock)
+
+
+def _resume_llvm() -> None:
+    _held_for_fork.close()
+    _compiling.release()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
-    )
+    os.register_at_fork(before=_wait_for_llvm, after_in_parent=_resume_llvm, after_in_child=_resume_llvm)
 
 
 class Processor(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -14,6 +15,19 @@ from gemmsmith.core.precision import Mode, check_mode
 
 Kind = Literal["", "triangular", "symmetric", "gram"]
 LAYOUTS = ("nn", "nt", "tn", "tt")
+
+# No "i8" or "f8": NumPy's codes count bytes, so those are int64 and float64.
+_SHORT_NAMES = {
+    **{f"{prefix}{bits}": f"float{bits}" for prefix in ("f", "fp") for bits in (16, 32, 64)},
+    **dict.fromkeys(("bf16", "bfp16"), "bfloat16"),
+    **dict.fromkeys(("fp8", "e4m3", "e4m3fn", "fp8_e4m3", "fp8_e4m3fn", "float8_e4m3"), "float8_e4m3fn"),
+    **dict.fromkeys(("e5m2", "fp8_e5m2"), "float8_e5m2"),
+    "s8": "int8",
+    "i32": "int32",
+    "c64": "complex64",
+    "c128": "complex128",
+    "tf32": "float32",
+}
 
 
 class Matrices(NamedTuple):
@@ -65,19 +79,24 @@ class Case:
     def parse(
         cls, sizes: str, dtype: str = "bfloat16", layout: str = "nn", batch: int = 1, precision: str = "full"
     ) -> Case:
-        """`sizes` is "M,N,K", or one number for all three."""
-        parts = sizes.split(",")
+        """`sizes` is "M,N,K", "MxNxK" or one number for all three. Names are taken in either case."""
+        # One kind of separator only, or "1,024x512" would pass for three sizes.
+        parts = sizes.split(",") if "," in sizes else re.split("[xX*\N{MULTIPLICATION SIGN}]", sizes)
+        # NumPy's codes of one letter differ by case.
+        dtype, precision = dtype.strip().lower() if len(dtype) > 2 else dtype, precision.strip().lower()
+        if dtype == "tf32" and precision == "full":
+            precision = "tf32"
         try:
             m, n, k = map(int, parts * 3 if len(parts) == 1 else parts)
         except ValueError:
             raise ArgumentError(
-                f"give sizes as M,N,K or as one number for all three, not {sizes!r}"
+                f"give sizes as M,N,K, as MxNxK or as one number for all three, not {sizes!r}"
             ) from None
         try:
-            element = as_dtype(dtype)
+            element = as_dtype(_SHORT_NAMES.get(dtype, dtype))
         except ArgumentTypeError as error:
             raise ArgumentTypeError(f"{error}: name one in full, as bfloat16, float32 or int8") from None
-        return cls(m, n, k, element, layout, batch, precision=check_mode(precision))
+        return cls(m, n, k, element, layout.strip().lower(), batch, precision=check_mode(precision))
 
     @property
     def operands(self) -> tuple[Matrices, Matrices, Matrices]:

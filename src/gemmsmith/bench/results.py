@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from gemmsmith.core.errors import ArgumentError
+from gemmsmith.runtime import files
 
 FORMAT = 1
 
@@ -85,10 +86,7 @@ class Run:
         return json.dumps({"format": FORMAT, "machine": self.machine, "results": rows}, indent=1)
 
     def save(self, path: Path) -> None:
-        try:
-            path.write_text(self.to_json() + "\n")
-        except OSError as error:
-            raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
+        files.write(path, f"{self.to_json()}\n".encode())
 
     @classmethod
     def load(cls, path: Path) -> Run:
@@ -103,13 +101,11 @@ class Run:
 def read_saved(path: Path, command: str, parse: Callable[[Any], _Saved]) -> _Saved:
     """`parse` gets the JSON, and may trip over any that `command` did not write."""
     try:
-        return parse(json.loads(path.read_text()))
+        return parse(json.loads(files.read_text(path)))
     except ArgumentError:
         raise
-    except OSError as error:
-        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError):
-        raise ArgumentError(f"{path} does not hold results saved by gemmsmith {command}") from None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise ArgumentError(f"{path} does not hold results saved by gemmsmith {command}, in UTF-8") from None
 
 
 def _result(row: dict[str, Any]) -> Result:

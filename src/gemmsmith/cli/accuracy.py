@@ -20,12 +20,15 @@ from gemmsmith.bench.case import Case
 from gemmsmith.cli import options, output
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.view import CPU, Device
+from gemmsmith.dispatch.tuning import store
 
 _Sizes = Annotated[
     str | None,
     typer.Argument(metavar="M,N,K", help="The sizes, or one for all three: 4096, or 1024 on the CPU."),
 ]
-_Data = Annotated[str, typer.Option("--data", help=f"One of {', '.join(data.KINDS)}.")]
+_Data = Annotated[
+    str, typer.Option("--data", callback=options.lower, help=f"One of {', '.join(data.KINDS)}.")
+]
 _ByData = Annotated[
     bool, typer.Option("--by-data", help="Compare the errors of full and native on every kind of data.")
 ]
@@ -54,6 +57,8 @@ def accuracy(
         _show(Survey.load(load) if load else survey(*_case_on(sizes, device_name)), as_json)
         return
     figure = None if plot is None else picture.new_figure(plot)
+    if plot is not None:
+        store.check_report(plot)
     if load is not None:
         report = Report.load(load)
     else:

@@ -20,17 +20,24 @@ from gemmsmith.cli import options, output
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.view import CPU, Device
 from gemmsmith.dispatch.ranking import check_impl
+from gemmsmith.dispatch.tuning import store
 from gemmsmith.runtime.gpu import target_named
 
 _Problems = Annotated[
     list[str] | None,
     typer.Argument(metavar="M,N,K", help="Problems of your own to measure.", show_default=False),
 ]
-_Groups = Annotated[list[str] | None, typer.Option("--group", "-g", help="Only this group. May be repeated.")]
+_Groups = Annotated[
+    list[str] | None,
+    typer.Option("--group", "-g", callback=options.each_lower, help="Only this group. May be repeated."),
+]
 _Quick = Annotated[bool, typer.Option("--quick", help="Only a few rows of each group.")]
 _Seconds = Annotated[float | None, typer.Option("--seconds", min=0, help="How long each contender runs.")]
 _TimeLimit = Annotated[float, typer.Option("--time-limit", min=0, help="Seconds after which a row fails.")]
-_Target = Annotated[str | None, typer.Option("--target", help="Use an older GPU's instructions, as sm_80.")]
+_Target = Annotated[
+    str | None,
+    typer.Option("--target", callback=options.target, help="Use an older GPU's instructions, as sm_80."),
+]
 _Markdown = Annotated[bool, typer.Option("--markdown", help="Print the report as Markdown.")]
 _Save = Annotated[Path | None, typer.Option("--save", help="Write JSON to this file after every row.")]
 
@@ -59,6 +66,8 @@ def bench(
     if load is not None:
         run = Run.load(load)
     else:
+        if save:
+            store.check_report(save)
         device = options.device_named(device_name)
         cases = [Case.parse(sizes, dtype, layout, batch, precision) for sizes in problems or ()]
         rows = [workloads.custom(case, device) for case in cases]
@@ -95,8 +104,6 @@ def _collect(run: Run, rows: Sequence[Workload], results: Iterator[Result], save
     """Shows and saves each result as it comes, so that a run that is cut short loses nothing."""
     console = output.console(stderr=True)
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    if save:
-        run.save(save)
     # Rare redrawing keeps the bar from taking a core away from what is being timed.
     bar = Progress(
         *columns, console=console, transient=True, refresh_per_second=1, disable=not console.is_terminal

@@ -17,7 +17,10 @@ from gemmsmith.dispatch.ranking import check_impl
 
 _H100_MULTIPROCESSORS = 132
 
-_Simulate = Annotated[str | None, typer.Option("--simulate", help="Explain for this GPU target, as sm_90a.")]
+_Simulate = Annotated[
+    str | None,
+    typer.Option("--simulate", callback=options.target, help="Explain for this GPU target, as sm_90a."),
+]
 _Multiprocessors = Annotated[int, typer.Option("--multiprocessors", help="How many the simulated GPU has.")]
 
 

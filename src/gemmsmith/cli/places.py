@@ -7,14 +7,16 @@ from typing import Annotated
 import typer
 
 from gemmsmith.bench.isolation import Place
-from gemmsmith.cli.options import device_named
+from gemmsmith.cli.options import device_named, target
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.view import CPU
 from gemmsmith.runtime.gpu import target_named
 
 Simulate = Annotated[
     str | None,
-    typer.Option("--simulate", help="Run tile kernels in the simulator as this target, as sm_100a."),
+    typer.Option(
+        "--simulate", callback=target, help="Run tile kernels in the simulator as this target, as sm_100a."
+    ),
 ]
 
 

@@ -24,6 +24,7 @@ from gemmsmith.dispatch.ranking import check_impl
 from gemmsmith.dispatch.tuning import progress, store
 from gemmsmith.dispatch.tuning.records import Record, in_force
 from gemmsmith.dispatch.tuning.search import DEFAULT_SECONDS, title
+from gemmsmith.runtime import files
 
 # Only a card's kernels can hang, and the other devices can be slow without limit.
 _CARD_TIME_LIMIT = 30.0
@@ -32,7 +33,8 @@ _Problems = Annotated[
     list[str] | None, typer.Argument(metavar="[M,N,K]...", help="The problems to tune.", show_default=False)
 ]
 _Groups = Annotated[
-    list[str] | None, typer.Option("--group", "-g", help="A benchmark group. May be repeated.")
+    list[str] | None,
+    typer.Option("--group", "-g", callback=options.each_lower, help="A benchmark group. May be repeated."),
 ]
 _Quick = Annotated[bool, typer.Option("--quick", help="Only a few problems of each group.")]
 _Seconds = Annotated[float, typer.Option("--seconds", min=0, help="How long each finalist runs.")]
@@ -68,6 +70,7 @@ def tune(
     if not (problems or groups or source or destination or listed):
         raise ArgumentError("give a problem as M,N,K, or --group, --list, --import or --export")
     cases = [Case.parse(sizes, dtype, layout, batch, precision) for sizes in problems or ()]
+    _check_files(save, source, destination)
     report = _Report(as_json, save)
     if source is not None:
         _import(source, report)
@@ -76,7 +79,7 @@ def tune(
         if time_limit is None and place.device != CPU:
             time_limit = _CARD_TIME_LIMIT
         with closing(Tuner(place, check_impl(impl), seconds, time_limit)) as tuner:
-            report.add(machine=machine.describe(place.device), problems=[])
+            report.fields.update(machine=machine.describe(place.device), problems=[])
             _tune(tuner, list(dict.fromkeys(cases + _grouped(place, groups or (), quick))), report)
     if destination is not None:
         count = store.export_to(destination)
@@ -85,10 +88,24 @@ def tune(
         records = in_force(store.own())
         lines = [f"{store.path()}: {counted(len(records), 'record')}", *map(_record_line, records)]
         report.add(*lines, file=str(store.path()), records=[record.to_json() for record in records])
+    report.add()
     if as_json:
         output.print_json(report.fields)
     if any(problem["error"] for problem in report.fields.get("problems", ())):
         raise typer.Exit(1)
+
+
+def _check_files(save: Path | None, source: Path | None, destination: Path | None) -> None:
+    """Before anything is tuned or written."""
+    if destination is not None:
+        store.check_export(destination)
+    if save is not None:
+        store.check_report(save)
+        for option, other in (("--import", source), ("--export", destination)):
+            if other is not None and files.is_same(save, other) and not files.is_stream(save):
+                raise ArgumentError(
+                    f"--save and {option} both name {save}: give the report a file of its own"
+                )
 
 
 class _Report:
@@ -103,10 +120,7 @@ class _Report:
         for line in lines:
             print(line, file=sys.stderr if self._as_json else sys.stdout, flush=True)
         if self._save is not None:
-            try:
-                self._save.write_text(json.dumps(self.fields) + "\n")
-            except OSError as error:
-                raise ArgumentError(f"cannot write {self._save}: {error.strerror or error}") from None
+            files.write(self._save, f"{json.dumps(self.fields)}\n".encode())
 
 
 def _import(source: Path, report: _Report) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from typing import Any
 from gemmsmith.bench.accuracy.entrants import OURS
 from gemmsmith.bench.accuracy.standings import Row
 from gemmsmith.core.errors import ArgumentError, UnavailableError
+from gemmsmith.runtime import files
 
 _STYLES = {
     OURS: ("#d1495b", "o"),
@@ -55,10 +57,9 @@ def draw(figure: Any, rows: Sequence[Row], title: str, path: Path) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="upper left", framealpha=1)
     _label(axes, rows)
-    try:
-        figure.savefig(path, dpi=130)
-    except OSError as error:
-        raise ArgumentError(f"cannot save the picture as {path}: {error.strerror}") from None
+    drawn = io.BytesIO()
+    figure.savefig(drawn, format=path.suffix[1:].lower(), dpi=130)
+    files.write(path, drawn.getvalue())
 
 
 def _label(axes: Any, rows: Sequence[Row]) -> None:

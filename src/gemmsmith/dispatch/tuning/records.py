@@ -12,6 +12,7 @@ from gemmsmith.dispatch.tuning.keys import Key
 FORMAT = 1
 
 _FAMILIES = get_args(Family)
+_NEWER = "which needs a newer gemmsmith"
 
 
 class Record(NamedTuple):
@@ -32,6 +33,11 @@ class Record(NamedTuple):
         problem = self.problem
         return (*problem["batch"], problem["m"], problem["n"], problem["k"])
 
+    @property
+    def question(self) -> str:
+        """What it answers. A later record for the same question replaces it."""
+        return json.dumps((self.device, self.problem, self.impl), sort_keys=True)
+
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **self._asdict(), "knobs": dict(self.knobs)}
 
@@ -42,6 +48,11 @@ class Contents(NamedTuple):
     records: tuple[Record, ...] = ()
     # For each line that was skipped, its number and why.
     skipped: tuple[str, ...] = ()
+
+    @property
+    def newer(self) -> int:
+        """How many of those are records that only a later version reads."""
+        return sum(line.endswith(_NEWER) for line in self.skipped)
 
 
 def serialise(records: Iterable[Record]) -> bytes:
@@ -65,22 +76,22 @@ def in_force(records: Iterable[Record]) -> list[Record]:
     """Those that no later record replaces, in their order."""
     latest: dict[str, Record] = {}
     for record in records:
-        question = json.dumps((record.device, record.problem, record.impl), sort_keys=True)
-        latest.pop(question, None)
-        latest[question] = record
+        latest.pop(asked := record.question, None)
+        latest[asked] = record
     return list(latest.values())
 
 
 def _parse_line(line: bytes) -> Record | str:
     try:
-        fields = json.loads(line)
+        # Given bytes, `json` would guess an encoding for each line.
+        fields = json.loads(line.decode("utf-8-sig"))
     except (ValueError, RecursionError):
         return "is damaged: it is not JSON"
     number = fields.get("format") if isinstance(fields, dict) else None
     if type(number) is not int or number < 1:
         return "is damaged: it has no format number"
     if number > FORMAT:
-        return f"has format {number}, which needs a newer gemmsmith"
+        return f"has format {number}, {_NEWER}"
     for name, is_valid in _FIELDS.items():
         if name not in fields or not is_valid(fields[name]):
             return f'is damaged: its "{name}" is missing or malformed'

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.dispatch.tuning.records import Contents, Record, in_force, parse, serialise
-from gemmsmith.runtime import cache
+from gemmsmith.runtime import cache, files
 
 SHIPPED = Path(__file__).with_name("shipped")
 
@@ -69,23 +69,46 @@ def add(records: Sequence[Record]) -> None:
 def export_to(file: Path) -> int:
     """Writes the user's records that are in force, and gives their number."""
     records = in_force(own())
-    try:
-        if file.exists() and path().exists() and file.samefile(path()):
-            raise ArgumentError(f"{file} is the record file itself: export to another")
-        file.write_bytes(serialise(records))
-    except OSError as error:
-        raise ArgumentError(f"cannot write {file}: {error.strerror or error}") from None
+    check_export(file)
+    there, answered = _held_by(file), {record.question for record in records}
+    if lost := sum(record.question not in answered for record in in_force(there.records)) + there.newer:
+        raise ArgumentError(
+            f"{file} holds tuning records that are not among yours ({lost}), and the export would destroy "
+            "them: import it first, delete it, or export to another file"
+        )
+    if there.skipped and not records:
+        raise ArgumentError(f"there are no records to export, so {file} stays as it is")
+    files.write(file, serialise(records))
     return len(records)
+
+
+def check_export(file: Path) -> None:
+    if files.is_same(file, path()):
+        raise ArgumentError(f"{file} is the record file itself: name another")
+    files.check_writable(file)
+
+
+def check_report(file: Path) -> None:
+    """Raises unless a report or a picture can be written there at no cost in records."""
+    check_export(file)
+    if (there := _held_by(file)).records or there.newer:
+        raise ArgumentError(f"{file} holds tuning records, which a report would destroy: name another file")
+
+
+def _held_by(file: Path) -> Contents:
+    try:
+        return Contents() if files.is_stream(file) else parse(file.read_bytes())
+    except OSError:
+        return Contents()
 
 
 def import_from(file: Path) -> Contents:
     """Puts a file's records in force. Gives those that were new, and the lines that were skipped."""
-    try:
-        records, skipped = parse(file.read_bytes())
-    except OSError as error:
-        raise ArgumentError(f"cannot read {file}: {error.strerror or error}") from None
+    records, skipped = parse(files.read_text(file).encode())
     if skipped and not records:
-        raise ArgumentError(f"{file} holds no usable tuning record: {_summary(skipped)}")
+        raise ArgumentError(
+            f"{file} holds no usable tuning record: {_summary(skipped)}. It must be JSON lines in UTF-8"
+        )
     present = in_force(own())
     new = tuple(record for record in in_force(records) if record not in present)
     if new:
@@ -116,11 +139,20 @@ def _append(file: Path, text: bytes) -> None:
     file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with open(file, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as stream:
         # A local file system already keeps appends apart. A networked one needs the lock.
-        with suppress(ImportError, OSError):
-            fcntl = importlib.import_module("fcntl")
-            fcntl.flock(stream, fcntl.LOCK_EX)
-        # The first newline ends any line that a killed writer left unfinished.
-        stream.write(b"\n" + text)
+        _lock(stream, "LOCK_EX")
+        try:
+            # The first newline ends any line that a killed writer left unfinished.
+            stream.write(b"\n" + text)
+            stream.flush()
+        finally:
+            # Closing would not unlock it while a child forked meanwhile has it open.
+            _lock(stream, "LOCK_UN")
+
+
+def _lock(stream: object, operation: str) -> None:
+    with suppress(ImportError, OSError):
+        fcntl = importlib.import_module("fcntl")
+        fcntl.flock(stream, getattr(fcntl, operation))
 
 
 def _summary(skipped: Sequence[str]) -> str:

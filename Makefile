@@ -3,8 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-# cuBLAS is a large download, and of use only beside a card.
-CARD_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cublas)
+# cuBLAS is a large download, and of use only beside a card. It must suit the driver.
+CARD_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cublas$$(nvidia-smi | grep -q 'CUDA Version: 12' && echo 12))
 
 .PHONY: bench test lint venv clean
 

@@ -121,7 +121,7 @@ def test_compiling_ahead_passes_over_errors(driver, monkeypatch):
 def test_cards_are_described(driver):
     assert [row.name for row in machine.devices()] == ["cpu", "cuda:0", "cuda:1"]
     description = machine.describe(CARD)
-    assert description["cuda:0"].startswith("Fake GPU, 10 SMs, ")
+    assert description["cuda:0"].startswith("Fake H100, 10 SMs, ")
     assert description["cuda:0"].endswith("sm_90a")
     assert description["driver"] == "CUDA 13.0"
 

@@ -21,8 +21,7 @@ def no_cublas(monkeypatch):
 
 @pytest.fixture
 def no_nvrtc(monkeypatch):
-    missing = mock.Mock(side_effect=gs.UnavailableError(nvrtc._MISSING))
-    monkeypatch.setattr(nvrtc, "version", missing)
+    monkeypatch.setattr(nvrtc, "_load", lambda: None)
 
 
 def matrix(ordinal=0):
@@ -64,12 +63,11 @@ def test_without_nvrtc_cublas_serves(no_nvrtc):
     assert (len(cublas.calls), len(driver.launches)) == (1, 0)
 
 
-@pytest.mark.parametrize(
-    ("properties", "remedy"),
-    [({"version": 12040}, "update the driver"), ({"capability": 75}, r"gemmsmith\[cublas\]")],
-)
-def test_an_old_driver_or_card_is_told_what_would_help(properties, remedy):
-    with fake_driver.installed(**properties), pytest.raises(gs.UnavailableError, match=remedy) as raised:
+def test_an_old_driver_is_told_what_would_help():
+    with (
+        fake_driver.installed(version=12040),
+        pytest.raises(gs.UnavailableError, match=r"cuda12\]") as raised,
+    ):
         square()
     assert "\n" not in str(raised.value)
 

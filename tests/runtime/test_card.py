@@ -30,6 +30,7 @@ CUDA = Device("cuda", 0)
         (90, 232448, "sm_90a", "sm_90a"),
         (100, 232448, "sm_100a", "sm_100a"),
         (103, 232448, "sm_120", "sm_103"),
+        (110, 232448, "sm_120", "sm_110"),
         (121, 101376, "sm_120", "sm_121"),
     ],
 )
@@ -37,20 +38,22 @@ def test_each_card_gets_the_best_target_it_can_run(capability, shared_limit, tar
     with fake_driver.installed(capability=capability, shared_limit=shared_limit) as fake:
         gpu = gpu_for(CUDA)
         gpu.load("axpy", lambda: axpy(target))
-        assert (gpu.name, gpu.target.name) == ("Fake GPU", target)
+        assert (gpu.name, gpu.target.name) == ("Fake H100", target)
         assert f"-arch {architecture} ".encode() in fake.cubins[0]
 
 
-def test_an_old_card_has_a_name_but_no_target():
-    with fake_driver.installed(capability=75):
+def test_an_old_card_has_no_target_but_loads_the_kernels_whose_instructions_it_has():
+    with fake_driver.installed(capability=75) as fake:
         gpu = gpu_for(CUDA)
-        with pytest.raises(UnavailableError, match=r'has 7\.5: use impl="cublas"'):
-            gpu.load("axpy", axpy)
+        with pytest.raises(UnavailableError, match=r"8\.0 or newer, and this one has 7\.5"):
+            _ = gpu.target
+        gpu.load("axpy", lambda: axpy("sm_80"))
+        assert b"-arch sm_75 " in fake.cubins[0]
 
 
 def test_a_driver_older_than_nvrtc_is_explained():
     older = 1000 * (nvrtc.version()[0] - 1)
-    with fake_driver.installed(version=older), pytest.raises(UnavailableError, match="update the driver"):
+    with fake_driver.installed(version=older), pytest.raises(UnavailableError, match=r"gemmsmith\[cuda12\]"):
         gpu_for(CUDA).load("axpy", axpy)
 
 

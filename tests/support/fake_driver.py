@@ -81,7 +81,7 @@ class FakeDriver:
         shared_limit: int = 232448,
         version: int = 13000,
         pools: int = 1,
-        name: str = "Fake GPU",
+        name: str = "Fake H100",
     ) -> None:
         self._real = pytest.importorskip("cuda.bindings.driver")
         self.version, self.name, self.thread = version, name, _Thread()

@@ -1,15 +1,17 @@
-"""Speeds of an H100 that estimates share. Other cards are scaled by their number of multiprocessors."""
+"""Speeds of an H100 that estimates share. Other cards are scaled by their multiprocessors and their model."""
 
 from __future__ import annotations
 
+from gemmsmith.core.targets import H100, model_named
 from gemmsmith.runtime.gpu import Gpu
 
 # What a kernel that does nothing adds to a stream, with its ramp up and down.
 LAUNCH_MICROSECONDS = 2.7
-BYTES_PER_MICROSECOND = 2.9e6
+BYTES_PER_MICROSECOND = H100.bytes_per_microsecond
 
-_H200_BYTES_PER_MICROSECOND = 4.2e6
 _MULTIPROCESSORS = 132
+# The data sheet's, for dense 16-bit products.
+_TENSOR_TERAFLOPS = 989.0
 
 
 def relative_size(gpu: Gpu) -> float:
@@ -20,9 +22,14 @@ def arithmetic_microseconds(flops: float, teraflops: float, gpu: Gpu) -> float:
     return flops / (teraflops * 1e6 * relative_size(gpu))
 
 
+def tensor_delay(flops: float, itemsize: int, gpu: Gpu) -> float:
+    """The microseconds that a model's slower tensor cores add to an H100's, for elements of that size."""
+    share = (model_named(gpu.name) or H100).tensor_share
+    return arithmetic_microseconds(flops, _TENSOR_TERAFLOPS * 2 / itemsize, gpu) * (1 / share - 1)
+
+
 def memory_microseconds(size: float, gpu: Gpu) -> float:
-    speed = _H200_BYTES_PER_MICROSECOND if "H200" in gpu.name else BYTES_PER_MICROSECOND
-    return size / (speed * relative_size(gpu))
+    return size / ((model_named(gpu.name) or H100).bytes_per_microsecond * relative_size(gpu))
 
 
 def slowest(*times: float) -> float:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import importlib.metadata
 import platform
@@ -13,6 +12,7 @@ from typing import NamedTuple
 import gemmsmith as gs
 from gemmsmith.backends.blas import library as blas
 from gemmsmith.backends.blas import threads
+from gemmsmith.backends.cublas import library as cublas
 from gemmsmith.core.errors import Error, UnavailableError
 from gemmsmith.core.view import CPU, Device
 from gemmsmith.dispatch.tuning.keys import processor_name
@@ -36,7 +36,7 @@ def devices() -> list[Finding]:
 
 
 def libraries() -> list[Finding]:
-    return [_find(name, probe) for name, probe in _LIBRARIES.items()]
+    return [_find(name, probe) for name, probe in (_LIBRARIES | {"NVRTC": _nvrtc_in_full}).items()]
 
 
 def describe(device: Device) -> dict[str, str]:
@@ -73,17 +73,16 @@ def _installed(*distributions: str, otherwise: str) -> str:
     raise UnavailableError(otherwise)
 
 
-def _cublas() -> str:
-    try:
-        found = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cublas")
-        get_property = ctypes.CDLL(found.abs_path).cublasGetProperty
-    except (ImportError, RuntimeError, OSError, AttributeError):
-        raise UnavailableError("pip install 'gemmsmith[cublas]'") from None
-    parts = [ctypes.c_int() for _ in range(3)]
-    # The properties are numbered: major, minor, patch.
-    for number, part in enumerate(parts):
-        get_property(number, ctypes.byref(part))
-    return _dotted(tuple(part.value for part in parts))
+def _nvrtc_in_full() -> str:
+    """Several may be installed, so it says which one runs."""
+    _, path, version = nvrtc.found()
+    remark = ""
+    if not driver.supports(version[0]):
+        remark = f"; too new for the driver: {driver.install('cuda')}"
+    elif version < nvrtc.PREFERRED_FROM:
+        remedy = driver.install("cuda") if driver.supports(13) else "pip install -U nvidia-cuda-nvrtc-cu12"
+        remark = f"; some kernels are faster from {_dotted(nvrtc.PREFERRED_FROM)} on: {remedy}"
+    return f"{_dotted(version)}, {path}{remark}"
 
 
 def _dotted(version: tuple[int, ...]) -> str:
@@ -98,7 +97,7 @@ _LIBRARIES: dict[str, Callable[[], str]] = {
     "llvmlite": lambda: _installed("llvmlite", otherwise="for tiny batches: pip install 'gemmsmith[cpu]'"),
     "driver": lambda: f"CUDA {_dotted(driver.version())}",
     "NVRTC": lambda: _dotted(nvrtc.version()),
-    "cuBLAS": _cublas,
+    "cuBLAS": lambda: _dotted(cublas.find().version),
     "PyTorch": lambda: _installed("torch", otherwise="optional: pip install torch"),
     "CuPy": lambda: _installed(
         "cupy-cuda13x", "cupy-cuda12x", "cupy", otherwise="optional: pip install cupy-cuda13x"

@@ -64,9 +64,9 @@ def _conclude(place: Place, results: Sequence[Check]) -> str:
         return "Our kernels cannot run on this card."
     with place.entered() as gpu:
         assert gpu is not None
-        if gpu.target.name in validation.MEASURED_TARGETS:
-            return f"Our kernels are developed on {gpu.target.name}, so no default changes."
         try:
+            if validation.is_known(gpu):
+                return f"Our kernels are developed on {gpu.target.name}, so no default changes."
             validation.store_verdict(gpu, passed="failed" not in statuses)
         except UnavailableError as error:
             return f"No default changes, because {error}."

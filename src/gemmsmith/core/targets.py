@@ -1,7 +1,9 @@
-"""The GPU generations that kernels are compiled for, and what each one offers."""
+"""The GPU generations that kernels are compiled for, what each one offers, and the models that we know."""
 
 from __future__ import annotations
 
+import functools
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -42,3 +44,30 @@ TARGETS = {
         Target("sm_120", 120, 101376, "mma"),
     )
 }
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    """The rates of one model of Hopper card. Cards with the same instructions can differ widely in them."""
+
+    # What a kernel gets from memory, scaled to 132 multiprocessors.
+    bytes_per_microsecond: float
+    # The speed of one multiprocessor's tensor cores, beside an H100's.
+    tensor_share: float = 1.0
+
+
+H100 = Model(2.9e6)
+_MODELS = {
+    "H100": H100,
+    "H200": Model(4.2e6),
+    # These two are from data sheets. An H20 has 78 multiprocessors, 4 TB/s and 148 TFLOP/s.
+    "H800": H100,
+    "H20": Model(5.8e6, tensor_share=0.25),
+}
+
+
+@functools.cache
+def model_named(name: str) -> Model | None:
+    """For the driver's name of a card, such as "NVIDIA GH200 480GB" or "NVIDIA H20-3e"."""
+    match = re.search(r"H\d+", name)
+    return _MODELS.get(match[0]) if match else None

@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 
 from gemmsmith.core.errors import UnavailableError
+from gemmsmith.core.targets import model_named
 from gemmsmith.core.version import __version__
 from gemmsmith.dispatch.tuning import store
 from gemmsmith.dispatch.tuning.keys import device_key
@@ -17,9 +18,14 @@ from gemmsmith.runtime.gpu import Gpu
 MEASURED_TARGETS = ("sm_90a",)
 
 
+def is_known(gpu: Gpu) -> bool:
+    """Whether it is of that generation, and of a model whose rates the estimates have."""
+    return gpu.target.name in MEASURED_TARGETS and (model_named(gpu.name) is not None or gpu.simulated)
+
+
 def is_trusted(gpu: Gpu | None) -> bool:
     try:
-        if gpu is None or gpu.target.name in MEASURED_TARGETS:
+        if gpu is None or is_known(gpu):
             return True
         file, text = _mark(gpu)
         return file.read_bytes() == text

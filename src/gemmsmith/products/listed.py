@@ -9,6 +9,7 @@ from typing import Any
 from gemmsmith.arrays.library import Library
 from gemmsmith.backends.lists.member import Member, refusal
 from gemmsmith.backends.protocol import Candidate, Scalar
+from gemmsmith.core.errors import UnavailableError
 from gemmsmith.core.problem import Problem
 from gemmsmith.core.view import View
 from gemmsmith.dispatch import families
@@ -52,7 +53,11 @@ class Listed:
                 is_lazy = negated or scalar.negated or scalar.conjugated or self.result.conjugated
                 if is_lazy or scalar.dtype is not problem.scalar_type:
                     return f"a scalar on the device must first be converted to {problem.scalar_type}"
-        return refusal(problem, self.gpu.target) or Member(problem, self.gpu.target)
+        try:
+            target = self.gpu.target
+        except UnavailableError as error:
+            return str(error)
+        return refusal(problem, target) or Member(problem, target)
 
     @cached_property
     def suits_vendor(self) -> bool:

@@ -24,8 +24,7 @@ def best_target(capability: int, shared_limit: int) -> Target:
     usable = [t for t in TARGETS.values() if runs_on(t, capability) and t.shared_limit <= shared_limit]
     if not usable:
         raise UnavailableError(
-            f"tile kernels need a GPU of compute capability 8.0 or newer, and this one has "
-            f'{capability / 10}: use impl="cublas"'
+            f"this needs a GPU of compute capability 8.0 or newer, and this one has {capability / 10}"
         )
     return max(usable, key=lambda t: (t.capability == capability, t.has_tma, t.has_float8, t.shared_limit))
 
@@ -36,7 +35,8 @@ def architecture(capability: int) -> str:
 
 
 def check_runs_on(signature: Signature, capability: int, gpu_name: str) -> None:
-    if not runs_on(TARGETS[signature.target], capability):
+    # Below sm_80 it is for NVRTC to say which kernels can do without the newer instructions.
+    if not runs_on(TARGETS[signature.target], max(capability, 80)):
         raise ArgumentError(
             f"{signature.name} was compiled for {signature.target}, whose instructions {gpu_name} lacks: "
             f"compile it for {architecture(capability)}"

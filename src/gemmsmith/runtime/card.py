@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from gemmsmith.core.errors import ArgumentError, CompileError, DeviceError, Unav
 from gemmsmith.core.targets import Target
 from gemmsmith.core.view import Device
 from gemmsmith.runtime import architectures, binaries, driver, launcher, list_launcher, nvrtc
-from gemmsmith.runtime.gpu import Arguments, Entry, Function, Launch, ListLaunch
+from gemmsmith.runtime.gpu import Arguments, Entry, Function, Launch, ListLaunch, nearest_target
 
 if TYPE_CHECKING:
     from gemmsmith.ir import machine
@@ -56,10 +57,20 @@ class Card:
         needed, supported = nvrtc.version()[0], driver.version()[0]
         if supported < needed:
             raise UnavailableError(
-                f"the NVIDIA driver supports CUDA {supported} but NVRTC builds for CUDA {needed}: update the "
-                f"driver, or install NVRTC {supported}"
+                f"the NVIDIA driver supports CUDA {supported} but NVRTC builds for CUDA {needed}: "
+                f"pip install 'gemmsmith[cuda{supported}]', or update the driver"
             )
-        return binaries.obtain(key, lambda: self._checked(build()), self.target.name, self.architecture)
+        target = nearest_target(self).name
+        try:
+            return binaries.obtain(key, lambda: self._checked(build()), target, self.architecture)
+        except CompileError as error:
+            if self.context.capability >= 80:
+                raise
+            lacking = ", ".join(dict.fromkeys(re.findall(r"'([^']+)' requires", str(error)))) or "features"
+            raise UnavailableError(
+                f"this kernel uses {lacking} of compute capability 8.0, and {self.name} has "
+                f"{self.context.capability / 10}: convert the arrays to float16 or float32"
+            ) from error
 
     def _checked(self, kernel: machine.Kernel) -> machine.Kernel:
         signature = kernel.signature

@@ -50,7 +50,7 @@ def _start() -> tuple[Any, int]:
     try:
         module = importlib.import_module("cuda.bindings.driver")
     except ImportError:
-        raise UnavailableError("using a GPU needs cuda-bindings: pip install 'gemmsmith[cuda]'") from None
+        raise UnavailableError(f"using a GPU needs cuda-bindings: {install('cuda')}") from None
     try:
         (status,) = module.cuInit(0)
     except (RuntimeError, OSError):
@@ -62,6 +62,26 @@ def _start() -> tuple[Any, int]:
     if module.cuDriverGetVersion()[1] < OLDEST_VERSION:
         raise UnavailableError(_OLD_DRIVER)
     return module, os.getpid()
+
+
+@functools.cache
+def installed_version() -> tuple[int, int] | None:
+    """Like `version`, but it needs no bindings and does not start CUDA. None if there is no driver."""
+    number = ctypes.c_int()
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL(_LIBRARY).cuDriverGetVersion(ctypes.byref(number))
+    return (number.value // 1000, number.value % 1000 // 10) if number.value else None
+
+
+def supports(major: int) -> bool:
+    """Whether libraries of that major version of CUDA work here. With no driver, any will do."""
+    installed = installed_version()
+    return installed is None or major <= installed[0]
+
+
+def install(extra: str) -> str:
+    """The command that installs the extra "cuda" or "cublas", in the form that suits the driver."""
+    return f"pip install 'gemmsmith[{extra}{'' if supports(13) else '12'}]'"
 
 
 def _is_installed() -> bool:
@@ -101,8 +121,9 @@ def call(function: str, *arguments: object) -> Any:
     try:
         status, *results = entry(*arguments)
     except RuntimeError as error:
+        other = "" if supports(13) else f", or {install('cuda')}"
         raise UnavailableError(
-            f"the NVIDIA driver is older than cuda-bindings ({error}): update it"
+            f"the NVIDIA driver is older than cuda-bindings ({error}): update it{other}"
         ) from None
     if int(status):
         raise failure(int(status), function)

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from gemmsmith.core.blocks import Assignment, block
-from gemmsmith.core.errors import ArgumentError
+from gemmsmith.core.errors import ArgumentError, UnavailableError
 from gemmsmith.core.precision import Mode
 from gemmsmith.core.targets import TARGETS, Target
 from gemmsmith.core.view import Device, View
@@ -126,6 +126,17 @@ def gpu_for(device: Device) -> Gpu | None:
     from gemmsmith.runtime.card import card
 
     return card(device.ordinal, (setting() or Setting()).lowered_to)
+
+
+def nearest_target(gpu: Gpu) -> Target:
+    """Its target, or the oldest for a card that is older still.
+
+    The passes around cuBLAS's routines need few of that target's instructions, and NVRTC checks each one.
+    """
+    try:
+        return gpu.target
+    except UnavailableError:
+        return TARGETS["sm_80"]
 
 
 def target_named(name: str) -> Target:

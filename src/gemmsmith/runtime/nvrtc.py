@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
-import importlib
+import itertools
 import re
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from gemmsmith.core.errors import CompileError, DeviceError, UnavailableError
+from gemmsmith.runtime import driver, libraries
 
 if TYPE_CHECKING:
     from gemmsmith.ir.signature import Signature
@@ -15,7 +17,9 @@ if TYPE_CHECKING:
 # Without contraction a kernel rounds exactly where its Machine IR does, as it does in the simulator.
 OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=-v", "--diag-suppress=68,177,186,549,550")
 
-_MISSING = "building a kernel needs NVRTC: pip install 'gemmsmith[cuda]'"
+# Earlier ones serialise `wgmma` in some kernels, which are then right but slower.
+PREFERRED_FROM = (12, 9)
+
 _INVALID_OPTION = 5
 
 
@@ -29,34 +33,40 @@ class Build(NamedTuple):
     serialised: tuple[str, ...]
 
 
-def _bindings() -> Any:
-    if (module := _load()) is None:
-        raise UnavailableError(_MISSING)
-    return module
+def found() -> libraries.Found:
+    """The NVRTC that builds our kernels."""
+    if (best := _load()) is None:
+        raise UnavailableError(f"building a kernel needs NVRTC: {driver.install('cuda')}")
+    return best
 
 
 @functools.cache
-def _load() -> Any:
+def _load() -> libraries.Found | None:
     """The search takes milliseconds, so a failure is remembered too."""
-    try:
-        module = importlib.import_module("cuda.bindings.nvrtc")
-        module.nvrtcVersion()
-    except (ImportError, RuntimeError, OSError):
-        return None
-    return module
+    seen = []
+    for each in itertools.chain(
+        libraries.from_wheels("nvrtc", _version_of), libraries.from_search("nvrtc", _version_of)
+    ):
+        if driver.supports(each.version[0]) and each.version >= PREFERRED_FROM:
+            return each
+        seen.append(each)
+    return max(seen, key=lambda each: (driver.supports(each.version[0]), each.version), default=None)
 
 
-def _call(function: str, *arguments: object) -> list[Any]:
-    status, *results = getattr(_bindings(), function)(*arguments)
-    if int(status):
-        raise DeviceError(f"{function} failed with {status.name}")
-    return list(results)
+def _version_of(library: ctypes.CDLL) -> tuple[int, int]:
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return major.value, minor.value
 
 
-@functools.cache
+def _call(function: str, *arguments: object) -> None:
+    if status := getattr(found().library, function)(*arguments):
+        raise DeviceError(f"{function} failed with NVRTC error {status}")
+
+
 def version() -> tuple[int, int]:
-    major, minor = _call("nvrtcVersion")
-    return int(major), int(minor)
+    major, minor = found().version
+    return major, minor
 
 
 def build(source: str, target_name: str) -> Build:
@@ -65,20 +75,24 @@ def build(source: str, target_name: str) -> Build:
     if version() >= (12, 9):
         # The driver's own cache would start CUDA, and a hit in it has no log to count registers from.
         options.append(b"--no-cache")
-    (program,) = _call("nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
+    program = ctypes.c_void_p()
+    _call("nvrtcCreateProgram", ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
     try:
-        (status,) = _bindings().nvrtcCompileProgram(program, len(options), options)
+        array = (ctypes.c_char_p * len(options))(*options)
+        status = found().library.nvrtcCompileProgram(program, len(options), array)
         log = _output(program, "nvrtcGetProgramLog").rstrip(b"\0").decode(errors="replace").strip()
-        if int(status) == _INVALID_OPTION:
+        if status == _INVALID_OPTION:
             major, minor = version()
             raise UnavailableError(
                 f"NVRTC {major}.{minor} cannot build for {target_name}: install a newer one"
             )
-        if int(status):
-            raise CompileError(f"NVRTC could not build the kernel for {target_name}:\n{log or status.name}")
+        if status:
+            raise CompileError(
+                f"NVRTC could not build the kernel for {target_name}:\n{log or f'error {status}'}"
+            )
         cubin = _output(program, "nvrtcGetCUBIN")
     finally:
-        _call("nvrtcDestroyProgram", program)
+        _call("nvrtcDestroyProgram", ctypes.byref(program))
     return Build(
         cubin,
         log,
@@ -88,11 +102,12 @@ def build(source: str, target_name: str) -> Build:
     )
 
 
-def _output(program: Any, function: str) -> bytes:
-    (size,) = _call(f"{function}Size", program)
-    buffer = bytearray(size)
+def _output(program: ctypes.c_void_p, function: str) -> bytes:
+    size = ctypes.c_size_t()
+    _call(f"{function}Size", program, ctypes.byref(size))
+    buffer = ctypes.create_string_buffer(size.value)
     _call(function, program, buffer)
-    return bytes(buffer)
+    return buffer.raw
 
 
 def check_registers(signature: Signature, built: Build) -> None:

@@ -64,7 +64,7 @@ def test_times_are_the_cards(kernels):
     gs.tune(ones(5, 7), ones(7, 6), alpha=scale)
     (record,) = store.own()
     assert (record.name, record.microseconds) == ("fast", 2000)
-    assert record.device == {"name": "Fake GPU", "target": "sm_90a", "multiprocessors": 10}
+    assert record.device == {"name": "Fake H100", "target": "sm_90a", "multiprocessors": 10}
 
 
 def test_a_candidate_that_breaks_the_card_is_named(kernels, driver):

@@ -55,8 +55,10 @@ def microseconds(recipe: Recipe, gpu: Gpu) -> float:
     memory = roofline.memory_microseconds(problem.bytes_moved, gpu)
     if size == 2 and not is_vector:
         memory = memory * _UNALIGNED_MEMORY_COST if falls_back else _streaming(problem, memory, gpu)
+    uses_tensor_cores = size <= 2 or arithmetic(problem) != "native"
     longest = max(
-        roofline.arithmetic_microseconds(problem.flops, teraflops, gpu),
+        roofline.arithmetic_microseconds(problem.flops, teraflops, gpu)
+        + uses_tensor_cores * roofline.tensor_delay(problem.flops, min(size, 4), gpu),
         memory,
         blocks * _MATRIX_MICROSECONDS[size] / roofline.relative_size(gpu),
         0 if is_vector else _walk_along_k(problem, size, falls_back),

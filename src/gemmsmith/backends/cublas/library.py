@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable
 from ctypes import c_int, c_longlong, c_size_t, c_void_p
 from typing import Any
 
 from gemmsmith.core.errors import DeviceError, Error, OutOfMemoryError, UnavailableError
-from gemmsmith.runtime import driver
+from gemmsmith.runtime import driver, libraries
 from gemmsmith.runtime.gpu import Gpu
 
 _MATRIX = (c_void_p, c_int, c_int)
@@ -85,14 +85,36 @@ def declare(library: ctypes.CDLL) -> dict[str, Callable[..., int]]:
     }
 
 
+def find() -> libraries.Found:
+    """The copy that the process has loaded already, or else any that suits the driver."""
+    wheels, search = (
+        libraries.from_wheels("cublas", _version_of),
+        libraries.from_search("cublas", _version_of),
+    )
+    problem = "cuBLAS is not installed"
+    # The search would load a cuBLAS 13 before a 12, whatever the driver.
+    for each in itertools.chain(search, wheels) if driver.supports(13) else itertools.chain(wheels, search):
+        if driver.supports(each.version[0]):
+            return each
+        problem = f"cuBLAS {each.version[0]} is too new for the NVIDIA driver"
+    raise UnavailableError(f"{problem}: {driver.install('cublas')}")
+
+
+def _version_of(library: ctypes.CDLL) -> tuple[int, ...]:
+    parts = [c_int() for _ in range(3)]
+    # The properties are numbered: major, minor, patch.
+    for number, part in enumerate(parts):
+        library.cublasGetProperty(number, ctypes.byref(part))
+    return tuple(part.value for part in parts)
+
+
 @functools.cache
 def _load() -> dict[str, Callable[..., int]] | str:
     """The functions, or why there are none. The search is slow, so a failure is remembered too."""
     try:
-        found = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cublas")
-        return declare(ctypes.CDLL(found.abs_path))
-    except (ImportError, RuntimeError, OSError, AttributeError):
-        return "cuBLAS is not installed: pip install 'gemmsmith[cublas]'"
+        return declare(find().library)
+    except UnavailableError as error:
+        return str(error)
 
 
 class Handle:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gemmsmith.backends.protocol import Candidate, Family, Knobs, Offer, Refusal
-from gemmsmith.backends.tile.implementation import Implementation, restore_named, worth_racing
+from gemmsmith.backends.tile.implementation import Implementation, offers, restore_named, worth_racing
 from gemmsmith.core.ragged import RaggedProblem
 from gemmsmith.runtime.gpu import Gpu
 
@@ -23,7 +23,7 @@ class RaggedBackend:
             return host.candidates(problem)
         if refusal := self._refusal(problem):
             return [refusal]
-        return [each.candidate(problem, gpu) for each in _implementations()]
+        return offers(_implementations(), problem, gpu)
 
     def restore(self, problem: RaggedProblem, gpu: Gpu | None, name: str, knobs: Knobs) -> Offer:
         if gpu is None:

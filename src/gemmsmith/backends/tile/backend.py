@@ -6,7 +6,7 @@ from gemmsmith.backends.protocol import Candidate, Knobs, Offer
 from gemmsmith.backends.tile import plain, small, tiny, vector
 from gemmsmith.backends.tile.batch_loop import BatchLoop
 from gemmsmith.backends.tile.gemm import offers as gemm
-from gemmsmith.backends.tile.implementation import Implementation, restore_named, worth_racing
+from gemmsmith.backends.tile.implementation import Implementation, offers, restore_named, worth_racing
 from gemmsmith.backends.tile.split import offers as split
 from gemmsmith.core.problem import Problem
 from gemmsmith.runtime.gpu import Gpu
@@ -16,7 +16,7 @@ IMPLEMENTATIONS: tuple[Implementation[Problem], ...] = (*_TENSOR_CORES, small, t
 
 
 def candidates(problem: Problem, gpu: Gpu) -> list[Offer]:
-    return [implementation.candidate(problem, gpu) for implementation in IMPLEMENTATIONS]
+    return offers(IMPLEMENTATIONS, problem, gpu)
 
 
 def restore(problem: Problem, gpu: Gpu, name: str, knobs: Knobs) -> Offer:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
 from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Refusal
+from gemmsmith.core.errors import UnavailableError
 from gemmsmith.core.problem import Problem
 from gemmsmith.runtime.gpu import Gpu
 
@@ -29,6 +30,17 @@ class Implementation(Protocol[P_contra]):
 
     def variants(self, problem: P_contra, gpu: Gpu) -> list[Knobs]:
         """The knobs that are worth timing."""
+
+
+def offers(among: Sequence[Implementation[P]], problem: P, gpu: Gpu) -> list[Offer]:
+    """On a card older than every target, those that ask for its target refuse, and the others still serve."""
+    found: list[Offer] = []
+    for implementation in among:
+        try:
+            found.append(implementation.candidate(problem, gpu))
+        except UnavailableError as error:
+            found.append(Refusal("tile", implementation.NAME, str(error)))
+    return found
 
 
 def restore_named(among: Sequence[Implementation[P]], problem: P, gpu: Gpu, name: str, knobs: Knobs) -> Offer:

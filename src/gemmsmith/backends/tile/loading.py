@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from gemmsmith.core.targets import Target
-from gemmsmith.runtime.gpu import Function, Gpu
+from gemmsmith.runtime.gpu import Function, Gpu, nearest_target
 
 if TYPE_CHECKING:
     from gemmsmith.ir import machine
@@ -17,7 +17,7 @@ def load(gpu: Gpu, module: str, *config: object) -> Function:
 
     `repr` must tell configs apart.
     """
-    return gpu.load(f"{module}{config!r}", lambda: lowered(gpu.target, module, *config))
+    return gpu.load(f"{module}{config!r}", lambda: lowered(nearest_target(gpu), module, *config))
 
 
 def lowered(target: Target, module: str, *config: object) -> machine.Kernel:

@@ -95,7 +95,12 @@ class Conversions:
         saturate = ".satfinite" if result.itemsize == 1 else ""
         template = f"cvt.rn{saturate}.{type_name(result)}x2.f32 $d, $high, $low;"
         pair = UNSIGNED[2 * result.itemsize]
-        return f"{self._pure(template, pair, low=dtypes.float32, high=dtypes.float32)}({low}, {high})"
+        packed = f"{self._pure(template, pair, low=dtypes.float32, high=dtypes.float32)}({low}, {high})"
+        if result is dtypes.float16 and self._target.capability == 80:
+            # Older cards get this target's simple kernels, and round one value at a time.
+            apart = self.join_halves(self._narrow(low, result), self._narrow(high, result))
+            return f"(__CUDA_ARCH__ >= 800 ? {packed} : {apart})"
+        return packed
 
     def approximate(self, operator: str, value: str) -> str:
         """One of `FAST_OPERATORS`."""

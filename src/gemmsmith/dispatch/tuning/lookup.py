@@ -11,7 +11,7 @@ from gemmsmith.backends.protocol import Candidate, Family, Offer, Refusal, log
 from gemmsmith.core.errors import UnavailableError
 from gemmsmith.core.normalise import alignment_of
 from gemmsmith.core.problem import Operand, Problem
-from gemmsmith.dispatch import families
+from gemmsmith.dispatch import families, validation
 from gemmsmith.dispatch.tuning import store
 from gemmsmith.dispatch.tuning.keys import Key, device_key, problem_key
 from gemmsmith.dispatch.tuning.records import Record
@@ -88,7 +88,7 @@ def _sources(gpu: Gpu | None) -> tuple[Sequence[Record], ...]:
     except UnavailableError:
         # A card too old for our kernels has nothing to choose between.
         return ()
-    return store.own(), shipped
+    return store.own(), shipped if validation.is_trusted(gpu) else ()
 
 
 def _is_for(device: Key, gpu: Gpu | None, shipped: bool) -> bool:

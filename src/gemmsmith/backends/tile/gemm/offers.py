@@ -131,6 +131,7 @@ def restored(recipe: _Recipe) -> _Recipe:
 def microseconds(recipe: Recipe, gpu: Gpu) -> float:
     generation = GENERATIONS[recipe.main_loop]
     product = generation.microseconds(recipe, gpu.multiprocessors)
+    product += roofline.tensor_delay(recipe.problem.flops, recipe.item, gpu)
     product *= recipe.time_share(generation.resident_blocks(recipe, gpu.multiprocessors))
     memory = _FIRST_BYTE + roofline.memory_microseconds(recipe.bytes_moved, gpu)
     passes = [2 * recipe.a.scratch_bytes, 2 * recipe.b.scratch_bytes, recipe.parts > 1 and recipe.partial[2]]

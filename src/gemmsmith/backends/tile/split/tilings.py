@@ -70,7 +70,9 @@ def microseconds(recipe: PieceRecipe, gpu: Gpu) -> float:
     work = len(scheme.products) * tiling.block_m * columns * tiling.block_k
     step = work / (_MULTIPLY_ADDS[scheme.name] * _RELATIVE_SPEED[recipe.main_loop])
     waves = ceildiv(recipe.cluster_tiles, max(gpu.multiprocessors // tiling.cluster_size, 1))
-    product = waves * (recipe.part_steps * step + _TILE) * recipe.time_share(gpu.multiprocessors)
+    product = waves * (recipe.part_steps * step + _TILE)
+    product += roofline.tensor_delay(len(scheme.products) * splitting.given.flops, 2, gpu)
+    product *= recipe.time_share(gpu.multiprocessors)
     passes = [side.pieces[1] * (1 + 2 / scheme.pieces) for side in splitting.sides]
     passes += [2 * recipe.partial[2], 2 * splitting.sums[1] if splitting.sums else 0]
     launches = 1 + _FALLBACK_LAUNCHES * scheme.is_scaled

@@ -6,11 +6,12 @@ import functools
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from gemmsmith.core.blocks import Assignment
 from gemmsmith.core.errors import ArgumentError, Error, OutOfMemoryError, UnavailableError
 from gemmsmith.core.view import Device
 from gemmsmith.runtime import driver, streams
@@ -123,14 +124,9 @@ class Allocation:
         kept.append(self)
 
 
-@contextmanager
-def kept_in(allocations: list[Allocation]) -> Iterator[None]:
+def kept_in(allocations: list[Allocation]) -> AbstractContextManager[None]:
     """For a capture: collects the allocations that must live as long as its graph."""
-    token = _kept.set(allocations)
-    try:
-        yield
-    finally:
-        _kept.reset(token)
+    return Assignment(_kept, allocations)
 
 
 _kept: ContextVar[list[Allocation] | None] = ContextVar("gemmsmith.kept", default=None)
@@ -147,13 +143,8 @@ class Reserve:
         self.idle: defaultdict[tuple[Device, int, int], list[_Block]] = defaultdict(list)
         weakref.finalize(self, _free_all, self.idle.values()).atexit = False
 
-    @contextmanager
-    def lending(self) -> Iterator[None]:
-        token = _reserve.set(self)
-        try:
-            yield
-        finally:
-            _reserve.reset(token)
+    def lending(self) -> AbstractContextManager[None]:
+        return Assignment(_reserve, self)
 
 
 _reserve: ContextVar[Reserve | None] = ContextVar("gemmsmith.reserve", default=None)

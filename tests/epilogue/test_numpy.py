@@ -185,6 +185,7 @@ def adds_to_an_alias(x, *_):
         (lambda x, y: (x > 0) | y, np.ones(1), "to the sum or to a float"),
         (lambda x, y: ~x, 1, "`~` to a number"),
         (lambda x, y: x * ~y, np.uint8([1]), "`~` to a number"),
+        (lambda x, y: (x > 0) * np.arange(3), 1, "epilogue_args"),
         (lambda x, y: x >> 1, 1, "shifts bits"),
         (lambda x, y: x * (y > 1), np.uint64([1]), "as int64"),
         (lambda x, y: x * (y % 2), 2**24 + 1, "would be rounded to float32"),
@@ -237,6 +238,20 @@ def test_pytorchs_gradients(compiled):
     y.sum().backward()
     np.testing.assert_allclose(y.detach(), _layer(X, DIVISOR, IDS, MASK), rtol=1e-7)
     np.testing.assert_array_equal([x.grad.numpy(), divisor.grad.numpy()], SLOPES)
+
+
+def test_numbers_that_pytorchs_compiler_makes_symbolic():
+    torch = pytest.importorskip("torch")
+
+    @torch.compile(fullgraph=True, backend="eager", dynamic=True)
+    def call(x, ids, n, weight):
+        def function(x, ids, n, weight):
+            return x * (ids % n) + (x > weight) * n * weight
+
+        return gs.matmul(x, x[0], epilogue=function, epilogue_args=(ids, n, weight))
+
+    found = [call(torch.ones(2, 1), torch.tensor([5, 7]), n, 0.5).tolist() for n in (3, 4)]
+    assert found == [[3.5, 2.5], [3, 5]]
 
 
 def test_jaxs_gradients():

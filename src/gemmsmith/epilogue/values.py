@@ -17,6 +17,7 @@ from gemmsmith.epilogue.evaluation import OPERATORS
 # Higher powers would take more multiplications than `pow` takes time.
 _HIGHEST_UNROLLED_POWER = 64
 _INT64_END = 1 << 63
+_NUMBERS = (int, float, complex, np.generic)
 
 # What a value holds, in the order of promotion. SMALL integers come from bools and single numbers, and are
 # computed as floats. INTEGER ones come from arrays and are computed in int64, which cannot hold UINT64 ones.
@@ -46,7 +47,7 @@ class Recording:
     def stand_ins(self) -> list[Value]:
         first = self.inputs - len(self._arguments)
         return [Value(self, number) for number in range(first)] + [
-            Value(self, first + place, _kind(x), hasattr(x, "dtype") and not isinstance(x, np.generic))
+            Value(self, first + place, _kind(x), not isinstance(x, _NUMBERS))
             for place, x in enumerate(self._arguments)
         ]
 
@@ -55,8 +56,8 @@ class Recording:
 
     def number_of(self, operand: Any, as_integer: bool = False) -> int:
         if not isinstance(operand, Value):
-            number = int(operand) if as_integer else _as_number(operand)
-            return self.record(Step("constant", (), repr(number)))
+            number = _as_number(operand)
+            return self.record(Step("constant", (), repr(int(operand) if as_integer else number)))
         if operand.recording is not self:
             raise UntraceableError("it uses a value that was kept from another call", "keep no values")
         if operand.is_overwritten:
@@ -86,6 +87,8 @@ def _kind(operand: Any) -> int:
         operand = operand.item()
     if isinstance(operand, int):
         return BOOL if isinstance(operand, bool) else SMALL if -_INT64_END <= operand < _INT64_END else FLOAT
+    if isinstance(operand, (float, complex)):
+        return FLOAT
     dtype = getattr(operand, "dtype", "")
     # NumPy is slow to name a type.
     if isinstance(dtype, np.dtype) and dtype.kind not in "biu":
@@ -166,7 +169,7 @@ def _binary(operator: str, x: Any, y: Any) -> Any:
 
 def _is_large(operand: Any) -> bool:
     """Whether it is a constant of which float32 might not hold the square."""
-    return not isinstance(operand, Value) and abs(int(operand)) > 1 << 12
+    return not isinstance(operand, Value) and abs(_as_number(operand)) > 1 << 12
 
 
 def _is_unsigned(operand: Any) -> bool:

@@ -53,7 +53,8 @@ class Diagnosis:
         lines = [f"{self.bits:.1f} bits kept, where full precision keeps {self.expected_bits:.1f} or more"]
         lines.append(f"likely {self.likely!r}: {self.cause}")
         if self.found != self.exact:
-            lines.append(f"the worst element, {self.worst}, is {self.found:.9g} for {self.exact:.9g}")
+            style = ".17g" if self.bits > 24 else ".9g"
+            lines.append(f"the worst element, {self.worst}, is {self.found:{style}} for {self.exact:{style}}")
         return "\n".join(lines)
 
 

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gemmsmith.arrays import dlpack
 from gemmsmith.arrays.numpy import NUMPY
 from gemmsmith.arrays.registry import adopt
-from gemmsmith.arrays.storage import Storage, from_host, to_host
+from gemmsmith.arrays.storage import OWN, Storage, from_host, to_host
 from gemmsmith.arrays.types import as_dtype, numpy_dtype
 from gemmsmith.autodiff.variable import Variable, active_tape, track
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
-from gemmsmith.core.view import CPU, Device
-from gemmsmith.runtime import driver
+from gemmsmith.core.view import CPU, Device, dense_strides
+from gemmsmith.runtime import driver, memory, streams
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -59,6 +60,29 @@ class Array(Variable):
             raise ArgumentTypeError(f"an array on {self.device} moves to the host only through .numpy()")
         return np.asarray(self.numpy(), dtype, copy=copy)
 
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        """Shares the memory if it can and `copy` allows, and otherwise copies unless `copy` is False."""
+        view = self.view
+        place = view.device if dl_device is None else dlpack.device_named(dl_device)
+        obstacles = {
+            f"it is on {view.device} and wanted on {place}": place != view.device,
+            "it is lazily conjugated or negated": view.conjugated or view.negated,
+            "it is read-only, which only DLPack 1.0 can say": view.read_only and (max_version or (0,))[0] < 1,
+        }
+        reason = next((words for words, applies in obstacles.items() if applies), None)
+        if not (copy or reason):
+            return super().__dlpack__(stream=stream, max_version=max_version)
+        if copy is False:
+            raise BufferError(f"this gs.Array cannot be exported without a copy: {reason}")
+        return dlpack.as_copy(_copied(self, place).__dlpack__(stream=stream, max_version=max_version))
+
     def __matmul__(self, other: Any) -> Any:
         from gemmsmith.api.calls.matmul import matmul
 
@@ -75,6 +99,26 @@ class Array(Variable):
 
     def __repr__(self) -> str:
         return f"<gemmsmith.Array of {self.view.dtype}, shape {self.shape}, on {self.device}>"
+
+
+def _copied(source: Storage, place: Device) -> Storage:
+    """The same bits, in writable memory with no gaps."""
+    view = source.view
+    axes = sorted(zip(view.strides, view.shape, strict=True), reverse=True)
+    steps = zip(axes, dense_strides(tuple(size for _, size in axes)), strict=True)
+    is_one_block = all(size == 1 or step == dense for (step, size), dense in steps)
+    if place == view.device != CPU and is_one_block and not (view.conjugated or view.negated):
+        copy, address = OWN.empty(view.shape, view.dtype, place, None)
+        streams.order(place, source.stream, copy.stream)
+        memory.copy(place, address, view.address, view.span[1], copy.stream)
+        # The source may be written or freed next.
+        streams.order(place, copy.stream, source.stream)
+        return Storage(copy.view._replace(strides=view.strides), copy.stream)
+    if place != CPU:
+        return from_host(to_host(view), place)
+    copy, _ = OWN.empty(view.shape, view.dtype, CPU, None)
+    to_host(copy.view)[...] = to_host(view)
+    return copy
 
 
 def public(result: Any) -> Any:

@@ -95,6 +95,21 @@ def device_code(device: Device) -> tuple[int, int]:
     return (_CPU, 0) if device.kind == "cpu" else (_CUDA, device.ordinal)
 
 
+def device_named(code: tuple[int, int]) -> Device:
+    """The device that a consumer asks for."""
+    kind, ordinal = map(int, code)
+    if kind not in (_CPU, _CUDA):
+        raise BufferError(f"DLPack device type {kind} is neither the CPU nor an NVIDIA GPU")
+    return CPU if kind == _CPU else Device("cuda", ordinal)
+
+
+def as_copy(capsule: object) -> object:
+    """Tells the consumer that the memory is its alone, if the capsule has flags."""
+    if (name := _capsule_name(capsule)) == b"dltensor_versioned":
+        _Versioned.from_address(_capsule_pointer(capsule, name)).flags |= _IS_COPIED
+    return capsule
+
+
 def read(producer: Any, device: Device, stream: int, reusing_stream: int | None = None) -> View:
     """The producer's memory, ready on `stream`. The capsule is never consumed, so dropping it lets go."""
     # DLPack calls the default stream 1.

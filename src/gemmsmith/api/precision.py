@@ -13,7 +13,8 @@ import numpy as np
 from gemmsmith.api.array import public
 from gemmsmith.api.calls.options import keywords
 from gemmsmith.arrays.numpy import NUMPY
-from gemmsmith.arrays.registry import detached, to_view
+from gemmsmith.arrays.registry import detached, to_view, understood
+from gemmsmith.arrays.wrappers import computing_once
 from gemmsmith.autodiff.modes import telling_jax
 from gemmsmith.core import dtypes
 from gemmsmith.core.blocks import block
@@ -61,11 +62,13 @@ def error_bound(a: Any, b: Any, c: Any = None, **options: Any) -> Any:
     return _as_result(bound, arguments)
 
 
+@computing_once()
 def diagnose(a: Any, b: Any, d: Any) -> Diagnosis:
     """Judges `d`, which any library may have computed, as the product of `a` and `b`.
 
     It forms the whole product on the host, with more bits than `d` has. The three may be on any devices.
     """
+    a, b, d = understood({"a": a, "b": b, "d": d}).terms.values()
     left, right = (to_view(detached(x), name, is_factor=True) for name, x in (("a", a), ("b", b)))
     result = to_view(detached(d), "d")
     is_complex = left.dtype.is_complex or right.dtype.is_complex

@@ -5,12 +5,19 @@ from __future__ import annotations
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from gemmsmith.core.dtypes import DType, uint8
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 from gemmsmith.core.view import Device, View
+
+_REFUSED = {
+    "numpy.ma": "masked",
+    "astropy.utils.masked": "masked",
+    "scipy.sparse": "sparse",
+    "sparse": "sparse",
+}
 
 
 class WatchedError(ArgumentError):
@@ -18,6 +25,14 @@ class WatchedError(ArgumentError):
 
     Products catch it and go through `autodiff`; anything else refuses.
     """
+
+
+class Spelling(NamedTuple):
+    """A call's arrays of vectors and matrices, as arrays of numbers on which the product means the same."""
+
+    terms: dict[str, Any]
+    # For "a", "b", "c" and "out": the library whose `export` turns an array like the new term into the old.
+    exporters: dict[str, Library]
 
 
 class Library(ABC):
@@ -65,6 +80,10 @@ class Library(ABC):
         """The one that allocates for a call with these inputs, if a `Device` does not say all of where."""
         return self
 
+    def spelled_out(self, terms: Mapping[str, Any]) -> Spelling | None:
+        """For a dense product with a factor of this library, if its elements are not numbers."""
+        return None
+
     def can_hold(self, dtype: DType) -> bool:
         return True
 
@@ -100,6 +119,14 @@ def element_strides(shape: Sequence[int], byte_strides: Sequence[int], dtype: DT
     if any(step % dtype.itemsize for size, step in zip(shape, byte_strides, strict=True) if size > 1):
         raise ArgumentError(f"its strides {tuple(byte_strides)} are not whole numbers of {dtype} elements")
     return tuple(step // dtype.itemsize for step in byte_strides)
+
+
+@functools.lru_cache(maxsize=256)
+def refused_kind(kind: type) -> str | None:
+    """What makes the arrays of a class more than their values."""
+    modules = [f"{base.__module__}." for base in kind.__mro__]
+    found = (word for package, word in _REFUSED.items() if any(x.startswith(f"{package}.") for x in modules))
+    return next(found, None)
 
 
 def not_dense(adjective: str, kind: type) -> ArgumentTypeError:

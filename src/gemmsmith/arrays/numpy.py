@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import ctypes
-import sys
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from gemmsmith.arrays.library import Library, element_strides, out_of_memory
+from gemmsmith.arrays.labels import unit_of
+from gemmsmith.arrays.library import Library, element_strides, out_of_memory, refused_kind
 from gemmsmith.arrays.types import as_dtype, numpy_dtype
+from gemmsmith.arrays.wrappers import chunk_of, computed, contents, unread_outline
 from gemmsmith.core.dtypes import DType
-from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
-from gemmsmith.core.view import CPU, Device, View
+from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, Error
+from gemmsmith.core.view import CPU, Device, View, dense_strides
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -67,33 +68,70 @@ class Numpy(Library):
         return array, address_of(array)
 
 
+class Quantities(Numpy):
+    """Subclasses of NumPy's array that have a unit. A call is checked anew for each unit."""
+
+    def probe(self, array: NDArray[Any]) -> tuple[Hashable, int]:
+        key, address = super().probe(array)
+        return (key, type(array), str(unit_of(array))), address
+
+
+class _Unread(NamedTuple):
+    """Stands for an array of which only the shape and type are wanted."""
+
+    view: View
+
+
 class Lists(Numpy):
     """Nested lists and tuples, NumPy's scalars, and objects that offer only `__array__`."""
 
-    def adopt(self, array: Any, stream: int | None) -> NDArray[Any]:
+    def adopt(self, array: Any, stream: int | None) -> Any:
+        if (outline := unread_outline(array)) is not None:
+            _check_plain(chunk_of(array))
+            shape, dtype = outline
+            if not shape:
+                # A number on the host is always read. This one drops no term.
+                return super().adopt(np.full((), 2, dtype), stream)
+            return _Unread(View(256, shape, dense_strides(shape), as_dtype(dtype), CPU, read_only=True))
         try:
-            obstacle = _unstackable(array)
-            converted = None if obstacle else np.array(array)
+            converted = np.array(_stackable(array))
+        except Error:
+            raise
         except (ValueError, TypeError, RuntimeError) as error:
             raise ArgumentError(f"it is not a rectangular block of numbers ({error})") from None
-        if converted is None:
-            raise ArgumentTypeError(f"it holds {obstacle}, and only plain numbers and arrays can be stacked")
         return super().adopt(converted, stream)
+
+    def view(self, array: Any) -> View:
+        return array.view if isinstance(array, _Unread) else super().view(array)
 
     def probe(self, array: Any) -> tuple[Hashable, int]:
         return object(), 0
 
 
-def _unstackable(data: Any) -> str | None:
-    """`np.array` would drop a mask or a gradient without a word."""
+def _stackable(data: Any) -> Any:
+    """The same with each container read, once."""
     if isinstance(data, list | tuple):
-        is_numbers = set(map(type, data)) <= {int, float, complex}
-        return None if is_numbers else next(filter(None, map(_unstackable, data)), None)
-    if getattr(data, "requires_grad", False):
-        return "an array that needs a gradient"
-    if "numpy.ma" in sys.modules and isinstance(np.asanyarray(data), np.ma.MaskedArray):
-        return "a masked array"
-    return None
+        return data if set(map(type, data)) <= {int, float, complex} else list(map(_stackable, data))
+    if (outline := unread_outline(data)) is not None:
+        return np.zeros(*outline)
+    inner = computed(contents(data))
+    _check_plain(inner)
+    # Only xarray knows how to load what it has left in a file.
+    is_ready = isinstance(inner, np.ndarray) or inner is not contents(data)
+    values = np.asanyarray(inner if is_ready else data)
+    _check_plain(values)
+    return values
+
+
+def _check_plain(data: Any) -> None:
+    """`np.array` would drop a mask or a gradient without a word."""
+    if getattr(data, "requires_grad", False) is True:
+        obstacle = "an array that needs a gradient"
+    elif adjective := refused_kind(type(data)):
+        obstacle = f"a {adjective} array"
+    else:
+        return
+    raise ArgumentTypeError(f"it holds {obstacle}, and only plain numbers and arrays can be stacked")
 
 
 # Asking `flags.writeable` warns about the arrays that `np.broadcast_arrays` returns.
@@ -132,4 +170,5 @@ def host_array(view: View) -> NDArray[Any]:
 
 
 NUMPY = Numpy()
+QUANTITIES = Quantities()
 LISTS = Lists()

@@ -13,14 +13,16 @@ import numpy as np
 
 from gemmsmith.arrays import libraries
 from gemmsmith.arrays.foreign import FOREIGN
-from gemmsmith.arrays.library import Library, WatchedError, not_dense
+from gemmsmith.arrays.labels import UNIT_ATTRIBUTES, check_labels
+from gemmsmith.arrays.library import Library, Spelling, WatchedError, not_dense, refused_kind
 from gemmsmith.arrays.marked import Marked, MarkedLibrary
-from gemmsmith.arrays.numpy import LISTS, NUMPY
+from gemmsmith.arrays.numpy import LISTS, NUMPY, QUANTITIES
 from gemmsmith.arrays.storage import OWN, Storage
+from gemmsmith.arrays.wrappers import packages_of
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
+from gemmsmith.core.formula import Formula
+from gemmsmith.core.ragged import RaggedAxis
 from gemmsmith.core.view import View
-
-_REFUSED = {"numpy.ma": "masked", "scipy.sparse": "sparse", "sparse": "sparse"}
 
 
 @functools.cache
@@ -40,17 +42,15 @@ def _adapters_for(modules: list[str]) -> Iterator[ModuleType]:
 
 def _find_library(kind: type) -> Library:
     """The adapter for arrays of this class."""
-    modules = [f"{base.__module__}." for base in kind.__mro__]
-    for package, adjective in _REFUSED.items():
-        if any(module.startswith(f"{package}.") for module in modules):
-            raise not_dense(adjective, kind)
+    if adjective := refused_kind(kind):
+        raise not_dense(adjective, kind)
     if issubclass(kind, np.ndarray):
-        return NUMPY
+        return NUMPY if packages_of(kind).isdisjoint(UNIT_ATTRIBUTES) else QUANTITIES
     if issubclass(kind, Storage):
         return OWN
     if issubclass(kind, Marked):
         return MARKED
-    for adapter in _adapters_for(modules):
+    for adapter in _adapters_for([base.__module__ for base in kind.__mro__]):
         library: Library | None = adapter.library_for(kind)
         if library is not None:
             return library
@@ -73,7 +73,22 @@ def maker_of(array: object) -> Library:
     """The library that allocates for this array and has its stream: for a marked one, that of the array
     inside.
     """
-    return MARKED.inner(array) if isinstance(array, Marked) else library_of(array)
+    library = MARKED.inner(array) if isinstance(array, Marked) else library_of(array)
+    return NUMPY if library is QUANTITIES else library
+
+
+def understood(
+    terms: dict[str, Any], function: Formula | None = None, ragged: RaggedAxis | None = None
+) -> Spelling:
+    """Checks the labels and units of a product's terms, by `matmul`'s names, and spells out elements."""
+    check_labels(terms, function, ragged)
+    try:
+        library = maker_of(terms["a"]) if ragged is None else NUMPY
+        other = maker_of(terms["b"]) if ragged is None else NUMPY
+    except ArgumentTypeError:
+        # `adopt` refuses it by name.
+        return Spelling(terms, {})
+    return library.spelled_out(terms) or other.spelled_out(terms) or Spelling(terms, {})
 
 
 def detached(value: Any) -> Any:

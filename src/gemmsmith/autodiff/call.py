@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gemmsmith.arrays.library import Spelling
 from gemmsmith.arrays.marked import Marked, Marks
+from gemmsmith.arrays.registry import understood
 from gemmsmith.arrays.types import as_dtype
 from gemmsmith.autodiff.float8 import Lines, check_range
 from gemmsmith.core.dtypes import DType
@@ -96,6 +98,18 @@ class Call(NamedTuple):
             check_range(self.terms["c"], self.out_dtype, self.options.checked, stream)
         operands, options, fusion = self._arguments()
         return _caller.call(*operands, out, stream, options, setting(), fusion)
+
+    def understood(self, **like_result: Any) -> tuple[Call, Spelling]:
+        """With labels checked and elements spelled out, which the spelling also does for the other arrays."""
+        marked = {name: Marked(self.terms[name], marks) for name, marks in self.marks.items()}
+        terms = {**self.terms, **marked, **like_result}
+        spelling = understood(terms, self.function, _RAGGED_AXES.get(self.kind))
+        changed = {
+            name: x for name, x in spelling.terms.items() if name in self.terms and x is not terms[name]
+        }
+        return self.with_terms(
+            {name: x.array if name in marked else x for name, x in changed.items()}
+        ), spelling
 
     def check(self) -> None:
         """Raises for bad shapes, types and options, without reading any matrix."""

@@ -11,6 +11,7 @@ from gemmsmith.arrays.numpy import LISTS, NUMPY
 from gemmsmith.arrays.registry import library_of
 from gemmsmith.arrays.storage import Storage, to_host
 from gemmsmith.arrays.streams import stream_handle
+from gemmsmith.arrays.wrappers import computing_once
 from gemmsmith.autodiff import rules
 from gemmsmith.autodiff.algebra import Algebra, result_shape
 from gemmsmith.autodiff.call import Call, is_number
@@ -47,10 +48,13 @@ def total(x: Any, fn: Any) -> Any:
     return _handed_over({"sum": result}, [source], library, None)["sum"]
 
 
+@computing_once()
 def backward(call: Call, binding: Any, seed: Any, stream: Any) -> dict[str, Any]:
     """The gradients of `a`, `b` and `c`."""
     if seed is None or is_number(seed):
         raise ArgumentTypeError(f"grad_d must be an array of the result's shape, not {seed}")
+    call, spelling = call.understood(grad_d=seed)
+    seed = spelling.terms["grad_d"]
     if hasattr(binding, "ALGEBRA"):
         if stream is not None:
             raise ArgumentError("a framework watches these arrays, so choose the stream in its own way")
@@ -67,7 +71,7 @@ def backward(call: Call, binding: Any, seed: Any, stream: Any) -> dict[str, Any]
                 f"a is on {home.device} but {name} is on {x.view.device}: move them to one device"
             )
     gradients = _checked_pullback(algebra_for(library, home, handle), call, seed)
-    return _handed_over(gradients, [*call.arrays.values(), seed], library, handle)
+    return _handed_over(gradients, [*call.arrays.values(), seed], library, handle, spelling.exporters)
 
 
 def _checked_pullback(ops: Algebra, call: Call, seed: Any) -> dict[str, Any]:
@@ -80,7 +84,11 @@ def _checked_pullback(ops: Algebra, call: Call, seed: Any) -> dict[str, Any]:
 
 
 def _handed_over(
-    results: dict[str, Storage], inputs: list[Storage], library: Library, stream: int | None
+    results: dict[str, Storage],
+    inputs: list[Storage],
+    library: Library,
+    stream: int | None,
+    exporters: dict[str, Library] | None = None,
 ) -> dict[str, Any]:
     """Copies in the library's own arrays, since a result may be a view of an input or of scratch."""
     library, device = NUMPY if library is LISTS else library, inputs[0].view.device
@@ -89,6 +97,6 @@ def _handed_over(
     for name, x in results.items():
         array, address = library.empty(x.shape, x.view.dtype, device, stream)
         ops.copy(x, out=Storage(View(address, x.shape, dense_strides(x.shape), x.view.dtype, device)))
-        arrays[name] = library.export(array)
+        arrays[name] = (exporters or {}).get(name, library).export(array)
     hold_until_read([x.view for x in inputs], library, stream)
     return arrays

@@ -19,6 +19,7 @@ from gemmsmith.arrays.numpy import Numpy
 from gemmsmith.arrays.registry import adopt
 from gemmsmith.arrays.storage import Storage
 from gemmsmith.arrays.types import as_dtype, numpy_dtype
+from gemmsmith.arrays.wrappers import computing_once
 from gemmsmith.autodiff import recipes, rules
 from gemmsmith.autodiff.algebra import Algebra, joint_shape, operator_table, result_shape, sum_type
 from gemmsmith.autodiff.batching import mapped
@@ -148,6 +149,7 @@ def _as_jax_array(name: str, x: Any) -> Any:
     return jnp.asarray(np.asarray(values))
 
 
+@computing_once()
 def apply(call: Call, out: Any, stream: Any) -> Any:
     if out is not None:
         raise ArgumentError("under JAX's transformations nothing is written in place, so there can be no out")
@@ -155,7 +157,7 @@ def apply(call: Call, out: Any, stream: Any) -> Any:
         raise ArgumentError(
             "under JAX's transformations a product runs on XLA's stream, so it takes no stream"
         )
-    call = adopted(call)
+    call = adopted(call.understood()[0])
     check_call(ALGEBRA, call)
     dtype = _result_type(call)
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:

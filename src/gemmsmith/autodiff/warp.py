@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import warp
 
-from gemmsmith.arrays.libraries.warp import WARP, warp_tape
+from gemmsmith.arrays.libraries.warp import WARP, Elements, is_verifying, warp_tape
 from gemmsmith.arrays.storage import Storage
 from gemmsmith.autodiff.call import Call
 from gemmsmith.autodiff.steps import ProductStep, Step
@@ -20,18 +21,47 @@ def is_recording() -> bool:
 def apply(call: Call, out: Any, stream: Any) -> Any:
     if out is not None and not getattr(out, "requires_grad", False):
         raise ArgumentError("a gradient is needed, but out has none: make it with requires_grad=True")
-    return record(ProductStep(WARP, call, out, stream), out)
+    inputs = [x for x in call.arrays.values() if x is not out]
+    call, (terms, exporters) = call.understood(out=out)
+    step = ProductStep(WARP, call, terms["out"], stream)
+    result = _recorded(step, terms["out"], inputs, retain=getattr(out, "retain_grad", False))
+    if out is not None:
+        return out
+    exporter = exporters.get("out")
+    return exporter.restored(result) if isinstance(exporter, Elements) else result
 
 
 def record(step: Step, out: Any) -> Any:
+    return _recorded(step, out, list(step.tracked.values()), retain=getattr(out, "retain_grad", False))
+
+
+def _recorded(step: Step, out: Any, inputs: list[Any], *, retain: bool) -> Any:
     if out is None:
         view = step.result.view
         view = view._replace(shape=WARP.shape_for(view.shape, view.dtype), strides=view.strides or (1,))
         out = warp.from_dlpack(Storage(view, step.result.stream))
         out.requires_grad = True
-    # As Warp's own kernels do.
-    consume = not getattr(out, "retain_grad", False)
+    read = inputs if is_verifying() else []
+
+    def backward() -> None:
+        # Warp's own kernels clear the result's gradient too.
+        step.backward(out.grad, consume=not retain)
+        _unmark(read)
+
     # The tape takes an empty gradient for a missing one.
-    arrays = [array for array in (*step.tracked.values(), out) if array.size]
-    warp_tape().record_func(lambda: step.backward(out.grad, consume=consume), arrays)
+    warp_tape().record_func(backward, [array for array in (*step.tracked.values(), out) if array.size])
+    for array in read:
+        array.mark_read()
+    if read:
+        # The tape clears the marks of arrays with gradients only. `reset` drops the function.
+        weakref.finalize(backward, _unmark, read).atexit = False
     return out
+
+
+def _unmark(arrays: list[Any]) -> None:
+    """Also those that they are views of. It is done once, since a later tape may mark them again."""
+    while arrays:
+        array = arrays.pop()
+        while isinstance(array, warp.array):
+            array.mark_init()
+            array = array._ref

@@ -8,9 +8,10 @@ import numpy as np
 
 from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.numpy import LISTS, NUMPY, address_of
-from gemmsmith.arrays.registry import Adopted, adopt
+from gemmsmith.arrays.registry import Adopted, adopt, understood
 from gemmsmith.arrays.streams import stream_handle
 from gemmsmith.arrays.types import as_dtype
+from gemmsmith.arrays.wrappers import computing_once
 from gemmsmith.core.dtypes import uint8
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.precision import check_mode
@@ -45,6 +46,7 @@ def resolve_stream(stream: Any, device: Device, gpu: Gpu | None) -> int:
     return 0 if gpu.simulated else handle
 
 
+@computing_once()
 def gather(
     a: Any,
     b: Any,
@@ -59,6 +61,11 @@ def gather(
     out_dtype, batch_invariant, impl, precision = options
     if not isinstance(batch_invariant, bool | np.bool_):
         raise ArgumentTypeError(f"batch_invariant must be True or False, not {batch_invariant!r}")
+    function, given, ragged = fusion or Fusion(None, {})
+    terms = {"a": a, "b": b, "c": c, "alpha": alpha, "beta": beta, "out": out, **given}
+    terms, exporters = understood(terms, function, ragged)
+    a, b, c, out = (terms[name] for name in ("a", "b", "c", "out"))
+    fusion = fusion and fusion._replace(extras={name: terms[name] for name in given})
     ready_on = None if stream is None else stream_handle(stream)
     left = adopt(a, "a", ready_on, is_factor=True)
     device = left.view.device
@@ -88,7 +95,7 @@ def gather(
     check_devices(request)
     return Arguments(
         request,
-        _first_library(left, right, addend).placed(request.views().values()),
+        exporters.get("out") or _first_library(left, right, addend).placed(request.views().values()),
         gpu,
         (left.array, right.array, addend and addend.array, alpha, beta, target and target.array),
         None if stream is None else resolve_stream(stream, device, gpu),

@@ -12,6 +12,7 @@ from gemmsmith.api.array import public
 from gemmsmith.api.calls.options import Keywords, keywords
 from gemmsmith.arrays.foreign import hold_until_read
 from gemmsmith.arrays.registry import library_for
+from gemmsmith.arrays.wrappers import computing_once
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.memo import Memo
 from gemmsmith.core.precision import check_mode
@@ -60,6 +61,7 @@ def members_of(a_list: Any, b_list: Any, c_list: Any, options: dict[str, Any]) -
     return list(zip(*factors, map(Keywords, *{**columns, **own}.values()), strict=True))
 
 
+@computing_once()
 def gather_all(members: Sequence[Member]) -> list[Arguments]:
     gathered = []
     for index, (a, b, given) in enumerate(members):
@@ -138,7 +140,8 @@ class ListCaller:
         hold_until_read([view for x in gathered for view in x.request.views().values()], library, stream)
         for out, stand_in in copied:
             out[...] = stand_in
-        return [None if result is None else library.export(result) for result in results]
+        exporters = [x.library if x.library.name == library.name else library for x in gathered]
+        return [None if x is None else each.export(x) for x, each in zip(results, exporters, strict=True)]
 
 
 def _copied_outs(members: Sequence[Member], gathered: Sequence[Arguments]) -> list[tuple[Any, Any]]:

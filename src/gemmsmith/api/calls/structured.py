@@ -8,16 +8,53 @@ import numpy as np
 
 from gemmsmith.api.calls.matmul import matmul
 from gemmsmith.arrays.marked import Marked, Marks
-from gemmsmith.arrays.registry import library_of
+from gemmsmith.arrays.registry import library_of, to_view
+from gemmsmith.arrays.types import as_dtype, numpy_dtype
+from gemmsmith.arrays.wrappers import leaving_unread
 from gemmsmith.autodiff.entry import traced_as
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.structure import Kind, Structure, Triangle
+from gemmsmith.core.view import CPU, View
 
 
 class Operand(Marked):
-    """An array with a way to read it, for either side of `gs.matmul`. Nothing is copied."""
+    """An array with a way to read it, for either side of `gs.matmul`. Nothing is copied.
+
+    One matrix is also a linear operator for the solvers of `scipy.sparse.linalg`.
+    """
 
     __slots__ = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the matrices that it stands for."""
+        return self._outline().shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """NumPy's, whichever library has the array."""
+        return numpy_dtype(self._outline().dtype)
+
+    def _outline(self) -> View:
+        if library_of(self).is_watched(self):
+            shape = tuple(self.array.shape)
+            return self.marks.applied(View(0, shape, shape, as_dtype(self.array.dtype), CPU))
+        with leaving_unread(scalars=True):
+            return to_view(self, "the operand", is_factor=True)
+
+    def matmat(self, x: Any) -> Any:
+        """`self @ x`."""
+        return matmul(self, x)
+
+    def rmatmat(self, x: Any) -> Any:
+        """`self.H @ x`."""
+        return matmul(self.H, x)
+
+    matvec, rmatvec = matmat, rmatmat
 
     def __matmul__(self, other: Any) -> Any:
         return matmul(self, other)
@@ -95,7 +132,8 @@ def _structured(a: Any, kind: Kind, uplo: Triangle = "lower", unit: bool = False
     structure = Structure(kind, uplo, unit)
     marks = marks._replace(structure=structure.transposed() if marks.transposed else structure)
     try:
-        shape = tuple(array.shape)
+        # Each element of a Warp array may be a vector or a matrix.
+        shape = (*array.shape, *getattr(getattr(array, "dtype", None), "_shape_", ()))
     except (AttributeError, RuntimeError):
         # A list or a nested tensor, which the product will check.
         return Operand(array, marks)

@@ -13,6 +13,7 @@ from gemmsmith.api.calls.ragged import ragged_matmul, ragged_outer
 from gemmsmith.api.calls.structured import gram
 from gemmsmith.api.plans import single
 from gemmsmith.api.plans.grouped import about_grouped
+from gemmsmith.arrays.wrappers import leaving_unread
 from gemmsmith.core.errors import ArgumentTypeError
 from gemmsmith.dispatch.explanation import Explanation
 from gemmsmith.products.arguments import Arguments
@@ -56,7 +57,10 @@ def _of_any_product(verb: Callable[[Subject], _Result]) -> Callable[..., _Result
             inspect.signature(about).bind(verb.__name__, *operands, **options)
         except TypeError as error:
             raise ArgumentTypeError(f"gs.{verb.__name__} of {product.__name__}: {error}") from None
-        return verb(about(verb.__name__, *operands, **options))
+        # A plan keeps its numbers.
+        with leaving_unread(scalars=verb.__name__ == "explain"):
+            subject = about(verb.__name__, *operands, **options)
+        return verb(subject)
 
     # What `help` and `inspect.signature` show.
     usual = inspect.signature(functools.partial(single.about_matmul, verb.__name__))

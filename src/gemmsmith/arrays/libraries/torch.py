@@ -118,6 +118,9 @@ class _Sighting:
         # The guard knows whether autocast is on, but not to which type. It ignores dispatch modes.
         self.may_be_cast = internals.is_any_autocast_enabled()
         self.matches = internals.look_alike_test(tensor)
+        if hasattr(tensor, "has_names") and tensor.has_names():
+            # The guard tells such a tensor from a plain one, but not one name from another.
+            self.key, self.matches = self.key + str(tensor.names), lambda tensor: False
 
 
 # By shape, the latest first.

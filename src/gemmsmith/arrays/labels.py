@@ -85,6 +85,7 @@ def _roles(ranks: Mapping[str, int], ragged: RaggedAxis | None) -> dict[str, tup
     """Of each term's last axes."""
     batch: tuple[_Role, ...] = tuple(range(max(ranks.values()), 0, -1))
     roles: dict[str, tuple[_Role, ...]] = {ENDS: ("group",)}
+    result: tuple[_Role, ...]
     if ragged == "m":
         batch, result = ("group",), ("m", "n")
         roles.update(a=("m", _SUMMED), b=("group", _SUMMED, "n"), bias=("group", "n"))

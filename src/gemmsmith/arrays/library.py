@@ -121,7 +121,6 @@ def element_strides(shape: Sequence[int], byte_strides: Sequence[int], dtype: DT
     return tuple(step // dtype.itemsize for step in byte_strides)
 
 
-@functools.lru_cache(maxsize=256)
 def refused_kind(kind: type) -> str | None:
     """What makes the arrays of a class more than their values."""
     modules = [f"{base.__module__}." for base in kind.__mro__]

@@ -73,7 +73,7 @@ class Quantities(Numpy):
 
     def probe(self, array: NDArray[Any]) -> tuple[Hashable, int]:
         key, address = super().probe(array)
-        return (key, type(array), str(unit_of(array))), address
+        return (key, type(array).__module__, str(unit_of(array))), address
 
 
 class _Unread(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -15,10 +15,12 @@ _computed: ContextVar[dict[int, tuple[Any, Any]] | None] = ContextVar("gemmsmith
 _least_unread_rank: ContextVar[int | None] = ContextVar("gemmsmith.unread", default=None)
 
 
-@functools.lru_cache(maxsize=256)
-def packages_of(kind: type) -> frozenset[str]:
+def _find_packages(kind: type) -> frozenset[str]:
     """Those that define the class and its bases."""
     return frozenset(base.__module__.partition(".")[0] for base in kind.__mro__)
+
+
+packages_of: Callable[[type], frozenset[str]] = functools.lru_cache(maxsize=256)(_find_packages)
 
 
 def contents(array: Any) -> Any:

@@ -113,6 +113,7 @@ def _stackable(data: Any) -> Any:
     if isinstance(data, list | tuple):
         return data if set(map(type, data)) <= {int, float, complex} else list(map(_stackable, data))
     if (outline := unread_outline(data)) is not None:
+        _check_plain(chunk_of(data))
         return np.zeros(*outline)
     inner = computed(contents(data))
     _check_plain(inner)

@@ -8,7 +8,7 @@ import pytest
 import gemmsmith as gs
 from gemmsmith.backends.lists import tiling as list_tiling
 from gemmsmith.core.memo import Memo
-from gemmsmith.kernels.gemm.config import Tiling
+from gemmsmith.kernels.gemm.spec import Tiling
 from gemmsmith.simulator import launch
 from support.machines import base_of
 from support.paths import on_paths

@@ -139,7 +139,7 @@ def test_the_large_kernels_keep_their_sums_in_registers(target, precision, layou
     with gs.simulate(target, multiprocessors=132):
         recipe = _candidate(Case(4096, 4096, 4096, dtypes.float32, layout, precision=precision)).build.args[0]
     build = nvrtc.build(
-        print_kernel(lowered(recipe.target, "split.product", recipe.split_config)),
+        print_kernel(lowered(recipe.target, "gemm.kernel", recipe.split_config)),
         target,
     )
     # A few values of the loop over tiles may be spilled, but no sums.

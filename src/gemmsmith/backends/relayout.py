@@ -75,7 +75,9 @@ class Relayout:
         """It takes the address of the source as `a`."""
         problem = self._as_problem(gpu)
         shape, source = (*problem.batch, problem.m, problem.n), self.source and operands.loose_form(problem.a)
-        function = load(gpu, "relayout", len(shape), source, operands.epilogue_config(problem, loose=True))
+        function = load(
+            gpu, "copy:relayout", len(shape), source, operands.epilogue_config(problem, loose=True)
+        )
         views = {"source": operands.view_of(problem.a, shape, gpu.device)} if source else {}
         launch = operands.finishing(function, problem, views, loose=True)
         return _Plan(self, launch)

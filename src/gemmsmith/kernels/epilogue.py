@@ -1,16 +1,20 @@
-"""The one place where a finished sum becomes an element of the result."""
+"""The epilogue: the one place where a finished accumulator becomes an element of the result."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import gemmsmith.language as T
 from gemmsmith.core import dtypes
 from gemmsmith.core.promotion import integer_range, real_part
 from gemmsmith.kernels import formulas
-from gemmsmith.kernels.config import EpilogueConfig, TensorForm
-from gemmsmith.kernels.elements import (
+from gemmsmith.kernels.spec import (
+    EpilogueSpec,
+    TensorSpec,
+)
+from gemmsmith.kernels.tensors import (
     Index,
     Number,
     Tensor,
@@ -23,41 +27,101 @@ from gemmsmith.kernels.elements import (
 )
 
 
-class Epilogue:
-    """Declares `out`, those of `alpha`, `c` and `beta` that it uses, and `extra0` and so on.
+class Placement(NamedTuple):
+    """Where an accumulator fragment lies in the result: its matrix, and its first row and column there."""
 
+    matrix: Index
+    row: T.Scalar
+    column: T.Scalar
+    # Whether it goes to its mirror image instead. In a "conjugate" one, two columns are one complex number.
+    mirror: Literal["transpose", "conjugate"] | None = None
+
+    def element(self, i: T.Value, j: T.Value) -> Index:
+        if self.mirror == "conjugate":
+            return *self.matrix, self.column // 2 + j // 2, 2 * (self.row + i) + j % 2
+        return *self.matrix, *(self.row + i, self.column + j)[:: -1 if self.mirror else 1]
+
+
+class Epilogue:
+    """Turns accumulators into elements of the result.
+
+    Declares `out`, those of `alpha`, `c` and `beta` that it uses, and `input0` and so on.
     `shape` is (*batch, M, N). A complex number from the host has a second parameter, `<name>_imaginary`.
     """
 
-    def __init__(self, config: EpilogueConfig, shape: Index) -> None:
-        self.config = config
-        self._out = self._tensor("out", config.out, shape)
+    def __init__(self, spec: EpilogueSpec, shape: Index) -> None:
+        self.spec, self._shape = spec, shape
+        self._clip: tuple[int, T.Scalar] | None = None
+        self._is_empty: T.Value | bool = False
+        self._out = self._tensor("out", spec.out, shape)
         self.out = self._out.buffer
         # The inputs that have the result's shape, and those that are one number.
         self.tensors: dict[str, Tensor] = {}
         self._numbers: dict[str, Callable[[], Number]] = {}
-        self._declare_scalar("alpha", config.alpha)
-        if config.c is not None:
-            self.tensors["c"] = self._tensor("c", config.c, shape)
-        self._declare_scalar("beta", config.beta)
-        for number, extra in enumerate(config.extras):
-            if extra.form is None:
-                self._declare_scalar(f"extra{number}", "host")
+        self._declare_scalar("alpha", spec.alpha)
+        if spec.c is not None:
+            self.tensors["c"] = self._tensor("c", spec.c, shape)
+        self._declare_scalar("beta", spec.beta)
+        for number, each in enumerate(spec.inputs):
+            if each.tensor is None:
+                self._declare_scalar(f"input{number}", "host")
             else:
-                self.tensors[f"extra{number}"] = self._tensor(f"extra{number}", extra.form, shape)
+                self.tensors[f"input{number}"] = self._tensor(f"input{number}", each.tensor, shape)
 
-    def value(self, total: Any, index: Index, fetched: Mapping[str, Any] | None = None) -> Any:
-        """A real result's element at `index`, which may lie outside it, rounded once to its type.
+    @property
+    def reads_matrices(self) -> bool:
+        """Whether it has an input that changes along both axes, and so needs many registers."""
+        return any(x and not x.repeated for x in (self.spec.c, *(each.tensor for each in self.spec.inputs)))
 
-        `fetched` has the elements of those of `tensors` that the caller has read itself.
+    def clipped(self, axis: int, stop: T.Scalar) -> Epilogue:
+        """For a group of a ragged M or N: from `stop` on along `axis`, nothing is read or written."""
+        epilogue = copy.copy(self)
+        epilogue._clip = axis, stop
+        return epilogue
+
+    def emptied(self, is_empty: T.Value | bool) -> Epilogue:
+        """For a group of a ragged K. An empty one's product is zero even if its scale is infinite."""
+        epilogue = copy.copy(self)
+        epilogue._is_empty = is_empty
+        return epilogue
+
+    def apply(
+        self,
+        acc: T.Buffer,
+        place: Placement,
+        into: T.Buffer | None = None,
+        fetched: Mapping[str, T.Buffer] | None = None,
+    ) -> None:
+        """Takes a fragment of real accumulators to the result, or else `into` a tile on the way there.
+
+        The fragment may reach outside the result. A mirrored one lies in `into` as a stack of transposed
+        squares. `fetched` has the tiles of those of `tensors` that the caller has loaded itself.
         """
-        return self._result((total,), index, fetched or {})[0]
+        side = acc.shape[1]
+        for i, j in T.Parallel(*acc.shape):
+            index, value = self._inside(place.element(i, j)), acc[i, j]
+            if place.mirror == "conjugate":
+                value = T.if_then_else(j % 2 == 0, value, -value)
+            result = self._result((value,), index, {name: x[i, j] for name, x in (fetched or {}).items()})
+            if into is None:
+                self._out.write(index, result)
+            else:
+                into[(i // side * side + j, i % side) if place.mirror else (i, j)] = result[0]
 
-    def store(self, total: Any, index: Index) -> None:
-        """A complex total is a pair."""
-        self._out.write(index, self._result(total if isinstance(total, tuple) else (total,), index, {}))
+    def store(self, acc: Any, index: Index) -> None:
+        """Takes one thread's accumulator to the result. A complex one is a pair."""
+        index = self._inside(index)
+        self._out.write(index, self._result(acc if isinstance(acc, tuple) else (acc,), index, {}))
 
-    def _result(self, total: Number, index: Index, fetched: Mapping[str, Any]) -> Number:
+    def _inside(self, index: Index) -> Index:
+        """Moves an index past its group's end to outside the result, where accesses have no effect."""
+        if self._clip is None:
+            return index
+        (axis, stop), moved = self._clip, list(index)
+        moved[axis] = T.if_then_else(index[axis] < stop, index[axis], self._shape[axis])
+        return moved
+
+    def _result(self, acc: Number, index: Index, fetched: Mapping[str, Any]) -> Number:
         def read(name: str, as_integer: bool = False) -> Number:
             if name in self._numbers:
                 return self._working(self._numbers[name]())
@@ -65,38 +129,37 @@ class Epilogue:
             is_exact = as_integer and self.tensors[name].dtype.is_integer
             return converted(number, dtypes.int64) if is_exact else self._working(number)
 
-        config, value = self.config, self._working(total)
-        extras: dict[str, list[Number]] = {"scale": [], "bias": [], "argument": []}
-        integers = config.function.integer_inputs if config.function else ()
-        for position, extra in enumerate(config.extras):
-            number = read(
-                f"extra{position}", extra.role == "argument" and 1 + len(extras["argument"]) in integers
-            )
-            extras[extra.role].append(negated(number) if extra.negated else number)
-        for scale in extras["scale"]:
+        spec, value = self.spec, self._working(acc)
+        inputs: dict[str, list[Number]] = {"scale": [], "bias": [], "argument": []}
+        integers = spec.function.integer_inputs if spec.function else ()
+        for position, each in enumerate(spec.inputs):
+            is_integer = each.role == "argument" and 1 + len(inputs["argument"]) in integers
+            number = read(f"input{position}", is_integer)
+            inputs[each.role].append(negated(number) if each.negated else number)
+        for scale in inputs["scale"]:
             value = multiply_add(self._scaling(scale), value)
-        if config.alpha is not None:
-            value = self._add_term(self._scaling(read("alpha")), config.alpha, value, ())
-        if config.c is not None:
-            value = self._add_term(read("beta"), config.beta, read("c"), value)
-        for bias in extras["bias"]:
+        if spec.alpha is not None:
+            value = self._add_term(self._scaling(read("alpha")), spec.alpha, value, ())
+        if spec.c is not None:
+            value = self._add_term(read("beta"), spec.beta, read("c"), value)
+        for bias in inputs["bias"]:
             value = add(value, bias)
-        if config.function is not None:
-            inputs = [tuple(part.named("input") for part in x) for x in (value, *extras["argument"])]
-            value = formulas.evaluate(config.function, inputs, working_type(config.scalar_type))
+        if spec.function is not None:
+            arguments = [tuple(part.named("input") for part in x) for x in (value, *inputs["argument"])]
+            value = formulas.evaluate(spec.function, arguments, working_type(spec.scalar_type))
         # Both parts are computed before either is written, since `out` may be `c`.
         return tuple(self._rounded(part.named("result") if len(value) > 1 else part) for part in value)
 
     def _scaling(self, factor: Number) -> Number:
         """`alpha` or a scale, as it meets the sum."""
-        return factor
+        return tuple(T.if_then_else(self._is_empty, 0, part) for part in factor)
 
-    def _add_term(self, scale: Number, kind: str | None, term: Number, total: Number) -> Number:
+    def _add_term(self, scale: Number, kind: str | None, term: Number, acc: Number) -> Number:
         """A part of the scale that is zero adds nothing, so that it does not turn Inf into NaN."""
-        scalar = self.config.scalar_type
+        scalar = self.spec.scalar_type
         if scalar.is_integer or (kind == "host" and not scalar.is_complex):
-            return multiply_add(scale, term, total)
-        result: list[Any] = [*total, 0, 0][: part_count(scalar)]
+            return multiply_add(scale, term, acc)
+        result: list[Any] = [*acc, 0, 0][: part_count(scalar)]
         for i, factor in enumerate(scale):
             for j, part in enumerate(term):
                 grown = T.fma(-factor if i & j else factor, part, result[i ^ j])
@@ -104,11 +167,11 @@ class Epilogue:
         return tuple(result)
 
     def _working(self, number: Number) -> Number:
-        scalar = self.config.scalar_type
+        scalar = self.spec.scalar_type
         return converted(converted(number, real_part(scalar)), working_type(scalar))
 
     def _rounded(self, part: T.Value) -> T.Value:
-        scalar, out = real_part(self.config.scalar_type), real_part(self.config.out.dtype)
+        scalar, out = real_part(self.spec.scalar_type), real_part(self.spec.out.dtype)
         value = T.cast(part, scalar)
         if out.is_integer and not scalar.is_integer:
             # Adding and removing this rounds to an even integer, where the cast alone would truncate.
@@ -119,13 +182,15 @@ class Epilogue:
             value = T.clamp(value, max(inner[0], outer[0]), min(inner[-1], outer[-1]))
         return T.cast(value, out)
 
-    def _tensor(self, name: str, form: TensorForm, shape: Index) -> Tensor:
-        return Tensor(name, form, shape)
+    def _tensor(self, name: str, spec: TensorSpec, shape: Index) -> Tensor:
+        if name in self.spec.optional:
+            shape = (*shape[:-2], T.dynamic(f"{name}_rows"), shape[-1])
+        return Tensor(name, spec, shape)
 
     def _declare_scalar(self, name: str, kind: str | None) -> None:
-        dtype = self.config.scalar_type
+        dtype = self.spec.scalar_type
         if kind == "device":
-            tensor = Tensor(name, TensorForm(dtype, -1, dtype.itemsize), (1,))
+            tensor = Tensor(name, TensorSpec(dtype, -1, dtype.itemsize), (1,))
             self._numbers[name] = lambda: tensor.read((0,))
         elif kind == "host":
             names = (name, f"{name}_imaginary")[: part_count(dtype)]

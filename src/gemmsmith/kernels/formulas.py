@@ -12,7 +12,7 @@ import gemmsmith.language as T
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.formula import INTEGER_OPERATORS, Formula, integer_table
-from gemmsmith.kernels.elements import Number, add, converted, multiply_add, negated
+from gemmsmith.kernels.tensors import Number, add, converted, multiply_add, negated
 
 # A polynomial in |x|, highest power first, fitted so that the tail is within 4e-8 everywhere. It falls
 # without end, so it needs no clamp.

@@ -1,23 +1,41 @@
-"""Declares a kernel's tensor parameters from their forms, and indexes their batch axes."""
+"""Tensor parameters: their declaration from specs, their batch axes, and their elements of any type.
+
+The language has no complex type, so a number is a tuple of one or two parts, and a complex tensor has a last
+axis of two.
+"""
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import gemmsmith.language as T
-from gemmsmith.core.promotion import stored_as
-from gemmsmith.kernels.config import TensorForm
+from gemmsmith.core import dtypes
+from gemmsmith.core.dtypes import DType
+from gemmsmith.core.problem import SCALE_BLOCK
+from gemmsmith.core.promotion import real_part, stored_as
+from gemmsmith.kernels.spec import (
+    BlockScaleSpec,
+    TensorSpec,
+)
+
+Number = tuple[T.Value, ...]
+Index = Sequence[T.Scalar]
+
+# More work than this many blocks hold is shared out in a loop.
+MOST_BLOCKS = 1 << 24
 
 
-def declare(name: str, form: TensorForm, shape: Sequence[T.Scalar]) -> T.Buffer:
-    strides = [1 if axis - len(shape) == form.unit_axis else None for axis in range(len(shape))]
+def declare(name: str, spec: TensorSpec, shape: Sequence[T.Scalar]) -> T.Buffer:
+    strides = [1 if axis - len(shape) == spec.unit_axis else None for axis in range(len(shape))]
     tensor: T.Buffer = T.parameter(
-        name, T.StridedTensor(shape, strides, stored_as(form.dtype), form.alignment)
+        name, T.StridedTensor(shape, strides, stored_as(spec.dtype), spec.alignment)
     )
     for stride, given in zip(tensor.strides, strides, strict=True):
-        if given is None and form.alignment > form.dtype.itemsize:
-            T.assume(stride % (form.alignment // form.dtype.itemsize) == 0)
+        if given is None and spec.alignment > spec.dtype.itemsize:
+            T.assume(stride % (spec.alignment // spec.dtype.itemsize) == 0)
     return tensor
 
 
@@ -38,3 +56,106 @@ def unravel(number: Any, sizes: Sequence[Any]) -> tuple[Any, ...]:
 def broadcast(index: Sequence[Any], sizes: Sequence[Any]) -> tuple[Any, ...]:
     """`index` for axes of these sizes. An axis of length one repeats its entry."""
     return tuple(T.min(place, size - 1) for place, size in zip(index, sizes, strict=True))
+
+
+def clamped(tensor: T.Buffer, index: Index) -> Any:
+    """An axis of length one is broadcast, and an index beyond the edge takes the last entry."""
+    return tensor[broadcast(index, tensor.shape)]
+
+
+def part_count(dtype: DType) -> int:
+    return 2 if dtype.is_complex else 1
+
+
+def working_type(dtype: DType) -> DType:
+    """What a part is computed in. Integers are unsigned, since only that arithmetic is sure to wrap."""
+    if dtype.is_integer:
+        return dtypes.uint64 if dtype.itemsize == 8 else dtypes.uint32
+    return real_part(dtype)
+
+
+def converted(number: Sequence[T.Scalar], dtype: DType) -> Number:
+    return tuple(T.cast(part, dtype) for part in number)
+
+
+def decoded(stored: T.Value, dtype: DType) -> T.Value:
+    """An element of `dtype` as a value of the language, which has no float8_e8m0fnu."""
+    if dtype is not dtypes.float8_e8m0fnu:
+        return stored
+    # The byte is float32's exponent, but 0 stands for the subnormal 2**-127, and 255 for NaN.
+    code = T.uint32(stored).named("exponent")
+    return T.reinterpret(code << 23 | T.uint32((code == 0) | (code == 255)) << 22, T.float32)
+
+
+def sizes(prefix: str, count: int) -> tuple[T.Value, ...]:
+    return tuple(T.dynamic(f"{prefix}{axis}", "int64") for axis in range(count))
+
+
+class Tensor:
+    """Declares a parameter, whose elements are read and written as numbers."""
+
+    def __init__(self, name: str, spec: TensorSpec, shape: Index) -> None:
+        self.dtype, self._spec = spec.dtype, spec
+        shape = spec.collapsed(shape, 1)
+        if spec.dtype.is_complex:
+            part = real_part(spec.dtype)
+            spec, shape = TensorSpec(part, -1, part.itemsize), (*shape, 2)
+        self.buffer = declare(name, spec, shape)
+
+    def read(self, index: Index) -> Number:
+        index = self._spec.collapsed(index, 0)
+        if not self.dtype.is_complex:
+            return (decoded(self.buffer[index], self.dtype),)
+        real, imaginary = self.buffer[*index, 0], self.buffer[*index, 1]
+        return real, -imaginary if self._spec.conjugated else imaginary
+
+    def write(self, index: Index, number: Number) -> None:
+        if self.dtype.is_complex:
+            self.buffer[*index, 0], self.buffer[*index, 1] = (*number, 0)[:2]
+        else:
+            self.buffer[tuple(index)] = number[0]
+
+
+def multiply_add(x: Number, y: Number, total: Number = ()) -> Number:
+    """`x * y + total`, where real and complex numbers may meet."""
+    result = dict(enumerate(total))
+    for i, left in enumerate(x):
+        for j, right in enumerate(y):
+            factor = -left if i & j else left
+            result[i ^ j] = T.fma(factor, right, result[i ^ j]) if i ^ j in result else factor * right
+    return tuple(result.values())
+
+
+def add(x: Number, y: Number) -> Number:
+    return (*(left + right for left, right in zip(x, y, strict=False)), *x[len(y) :], *y[len(x) :])
+
+
+def negated(number: Number) -> Number:
+    return tuple(-part for part in number)
+
+
+class BlockScales:
+    """The scales that change along K, and so cannot wait for the epilogue.
+
+    Declares `block_scale0` and so on, which are read as `dtype`. Outside the product they are finite.
+    """
+
+    def __init__(self, specs: Sequence[BlockScaleSpec], batch: Sequence[T.Scalar], dtype: DType) -> None:
+        self.specs, self.dtype, self._tensors = specs, dtype, []
+        for number, spec in enumerate(specs):
+            name = f"block_scale{number}"
+            shape = (*batch, *T.dynamic(f"{name}_lines, {name}_length"))
+            self._tensors.append(declare(name, TensorSpec(spec.dtype, None, spec.dtype.itemsize), shape))
+
+    def read(self, number: int, batch: Sequence[T.Scalar], line: T.Scalar, k: T.Scalar) -> T.Scalar:
+        """One tensor's scale at `k` in that row of A, or that column of B."""
+        spec = self.specs[number]
+        stored = self._tensors[number][*batch, line // spec.span, k // SCALE_BLOCK]
+        scale = T.cast(decoded(stored, spec.dtype), self.dtype)
+        return -scale if spec.negated else scale
+
+    def product(self, index: Sequence[T.Scalar], k: T.Scalar) -> T.Scalar:
+        """That of all the scales of the term `k` in one element's sum."""
+        *batch, row, column = index
+        lines = (row if spec.side == "a" else column for spec in self.specs)
+        return functools.reduce(operator.mul, (self.read(n, batch, line, k) for n, line in enumerate(lines)))

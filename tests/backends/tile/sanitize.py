@@ -26,7 +26,7 @@ from gemmsmith.backends.tile.split import offers as split
 from gemmsmith.core.problem import Problem
 from gemmsmith.dispatch import families
 from gemmsmith.dispatch.tuning import progress, workers
-from gemmsmith.kernels.gemm.config import Tiling
+from gemmsmith.kernels.gemm.spec import Tiling
 from gemmsmith.runtime.gpu import Gpu, gpu_for, lowered_to
 
 # A plan takes these again with each call.

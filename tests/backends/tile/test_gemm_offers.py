@@ -100,7 +100,7 @@ def test_an_update_that_reads_c_by_single_elements_builds_without_spills(target,
 def test_a_cut_product_divides_once_for_each_tile_and_not_for_each_load():
     problem, gpu = problem_of(SQUARE, CPU), card("sm_90a")
     kernel = lowered(
-        gpu.target, "gemm.dense", Recipe(problem, parse(SMALL | {"parts": 2}), gpu.target).config
+        gpu.target, "gemm.kernel", Recipe(problem, parse(SMALL | {"parts": 2}), gpu.target).config
     )
     source = print_kernel(kernel)
     step = source[source.index("gs::mbarrier_arrive_expect_tx", source.index("__global__")) :]
@@ -115,7 +115,7 @@ def test_a_large_product_on_blackwell_takes_pairs():
 def test_two_blocks_share_an_a100s_multiprocessor():
     problem, gpu = problem_of(SQUARE, CPU), card("sm_80")
     recipe = Recipe(problem, parse(offers.candidate(problem, gpu).knobs), gpu.target)
-    signature = lowered(gpu.target, "gemm.dense", recipe.config).signature
+    signature = lowered(gpu.target, "gemm.kernel", recipe.config).signature
     # Each block also takes 1 KiB for the driver and up to 1 KiB for alignment, of 164.
     assert 2 * (signature.shared_bytes + 2048) <= 164 << 10
     assert 2 * signature.threads * 256 <= 1 << 16

@@ -8,7 +8,7 @@ from gemmsmith.backends.protocol import Refusal
 from gemmsmith.backends.tile import backend, loading, plain
 from gemmsmith.core import dtypes
 from gemmsmith.core.targets import TARGETS
-from gemmsmith.kernels.config import EpilogueConfig, PlainConfig, TensorForm
+from gemmsmith.kernels.spec import EpilogueSpec, SimtSpec, TensorSpec
 from gemmsmith.runtime.gpu import gpu_for
 from support import paths
 from support.cubins import assert_clean_build
@@ -163,8 +163,8 @@ def test_knobs_that_do_not_fit_are_refused(knobs):
 )
 def test_the_largest_forms_do_not_spill(target, dtype, width, depth):
     kind = dtypes.named(dtype)
-    form = TensorForm(kind, None, kind.itemsize)
-    product = PlainConfig(
-        form, form, kind, EpilogueConfig(form, kind, form, "device", "device"), 2, along_k=(True, True)
+    form = TensorSpec(kind, None, kind.itemsize)
+    product = SimtSpec(
+        form, form, kind, EpilogueSpec(form, kind, form, "device", "device"), 2, along_k=(True, True)
     )
-    assert_clean_build(loading.lowered(TARGETS[target], "plain", product, width, depth))
+    assert_clean_build(loading.lowered(TARGETS[target], "simt", product, width, depth))

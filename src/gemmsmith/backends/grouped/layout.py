@@ -53,7 +53,7 @@ class Tables:
         ends = View(_SOME_ADDRESS, problem.batch, (problem.ends_stride,), problem.ends_dtype, problem.device)
         late = {"ends": ends, "rest": rest, **self.views()}
         blocks = min(problem.length, gpu.multiprocessors) if rest.shape[1] else 1
-        function = load(gpu, "grouped.layout", ends.dtype, rest.dtype)
+        function = load(gpu, "ragged", ends.dtype, rest.dtype)
         launch = function.prepare(
             {**late, "height": self.height, "blocks": blocks, "origin": problem.first}, list(late)
         )

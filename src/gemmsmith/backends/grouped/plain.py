@@ -11,6 +11,7 @@ from gemmsmith.backends.protocol import Candidate, Knobs, Offer, Plan, Refusal
 from gemmsmith.backends.tile import plain as dense
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.ragged import RaggedProblem
+from gemmsmith.kernels.spec import RaggedSpec
 from gemmsmith.runtime.gpu import Gpu, Launch
 
 NAME = "ragged plain"
@@ -57,4 +58,4 @@ def _candidate(problem: RaggedProblem, gpu: Gpu, width: int) -> Candidate:
 
 def prepare(problem: RaggedProblem, tables: Tables, gpu: Gpu, width: int, below: int | None = None) -> Launch:
     """With `below`, a ragged K takes only the groups that are shorter than that."""
-    return dense.prepare(problem, gpu, width, ("grouped.ragged_plain", problem.axis, below), tables.views())
+    return dense.prepare(problem, gpu, width, RaggedSpec(problem.axis, below=below), tables.views())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from gemmsmith.backends.grouped.layout import Tables
@@ -17,7 +17,8 @@ from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.core.ragged import RaggedProblem
 from gemmsmith.core.view import View
-from gemmsmith.kernels.gemm.config import Route
+from gemmsmith.kernels.gemm.spec import GemmSpec, Load, Route, Schedule
+from gemmsmith.kernels.spec import RaggedSpec
 from gemmsmith.runtime.gpu import Function, Gpu
 
 
@@ -77,7 +78,7 @@ class RaggedRecipe(Recipe):
         resident = max(function.resident_blocks() // self.choice.tiling.cluster_size, 1)
         return {
             "clusters": min(self._cluster_tiles(self.tables.most_tiles), resident),
-            "band": self.choice.band,
+            "group_m": self.choice.band,
         }
 
     def windows(self, rows: View) -> View:
@@ -91,6 +92,15 @@ class RaggedRecipe(Recipe):
         problem, (height, width) = self.ragged, self.choice.tiling.cluster_tile
         down, across = ceildiv(problem.m, height), ceildiv(problem.n, width)
         return {"m": lines * across, "n": lines * down, "k": problem.groups * down * across}[problem.axis]
+
+    @property
+    def shortest(self) -> int:
+        return 0
+
+    @property
+    def config(self) -> GemmSpec:
+        schedule = Schedule(ragged=RaggedSpec(self.ragged.axis, self.shortest))
+        return replace(super().config, a=Load(self.a.dtype, self.a.k_major), schedule=schedule)
 
     @cached_property
     def exchanged(self) -> None:
@@ -112,7 +122,7 @@ def build(recipe: RaggedRecipe, gpu: Gpu) -> Plan:
         inputs.append(2 + len(copies) if side.needs_copy else factor)
         if side.needs_copy:
             copies.append(Copy(prepare_repack(side, gpu), factor, side.scratch_bytes))
-    function = load(gpu, "grouped.ragged", recipe.config, recipe.ragged.axis)
+    function = load(gpu, "gemm.kernel", recipe.config)
     launch = finishing(
         function,
         recipe.problem,

@@ -37,6 +37,10 @@ class _Recipe(PieceRecipe, RaggedRecipe):
         return as_ragged(self.splitting.given)
 
     @property
+    def shortest(self) -> int:
+        return self.splitting.scheme.shortest
+
+    @property
     def leaves_short_groups(self) -> bool:
         return self.ragged.axis == "k" and self.splitting.scheme.shortest > 0
 
@@ -82,7 +86,7 @@ def _ranked(problem: RaggedProblem, gpu: Gpu) -> list[_Recipe]:
     )
     recipes = (
         _Recipe.of(splitting, tensor_cores.choice_for(problem, tiling, False, gpu), gpu.target, fold).fitted(
-            tiling.stages
+            tiling.num_stages
         )
         for splitting in splittings
         if _splitting_refusal(splitting, gpu) is None
@@ -119,7 +123,7 @@ def _build(recipe: _Recipe, gpu: Gpu) -> Plan:
         sources[f"{name}_source"], pieces[name] = side.source_view(gpu.device), side.pieces_view(gpu.device)
         if recipe.ragged.axis == "k":
             pieces[name] = recipe.windows(pieces[name])
-    function = load(gpu, "grouped.ragged_split", recipe.split_config, recipe.ragged.axis)
+    function = load(gpu, "gemm.kernel", recipe.split_config)
     fixed = recipe.grid(function) | recipe.guard_arguments
     launch = finishing(function, recipe.problem, tables.views() | sources | pieces, loose=False, **fixed)
     multiplies = [Multiply(launch, (0, 1, 2, 3))]

@@ -15,7 +15,7 @@ from gemmsmith.backends.tile.gemm.limits import problem_refusal
 from gemmsmith.backends.tile.gemm.recipe import Recipe
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.ragged import RaggedProblem
-from gemmsmith.kernels.gemm.config import Tiling
+from gemmsmith.kernels.gemm.spec import Tiling
 from gemmsmith.runtime.gpu import Gpu
 
 NAME = "ragged"

@@ -15,8 +15,8 @@ from gemmsmith.backends.tile.operands import epilogue_config, loose_form
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import Problem
 from gemmsmith.core.targets import Target
-from gemmsmith.kernels.config import EpilogueConfig
-from gemmsmith.kernels.gemm.config import Tiling
+from gemmsmith.kernels.gemm.spec import Tiling
+from gemmsmith.kernels.spec import EpilogueSpec
 
 SMALL_TILES = Tiling(64, 64, 64, 2, 1, store_buffers=1)
 # So that sizes, and the tiles of a whole launch, can be counted in 32 bits.
@@ -91,7 +91,7 @@ class Member:
         return () if self._target.tensor_core == "wgmma" else (self.dense.a.k_major, self.dense.b.k_major)
 
     @cached_property
-    def loose_epilogue(self) -> EpilogueConfig:
+    def loose_epilogue(self) -> EpilogueSpec:
         return epilogue_config(self.problem, loose=True)
 
     @cached_property
@@ -100,14 +100,14 @@ class Member:
         problem, epilogue = self.problem, self.loose_epilogue
         # Adding a stand-in would turn -0 into +0, so batch invariance allows none.
         if not problem.batch_invariant:
-            extras = tuple(extra for extra in epilogue.extras if extra.role != "bias")
+            extras = tuple(extra for extra in epilogue.inputs if extra.role != "bias")
             # A missing `c` is given a `beta` of zero from the host.
             beta = epilogue.beta if problem.beta == "device" else None
-            epilogue = dataclasses.replace(epilogue, c=None, beta=beta, extras=extras)
+            epilogue = dataclasses.replace(epilogue, c=None, beta=beta, inputs=extras)
         return repr((loose_form(problem.a), loose_form(problem.b), problem.accumulator, epilogue))
 
     @cached_property
     def addends(self) -> dict[str, object]:
         """The types of its `c` and its bias. Zeros stand in for either where only other products have it."""
-        bias = next((extra for extra in self.loose_epilogue.extras if extra.role == "bias"), None)
+        bias = next((extra for extra in self.loose_epilogue.inputs if extra.role == "bias"), None)
         return {name: form for name, form in (("c", self.loose_epilogue.c), ("bias", bias)) if form}

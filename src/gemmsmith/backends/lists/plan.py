@@ -13,7 +13,7 @@ from gemmsmith.backends.lists.recipe import ListRecipe
 from gemmsmith.backends.protocol import Scalar, log
 from gemmsmith.backends.tile.loading import load
 from gemmsmith.core.memo import Memo
-from gemmsmith.kernels.gemm.config import GemmConfig
+from gemmsmith.kernels.gemm.spec import GemmSpec
 from gemmsmith.runtime.gpu import Entry
 
 # The rows of tiles that are visited together, so that those in progress share their inputs.
@@ -33,17 +33,17 @@ _bound: Memo[tuple[Member, str], _Bound] = Memo(4096)
 class ListPlan:
     def __init__(self, recipe: ListRecipe) -> None:
         self._config, members = recipe.config, recipe.members
-        function, key = load(recipe.gpu, "lists.product", self._config), repr(self._config)
+        function, key = load(recipe.gpu, *self._config.kernel), repr(self._config)
         # The longest sums start first, so that the short ones fill the end.
         order = sorted(range(len(members)), key=lambda index: -members[index].problem.k)
         counts = (tile_count(members[index].problem, recipe.tile) for index in order)
         *starts, tiles = itertools.accumulate(counts, initial=0)
         common = {"products": len(members), "tile_count": tiles}
-        if isinstance(product := self._config.product, GemmConfig):
+        if isinstance(product := self._config.product, GemmSpec):
             resident = max(function.resident_blocks() // product.tiling.cluster_size, 1)
             # Blocks that load for themselves have nothing to gain from staying.
             clusters = tiles if product.main_loop == "mma" else min(tiles, resident)
-            common |= {"clusters": clusters, "band": _BAND}
+            common |= {"clusters": clusters, "group_m": _BAND}
         numbers = [{**common, "first_tile": start} for start in starts]
 
         def bind(member: Member) -> _Bound:

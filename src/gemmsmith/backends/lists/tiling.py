@@ -16,11 +16,11 @@ from gemmsmith.core.integers import ceildiv, round_up
 from gemmsmith.core.memo import Memo
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
 from gemmsmith.core.targets import Target
-from gemmsmith.kernels.config import EpilogueConfig
-from gemmsmith.kernels.gemm.config import TURNED, GemmConfig, MainLoop, Route, Tiling
+from gemmsmith.kernels.gemm.spec import TRANSPOSED_SQUARE, GemmSpec, MainLoop, Route, Tiling
+from gemmsmith.kernels.spec import EpilogueSpec
 from gemmsmith.runtime.gpu import Gpu
 
-Chooser = Callable[[Sequence[Member], EpilogueConfig, Route, Gpu], GemmConfig]
+Chooser = Callable[[Sequence[Member], EpilogueSpec, Route, Gpu], GemmSpec]
 
 _LARGE_TILES = Tiling(128, 128, 64, 2, 2, store_buffers=1)
 _SHALLOW_TILES = dataclasses.replace(SMALL_TILES, block_k=32)
@@ -29,7 +29,7 @@ _ANY_SIZE = 768
 # The most sums of a team in ping-pong that leave it the registers for a product's parameters.
 _MOST_SUMS = 128 * 128
 
-_chosen: Memo[object, GemmConfig] = Memo()
+_chosen: Memo[object, GemmSpec] = Memo()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,31 +43,27 @@ class _ForAll(Recipe):
         return self.common_route
 
 
-def on_own_main_loop(
-    members: Sequence[Member], epilogue: EpilogueConfig, route: Route, gpu: Gpu
-) -> GemmConfig:
+def on_own_main_loop(members: Sequence[Member], epilogue: EpilogueSpec, route: Route, gpu: Gpu) -> GemmSpec:
     typical, is_crowded = _typical(members), _is_crowded(epilogue, gpu.target)
     key = (typical, route, is_crowded, gpu.name, gpu.target, gpu.multiprocessors)
     return _chosen.get(key) or _chosen.keep(key, _fastest(typical, route, is_crowded, gpu))
 
 
-def on_loading_threads(
-    members: Sequence[Member], epilogue: EpilogueConfig, route: Route, gpu: Gpu
-) -> GemmConfig:
+def on_loading_threads(members: Sequence[Member], epilogue: EpilogueSpec, route: Route, gpu: Gpu) -> GemmSpec:
     """Elements wait in registers, of which mma.sync and an epilogue's inputs each leave fewer.
 
     Large tiles pay if there are enough of them, and they are not mostly empty.
     """
     problems = [member.problem for member in members]
     large, small = (sum(tile_count(x, t.cluster_tile) for x in problems) for t in (_LARGE_TILES, SMALL_TILES))
-    has_wgmma, is_bare = gpu.target.tensor_core == "wgmma", not (epilogue.c or epilogue.extras)
+    has_wgmma, is_bare = gpu.target.tensor_core == "wgmma", not (epilogue.c or epilogue.inputs)
     tiling = SMALL_TILES if has_wgmma or is_bare else _SHALLOW_TILES
     if has_wgmma and is_bare and gpu.multiprocessors <= large <= small / 3:
         tiling = _LARGE_TILES
     return Recipe(_typical(members), Choice(tiling), members[0].loaded_by_threads.target).config
 
 
-def _is_crowded(epilogue: EpilogueConfig, target: Target) -> bool:
+def _is_crowded(epilogue: EpilogueSpec, target: Target) -> bool:
     """Whether its inputs would make a kernel with the most sums spill, as found by compiling."""
     forms = input_forms(epilogue).values()
     matrices = [form for form in forms if not form.repeated]
@@ -75,7 +71,7 @@ def _is_crowded(epilogue: EpilogueConfig, target: Target) -> bool:
     return is_unaligned or len(forms) > 3 or len(matrices) > (0 if target.tensor_core == "mma" else 1)
 
 
-def _fastest(typical: Problem, route: Route, is_crowded: bool, gpu: Gpu) -> GemmConfig:
+def _fastest(typical: Problem, route: Route, is_crowded: bool, gpu: Gpu) -> GemmSpec:
     wide = Recipe(dataclasses.replace(typical, n=_ANY_SIZE, k=_ANY_SIZE), Choice(SMALL_TILES), gpu.target)
     tilings = _tilings(wide, is_crowded)
     recipes = (dense.fitted(_ForAll(typical, Choice(tiling), gpu.target, route)) for tiling in tilings)
@@ -86,17 +82,21 @@ def _fastest(typical: Problem, route: Route, is_crowded: bool, gpu: Gpu) -> Gemm
 def _tilings(wide: Recipe, is_crowded: bool) -> Iterator[Tiling]:
     """Results are never deferred, since the next tile may be another product's."""
     for tiling in dense.GENERATIONS[wide.main_loop].tilings(wide, exhaustive=False):
-        if tiling.block_n % TURNED == 0 and not tiling.defer and _fits(tiling, wide.main_loop, is_crowded):
+        if (
+            tiling.block_n % TRANSPOSED_SQUARE == 0
+            and not tiling.defer_store
+            and _fits(tiling, wide.main_loop, is_crowded)
+        ):
             yield from dict.fromkeys([tiling, dataclasses.replace(tiling, cluster_m=1, cluster_n=1)])
 
 
 def _fits(tiling: Tiling, main_loop: MainLoop, is_crowded: bool) -> bool:
     """Whether the sums leave enough registers for a product's parameters."""
-    sums = tiling.team_rows * tiling.block_n
+    sums = tiling.consumer_rows * tiling.block_n
     if main_loop == "mma":
         return not is_crowded or sums < _MOST_SUMS
     if is_crowded:
-        return not tiling.ping_pong and tiling.teams < 3 and tiling.block_n <= 128
+        return not tiling.ping_pong and tiling.num_consumers < 3 and tiling.block_n <= 128
     return not tiling.ping_pong or sums <= _MOST_SUMS
 
 

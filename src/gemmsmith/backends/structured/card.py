@@ -23,7 +23,7 @@ from gemmsmith.backends.tile.direct import DirectPlan
 from gemmsmith.backends.tile.loading import load
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
-from gemmsmith.kernels.structured.config import BAND, DiagonalConfig, ExpandConfig
+from gemmsmith.kernels.spec import DIAGONAL_BLOCK, DiagonalSpec, ExpandSpec
 from gemmsmith.runtime.gpu import Gpu
 
 # cuBLAS's enumerations, by the letters that BLAS has for them.
@@ -53,7 +53,7 @@ class CardPasses:
         }
         n, dtype = shape[-1], source.dtype
         side = 16 if n <= 32 else 64 if dtype.itemsize <= 4 else 32
-        config = ExpandConfig(
+        config = ExpandSpec(
             source.structure,
             forms.get("source"),
             forms["target"],
@@ -64,8 +64,8 @@ class CardPasses:
         )
         views = {name: operands.view_of(each, shape, self.gpu.device) for name, each in named.items()}
         if band:
-            views["target"] = views["target"]._replace(shape=(*shape[:-1], BAND))
-        launch = load(self.gpu, "structured.expand", config).prepare(views, list(views))
+            views["target"] = views["target"]._replace(shape=(*shape[:-1], DIAGONAL_BLOCK))
+        launch = load(self.gpu, "structured:expand", config).prepare(views, list(views))
         if target is None:
             return lambda stream, source, target: launch(stream, target)
         return lambda stream, source, target: launch(stream, target, source)
@@ -84,7 +84,7 @@ class CardPasses:
         a, b = map(operands.input_form, factors)
         width = 1024 if problem.m <= 8 else 16 if problem.n <= 16 else 64
         narrowest = min(problem.a.dtype, problem.b.dtype, problem.out.dtype, key=lambda dtype: dtype.itemsize)
-        config = DiagonalConfig(
+        config = DiagonalSpec(
             *(a, b, problem.accumulator, operands.epilogue_config(problem), len(problem.batch)),
             n_multiple=_multiple(problem.n, narrowest),
             tile=(_TILE_ELEMENTS // width, width),
@@ -94,7 +94,7 @@ class CardPasses:
             name: operands.view_of(factor, form.collapsed(shape, 1), problem.device)
             for name, factor, form in zip("ab", factors, (a, b), strict=True)
         }
-        launch = operands.finishing(load(self.gpu, "structured.diagonal", config), problem, views)
+        launch = operands.finishing(load(self.gpu, "structured:diagonal", config), problem, views)
         return DirectPlan("diagonal", problem, {}, swap, launch)
 
 

@@ -13,7 +13,7 @@ from gemmsmith.backends.tile.gemm.recipe import Recipe
 from gemmsmith.core.integers import round_up
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.core.structure import Triangle
-from gemmsmith.kernels.structured.config import BAND
+from gemmsmith.kernels.spec import DIAGONAL_BLOCK
 from gemmsmith.runtime.gpu import Gpu
 
 NAME = "stored"
@@ -38,8 +38,8 @@ def _refusal(problem: Problem, gpu: Gpu) -> str | None:
     if problem.product.itemsize != 2 or problem.block_scales:
         return "it takes 16-bit types, with no scales for blocks of K"
     return (
-        f"up to a side of {BAND}, the squares on the diagonal are the whole matrix"
-        if problem.k <= BAND
+        f"up to a side of {DIAGONAL_BLOCK}, the squares on the diagonal are the whole matrix"
+        if problem.k <= DIAGONAL_BLOCK
         else None
     )
 

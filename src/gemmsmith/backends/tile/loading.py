@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 def load(gpu: Gpu, module: str, *config: object) -> Function:
     """The kernel that `kernel(*config)` makes in `gemmsmith.kernels.<module>`.
 
+    "MODULE:FUNCTION" names another function.
+
     `repr` must tell configs apart.
     """
     return gpu.load(f"{module}{config!r}", lambda: lowered(nearest_target(gpu), module, *config))
@@ -25,6 +27,9 @@ def lowered(target: Target, module: str, *config: object) -> machine.Kernel:
     from gemmsmith.compiler.driver import lower
     from gemmsmith.compiler.options import Options
 
-    program = importlib.import_module(f"gemmsmith.kernels.{module}").kernel(*config).program
+    name, _, function = module.partition(":")
+    program = getattr(importlib.import_module(f"gemmsmith.kernels.{name}"), function or "kernel")(
+        *config
+    ).program
     # Library kernels spell out their roles and their use of TMA.
     return lower(program, target, Options(warp_specialise=False, tma=False))

@@ -13,14 +13,14 @@ from gemmsmith.core.integers import round_up
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
 from gemmsmith.core.promotion import real_part, stored_as
 from gemmsmith.core.view import Device, View
-from gemmsmith.kernels.config import BlockScaleForm, EpilogueConfig, ExtraForm, TensorForm
+from gemmsmith.kernels.spec import BlockScaleSpec, EpilogueSpec, InputSpec, TensorSpec
 from gemmsmith.runtime.gpu import Function, Launch
 
 # Plans are prepared before any address is known. This one is as aligned as a kernel can ask.
 _SOME_ADDRESS = 1 << 20
 
 
-def form_of(operand: Operand) -> TensorForm:
+def form_of(operand: Operand) -> TensorSpec:
     """Alignment is all or nothing, so that few kernels serve every call."""
     item, others = operand.dtype.itemsize, list(operand.strides)
     unit_axis: Literal[-1, -2] | None = -1 if others[-1] == 1 else -2 if others[-2] == 1 else None
@@ -28,7 +28,7 @@ def form_of(operand: Operand) -> TensorForm:
         return loose_form(operand)
     del others[unit_axis]
     is_aligned = math.gcd(operand.alignment, *(stride * item for stride in others)) == MAX_ALIGNMENT
-    return TensorForm(operand.dtype, unit_axis, MAX_ALIGNMENT if is_aligned else item)
+    return TensorSpec(operand.dtype, unit_axis, MAX_ALIGNMENT if is_aligned else item)
 
 
 def view_of(operand: Operand, shape: Sequence[int], device: Device) -> View:
@@ -58,29 +58,29 @@ def packed(
     return Operand(dtype, tuple(strides[1:-1]), strides[-1], 1), strides[0] * dtype.itemsize
 
 
-def loose_form(operand: Operand) -> TensorForm:
+def loose_form(operand: Operand) -> TensorSpec:
     """For kernels that move single elements, so that one of them serves any strides."""
-    return TensorForm(operand.dtype, None, operand.dtype.itemsize, conjugated=operand.conjugated)
+    return TensorSpec(operand.dtype, None, operand.dtype.itemsize, conjugated=operand.conjugated)
 
 
-def input_form(operand: Operand) -> TensorForm:
+def input_form(operand: Operand) -> TensorSpec:
     """A row or column that is repeated is loaded once."""
     repeated = tuple(axis for axis in (-2, -1) if operand.strides[axis] == 0)
     form = loose_form(operand) if len(repeated) == 2 else form_of(operand)
     return dataclasses.replace(form, repeated=repeated)
 
 
-def epilogue_config(problem: Problem, *, loose: bool = False) -> EpilogueConfig:
+def epilogue_config(problem: Problem, *, loose: bool = False) -> EpilogueSpec:
     """A scalar of one is passed like any other number, which halves the number of kernels."""
     output, read = (loose_form, loose_form) if loose else (form_of, input_form)
-    return EpilogueConfig(
+    return EpilogueSpec(
         output(problem.out),
         problem.scalar_type,
         None if problem.c is None else read(problem.c),
         "device" if problem.alpha == "device" else "host",
         None if problem.c is None else "device" if problem.beta == "device" else "host",
         tuple(
-            ExtraForm(x.role, None if x.operand is None else read(x.operand), x.negated)
+            InputSpec(x.role, None if x.operand is None else read(x.operand), x.negated)
             for x in problem.extras
         ),
         problem.function,
@@ -108,7 +108,7 @@ def epilogue_arguments(problem: Problem, *, loose: bool = False) -> dict[str, Vi
     if problem.c is not None:
         arguments |= described("c", problem.c) | described("beta", None, problem.beta)
     for number, extra in enumerate(problem.extras):
-        arguments |= described(f"extra{number}", extra.operand)
+        arguments |= described(f"input{number}", extra.operand)
     return arguments
 
 
@@ -127,9 +127,9 @@ def finishing(
     return split if any(is_pair) else launch
 
 
-def block_scale_forms(problem: Problem) -> tuple[BlockScaleForm, ...]:
+def block_scale_forms(problem: Problem) -> tuple[BlockScaleSpec, ...]:
     return tuple(
-        BlockScaleForm(x.side, x.span, x.operand.dtype, abs(x.operand.column_stride) == 1, x.negated)
+        BlockScaleSpec(x.side, x.span, x.operand.dtype, abs(x.operand.column_stride) == 1, x.negated)
         for x in problem.block_scales
     )
 
@@ -137,4 +137,4 @@ def block_scale_forms(problem: Problem) -> tuple[BlockScaleForm, ...]:
 def block_scale_arguments(problem: Problem) -> dict[str, View]:
     operands = problem.operands()
     views = (view_of(*operands[scale.name], problem.device) for scale in problem.block_scales)
-    return {f"blocks{number}": view for number, view in enumerate(views)}
+    return {f"block_scale{number}": view for number, view in enumerate(views)}

@@ -20,7 +20,7 @@ from gemmsmith.core.integers import ceildiv, round_up
 from gemmsmith.core.precision import SHORTEST_FULL_SPLIT, TYPES_WITH_MODES
 from gemmsmith.core.problem import SCALE_BLOCK, Operand, Problem
 from gemmsmith.core.view import View, dense_strides
-from gemmsmith.kernels.config import PlainConfig
+from gemmsmith.kernels.spec import RaggedSpec, SimtSpec
 from gemmsmith.runtime.gpu import Gpu, Launch
 
 NAME = "plain"
@@ -220,7 +220,7 @@ def _build(given: Problem, gpu: Gpu, width: int, parts: int) -> Plan:
     plan = functools.partial(DirectPlan, NAME, given, _knobs(width, parts), swap)
     if parts == 1:
         return plan(prepare(cut.problem, gpu, width))
-    launch = prepare(cut.as_batch(), gpu, width, part_length=cut.length)
+    launch = prepare(cut.as_batch(), gpu, width, split_length=cut.length)
     # The partial sums pass through an epilogue too, whose `alpha` is one.
     return plan(
         lambda stream, *addresses: launch(stream, *addresses, 1), _gather(cut, gpu), cut.scratch_bytes
@@ -231,20 +231,27 @@ def prepare(
     problem: Problem,
     gpu: Gpu,
     width: int,
-    kernel: tuple[str, *tuple[object, ...]] = ("plain",),
+    ragged: RaggedSpec | None = None,
     first: Mapping[str, View] | None = None,
     **fixed: int,
 ) -> Launch:
-    """`kernel` names the module and its further options. The launch takes the addresses of `first` first."""
+    """The launch takes the addresses of `first` first."""
     a, b, scales = problem.a, problem.b, operands.block_scale_forms(problem)
     forms = operands.loose_form(a), operands.loose_form(b)
     epilogue = operands.epilogue_config(problem, loose=True)
     along_k = (not a.is_by_columns, b.is_by_columns) if width > 1 else None
-    config = PlainConfig(
-        *forms, problem.accumulator, epilogue, len(problem.batch), scales, "part_length" in fixed, along_k
+    config = SimtSpec(
+        *forms,
+        problem.accumulator,
+        epilogue,
+        len(problem.batch),
+        scales,
+        "split_length" in fixed,
+        along_k,
+        ragged,
     )
     views = {**(first or {}), **operands.factor_views(problem), **operands.block_scale_arguments(problem)}
-    function = load(gpu, kernel[0], config, *kernel[1:], width, _FORMS[width].depth)
+    function = load(gpu, "simt", config, width, _FORMS[width].depth)
     return operands.finishing(function, problem, views, loose=True, **fixed)
 
 
@@ -253,7 +260,7 @@ def _gather(cut: _Cut, gpu: Gpu) -> Launch:
     # The lanes decide the order of the sum, so they follow from the parts alone.
     lanes = 1 if parts <= 32 else 32 if parts <= 2048 else 256
     function = load(
-        gpu, "plain_gather", operands.epilogue_config(problem, loose=True), cut.dtype, len(shape), lanes
+        gpu, "reduce:simt_reduce", operands.epilogue_config(problem, loose=True), cut.dtype, len(shape), lanes
     )
     count = math.prod(shape)
     partial = operands.view_of(Operand(cut.dtype, (), count, 1), (parts, count), gpu.device)

@@ -13,7 +13,7 @@ from gemmsmith.backends.tile.operands import factor_views, finishing, form_of, v
 from gemmsmith.core import dtypes
 from gemmsmith.core.integers import ceildiv, power_above
 from gemmsmith.core.problem import MAX_ALIGNMENT, Problem
-from gemmsmith.kernels.streaming.config import SmallConfig
+from gemmsmith.kernels.spec import SmallSpec
 from gemmsmith.runtime.gpu import Gpu
 
 NAME = "small"
@@ -53,7 +53,7 @@ def restore(problem: Problem, gpu: Gpu, knobs: Knobs) -> Offer:
         for name, (operand, shape) in seen.operands().items():
             if name in views and form_of(operand).unit_axis == -2:
                 views[name] = view_of(operand.transposed(), (*shape[:-2], shape[-1], shape[-2]), gpu.device)
-        launch = finishing(load(gpu, "streaming.small", config), seen, views)
+        launch = finishing(load(gpu, "batched:small", config), seen, views)
         return DirectPlan(NAME, problem, knobs, swap, launch)
 
     reason = (
@@ -103,28 +103,29 @@ def _knobs(problem: Problem) -> Knobs:
     return {**sizes, "warps": warps, "teams": 4 // warps, "staged": int(staged)}
 
 
-def _config(problem: Problem, knobs: Knobs) -> SmallConfig:
+def _config(problem: Problem, knobs: Knobs) -> SmallSpec:
     product, unit = streaming.product_of(problem), MAX_ALIGNMENT // problem.a.dtype.itemsize
     m, n, k = (1 if size % unit else unit for size in (problem.m, problem.n, problem.k))
     # Knowing more of M would only add kernels, unless vectors run along it.
     multiples = (m if product.a.unit_axis == -2 else 1, n, k)
-    return SmallConfig(product, **{**knobs, "staged": bool(knobs["staged"])}, multiples=multiples)
+    fields = {"tiles" if name == "teams" else name: value for name, value in knobs.items()}
+    return SmallSpec(product, **{**fields, "staged": bool(knobs["staged"])}, multiples=multiples)
 
 
-def _team_bytes(config: SmallConfig) -> int:
+def _team_bytes(config: SmallSpec) -> int:
     factors = (config.rows + config.columns) * config.depth * config.product.a.dtype.itemsize
     return factors + config.staged * config.rows * config.columns * config.product.epilogue.out.dtype.itemsize
 
 
-def _config_refusal(config: SmallConfig) -> str | None:
+def _config_refusal(config: SmallSpec) -> str | None:
     if config.rows * config.columns * config.product.accumulator.itemsize > config.warps * _MOST_WARP_BYTES:
         return "a warp's sums do not fit its registers"
-    if config.teams * config.warps > 8 or config.teams * _team_bytes(config) > 2 * streaming.SHARED_LIMIT:
-        return f"{config.teams} such teams do not fit in a block"
+    if config.tiles * config.warps > 8 or config.tiles * _team_bytes(config) > 2 * streaming.SHARED_LIMIT:
+        return f"{config.tiles} such teams do not fit in a block"
     return None
 
 
-def _microseconds(problem: Problem, config: SmallConfig, gpu: Gpu) -> float:
+def _microseconds(problem: Problem, config: SmallSpec, gpu: Gpu) -> float:
     product, rows, columns = config.product, config.rows, config.columns
     tiles = problem.batch_count * ceildiv(problem.m, rows) * ceildiv(problem.n, columns)
     steps = ceildiv(problem.k, config.depth)
@@ -138,4 +139,4 @@ def _microseconds(problem: Problem, config: SmallConfig, gpu: Gpu) -> float:
     resident = min(_RESIDENT_WARPS // config.warps, gpu.target.shared_limit // _team_bytes(config))
     waiting = max(tiles / (resident * gpu.multiprocessors), 1) * steps * streaming.LATENCY_MICROSECONDS
     memory = roofline.memory_microseconds(problem.bytes_moved, gpu)
-    return streaming.overlapped(gpu, ceildiv(tiles, config.teams), memory, issue, arithmetic, waiting)
+    return streaming.overlapped(gpu, ceildiv(tiles, config.tiles), memory, issue, arithmetic, waiting)

@@ -8,7 +8,7 @@ from gemmsmith.backends import roofline
 from gemmsmith.backends.protocol import Candidate, Knobs, Offer
 from gemmsmith.backends.tile.operands import epilogue_config, form_of
 from gemmsmith.core.problem import Problem
-from gemmsmith.kernels.streaming.config import Product
+from gemmsmith.kernels.spec import ProductSpec
 from gemmsmith.runtime.gpu import Gpu
 
 # What a kernel adds to a stream when it overlaps its start with the end of the one before.
@@ -68,6 +68,6 @@ def overlapped(gpu: Gpu, blocks: int, *microseconds: float) -> float:
     return _START_MICROSECONDS + roofline.slowest(starting, *microseconds)
 
 
-def product_of(problem: Problem) -> Product:
+def product_of(problem: Problem) -> ProductSpec:
     forms = form_of(problem.a), form_of(problem.b)
-    return Product(*forms, problem.accumulator, epilogue_config(problem), len(problem.batch))
+    return ProductSpec(*forms, problem.accumulator, epilogue_config(problem), len(problem.batch))

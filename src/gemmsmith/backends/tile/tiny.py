@@ -16,8 +16,7 @@ from gemmsmith.backends.tile.operands import epilogue_config, factor_views, fini
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
 from gemmsmith.core.view import dense_strides
-from gemmsmith.kernels.config import TensorForm
-from gemmsmith.kernels.streaming.config import TinyConfig
+from gemmsmith.kernels.spec import TensorSpec, TinySpec
 from gemmsmith.runtime.gpu import Gpu
 
 NAME = "tiny"
@@ -63,7 +62,7 @@ def restore(problem: Problem, gpu: Gpu, knobs: Knobs) -> Offer:
         for name in views.keys() & config.flat:
             views[name] = views[name]._replace(shape=(math.prod(views[name].shape),), strides=(1,))
         function, results = (
-            load(gpu, "streaming.tiny", config),
+            load(gpu, "batched:tiny", config),
             _as_row(seen) if "out" in config.flat else seen,
         )
         launch = finishing(function, results, views, count=seen.batch_count)
@@ -121,13 +120,13 @@ def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     return all(size == 1 or step == dense for size, step, dense in axes)
 
 
-def _flat_form(operand: Operand, shape: tuple[int, ...]) -> TensorForm | None:
+def _flat_form(operand: Operand, shape: tuple[int, ...]) -> TensorSpec | None:
     """None unless the matrices follow one another with no gaps."""
     alignment = MAX_ALIGNMENT if operand.alignment == MAX_ALIGNMENT else operand.dtype.itemsize
     if _is_dense(shape, operand.strides):
-        return TensorForm(operand.dtype, -1, alignment)
+        return TensorSpec(operand.dtype, -1, alignment)
     if _is_dense((*shape[:-2], shape[-1], shape[-2]), operand.transposed().strides):
-        return TensorForm(operand.dtype, -2, alignment)
+        return TensorSpec(operand.dtype, -2, alignment)
     return None
 
 
@@ -146,7 +145,7 @@ def _as_row(problem: Problem) -> Problem:
     return dataclasses.replace(problem.with_results(row), batch=(), m=1, n=size)
 
 
-def _config(problem: Problem, knobs: Knobs) -> TinyConfig:
+def _config(problem: Problem, knobs: Knobs) -> TinySpec:
     product, forms = streaming.product_of(problem), {}
     for name in "ab" if knobs["stage_factors"] else "":
         if (form := _flat_form(*problem.operands()[name])) is not None:
@@ -157,10 +156,10 @@ def _config(problem: Problem, knobs: Knobs) -> TinyConfig:
         product = dataclasses.replace(product, epilogue=epilogue_config(_as_row(problem)))
         flat.append("out")
     shares = {name: knobs[name] for name in ("threads", "matrices", "rows", "columns")}
-    return TinyConfig(product, problem.m, problem.n, problem.k, flat=tuple(flat), **shares)
+    return TinySpec(product, problem.m, problem.n, problem.k, flat=tuple(flat), **shares)
 
 
-def _flat_sizes(config: TinyConfig) -> tuple[int, int]:
+def _flat_sizes(config: TinySpec) -> tuple[int, int]:
     """A product's shared bytes, and the fewest products that make whole vectors of every flat operand."""
     product, (m, n, k) = config.product, (config.m, config.n, config.k)
     sizes = {"a": m * k * product.a.dtype.itemsize, "b": k * n * product.b.dtype.itemsize}
@@ -170,7 +169,7 @@ def _flat_sizes(config: TinyConfig) -> tuple[int, int]:
     return sum(shared[name] for name in config.flat), unit
 
 
-def _config_refusal(config: TinyConfig) -> str | None:
+def _config_refusal(config: TinySpec) -> str | None:
     shared, unit = _flat_sizes(config)
     if config.rows > config.m or config.columns > config.n:
         return "a thread's share is larger than the result"
@@ -225,7 +224,7 @@ def _knobs(problem: Problem, block_bytes: int = _BLOCK_BYTES, **chosen: int) -> 
     return {**knobs, "threads": threads, "matrices": max(matrices // unit, 1) * unit}
 
 
-def _microseconds(problem: Problem, config: TinyConfig, gpu: Gpu) -> float:
+def _microseconds(problem: Problem, config: TinySpec, gpu: Gpu) -> float:
     rows, columns, count = config.rows, config.columns, problem.batch_count
     weight = max(problem.accumulator.itemsize // 4, 1)
     # A load takes the slots of about four multiply-adds, and vectors save half of the loads.

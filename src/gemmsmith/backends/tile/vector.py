@@ -16,7 +16,7 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.integers import ceildiv, power_above
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
 from gemmsmith.core.view import dense_strides
-from gemmsmith.kernels.streaming.config import EXACT_WIDTH, VectorConfig
+from gemmsmith.kernels.spec import EXACT_WIDTH, GemvSpec
 from gemmsmith.runtime.gpu import Gpu
 
 NAME = "vector"
@@ -48,7 +48,7 @@ class _Recipe:
     """`problem` is as the kernel sees it, with the matrix on the left."""
 
     problem: Problem
-    config: VectorConfig
+    config: GemvSpec
     # The steps of K that each part takes.
     steps: int
 
@@ -65,7 +65,7 @@ class _Recipe:
     @property
     def scratch_bytes(self) -> int:
         sums = self.parts * self.blocks * self.config.results
-        return sums * self.problem.accumulator.itemsize if self.config.split else 0
+        return sums * self.problem.accumulator.itemsize if self.config.split_k else 0
 
 
 def candidate(problem: Problem, gpu: Gpu) -> Offer:
@@ -182,9 +182,9 @@ def _recipe(problem: Problem, knobs: Knobs) -> _Recipe:
     product = streaming.product_of(problem)
     run = 1 if product.a.unit_axis == -2 else _vector_length(problem)
     shares = {name: knobs[name] for name in ("groups", "lanes", "rows", "chunks")}
-    config = VectorConfig(product, _width(problem), run=run, split=False, **shares)
+    config = GemvSpec(product, _width(problem), run=run, split_k=False, **shares)
     steps = ceildiv(problem.k, config.step * knobs["parts"])
-    return _Recipe(problem, dataclasses.replace(config, split=steps * config.step < problem.k), steps)
+    return _Recipe(problem, dataclasses.replace(config, split_k=steps * config.step < problem.k), steps)
 
 
 def _recipe_refusal(recipe: _Recipe) -> str | None:
@@ -223,7 +223,7 @@ def _microseconds(recipe: _Recipe, gpu: Gpu) -> float:
     memory = roofline.memory_microseconds(problem.bytes_moved + recipe.scratch_bytes, gpu)
     if (problem.m if config.along_m else problem.k) * item < _CACHE_LINE:
         memory *= _SHORT_LINE_COST
-    gather = config.split * (_GATHER_MICROSECONDS + recipe.parts / _PARTS_PER_MICROSECOND)
+    gather = config.split_k * (_GATHER_MICROSECONDS + recipe.parts / _PARTS_PER_MICROSECOND)
     crowding = _WIDE_COST if config.width > 4 else 1
     waiting *= crowding if 2 * blocks > gpu.multiprocessors else 1
     return (
@@ -236,14 +236,14 @@ def _microseconds(recipe: _Recipe, gpu: Gpu) -> float:
 
 def _build(given: Problem, knobs: Knobs, recipe: _Recipe, gpu: Gpu) -> DirectPlan:
     problem, config = recipe.problem, recipe.config
-    function, views = load(gpu, "streaming.vector", config), factor_views(problem)
+    function, views = load(gpu, "gemv", config), factor_views(problem)
     plan = functools.partial(DirectPlan, NAME, given, knobs, _swaps(given))
-    if not config.split:
+    if not config.split_k:
         return plan(finishing(function, problem, views, steps=recipe.steps))
     shape, sums = (recipe.parts, recipe.blocks, config.results), problem.accumulator
     sums = dtypes.named(f"uint{sums.bits}") if sums.is_integer else sums
     strides = dense_strides(shape)
     partial = {"partial": view_of(Operand(sums, strides[:1], strides[1], 1), shape, gpu.device)}
     multiply = function.prepare({**views, **partial, "steps": recipe.steps}, [*views, *partial])
-    gather = finishing(load(gpu, "streaming.vector", config, True), problem, partial)
+    gather = finishing(load(gpu, "gemv", config, True), problem, partial)
     return plan(multiply, gather, recipe.scratch_bytes)

@@ -1,1 +1,1 @@
-"""The tensor-core product: one main loop for each GPU generation, under a loader, a schedule and a writer."""
+"""The tensor-core GEMM: a main loop for each GPU generation, and the parts that plug into it."""

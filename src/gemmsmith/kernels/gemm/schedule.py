@@ -1,88 +1,355 @@
-"""The second seam: which tiles of the result there are, in what order, and how much of K each one sums."""
+"""Tile schedulers: which tiles of the result there are, in what order, and which K tiles each one sums.
+
+One scheduler lays the tiles out: as a grid, by a pattern, or along a ragged axis. The others each wrap any
+scheduler, and narrow or select its work.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import gemmsmith.language as T
-from gemmsmith.kernels.gemm.config import Tiling
-from gemmsmith.kernels.tensors import unravel
+from gemmsmith.core.structure import Pattern
+from gemmsmith.kernels.gemm.spec import GemmSpec, Guard, Tiling
+from gemmsmith.kernels.grouped import GroupedTiles
+from gemmsmith.kernels.ragged import Layout, takes
+from gemmsmith.kernels.slices.fallback import declare_flag, declare_mask
+from gemmsmith.kernels.slices.spec import STRIP
+from gemmsmith.kernels.spec import RaggedSpec
+from gemmsmith.kernels.tensors import Index, clamped, unravel
 
 Indices = tuple[T.Scalar, ...]
 
+# A range of K starts on a multiple of this, so that it never cuts a block that shares one scale.
+_K_BLOCK = 128
+
 
 class Sizes(NamedTuple):
+    # Their number with split-K, and else empty.
+    splits: Sequence[T.Scalar]
     batch: Sequence[T.Scalar]
     m: T.Scalar
     n: T.Scalar
     k: T.Scalar
 
 
+class Window(Protocol):
+    """The rows of a ragged K that one group sums.
+
+    Its operands come as overlapping windows: for r below `block_k`, (p, r, i) is in row p + r. A load at a
+    negative r gets zeros and then the rows from p on, so a short K tile never reads a row of another group.
+    """
+
+    def origin(self, k: T.Scalar) -> Indices:
+        """The p and r of the K tile that starts at `k`."""
+
+    def row(self, k: T.Scalar) -> Any:
+        """The operands' row that is the term `k`, or -1 for a term that is zero."""
+
+
 class Work(NamedTuple):
-    """One block's tile. It may lie partly or wholly outside the result, but has at least one step."""
+    """One block's tile. It may lie partly or wholly outside the result, but has at least one K tile."""
 
     batch: Indices
     row: T.Scalar
     column: T.Scalar
-    first_step: T.Scalar
-    steps: T.Scalar
-    # The indices of its matrix in the result.
+    first_k_tile: T.Scalar
+    k_tiles: T.Scalar
+    # The indices of its matrix in the result: any split, and then the batch.
     destination: Indices
+    # For a ragged K, its group's rows, and whether there are none.
+    window: Window | None = None
+    is_empty: T.Value | bool = False
+
+    def k(self, k_tile: T.Scalar, tiling: Tiling) -> T.Scalar:
+        """Where one of its K tiles starts."""
+        return (self.first_k_tile + k_tile) * tiling.block_k
 
 
-class Schedule(Protocol):
+class Scheduler(Protocol):
     def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
         """A run-time loop over the work of block `rank` in one of the clusters.
 
-        All blocks of a cluster get the same number of tiles, with the same steps. Block `rank` lies
-        `rank % cluster_m` tiles down from the cluster's corner, and `rank // cluster_m` across.
+        All blocks of a cluster get the same number of tiles, with the same K tiles. Block `rank` lies
+        `rank % cluster_m` tiles along M from the cluster's corner, and `rank // cluster_m` along N.
 
-        The previous kernel may still be running, so a schedule that reads memory first calls `T.pdl_sync`.
+        The previous kernel may still be running, so a scheduler that reads memory first calls `T.pdl_sync`.
         """
 
 
-class GridSchedule:
-    """Deals the tiles out in bands of `band` rows of clusters, so that those in progress share their inputs.
+def scheduler_for(
+    spec: GemmSpec, sizes: Sizes, layout: Layout | None, batches: Sequence[Index], period: int
+) -> Scheduler:
+    """`batches` are the batch sizes of A and of B, and `period` the K tiles in a run of the promotion."""
+    schedule, tiling, ragged = spec.schedule, spec.tiling, spec.schedule.ragged
+    guard = spec.accumulate if isinstance(spec.accumulate, Guard) else None
+    scheduler: Scheduler
+    if layout is not None and ragged is not None and ragged.axis != "k":
+        scheduler = _RaggedLines(sizes, tiling, layout, along_m=ragged.axis == "m")
+    elif schedule.pattern and spec.is_complex:
+        halved = sizes._replace(n=sizes.n // 2, k=sizes.k // 2)
+        scheduler = _Interleaved(_Patterned(halved, tiling.in_complex_numbers(), schedule.pattern))
+    elif schedule.pattern:
+        scheduler = _Patterned(sizes, tiling, schedule.pattern)
+    else:
+        scheduler = _Grid(sizes, tiling)
+    if layout is not None and ragged is not None and ragged.axis == "k":
+        scheduler = _RaggedK(scheduler, tiling.block_k, layout, ragged)
+    elif schedule.split_k:
+        scheduler = _SplitK(scheduler)
+    if guard is not None and (guard.scheme.is_scaled or guard.is_fallback):
+        scheduler = _Masked(scheduler, batches, guard.is_fallback)
+    return _Grouped(scheduler, schedule.capacity) if schedule.capacity else scheduler
 
-    Declares `band`, and with `parts`, `part_steps`. No part may be empty.
+
+class _Grid:
+    """Deals the tiles out in groups of `group_m` rows of clusters, so that those in progress share inputs.
+
+    Declares `group_m`.
     """
 
-    def __init__(self, sizes: Sizes, tiling: Tiling, parts: T.Value | None = None) -> None:
-        self._sizes, self._tiling, self._parts = sizes, tiling, parts
-        self._band = T.parameter("band", T.int32)
-        T.assume(self._band >= 1)
-        self._part_steps: Any = None if parts is None else T.parameter("part_steps", T.int32)
+    def __init__(self, sizes: Sizes, tiling: Tiling) -> None:
+        self._sizes, self._tiling = sizes, tiling
+        self._group_m = T.parameter("group_m", T.int32)
+        T.assume(self._group_m >= 1)
 
     @T.macro
     def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
         sizes, tiling = self._sizes, self._tiling
-        matrices = [*([] if self._parts is None else [self._parts]), *sizes.batch]
-        down = T.ceildiv(sizes.m, tiling.block_m * tiling.cluster_m)
-        across = T.ceildiv(sizes.n, tiling.block_n * tiling.cluster_n)
-        steps = T.ceildiv(sizes.k, tiling.block_k)
-        for number in T.serial(cluster, math.prod(matrices) * down * across, clusters):
-            matrix = T.max(number // (down * across), 0)
-            y, x = self._position(number - matrix * down * across, down, across)
+        matrices = [*sizes.splits, *sizes.batch]
+        tiles_m = T.ceildiv(sizes.m, tiling.block_m * tiling.cluster_m)
+        tiles_n = T.ceildiv(sizes.n, tiling.block_n * tiling.cluster_n)
+        k_tiles = T.ceildiv(sizes.k, tiling.block_k)
+        for number in T.serial(cluster, math.prod(matrices) * tiles_m * tiles_n, clusters):
+            matrix = T.max(number // (tiles_m * tiles_n), 0)
+            y, x = self._position(number - matrix * tiles_m * tiles_n, tiles_m, tiles_n)
             # The maxima change no value, but spare each access its test for a negative index.
             row = (T.max(y, 0) * tiling.cluster_m + rank % tiling.cluster_m) * tiling.block_m
             column = (T.max(x, 0) * tiling.cluster_n + rank // tiling.cluster_m) * tiling.block_n
             # Named, or else every load would repeat the divisions.
             destination = tuple(index.named("index") for index in unravel(matrix, matrices))
-            if self._parts is None:
-                yield Work(destination, row, column, 0, steps, destination)
-            else:
-                first = destination[0] * self._part_steps
-                yield Work(
-                    destination[1:], row, column, first, T.min(self._part_steps, steps - first), destination
-                )
+            yield Work(destination[len(sizes.splits) :], row, column, 0, k_tiles, destination)
 
     @T.macro
-    def _position(self, place: T.Scalar, down: T.Scalar, across: T.Scalar) -> tuple[T.Scalar, T.Scalar]:
-        band = place // (self._band * across)
-        inside = place - band * self._band * across
-        height = T.min(down - band * self._band, self._band)
+    def _position(self, place: T.Scalar, tiles_m: T.Scalar, tiles_n: T.Scalar) -> tuple[T.Scalar, T.Scalar]:
+        group = place // (self._group_m * tiles_n)
+        inside = place - group * self._group_m * tiles_n
+        height = T.min(tiles_m - group * self._group_m, self._group_m)
         x = inside // height
-        # Every other band runs backwards, and so starts on the tiles of B that are still in L2.
-        return band * self._band + inside - x * height, T.if_then_else(band % 2 == 0, x, across - 1 - x)
+        # Every other group runs backwards, and so starts on the tiles of B that are still in L2.
+        return group * self._group_m + inside - x * height, T.if_then_else(group % 2 == 0, x, tiles_n - 1 - x)
+
+
+class _Patterned(_Grid):
+    """Leaves out K tiles of zeros, and tiles that mirror others.
+
+    Tiles come longest first, and every other round is dealt backwards, so clusters end together.
+    """
+
+    def __init__(self, sizes: Sizes, tiling: Tiling, pattern: Pattern) -> None:
+        super().__init__(sizes, tiling)
+        self._pattern = pattern
+        self._height, self._width = tiling.cluster_tile
+
+    @T.macro
+    def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
+        sizes, tiling = self._sizes, self._tiling
+        count = self._count()
+        total = math.prod(sizes.batch) * count
+        rounds = total // clusters
+        rounds_here = rounds + T.int32(_seat(rounds, cluster, clusters) < total - rounds * clusters)
+        for wave in T.serial(rounds_here):
+            number = wave * clusters + _seat(wave, cluster, clusters)
+            matrix = T.max(number // count, 0)
+            y, x = (self._in_lower_half if self._pattern.gram else self._longest_first)(
+                number - matrix * count
+            )
+            # The maxima change no value, but spare each access its test for a negative index.
+            top, left = T.max(y, 0) * self._height, T.max(x, 0) * self._width
+            row = top + rank % tiling.cluster_m * tiling.block_m
+            column = left + rank // tiling.cluster_m * tiling.block_n
+            batch = unravel(matrix, sizes.batch)
+            yield Work(batch, row, column, *self._k_range(top, left), batch)
+
+    def _count(self) -> Any:
+        """The clusters' tiles in one matrix."""
+        if self._pattern.gram:
+            return self._tiling.lower_tiles(T.ceildiv(self._sizes.m, self._tiling.square))
+        return T.ceildiv(self._sizes.m, self._height) * T.ceildiv(self._sizes.n, self._width)
+
+    def _longest_first(self, place: T.Scalar) -> tuple[T.Scalar, T.Scalar]:
+        pattern = self._pattern
+        tiles_m, tiles_n = T.ceildiv(self._sizes.m, self._height), T.ceildiv(self._sizes.n, self._width)
+        if pattern.a:
+            y, x = self._position(place, tiles_m, tiles_n)
+        else:
+            x, y = self._position(place, tiles_n, tiles_m)
+        return tiles_m - 1 - y if pattern.a == "lower" else y, tiles_n - 1 - x if pattern.b == "upper" else x
+
+    @T.macro
+    def _in_lower_half(self, place: T.Scalar) -> tuple[T.Scalar, T.Scalar]:
+        """Folds the triangle of squares into a rectangle, by pairing each long row with a short one.
+
+        Four rows fold as  30 31 32 33 00  and  20 21 22 10 11.
+        """
+        side = self._tiling.square
+        tall, wide = side // self._height, side // self._width
+        squares = T.ceildiv(self._sizes.m, side)
+        even = 1 - squares % 2
+        y, x = self._position(place // (tall * wide), (squares + 1) // 2, squares + even)
+        is_long = x < squares - y
+        row = T.if_then_else(is_long, squares - 1 - y, y - 1 + even)
+        column = T.if_then_else(is_long, x, x - squares + y)
+        return row * tall + place % tall, column * wide + place // tall % wide
+
+    @T.macro
+    def _k_range(self, top: T.Scalar, left: T.Scalar) -> tuple[T.Scalar, T.Scalar]:
+        """The first K tile and their number. Where two triangles do not meet, one K tile is of zeros."""
+        pattern, k, block_k = self._pattern, self._sizes.k, self._tiling.block_k
+        start, stop = 0, k
+        if pattern.a == "lower":
+            stop = T.min(stop, top + self._height)
+        if pattern.a == "upper":
+            start = T.max(start, top)
+        if pattern.b == "lower":
+            start = T.max(start, left)
+        if pattern.b == "upper":
+            stop = T.min(stop, left + self._width)
+        unit = math.lcm(_K_BLOCK, block_k)
+        first = start // unit * (unit // block_k)
+        return first, T.max(T.ceildiv(stop, block_k) - first, 1)
+
+
+def _seat(wave: T.Scalar, cluster: T.Scalar, clusters: T.Scalar) -> Any:
+    return T.if_then_else(wave % 2 == 0, cluster, clusters - 1 - cluster)
+
+
+class _RaggedLines(_Grid):
+    """For a ragged M or N. The grid has a line of tiles for each entry of the layout's list."""
+
+    def __init__(self, sizes: Sizes, tiling: Tiling, layout: Layout, along_m: bool) -> None:
+        super().__init__(sizes, tiling)
+        self._layout, self._along_m = layout, along_m
+
+    @T.macro
+    def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
+        sizes, tiling = self._sizes, self._tiling
+        height, width = tiling.cluster_tile
+        T.pdl_sync()
+        lines = self._layout.tile_count()
+        others = T.ceildiv(sizes.n, width) if self._along_m else T.ceildiv(sizes.m, height)
+        for number in T.serial(cluster, math.prod(sizes.splits) * lines * others, clusters):
+            *split, place = unravel(number, [*sizes.splits, lines * others])
+            line, other = self._position(place, lines, others)
+            group, first = self._layout.tile(T.max(line, 0))
+            top, left = (
+                (first, T.max(other, 0) * width) if self._along_m else (T.max(other, 0) * height, first)
+            )
+            row = top + rank % tiling.cluster_m * tiling.block_m
+            column = left + rank // tiling.cluster_m * tiling.block_n
+            destination = (*(T.max(index, 0).named("split") for index in split), group)
+            yield Work((group,), row, column, 0, T.ceildiv(sizes.k, tiling.block_k), destination)
+
+
+class _Interleaved:
+    """The tiles of a complex product, which runs as a real one of twice its N and K."""
+
+    def __init__(self, inner: Scheduler) -> None:
+        self._inner = inner
+
+    @T.macro
+    def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
+        for work in self._inner.tiles(cluster, clusters, rank):
+            yield work._replace(column=2 * work.column)
+
+
+class _SplitK:
+    """Gives each split its share of K. Declares `split_tiles`, the K tiles of one. None may be empty."""
+
+    def __init__(self, inner: Scheduler) -> None:
+        self._inner, self._split_tiles = inner, T.parameter("split_tiles", T.int32)
+
+    @T.macro
+    def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
+        for work in self._inner.tiles(cluster, clusters, rank):
+            first = work.destination[0] * self._split_tiles
+            yield work._replace(first_k_tile=first, k_tiles=T.min(self._split_tiles, work.k_tiles - first))
+
+
+@dataclass(frozen=True)
+class _PackedWindow:
+    """K counts from the `zeros` that fill up the group's first K tile, so only that one is short."""
+
+    start: T.Scalar
+    zeros: T.Scalar
+
+    def origin(self, k: T.Scalar) -> Indices:
+        return self.start + T.max(k - self.zeros, 0), T.if_then_else(k == 0, -self.zeros, 0)
+
+    def row(self, k: T.Scalar) -> Any:
+        return T.if_then_else(k < self.zeros, -1, self.start + k - self.zeros)
+
+
+class _RaggedK:
+    """Gives each tile the rows of its group, and leaves out the groups that the spec does not take."""
+
+    def __init__(self, inner: Scheduler, block_k: int, layout: Layout, ragged: RaggedSpec) -> None:
+        self._inner, self._block_k, self._layout, self._ragged = inner, block_k, layout, ragged
+
+    @T.macro
+    def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
+        T.pdl_sync()
+        for work in self._inner.tiles(cluster, clusters, rank):
+            start, size = self._layout.span(work.batch[0])
+            k_tiles = T.max(T.ceildiv(size, self._block_k), 1)
+            if takes(self._ragged, size):
+                window = _PackedWindow(start, k_tiles * self._block_k - size)
+                yield work._replace(
+                    k_tiles=k_tiles, window=window, is_empty=not self._ragged.shortest and size == 0
+                )
+
+
+class _Masked:
+    """The tiles that lie in a strip of the fallback mask, or else the others.
+
+    Declares `a_fallback_mask`, `b_fallback_mask` and `fallback_flag`.
+    """
+
+    def __init__(self, inner: Scheduler, batches: Sequence[Index], is_fallback: bool) -> None:
+        self._inner, self._is_fallback = inner, is_fallback
+        self._a, self._b = (
+            declare_mask(f"{side}_fallback_mask", batch) for side, batch in zip("ab", batches, strict=True)
+        )
+        self._flag = declare_flag()
+
+    @T.macro
+    def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
+        T.pdl_sync()
+        is_any_left = self._flag[0] != 0
+        if is_any_left or not self._is_fallback:
+            for work in self._inner.tiles(cluster, clusters, rank):
+                is_left = T.alloc_var(T.int32)
+                if is_any_left:
+                    is_left = clamped(self._a, (*work.batch, work.row // STRIP)) | clamped(
+                        self._b, (*work.batch, work.column // STRIP)
+                    )
+                if is_left == int(self._is_fallback):
+                    yield work
+
+
+class _Grouped:
+    """The tiles of each product of a grouped launch in turn. Declares what `GroupedTiles` does."""
+
+    def __init__(self, inner: Scheduler, capacity: int) -> None:
+        self._inner, self._grouped = inner, GroupedTiles(capacity)
+
+    @T.macro
+    def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
+        tiles_from = functools.partial(self._inner.tiles, clusters=clusters, rank=rank)
+        for work in self._grouped.visit(cluster, clusters, tiles_from):
+            # K may be 0, and the one K tile then loads zeros.
+            yield work._replace(k_tiles=T.max(work.k_tiles, 1))

@@ -13,7 +13,7 @@ from gemmsmith.backends.roofline import slowest
 from gemmsmith.backends.tile.gemm import epilogue_costs
 from gemmsmith.backends.tile.gemm.recipe import Recipe
 from gemmsmith.core.integers import ceildiv
-from gemmsmith.kernels.gemm.config import Tiling
+from gemmsmith.kernels.gemm.spec import Tiling
 
 MOST_STAGES = 4
 _MOST_SUMS = 128
@@ -38,7 +38,7 @@ _LATENCY = 0.7
 
 def refusal(recipe: Recipe) -> str | None:
     tiling = recipe.choice.tiling
-    if tiling.cluster_size > 1 or tiling.ping_pong or tiling.defer or tiling.teams > 2:
+    if tiling.cluster_size > 1 or tiling.ping_pong or tiling.defer_store or tiling.num_consumers > 2:
         return "it has no clusters, and one or two warpgroups that work together"
     if tiling.block_m % 64 or tiling.block_n % 16 or tiling.block_k not in (32, 64, 128):
         return "a tile is a multiple of 64x16, and a step is 32, 64 or 128 long"
@@ -58,15 +58,17 @@ def tilings(recipe: Recipe, exhaustive: bool) -> Iterator[Tiling]:
         tiled = recipe.with_choice(tiling=tiling)
         shared_out = _stages_beside_others(tiled, blocks=2)
         if teams == 1 and 2 <= shared_out < MOST_STAGES:
-            yield dataclasses.replace(tiling, stages=shared_out)
+            yield dataclasses.replace(tiling, num_stages=shared_out)
         yield tiling
 
 
 def resident_blocks(recipe: Recipe, multiprocessors: int) -> int:
     tiling = recipe.choice.tiling
-    registers = tiling.block_m * tiling.block_n // 128 + tiling.teams * _OTHER_REGISTERS
+    registers = tiling.block_m * tiling.block_n // 128 + tiling.num_consumers * _OTHER_REGISTERS
     counts = range(min(_REGISTERS // registers, _MOST_BLOCKS), 1, -1)
-    return multiprocessors * next((n for n in counts if _stages_beside_others(recipe, n) >= tiling.stages), 1)
+    return multiprocessors * next(
+        (n for n in counts if _stages_beside_others(recipe, n) >= tiling.num_stages), 1
+    )
 
 
 def microseconds(recipe: Recipe, multiprocessors: int) -> float:
@@ -76,7 +78,7 @@ def microseconds(recipe: Recipe, multiprocessors: int) -> float:
     idle = (
         steps * _IDLE_IN_A_STEP + _IDLE_IN_A_TILE + area * recipe.epilogue.out.dtype.itemsize / _WRITTEN_BYTES
     )
-    alone = max(busy + idle, steps * _LATENCY / max(tiling.stages - 1, 1))
+    alone = max(busy + idle, steps * _LATENCY / max(tiling.num_stages - 1, 1))
 
     def wave(blocks: int) -> float:
         return slowest(blocks * busy, alone) if blocks else 0
@@ -89,7 +91,7 @@ def microseconds(recipe: Recipe, multiprocessors: int) -> float:
 def _sums(recipe: Recipe) -> float:
     """The registers that hold each thread's sums."""
     tiling = recipe.choice.tiling
-    return tiling.block_m * (tiling.block_n + recipe.promotion_words) / (128 * tiling.teams)
+    return tiling.block_m * (tiling.block_n + recipe.promotion_words) / (128 * tiling.num_consumers)
 
 
 def _is_crowded(recipe: Recipe) -> bool:

@@ -13,7 +13,7 @@ from gemmsmith.backends.tile.gemm import epilogue_costs
 from gemmsmith.backends.tile.gemm.hopper_costs import RATES
 from gemmsmith.backends.tile.gemm.recipe import Recipe
 from gemmsmith.core.integers import ceildiv
-from gemmsmith.kernels.gemm.config import Tiling
+from gemmsmith.kernels.gemm.spec import Tiling
 
 MOST_STAGES = 16
 _MOST_WORDS = 192
@@ -26,7 +26,7 @@ _SHARED_BYTES_PER_MICROSECOND = 235e3
 
 def refusal(recipe: Recipe) -> str | None:
     tiling = recipe.choice.tiling
-    if tiling.ping_pong or tiling.defer or tiling.teams > 2:
+    if tiling.ping_pong or tiling.defer_store or tiling.num_consumers > 2:
         return "one or two warpgroups write together, while the next tile is multiplied"
     if tiling.cluster_m > 2 or tiling.cluster_n > 1:
         return "its only cluster is a pair of blocks along M"
@@ -36,7 +36,7 @@ def refusal(recipe: Recipe) -> str | None:
         return f"a tile has a multiple of {unit} columns up to 256"
     if tiling.block_k not in (32, 64, 128, 256):
         return "a step is 32, 64, 128 or 256 long"
-    if recipe.is_promoted and 2 * tiling.block_n > _MOST_WORDS * tiling.teams:
+    if recipe.is_promoted and 2 * tiling.block_n > _MOST_WORDS * tiling.num_consumers:
         return "its promoted sums do not fit in registers"
     return None
 

@@ -47,7 +47,7 @@ def microseconds(recipe: Recipe) -> float:
     """For one tile."""
     config, tiling = recipe.epilogue, recipe.choice.tiling
     steps = () if config.function is None else config.function.steps
-    units = len(config.extras) + sum(_UNITS.get(step.operator, 1) for step in steps)
+    units = len(config.inputs) + sum(_UNITS.get(step.operator, 1) for step in steps)
     units += _LOAD_UNITS * (len(recipe.matrices) - (recipe.exchanged is not None))
     return (
         bool(units) * _START_MICROSECONDS + tiling.block_m * tiling.block_n * units / _UNITS_PER_MICROSECOND

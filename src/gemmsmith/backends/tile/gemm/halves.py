@@ -1,4 +1,4 @@
-"""What `kernels.structured.feed` needs to read a structured operand where it lies."""
+"""What `LoadTriangle` needs to read a structured operand where it lies."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from gemmsmith.backends.tile.gemm.recipe import Recipe
 from gemmsmith.backends.tile.operands import packed, view_of
 from gemmsmith.core.problem import Operand
 from gemmsmith.core.view import View
-from gemmsmith.kernels.gemm.config import TURNED
-from gemmsmith.kernels.structured.config import BAND
+from gemmsmith.kernels.gemm.spec import TRANSPOSED_SQUARE
+from gemmsmith.kernels.spec import DIAGONAL_BLOCK
 
 NEEDS = (
-    f"a stored half needs aligned rows and tiles that divide {BAND}, "
-    f"and if symmetric to be wgmma's A in squares of {TURNED}"
+    f"a stored half needs aligned rows and tiles that divide {DIAGONAL_BLOCK}, "
+    f"and if symmetric to be wgmma's A in squares of {TRANSPOSED_SQUARE}"
 )
 
 
@@ -32,12 +32,12 @@ def _structured(recipe: Recipe) -> dict[str, Input]:
 
 def can_read(recipe: Recipe) -> bool:
     tiling = recipe.choice.tiling
-    can_turn = recipe.main_loop == "wgmma" and tiling.team_rows == tiling.block_k == TURNED
+    can_turn = recipe.main_loop == "wgmma" and tiling.consumer_rows == tiling.block_k == TRANSPOSED_SQUARE
     for name, side in _structured(recipe).items():
         if (
             side.needs_copy
-            or BAND % tiling.block_k
-            or BAND % (tiling.block_m if name == "a" else tiling.block_n)
+            or DIAGONAL_BLOCK % tiling.block_k
+            or DIAGONAL_BLOCK % (tiling.block_m if name == "a" else tiling.block_n)
         ):
             return False
         is_triangular = side.given.structure and side.given.structure.kind == "triangular"
@@ -48,13 +48,15 @@ def can_read(recipe: Recipe) -> bool:
 
 def bands(recipe: Recipe) -> dict[str, Band]:
     return {
-        name: Band(side, *packed(side.dtype, side.shape[:-2], side.shape[-2], BAND))
+        name: Band(side, *packed(side.dtype, side.shape[:-2], side.shape[-2], DIAGONAL_BLOCK))
         for name, side in _structured(recipe).items()
     }
 
 
 def band_arguments(recipe: Recipe) -> dict[str, View]:
     return {
-        f"{name}_band": view_of(band.operand, (*band.side.shape[:-1], BAND), recipe.given.device)
+        f"{name}_diagonal": view_of(
+            band.operand, (*band.side.shape[:-1], DIAGONAL_BLOCK), recipe.given.device
+        )
         for name, band in bands(recipe).items()
     }

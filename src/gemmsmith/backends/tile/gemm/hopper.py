@@ -12,7 +12,7 @@ from gemmsmith.backends.tile.gemm import epilogue_costs
 from gemmsmith.backends.tile.gemm.hopper_costs import estimate
 from gemmsmith.backends.tile.gemm.recipe import Recipe
 from gemmsmith.core.integers import ceildiv
-from gemmsmith.kernels.gemm.config import Tiling
+from gemmsmith.kernels.gemm.spec import Tiling
 
 MOST_STAGES = 16
 # The sums that one thread can hold without spilling, by the number of teams.
@@ -28,19 +28,23 @@ _CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (1, 4))
 
 def refusal(recipe: Recipe) -> str | None:
     tiling = recipe.choice.tiling
-    if tiling.teams not in _MOST_SUMS or tiling.block_m % (64 if tiling.ping_pong else 64 * tiling.teams):
+    if tiling.num_consumers not in _MOST_SUMS or tiling.block_m % (
+        64 if tiling.ping_pong else 64 * tiling.num_consumers
+    ):
         return "each of one to three teams takes a multiple of 64 rows"
     if tiling.block_n % 8 or tiling.block_n > 256 or tiling.block_k not in (32, 64, 128, 256):
         return "a tile has a multiple of 8 columns up to 256, and a step is 32, 64, 128 or 256 long"
     if recipe.problem.accumulator.is_integer and tiling.block_n % 16:
         return "a tile of integers has a multiple of 16 columns"
     out_bytes = recipe.epilogue.out.dtype.itemsize
-    if tiling.defer and (recipe.route == "direct" or out_bytes > 2):
+    if tiling.defer_store and (recipe.route == "direct" or out_bytes > 2):
         return "only narrow results that pass through shared memory can be deferred"
-    words = tiling.team_rows * (tiling.block_n * (4 + tiling.defer * out_bytes) // 4 + recipe.promotion_words)
-    if words > 128 * (_MOST_PROMOTED if recipe.is_promoted else _MOST_SUMS)[tiling.teams]:
+    words = tiling.consumer_rows * (
+        tiling.block_n * (4 + tiling.defer_store * out_bytes) // 4 + recipe.promotion_words
+    )
+    if words > 128 * (_MOST_PROMOTED if recipe.is_promoted else _MOST_SUMS)[tiling.num_consumers]:
         return "its sums do not fit in registers"
-    if tiling.cluster_size not in (1, 2, 4) or (tiling.ping_pong and tiling.teams < 2):
+    if tiling.cluster_size not in (1, 2, 4) or (tiling.ping_pong and tiling.num_consumers < 2):
         return "a cluster has 1, 2 or 4 blocks, and taking turns needs two teams"
     a_rows = tiling.block_m if recipe.a.k_major else tiling.block_k
     b_rows = tiling.block_n if recipe.b.k_major else tiling.block_k
@@ -93,7 +97,7 @@ def _usual_tilings(recipe: Recipe) -> Iterator[Tiling]:
         for limit, cluster_m in ((min(sums, 128), 1), (sums, 2)):
             yield tiling(128, even(limit), 2, ping_pong=True, cluster_m=cluster_m)
     for defer in (True, False) if sums >= 192 else (False,):
-        yield tiling(128, even(256), 2, cluster_m=2, defer=defer)
+        yield tiling(128, even(256), 2, cluster_m=2, defer_store=defer)
 
 
 def _all_tilings(recipe: Recipe) -> Iterator[Tiling]:
@@ -102,7 +106,7 @@ def _all_tilings(recipe: Recipe) -> Iterator[Tiling]:
         tiling = Tiling(block_m, block_n, _STEP_BYTES // recipe.item, MOST_STAGES, teams, ping_pong, *cluster)
         yield tiling
         if teams > 1 and block_n >= 96 and not ping_pong:
-            yield dataclasses.replace(tiling, defer=True)
+            yield dataclasses.replace(tiling, defer_store=True)
         if block_m + block_n <= 128:
             yield dataclasses.replace(tiling, block_k=2 * tiling.block_k)
 

@@ -73,9 +73,9 @@ def estimate(recipe: Recipe, multiprocessors: int, resident: int) -> float:
     epilogue = epilogue_costs.microseconds(recipe)
     exposed = epilogue * (rates.exposed_epilogue if tiling.ping_pong else 1)
     loop, write = loop + exposed, write + epilogue - exposed
-    if not (tiling.ping_pong or tiling.defer):
+    if not (tiling.ping_pong or tiling.defer_store):
         return start + waves * (loop + write)
-    later = slowest(loop, write) + rates.exposed_write * write * tiling.defer
+    later = slowest(loop, write) + rates.exposed_write * write * tiling.defer_store
     later += rates.shared_line * bool(row_bytes % 128)
     return start + loop + (waves - 1) * later + write * (rates.last_write if tiling.ping_pong else 1)
 
@@ -87,7 +87,7 @@ def _step(recipe: Recipe, busy: float, multiprocessors: int) -> float:
     cycles = instructions * slowest(tiling.block_n / 2, shared_reads, rates.shortest_instruction)
     multiply = cycles / rates.clock * (1 + rates.throttle * busy / multiprocessors)
     if recipe.is_promoted:
-        multiply *= _PROMOTED[1 if tiling.ping_pong else tiling.teams]
+        multiply *= _PROMOTED[1 if tiling.ping_pong else tiling.num_consumers]
     fetched = _fetched(recipe.a, min(tiling.block_m, recipe.problem.m), tiling.block_k, tiling.cluster_n)
     fetched += _fetched(recipe.b, min(tiling.block_n, recipe.problem.n), tiling.block_k, tiling.cluster_m)
     # Blocks past half of the multiprocessors crowd into a few of L2's clients, which are then at full load.
@@ -96,7 +96,7 @@ def _step(recipe: Recipe, busy: float, multiprocessors: int) -> float:
         rates.step_start + (fetched + rates.landing_cost * recipe.stage_bytes) / rates.multiprocessor_intake
     )
     intake += rates.outside_row * _outside_rows(recipe, busy)
-    round_trip = (rates.load_latency + 2 * multiply) / tiling.stages
+    round_trip = (rates.load_latency + 2 * multiply) / tiling.num_stages
     return slowest(multiply, intake, fetched * crowd / rates.l2_supply, round_trip)
 
 

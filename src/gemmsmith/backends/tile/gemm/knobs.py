@@ -6,10 +6,12 @@ import dataclasses
 from dataclasses import dataclass
 
 from gemmsmith.backends.protocol import Knobs
-from gemmsmith.kernels.gemm.config import Tiling
+from gemmsmith.kernels.gemm.spec import Tiling
 
 # No knob is anywhere near this, and it keeps a damaged record from costing time or memory.
 _LARGEST = 4096
+# The fields of a tiling whose knobs have other names.
+_KNOBS = {"num_stages": "stages", "num_consumers": "teams", "defer_store": "defer"}
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,18 @@ class Choice:
     band: int = 8
 
     def knobs(self) -> Knobs:
-        return {**vars(self.tiling), "swap": self.swap, "parts": self.parts, "band": self.band}
+        tiling = {_KNOBS.get(name, name): value for name, value in vars(self.tiling).items()}
+        return {**tiling, "swap": self.swap, "parts": self.parts, "band": self.band}
 
 
 def parse(knobs: Knobs) -> Choice | str:
     """The choice, or what is wrong with the knobs. One that has a default may be left out."""
-    fields = {f.name: f for kind in (Tiling, Choice) for f in dataclasses.fields(kind) if f.name != "tiling"}
+    fields = {
+        _KNOBS.get(f.name, f.name): f
+        for kind in (Tiling, Choice)
+        for f in dataclasses.fields(kind)
+        if f.name != "tiling"
+    }
     for name, value in knobs.items():
         if name not in fields:
             return f"it has no knob {name!r}"
@@ -41,4 +49,6 @@ def parse(knobs: Knobs) -> Choice | str:
     if missing:
         return f"the knobs lack {', '.join(missing)}"
     own = {name: knobs[name] for name in ("swap", "parts", "band") if name in knobs}
-    return Choice(Tiling(**{name: value for name, value in knobs.items() if name not in own}), **own)
+    return Choice(
+        Tiling(**{fields[name].name: value for name, value in knobs.items() if name not in own}), **own
+    )

@@ -14,7 +14,7 @@ from gemmsmith.backends.tile.gemm.limits import problem_refusal
 from gemmsmith.backends.tile.gemm.plan import build
 from gemmsmith.backends.tile.gemm.recipe import Recipe
 from gemmsmith.core.problem import SCALE_BLOCK, Problem
-from gemmsmith.kernels.gemm.config import MainLoop, Tiling
+from gemmsmith.kernels.gemm.spec import MainLoop, Tiling
 from gemmsmith.runtime.gpu import Gpu
 
 NAME = "gemm"
@@ -77,14 +77,14 @@ def refusal(recipe: Recipe) -> str | None:
         return halves.NEEDS
     if (reason := _promotion_refusal(recipe) or GENERATIONS[recipe.main_loop].refusal(recipe)) is not None:
         return reason
-    if not 2 <= recipe.choice.tiling.stages <= min(recipe.most_stages, 32):
+    if not 2 <= recipe.choice.tiling.num_stages <= min(recipe.most_stages, 32):
         return f"it takes from 2 to {min(recipe.most_stages, 32)} such stages"
     return None
 
 
 def _promotion_refusal(recipe: Recipe) -> str | None:
     tiling = recipe.choice.tiling
-    if recipe.is_promoted and (SCALE_BLOCK % tiling.block_k or tiling.defer):
+    if recipe.is_promoted and (SCALE_BLOCK % tiling.block_k or tiling.defer_store):
         return f"promoted sums take steps that divide {SCALE_BLOCK}, and are not deferred"
     if recipe.is_promoted and recipe.parts > 1 and recipe.part_steps * tiling.block_k % SCALE_BLOCK:
         return f"promoted sums are cut only at multiples of {SCALE_BLOCK}"
@@ -116,16 +116,16 @@ def fitted(recipe: _Recipe) -> _Recipe:
     tiling, enough = recipe.choice.tiling, min(_ENOUGH_STAGES, recipe.steps + 1)
     stages = {}
     for buffers in range(tiling.store_buffers, 0, -1):
-        stages[buffers] = min(tiling.stages, recipe.stages_within(recipe.target.shared_limit, buffers))
+        stages[buffers] = min(tiling.num_stages, recipe.stages_within(recipe.target.shared_limit, buffers))
         if stages[buffers] >= enough:
             break
     buffers = max(stages, key=stages.__getitem__)
-    return recipe.with_tiling(store_buffers=buffers, stages=stages[buffers])
+    return recipe.with_tiling(store_buffers=buffers, num_stages=stages[buffers])
 
 
 def restored(recipe: _Recipe) -> _Recipe:
     """Stages change no bit, so knobs from another shape get as many of theirs as fit this one."""
-    return recipe if recipe.choice.tiling.stages <= recipe.most_stages else fitted(recipe)
+    return recipe if recipe.choice.tiling.num_stages <= recipe.most_stages else fitted(recipe)
 
 
 def microseconds(recipe: Recipe, gpu: Gpu) -> float:

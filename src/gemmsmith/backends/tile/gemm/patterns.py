@@ -8,7 +8,7 @@ import math
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import Problem
 from gemmsmith.core.structure import Pattern
-from gemmsmith.kernels.gemm.config import Tiling
+from gemmsmith.kernels.gemm.spec import Tiling
 
 # The squares on the diagonal are computed whole, so large ones save little.
 _LARGEST_SQUARE = 512
@@ -20,7 +20,7 @@ def usable(problem: Problem, tiling: Tiling, parts: int) -> Pattern:
     """Leaving out steps would move the places where a sum is rounded, which `batch_invariant` forbids."""
     if parts > 1 or problem.batch_invariant:
         return Pattern()
-    can_mirror = not tiling.defer and tiling.square <= _LARGEST_SQUARE
+    can_mirror = not tiling.defer_store and tiling.square <= _LARGEST_SQUARE
     return dataclasses.replace(problem.pattern, gram=problem.pattern.gram and can_mirror)
 
 

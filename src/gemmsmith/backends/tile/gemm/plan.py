@@ -89,7 +89,7 @@ def prepare_repack(side: Input, gpu: Gpu) -> Launch:
     width = next((width for width in (32, 256) if side.shape[-1] <= 8 * width), 1024)
     form = form_of(side.given)
     function = load(
-        gpu, "repack", form, len(side.shape) - 2, 128 if form.unit_axis == -2 else width, side.dtype
+        gpu, "copy:repack", form, len(side.shape) - 2, 128 if form.unit_axis == -2 else width, side.dtype
     )
     views = {"source": side.given, "packed": side.loaded}
     return function.prepare(
@@ -98,16 +98,16 @@ def prepare_repack(side: Input, gpu: Gpu) -> Launch:
 
 
 def _multiply(recipe: Recipe, gpu: Gpu) -> Launch:
-    function = load(gpu, "gemm.dense", recipe.config)
+    function = load(gpu, "gemm.kernel", recipe.config)
     late = {
         name: view_of(side.loaded, side.shape, gpu.device)
         for name, side in (("a", recipe.a), ("b", recipe.b))
     }
     late |= halves.band_arguments(recipe) | block_scale_arguments(recipe.problem)
     resident = max(function.resident_blocks() // recipe.choice.tiling.cluster_size, 1)
-    fixed = {"clusters": min(recipe.cluster_tiles, resident), "band": recipe.choice.band}
+    fixed = {"clusters": min(recipe.cluster_tiles, resident), "group_m": recipe.choice.band}
     if recipe.parts > 1:
-        fixed["part_steps"] = recipe.part_steps
+        fixed["split_tiles"] = recipe.part_steps
         result = {"out": view_of(*recipe.partial[:2], gpu.device)}
         return function.prepare({**late, **result, **fixed}, [*late, *result])
     finish = epilogue_arguments(recipe.problem)
@@ -116,6 +116,8 @@ def _multiply(recipe: Recipe, gpu: Gpu) -> Launch:
 
 def prepare_combine(recipe: Recipe, gpu: Gpu, adder: DType | None = None) -> Launch:
     problem = recipe.problem
-    function = load(gpu, "combine", epilogue_config(problem), recipe.sum_type, len(problem.batch), adder)
+    function = load(
+        gpu, "reduce:splitk_reduce", epilogue_config(problem), recipe.sum_type, len(problem.batch), adder
+    )
     arguments = {"partial": view_of(*recipe.partial[:2], gpu.device), **epilogue_arguments(problem)}
     return function.prepare(arguments, list(arguments))

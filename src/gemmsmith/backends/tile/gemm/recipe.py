@@ -17,8 +17,22 @@ from gemmsmith.core.integers import ceildiv, round_up
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
 from gemmsmith.core.structure import Pattern
 from gemmsmith.core.targets import Target
-from gemmsmith.kernels.config import EpilogueConfig, TensorForm
-from gemmsmith.kernels.gemm.config import TABLE_RUNS, GemmConfig, MainLoop, Route, staging_bytes, table_pitch
+from gemmsmith.kernels.gemm.spec import (
+    TABLE_RUNS,
+    Accumulate,
+    GemmSpec,
+    Load,
+    LoadRepeatingRows,
+    LoadTriangle,
+    MainLoop,
+    Promote,
+    Route,
+    Schedule,
+    Store,
+    chunks,
+    table_pitch,
+)
+from gemmsmith.kernels.spec import EpilogueSpec
 
 _TILE_ALIGNMENT = 1024
 _ALIGNMENT_AND_BARRIERS = _TILE_ALIGNMENT + 640
@@ -97,7 +111,8 @@ class Recipe:
         tiling = self.choice.tiling
         by_columns = any(scale.side == "b" and scale.span == 1 for scale in self.problem.block_scales)
         return (
-            self.is_promoted * tiling.block_n + by_columns * TABLE_RUNS * tiling.block_n // tiling.team_rows
+            self.is_promoted * tiling.block_n
+            + by_columns * TABLE_RUNS * tiling.block_n // tiling.consumer_rows
         )
 
     @property
@@ -141,14 +156,14 @@ class Recipe:
         return operand, (*batch, problem.m, operand.row_stride), size if self.parts > 1 else 0
 
     @cached_property
-    def epilogue(self) -> EpilogueConfig:
+    def epilogue(self) -> EpilogueSpec:
         """That of the product's own kernel."""
         if self.parts > 1:
-            return EpilogueConfig(form_of(self.partial[0]), self.sum_type)
+            return EpilogueSpec(form_of(self.partial[0]), self.sum_type)
         return self._whole_epilogue
 
     @cached_property
-    def _whole_epilogue(self) -> EpilogueConfig:
+    def _whole_epilogue(self) -> EpilogueSpec:
         return epilogue_config(self.problem)
 
     @cached_property
@@ -185,7 +200,7 @@ class Recipe:
     def matrices(self) -> dict[str, Operand]:
         """The inputs of the kernel's epilogue that change along both axes, by the names of its parameters."""
         problem = self.problem
-        inputs = {"c": problem.c} | {f"extra{n}": extra.operand for n, extra in enumerate(problem.extras)}
+        inputs = {"c": problem.c} | {f"input{n}": extra.operand for n, extra in enumerate(problem.extras)}
         return {name: x for name, x in inputs.items() if x and self.parts == 1 and all(x.strides[-2:])}
 
     @cached_property
@@ -205,7 +220,7 @@ class Recipe:
     def repeats_rows(self) -> bool:
         """Beside several teams the producer has too few registers for it."""
         tiling = self.choice.tiling
-        can_repeat = self.main_loop == "wgmma" and tiling.teams == 1 and tiling.cluster_n <= 2
+        can_repeat = self.main_loop == "wgmma" and tiling.num_consumers == 1 and tiling.cluster_n <= 2
         return can_repeat and self.a.k_major and self.a.given.structure is None
 
     @property
@@ -226,7 +241,9 @@ class Recipe:
     def stages_within(self, shared_bytes: int, store_buffers: int) -> int:
         """As many as fit in that much shared memory, beside that many buffers for the results."""
         tiling, room = self.choice.tiling, shared_bytes - _ALIGNMENT_AND_BARRIERS
-        teams, rows = (tiling.teams, tiling.team_rows) if self.main_loop == "wgmma" else (1, tiling.block_m)
+        teams, rows = (
+            (tiling.num_consumers, tiling.consumer_rows) if self.main_loop == "wgmma" else (1, tiling.block_m)
+        )
         for scale in self.problem.block_scales:
             entries = table_pitch(rows, 1) if scale.side == "a" else table_pitch(tiling.block_n, scale.span)
             room -= round_up(teams * TABLE_RUNS * entries * 4, _TILE_ALIGNMENT)
@@ -235,25 +252,31 @@ class Recipe:
         return room // self.stage_bytes
 
     @property
-    def config(self) -> GemmConfig:
-        return GemmConfig(
+    def config(self) -> GemmSpec:
+        def load(side: Input, repeats: bool) -> Load:
+            if side.given.structure is not None:
+                return LoadTriangle(side.dtype, side.k_major, side.given.structure)
+            return (LoadRepeatingRows if repeats else Load)(side.dtype, side.k_major)
+
+        return GemmSpec(
             self.main_loop,
             self.choice.tiling,
-            TensorForm(self.a.dtype, -1 if self.a.k_major else -2, MAX_ALIGNMENT),
-            TensorForm(self.b.dtype, -2 if self.b.k_major else -1, MAX_ALIGNMENT),
+            load(self.a, self.repeats_rows),
+            load(self.b, False),
             self.problem.accumulator,
             self.epilogue,
-            self.route,
+            Store(self.route, self.exchanged),
             len(self.problem.batch),
             self.multiples,
-            self.parts > 1,
-            self.pattern,
-            self.is_promoted,
-            block_scale_forms(self.problem),
-            self.exchanged,
-            halves=(self.a.given.structure, self.b.given.structure),
-            repeats_rows=self.repeats_rows,
+            schedule=Schedule(self.parts > 1, self.pattern),
+            accumulate=Promote(block_scale_forms(self.problem)) if self.is_promoted else Accumulate(),
         )
+
+
+def staging_bytes(rows: int, columns: int, buffers: int, dtype: DType) -> int:
+    widths = [width for _, width in chunks(columns, dtype)]
+    whole = min(widths.count(widths[0]), buffers) * widths[0]
+    return rows * dtype.itemsize * (whole + columns % widths[0])
 
 
 def with_batch_axis(problem: Problem) -> Problem:

@@ -65,7 +65,7 @@ def parsed(kind: type[R], problem: Problem, gpu: Gpu, knobs: Knobs) -> R | str:
     if type(fold := knobs.get("fold")) is not int or fold not in (_FOLD_OFTEN, _FOLD_SELDOM):
         return f"its knob 'fold' is {_FOLD_OFTEN} or {_FOLD_SELDOM}"
     return kind.of(Splitting(problem, scheme, choice.swap), choice, gpu.target, fold).fitted(
-        choice.tiling.stages
+        choice.tiling.num_stages
     )
 
 
@@ -123,7 +123,7 @@ def refusal(recipe: PieceRecipe) -> str | None:
     if recipe.fallback is not None and (reason := refusal(recipe.fallback)):
         return f"for its fallback, {reason}"
     most = min(recipe.most_stages, tilings.MOST_STAGES)
-    return None if 2 <= recipe.choice.tiling.stages <= most else f"it takes from 2 to {most} such stages"
+    return None if 2 <= recipe.choice.tiling.num_stages <= most else f"it takes from 2 to {most} such stages"
 
 
 def _ranked(problem: Problem, gpu: Gpu) -> list[PieceRecipe]:
@@ -150,15 +150,15 @@ def _recipes(splitting: Splitting, gpu: Gpu) -> Iterator[PieceRecipe]:
     first = PieceRecipe.of(splitting, Choice(tried[0]), gpu.target, usual_fold(splitting.given))
     wholes = [first.with_choice(tiling=tiling, band=16 // tiling.cluster_m) for tiling in tried]
     # A narrower tile that fills the waves by itself is faster than parts, which have to be added up.
-    wastes_a_wave = not any(_fills_waves(x, 1, gpu) for x in wholes if x.choice.tiling.teams > 1)
+    wastes_a_wave = not any(_fills_waves(x, 1, gpu) for x in wholes if x.choice.tiling.num_consumers > 1)
     for whole, tiling in zip(wholes, tried, strict=True):
         fill = gpu.multiprocessors // (tiling.cluster_size * whole.cluster_tiles)
         one_wave = max(min(fill, splitting.real.k // _SHORTEST_PART), 1)
         # Narrow tiles lose more to such parts than the full wave gains them.
-        is_widest = tiling.block_n == tried[0].block_n and tiling.teams > 1
+        is_widest = tiling.block_n == tried[0].block_n and tiling.num_consumers > 1
         full_waves = _parts_for_full_waves(whole, gpu) if wastes_a_wave and is_widest else 1
         for parts in dict.fromkeys((1, one_wave, full_waves)):
-            yield whole.with_choice(parts=parts).fitted(tiling.stages)
+            yield whole.with_choice(parts=parts).fitted(tiling.num_stages)
 
 
 def _fills_waves(whole: PieceRecipe, parts: int, gpu: Gpu) -> bool:

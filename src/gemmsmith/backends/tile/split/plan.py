@@ -16,7 +16,7 @@ from gemmsmith.backends.tile.split.splitting import Side
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.view import View, dense_strides
-from gemmsmith.kernels.split.config import RUN
+from gemmsmith.kernels.slices.spec import RUN
 from gemmsmith.runtime.gpu import Function, Gpu, Launch
 
 # What an address is counted from: the start of `a`, of `b` or of the scratch.
@@ -81,7 +81,9 @@ class _Builder:
         self._sides = {_A: splitting.a, _B: splitting.b}
         self._starts = {_A: 0, _B: 0 if splitting.shares_pieces else splitting.a.scratch_bytes}
         self._verdict_starts = dict(zip((_A, _B), offsets.verdicts, strict=True))
-        self._alarm = {"alarm": self._dense((1,), dtypes.int32, offsets.alarm)} if first.fallback else {}
+        self._alarm = (
+            {"fallback_flag": self._dense((1,), dtypes.int32, offsets.alarm)} if first.fallback else {}
+        )
 
     def steps(self) -> list[_Step]:
         splitting = self._recipe.splitting
@@ -92,7 +94,7 @@ class _Builder:
     def _split(self, base: int) -> _Step:
         side = self._sides[base]
         function = _splitter(side, self._gpu, self._is_fallback)
-        tensors = {"source": self._source(base), "pieces": self._pieces(base, RUN), **self._alarm}
+        tensors = {"source": self._source(base), "slices": self._pieces(base, RUN), **self._alarm}
         if side.scheme.is_scaled:
             tensors["scales"] = self._scales(base)
         return _step(function, tensors, _sign("source", side))
@@ -102,16 +104,16 @@ class _Builder:
         if not side.k_major:
             shape, strides = ((*x[:-2], x[-1], x[-2]) for x in (scales.view.shape, scales.view.strides))
             scales = scales._replace(view=scales.view._replace(shape=shape, strides=strides))
-        function = load(self._gpu, "split.verdicts", len(side.shape) - 2)
-        return _step(function, {"scales": scales, "verdicts": self._verdicts(base), **self._alarm}, {})
+        function = load(self._gpu, "slices.fallback", len(side.shape) - 2)
+        return _step(function, {"scales": scales, "fallback_mask": self._verdicts(base), **self._alarm}, {})
 
     def _multiply(self) -> _Step:
         recipe, gpu = self._recipe, self._gpu
-        function = load(gpu, "split.product", recipe.split_config)
+        function = load(gpu, "gemm.kernel", recipe.split_config)
         resident = max(function.resident_blocks() // recipe.choice.tiling.cluster_size, 1)
         fixed: dict[str, float] = {
             "clusters": min(recipe.cluster_tiles, resident),
-            "band": recipe.choice.band,
+            "group_m": recipe.choice.band,
             **recipe.guard_arguments,
         }
         tensors = dict(self._alarm)
@@ -121,10 +123,10 @@ class _Builder:
             if side.scheme.is_scaled:
                 tensors[f"{name}_scales"] = self._scales(base)
             if self._alarm:
-                tensors[f"{name}_verdicts"] = self._verdicts(base)
+                tensors[f"{name}_fallback_mask"] = self._verdicts(base)
         if recipe.parts == 1:
             return _step(function, tensors, fixed, epilogue_arguments(recipe.problem))
-        fixed["part_steps"] = recipe.part_steps
+        fixed["split_tiles"] = recipe.part_steps
         return _step(function, tensors, fixed, {"out": view_of(*recipe.partial[:2], gpu.device)})
 
     def _source(self, base: int) -> _Placed:
@@ -147,12 +149,12 @@ class _Builder:
 
 def splitting_pass(side: Side, gpu: Gpu) -> Launch:
     """For a real input and a scheme without scales. It takes the input, and then its pieces."""
-    views = {"source": side.source_view(gpu.device), "pieces": side.pieces_view(gpu.device, RUN)}
+    views = {"source": side.source_view(gpu.device), "slices": side.pieces_view(gpu.device, RUN)}
     return _splitter(side, gpu, is_fallback=False).prepare(views, list(views))
 
 
 def _splitter(side: Side, gpu: Gpu, is_fallback: bool) -> Function:
-    return load(gpu, "split.pieces", side.scheme, side.form, len(side.shape) - 2, is_fallback)
+    return load(gpu, "slices.split", side.scheme, side.form, len(side.shape) - 2, is_fallback)
 
 
 def _sign(name: str, side: Side) -> dict[str, float]:

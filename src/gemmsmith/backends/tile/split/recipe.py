@@ -15,8 +15,8 @@ from gemmsmith.backends.tile.split.splitting import Splitting
 from gemmsmith.core.integers import round_up
 from gemmsmith.core.structure import Pattern
 from gemmsmith.core.targets import Target
-from gemmsmith.kernels.gemm.config import Tiling
-from gemmsmith.kernels.split.config import BLOCK, SplitConfig, check_bytes, in_complex_numbers, native_bytes
+from gemmsmith.kernels.gemm.spec import GemmSpec, Guard, LoadSlices, Tiling
+from gemmsmith.kernels.slices.spec import BLOCK
 
 _FALLBACK_STAGES = 4
 
@@ -37,7 +37,7 @@ class PieceRecipe(Recipe):
 
     def fitted(self, most_stages: int) -> Self:
         """With as many stages as there is room for."""
-        return self.with_tiling(stages=min(most_stages, self.most_stages))
+        return self.with_tiling(num_stages=min(most_stages, self.most_stages))
 
     @cached_property
     def fallback(self) -> PieceRecipe | None:
@@ -78,7 +78,7 @@ class PieceRecipe(Recipe):
     @property
     def _input_tiling(self) -> Tiling:
         """In elements of the inputs, which is what their pattern speaks of."""
-        return in_complex_numbers(self.choice.tiling) if self.splitting.a.complex_as else self.choice.tiling
+        return self.choice.tiling.in_complex_numbers() if self.splitting.a.complex_as else self.choice.tiling
 
     @property
     def stage_bytes(self) -> int:
@@ -87,15 +87,16 @@ class PieceRecipe(Recipe):
     @property
     def most_stages(self) -> int:
         tiling = self.choice.tiling
-        teams, rows = (tiling.teams, tiling.team_rows) if self.main_loop == "wgmma" else (1, tiling.block_m)
-        room = self.target.shared_limit - teams * native_bytes(rows, tiling.block_n)
-        if not self.splitting.scheme.is_scaled:
-            room -= check_bytes(128 * tiling.teams, self.main_loop)
-        return self.stages_within(room, tiling.store_buffers)
+        spec = self.split_config
+        return self.stages_within(
+            self.target.shared_limit - spec.accumulate.shared_bytes(spec), tiling.store_buffers
+        )
 
     @property
-    def split_config(self) -> SplitConfig:
-        splitting = self.splitting
-        return SplitConfig(
-            self.config, splitting.scheme, splitting.a.form, splitting.b.form, self.is_fallback
+    def split_config(self) -> GemmSpec:
+        scheme, config = self.splitting.scheme, self.config
+        a, b = (
+            LoadSlices(scheme.dtype, x.k_major, scheme, x.form) for x in (self.splitting.a, self.splitting.b)
         )
+        guard = Guard(scheme, self.is_fallback)
+        return dataclasses.replace(config, a=a, b=b, accumulate=guard)

@@ -17,8 +17,8 @@ from gemmsmith.core.precision import FULL_SCHEME, Scheme
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
 from gemmsmith.core.ragged import RaggedProblem
 from gemmsmith.core.view import Device, View
-from gemmsmith.kernels.config import TensorForm
-from gemmsmith.kernels.split.config import BAND, BLOCK, RUN, ComplexAs, SourceForm
+from gemmsmith.kernels.slices.spec import BLOCK, RUN, STRIP, ComplexAs, SourceSpec
+from gemmsmith.kernels.spec import TensorSpec
 
 # Whole cache lines, where the padding is a small share of a row.
 _LONG_ROW, _LINE_BYTES = 512, 128
@@ -53,14 +53,14 @@ class Side:
         return Side(operand.transposed(), (*batch, problem.k, extent), False, complex_as, scheme)
 
     @cached_property
-    def form(self) -> SourceForm:
+    def form(self) -> SourceSpec:
         if self.complex_as:
-            return SourceForm(TensorForm(dtypes.float32, -1, 8), self.k_major, self.complex_as)
+            return SourceSpec(TensorSpec(dtypes.float32, -1, 8), self.k_major, self.complex_as)
         form = form_of(self.given)
         if form.unit_axis is None:
-            return SourceForm(form, self.k_major)
+            return SourceSpec(form, self.k_major)
         is_whole = form.alignment == MAX_ALIGNMENT and self.shape[form.unit_axis] % RUN == 0
-        return SourceForm(form, self.k_major, None, RUN if is_whole else 1)
+        return SourceSpec(form, self.k_major, None, RUN if is_whole else 1)
 
     @cached_property
     def real_shape(self) -> tuple[int, ...]:
@@ -94,7 +94,7 @@ class Side:
 
     @property
     def verdicts_shape(self) -> tuple[int, ...]:
-        return (*self.real_shape[:-2], ceildiv(self.real_shape[-2 if self.k_major else -1], BAND))
+        return (*self.real_shape[:-2], ceildiv(self.real_shape[-2 if self.k_major else -1], STRIP))
 
     @property
     def scratch_bytes(self) -> int:

@@ -8,8 +8,8 @@ from gemmsmith.backends import roofline
 from gemmsmith.backends.tile.split.recipe import PieceRecipe
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.precision import Scheme
-from gemmsmith.kernels.gemm.config import MainLoop, Tiling
-from gemmsmith.kernels.split.config import BLOCK
+from gemmsmith.kernels.gemm.spec import MainLoop, Tiling
+from gemmsmith.kernels.slices.spec import BLOCK
 from gemmsmith.runtime.gpu import Gpu
 
 MOST_STAGES = 8
@@ -41,7 +41,7 @@ _FALLBACK_LAUNCHES = 5
 
 def refusal(recipe: PieceRecipe) -> str | None:
     scheme, tiling = recipe.splitting.scheme, recipe.choice.tiling
-    if tiling.ping_pong or tiling.defer or tiling.teams > 2:
+    if tiling.ping_pong or tiling.defer_store or tiling.num_consumers > 2:
         return "one or two teams work on a tile together, and write it at once"
     if tiling.cluster_size > 2:
         return "a cluster has one or two blocks"
@@ -50,7 +50,10 @@ def refusal(recipe: PieceRecipe) -> str | None:
     if scheme.is_scaled and (BLOCK % tiling.block_m or BLOCK % tiling.block_n):
         return f"a tile's sides divide the {BLOCK} that share a scale"
     fragments = 3 if scheme.pieces > 1 else 2
-    if fragments * tiling.block_m * tiling.block_n > 128 * tiling.teams * _MOST_SUMS[recipe.main_loop]:
+    if (
+        fragments * tiling.block_m * tiling.block_n
+        > 128 * tiling.num_consumers * _MOST_SUMS[recipe.main_loop]
+    ):
         return "its sums do not fit in registers"
     return None
 
@@ -66,7 +69,7 @@ def worth_trying(scheme: Scheme, main_loop: MainLoop) -> Iterator[Tiling]:
 def microseconds(recipe: PieceRecipe, gpu: Gpu) -> float:
     splitting, tiling, scheme = recipe.splitting, recipe.choice.tiling, recipe.splitting.scheme
     # A narrow tile waits for shared memory, and a lone team for its own additions.
-    columns = (16 + 0.875 * tiling.block_n) * (1.35 if tiling.teams == 1 else 1)
+    columns = (16 + 0.875 * tiling.block_n) * (1.35 if tiling.num_consumers == 1 else 1)
     work = len(scheme.products) * tiling.block_m * columns * tiling.block_k
     step = work / (_MULTIPLY_ADDS[scheme.name] * _RELATIVE_SPEED[recipe.main_loop])
     waves = ceildiv(recipe.cluster_tiles, max(gpu.multiprocessors // tiling.cluster_size, 1))

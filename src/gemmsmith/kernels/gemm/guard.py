@@ -1,0 +1,177 @@
+"""Guards: the promotions that add up products of slices, and sum natively whatever slices cannot hold."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import gemmsmith.language as T
+from gemmsmith.core.precision import Scheme
+from gemmsmith.kernels.gemm.accumulate import Promotion, Run, promotion_for
+from gemmsmith.kernels.gemm.load import Loaders, SliceLoader
+from gemmsmith.kernels.gemm.schedule import Sizes, Work
+from gemmsmith.kernels.gemm.spec import GemmSpec, Guard
+from gemmsmith.kernels.slices.spec import BLOCK, LIFT, NATIVE_DEPTH, SECOND_LIFT
+from gemmsmith.kernels.slices.split import Source, declare_scales
+from gemmsmith.kernels.tensors import clamped
+
+# The K tiles that the native sum of a whole tile takes between two additions to its total.
+_NATIVE_K_TILES = 2
+
+
+@promotion_for.register(Guard)
+def _guard(guard: Guard, spec: GemmSpec, sizes: Sizes, loaders: Loaders) -> Promotion:
+    a, b = loaders
+    assert isinstance(a, SliceLoader)
+    assert isinstance(b, SliceLoader)
+    if guard.scheme.is_scaled:
+        return _BlockGuard(guard.scheme, spec, a.source, b.source)
+    kind = _CompensatedGuard if guard.scheme.mode == "full" else _ElementGuard
+    return kind(guard.scheme, spec, a.source, b.source)
+
+
+class _NativeSum:
+    """Part of a consumer's tile, summed from the operands themselves by float32 multiply-adds."""
+
+    def __init__(self, a: Source, b: Source, block_k: int) -> None:
+        self._a, self._b, self._block_k = a, b, block_k
+
+    def allocate(self, consumers: int, rows: int, columns: int) -> None:
+        self._left = T.alloc_shared((consumers, NATIVE_DEPTH, rows), T.float32)
+        self._right = T.alloc_shared((consumers, NATIVE_DEPTH, columns), T.float32)
+
+    @T.macro
+    def add(self, acc: T.Buffer, run: Run) -> None:
+        """Adds the run's terms to the fragment, in the order of K."""
+        work, left, right = run.work, self._left[run.consumer], self._right[run.consumer]
+        first = run.first_k_tile * self._block_k
+        for k in T.serial(first, first + run.k_tiles * self._block_k, NATIVE_DEPTH):
+            _load(self._a, work, work.row + run.first_row, k, left)
+            _load(self._b, work, work.column, k, right)
+            for depth in T.serial(NATIVE_DEPTH):
+                for i, j in T.Parallel(*acc.shape):
+                    acc[i, j] = T.fma(left[depth, i], right[depth, j], acc[i, j])
+
+
+def _load(source: Source, work: Work, outer: T.Scalar, k: T.Scalar, tile: T.Buffer) -> None:
+    row, column = source.ordered(outer, k)
+    for i, j in T.Parallel(*source.ordered(tile.shape[1], NATIVE_DEPTH)):
+        matrix, y = (work.batch, row + i) if work.window is None else ((0,), work.window.row(row + i))
+        tile[source.ordered(i, j)[::-1]] = source.read(matrix, y, column + j)
+
+
+class _Guard(Promotion):
+    def __init__(self, scheme: Scheme, spec: GemmSpec, chains: Sequence[int], a: Source, b: Source) -> None:
+        self._block_k = spec.tiling.block_k
+        super().__init__(scheme.run // self._block_k, chains)
+        self._native = _NativeSum(a, b, self._block_k)
+
+    def allocate(self, consumers: int, rows: int, columns: int) -> None:
+        self._native.allocate(consumers, rows, columns)
+
+
+class _ElementGuard(_Guard):
+    """For bfloat16 slices: any trouble leaves a total that is not finite, which is then summed natively."""
+
+    def __init__(self, scheme: Scheme, spec: GemmSpec, a: Source, b: Source) -> None:
+        super().__init__(scheme, spec, [0] * len(scheme.products), a, b)
+
+    @T.macro
+    def finish(self, total: T.Buffer, partials: Sequence[T.Buffer], run: Run) -> None:
+        by_row, overall = T.alloc_fragment(total.shape[0], T.float32), T.alloc_fragment(1, T.float32)
+        for i, j in T.Parallel(*total.shape):
+            total[i, j] *= LIFT**-2
+        T.reduce_sum(total, by_row)
+        T.reduce_sum(by_row, overall)
+        if not _is_finite(overall[0]):
+            again = T.alloc_fragment(total.shape, T.float32)
+            T.clear(again)
+            self._sum_natively(again, partials[0], run)
+            for i, j in T.Parallel(*total.shape):
+                total[i, j] = T.if_then_else(_is_finite(total[i, j]), total[i, j], again[i, j])
+
+    def _sum_natively(self, acc: T.Buffer, spare: T.Buffer, run: Run) -> None:
+        self._native.add(acc, run)
+
+
+class _CompensatedGuard(_ElementGuard):
+    """Keeps the error from growing with K, as it must to beat a native sum that is split many ways.
+
+    Runs gather in a second sum. When that is folded into the total, it keeps what the addition rounded away,
+    as in Kahan's compensated summation (1965). Declares `fold`, the runs between two folds: a power of two.
+    """
+
+    def __init__(self, scheme: Scheme, spec: GemmSpec, a: Source, b: Source) -> None:
+        super().__init__(scheme, spec, a, b)
+        self._fold = T.parameter("fold", T.int32)
+
+    def start(self, total: T.Buffer) -> None:
+        super().start(total)
+        self._recent = T.alloc_fragment(total.shape, T.float32)
+        T.clear(self._recent)
+
+    @T.macro
+    def add(self, total: T.Buffer, partials: Sequence[T.Buffer], run: Run, fetched: Any) -> None:
+        recent = self._recent
+        _add(recent, partials[0])
+        if (run.first_k_tile + 1) & (self._fold - 1) == 0:
+            for i, j in T.Parallel(*total.shape):
+                folded = total[i, j] + recent[i, j]
+                recent[i, j] -= folded - total[i, j]
+                total[i, j] = folded
+
+    def finish(self, total: T.Buffer, partials: Sequence[T.Buffer], run: Run) -> None:
+        _add(total, self._recent)
+        super().finish(total, partials, run)
+
+    @T.macro
+    def _sum_natively(self, acc: T.Buffer, spare: T.Buffer, run: Run) -> None:
+        for done in T.serial(0, run.k_tiles, _NATIVE_K_TILES):
+            T.clear(spare)
+            self._native.add(
+                spare,
+                run._replace(
+                    first_k_tile=run.first_k_tile + done, k_tiles=T.min(_NATIVE_K_TILES, run.k_tiles - done)
+                ),
+            )
+            _add(acc, spare)
+
+
+class _BlockGuard(_Guard):
+    """For float16 slices. A run whose two blocks have no usable scale is summed natively instead.
+
+    Declares `a_scales` and `b_scales`.
+    """
+
+    def __init__(self, scheme: Scheme, spec: GemmSpec, a: Source, b: Source) -> None:
+        super().__init__(scheme, spec, [i + j for i, j in scheme.products], a, b)
+        self._sides = [
+            (side, declare_scales(f"{name}_scales", side.batch)) for name, side in (("a", a), ("b", b))
+        ]
+
+    def fetch(self, run: Run) -> list[T.Value]:
+        scales = []
+        for (side, tensor), outer in zip(self._sides, (run.work.row, run.work.column), strict=True):
+            place = side.ordered(outer // BLOCK, run.first_k_tile * self._block_k // BLOCK)
+            scales.append(T.float32(clamped(tensor, (*run.work.batch, *place))).named("scale"))
+        return scales
+
+    @T.macro
+    def add(self, total: T.Buffer, partials: Sequence[T.Buffer], run: Run, fetched: Any) -> None:
+        scale = fetched[0] * fetched[1]
+        if _is_finite(scale):
+            for i, j in T.Parallel(*total.shape):
+                part = partials[0][i, j]
+                whole = T.fma(partials[1][i, j], 1 / SECOND_LIFT, part) if len(partials) > 1 else part
+                total[i, j] = T.fma(whole, scale, total[i, j])
+        else:
+            self._native.add(total, run)
+
+
+def _add(acc: T.Buffer, addend: T.Buffer) -> None:
+    for i, j in T.Parallel(*acc.shape):
+        acc[i, j] += addend[i, j]
+
+
+def _is_finite(value: T.Scalar) -> Any:
+    return T.abs(value) < T.infinity(T.float32)

@@ -1,0 +1,325 @@
+"""What a tensor-core GEMM is compiled for: a tiling, and one value for each part that plugs into a main loop.
+
+    global memory -Load-> shared memory -Transform-> MMA -Accumulate-> epilogue -Store-> global memory
+
+The Schedule says which tiles there are. Every part reports its own shared memory and registers, so a planner
+knows what fits without compiling. Sizes and strides are not in a spec, and reading one loads no language.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from gemmsmith.core.dtypes import DType
+from gemmsmith.core.integers import round_up
+from gemmsmith.core.precision import Scheme
+from gemmsmith.core.structure import Pattern, Structure
+from gemmsmith.kernels.slices.spec import NATIVE_DEPTH, SourceSpec
+from gemmsmith.kernels.spec import DIAGONAL_BLOCK as DIAGONAL_BLOCK
+from gemmsmith.kernels.spec import BlockScaleSpec, EpilogueSpec, RaggedSpec
+
+MainLoop = Literal["mma", "wgmma", "tcgen05"]
+# How results leave the registers: through shared memory and TMA, through shared memory and the threads, or
+# straight to global memory.
+Route = Literal["tma", "staged", "direct"]
+
+WARPGROUP = 128
+# The bytes of a row that are stored at a time.
+CHUNK_BYTES = 128
+# The K blocks whose scales a consumer keeps in shared memory.
+TABLE_RUNS = 16
+# The side of the squares in which a tile may arrive transposed. wgmma reads each either way round.
+TRANSPOSED_SQUARE = 64
+_TILE_ALIGNMENT, _BARRIER_BYTES = 1024, 640
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """One block computes `block_m` x `block_n` results, from a pipeline of K tiles `block_k` long."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+    num_stages: int
+    # The consumer warpgroups. They share a tile's rows, or with `ping_pong` take whole tiles in turn. Under
+    # tcgen05 they only run the epilogue.
+    num_consumers: int
+    ping_pong: bool = False
+    # Blocks along M share their loads of B, and blocks along N those of A. Under tcgen05, two blocks along M
+    # are a pair, which shares each MMA.
+    cluster_m: int = 1
+    cluster_n: int = 1
+    # The chunks of results that a consumer may have on their way out.
+    store_buffers: int = 2
+    # Whether a tile's results leave while the next tile is multiplied.
+    defer_store: bool = False
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster_m * self.cluster_n
+
+    @property
+    def partners(self) -> int:
+        """The blocks in one block's row or column of the cluster, itself included."""
+        return self.cluster_m + self.cluster_n - 1
+
+    @property
+    def cluster_tile(self) -> tuple[int, int]:
+        return self.block_m * self.cluster_m, self.block_n * self.cluster_n
+
+    @property
+    def square(self) -> int:
+        """The side of the smallest square that clusters' tiles fill."""
+        return math.lcm(*self.cluster_tile)
+
+    def lower_tiles(self, squares: Any) -> Any:
+        """The clusters' tiles in the squares on and below the diagonal, with this many squares a side."""
+        return squares * (squares + 1) // 2 * (self.square**2 // math.prod(self.cluster_tile))
+
+    @property
+    def consumer_rows(self) -> int:
+        return self.block_m if self.ping_pong else self.block_m // self.num_consumers
+
+    def in_complex_numbers(self) -> Tiling:
+        """What a tile of a real product covers of the complex one that it stands for."""
+        return replace(self, block_n=self.block_n // 2, block_k=self.block_k // 2)
+
+
+class Part:
+    """A piece of a kernel, which knows what it allocates."""
+
+    def shared_bytes(self, gemm: GemmSpec) -> int:
+        """The shared memory that it takes beside the pipeline's stages."""
+        return 0
+
+    def registers(self, gemm: GemmSpec) -> float:
+        """The registers of each consumer thread that its fragments take."""
+        return 0
+
+
+@dataclass(frozen=True)
+class Load(Part):
+    """Loads a dense operand. The last axis of its tensor is contiguous: K if `k_major`, else M or N."""
+
+    dtype: DType
+    k_major: bool
+
+    def tile_bytes(self, extent: int, block_k: int) -> int:
+        """Its share of one stage."""
+        return extent * block_k * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class LoadRepeatingRows(Load):
+    """Fills a tile that hangs over the last row with rows that exist, since TMA is slow over zeros."""
+
+
+@dataclass(frozen=True)
+class LoadTriangle(Load):
+    """Reads a stored triangle where it lies, and a copy of its diagonal blocks."""
+
+    structure: Structure
+
+
+@dataclass(frozen=True)
+class LoadSlices(Load):
+    """Loads each narrow slice of a float32 operand once, for several MMAs."""
+
+    scheme: Scheme
+    # The operand itself, which the guard reads.
+    source: SourceSpec
+
+    def tile_bytes(self, extent: int, block_k: int) -> int:
+        return self.scheme.pieces * super().tile_bytes(extent, block_k)
+
+
+@dataclass(frozen=True)
+class LoadMixed(Load):
+    """For an operand whose layout differs between the products of a grouped launch."""
+
+    # Whether threads load it an element at a time, with any strides.
+    strided: bool
+    # Whether it runs along K in some products and across it in others.
+    transposing: bool
+
+
+@dataclass(frozen=True)
+class Transform(Part):
+    """Takes A's tile from shared memory to the MMA. This one hands it over where it lies."""
+
+
+@dataclass(frozen=True)
+class Convert(Transform):
+    """Reads A's tile into registers, and converts it to B's type there. Not under tcgen05."""
+
+    def registers(self, gemm: GemmSpec) -> float:
+        tiling = gemm.tiling
+        return tiling.consumer_rows * tiling.block_k * gemm.b.dtype.itemsize / 4 / WARPGROUP
+
+
+@dataclass(frozen=True)
+class Schedule(Part):
+    """Deals out the tiles of a batch of matrices."""
+
+    # Whether K is split. The result then has a leading axis, with a partial sum for each split.
+    split_k: bool = False
+    # The zero tiles to skip, and whether half of the result is a mirror image.
+    pattern: Pattern = Pattern()  # noqa: RUF009
+    ragged: RaggedSpec | None = None
+    # For a grouped launch, the most products that it takes. Each has a value of every parameter.
+    capacity: int = 0
+
+
+@dataclass(frozen=True)
+class Accumulate(Part):
+    """Leaves the whole sum to the tensor cores."""
+
+    def registers(self, gemm: GemmSpec) -> float:
+        return 0 if gemm.main_loop == "tcgen05" else gemm.tile_registers
+
+
+@dataclass(frozen=True)
+class Promote(Accumulate):
+    """Moves the tensor cores' sum to a float32 total after each 128 of K, times any block scales."""
+
+    scales: tuple[BlockScaleSpec, ...] = ()
+
+    def shared_bytes(self, gemm: GemmSpec) -> int:
+        (consumers, rows), total = gemm.epilogue_tiles, 0
+        for scale in self.scales:
+            pitch = (
+                table_pitch(rows, 1) if scale.side == "a" else table_pitch(gemm.tiling.block_n, scale.span)
+            )
+            total += round_up(consumers * TABLE_RUNS * pitch * 4, _TILE_ALIGNMENT)
+        return total
+
+    def registers(self, gemm: GemmSpec) -> float:
+        tiling = gemm.tiling
+        if gemm.main_loop == "tcgen05":
+            # A lane of tensor memory holds a whole row, however few rows there are.
+            return 2 * tiling.block_n / tiling.num_consumers
+        by_columns = any(scale.side == "b" and scale.span == 1 for scale in self.scales)
+        prefetched = by_columns * TABLE_RUNS * tiling.block_n // tiling.consumer_rows
+        return gemm.tile_registers * (2 + prefetched / tiling.block_n)
+
+
+@dataclass(frozen=True)
+class Guard(Accumulate):
+    """Adds up the products of slices, and sums natively whatever the slices cannot hold."""
+
+    scheme: Scheme
+    # Whether it takes only the tiles that a product of float16 slices has left.
+    is_fallback: bool = False
+
+    def shared_bytes(self, gemm: GemmSpec) -> int:
+        (consumers, rows), tiling = gemm.epilogue_tiles, gemm.tiling
+        native = consumers * 4 * NATIVE_DEPTH * (rows + tiling.block_n)
+        if self.scheme.is_scaled:
+            return native
+        # The warps add up a tile to see whether it is finite. With mma.sync several of them hold parts of
+        # one row, and a thread has up to eight rows.
+        return native + 4 * WARPGROUP * tiling.num_consumers * (1 + 8 * (gemm.main_loop == "mma"))
+
+    def registers(self, gemm: GemmSpec) -> float:
+        """The total, a partial sum, and with several slices one more."""
+        return (3 if self.scheme.pieces > 1 else 2) * gemm.tile_registers
+
+
+@dataclass(frozen=True)
+class Store(Part):
+    """Takes finished accumulators through the epilogue to global memory."""
+
+    route: Route
+    # The epilogue's input that TMA brings into the staging buffers, in ping-pong.
+    prefetched: str | None = None
+
+    def shared_bytes(self, gemm: GemmSpec) -> int:
+        if self.route == "direct":
+            return 0
+        (consumers, rows), tiling, dtype = gemm.epilogue_tiles, gemm.tiling, gemm.epilogue.out.dtype
+        widths = [width for _, width in chunks(tiling.block_n, dtype)]
+        # A narrower last chunk has a buffer of its own.
+        columns = min(widths.count(widths[0]), tiling.store_buffers) * widths[0] + tiling.block_n % widths[0]
+        return consumers * rows * columns * dtype.itemsize
+
+    def registers(self, gemm: GemmSpec) -> float:
+        return gemm.tiling.defer_store * gemm.tile_registers * gemm.epilogue.out.dtype.itemsize / 4
+
+
+@dataclass(frozen=True)
+class GemmSpec:
+    main_loop: MainLoop
+    tiling: Tiling
+    a: Load
+    b: Load
+    # The type in which the tensor cores sum.
+    accumulator: DType
+    epilogue: EpilogueSpec
+    store: Store
+    batch_axes: int
+    # What M, N and K are known to be multiples of.
+    multiples: tuple[int, int, int] = (1, 1, 1)
+    transform: Transform = Transform()
+    schedule: Schedule = Schedule()
+    accumulate: Accumulate = Accumulate()
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return self.a, self.b, self.transform, self.schedule, self.accumulate, self.store
+
+    @property
+    def products(self) -> Sequence[tuple[int, int]]:
+        """The pairs of slices, A's first, that are multiplied in each K tile."""
+        return self.a.scheme.products if isinstance(self.a, LoadSlices) else ((0, 0),)
+
+    @property
+    def is_complex(self) -> bool:
+        """Whether it stands for a complex product, of half its N and K."""
+        return isinstance(self.a, LoadSlices) and self.a.source.complex_as is not None
+
+    @property
+    def epilogue_tiles(self) -> tuple[int, int]:
+        """How many tiles a block finishes side by side, and the rows of each."""
+        tiling = self.tiling
+        return (
+            (tiling.num_consumers, tiling.consumer_rows) if self.main_loop == "wgmma" else (1, tiling.block_m)
+        )
+
+    @property
+    def tile_registers(self) -> float:
+        """What one 32-bit fragment of the result's tile takes of each consumer thread."""
+        return self.tiling.consumer_rows * self.tiling.block_n / WARPGROUP
+
+    @cached_property
+    def registers(self) -> float:
+        return sum(part.registers(self) for part in self.parts)
+
+    @cached_property
+    def stage_bytes(self) -> int:
+        tiling = self.tiling
+        # Each block of a pair holds half of B's tile.
+        columns = tiling.block_n // tiling.cluster_m if self.main_loop == "tcgen05" else tiling.block_n
+        return self.a.tile_bytes(tiling.block_m, tiling.block_k) + self.b.tile_bytes(columns, tiling.block_k)
+
+    @cached_property
+    def fixed_shared_bytes(self) -> int:
+        """An upper bound on the shared memory of everything but the stages."""
+        return _TILE_ALIGNMENT + _BARRIER_BYTES + sum(part.shared_bytes(self) for part in self.parts)
+
+    def stages_within(self, shared_bytes: int) -> int:
+        return (shared_bytes - self.fixed_shared_bytes) // self.stage_bytes
+
+
+def table_pitch(lines: int, span: int) -> int:
+    """The words that one K block's scales take in shared memory. The padding spreads them over the banks."""
+    return lines // math.gcd(lines, span) + 2
+
+
+def chunks(columns: int, dtype: DType) -> list[tuple[int, int]]:
+    """The first column and the width of each chunk that a tile's results are stored in."""
+    width = min(CHUNK_BYTES // dtype.itemsize, columns)
+    return [(start, min(width, columns - start)) for start in range(0, columns, width)]

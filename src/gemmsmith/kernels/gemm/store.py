@@ -1,0 +1,286 @@
+"""Writers: take a consumer's finished accumulators through the epilogue and out to global memory.
+
+A writer decides when each chunk of a tile leaves, and its `_Staging` how. Any writer may stop at the end of a
+ragged group, and mirror its tiles.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import gemmsmith.language as T
+from gemmsmith.core.problem import MAX_ALIGNMENT
+from gemmsmith.kernels.epilogue import Epilogue, Placement
+from gemmsmith.kernels.gemm.schedule import Work
+from gemmsmith.kernels.gemm.spec import GemmSpec, Route, chunks
+from gemmsmith.kernels.ragged import Bounds
+
+# Gives the fragment that holds a consumer's accumulators for a chunk, from its first column and its width.
+Accumulators = Callable[[int, int], T.Buffer]
+# The rows of unaligned or clipped results that are copied out at a time.
+_COPIED_ROWS = 16
+
+
+class _Clip(NamedTuple):
+    """The ragged axis of the result. Only a ragged M may take a route through shared memory."""
+
+    axis: int
+    bounds: Bounds
+
+
+class _Mirror(NamedTuple):
+    """A symmetric or Hermitian result. The squares on the diagonal are computed whole, and need no mirror."""
+
+    kind: Literal["transpose", "conjugate"]
+    square: int
+
+
+class _Staging:
+    """The shared memory that chunks of results pass through, and their way from there to `out`."""
+
+    def __init__(
+        self, epilogue: Epilogue, route: Route, clip: _Clip | None, shape: tuple[int, int, int], buffers: int
+    ) -> None:
+        self._out, self._spec, self.route, self._clip = epilogue.out, epilogue.spec.out, route, clip
+        consumers, self._rows, columns = shape
+        widths = [width for _, width in chunks(columns, self._spec.dtype)]
+        # Each chunk's buffer: its width, and which one of that width.
+        self.slots = [(width, n % buffers if width == widths[0] else 0) for n, width in enumerate(widths)]
+        self._buffers = {}
+        for width in dict.fromkeys(widths) if route != "direct" else ():
+            count = min(widths.count(width), buffers)
+            staging = T.alloc_shared((consumers, count, self._rows, width), self._spec.dtype)
+            self._buffers[width] = staging
+
+    def buffer(self, number: int, consumer: T.Scalar, wait: bool) -> Any:
+        """That of a chunk. With `wait`, no store is still reading it."""
+        if wait and self.route == "tma":
+            T.tma_store_wait(self.stores_since_last_use(number))
+        width, slot = self.slots[number]
+        return self._buffers[width][consumer, slot]
+
+    def stores_since_last_use(self, number: int) -> int:
+        """How many stores may still be reading when this chunk's buffer is written, counting round tiles."""
+        earlier = (self.slots[number:] + self.slots[:number])[::-1]
+        return earlier.index(self.slots[number])
+
+    def is_awaited_early(self, number: int) -> bool:
+        """Waiting before the previous chunk is sent lets one barrier serve both."""
+        return self.route == "tma" and 0 < number < len(self.slots) and self.stores_since_last_use(number) > 0
+
+    def send(self, staging: T.Buffer, corner: Sequence[T.Scalar]) -> None:
+        if self._clip is None:
+            self._send_whole(staging, corner)
+        else:
+            self._send_clipped(staging, corner, self._clip.bounds)
+
+    def _send_whole(self, staging: T.Buffer, corner: Sequence[T.Scalar]) -> None:
+        out, (*matrix, row, column) = self._out, corner
+        if self.route == "tma":
+            T.tma_copy(staging, out[tuple(corner)])
+        elif self._spec.alignment == MAX_ALIGNMENT:
+            T.copy(staging, out[tuple(corner)])
+        else:
+            # Single elements take many instructions, whose addresses would spill if all were unrolled.
+            for first in T.serial(0, T.min(self._rows, out.shape[-2] - row), _COPIED_ROWS):
+                T.copy(staging[first : first + _COPIED_ROWS], out[(*matrix, row + first, column)])
+
+    @T.macro
+    def _send_clipped(self, staging: T.Buffer, corner: Sequence[T.Scalar], bounds: Bounds) -> None:
+        *matrix, row, column = corner
+        rows = bounds.bound(matrix[-1] + 1) - row
+        if self.route == "tma" and rows >= self._rows:
+            self._send_whole(staging, corner)
+        else:
+            if self.route == "tma":
+                # Later waits count on a store for every chunk.
+                T.tma_store_wait(0)
+            for first in T.serial(0, T.min(rows, self._rows), _COPIED_ROWS):
+                for i, j in T.Parallel(_COPIED_ROWS, staging.shape[1]):
+                    if first + i < rows:
+                        self._out[*matrix, row + first + i, column + j] = staging[first + i, j]
+
+
+class Writer:
+    """Writes a tile as soon as it is finished. All but `allocate` are run by one consumer at a time."""
+
+    def __init__(
+        self, spec: GemmSpec, epilogue: Epilogue, clip: _Clip | None, mirror: _Mirror | None
+    ) -> None:
+        self._spec, self.epilogue, self._clip, self._mirror = spec, epilogue, clip, mirror
+
+    def allocate(self, consumers: int, rows: int, columns: int, buffers: int) -> None:
+        """Called once inside the kernel, with the size of the tile that each consumer writes."""
+        self._rows, self._chunks = rows, chunks(columns, self.epilogue.spec.out.dtype)
+        shape = (consumers, rows, columns)
+        self._staging = _Staging(self.epilogue, self._spec.store.route, self._clip, shape, buffers)
+
+    def prefetch(self, work: Work, consumer: T.Scalar, first_row: T.Scalar) -> None:
+        """Starts to load epilogue inputs, in ping-pong, before the consumer waits for its turn."""
+
+    @T.macro
+    def write(self, acc: Accumulators, work: Work, consumer: T.Scalar, first_row: T.Scalar) -> None:
+        """The consumer's rows start `first_row` into the block's tile. Then `acc` may be overwritten."""
+        epilogue, mirror = self._epilogue_of(work), self._mirror
+        self._write(epilogue, acc, work, consumer, first_row)
+        if mirror is not None:
+            lanes = 2 if mirror.kind == "conjugate" else 1
+            if work.column // lanes // mirror.square < work.row // mirror.square:
+                self._write_mirrored(mirror, acc, work, consumer, work.row + first_row)
+
+    def store_next_chunk(self, consumer: T.Scalar, k_tile: T.Scalar, k_tiles: T.Scalar) -> None:
+        """Issues any deferred store of the previous tile that is due, while an MMA is in flight."""
+
+    def finish(self, consumer: T.Scalar) -> None:
+        """Issues all stores that are still deferred."""
+
+    def _epilogue_of(self, work: Work) -> Epilogue:
+        if self._clip is None:
+            return self.epilogue.emptied(work.is_empty)
+        return self.epilogue.clipped(self._clip.axis, self._clip.bounds.stop(work.batch[0]))
+
+    def _write(
+        self, epilogue: Epilogue, acc: Accumulators, work: Work, consumer: T.Scalar, first_row: T.Scalar
+    ) -> None:
+        staging, row = self._staging, work.row + first_row
+        for number, (start, width) in enumerate(self._chunks):
+            fragment, column = acc(start, width), work.column + start
+            place = Placement(work.destination, row, column)
+            if staging.route == "direct":
+                epilogue.apply(fragment, place)
+                continue
+            buffer = staging.buffer(number, consumer, wait=not staging.is_awaited_early(number))
+            epilogue.apply(fragment, place, into=buffer)
+            if staging.is_awaited_early(number + 1):
+                T.tma_store_wait(staging.stores_since_last_use(number + 1) - 1)
+            staging.send(buffer, (*work.destination, row, column))
+
+    def _write_mirrored(
+        self, mirror: _Mirror, acc: Accumulators, work: Work, consumer: T.Scalar, row: T.Scalar
+    ) -> None:
+        """Each side goes through the epilogue on its own.
+
+        A real chunk that is a stack of squares fits its buffer with each one transposed.
+        """
+        staging, side = self._staging, self._chunks[0][1]
+        is_stack = self._rows % side == 0 and all(width == side for _, width in self._chunks)
+        can_send = staging.route == "tma" or (staging.route == "staged" and self._rows == side)
+        for number, (start, width) in enumerate(self._chunks):
+            fragment, column = acc(start, width), work.column + start
+            place = Placement(work.destination, row, column, mirror.kind)
+            if not (mirror.kind == "transpose" and is_stack and can_send):
+                self.epilogue.apply(fragment, place)
+                continue
+            buffer = staging.buffer(number, consumer, wait=True)
+            self.epilogue.apply(fragment, place, into=buffer)
+            for first in range(0, self._rows, side):
+                staging.send(buffer[first : first + side], (*work.destination, column, row + first))
+
+
+class _DeferringWriter(Writer):
+    """Keeps a tile's narrow results in registers, and sends them a chunk at a time during the next tile.
+
+    All blocks finish their tiles together, and tensor cores would idle while L2 takes that burst.
+    """
+
+    def allocate(self, consumers: int, rows: int, columns: int, buffers: int) -> None:
+        super().allocate(consumers, rows, columns, buffers)
+        dtype = self.epilogue.spec.out.dtype
+        self._held = [T.alloc_fragment((rows, width), dtype) for _, width in self._chunks]
+        self._corner = T.alloc_local(len(self.epilogue.out.shape), "int32")
+        self._sent = T.alloc_var("int32", init=len(self._chunks))
+
+    @T.macro
+    def _write(
+        self, epilogue: Epilogue, acc: Accumulators, work: Work, consumer: T.Scalar, first_row: T.Scalar
+    ) -> None:
+        self.finish(consumer)
+        row = work.row + first_row
+        for held, (start, width) in zip(self._held, self._chunks, strict=True):
+            epilogue.apply(
+                acc(start, width), Placement(work.destination, row, work.column + start), into=held
+            )
+        for axis, place in enumerate((*work.destination, row, work.column)):
+            self._corner[axis] = place
+        self._sent = 0
+
+    @T.macro
+    def store_next_chunk(self, consumer: T.Scalar, k_tile: T.Scalar, k_tiles: T.Scalar) -> None:
+        if self._sent < len(self._chunks) and k_tile >= self._sent * (k_tiles // len(self._chunks)):
+            self._send_next(consumer)
+
+    @T.macro
+    def finish(self, consumer: T.Scalar) -> None:
+        while self._sent < len(self._chunks):
+            self._send_next(consumer)
+
+    @T.macro
+    def _send_next(self, consumer: T.Scalar) -> None:
+        # The maximum and the rounding change no value. They prove the corner aligned and not negative.
+        *matrix, row, column = [T.max(self._corner[axis], 0) for axis in range(self._corner.shape[0])]
+        unit = MAX_ALIGNMENT // self.epilogue.spec.out.dtype.itemsize
+        for number, (start, _) in enumerate(self._chunks):
+            if self._sent == number:
+                buffer = self._staging.buffer(number, consumer, wait=True)
+                T.copy(self._held[number], buffer)
+                self._staging.send(buffer, (*matrix, row, column // unit * unit + start))
+        self._sent += 1
+
+
+class _PrefetchingWriter(Writer):
+    """Has TMA bring each chunk of an epilogue input into the buffer from which the results then leave.
+
+    The first chunks arrive while the tile is multiplied. Loads by the threads would come late, and each would
+    touch eight cache lines, on the path that also feeds the tensor cores.
+    """
+
+    def allocate(self, consumers: int, rows: int, columns: int, buffers: int) -> None:
+        super().allocate(consumers, rows, columns, buffers)
+        assert self._spec.store.prefetched is not None
+        self._name = self._spec.store.prefetched
+        self._landed = T.alloc_barrier([1] * consumers * len(self._chunks))
+        self._parity = T.alloc_var("int32")
+
+    def prefetch(self, work: Work, consumer: T.Scalar, first_row: T.Scalar) -> None:
+        T.tma_store_wait(0)
+        for slot in dict.fromkeys(self._staging.slots):
+            self._request(self._staging.slots.index(slot), work, consumer, first_row)
+
+    @T.macro
+    def _write(
+        self, epilogue: Epilogue, acc: Accumulators, work: Work, consumer: T.Scalar, first_row: T.Scalar
+    ) -> None:
+        row, slots = work.row + first_row, self._staging.slots
+        for number, (start, width) in enumerate(self._chunks):
+            fragment, buffer = acc(start, width), self._staging.buffer(number, consumer, wait=False)
+            T.mbarrier_wait_parity(self._landed[consumer * len(self._chunks) + number], self._parity)
+            place = Placement(work.destination, row, work.column + start)
+            epilogue.apply(fragment, place, into=buffer, fetched={self._name: buffer})
+            self._staging.send(buffer, (*work.destination, row, work.column + start))
+            if slots[number] in slots[number + 1 :]:
+                T.tma_store_wait(0)
+                self._request(slots.index(slots[number], number + 1), work, consumer, first_row)
+        self._parity = self._parity ^ 1
+
+    @T.macro
+    def _request(self, number: int, work: Work, consumer: T.Scalar, first_row: T.Scalar) -> None:
+        landed = self._landed[consumer * len(self._chunks) + number]
+        corner = (*work.destination, work.row + first_row, work.column + self._chunks[number][0])
+        buffer = self._staging.buffer(number, consumer, wait=False)
+        T.tma_copy(self.epilogue.tensors[self._name].buffer[corner], buffer, barrier=landed)
+        if T.shuffle_elect(128):
+            T.mbarrier_arrive(landed)
+
+
+def writer_for(spec: GemmSpec, epilogue: Epilogue, bounds: Bounds | None) -> Writer:
+    tiling, ragged, clip, mirror = spec.tiling, spec.schedule.ragged, None, None
+    if bounds is not None and ragged is not None and ragged.axis != "k":
+        clip = _Clip(-2 if ragged.axis == "m" else -1, bounds)
+    if spec.schedule.pattern.gram and spec.is_complex:
+        mirror = _Mirror("conjugate", tiling.in_complex_numbers().square)
+    elif spec.schedule.pattern.gram:
+        mirror = _Mirror("transpose", tiling.square)
+    if spec.store.prefetched is not None:
+        return _PrefetchingWriter(spec, epilogue, clip, mirror)
+    return (_DeferringWriter if tiling.defer_store else Writer)(spec, epilogue, clip, mirror)

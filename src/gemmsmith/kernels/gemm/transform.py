@@ -1,0 +1,77 @@
+"""Transforms: how a K tile gets from shared memory to the MMA.
+
+Each kind of `Transform` has one implementation, which registers itself with `transform_for`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import gemmsmith.language as T
+from gemmsmith.kernels.gemm.load import Loader, Loaders
+from gemmsmith.kernels.gemm.schedule import Work
+from gemmsmith.kernels.gemm.spec import GemmSpec, Transform
+from gemmsmith.language import internal
+
+
+class SharedTile(NamedTuple):
+    """One stage of a buffer in shared memory. With no `stage`, the buffer is the tile."""
+
+    buffer: T.Buffer
+    stage: T.Scalar | None = None
+
+
+class MmaOperand(NamedTuple):
+    """A tile in shared memory, or a fragment."""
+
+    tile: T.Buffer
+    k_major: bool
+
+    def lines(self, lines: slice) -> MmaOperand:
+        """Some of its rows of A, or columns of B."""
+        return self._replace(tile=self.tile[lines, :] if self.k_major else self.tile[:, lines])
+
+
+class Mma(NamedTuple):
+    a: MmaOperand
+    b: MmaOperand
+    # Whether it starts its K tile, and so may be the one that clears the accumulator.
+    is_first: bool = True
+
+
+class SharedOperands:
+    """Hands both tiles to the MMA where they lie. One of transposed squares is read the other way round."""
+
+    def __init__(self, transform: Transform, spec: GemmSpec, loaders: Loaders) -> None:
+        self._spec, self._loaders = spec, loaders
+
+    @T.macro
+    def mmas(
+        self, a: SharedTile, b: SharedTile, work: Work, k: T.Scalar, rows: slice | None = None
+    ) -> Iterator[Mma]:
+        """The MMAs that multiply the K tile at `k`, for these `rows` of A's tile.
+
+        The main loop issues each before it asks for the next. They may come from several run-time branches.
+        """
+        for left in self._in_place(self._loaders.a, a, work, k):
+            for right in self._in_place(self._loaders.b, b, work, k):
+                yield Mma(left if rows is None else left.lines(rows), right)
+
+    @T.macro
+    def _in_place(self, loader: Loader, tile: SharedTile, work: Work, k: T.Scalar) -> Iterator[MmaOperand]:
+        if loader.is_transposed(loader.outer(work), k):
+            yield MmaOperand(_at(internal.turned(tile.buffer), tile.stage), not loader.k_major)
+        else:
+            yield MmaOperand(_at(*tile), loader.k_major)
+
+
+@functools.singledispatch
+def transform_for(transform: Transform, spec: GemmSpec, loaders: Loaders) -> SharedOperands:
+    return SharedOperands(transform, spec, loaders)
+
+
+def _at(buffer: T.Buffer, stage: T.Scalar | None) -> T.Buffer:
+    tile: T.Buffer = buffer if stage is None else buffer[stage]
+    return tile

@@ -1,0 +1,52 @@
+"""Grouped launches: one kernel for a list of products, each with its own value of every parameter."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import gemmsmith.language as T
+from gemmsmith.language import internal
+
+Tile = TypeVar("Tile")
+
+
+class GroupedTiles:
+    """Numbers the tiles of all products in one sequence, and deals them out to the blocks.
+
+    Declares `first_tile`, and `products` and `tile_count`, which are those of the whole list.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        internal.take_list(capacity)
+        self._first = T.parameter("first_tile", T.int32)
+        self._products = T.parameter("products", T.int32)
+        self.count: T.Value = T.parameter("tile_count", T.int32)
+
+    @T.macro
+    def visit(
+        self, block: T.Scalar, blocks: T.Scalar, tiles_from: Callable[[T.Scalar], Iterator[Tile]]
+    ) -> Iterator[Tile]:
+        """A run-time loop over a block's tiles, in which every parameter is that of the tile's product.
+
+        `tiles_from` loops over every `blocks`th tile of one product, from a given one on.
+        """
+        number = T.alloc_var("int32", init=block)
+        while number < self.count:
+            internal.enter(self._product_of(number))
+            for tile in tiles_from(T.max(number - self._first, 0).named("place")):
+                yield tile
+                number += blocks
+
+    @T.macro
+    def _product_of(self, number: T.Scalar) -> T.Scalar:
+        low: T.Scalar = T.alloc_var("int32")
+        high = T.alloc_var("int32", init=self._products)
+        while high - low > 1:
+            middle = (low + high) >> 1
+            internal.enter(middle)
+            if self._first <= number:
+                low = middle
+            else:
+                high = middle
+        return low

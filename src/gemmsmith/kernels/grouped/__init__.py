@@ -1,1 +1,0 @@
-"""Products of many groups in one launch."""

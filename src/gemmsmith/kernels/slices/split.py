@@ -1,0 +1,222 @@
+"""The slicing pass: reads an operand once, and writes its slices and whatever the guard needs.
+
+This is the error-free splitting of Ozaki, Ogita, Oishi and Rump (2012). The lifted second float16 slice is
+that of Ootomo and Yokota (2022).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import gemmsmith.language as T
+from gemmsmith.core import dtypes
+from gemmsmith.core.precision import Scheme
+from gemmsmith.kernels.slices.fallback import declare_flag
+from gemmsmith.kernels.slices.spec import (
+    BLOCK,
+    LIFT,
+    RUN,
+    SECOND_LIFT,
+    TOO_LARGE,
+    TOP_EXPONENT,
+    SourceSpec,
+)
+from gemmsmith.kernels.spec import (
+    TensorSpec,
+)
+from gemmsmith.kernels.tensors import (
+    batch_sizes,
+    broadcast,
+    declare,
+    unravel,
+)
+
+_LANES = BLOCK // RUN
+_TRANSPOSED_LANES = 8
+_INFINITY_BITS = 0x7F800000
+_SMALLEST_NORMAL_FLOAT16 = 2.0**-14
+# Between these, the product of two scales is a normal number, and no term of a block comes near overflow.
+_LOWEST_EXPONENT, _HIGHEST_EXPONENT = -63, 40
+# Enough to fill a GPU, and few enough to return at once.
+_FALLBACK_BLOCKS = 1024
+
+
+class Source:
+    """An operand of any layout, real or complex, read as the real matrix that is sliced.
+
+    Declares `name`, and for a complex operand `<name>_sign`, which -1 conjugates.
+    """
+
+    def __init__(self, name: str, spec: SourceSpec, batch: Sequence[T.Scalar]) -> None:
+        self.spec, self.batch = spec, list(batch)
+        rows = T.dynamic(f"{name}_rows", multiple_of=spec.multiple if spec.is_transposed else 1)
+        columns = T.dynamic(f"{name}_columns", multiple_of=1 if spec.is_transposed else spec.multiple)
+        parts = (2,) if spec.complex_as else ()
+        self._tensor = declare(name, spec.tensor, (*batch, rows, columns, *parts))
+        self._sign: Any = spec.complex_as and T.parameter(f"{name}_sign", T.float32)
+
+    def ordered(self, outer: T.Scalar, k: T.Scalar) -> tuple[T.Scalar, T.Scalar]:
+        """Puts a pair, along M or N and along K, in the order of memory, or takes it back."""
+        return (outer, k) if self.spec.k_major else (k, outer)
+
+    def read(self, matrix: Sequence[T.Scalar], row: T.Value, column: T.Value) -> T.Value:
+        """Zero outside the matrix. A batch axis of length one is broadcast."""
+        matrix = broadcast(matrix, self.batch)
+        if self.spec.complex_as is None:
+            return T.float32(self._tensor[(*matrix, row, column)])
+        outer, k = self.ordered(row, column)
+        part, sign = k % 2, self._sign
+        if self.spec.complex_as == "square":
+            outer, part, sign = outer // 2, (outer + k) % 2, T.if_then_else(k % 2 == 0, sign, -sign)
+        value = self._tensor[(*matrix, *self.ordered(outer, k // 2), part)]
+        return T.float32(value * T.if_then_else(part == 0, T.float32(1), sign))
+
+
+def kernel(
+    scheme: Scheme, source_spec: SourceSpec, batch_axes: int, is_fallback: bool, capacity: int = 0
+) -> T.PrimFunc:
+    """`slices` is (slice, *batch, rows, columns), and `scales` has an entry for each block of a matrix.
+
+    Slicing into float16 clears `fallback_flag`, and its fallback runs only if that has been raised since.
+    """
+    height, threads = (BLOCK, 512) if scheme.is_scaled else (32, 256)
+    steps = height * _LANES // threads
+
+    @T.prim_func
+    def split() -> None:
+        batch = batch_sizes("batch", batch_axes)
+        source = Source("source", source_spec, batch)
+        rows, columns = T.dynamic("rows"), T.dynamic("columns", multiple_of=RUN)
+        slices = declare("slices", TensorSpec(scheme.dtype, -1, 16), (scheme.pieces, *batch, rows, columns))
+        scales = declare_scales("scales", batch) if scheme.is_scaled else None
+        flag: Any = declare_flag() if scheme.is_scaled or is_fallback else None
+        tiles = (*batch, T.ceildiv(rows, height), T.ceildiv(columns, BLOCK))
+        count = math.prod(tiles)
+        blocks = T.min(count, _FALLBACK_BLOCKS) if is_fallback else count
+        with T.Kernel(blocks, threads=threads, min_blocks=2) as block:
+            share = _Share(source_spec, threads)
+            values = T.alloc_local((steps, RUN), T.float32)
+            T.pdl_sync()
+            T.pdl_trigger()
+            if scheme.is_scaled and block == 0 and T.get_thread_binding() == 0:
+                flag[0] = 0
+            for tile in _raised(flag, block, count) if is_fallback else [block]:
+                *matrix, y, x = (T.max(index, 0) for index in unravel(tile, tiles))
+                top, column = y * height, x * BLOCK + share.column
+                for step, j in share.in_order_of_memory(steps):
+                    values[step, j] = source.read(matrix, top + share.row(step), column + j)
+                if scales is None:
+                    _lift(values)
+                else:
+                    _scale(values, scales, (*matrix, y, x))
+                for step in T.unroll(steps):
+                    _store(scheme, values[step], slices, (*matrix, top + share.row(step)), column)
+
+    return split
+
+
+class _Share:
+    """A thread's part of a tile: at each step, `RUN` neighbouring columns of one row.
+
+    If the operand is transposed, its rows come in runs too, so that it transposes squares in its registers.
+    """
+
+    def __init__(self, spec: SourceSpec, threads: int) -> None:
+        self._run, self._threads_down = RUN if spec.is_transposed else 1, threads // _LANES
+        # The lanes of a warp along a row and down a column. Either way they cover whole sectors.
+        wide = _TRANSPOSED_LANES if spec.is_transposed else _LANES
+        tall = 32 // wide
+        y, x, down, across = unravel(
+            T.get_thread_binding(), (self._threads_down // tall, _LANES // wide, tall, wide)
+        )
+        self._down: T.Value = y * tall + down
+        self.column = (x * wide + across) * RUN
+
+    def row(self, step: T.Value) -> T.Value:
+        return (step // self._run * self._threads_down + self._down) * self._run + step % self._run
+
+    def in_order_of_memory(self, steps: int) -> Iterator[tuple[T.Value, T.Value]]:
+        """Each step and column, in loops that become vector loads."""
+        for first in T.unroll(steps // self._run):
+            for line in T.unroll(self._run):
+                for place in T.vectorized(RUN):
+                    yield (first * RUN + place, line) if self._run > 1 else (first, place)
+
+
+@T.macro
+def _raised(flag: Any, block: T.Scalar, count: T.Scalar) -> Iterator[T.Scalar]:
+    if flag[0] != 0:
+        for tile in T.serial(block, count, _FALLBACK_BLOCKS):  # noqa: UP028
+            yield tile
+
+
+def _store(
+    scheme: Scheme, rest: T.Buffer, slices: T.Buffer, row: tuple[T.Scalar, ...], column: T.Scalar
+) -> None:
+    """Each slice is the rounding of what the earlier ones left, and that subtraction is exact."""
+    narrow = T.alloc_local(RUN, scheme.dtype)
+    for number in range(scheme.pieces):
+        for j in T.unroll(RUN):
+            narrow[j] = rest[j]
+            left = rest[j] - T.float32(narrow[j])
+            rest[j] = left * SECOND_LIFT if scheme.is_scaled else left
+        for j in T.vectorized(RUN):
+            slices[(number, *row, column + j)] = narrow[j]
+
+
+def declare_scales(name: str, batch: list[T.Scalar]) -> T.Buffer:
+    return declare(name, TensorSpec(dtypes.float32, -1, 4), (*batch, *batch_sizes(f"{name}_blocks", 2)))
+
+
+def _each(values: T.Buffer) -> Iterator[tuple[T.Scalar, T.Scalar]]:
+    for step in T.unroll(values.shape[0]):
+        for j in T.unroll(RUN):
+            yield step, j
+
+
+def _lift(values: T.Buffer) -> None:
+    """What is too large becomes infinite, which spoils every sum that it enters and so calls the guard."""
+    for index in _each(values):
+        value = values[index]
+        values[index] = T.if_then_else(T.abs(value) < TOO_LARGE, value * LIFT, T.infinity(T.float32))
+
+
+@T.macro
+def _scale(values: T.Buffer, scales: T.Buffer, place: tuple[T.Scalar, ...]) -> None:
+    """Stores the power of two that undoes the scaling, or infinity if the slices cannot hold the block."""
+    largest, smallest = _extremes(values)
+    exponent = T.if_then_else(largest == 0, 0, T.max((largest >> 23) - 127 - TOP_EXPONENT, _LOWEST_EXPONENT))
+    scale = _power_of_two(-exponent)
+    for index in _each(values):
+        values[index] *= scale
+    if T.get_thread_binding() == 0:
+        fits = (
+            exponent <= _HIGHEST_EXPONENT
+            and T.reinterpret(smallest, T.float32) * scale >= _SMALLEST_NORMAL_FLOAT16
+        )
+        scales[place] = T.if_then_else(fits, _power_of_two(exponent), T.infinity(T.float32))
+
+
+@T.macro
+def _extremes(values: T.Buffer) -> tuple[T.Value, T.Value]:
+    """The bits of the block's largest magnitude, NaN included, and of its smallest other than zero."""
+    shared = T.alloc_shared(2, T.int32)
+    largest, smallest = T.alloc_var(T.int32), T.alloc_var(T.int32, init=_INFINITY_BITS)
+    if T.get_thread_binding() == 0:
+        shared[0] = largest
+        shared[1] = smallest
+    T.sync_threads()
+    for index in _each(values):
+        bits = T.reinterpret(values[index], T.int32) & 0x7FFFFFFF
+        largest = T.max(largest, bits)
+        smallest = T.if_then_else(bits == 0, smallest, T.min(smallest, bits))
+    T.atomic_max(shared[0], largest)
+    T.atomic_min(shared[1], smallest)
+    T.sync_threads()
+    return T.int32(shared[0]), T.int32(shared[1])
+
+
+def _power_of_two(exponent: T.Value) -> T.Scalar:
+    return T.reinterpret((exponent + 127) << 23, T.float32)

@@ -1,0 +1,224 @@
+"""What kernels are compiled for: their tensors, their epilogue, and the specs of those off the main loops.
+
+Specs are plain values, so a kernel that is cached needs no tracing. Sizes and strides come with each launch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+from gemmsmith.core.dtypes import DType
+from gemmsmith.core.formula import Formula
+from gemmsmith.core.integers import ceildiv
+from gemmsmith.core.problem import Role
+from gemmsmith.core.structure import Structure
+
+S = TypeVar("S")
+
+# A gemv with up to this many vectors has their number compiled in.
+EXACT_WIDTH = 4
+# The side of the diagonal blocks that are copied for a kernel which reads the rest of a triangle in place.
+DIAGONAL_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A batch of matrices whose sizes and strides come with each launch."""
+
+    dtype: DType
+    # -1 if rows are contiguous, -2 if columns are, and None if neither is.
+    unit_axis: Literal[-1, -2] | None
+    # In bytes: it divides the address and every other stride.
+    alignment: int
+    # Those of the axes -2 and -1 along which nothing changes. The tensor has a length of one there.
+    repeated: tuple[int, ...] = ()
+    conjugated: bool = False
+
+    def collapsed(self, values: Sequence[S], filler: int) -> tuple[S | int, ...]:
+        """A shape or an index, with `filler` on the repeated axes."""
+        return tuple(filler if axis in self.repeated else x for axis, x in enumerate(values, -len(values)))
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """An epilogue input: a scale, a bias, or an argument of the function."""
+
+    role: Role
+    # None for a number that comes with each launch.
+    tensor: TensorSpec | None
+    negated: bool = False
+
+
+@dataclass(frozen=True)
+class EpilogueSpec:
+    """`out = function(alpha * scales * sum + beta * c + bias, *arguments)`, computed in `scalar_type`."""
+
+    out: TensorSpec
+    scalar_type: DType
+    c: TensorSpec | None = None
+    # None leaves the sum as it is, and "device" reads the scalar from an array of one element.
+    alpha: Literal["host", "device"] | None = None
+    beta: Literal["host", "device"] | None = None
+    inputs: tuple[InputSpec, ...] = ()
+    function: Formula | None = None
+    # The inputs that some products of a grouped launch lack. There they have no rows, and so read as zeros.
+    optional: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class BlockScaleSpec:
+    """See `core.problem.BlockScale`."""
+
+    side: Literal["a", "b"]
+    span: int
+    dtype: DType
+    # Whether neighbours in memory lie along K.
+    k_major: bool
+    negated: bool = False
+
+
+@dataclass(frozen=True)
+class RaggedSpec:
+    """The axis that is cut into groups."""
+
+    axis: Literal["m", "n", "k"]
+    # A ragged K takes only the groups with at least `shortest` rows, and fewer than `below`.
+    shortest: int = 0
+    below: int | None = None
+
+
+@dataclass(frozen=True)
+class SimtSpec:
+    """A product of any types and strides, off the tensor cores."""
+
+    a: TensorSpec
+    b: TensorSpec
+    accumulator: DType
+    epilogue: EpilogueSpec
+    batch_axes: int
+    block_scales: tuple[BlockScaleSpec, ...] = ()
+    # Whether the first batch axis counts splits of K, of which each matrix sums only its own.
+    split_k: bool = False
+    # For `a` and `b`, whether K has the smaller stride. Without this, each launch says so.
+    along_k: tuple[bool, bool] | None = None
+    # Along M or K.
+    ragged: RaggedSpec | None = None
+    # For a grouped launch, the most products that it takes.
+    capacity: int = 0
+
+
+@dataclass(frozen=True)
+class ProductSpec:
+    """What the gemv and the batched kernels all know of their product."""
+
+    a: TensorSpec
+    b: TensorSpec
+    accumulator: DType
+    epilogue: EpilogueSpec
+    batch_axes: int
+
+
+@dataclass(frozen=True)
+class TinySpec:
+    """A block takes `matrices` whole products, and a thread `rows` x `columns` results at a time."""
+
+    product: ProductSpec
+    m: int
+    n: int
+    k: int
+    threads: int
+    matrices: int
+    rows: int
+    columns: int
+    # Those of "a", "b" and "out" that come as flat arrays, since their matrices follow one another with no
+    # gaps. "out" stands for all of the epilogue's operands.
+    flat: tuple[str, ...]
+
+    @property
+    def shares(self) -> tuple[int, int]:
+        """The threads down and across one product."""
+        return ceildiv(self.m, self.rows), ceildiv(self.n, self.columns)
+
+
+@dataclass(frozen=True)
+class SmallSpec:
+    """A block takes `tiles` tiles of `rows` x `columns`, each with `warps` warps, `depth` of K at a time."""
+
+    product: ProductSpec
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    tiles: int
+    # Whether results pass through shared memory, to leave in whole vectors.
+    staged: bool
+    # What M, N and K are known to be multiples of.
+    multiples: tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class GemvSpec:
+    """`a` times the `width` columns of `b`.
+
+    A block has `groups` of `lanes` threads. A group takes `rows` rows of `a`, and its lanes share out K: at
+    each step, a lane takes `chunks` runs of `run` elements from each row.
+    """
+
+    product: ProductSpec
+    width: int
+    groups: int
+    lanes: int
+    rows: int
+    chunks: int
+    run: int
+    # Whether K is also split among blocks, which then leave their sums to a second kernel.
+    split_k: bool
+
+    @property
+    def step(self) -> int:
+        return self.chunks * self.lanes * self.run
+
+    @property
+    def results(self) -> int:
+        """Those of one block."""
+        return self.groups * self.rows * self.width
+
+    @property
+    def along_m(self) -> bool:
+        """Whether a group's rows are neighbours in memory. M is then a multiple of `rows`."""
+        return self.product.a.unit_axis == -2
+
+
+@dataclass(frozen=True)
+class ExpandSpec:
+    """The expansion of a stored triangle into a whole matrix."""
+
+    structure: Structure
+    # None if the target holds the stored triangle already.
+    source: TensorSpec | None
+    target: TensorSpec
+    batch_axes: int
+    # What the matrix's side is known to be a multiple of.
+    multiple: int
+    # That of a block's tile.
+    side: int
+    # Whether the target is only the blocks of `DIAGONAL_BLOCK` on the diagonal, stacked in one column.
+    diagonal_blocks: bool = False
+
+
+@dataclass(frozen=True)
+class DiagonalSpec:
+    """`a` and `b` have the shape of the result, so a diagonal repeats along one axis."""
+
+    a: TensorSpec
+    b: TensorSpec
+    accumulator: DType
+    epilogue: EpilogueSpec
+    batch_axes: int
+    # What N is known to be a multiple of.
+    n_multiple: int
+    tile: tuple[int, int]
+    # Whether both operands are diagonal, and so the product is.
+    is_diagonal: bool

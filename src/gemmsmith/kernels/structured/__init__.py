@@ -1,1 +1,0 @@
-"""What structured operands add to the dense kernels: schedules, a writer, and two passes."""

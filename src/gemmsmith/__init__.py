@@ -8,6 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
+from gemmsmith.core import forks as _forks  # noqa: F401  It must watch the first import on use.
 from gemmsmith.core.errors import (
     ArgumentError,
     ArgumentTypeError,

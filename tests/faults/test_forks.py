@@ -9,7 +9,7 @@ import pytest
 
 import gemmsmith
 
-# Another thread holds every lock of ours, and is half way through importing a back end.
+# Another thread takes every lock of ours while it imports a back end, and never releases them.
 WHILE_ALL_IS_HELD = """
 import functools, gc, importlib.machinery, os, signal, threading, time
 import numpy as np, gemmsmith as gs
@@ -21,7 +21,7 @@ def multiply(side):
     assert (gs.matmul(x, x) == side).all()
 
 multiply(3)
-LATE, inside, forked = "gemmsmith.backends.structured.backend", threading.Event(), threading.Event()
+LATE, inside = "gemmsmith.backends.structured.backend", threading.Event()
 execute, parent = importlib.machinery.SourceFileLoader.exec_module, os.getpid()
 properties = [each for each in gc.get_objects() if type(each) is functools.cached_property]
 ours = [each for each in properties if hasattr(each, "lock") and "gemmsmith" in each.func.__module__]
@@ -34,11 +34,11 @@ def stall(loader, module):
         with compiler._llvm().ffi.lib._lock:
             inside.set()
             time.sleep(0.2)
-        forked.wait()
+        time.sleep(0.2)
     execute(loader, module)
 
 importlib.machinery.SourceFileLoader.exec_module = stall
-threading.Thread(target=importlib.import_module, args=[LATE], daemon=True).start()
+threading.Thread(target=lambda: gs.gram(np.ones((8, 8))), daemon=True).start()
 inside.wait()
 if os.fork() == 0:
     signal.alarm(60)

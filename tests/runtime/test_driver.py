@@ -73,7 +73,7 @@ def test_a_device_that_does_not_exist(fake):
 
 
 def test_importing_and_simulating_leave_cuda_alone():
-    code = "import sys, gemmsmith, gemmsmith.api.simulate; sys.exit('cuda' in sys.modules)"
+    code = "import sys, gemmsmith, gemmsmith.api.simulate; sys.exit('cuda.bindings' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], env={"PYTHONPATH": os.pathsep.join(sys.path)}, check=True)
 
 

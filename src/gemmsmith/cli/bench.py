@@ -29,7 +29,7 @@ _Problems = Annotated[
 ]
 _Groups = Annotated[
     list[str] | None,
-    typer.Option("--group", "-g", callback=options.each_lower, help="Only this group. May be repeated."),
+    typer.Option("--group", "-g", help="Only this group. May be repeated."),
 ]
 _Quick = Annotated[bool, typer.Option("--quick", help="Only a few rows of each group.")]
 _Seconds = Annotated[float | None, typer.Option("--seconds", min=0, help="How long each contender runs.")]
@@ -72,7 +72,7 @@ def bench(
         cases = [Case.parse(sizes, dtype, layout, batch, precision) for sizes in problems or ()]
         rows = [workloads.custom(case, device) for case in cases]
         if groups or not rows:
-            rows += workloads.select(device, groups or (), quick=quick)
+            rows += workloads.select(device, [group.lower() for group in groups or ()], quick=quick)
         rows = [_overridden(row, check_impl(impl), seconds) for row in rows]
         target = _target_on(device, target)
         run = Run(machine.describe(device) | ({"target": target} if target else {}))

@@ -18,10 +18,6 @@ def lower(word: str | None) -> str | None:
     return word and word.strip().lower()
 
 
-def each_lower(words: list[str] | None) -> list[str] | None:
-    return words and [word.strip().lower() for word in words]
-
-
 def target(name: str | None) -> str | None:
     """A target's own name for "SM90", "sm_90" and the like."""
     match = re.fullmatch(r"(?:sm[_-]?)?(\d+\.?\d)a?", lower(name) or "")

@@ -34,7 +34,7 @@ _Problems = Annotated[
 ]
 _Groups = Annotated[
     list[str] | None,
-    typer.Option("--group", "-g", callback=options.each_lower, help="A benchmark group. May be repeated."),
+    typer.Option("--group", "-g", help="A benchmark group. May be repeated."),
 ]
 _Quick = Annotated[bool, typer.Option("--quick", help="Only a few problems of each group.")]
 _Seconds = Annotated[float, typer.Option("--seconds", min=0, help="How long each finalist runs.")]
@@ -134,7 +134,7 @@ def _import(source: Path, report: _Report) -> None:
 
 def _grouped(place: Place, groups: Sequence[str], quick: bool) -> list[Case]:
     device = Device("cuda") if place.target else place.device
-    rows = workloads.select(device, groups, quick=quick) if groups else []
+    rows = workloads.select(device, [group.lower() for group in groups], quick=quick) if groups else []
     cases = [row.subject for row in rows if isinstance(row.subject, Case)]
     if rows and not cases:
         print(f"There is no single product to tune in {', '.join(groups)}.", file=sys.stderr)

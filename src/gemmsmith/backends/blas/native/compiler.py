@@ -6,12 +6,13 @@ import contextlib
 import ctypes
 import functools
 import importlib.util
-import os
 import threading
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gemmsmith.backends.blas.native.builder import DOUBLE, INDEX, POINTER, Builder
 from gemmsmith.backends.protocol import log
+from gemmsmith.core import forks
 from gemmsmith.core.errors import UnavailableError
 
 MISSING = "needs llvmlite: pip install 'gemmsmith[cpu]'"
@@ -19,23 +20,16 @@ MISSING = "needs llvmlite: pip install 'gemmsmith[cpu]'"
 _C_TYPES = {INDEX: ctypes.c_int64, POINTER: ctypes.c_void_p, DOUBLE: ctypes.c_double}
 
 _compiling = threading.RLock()
-_held_for_fork = contextlib.ExitStack()
 
 
-def _wait_for_llvm() -> None:
-    """A fork waits for a compilation, and for llvmlite's finalisers, which take its lock on any thread."""
-    _compiling.acquire()
-    if _llvm.cache_info().currsize:
-        _held_for_fork.enter_context(_llvm().ffi.lib._lock)
+@contextlib.contextmanager
+def _llvm_at_rest() -> Iterator[None]:
+    """Waits for a compilation, and for llvmlite's finalisers, which take its own lock on any thread."""
+    with _compiling, _llvm().ffi.lib._lock if _llvm.cache_info().currsize else contextlib.nullcontext():
+        yield
 
 
-def _resume_llvm() -> None:
-    _held_for_fork.close()
-    _compiling.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_wait_for_llvm, after_in_parent=_resume_llvm, after_in_child=_resume_llvm)
+forks.waits_for(_llvm_at_rest)
 
 
 class Processor(NamedTuple):

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import runpy
 import sys
@@ -63,12 +64,8 @@ def test_quantising_normal_weights_loses_what_their_bits_say(run, device, tmp_pa
     assert all(4 < error < 7 for error in errors[3:])
 
 
+@pytest.mark.skipif(not os.environ.get("GEMMSMITH_TEST_DOWNLOADS"), reason="set GEMMSMITH_TEST_DOWNLOADS=1")
 def test_the_errors_on_gpt2_are_those_in_the_docs(run):
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        hub.get_hf_file_metadata(hub.hf_hub_url("openai-community/gpt2", "model.safetensors"), timeout=5)
-    except Exception as error:
-        pytest.skip(f"the model hub cannot be reached: {error!r}")
     rows = re.findall(r"([\d.]+)% \| ([\d.]+)%", (EXAMPLES.parent / "docs" / "quantized.md").read_text())
     documented = [float(figure) for column in zip(*rows, strict=True) for figure in column]
     assert percentages(run("quantized_gpt2.py")) == pytest.approx(documented, abs=0.02)

@@ -11,6 +11,7 @@ from gemmsmith.compiler.lowering import tma
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.targets import Target
 from gemmsmith.ir import arith, tile, walk
+from gemmsmith.ir.expr import Expr, Var
 
 _TILE_OPERATIONS = (tile.Parallel, tile.Copy, tile.AsyncCopy, tile.TmaCopy, tile.Gemm, tile.Reduce)
 
@@ -27,25 +28,58 @@ def check_operations(program: tile.Program, target: Target) -> None:
             products.check(operation)
         elif isinstance(operation, tile.TmaCopy):
             tma.check(operation, target)
-    _check_agreement(program, operations)
+    # One elected thread makes this arrival for all.
+    arrivals = (s for s in walk.statements(program.body) if isinstance(s, tile.AsyncArrive))
+    _check_agreement(program, [*operations, *(s for s in arrivals if s.work == "tcgen05")])
 
 
 def _check_agreement(program: tile.Program, operations: Sequence[tile.Statement]) -> None:
     """Threads that share an operation out would each do their part of a different one."""
+    own = _may_differ(program)
     suspects = [
-        (operation, expr)
-        for operation in operations
-        for expr in walk.expressions(operation)
-        if program.thread in arith.variables(expr)
+        (operation, expr) for operation in operations for expr in _operands(operation) if _uses(expr, own)
     ]
     if not suspects:
         return
     groups = Groups(program)
     for operation, expr in suspects:
-        if operation in groups and groups.surely_differs(expr, groups[operation]):
+        # Where the threads are not together, lowering has a better message.
+        if operation not in groups or not (group := groups[operation]).together:
+            continue
+        if not groups.is_uniform(expr, group):
             raise CompileError(
-                f"{groups[operation]} share this operation, but an index, extent or condition of it differs "
-                "between them",
+                f"{group} share this operation, but an index, extent, value or condition of it "
+                f"{'differs' if groups.surely_differs(expr, group) else 'may differ'} between them",
                 operation.location,
-                remedy="put it inside `T.teams`, so that each team runs one of its own",
+                remedy="put it inside `T.teams`, so that each team runs one of its own; or let each thread "
+                "loop over the elements with `T.serial`; or pass one thread's value through shared memory",
             )
+
+
+def _operands(operation: tile.Statement) -> list[Expr]:
+    exprs = walk.expressions(operation)
+    if isinstance(operation, tile.Parallel) and operation.is_operation:
+        first = {var: arith.const(0, var.dtype) for var in operation.vars}
+        body = walk.statements(walk.substitute(operation.body, first))
+        exprs += [expr for statement in body for expr in walk.expressions(statement)]
+    return exprs
+
+
+def _may_differ(program: tile.Program) -> set[Var]:
+    """A quick and generous guess at the variables that hold a thread's own values."""
+    own = {program.thread}
+    for statement in walk.statements(program.body):
+        if isinstance(statement, tile.Atomic | tile.Teams) or any(
+            _uses(expr, own) for expr in (walk.expressions(statement) if walk.bound(statement) else ())
+        ):
+            own.update(walk.bound(statement))
+    return own
+
+
+def _uses(expr: Expr, own: set[Var]) -> bool:
+    return any(
+        node in own
+        if isinstance(node, Var)
+        else isinstance(node, tile.Load) and node.buffer.scope in ("local", "fragment")
+        for node in expr.walk()
+    )

@@ -153,13 +153,18 @@ def _reduce_through_temporaries(reduce: tile.Reduce) -> list[tile.Statement]:
     result = destination.buffer.dtype
     # An extreme is picked before it is converted, since a conversion may wrap.
     dtype = _working_type(result if reduce.operator == "sum" else source.buffer.dtype)
+    if reduce.operator == "absmax" and dtype.kind == "int" and source.buffer.dtype is dtype:
+        # The most negative number has no absolute value in its own type.
+        dtype = dtypes.named(f"u{dtype.name}")
     rest = [extent for axis, extent in enumerate(source.extents) if axis != reduce.axis]
     terms = effects.whole(temporary(source.buffer, dtype, source.extents))
     folded = effects.whole(temporary(destination.buffer, dtype, rest))
 
     def term(position: Sequence[Expr]) -> Expr:
-        value = arith.cast(load(source, position), dtype)
-        return arith.apply("abs", value) if reduce.operator == "absmax" else value
+        value: Expr = load(source, position)
+        if reduce.operator == "absmax":
+            value = arith.apply("abs", arith.cast(value, _working_type(value.dtype)))
+        return arith.cast(value, dtype)
 
     def outcome(position: Sequence[Expr]) -> Expr:
         value: Expr = load(folded, position)

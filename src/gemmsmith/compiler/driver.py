@@ -71,6 +71,6 @@ def _finish(
     program: tile.Program, overlaid: dict[tile.Buffer, int], target: Target, options: Options
 ) -> machine.Kernel:
     program, fragments = settle_fragments(simplify(desugar(expand(program))), target, options)
-    kernel = lower_program(insert_barriers(program, fragments), fragments, target, overlaid)
+    kernel = lower_program(insert_barriers(program, fragments), fragments, target, overlaid, options)
     verify_kernel(kernel)
     return kernel

@@ -190,6 +190,13 @@ def _move_out(program: tile.Program, groups: Groups, conflict: ConflictError) ->
         and groups[statement].together
         and all(groups.is_uniform(index, groups[statement]) for index in statement.indices)
     }
+    for store in once:
+        if not all(groups.is_uniform(expr, groups[store]) for expr in walk.expressions(store)):
+            raise CompileError(
+                f"{groups[store]} store to one element of `{buffer.name}`, but their values may differ",
+                store.location,
+                remedy="use `T.alloc_var` for a thread's own value, or `T.atomic_add` to sum them",
+            )
     program = dataclasses.replace(program, body=walk.replace_statements(program.body, once))
     writers = [groups[statement] for statement, access in uses if access.writes]
     is_own = all(

@@ -1,4 +1,4 @@
-"""Switches that a kernel's author may turn off."""
+"""Switches that a kernel's author may set."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Options:
-    """Each governs what the compiler picks by itself. Explicit operations are never replaced."""
-
+    # These govern what the compiler picks by itself. Explicit operations are never replaced.
     warp_specialise: bool = True
     tma: bool = True
     wgmma: bool = True
+    # A promise that no int32 or int64 comes near its limits, even in a reordered sum, that `ceildiv` has
+    # positive divisors, and that no quotient by zero is used. The code then takes no care of those cases.
+    strict_overflow: bool = False

@@ -17,21 +17,30 @@ from typing import Any
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.ir import linear
-from gemmsmith.ir.expr import COMPARISONS, STORAGE_TYPES, Const, Expr, Op, Var
-from gemmsmith.ir.facts import INDEX_TYPES, facts, limits, wrapped
+from gemmsmith.ir.expr import COMPARISONS, DIVISIONS, STORAGE_TYPES, Const, Expr, Op, Var
+from gemmsmith.ir.facts import INDEX_TYPES, facts, is_sum, limits, term_facts, wrapped
 
 Operand = Expr | int | float
 
 TRUE = Const(True, dtype=dtypes.bool_)
 FALSE = Const(False, dtype=dtypes.bool_)
 
-# What each operator does to Python or NumPy integers.
+_UNSIGNED = {dtypes.int32: dtypes.uint32, dtypes.int64: dtypes.uint64}
+
+
+def _distance(number: int) -> int:
+    """A shift by this many places empties every type, and a negative distance counts as a huge one."""
+    return number if 0 <= number < 64 else 64
+
+
+# What each operator does to Python's integers, before the result wraps.
 INTEGER_OPERATORS: dict[str, Callable[..., Any]] = {
     "add": python.add,
     "sub": python.sub,
     "mul": python.mul,
-    "floordiv": python.floordiv,
-    "mod": python.mod,
+    "floordiv": lambda a, b: a // (b + (b == 0)) * (b != 0),
+    "ceildiv": lambda a, b: -(-a // (b + (b == 0))) * (b != 0),
+    "mod": lambda a, b: a % (b + (b == 0)),
     "neg": python.neg,
     "abs": abs,
     "min": min,
@@ -39,8 +48,8 @@ INTEGER_OPERATORS: dict[str, Callable[..., Any]] = {
     "and": python.and_,
     "or": python.or_,
     "xor": python.xor,
-    "shl": python.lshift,
-    "shr": python.rshift,
+    "shl": lambda a, b: a << _distance(b),
+    "shr": lambda a, b: a >> _distance(b),
     "lt": python.lt,
     "le": python.le,
     "eq": python.eq,
@@ -49,16 +58,18 @@ INTEGER_OPERATORS: dict[str, Callable[..., Any]] = {
 
 
 def const(value: int | float, dtype: DType = dtypes.int32) -> Expr:
-    """`value` as `dtype`, converted as a cast would convert it when the kernel runs."""
+    """`value` as `dtype`, rounded once as by a cast, except that float8_e5m2 keeps an infinity."""
     if dtype is dtypes.bool_:
         return TRUE if value else FALSE
     if dtype.is_integer:
         if isinstance(value, float):
             value = 0 if math.isnan(value) else min(max(value, limits(dtype).low), limits(dtype).high)
         return _integer(int(value), dtype)
+    if dtype is dtypes.float8_e5m2 and abs(value) == math.inf:
+        return bitcast(const(0x7C if value > 0 else 0xFC, dtypes.uint8), dtype)
     if dtype in STORAGE_TYPES:
-        return Op("cast", (const(value, dtypes.float32),), dtype=dtype)
-    number = _to_float32(value) if dtype is dtypes.float32 else float(value)
+        return Op("cast", (const(_before_narrowing(value), dtypes.float32),), dtype=dtype)
+    number = _to_float32(value) if dtype is dtypes.float32 else _to_float64(value)
     if number == 0 and math.copysign(1, number) < 0:
         # -0.0 == 0.0 in Python, and equal nodes may stand in for one another.
         return Op("neg", (Const(0.0, dtype=dtype),), dtype=dtype)
@@ -112,7 +123,7 @@ def _operator(name: str) -> Callable[[Operand, Operand], Expr]:
     return lambda a, b: apply(name, a, b)
 
 
-sub, mul, floordiv, mod = map(_operator, ("sub", "mul", "floordiv", "mod"))
+sub, mul, floordiv, ceildiv, mod = map(_operator, ("sub", "mul", "floordiv", "ceildiv", "mod"))
 minimum, maximum, xor = map(_operator, ("min", "max", "xor"))
 lt, le, eq, ne = map(_operator, ("lt", "le", "eq", "ne"))
 
@@ -121,8 +132,9 @@ def add(*terms: Operand) -> Expr:
     return as_expr(reduce(lambda a, b: apply("add", a, b), terms)) if terms else const(0)
 
 
-def ceildiv(a: Operand, b: Operand) -> Expr:
-    return floordiv(add(a, b, -1), b)
+def unsigned(index: Expr) -> Expr:
+    """An int32 or int64 in the type of its size whose arithmetic wraps."""
+    return cast(index, _UNSIGNED[index.dtype])
 
 
 def not_(a: Expr) -> Expr:
@@ -152,7 +164,7 @@ def cast(value: Operand, dtype: DType) -> Expr:
         return const(value.value, dtype)
     if value.dtype is dtypes.int32 and dtype is dtypes.int64 and not linear.is_opaque(value):
         terms, offset = linear.linear(value)
-        return add(*(mul(cast(atom, dtype), weight) for atom, weight in terms.items()), const(offset, dtype))
+        return linear.build(linear.Linear({cast(atom, dtype): n for atom, n in terms.items()}, offset), dtype)
     return Op("cast", (value,), dtype=dtype)
 
 
@@ -194,6 +206,9 @@ def rebuild(node: Expr, operands: tuple[Expr, ...]) -> Expr:
             {"indices": operands} if hasattr(node, "indices") else {"index": operands[0]}
         )
         return dataclasses.replace(node, **changes)
+    if is_sum(node) and all(isinstance(operand, Const) for operand in operands):
+        # It may be a part of a longer sum, which must stay exact.
+        return Const(INTEGER_OPERATORS[node.operator](*map(constant, operands)), dtype=node.dtype)
     match node.operator:
         case "select":
             return select(*operands)
@@ -229,11 +244,32 @@ def variables(expr: Expr) -> list[Var]:
     return [node for node in expr.walk() if isinstance(node, Var)]
 
 
-def _to_float32(value: float) -> float:
+def _to_float64(value: int | float) -> float:
     try:
-        return float(struct.unpack("=f", struct.pack("=f", value))[0])
+        return float(value)
     except OverflowError:
-        return math.copysign(math.inf, value)
+        return math.inf if value > 0 else -math.inf
+
+
+def _to_float32(value: int | float) -> float:
+    if isinstance(value, int) and (excess := value.bit_length() - 53) > 0:
+        # The last bit that float64 keeps records the rest, so that the number is rounded only once.
+        value = (value >> excess | (value % (1 << excess) != 0)) << excess
+    number = _to_float64(value)
+    try:
+        return float(struct.unpack("=f", struct.pack("=f", number))[0])
+    except OverflowError:
+        return math.copysign(math.inf, number)
+
+
+def _before_narrowing(value: int | float) -> float:
+    """A float32 that rounds to each of `STORAGE_TYPES` as `value` itself would."""
+    nearest = _to_float32(value)
+    (bits,) = struct.unpack("=I", struct.pack("=f", nearest))
+    # Their ties have at least 12 zeros at the end. Rounding must not make one.
+    if bits & 0xFFF or nearest == value or not math.isfinite(nearest):
+        return nearest
+    return float(struct.unpack("=f", struct.pack("=I", bits + (1 if abs(value) > abs(nearest) else -1)))[0])
 
 
 def _unify(operands: tuple[Operand, ...]) -> tuple[Expr, ...]:
@@ -258,9 +294,7 @@ def _simplify(operator: str, arguments: tuple[Expr, ...]) -> Expr | None:
             return const(not left if a.dtype is dtypes.bool_ else ~left, a.dtype)
         return a.arguments[0] if isinstance(a, Op) and a.operator == "not" else None
     if left is not None and right is not None:
-        if (operator in ("floordiv", "mod") and not right) or (
-            operator in ("shl", "shr") and not 0 <= right < 64
-        ):
+        if operator in DIVISIONS and not right:
             return None
         value = INTEGER_OPERATORS[operator](*(left, right)[: len(arguments)])
         return const(value, dtypes.bool_ if operator in COMPARISONS else a.dtype)
@@ -291,6 +325,8 @@ def _simplify_index(operator: str, a: Expr, b: Expr) -> Expr | None:
             return linear.scale(b, left)
         case "floordiv" | "mod" if right is not None and right > 0:
             return linear.divide(a, right)[operator == "mod"]
+        case "ceildiv" if facts(b).low > 0:
+            return _rounded_up(a, b)
         case "shr" if right is not None and 0 <= right < a.dtype.bits - 1:
             return linear.divide(a, 1 << right)[0]
         case "min" | "max":
@@ -309,11 +345,15 @@ def _simplify_index(operator: str, a: Expr, b: Expr) -> Expr | None:
     return None
 
 
+def _rounded_up(a: Expr, b: Expr) -> Expr | None:
+    """`(a + b - 1) // b`, if that sum cannot overflow. A factor that both have makes room for it."""
+    shared = math.gcd(facts(a).multiple, constant(b) or 1)
+    if facts(a).high // shared + facts(b).high // shared - 1 > limits(a.dtype).high:
+        return None
+    a, b = floordiv(a, shared), floordiv(b, shared)
+    return floordiv(add(a, b, -1), b)
+
+
 def _gap(a: Expr, b: Expr) -> tuple[int, int]:
     """Bounds of `b - a` over the integers, where the subtraction cannot overflow."""
-    terms, low = linear.linear(linear.combine(b, a, -1))
-    high = low
-    for atom, weight in terms.items():
-        ends = [weight * end for end in facts(atom)[:2]]
-        low, high = low + min(ends), high + max(ends)
-    return low, high
+    return term_facts(linear.combine(b, a, -1))[:2]

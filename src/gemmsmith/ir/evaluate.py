@@ -10,7 +10,7 @@ import numpy as np
 
 from gemmsmith.core import dtypes
 from gemmsmith.ir.arith import INTEGER_OPERATORS
-from gemmsmith.ir.expr import COMPARISONS, STORAGE_TYPES, Const, Expr, Op, Var
+from gemmsmith.ir.expr import COMPARISONS, DIVISIONS, STORAGE_TYPES, Const, Expr, Op, Var
 from gemmsmith.ir.facts import INDEX_TYPES, limits, wrapped
 
 if TYPE_CHECKING:
@@ -26,6 +26,9 @@ _ON_ARRAYS: dict[str, Callable[..., Any]] = {
     **_ON_NUMBERS,
     "min": np.minimum,
     "max": np.maximum,
+    "ceildiv": lambda a, b: a // b + (a % b != 0),
+    "shl": np.left_shift,
+    "shr": np.right_shift,
     "select": np.where,
     "cast": np.asarray,
 }
@@ -82,6 +85,8 @@ def tabulate(expr: Expr, values: Mapping[Var, Any]) -> NDArray[Any] | None:
         if id(node) not in done:
             if isinstance(node, Op):
                 result = _ON_ARRAYS[node.operator](*map(run, node.arguments))
+            elif isinstance(node, Const) and node.dtype.is_integer:
+                result = wrapped(int(node.value), node.dtype)
             else:
                 result = evaluate(node, values)
             done[id(node)] = np.asarray(result).astype(node.dtype.name, copy=False)
@@ -118,6 +123,8 @@ def _apply_to_floats(node: Op, operands: list[Any]) -> Any:
 
 
 def _apply(node: Op, operands: list[Any]) -> int:
+    if node.operator in DIVISIONS and not operands[1]:
+        raise ZeroDivisionError("integer division by zero")
     result: int = _ON_NUMBERS[node.operator](*map(int, operands))
     if node.dtype is dtypes.bool_:
         return not operands[0] if node.operator == "not" else bool(result)

@@ -6,9 +6,9 @@ Build operations with `gemmsmith.ir.arith`, which folds and simplifies. `==` com
 |---|---|---|
 | `add sub mul neg abs min max` | one number type | floating `min` and `max` skip a NaN |
 | `div` | floats | correctly rounded |
-| `floordiv mod` | integers | round down, as in Python; any value when the divisor is zero |
+| `floordiv mod ceildiv` | integers | as in Python, but `ceildiv` rounds up; zero if the divisor is |
 | `and or xor not` | bools or integers | logical or bitwise; see below for loads |
-| `shl shr` | one integer type | `shr` keeps the sign of a signed type |
+| `shl shr` | one integer type | `shr` keeps a sign; a negative or long distance shifts everything out |
 | `lt le eq ne` | one type | gives bool |
 | `select` | bool, then two of one type | |
 | `cast` | any | see below |
@@ -25,8 +25,11 @@ A cast to a float rounds to nearest even, except that tfloat32 takes ties away f
 saturates. From a float to an integer it rounds toward zero and saturates, and NaN gives 0. Between integers
 it wraps.
 
-Overflow of int32 and int64 is undefined, as in C; other integers wrap. `STORAGE_TYPES` take part only in
-`select`, `cast`, `bitcast`, `pack` and `extract`: `arith` does their arithmetic in float32.
+Integer instructions wrap, but the simplifier assumes that no sum, product or quotient of int32 or int64
+overflows in the program. A constant inside one of its sums may lie outside the type.
+
+`STORAGE_TYPES` take part only in `select`, `cast`, `bitcast`, `pack` and `extract`: `arith` does their
+arithmetic in float32.
 """
 
 from __future__ import annotations
@@ -43,6 +46,7 @@ MATH_OPERATORS = frozenset(
     | {"pow", "fmod"}
 )
 FAST_OPERATORS = frozenset({"fast_exp2", "fast_reciprocal"})
+DIVISIONS = frozenset({"floordiv", "ceildiv", "mod"})
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 STORAGE_TYPES = frozenset(
     {dtypes.float8_e4m3fn, dtypes.float8_e5m2, dtypes.float16, dtypes.bfloat16, dtypes.tfloat32}

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.ir.expr import Const, Expr, Op, Var
+
+E = TypeVar("E", bound=Expr)
 
 # Overflow of these is undefined, so they obey the algebra of the integers.
 INDEX_TYPES = frozenset({dtypes.int32, dtypes.int64})
@@ -37,13 +39,42 @@ def wrapped(value: int, dtype: DType) -> int:
 def facts(expr: Expr) -> Facts:
     known: Facts | None = expr.memo.get("facts")
     if known is None:
-        whole = limits(expr.dtype)
-        known = _derive(expr) or whole
-        if known.low < whole.low or known.high > whole.high:
+        known, whole = span(expr), limits(expr.dtype)
+        if not fits(known, expr.dtype):
             clipped = Facts(max(known.low, whole.low), min(known.high, whole.high), known.multiple)
             known = clipped if expr.dtype in INDEX_TYPES else whole
         expr.memo["facts"] = known
     return known
+
+
+def span(expr: Expr) -> Facts:
+    """The facts of the exact result, which may not fit its type. They hold for a part of a sum too."""
+    known: Facts | None = expr.memo.get("span")
+    if known is None:
+        known = expr.memo["span"] = _derive(expr) or limits(expr.dtype)
+    return known
+
+
+def fits(known: Facts, dtype: DType) -> bool:
+    whole = limits(dtype)
+    return whole.low <= known.low and known.high <= whole.high
+
+
+def is_sum(expr: Expr) -> bool:
+    """Whether this is a node of a sum of multiples, which `linear` has arranged."""
+    return "linear" in expr.memo or "is_sum" in expr.memo
+
+
+def term_facts(expr: Expr) -> Facts:
+    """What is known of a term or a part of a sum. Only the whole sum is sure to fit its type."""
+    return span(expr) if isinstance(expr, Const) or is_sum(expr) else facts(expr)
+
+
+def standing_for(original: Expr, new: E) -> E:
+    """`new`, which has the value of `original`, with what is known of it if it is a sum."""
+    if is_sum(original):
+        new.memo.update(is_sum=True, span=span(original), facts=facts(original))
+    return new
 
 
 def is_multiple(expr: Expr, factor: int) -> bool:
@@ -84,16 +115,16 @@ def _derive(expr: Expr) -> Facts | None:
         source = expr.arguments[0]
         if source.dtype.is_float:
             return None
-        inner, whole = facts(source), limits(expr.dtype)
-        return inner if whole.low <= inner.low and inner.high <= whole.high else None
+        return facts(source) if fits(facts(source), expr.dtype) else None
     if expr.operator == "select":
         a, b = map(facts, expr.arguments[1:])
         return Facts(min(a.low, b.low), max(a.high, b.high), math.gcd(a.multiple, b.multiple))
     if expr.operator == "abs":
         a = facts(expr.arguments[0])
-        return Facts(0, max(-a.low, a.high), a.multiple)
+        # The most negative number is its own absolute value.
+        return Facts(0, max(-a.low, a.high), a.multiple) if -a.low <= limits(expr.dtype).high else None
     if len(expr.arguments) == 2 and expr.operator not in ("pack", "extract"):
-        return _binary(expr.operator, *map(facts, expr.arguments))
+        return _binary(expr.operator, *map(term_facts if is_sum(expr) else facts, expr.arguments))
     return None
 
 
@@ -111,8 +142,9 @@ def _binary(operator: str, a: Facts, b: Facts) -> Facts | None:
             return Facts(min(a.low, b.low), min(a.high, b.high), common)
         case "max":
             return Facts(max(a.low, b.low), max(a.high, b.high), common)
-        case "floordiv" if b.low >= 0 and b.high > 0:
-            corners = [x // max(y, 1) for x in a[:2] for y in b[:2]]
+        case "floordiv" | "ceildiv" if b.low >= 0 and b.high > 0:
+            sign = 1 if operator == "floordiv" else -1
+            corners = [sign * (sign * x // max(y, 1)) for x in a[:2] for y in b[:2]] + [0] * (b.low == 0)
             exact = b.low == b.high and a.multiple % b.low == 0
             return Facts(min(corners), max(corners), a.multiple // b.low if exact else 1)
         case "mod" if b.low >= 0 and b.high > 0:

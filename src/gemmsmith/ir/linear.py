@@ -2,6 +2,10 @@
 
 With `0 <= lane < 32`, `(32 * warp + lane + 64) // 32` becomes `warp + 2`. That is what turns a layout's
 digits into constant offsets, and what proves that a vector is contiguous or that an index is in range.
+
+A form is exact over the integers. Its terms are multiplied out and reordered, so a part of the sum may leave
+the type although the program's own steps do not: `(x - 100000) * 30000` is `x * 30000 - 3000000000`. Sums
+therefore wrap, which gives the right total. A part is divided or compared only if it surely fits.
 """
 
 from __future__ import annotations
@@ -12,7 +16,7 @@ from typing import NamedTuple
 
 from gemmsmith.core.dtypes import DType
 from gemmsmith.ir.expr import Const, Expr, Op
-from gemmsmith.ir.facts import facts, is_multiple
+from gemmsmith.ir.facts import Facts, facts, fits, is_multiple, limits, term_facts
 
 
 class Linear(NamedTuple):
@@ -71,17 +75,19 @@ def divide(a: Expr, divisor: int) -> tuple[Expr, Expr]:
     """Floor quotient and remainder by a positive constant."""
     dtype = a.dtype
     whole, rest = _split(a, divisor)
-    low, high, _ = facts(rest)
+    low, high, _ = _bounds(rest, a, whole, divisor)
     if low // divisor == high // divisor:
         carry = Const(low // divisor, dtype=dtype)
         return combine(whole, carry, 1), combine(rest, carry, -divisor)
+    if not fits(Facts(low, high), dtype):
+        whole, rest = Const(0, dtype=dtype), a
     # A part below some common factor of the rest cannot carry: (8x + y) // 32 is x // 4 if 0 <= y < 8.
     factors = {
         math.gcd(weight * facts(atom).multiple, divisor) for atom, weight in linear(rest).terms.items()
     }
     for factor in sorted(factors - {1, divisor}, reverse=True):
         coarse, fine = _split(rest, factor)
-        if facts(fine).low >= 0 and facts(fine).high < factor and not is_opaque(rest):
+        if term_facts(fine).low >= 0 and term_facts(fine).high < factor and not is_opaque(rest):
             quotient, remainder = divide(coarse, divisor // factor)
             return combine(whole, quotient, 1), combine(fine, remainder, factor)
     remainder = Op("mod", (rest, Const(divisor, dtype=dtype)), dtype=dtype)
@@ -89,7 +95,7 @@ def divide(a: Expr, divisor: int) -> tuple[Expr, Expr]:
 
 
 def separate(expr: Expr) -> tuple[Expr, int]:
-    """The part that varies, and the constant that is added to it."""
+    """The part that varies, which need not fit the type, and the constant that is added to it."""
     terms, constant = linear(expr)
     return build(Linear(terms, 0), expr.dtype) if constant else expr, constant
 
@@ -98,6 +104,16 @@ def is_opaque(expr: Expr) -> bool:
     """Whether the expression is a single term that cannot be taken apart."""
     form = linear(expr)
     return not form.constant and list(form.terms.values()) == [1]
+
+
+def _bounds(rest: Expr, total: Expr, whole: Expr, divisor: int) -> Facts:
+    """Those of `rest`, by its own terms and because `total`, which is `divisor * whole + rest`, fits."""
+    own, others, room = term_facts(rest), term_facts(whole), limits(total.dtype)
+    if fits(own, total.dtype):
+        return own
+    return Facts(
+        max(own.low, room.low - divisor * others.high), min(own.high, room.high - divisor * others.low)
+    )
 
 
 def _split(a: Expr, divisor: int) -> tuple[Expr, Expr]:

@@ -497,3 +497,5 @@ class Kernel:
     tensor_memory: tuple[Allocation, ...]
     body: Body
     location: Location
+    # The author's promise that its integers stay clear of their limits, as in the compiler's `Options`.
+    strict_overflow: bool = False

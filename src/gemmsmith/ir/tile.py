@@ -175,6 +175,8 @@ class Parallel(Statement):
     vars: tuple[Var, ...]
     extents: tuple[Expr, ...]
     body: Body
+    # Whether it spells out a tile operation, such as a fill, on whose operands the threads must agree.
+    is_operation: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -40,10 +40,12 @@ _INTEGER: dict[str, Function] = _COMMON | {
     "or": python.or_,
     "xor": python.xor,
     "not": python.invert,
-    "floordiv": _either(lambda a, b: a // (b or 1), python.floordiv),
+    "floordiv": _either(lambda a, b: a // b if b else 0, python.floordiv),
+    "ceildiv": _either(lambda a, b: -(-a // b) if b else 0, lambda a, b: a // b + (a % b != 0)),
     "mod": _either(lambda a, b: a % (b or 1), python.mod),
-    "shl": lambda a, b: a << (b & 127),
-    "shr": lambda a, b: a >> (b & 127),
+    # NumPy too shifts everything out if the distance is negative or too long.
+    "shl": _either(lambda a, b: a << (b if 0 <= b < 64 else 64), python.lshift),
+    "shr": _either(lambda a, b: a >> (b if 0 <= b < 64 else 64), python.rshift),
     "min": _either(min, np.minimum),
     "max": _either(max, np.maximum),
 }
@@ -71,7 +73,7 @@ def constant(value: int | float, dtype: DType) -> Value:
         return formats.cast(np.array([value], np.float64), dtypes.float64, dtype)
     if dtype.is_float:
         return np.array([value], formats.storage(dtype))
-    return bool(value) if dtype is dtypes.bool_ else int(value)
+    return bool(value) if dtype is dtypes.bool_ else _wrapping(int, dtype)(value)
 
 
 @cache

@@ -67,6 +67,8 @@ class Draft:
         # Integers from 0 to 4 that vary at run time.
         self.counters = ["block", "three"]
         self.depth = 0
+        # What the tiles would take if all were in shared memory, and those declared there had four stages.
+        self.most_shared_bytes = 0
         self._parameters: list[str] = []
         self._allocations: list[str] = []
         self._lines: list[tuple[str, str]] = []
@@ -108,6 +110,8 @@ class Draft:
         """Teams would share a shared tile, so they get only fragments."""
         scope = "fragment" if self.team != "0" else scope or self.pick(("shared", "fragment"))
         leading = ("1",) if self.chance(0.1) and math.prod(shape) <= 2048 else ()
+        copies = 2 ** len(leading) * (4 if scope == "shared" else self.threads // len(self.role))
+        self.most_shared_bytes += copies * math.prod(shape) * integers((1,), dtype).itemsize
         name = self.declare(scope, f"T.alloc_{scope}({(2,) * len(leading) + shape}, {dtype!r})")
         return Tile(name, scope, dtype, shape, wide, leading)
 

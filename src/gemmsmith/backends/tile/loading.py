@@ -32,4 +32,5 @@ def lowered(target: Target, module: str, *config: object) -> machine.Kernel:
         *config
     ).program
     # Library kernels spell out their roles and their use of TMA.
-    return lower(program, target, Options(warp_specialise=False, tma=False))
+    # Each back end refuses the sizes that would crowd its kernel's integers.
+    return lower(program, target, Options(warp_specialise=False, tma=False, strict_overflow=True))

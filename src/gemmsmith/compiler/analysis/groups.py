@@ -146,7 +146,7 @@ class Groups:
             tables = [(atom, weight, self.values(atom)) for atom, weight in terms]
             if not all(table is not None or self.is_uniform(atom, group) for atom, _, table in tables):
                 return False
-            known = (weight * table.astype(np.int64) for _, weight, table in tables if table is not None)
+            known = (weight * table.astype(object) for _, weight, table in tables if table is not None)
             values = sum(known, np.zeros_like(self._each))
         return not _agree(tuple(values.tolist()), group)
 
@@ -172,6 +172,10 @@ class Groups:
                 case tile.Store(buffer, indices, value) if buffer.scope == "local":
                     differences = _join(control, *map(self._label, (*indices, value)))
                     self._widen(buffer.storage, differences)
+                case tile.Store(buffer, indices, value) if buffer.scope == "fragment" and group.together:
+                    # Outside a `Parallel` loop, each thread may keep a value of its own there.
+                    if not self.is_uniform(value, group) and all(self.is_uniform(i, group) for i in indices):
+                        self._widen(buffer.storage, self._label(value))
                 case tile.Copy(_, destination) if destination.buffer.scope == "local":
                     self._widen(destination.buffer.storage, self._all_differ)
                 case tile.Atomic(result=Var() as result):

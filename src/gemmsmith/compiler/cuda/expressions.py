@@ -1,4 +1,8 @@
-"""Expressions as C++."""
+"""Expressions as C++.
+
+C++ leaves signed overflow, long shifts and some divisions undefined. Where the facts do not rule those out,
+the text spells out what `gemmsmith.ir.expr` defines.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +11,16 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from gemmsmith.compiler.cuda.conversions import Conversions, bitcast
+from gemmsmith.compiler.cuda.helpers import Slot
 from gemmsmith.compiler.cuda.scalars import UNSIGNED, literal, type_name
 from gemmsmith.compiler.cuda.source import Source
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import CompileError
+from gemmsmith.ir import arith
 from gemmsmith.ir.arith import constant
 from gemmsmith.ir.expr import FAST_OPERATORS, MATH_OPERATORS, Const, Expr, Op, Var
-from gemmsmith.ir.facts import facts
+from gemmsmith.ir.facts import INDEX_TYPES, facts, fits, is_sum, limits, span, term_facts
 from gemmsmith.ir.machine import Register
 
 
@@ -59,14 +65,22 @@ _FLOAT_FUNCTIONS = {
 _FLOOR_DIVISION = {
     "floordiv": """
         {type} $name({type} a, {type} b) {{
-          return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0));
+          return b == 0 ? 0 : {negation}a / b - (a % b != 0 && (a < 0) != (b < 0));
         }}""",
     "mod": """
         {type} $name({type} a, {type} b) {{
-          const {type} rest = b == 0 ? 0 : a % b;
+          const {type} rest = b == 0 ? 0 : {nothing}a % b;
           return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
         }}""",
 }
+_QUOTIENT = """
+    {type} $name({type} a, {type} b) {{
+      return b == 0 ? 0 : a / b;
+    }}"""
+_ABSOLUTE = """
+    {type} $name({type} a) {{
+      return a < 0 ? {type}(-{unsigned}(a)) : a;
+    }}"""
 
 
 def expression(source: Source, root: Expr) -> str:
@@ -90,6 +104,14 @@ def _number(value: int | float, dtype: DType = dtypes.int32) -> _Code:
 
 def _converted(value: _Code, source: DType, result: DType) -> _Code:
     return value if source is result else _call(type_name(result), value)
+
+
+def _may_overflow(node: Expr) -> bool:
+    """Whether this is a signed sum or product that may leave its type, or take a part that has left it."""
+    if not (isinstance(node, Op) and node.dtype in INDEX_TYPES and node.operator in ("add", "sub", "mul")):
+        return False
+    parts = map(term_facts, node.arguments) if is_sum(node) else ()
+    return not all(fits(known, node.dtype) for known in (span(node), *parts))
 
 
 class _Printer:
@@ -120,6 +142,10 @@ class _Printer:
     def _operation(self, node: Op) -> _Code:
         if node.operator == "pack":
             return self._pack(node.arguments)
+        if node.operator == "ceildiv":
+            return self.code(self._without_ceildiv(*node.arguments))
+        if _may_overflow(node) and not self._source.strict_overflow:
+            return _call(type_name(node.dtype), self._wrapping(node))
         operands, source = [self.code(argument) for argument in node.arguments], node.arguments[0].dtype
         match node.operator:
             case "select":
@@ -144,6 +170,29 @@ class _Printer:
         widened = [_converted(operand, source, wide) for operand in operands]
         return _call(type_name(node.dtype), self._integer(node, widened, wide))
 
+    def _without_ceildiv(self, a: Expr, b: Expr) -> Expr:
+        if self._source.strict_overflow and a.dtype in INDEX_TYPES:
+            return arith.floordiv(arith.add(a, b, -1), b)
+        if a.dtype in INDEX_TYPES and facts(a).low >= 0 and facts(b).low > 0:
+            # The sign bit has room for the carry.
+            top, bottom = arith.unsigned(a), arith.unsigned(b)
+            return arith.cast(arith.floordiv(arith.add(top, arith.sub(bottom, 1)), bottom), a.dtype)
+        return arith.add(arith.floordiv(a, b), arith.cast(arith.ne(arith.mod(a, b), 0), a.dtype))
+
+    def _wrapping(self, node: Op) -> _Code:
+        """The operation in the unsigned type of its size."""
+        unsigned = UNSIGNED[node.dtype.itemsize]
+
+        def operand(part: Expr) -> _Code:
+            if isinstance(part, Const):
+                return _number(part.value, unsigned)
+            if isinstance(part, Op) and _may_overflow(part) and self._uses[id(part)] <= 1:
+                return self._wrapping(part)
+            return _converted(self.code(part), part.dtype, unsigned)
+
+        left, right = map(operand, node.arguments)
+        return _infix(left, _SYMBOLS[node.operator], right)
+
     def _floating(self, operator: str, operands: list[_Code], dtype: DType) -> _Code:
         if operator == "neg":
             return _Code(f"-{operands[0].within(_Binding.ATOM)}", _Binding.UNARY)
@@ -165,13 +214,33 @@ class _Printer:
                 return _Code(f"{symbol}{operands[0].within(_Binding.ATOM)}", _Binding.UNARY)
             case "abs" if dtype.kind == "uint":
                 return operands[0]
+            case "abs" if facts(node.arguments[0]).low == limits(dtype).low:
+                name = type_name(dtype)
+                text = _ABSOLUTE.format(type=name, unsigned=type_name(UNSIGNED[dtype.itemsize]))
+                return _call(self._source.helpers.function(f"abs_{name}", text), *operands)
             case "abs":
                 return _call("::llabs" if dtype.itemsize == 8 else "::abs", *operands)
+            case "shl" | "shr":
+                return self._shift(node, operands[0], operands[1], dtype)
             case "min" | "max":
                 return _call(f"::{node.operator}", *operands)
             case "floordiv" | "mod":
                 return self._division(node, operands[0], operands[1], dtype)
         return _infix(operands[0], _SYMBOLS[node.operator], operands[1])
+
+    def _shift(self, node: Op, a: _Code, distance: _Code, dtype: DType) -> _Code:
+        above, places, unsigned = facts(node.arguments[0]), facts(node.arguments[1]), UNSIGNED[dtype.itemsize]
+        if places.low < 0 or places.high >= dtype.bits:
+            # PTX clamps the distance, which it takes as 32 bits without a sign.
+            if dtype.itemsize == 8:
+                distance = _call("::min", _converted(distance, dtype, unsigned), _number(64, unsigned))
+            kind = f"b{dtype.bits}" if node.operator == "shl" else type_name(dtype)
+            slots = Slot("d", dtype, "return"), Slot("a", dtype), Slot("places", dtypes.uint32)
+            template = f"{node.operator}.{kind} $d, $a, $places;"
+            return _call(self._source.helpers.instruction(template, slots, "pure"), a, _call("u32", distance))
+        if node.operator == "shl" and (above.low < 0 or above.high << places.high > limits(dtype).high):
+            return _converted(_infix(_converted(a, dtype, unsigned), "<<", distance), unsigned, dtype)
+        return _infix(a, _SYMBOLS[node.operator], distance)
 
     def _division(self, node: Op, a: _Code, b: _Code, dtype: DType) -> _Code:
         quotient, divisor = node.operator == "floordiv", constant(node.arguments[1])
@@ -180,14 +249,22 @@ class _Printer:
                 return _infix(a, ">>", _number(divisor.bit_length() - 1))
             return _infix(a, "&", _number(divisor - 1, dtype))
         above, below = map(facts, node.arguments)
+        is_careful = not self._source.strict_overflow
         if above.low < 0 or below.low < 0:
-            name, definition = type_name(dtype), _FLOOR_DIVISION[node.operator]
-            helper = self._source.helpers.function(f"{node.operator}_{name}", definition.format(type=name))
-            return _call(helper, a, b)
+            name, cases = type_name(dtype), {"negation": "", "nothing": ""}
+            if is_careful and above.low == limits(dtype).low and below.low < 0:
+                negated = f"{name}(-{type_name(UNSIGNED[dtype.itemsize])}(a))"
+                cases = {"negation": f"b == -1 ? {negated} : ", "nothing": "b == -1 ? 0 : "}
+            definition = _FLOOR_DIVISION[node.operator].format(type=name, **cases)
+            return _call(self._source.helpers.function(f"{node.operator}_{name}", definition), a, b)
         unsigned = dtypes.uint32 if max(above.high, below.high) < 1 << 32 else dtypes.uint64
         a, b = _converted(a, dtype, unsigned), _converted(b, dtype, unsigned)
+        if below.low == 0 and quotient and is_careful:
+            name = type_name(unsigned)
+            helper = self._source.helpers.function(f"floordiv_{name}", _QUOTIENT.format(type=name))
+            return _converted(_call(helper, a, b), unsigned, dtype)
         if below.low == 0:
-            # Any result will do for a zero divisor, but C++ could infer from a division that there is none.
+            # C++ could infer from a division that its divisor is not zero.
             b = _call("::max", b, _number(1, unsigned))
         return _converted(_infix(a, "/" if quotient else "%", b), unsigned, dtype)
 

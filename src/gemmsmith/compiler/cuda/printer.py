@@ -25,7 +25,7 @@ _SHARED_BASE = (
 
 def print_kernel(kernel: machine.Kernel) -> str:
     signature = kernel.signature
-    source = Source(TARGETS[signature.target])
+    source = Source(TARGETS[signature.target], kernel.strict_overflow)
     head = _head(source, signature)
     for thing in (kernel.warp, kernel.lane, *kernel.block, kernel.cluster_rank, kernel.shared_base):
         source.declare(thing)

@@ -10,6 +10,7 @@ import numpy as np
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import CompileError
+from gemmsmith.ir.facts import wrapped
 
 
 class Scalar(NamedTuple):
@@ -54,7 +55,11 @@ def type_name(dtype: DType) -> str:
 def literal(value: int | float, dtype: DType) -> str:
     if dtype is dtypes.bool_:
         return "true" if value else "false"
-    return _float_literal(float(value), dtype) if dtype.is_float else _integer_literal(int(value), dtype)
+    return (
+        _float_literal(float(value), dtype)
+        if dtype.is_float
+        else _integer_literal(wrapped(int(value), dtype), dtype)
+    )
 
 
 def _float_literal(value: float, dtype: DType) -> str:

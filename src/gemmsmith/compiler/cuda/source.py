@@ -21,8 +21,8 @@ Named = Var | RegisterFile | TensorMap
 
 
 class Source:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, strict_overflow: bool) -> None:
+        self.target, self.strict_overflow = target, strict_overflow
         self.helpers = Helpers()
         self.names = Names()
         self.lines: list[str] = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 from gemmsmith.compiler.cuda import memory, mma, synchronisation, tcgen05, wgmma
 from gemmsmith.compiler.cuda.expressions import expression
 from gemmsmith.compiler.cuda.instructions import emit
-from gemmsmith.compiler.cuda.scalars import type_name
+from gemmsmith.compiler.cuda.scalars import UNSIGNED, type_name
 from gemmsmith.compiler.cuda.source import Source
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
@@ -16,6 +16,12 @@ from gemmsmith.ir.expr import Const, Expr
 from gemmsmith.ir.facts import facts, limits
 
 _SPELLERS = (memory.spell, synchronisation.spell, mma.spell, wgmma.spell, tcgen05.spell)
+# A step of a 64-bit counter, which stops at the end of its range.
+_ADVANCE = """
+    s64 $name(s64 counter, s64 stop, s64 step) {
+      const u64 left = u64(stop) - u64(counter);
+      return (step > 0 ? left > u64(step) : left < u64(step)) ? counter + step : stop;
+    }"""
 
 
 def write_body(source: Source, body: m.Body) -> None:
@@ -87,14 +93,15 @@ def _write_for(source: Source, loop: m.For) -> None:
     stop, step = _read_once(source, "stop", loop.stop), _read_once(source, "step", loop.step)
     if loop.unroll is not None:
         source.line("#pragma unroll" if loop.unroll else "#pragma unroll 1")
-    dtype = _counter_type(loop)
+    wider = loop.var.dtype if source.strict_overflow and loop.var.dtype.itemsize == 8 else _counter_type(loop)
+    dtype = wider or loop.var.dtype
     with source.names.scope():
         name = source.declare(loop.var)
         counter = name if dtype is loop.var.dtype else source.names.fresh(f"{name}_counter")
-        test = ">" if facts(loop.step).high < 0 else "<"
-        source.line(
-            f"for ({type_name(dtype)} {counter} = {start}; {counter} {test} {stop}; {counter} += {step}) {{"
-        )
+        test, advance = ">" if facts(loop.step).high < 0 else "<", f"{counter} += {step}"
+        if wider is None:
+            advance = f"{counter} = {source.helpers.function('advance', _ADVANCE)}({counter}, {stop}, {step})"
+        source.line(f"for ({type_name(dtype)} {counter} = {start}; {counter} {test} {stop}; {advance}) {{")
         with source.indented():
             if counter != name:
                 source.line(f"const {type_name(loop.var.dtype)} {name} = {counter};")
@@ -107,11 +114,12 @@ def _read_once(source: Source, name: str, bound: Expr) -> str:
     return source.bind(name, bound.dtype, text) if bound.operands else text
 
 
-def _counter_type(loop: m.For) -> DType:
-    """A type in which the step past the end cannot overflow."""
+def _counter_type(loop: m.For) -> DType | None:
+    """A type in which the step past the end cannot overflow, if there is one."""
     start, stop, step, whole = facts(loop.start), facts(loop.stop), facts(loop.step), limits(loop.var.dtype)
     fits = stop.low + 1 + step.low >= whole.low if step.high < 0 else stop.high - 1 + step.high <= whole.high
-    if fits or loop.var.dtype.itemsize == 8:
+    if fits:
         return loop.var.dtype
-    unsigned = loop.var.dtype is dtypes.int32 and min(start.low, stop.low, step.high) >= 0
-    return dtypes.uint32 if unsigned else dtypes.int64
+    if loop.var.dtype.kind == "int" and min(start.low, stop.low, step.high) >= 0:
+        return UNSIGNED[loop.var.dtype.itemsize]
+    return dtypes.int64 if loop.var.dtype.itemsize < 8 else None

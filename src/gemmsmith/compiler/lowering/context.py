@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from gemmsmith.compiler.analysis.groups import WARP, WARPGROUP, Group, Groups
 from gemmsmith.compiler.layouts.inference import Fragments
 from gemmsmith.compiler.lowering.storage import Storage
+from gemmsmith.compiler.options import Options
 from gemmsmith.compiler.simplify import refined
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import CompileError
@@ -26,7 +27,10 @@ class _StatementClass(Protocol):
 
 
 class Context:
-    def __init__(self, program: tile.Program, target: Target, fragments: Fragments, storage: Storage) -> None:
+    def __init__(
+        self, program: tile.Program, target: Target, fragments: Fragments, storage: Storage, options: Options
+    ) -> None:
+        self.options = options
         self.program, self.target, self.fragments, self.storage = program, target, fragments, storage
         self.groups = Groups(program)
         self.warp = Var("warp", 0, (program.threads - 1) // WARP, dtype=dtypes.int32)

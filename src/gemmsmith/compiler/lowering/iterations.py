@@ -173,7 +173,7 @@ class Batch:
         for iteration, indices, value in zip(
             self.iterations, self._indices(atomic.indices), values, strict=True
         ):
-            condition = arith.all_of([self.writes_memory, memory.in_bounds(buffer, indices)])
+            condition = arith.all_of([self.writes_memory, memory.in_bounds(context, buffer, indices)])
             old = memory.atomic(context, atomic, indices, value, condition)
             if atomic.result is not None and old is not None:
                 iteration.values[atomic.result] = old

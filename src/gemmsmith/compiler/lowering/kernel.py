@@ -20,6 +20,7 @@ from gemmsmith.compiler.lowering.registers import register
 from gemmsmith.compiler.lowering.sharing import share_expressions
 from gemmsmith.compiler.lowering.statements import lower_body
 from gemmsmith.compiler.lowering.storage import Storage
+from gemmsmith.compiler.options import Options
 from gemmsmith.core.targets import Target
 from gemmsmith.ir import arith, machine, tile, walk
 from gemmsmith.ir.signature import Signature, TensorParameter
@@ -27,11 +28,15 @@ from gemmsmith.ir.verify import launch_variables
 
 
 def lower_program(
-    program: tile.Program, fragments: Fragments, target: Target, overlaid: Mapping[tile.Buffer, int]
+    program: tile.Program,
+    fragments: Fragments,
+    target: Target,
+    overlaid: Mapping[tile.Buffer, int],
+    options: Options,
 ) -> machine.Kernel:
     storage = Storage(program, fragments, _demands(program, fragments), overlaid)
     storage.check_fits(target, program.location)
-    context = Context(program, target, fragments, storage)
+    context = Context(program, target, fragments, storage, options)
     _reorder_blocks(context)
     with context.nested() as main:
         lower_body(Batch.single(context), program.body)
@@ -53,6 +58,7 @@ def lower_program(
         storage.tensor_memory.allocations,
         share_expressions(read_entries(context, signature)),
         program.location,
+        options.strict_overflow,
     )
 
 

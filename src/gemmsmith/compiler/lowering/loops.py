@@ -53,7 +53,7 @@ def lower_async_copy(context: Context, copy: tile.AsyncCopy) -> None:
         for position, exists in places:
             position = position[: len(source.shape)]
             indices = indices_in(source, position)
-            inside, length = memory.in_bounds(source.buffer, indices), arith.const(size)
+            inside, length = memory.in_bounds(context, source.buffer, indices), arith.const(size)
             if not is_multiple(source.buffer.shape[-1], size // item):
                 left = arith.minimum(arith.sub(source.buffer.shape[-1], indices[-1]), size // item)
                 length = arith.mul(arith.cast(left, dtypes.int32), item)

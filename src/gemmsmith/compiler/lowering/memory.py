@@ -12,8 +12,8 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import CompileError
 from gemmsmith.ir import arith, linear, machine, tile
-from gemmsmith.ir.expr import Expr, Var
-from gemmsmith.ir.facts import is_multiple
+from gemmsmith.ir.expr import Const, Expr, Var
+from gemmsmith.ir.facts import fits, is_multiple, term_facts
 
 
 class Element(NamedTuple):
@@ -40,7 +40,7 @@ def space(buffer: tile.Buffer) -> machine.Space:
     return "global" if buffer.scope == "global" else "shared"
 
 
-def in_bounds(buffer: tile.Buffer, indices: Sequence[Expr]) -> Expr:
+def in_bounds(context: Context, buffer: tile.Buffer, indices: Sequence[Expr]) -> Expr:
     """Only global accesses are checked."""
     if buffer.scope != "global":
         return arith.TRUE
@@ -48,7 +48,13 @@ def in_bounds(buffer: tile.Buffer, indices: Sequence[Expr]) -> Expr:
     for index, extent in zip(indices, buffer.shape, strict=True):
         # Neighbouring elements then differ only in the constant that one shared value is compared with.
         varying, fixed = linear.separate(index)
-        tests += [arith.le(-fixed, varying), arith.lt(fixed, arith.sub(extent, varying))]
+        room = arith.sub(extent, varying)
+        parts = Const(abs(fixed), dtype=index.dtype), varying, room
+        if context.options.strict_overflow or all(fits(term_facts(x), x.dtype) for x in parts):
+            tests += [arith.le(-fixed, varying), arith.lt(fixed, room)]
+        else:
+            # Without its sign, an index that is negative or has passed the type's limit is too large.
+            tests.append(arith.lt(*(arith.unsigned(arith.cast(x, room.dtype)) for x in (index, extent))))
     return arith.all_of(tests)
 
 
@@ -77,7 +83,7 @@ def _follows(first: Element, other: Element, axis: int, places: int) -> bool:
     return all(distance(a, b) == (places if at == axis else 0) for at, (a, b) in pairs)
 
 
-def _conditions(buffer: tile.Buffer, run: Sequence[Element]) -> list[Expr]:
+def _conditions(context: Context, buffer: tile.Buffer, run: Sequence[Element]) -> list[Expr]:
     """When each element is accessed. An aligned vector lies wholly on one side of an aligned edge."""
     axis = contiguous_axis(buffer)
     if (
@@ -85,14 +91,14 @@ def _conditions(buffer: tile.Buffer, run: Sequence[Element]) -> list[Expr]:
         and is_multiple(run[0].indices[axis], len(run))
         and is_multiple(buffer.shape[axis], len(run))
     ):
-        inside = [in_bounds(buffer, run[0].indices)] * len(run)
+        inside = [in_bounds(context, buffer, run[0].indices)] * len(run)
     else:
-        inside = [in_bounds(buffer, element.indices) for element in run]
+        inside = [in_bounds(context, buffer, element.indices) for element in run]
     return [arith.all_of([element.wanted, test]) for element, test in zip(run, inside, strict=True)]
 
 
-def _all_hold(buffer: tile.Buffer, run: Sequence[Element]) -> Expr:
-    ends = (in_bounds(buffer, run[0].indices), in_bounds(buffer, run[-1].indices))
+def _all_hold(context: Context, buffer: tile.Buffer, run: Sequence[Element]) -> Expr:
+    ends = (in_bounds(context, buffer, run[0].indices), in_bounds(context, buffer, run[-1].indices))
     return arith.all_of([*dict.fromkeys(element.wanted for element in run), *ends])
 
 
@@ -119,7 +125,7 @@ def _load_vector(
 
 
 def _load_run(context: Context, buffer: tile.Buffer, run: Sequence[Element]) -> list[Expr]:
-    conditions = _conditions(buffer, run)
+    conditions = _conditions(context, buffer, run)
     if len(set(conditions)) == 1:
         return _load_vector(context, buffer, run, conditions[0])
     # The vector may straddle an edge, and is then read one element at a time.
@@ -135,7 +141,7 @@ def _load_run(context: Context, buffer: tile.Buffer, run: Sequence[Element]) -> 
         keep(_load_vector(context, buffer, run, arith.TRUE))
     with context.nested() as singly:
         keep([_load_vector(context, buffer, [e], c)[0] for e, c in zip(run, conditions, strict=True)])
-    context.emit(machine.If, _all_hold(buffer, run), tuple(whole), tuple(singly))
+    context.emit(machine.If, _all_hold(context, buffer, run), tuple(whole), tuple(singly))
     return _elements([context.bind(buffer.name, cell) for cell in cells], buffer.dtype, len(run))
 
 
@@ -158,7 +164,7 @@ def _store_run(context: Context, buffer: tile.Buffer, run: Sequence[Element], va
             machine.Store, space(buffer), context.storage.address(buffer, first.indices), _words(parts)
         )
 
-    conditions = _conditions(buffer, run)
+    conditions = _conditions(context, buffer, run)
     if len(set(conditions)) == 1:
         with context.only_if(conditions[0]):
             put(run[0], values)
@@ -169,7 +175,7 @@ def _store_run(context: Context, buffer: tile.Buffer, run: Sequence[Element], va
         for element, condition, value in zip(run, conditions, values, strict=True):
             with context.only_if(condition):
                 put(element, [value])
-    context.emit(machine.If, _all_hold(buffer, run), tuple(whole), tuple(singly))
+    context.emit(machine.If, _all_hold(context, buffer, run), tuple(whole), tuple(singly))
 
 
 def atomic(

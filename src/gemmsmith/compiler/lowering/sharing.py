@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from gemmsmith.ir import arith, machine, walk
 from gemmsmith.ir.expr import Const, Expr, Op, Var
-from gemmsmith.ir.facts import var_like
+from gemmsmith.ir.facts import standing_for, var_like
 
 
 def share_expressions(body: machine.Body) -> machine.Body:
@@ -94,9 +94,9 @@ class _Namer:
         if isinstance(expr, machine.Register):
             return machine.Register(expr.file, operands[0], dtype=expr.dtype)
         assert isinstance(expr, Op)
-        value = Op(expr.operator, operands, dtype=expr.dtype)
+        value = standing_for(expr, Op(expr.operator, operands, dtype=expr.dtype))
         if expr not in self.repeated:
             return value
-        var = self.names[expr] = var_like("t", expr)
+        var = self.names[expr] = standing_for(expr, var_like("t", expr))
         self.lets.append(machine.Let(var, value, location=self.location))
         return var

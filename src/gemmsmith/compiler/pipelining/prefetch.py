@@ -24,7 +24,7 @@ from gemmsmith.compiler.pipelining.staging import stage_of
 from gemmsmith.core import dtypes
 from gemmsmith.ir import arith, tile, walk
 from gemmsmith.ir.expr import Expr
-from gemmsmith.ir.facts import loop_var, var_like
+from gemmsmith.ir.facts import limits, loop_var, term_facts, var_like
 
 
 def overlap(
@@ -87,5 +87,8 @@ def _read_bounds_once(loop: tile.For) -> tuple[tile.Body, Expr, Expr, Expr]:
 def _trip_count(start: Expr, stop: Expr, step: Expr) -> Expr:
     """Zero or less for a loop that does not run."""
     if (stride := arith.constant(step)) is not None and stride < 0:
-        return arith.ceildiv(arith.sub(start, stop), -stride)
-    return arith.ceildiv(arith.sub(stop, start), step)
+        start, stop, step = stop, start, arith.const(-stride, step.dtype)
+    distance = arith.sub(stop, start)
+    if term_facts(distance).low < limits(distance.dtype).low:
+        distance = arith.sub(arith.maximum(stop, start), start)
+    return arith.ceildiv(distance, step)

@@ -22,7 +22,7 @@ from gemmsmith.language.vocabulary import assumptions, loops, parameters, scalar
 def _contains(item: Any, items: Any) -> Any:
     if isinstance(item, Value) and isinstance(items, range) and items:
         low, high = sorted((items[0], items[-1]))
-        return (low <= item) & (item <= high) & ((item - low) % abs(items.step) == 0)
+        return (low <= item) & (item <= high) & (item % abs(items.step) == low % abs(items.step))
     candidates = items if isinstance(items, tuple | list) else ()
     if any(isinstance(side, Value) for side in (item, *candidates)):
         return reduce(operator.or_, (item == other for other in items), False)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from gemmsmith.core import dtypes
+from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import CompileError
 from gemmsmith.ir import arith, tile
 from gemmsmith.ir.arith import Operand
 from gemmsmith.ir.expr import Const, Expr
-from gemmsmith.language.tracing.buffers import Variable
 from gemmsmith.language.tracing.builder import Builder, Frame, current
 from gemmsmith.language.tracing.promotion import common_type
 from gemmsmith.language.tracing.source import error, here
-from gemmsmith.language.tracing.values import Value, condition, operand
+from gemmsmith.language.tracing.values import Recipe, Value, condition, operand, typed
 
 Jump = Literal["break", "continue"]
 # A loop that Python has run this often is taken never to end.
@@ -54,29 +56,56 @@ def choose(test: object, then: Callable[[], Any], otherwise: Callable[[], Any]) 
     builder, chosen = current(), condition(test)
     if isinstance(chosen, Const):
         return then() if chosen.value else otherwise()
-    arms: list[tuple[Frame, list[Operand]]] = []
+    frames, sides = [], []
     for guard, compute in ((chosen, then), (arith.not_(chosen), otherwise)):
         frame, result = builder.open("branch", guard), compute()
-        arms.append((frame, [operand(item) for item in (result if isinstance(result, tuple) else [result])]))
+        frames.append(frame)
+        sides.append([_side(item) for item in (result if isinstance(result, tuple) else [result])])
         builder.close(frame)
-    pairs = list(zip(arms[0][1], arms[1][1], strict=True))
-    if any(frame.body() for frame, _ in arms):
-        results = _merge(builder, chosen, [frame for frame, _ in arms], pairs)
-    else:
-        results = [Value(arith.select(chosen, *(arith.cast(x, common_type(p)) for x in p))) for p in pairs]
+    results = _merge(builder, chosen, frames, list(zip(*sides, strict=True)))
     return tuple(results) if isinstance(result, tuple) else results[0]
 
 
-def _merge(
-    builder: Builder, chosen: Expr, arms: list[Frame], pairs: list[tuple[Operand, Operand]]
-) -> list[Value]:
-    location = here()
-    nodes = [tile.Buffer("choice", "local", common_type(pair), (), location) for pair in pairs]
-    for node, pair in zip(nodes, pairs, strict=True):
-        for arm, item in zip(arms, pair, strict=True):
-            arm.statements.append(tile.Store(node, (), arith.cast(item, node.dtype), location=location))
-    builder.emit(tile.If(chosen, arms[0].body(), arms[1].body(), location=location))
-    return [Variable(node).read() for node in nodes]
+class _Side(NamedTuple):
+    """What one arm gives, taken while the arm is open."""
+
+    usual: Operand
+    # The same in float64, if it has no floating type of its own.
+    precise: Operand | None
+
+
+def _side(value: object) -> _Side:
+    usual = operand(value)
+    if isinstance(value, Value) and value.recipe is not None:
+        return _Side(usual, typed(value, dtypes.float64))
+    return _Side(usual, None if isinstance(usual, Expr) and usual.dtype.is_float else usual)
+
+
+def _merge(builder: Builder, chosen: Expr, arms: list[Frame], pairs: list[tuple[_Side, ...]]) -> list[Value]:
+    location, branches = here(), any(arm.body() for arm in arms)
+
+    def merged(items: list[Operand], dtype: DType) -> Expr:
+        converted = [arith.cast(item, dtype) for item in items]
+        if not branches:
+            return arith.select(chosen, *converted)
+        node = tile.Buffer("choice", "local", dtype, (), location)
+        for arm, item in zip(arms, converted, strict=True):
+            arm.statements.append(tile.Store(node, (), item, location=location))
+        return tile.Load(node, (), dtype=dtype)
+
+    exprs: list[tuple[Expr, Expr | None]] = []
+    for pair in pairs:
+        dtype = common_type([side.usual for side in pair])
+        precise = [side.precise if side.precise is not None else side.usual for side in pair]
+        usual = merged(precise if dtype is dtypes.float64 else [side.usual for side in pair], dtype)
+        is_default = dtype is dtypes.float32 and all(side.precise is not None for side in pair)
+        exprs.append((usual, merged(precise, dtypes.float64) if is_default else None))
+    if branches:
+        builder.emit(tile.If(chosen, arms[0].body(), arms[1].body(), location=location))
+    results = [Value(usual) for usual, _ in exprs]
+    for result, (_, wide) in zip(results, exprs, strict=True):
+        result.recipe = wide and Recipe(lambda x: x, (Value(wide),))
+    return results
 
 
 def logical(operator: Literal["and", "or"], left: Any, right: Callable[[], Any]) -> Any:
@@ -86,15 +115,14 @@ def logical(operator: Literal["and", "or"], left: Any, right: Callable[[], Any])
         return right() if bool(test.value) == (operator == "and") else left
     frame = builder.open("branch", test if operator == "and" else arith.not_(test))
     other = right()
-    first, second = operand(left), operand(other if isinstance(other, Value | int | float) else bool(other))
+    first, second = _side(left), _side(other if isinstance(other, Value | numbers.Real) else bool(other))
     builder.close(frame)
-    dtype = common_type((first, second))
-    pair = (second, first) if operator == "and" else (first, second)
-    if frame.body():
-        arms = [frame, Frame("branch", frame.location)]
-        return _merge(builder, test, arms if operator == "and" else arms[::-1], [pair])[0]
-    a, b = (arith.cast(item, dtype) for item in pair)
-    return Value(arith.apply(operator, first, second) if dtype.kind == "bool" else arith.select(test, a, b))
+    if not frame.body() and common_type((first.usual, second.usual)) is dtypes.bool_:
+        return Value(arith.apply(operator, first.usual, second.usual))
+    order = 1 if operator == "and" else -1
+    return _merge(
+        builder, test, [frame, Frame("branch", frame.location)][::order], [(second, first)[::order]]
+    )[0]
 
 
 def repeat(test: Callable[[], object] | None) -> Iterator[None]:

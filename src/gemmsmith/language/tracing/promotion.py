@@ -52,6 +52,10 @@ def common_type(operands: Sequence[Operand]) -> DType:
     for operand in operands:
         if not isinstance(operand, Expr) and not _holds(result, operand):
             result = _widened(result, operand)
+    if not typed and not all(
+        _holds(result, operand) for operand in operands if not isinstance(operand, Expr)
+    ):
+        raise error(f"no integer type can hold all of {list(operands)}", "convert them with T.cast")
     return result
 
 

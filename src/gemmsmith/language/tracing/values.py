@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import importlib
+import math
 import numbers
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import CompileError
 from gemmsmith.ir import arith, tile
 from gemmsmith.ir.arith import Operand
-from gemmsmith.ir.expr import Const, Expr, Var
-from gemmsmith.ir.facts import INDEX_TYPES, limits, var_like
+from gemmsmith.ir.expr import COMPARISONS, DIVISIONS, Const, Expr, Var
+from gemmsmith.ir.facts import INDEX_TYPES, fits, limits, var_like
 from gemmsmith.language.tracing.builder import Builder, active, reads_memory
 from gemmsmith.language.tracing.promotion import arithmetic_type, common_type, float_type, resolve
 from gemmsmith.language.tracing.source import error, here
@@ -52,11 +53,20 @@ def _operators(name: str) -> tuple[Callable[[Value, Scalar], Value], Callable[[V
     return (lambda a, b: operate(name, a, b)), (lambda a, b: operate(name, b, a))
 
 
+class Recipe(NamedTuple):
+    """How a float came from Python numbers and integers, so that it can be made again in float64."""
+
+    make: Callable[..., Expr]
+    operands: tuple[Scalar, ...]
+
+
 class Value:
     """A run-time scalar. If it reads memory, it holds what was there at the line that made it."""
 
     # Makes NumPy scalars leave mixed arithmetic to this class.
     __array_ufunc__ = None
+    # Set for a float32 whose type no operand asked for.
+    recipe: Recipe | None = None
 
     def __init__(self, expr: Expr) -> None:
         self._expr = expr
@@ -87,7 +97,9 @@ class Value:
         builder, expr = active(), self.expr
         if builder is None or not builder.in_kernel or isinstance(expr, Var | Const):
             return self
-        return Value(builder.bind(name, expr))
+        result = Value(builder.bind(name, expr))
+        result.recipe = self.recipe
+        return result
 
     def _read_where_written(self, builder: Builder) -> None:
         var = var_like(self._name or "value", self._expr)
@@ -163,6 +175,10 @@ class Value:
         return self
 
     def __neg__(self) -> Value:
+        for sign in (1, -1) if self.dtype == "float8_e5m2" else ():
+            if self._expr == arith.const(sign * math.inf, dtypes.float8_e5m2):
+                # It would saturate on its way back from float32.
+                return Value(arith.const(-sign * math.inf, dtypes.float8_e5m2))
         return operate("neg", self)
 
     def __abs__(self) -> Value:
@@ -190,14 +206,15 @@ def operand(value: object, what: str = "here") -> Operand:
 
 
 def typed(value: object, dtype: DType) -> Expr:
-    return arith.cast(operand(value), dtype)
+    given = operand(value)
+    return _in_float64(value, {}) if dtype is dtypes.float64 else arith.cast(given, dtype)
 
 
 def condition(value: object) -> Expr:
     """Python's truth of a value, which is a constant unless it is known only at run time."""
     if not isinstance(value, Value):
         return arith.const(bool(value), dtypes.bool_)
-    expr = value.expr
+    expr = value.expr if value.recipe is None else typed(value, dtypes.float64)
     if isinstance(expr, Const):
         return arith.const(expr.value, dtypes.bool_)
     return expr if expr.dtype is dtypes.bool_ else arith.ne(expr, arith.const(0, expr.dtype))
@@ -244,28 +261,91 @@ def plain(expr: Expr) -> Any:
 def operate(operator: str, *values: object) -> Value:
     operands = [operand(value) for value in values]
     dtype = _operating_type(operator, operands)
-    arguments = [arith.cast(item, dtype) for item in operands]
-    if operator in ("floordiv", "mod") and dtype.is_float:
-        return _float_divmod(*arguments)[operator == "mod"].astype(dtype)
-    if operator in ("floordiv", "mod") and arith.constant(arguments[1]) == 0:
-        raise error("integer division by zero", "check the divisor, which is the constant 0")
+    if (exact := _against_literal(operator, operands, dtype)) is not None:
+        return Value(exact)
     if operator in ("shl", "shr") and dtype.bits >= 32:
-        distance = arith.constant(integer(values[1], f"the distance of a shift of {dtype}", 0))
-        if distance is not None and distance >= dtype.bits:
-            # C leaves this undefined. Two shorter shifts give what Python would.
-            return operate(operator, operate(operator, values[0], dtype.bits - 1), 1)
-    if operator == "neg" and isinstance(arguments[0], Const):
-        return Value(arith.const(-arguments[0].value, dtype))
-    if operator == "pow" and isinstance(operands[1], int) and 1 <= operands[1] <= 4:
-        base = Value(arith.cast(operands[0], arithmetic_type(operands)))
-        return base if operands[1] == 1 else base ** (operands[1] - 1) * base
+        integer(values[1], f"the distance of a shift of {dtype}", 0)
+    if operator == "pow" and isinstance(power := operands[1], int) and 1 <= power <= 4:
+        base = _computed(lambda x: x, values[:1], arithmetic_type(operands))
+        return base if power == 1 else base ** (power - 1) * base
+    return _computed(lambda *arguments: _applied(operator, arguments), values, dtype)
+
+
+def selected(test: Expr, then: object, otherwise: object) -> Value:
+    dtype, held = common_type([operand(then), operand(otherwise)]), Value(test)
+    return _computed(lambda a, b: arith.select(held.expr, a, b), (then, otherwise), dtype)
+
+
+def _is_default_float(values: Sequence[object], dtype: DType) -> bool:
+    """Whether these meet in float32 only because none of them has a floating type of its own."""
+    return dtype is dtypes.float32 and not any(
+        isinstance(value, Value) and resolve(value.dtype).is_float and value.recipe is None
+        for value in values
+    )
+
+
+def _computed(make: Callable[..., Expr], values: Sequence[object], dtype: DType) -> Value:
+    result = Value(make(*(typed(value, dtype) for value in values)))
+    if result.dtype == "float32" and _is_default_float(values, dtype):
+        result.recipe = Recipe(make, tuple(map(_held, values)))
+    return result
+
+
+def _held(value: object) -> Scalar:
+    """What the value is at this line, whatever is stored later."""
+    given = operand(value)
+    if not isinstance(given, Expr):
+        return given
+    held = Value(given)
+    held.recipe = value.recipe if isinstance(value, Value) else None
+    return held
+
+
+def _in_float64(value: object, done: dict[int, Expr]) -> Expr:
+    if not isinstance(value, Value) or value.recipe is None:
+        return arith.cast(operand(value), dtypes.float64)
+    if id(value.recipe) not in done:
+        done[id(value.recipe)] = value.recipe.make(*(_in_float64(x, done) for x in value.recipe.operands))
+    return done[id(value.recipe)]
+
+
+def _applied(operator: str, arguments: Sequence[Expr]) -> Expr:
+    first, dtype = arguments[0], arguments[0].dtype
+    if operator in ("floordiv", "mod") and dtype.is_float:
+        return typed(_float_divmod(*arguments)[operator == "mod"], dtype)
+    if operator in DIVISIONS and arith.constant(arguments[1]) == 0:
+        raise error("integer division by zero", "check the divisor, which is the constant 0")
+    if operator == "neg" and isinstance(first, Const):
+        return arith.const(-first.value, dtype)
     result = arith.apply(operator, *arguments)
     if result.depth > _MOST_DEPTH:
         raise error(
             f"this expression is more than {_MOST_DEPTH} operations deep",
             "sum long chains in a T.alloc_var, or in a T.serial loop",
         )
-    return Value(result)
+    return result
+
+
+def _against_literal(operator: str, operands: list[Operand], dtype: DType) -> Expr | None:
+    """Compares an integer with a Python number exactly, where `dtype` would not hold them both."""
+    exprs = [item for item in operands if isinstance(item, Expr) and item.dtype.is_integer]
+    numbers = [item for item in operands if not isinstance(item, Expr)]
+    if operator not in (*COMPARISONS, "min", "max") or not (exprs and numbers):
+        return None
+    (expr,), (number,) = exprs, numbers
+    whole, is_left = limits(expr.dtype), operands[0] is expr
+    if dtype.is_integer and fits(whole, dtype):
+        return None
+    if operator in ("min", "max"):
+        if dtype.is_float:
+            return None
+        return expr if (number > 0) == (operator == "min") else arith.const(number, dtype)
+    if not whole.low <= number <= whole.high or (operator in ("eq", "ne") and number % 1):
+        return arith.const(
+            arith.INTEGER_OPERATORS[operator](*(0, number)[:: 1 if is_left else -1]), dtypes.bool_
+        )
+    bound = arith.const((math.ceil if is_left == (operator == "lt") else math.floor)(number), expr.dtype)
+    return arith.apply(operator, *(expr, bound)[:: 1 if is_left else -1])
 
 
 def _float_divmod(dividend: Expr, divisor: Expr) -> tuple[Value, Value]:

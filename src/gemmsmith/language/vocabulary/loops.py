@@ -11,7 +11,8 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.errors import CompileError
 from gemmsmith.ir import arith, tile
 from gemmsmith.ir.expr import Expr, Var
-from gemmsmith.ir.facts import facts, loop_var
+from gemmsmith.ir.facts import facts, limits, loop_var
+from gemmsmith.ir.linear import linear
 from gemmsmith.language.tracing.builder import Builder, current, reads_memory
 from gemmsmith.language.tracing.source import error, here, names_bound_at
 from gemmsmith.language.tracing.values import Scalar, Value, int32, integer, operate, plain, static
@@ -39,7 +40,7 @@ def _reusable(function: Callable[P, Iterator[Any]]) -> Callable[P, Iterable[Any]
 
 @_reusable
 def serial(start: Scalar, stop: Scalar | None = None, step: Scalar | None = None) -> Iterator[Any]:
-    """Python's `range`, run by each thread. A step that is not a constant must be positive."""
+    """Python's `range`, run by each thread. If the step is zero when the kernel runs, it is empty."""
     return _counted(start, stop, step)
 
 
@@ -110,7 +111,7 @@ def Parallel(*extents: Scalar, coalesced_width: int | None = None) -> Iterator[A
     return _over("T.Parallel", extents, parallel)
 
 
-def parallel(extents: Sequence[Scalar]) -> Iterator[tuple[Value, ...]]:
+def parallel(extents: Sequence[Scalar], is_operation: bool = False) -> Iterator[tuple[Value, ...]]:
     builder = current()
     builder.kernel("T.Parallel")
     sizes = tuple(_fixed(builder, int32(extent, "an extent of T.Parallel")) for extent in extents)
@@ -119,7 +120,7 @@ def parallel(extents: Sequence[Scalar]) -> Iterator[tuple[Value, ...]]:
     indices = tuple(builder.define(loop_var(_name(n), zero, size, one)) for n, size in enumerate(sizes))
     yield tuple(map(Value, indices))
     builder.close(frame)
-    loop = _flattened(tile.Parallel(indices, sizes, frame.body(), location=frame.location))
+    loop = _flattened(tile.Parallel(indices, sizes, frame.body(), is_operation, location=frame.location))
     fewest = math.prod(max(facts(size).low, 0) for size in loop.extents)
     static(fewest, "the number of iterations that the threads share", low=0)
     if builder.top.kind != "parallel" and any(around.kind == "parallel" for around in builder.top.outwards()):
@@ -203,15 +204,48 @@ def _counted(
     bounds = [integer(bound, "a loop's bound") for bound in (*given, 1 if step is None else step)]
     dtype = max((bound.dtype for bound in bounds), key=lambda dtype: dtype.itemsize)
     first, last, stride = (_fixed(builder, arith.cast(bound, dtype)) for bound in bounds)
-    if arith.constant(stride) == 0 or (arith.constant(stride) is None and facts(stride).high <= 0):
-        raise error(
-            "this loop's step is zero, or negative at run time", "use a positive step, or a constant one"
-        )
+    if arith.constant(stride) == 0:
+        raise error("this loop's step is zero", "use a positive or a negative step")
+    counted, zero, one = (first, last, stride), arith.const(0, dtypes.int64), arith.const(1, dtypes.int64)
+    if is_numbered := arith.constant(stride) is None and not _is_positive(builder, stride):
+        # A `For` must know its direction, so this one counts the iterations.
+        counted = zero, builder.bind("trips", _trips(first, last, stride)), one
     frame = builder.open("loop")
-    var = builder.define(loop_var(_name(position), first, last, stride))
+    var = counter = builder.define(loop_var("trip" if is_numbered else _name(position), *counted))
+    if is_numbered:
+        ends = (*facts(first)[:2], *facts(last)[:2])
+        var = builder.define(Var(_name(position), min(ends), max(ends), dtype=dtype))
+        distance = arith.mul(arith.unsigned(arith.cast(counter, dtype)), arith.unsigned(stride))
+        value = arith.cast(arith.add(arith.unsigned(first), distance), dtype)
+        builder.emit(tile.Let(var, value, location=frame.location))
     yield Value(var)
     builder.close(frame)
-    builder.emit(tile.For(var, first, last, stride, frame.body(), unrolled, stages, location=frame.location))
+    builder.emit(tile.For(counter, *counted, frame.body(), unrolled, stages, location=frame.location))
+
+
+def _is_positive(builder: Builder, step: Expr) -> bool:
+    """By its facts, or as a multiple or a part of the number of blocks, since a kernel that runs has some."""
+    if facts(arith.substitute(step, builder.refined)).low > 0:
+        return True
+
+    def unscaled(expr: Expr) -> Expr:
+        expr = builder.expand(expr)
+        terms, offset = linear(arith.cast(expr, dtypes.int64))
+        return next(iter(terms)) if len(terms) == 1 and not offset and min(terms.values()) > 0 else expr
+
+    return unscaled(step) in map(unscaled, builder.kernel("a run-time loop").grid)
+
+
+def _trips(start: Expr, stop: Expr, step: Expr) -> Expr:
+    """`len(range(start, stop, step))` as an int64, or zero if the step is."""
+    rises = arith.lt(0, step)
+    low, high = arith.select(rises, start, stop), arith.select(rises, stop, start)
+    distance = arith.sub(arith.unsigned(high), arith.unsigned(low))
+    trips = arith.add(arith.floordiv(arith.sub(distance, 1), arith.unsigned(arith.apply("abs", step))), 1)
+    trips = arith.minimum(arith.cast(trips, dtypes.uint64), limits(dtypes.int64).high)
+    return arith.select(
+        arith.all_of([arith.lt(low, high), arith.ne(step, 0)]), arith.cast(trips, dtypes.int64), 0
+    )
 
 
 def _fixed(builder: Builder, bound: Expr) -> Expr:

@@ -39,7 +39,8 @@ def each_element(operation: str, *tiles: Buffer) -> Iterator[tuple[Any, ...]]:
     if "local" not in scopes:
         current().together(operation)
     shape = sides[0].shape
-    for indices in loops.nested(shape, unrolled=True) if "local" in scopes else loops.parallel(shape or (1,)):
+    loop = loops.nested(shape, unrolled=True) if "local" in scopes else loops.parallel(shape or (1,), True)
+    for indices in loop:
         yield tuple(side[indices[: len(shape)]] for side in sides)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from fractions import Fraction
 from functools import reduce
 from typing import Any
 
@@ -11,10 +12,10 @@ import numpy as np
 
 from gemmsmith.core import dtypes
 from gemmsmith.ir import arith
-from gemmsmith.ir.facts import limits
-from gemmsmith.language.tracing.promotion import NARROW_RANGES, common_type, resolve
+from gemmsmith.ir.facts import INDEX_TYPES, fits, limits, span
+from gemmsmith.language.tracing.promotion import NARROW_RANGES, arithmetic_type, resolve
 from gemmsmith.language.tracing.source import error
-from gemmsmith.language.tracing.values import Scalar, Value, condition, operand, operate, typed
+from gemmsmith.language.tracing.values import Scalar, Value, condition, operand, operate, selected, typed
 
 _LARGEST = {
     **{dtype: greatest for dtype, (_, greatest) in NARROW_RANGES.items()},
@@ -77,19 +78,40 @@ def power(x: Scalar, y: Scalar) -> Any:
 
 def fma(a: Scalar, b: Scalar, c: Scalar) -> Any:
     """`a * b + c`, rounded once."""
-    if all(map(_is_integer, (a, b, c))):
-        return a * b + c
-    return _apply("fma", lambda x, y, z: x * y + z, a, b, c)
+    if not any(isinstance(value, Value) for value in (a, b, c)):
+        numbers: list[Any] = [operand(value) for value in (a, b, c)]
+        rough = numbers[0] * numbers[1] + numbers[2]
+        if isinstance(rough, int) or not math.isfinite(rough):
+            return rough
+        x, y, z = map(Fraction, numbers)
+        return float(x * y + z) or rough * 0.0
+    if not all(map(_is_integer, (a, b, c))):
+        return operate("fma", a, b, c)
+    dtype = arithmetic_type([operand(value) for value in (a, b, c)])
+    exprs = [typed(value, dtype) for value in (a, b, c)]
+    if dtype in INDEX_TYPES and not fits(span(arith.mul(*exprs[:2])), dtype):
+        # The product may overflow although the sum does not.
+        exprs = [arith.unsigned(expr) for expr in exprs]
+    return Value(arith.cast(arith.add(arith.mul(*exprs[:2]), exprs[2]), dtype))
+
+
+def _extreme(
+    operator: str, on_integers: Callable[..., Any], on_floats: Callable[..., Any], *values: Scalar
+) -> Any:
+    def python(a: float, b: float) -> Any:
+        return on_floats(float(a), float(b)) if isinstance(a + b, float) else on_integers(a, b)
+
+    return reduce(lambda a, b: _apply(operator, python, a, b), values)
 
 
 def minimum(first: Scalar, *others: Scalar) -> Any:
     """The least operand. A NaN is skipped."""
-    return reduce(lambda a, b: _apply("min", np.fmin, a, b), others, first)
+    return _extreme("min", min, np.fmin, first, *others)
 
 
 def maximum(first: Scalar, *others: Scalar) -> Any:
     """The greatest operand. A NaN is skipped."""
-    return reduce(lambda a, b: _apply("max", np.fmax, a, b), others, first)
+    return _extreme("max", max, np.fmax, first, *others)
 
 
 def clamp(dst: Scalar, min_val: Scalar, max_val: Scalar) -> Any:
@@ -97,8 +119,12 @@ def clamp(dst: Scalar, min_val: Scalar, max_val: Scalar) -> Any:
 
 
 def ceildiv(a: Scalar, b: Scalar) -> Any:
-    """`a / b` rounded up, for a positive `b`."""
-    return (a + b - 1) // b
+    """`a / b` rounded up."""
+    if not (isinstance(a, Value) or isinstance(b, Value)):
+        return _apply("ceildiv", lambda x, y: -(-x // y), a, b)
+    if _is_integer(a) and _is_integer(b):
+        return operate("ceildiv", a, b)
+    return -(-(a * 1.0 if _is_integer(a) else a) // b)
 
 
 def floordiv(a: Scalar, b: Scalar) -> Any:
@@ -113,8 +139,7 @@ def if_then_else(cond: object, t: Scalar, f: Scalar) -> Any:
     """`t if cond else f`. Elements on the side that is not chosen need not exist."""
     if not any(isinstance(item, Value) for item in (cond, t, f)):
         return t if cond else f
-    dtype = common_type([operand(t), operand(f)])
-    return Value(arith.select(condition(cond), typed(t, dtype), typed(f, dtype)))
+    return selected(condition(cond), t, f)
 
 
 def cast(value: Scalar, dtype: object) -> Value:
@@ -138,10 +163,10 @@ def reinterpret(value: Any, dtype: Any) -> Value:
 
 
 def infinity(dtype: object) -> Value:
-    """Positive infinity. Conversions to float8 saturate, so there it is the largest value."""
+    """Positive infinity. float8_e4m3fn has none, and gets that of float32, in which it computes."""
     if not resolve(dtype).is_float:
         raise error(f"{resolve(dtype)} has no infinity", "use T.max_value or T.min_value")
-    return cast(math.inf, dtype)
+    return cast(math.inf, dtypes.float32 if resolve(dtype) is dtypes.float8_e4m3fn else dtype)
 
 
 def max_value(dtype: object) -> Value:

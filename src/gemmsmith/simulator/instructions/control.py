@@ -94,9 +94,13 @@ def for_loop(statement: machine.For, scope: Translator) -> Step:
         body = scope.body(statement.body)
 
     def by_lane(value: Value, stop: Value, stride: Value) -> Rounds:
+        going = np.ones(32, bool)
         while True:
-            yield lanes.mask_of(value > stop if descends else value < stop), {variable: value.astype(held)}
-            value = value + stride
+            going = going & (value > stop if descends else value < stop)
+            yield lanes.mask_of(going), {variable: value.astype(held)}
+            value, before = value + stride, value
+            # A step past the end of int64 wraps.
+            going &= value < before if descends else value > before
 
     def step(warp: Warp) -> Pauses:
         start, stop, stride = (bound(warp) for bound in bounds)

@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from gemmsmith.api.simulate import simulate
 from gemmsmith.api.tile.interface import Parameter
 from gemmsmith.api.tile.jit import DirectJit, Jit
 from gemmsmith.api.tile.kernel import Kernel
+from gemmsmith.api.tile.keys import Surroundings
 from gemmsmith.api.tile.profiler import MismatchError, Results, Trial, compare
 from gemmsmith.api.tile.samples import poison_byte
 from gemmsmith.arrays.types import as_dtype
@@ -60,6 +62,7 @@ class Autotuned:
         functools.update_wrapper(self, function, updated=())
         self._jit, self._rules = function, rules
         self._best: Memo[Hashable, Kernel] = Memo()
+        self._listing = Surroundings(rules.configs) if isinstance(rules.configs, FunctionType) else None
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         if not isinstance(self._jit, DirectJit):
@@ -70,8 +73,15 @@ class Autotuned:
 
     def compile(self, *arguments: Any, **named: Any) -> Kernel:
         """The best kernel for these arguments, with its `config` and `latency`."""
-        key = self._jit.key(arguments, named), _device_key()
-        return self._best.get(key) or self._best.keep(key, self._tune(arguments, named))
+        # A function that gives the configurations has surroundings of its own.
+        listing = self._listing and self._listing.key()[0]
+        key = self._jit.key(arguments, named), listing, _device_key()
+        kernel = self._best.get(key)
+        if kernel is None:
+            kernel = self._best.keep(key, self._tune(arguments, named))
+            if self._listing is not None:
+                self._listing.settle(listing)
+        return kernel
 
     def __deepcopy__(self, copies: dict[int, Any]) -> Self:
         """Like a function, it is shared by the copies of whatever holds it."""
@@ -81,16 +91,15 @@ class Autotuned:
         """Each distinct configuration, less what the caller has fixed."""
         configs, parameters = self._rules.configs, self._jit.signature.parameters
         fixed = {*list(parameters)[: len(arguments)], *named}
-        distinct: list[dict[str, Any]] = []
+        distinct: dict[Hashable, dict[str, Any]] = {}
         for config in configs(*arguments, **named) if callable(configs) else configs:
             if not isinstance(config, Mapping) or not set(config) <= set(parameters):
                 raise ArgumentError(f"{config!r} is not a dictionary of parameters of {self._jit.name}")
             free = {name: value for name, value in config.items() if name not in fixed}
-            if free not in distinct:
-                distinct.append(free)
+            distinct.setdefault(self._jit.surroundings.key(sorted(free.items()))[1], free)
         if not distinct:
             raise ArgumentError(f"there is no configuration to try for {self._jit.name}")
-        return distinct
+        return list(distinct.values())
 
     def _tune(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> Kernel:
         configs = self._configs(arguments, named)

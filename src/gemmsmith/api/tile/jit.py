@@ -13,7 +13,7 @@ import numpy as np
 from gemmsmith.api.tile import kernel as kernels
 from gemmsmith.api.tile.interface import OutIndex
 from gemmsmith.api.tile.kernel import Kernel
-from gemmsmith.api.tile.keys import Surroundings, frozen
+from gemmsmith.api.tile.keys import Surroundings
 from gemmsmith.api.tile.pass_configs import options_from
 from gemmsmith.arrays import registry
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
@@ -40,7 +40,7 @@ class Jit:
         functools.update_wrapper(self, function)
         self.name, self.signature = function.__name__, template.signature
         self._function, self._template, self._settings = function, template, settings
-        self._surroundings = Surroundings(plain_function(function, "gs.jit"))
+        self.surroundings = Surroundings(plain_function(function, "gs.jit"))
         self._kernels: Memo[Hashable, Kernel] = Memo()
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
@@ -52,6 +52,7 @@ class Jit:
         kernel = self._kernels.get(key)
         if kernel is None:
             function = self._function(*arguments, **named)
+            self.surroundings.settle(key[0])
             if not isinstance(function, PrimFunc):
                 raise ArgumentTypeError(
                     f"{self.name} returned {function!r}: a @gs.jit function returns a @T.prim_func, or "
@@ -67,9 +68,9 @@ class Jit:
     def get_kernel_source(self, *arguments: Any, **named: Any) -> str:
         return self.compile(*arguments, **named).get_kernel_source()
 
-    def key(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> Hashable:
+    def key(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Hashable, ...]:
         """Equal for calls that need the same kernel, on arrays of the same shapes."""
-        return frozen(arguments), frozen(named), self._surroundings.key()
+        return *self.surroundings.key((*arguments, *named.values())), *named
 
 
 class DirectJit(Jit):
@@ -101,7 +102,7 @@ class DirectJit(Jit):
         """The kernel for these arguments. Arrays may be left out if keywords give the `T.const` sizes."""
         return self._kernel(self.by_name(arguments, named), kernels.compile)
 
-    def key(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> Hashable:
+    def key(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Hashable, ...]:
         return self._key(self.by_name(arguments, named))
 
     def by_name(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
@@ -116,10 +117,14 @@ class DirectJit(Jit):
         except KeyError as missing:
             raise ArgumentTypeError(f"{self.name} needs a value for {missing.args[0]}") from None
 
-    def _key(self, given: dict[str, Any]) -> Hashable:
+    def _key(self, given: dict[str, Any]) -> tuple[Hashable, ...]:
         run_time = self._run_time
-        parts = [self._describe(name, v) if name in run_time else frozen(v) for name, v in given.items()]
-        return self._surroundings.key(), *given, *parts
+        parts = [self._describe(name, v) for name, v in given.items() if name in run_time]
+        return (
+            *self.surroundings.key([v for name, v in given.items() if name not in run_time]),
+            *given,
+            *parts,
+        )
 
     def _describe(self, name: str, value: Any) -> Hashable:
         if not _is_array(value):
@@ -142,20 +147,23 @@ class DirectJit(Jit):
         constants = {
             name: self._size(name, v) for name, v in given.items() if name not in self.signature.parameters
         }
-        sources = self._sources.get(self._case_key(case, constants))
+        token, values = self.surroundings.key([case.values])
+
+        def key() -> Hashable:
+            types = frozenset(case.types.items()) if self._template.reads_types else None
+            return token, values, frozenset(constants.items()), types
+
+        sources = self._sources.get(key())
         if sources is None:
             sources = self._template.sources(case, constants)
-            self._sources.keep(self._case_key(case, constants), sources)
+            self._sources.keep(key(), sources)
         constants |= {name: self._read(name, source, views) for name, source in sources.items()}
-        kernel = self._kernels.get(self._case_key(case, constants))
+        kernel = self._kernels.get(key())
         if kernel is None:
             kernel = make(self._template.trace(case, constants), *self._settings)
-            kernel = self._kernels.keep(self._case_key(case, constants), kernel)
+            kernel = self._kernels.keep(key(), kernel)
+        self.surroundings.settle(token)
         return kernel
-
-    def _case_key(self, case: Case, constants: Mapping[str, int]) -> Hashable:
-        types = frozenset(case.types.items()) if self._template.reads_types else None
-        return frozen(case.values), frozenset(constants.items()), types, self._surroundings.key()
 
     def _compile_time(self, given: dict[str, Any]) -> dict[str, Any]:
         names = [name for name in self.signature.parameters if name not in self._run_time]

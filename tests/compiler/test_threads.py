@@ -129,3 +129,75 @@ def test_every_thread_adds_to_a_tfloat32(machine):
 
     assert_equal(run(machine, kernel, np.zeros(1, np.float32)), [128])
     assert gs.compile(kernel, target=machine.target).cubin
+
+
+@T.macro
+def _through_a_variable(x, y, own):
+    held = T.alloc_var("int32")
+    if own % 2 == 0:
+        held = 4
+    T.copy(x[held], y)
+
+
+@T.macro
+def _through_a_fragment(x, y, own):
+    held = T.alloc_fragment(1, "int32")
+    held[0] = own
+    value = held[0] + 1
+    T.fill(y, value)
+
+
+@T.macro
+def _into_a_shared_fragment(x, y, own):
+    total = T.alloc_fragment(4, "int32")
+    T.clear(total)
+    total[0] += own
+    T.copy(total, y)
+
+
+@T.macro
+def _as_an_extent(x, y, own):
+    for i in T.Parallel(own):
+        y[i] = 1
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x, y, own: T.atomic_add(y, own),
+        lambda x, y, own: T.atomic_max(y, T.get_thread_binding()),
+        lambda x, y, own: T.atomic_add(y, x[own : own + 4]),
+        lambda x, y, own: T.fill(y, own),
+        lambda x, y, own: T.fill(T.alloc_shared((128, 4), "int32")[T.get_thread_binding(), :], 1),
+        lambda x, y, own: T.fill(y, T.atomic_add(x[0], 1, return_prev=True)),
+        lambda x, y, own: T.copy(x[own], y),
+        _through_a_variable,
+        _through_a_fragment,
+        _into_a_shared_fragment,
+        _as_an_extent,
+    ],
+)
+def test_a_threads_own_value_is_no_operand_of_a_shared_operation(body):
+    @T.prim_func
+    def kernel(x: T.Tensor(128, "int32"), y: T.Tensor(4, "int32")):
+        with T.Kernel(1, threads=128):
+            body(x, y, x[T.get_thread_binding()])
+
+    with pytest.raises(gs.CompileError, match=r"threads 0 to 127 .* differ"):
+        gs.compile(kernel, target="sm_90a")
+
+
+@pytest.mark.targets("sm_90a")
+def test_each_thread_or_team_may_add_its_own_value(machine):
+    @T.prim_func
+    def kernel(x: T.Tensor(128, "int32"), y: T.Tensor((3, 4), "int32")):
+        with T.Kernel(1, threads=128):
+            thread = T.get_thread_binding()
+            for i in T.serial(4):
+                T.atomic_add(y[0, i], x[thread])
+            with T.teams(32):
+                T.atomic_add(y[1, :], x[thread // 32])
+            T.atomic_add(y[2, :], x[5])
+
+    y = run(machine, kernel, np.arange(128, dtype=np.int32), np.zeros((3, 4), np.int32))
+    assert y.tolist() == [[8128] * 4, [6] * 4, [5] * 4]

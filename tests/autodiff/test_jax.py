@@ -146,6 +146,12 @@ def test_a_ragged_product_takes_a_c_of_the_results_shape():
     assert jax.jit(lambda c: gs.ragged_outer(x, x, ends, c=c))(w).ravel().tolist() == [16]
 
 
+@pytest.mark.parametrize("size", [2, 100])
+def test_subnormal_numbers_survive_jit(size):
+    a, twice = np.full((size, size), 2.0**-140, np.float32), 2 * np.eye(size, dtype=np.float32)
+    np.testing.assert_array_equal(jax.jit(gs.matmul)(a, twice), 2 * a, strict=True)
+
+
 def test_what_an_eager_call_takes_through_numpy_is_a_constant():
     a, big_endian = np.array([[1.0, 2.0], [3.0, 4.0]]), np.array([10, 20], ">f8")
     found = jax.jit(lambda a: gs.matmul(a, [[0, 1], [1, 0]], big_endian, bias=(0.5, 0.25)))(a)

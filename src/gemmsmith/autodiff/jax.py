@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Callable, Sequence
+import ctypes
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -192,6 +195,28 @@ def _result_type(call: Call) -> np.dtype[Any]:
     return numpy_dtype(ALGEBRA.types(call).result)
 
 
+def _floating_point_state() -> Any:
+    """This thread's `fenv_t`, in more bytes than any system's has."""
+    state = (ctypes.c_uint64 * 32)()
+    _C_LIBRARY.fegetenv(state)
+    return state
+
+
+_C_LIBRARY = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+_USERS_STATE = _floating_point_state()
+
+
+@contextmanager
+def _keeping_subnormals() -> Iterator[None]:
+    """XLA has the CPU flush them to zero. So would any thread that a product started from there, for good."""
+    xlas_state = _floating_point_state()
+    _C_LIBRARY.fesetenv(_USERS_STATE)
+    try:
+        yield
+    finally:
+        _C_LIBRARY.fesetenv(xlas_state)
+
+
 def _run_in_xla(call: Call) -> Any:
     skeleton = call.with_terms(dict.fromkeys(call.arrays))
 
@@ -200,7 +225,8 @@ def _run_in_xla(call: Call) -> Any:
         filled = skeleton.with_terms(dict(zip(skeleton.arrays, map(_storage, buffers), strict=True)))
         stream = None if target.view.device == CPU else context.stream
         # XLA calls from its own threads or from the user's, and the result must not depend on which.
-        contextvars.Context().run(filled.run, out=target, stream=stream)
+        with _keeping_subnormals():
+            contextvars.Context().run(filled.run, out=target, stream=stream)
 
     result = jax.ShapeDtypeStruct(result_shape(call), _result_type(call))
     return buffer_callback(run, result)(*call.arrays.values())

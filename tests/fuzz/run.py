@@ -2,6 +2,7 @@
 
 python tests/fuzz/run.py --cases 20000 --seconds 60
 python tests/fuzz/run.py --machine sm_90a --replay 17003
+python tests/fuzz/run.py --under jit shard_map remat compile checkpoint
 """
 
 from __future__ import annotations
@@ -21,9 +22,12 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "src"))
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import gemmsmith as gs
 from support.fuzz.judge import CASES_IN_A_SETUP, Machine
+from support.fuzz.transformations import TRANSFORMATIONS
 from support.machines import card_target
 
 MACHINES = ("cpu", "cuda", "simulated-card", "fake-cublas", "sm_80", "sm_90a", "sm_100a")
@@ -32,7 +36,13 @@ PATIENCE_SECONDS = 30
 FAILURES_SHOWN_FOR_A_SETUP = 2
 
 
-def work(machine: Machine, usual: int, next_setup: Any, pipe: Connection) -> None:
+def check(machine: Machine, under: list[str], case: Any, seed: int) -> bool:
+    if not under:
+        return machine.check(case, seed)
+    return all(machine.check_under(name, case, seed) for name in under)
+
+
+def work(machine: Machine, under: list[str], usual: int, next_setup: Any, pipe: Connection) -> None:
     """Takes whole setups, so that no other process compiles their kernels. Reports each case twice."""
     while True:
         with next_setup.get_lock():
@@ -44,7 +54,7 @@ def work(machine: Machine, usual: int, next_setup: Any, pipe: Connection) -> Non
             pipe.send((seed, "started", ""))
             case = machine.case(seed, setup)
             try:
-                pipe.send((seed, "right" if machine.check(case, seed) else "refused", ""))
+                pipe.send((seed, "right" if check(machine, under, case, seed) else "refused", ""))
             except Exception as error:
                 pipe.send((seed, "failed", f"{type(error).__name__}: {str(error)[:600]}\n    {case}"))
                 if isinstance(error, gs.DeviceError):
@@ -53,10 +63,10 @@ def work(machine: Machine, usual: int, next_setup: Any, pipe: Connection) -> Non
 
 
 class Campaign:
-    def __init__(self, machine: Machine, usual: int, first_setup: int) -> None:
+    def __init__(self, machine: Machine, under: list[str], usual: int, first_setup: int) -> None:
         # This process never starts CUDA, so it can fork.
         self._context = multiprocessing.get_context("fork")
-        self._arguments = (machine, usual, self._context.Value("q", first_setup))
+        self._arguments = (machine, under, usual, self._context.Value("q", first_setup))
         self._workers: dict[Any, Any] = {}
         # For each worker inside a case: its seed, and when it began.
         self._busy: dict[Any, tuple[int, float]] = {}
@@ -131,17 +141,23 @@ def main() -> int:
     parser.add_argument(
         "--replay", type=int, nargs="+", metavar="SEED", help="run only these, in this process"
     )
+    parser.add_argument(
+        "--under", choices=TRANSFORMATIONS, nargs="+", default=[], help="compare these with eager calls"
+    )
     given = parser.parse_args()
     machine = Machine(given.machine or best_machine())
+    if given.under and machine.is_simulated:
+        parser.error("--under takes the machines cpu and cuda")
     if given.replay:
         for seed in given.replay:
             print(case := machine.case(seed), flush=True)
-            machine.check(case, seed)
+            check(machine, given.under, case, seed)
         return 0
     with suppress(ImportError):
         # Once, and not in each worker.
         importlib.import_module("torch")
-    campaign = Campaign(machine, given.each or (40 if machine.name == "cuda" else 3), given.first)
+    usual = 40 if machine.name == "cuda" and not given.under else 3
+    campaign = Campaign(machine, given.under, given.each or usual, given.first)
     start = time.monotonic()
     campaign.run(given.processes, given.cases, given.seconds)
     right, failed, refused = (campaign.outcomes[name] for name in ("right", "failed", "refused"))

@@ -13,6 +13,7 @@ from support.fuzz.arena import Layout
 from support.fuzz.cases import EPILOGUES
 from support.fuzz.judge import CASES_IN_A_SETUP, LIBRARIES, Machine, Wrong
 from support.fuzz.setups import PRODUCTS, Setup
+from support.fuzz.transformations import TRANSFORMATIONS
 from support.structured import KINDS
 
 COSTLY = ("heavy", "wide")
@@ -41,6 +42,46 @@ def test_random_calls_are_right(name, setups, each):
     for case, seed in cases(machine, setups, each):
         print(f"seed {seed}: {case}")
         machine.check(case, seed)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("under", TRANSFORMATIONS)
+def test_transformed_calls_agree_with_eager_ones(under, name):
+    _needs_the_framework_of(under, name)
+    machine, first = Machine(name), 10 * list(TRANSFORMATIONS).index(under)
+    for case, seed in cases(machine, range(first, first + (10 if under == "checkpoint" else 3)), 1):
+        print(f"seed {seed}: {case}")
+        machine.check_under(under, case, seed)
+
+
+def _needs_the_framework_of(under, device):
+    if under in ("compile", "checkpoint"):
+        if not pytest.importorskip("torch").cuda.is_available() and device == "cuda":
+            pytest.skip("PyTorch was built without CUDA")
+    elif pytest.importorskip("jax").default_backend() == "cpu" and device == "cuda":
+        pytest.skip("JAX has no CUDA plugin")
+
+
+@pytest.mark.parametrize("part", ["results", "gradients"])
+@pytest.mark.parametrize("under", ["shard_map", "checkpoint"])
+def test_a_transformation_that_changes_one_element_is_caught(monkeypatch, under, part):
+    _needs_the_framework_of(under, "cpu")
+    machine, layouts = Machine("cpu"), dict.fromkeys(("a", "b"), Layout())
+    setup = Setup("matmul", "small", (1, 8, 8, 8), layouts=layouts, options={"impl": None})
+    seed = next(seed for seed in range(60) if machine.case(seed, setup).values.kind == "exact")
+    real = TRANSFORMATIONS[under].transformed
+
+    def faulty(way):
+        outcome = real(way)
+        arrays = getattr(outcome, part)
+        arrays[0] = arrays[0] + (np.arange(arrays[0].size) == 3).reshape(arrays[0].shape)
+        return outcome
+
+    assert machine.check_under(under, machine.case(seed, setup), seed)
+    monkeypatch.setattr(TRANSFORMATIONS[under], "transformed", faulty)
+    with pytest.raises(Wrong, match=f"{part[:-1]}.* in 1 of"):
+        machine.check_under(under, machine.case(seed, setup), seed)
 
 
 def test_a_seed_from_a_card_replays_in_the_simulator():

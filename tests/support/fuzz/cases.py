@@ -30,6 +30,10 @@ _KINDS = {"gram": Gram, "grouped_matmul": Member, "ragged_matmul": Ragged, "ragg
 _ON_THE_HOST = SimpleNamespace(put=lambda array: array)
 
 
+class Wrong(Exception):
+    """The call returned, but broke a promise."""
+
+
 class Case:
     def __init__(self, setup: Setup, rng: np.random.Generator) -> None:
         self.setup, self.values, arena = setup, Values(setup, rng), Arena(rng)

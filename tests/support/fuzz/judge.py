@@ -17,9 +17,10 @@ from gemmsmith.dispatch import families
 from gemmsmith.runtime.gpu import lowered_to
 from support import fake_cublas
 from support.fuzz.arena import Copy
-from support.fuzz.cases import Case
+from support.fuzz.cases import Case, Wrong
 from support.fuzz.products import Product
 from support.fuzz.setups import REAL_SIZES, SIMULATED_SIZES, SMOOTH, Setup, SizeClass, draw_setup
+from support.fuzz.transformations import TRANSFORMATIONS, check_transformed
 from support.products import dtype_of, is_integer, small_integers, widened
 from support.structured import Factor
 
@@ -36,10 +37,6 @@ _IMPLS = {
 }
 # Runs a public function on its operands, the keywords that a plan takes anew, and the other keywords.
 Way = Callable[[Any, Any, Any, Any], Any]
-
-
-class Wrong(Exception):
-    """The call returned, but broke a promise."""
 
 
 class Machine(NamedTuple):
@@ -86,6 +83,20 @@ class Machine(NamedTuple):
                 self._check_one_row_alone(case, results[0])
             if seed // CASES_IN_A_SETUP % 2:
                 self._check_gradients(case)
+        return True
+
+    def check_under(self, name: str, case: Case, seed: int) -> bool:
+        """As `check`, for the call under one of `TRANSFORMATIONS`, which must agree with the eager one."""
+        if self.is_simulated:
+            raise ValueError("XLA's threads know nothing of a simulation")
+        try:
+            results = check_transformed(TRANSFORMATIONS[name], case, self._device, seed)
+        except gs.ArgumentError as error:
+            if "impl='cublas' cannot serve" in str(error):
+                return False
+            raise
+        for product, result in zip(case.products, results, strict=True):
+            _compare(case, product, result)
         return True
 
     @contextmanager

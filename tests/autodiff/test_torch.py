@@ -7,6 +7,7 @@ import gemmsmith as gs
 from support.derivatives import CASES, assert_close
 
 torch = pytest.importorskip("torch")
+ops = gs.ops
 
 
 def leaves(case):
@@ -91,6 +92,54 @@ def test_compiled_as_one_graph(name):
     assert_close(values(result), case.reference(*case.inputs()))
     for tensor, expected in zip(inputs, case.gradients(), strict=True):
         assert_close(values(tensor.grad), expected)
+
+
+def _every_kind_of_value(x, y, count, mask):
+    x += ops.where(mask & (count % 3 == 1), x**2, -(y**-1.5)) + (count // 2 > 1) * abs(x) % 2.5
+    return ops.clip(ops.gelu(x) + ops.sigmoid(y), -1, 50) / 2
+
+
+_WAYS_TO_CALL = {
+    "names": lambda a: [gs.matmul(a, a, epilogue=name) for name in ("relu", "gelu", "gelu_tanh", "silu")],
+    "epilogues": lambda a: [
+        gs.matmul(a, a, epilogue=_every_kind_of_value, epilogue_args=[2.0, a.int(), a > 1]),
+        gs.sum(a, "relu") + gs.sum(a.int()) + gs.sum(a, lambda x: ops.maximum(x, 1) ** 2),
+    ],
+    "types": lambda a: [gs.matmul(a, a, out_dtype=kind) for kind in ("bfloat16", torch.float64, np.float16)],
+    "options": lambda a: [
+        gs.matmul(a=a, b=a, c=a, beta=0.5, bias=1, scale_a=a[:, :1], scale_b=2.0, out=torch.empty_like(a)),
+        gs.matmul(a, a, precision="tf32", batch_invariant=True, impl="blas"),
+    ],
+    "structures": lambda a: [
+        gs.matmul(gs.triangular(a, "upper", unit=True).H, gs.symmetric(gs.conj(a).T)),
+        gs.matmul(gs.diagonal(a[0]), a),
+        gs.gram(gs.triangular(a)),
+    ],
+    "groups": lambda a: [
+        *gs.grouped_matmul(
+            [a, a], (a, a.T), [None, a], beta=2, epilogue=ops.maximum, epilogue_args=([a, 1],)
+        ),
+        gs.ragged_outer(a, a, torch.tensor([1, 2]), alpha=2),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", _WAYS_TO_CALL)
+def test_each_way_to_call_is_traced_whole(name):
+    function, a = _WAYS_TO_CALL[name], torch.tensor([[1.0, -2], [3, 4]])
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(function, fullgraph=True, backend="eager")(a), function(a))
+
+
+def test_a_compiled_checkpoint_under_autocast():
+    def function(a):
+        return torch.utils.checkpoint.checkpoint(lambda x: gs.matmul(x, x).square(), a, use_reentrant=False)
+
+    a, gradients = torch.tensor([[1.0, -2], [3, 4]], requires_grad=True), []
+    for each in (function, torch.compile(function, fullgraph=True, backend="aot_eager")):
+        with torch.autocast("cpu", torch.bfloat16):
+            gradients += torch.autograd.grad(each(a).sum(), a)
+    assert torch.equal(*gradients)
 
 
 def test_compiled_code_follows_the_precision_and_what_an_epilogue_reads():

@@ -61,8 +61,8 @@ def _can_multiply(a: Any, b: Any, *addends: Any) -> bool:
 
 
 def _fits(shape: Any, target: Any) -> bool:
-    pairs = zip(shape[::-1], target[::-1], strict=False)
-    return len(shape) <= len(target) and all(size == 1 or size == full for size, full in pairs)
+    added = len(target) - len(shape)
+    return added >= 0 and all(size == 1 or size == target[added + axis] for axis, size in enumerate(shape))
 
 
 def _are_stacks(rank: int, a: Any, b: Any) -> bool:

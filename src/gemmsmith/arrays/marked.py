@@ -58,7 +58,8 @@ class Marked:
     @property
     def T(self) -> Self:
         """With the last two axes exchanged."""
-        return type(self)(self.array, self.marks._replace(transposed=not self.marks.transposed))
+        structure, transposed, conjugated, mirrors_a = self.marks
+        return type(self)(self.array, Marks(structure, not transposed, conjugated, mirrors_a))
 
     @property
     def H(self) -> Self:
@@ -66,7 +67,8 @@ class Marked:
         return self.T.conj()
 
     def conj(self) -> Self:
-        return type(self)(self.array, self.marks._replace(conjugated=not self.marks.conjugated))
+        structure, transposed, conjugated, mirrors_a = self.marks
+        return type(self)(self.array, Marks(structure, transposed, not conjugated, mirrors_a))
 
 
 class MarkedLibrary(Library):

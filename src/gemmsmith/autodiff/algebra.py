@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
 from typing import Any
 
 from gemmsmith.autodiff.call import Call, Shape, is_number
@@ -128,8 +127,12 @@ def sum_type(dtype: DType) -> DType:
 
 def joint_shape(*shapes: Sequence[int]) -> Shape:
     """What the shapes broadcast to, if they do. Sizes may be symbolic."""
-    axes = zip_longest(*(tuple(shape)[::-1] for shape in shapes), fillvalue=1)
-    return tuple(next((size for size in sizes if size != 1), 1) for sizes in axes)[::-1]
+    joint: list[int] = [1] * max([0, *[len(shape) for shape in shapes]])
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(joint) - len(shape)):
+            if joint[axis] == 1:
+                joint[axis] = size
+    return tuple(joint)
 
 
 def operand_shape(call: Call, name: str) -> Shape:

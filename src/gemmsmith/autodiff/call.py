@@ -59,7 +59,7 @@ class Call(NamedTuple):
 
     @property
     def arrays(self) -> dict[str, Any]:
-        return {name: value for name, value in self.terms.items() if not is_number(value)}
+        return arrays_of(self)
 
     @property
     def argument_names(self) -> list[str]:
@@ -70,7 +70,9 @@ class Call(NamedTuple):
         return self.marks[name].structure if name in self.marks else None
 
     def with_terms(self, terms: Mapping[str, Any]) -> Call:
-        return self._replace(terms={**self.terms, **terms})
+        return Call(
+            self.kind, {**self.terms, **terms}, self.marks, self.options, self.function, self.out_dtype
+        )
 
     def with_epilogue(self, function: Formula, *more: Any) -> Call:
         """With another function, which takes the present arguments and then `more`."""
@@ -131,6 +133,11 @@ class Call(NamedTuple):
         )
         precision, batch_invariant, impl, _ = self.options
         return operands, (self.out_dtype, batch_invariant, impl, precision), fusion
+
+
+def arrays_of(call: Call) -> dict[str, Any]:
+    """`call.arrays`, for code that `torch.compile` traces."""
+    return {name: value for name, value in call.terms.items() if not is_number(value)}
 
 
 def is_number(value: Any) -> bool:

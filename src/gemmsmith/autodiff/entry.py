@@ -23,6 +23,9 @@ _Product = TypeVar("_Product", bound=Callable[..., Any])
 # `record`.
 _BINDINGS = {"gemmsmith": "tape", "PyTorch": "torch.binding", "JAX": "jax", "Warp": "warp"}
 
+# The functions that `torch.compile` traces another in place of.
+SUBSTITUTED: list[Callable[..., Any]] = []
+
 
 def watched(kind: str, *, out: Any = None, stream: Any = None, **arguments: Any) -> Any:
     """Serves a call that raised `WatchedError`."""
@@ -81,7 +84,7 @@ def compiled_as(kind: str, **names: str) -> Callable[[_Product], _Product]:
     def traced(*operands: Any, **options: Any) -> Any:
         from gemmsmith.autodiff.torch.compiling import compiled
 
-        positional = dict(zip(names.values(), operands, strict=False))
+        positional = dict(zip(list(names.values())[: len(operands)], operands, strict=True))
         return compiled(kind, **positional, **{names.get(name, name): x for name, x in options.items()})
 
     return traced_as(traced)
@@ -91,6 +94,7 @@ def traced_as(substitute: Callable[..., Any]) -> Callable[[_Product], _Product]:
     """Makes `torch.compile` trace another function. An eager call pays nothing for it."""
 
     def mark(product: _Product) -> _Product:
+        SUBSTITUTED.append(product)
         # The first applies where compiled code calls the product, and the others to `torch.compile(product)`.
         vars(product).update(
             _torchdynamo_inline=substitute,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gemmsmith.arrays.marked import Marks
-from gemmsmith.autodiff.call import Call, Options, is_number
+from gemmsmith.autodiff.call import Call, Options, arrays_of, is_number
 from gemmsmith.core import dtypes
 from gemmsmith.core.formula import Formula, Step
 from gemmsmith.core.structure import Structure
@@ -19,18 +19,17 @@ _NUMBER_TYPES = {"int": int, "float": float, "complex": complex}
 def encode(call: Call, dumps: Callable[[Any], str] = json.dumps) -> tuple[list[Any], list[Any], str]:
     """The arrays, the numbers and the recipe."""
     numbers = {name: value for name, value in call.terms.items() if is_number(value)}
-    function = call.function
     fields = (
         call.kind,
-        list(call.arrays),
+        list(arrays_of(call)),
         # Graphs take 1 and 1.0 for the same number, but an integer product does not.
         [(name, _type_name(value)) for name, value in numbers.items()],
-        [(name, _structure_fields(marks.structure), *marks[1:]) for name, marks in call.marks.items()],
+        [(name, _structure_fields(marks.structure), *list(marks)[1:]) for name, marks in call.marks.items()],
         tuple(call.options),
-        None if function is None else (function.inputs, [tuple(s) for s in function.steps], function.result),
+        formula_fields(call.function),
         None if call.out_dtype is None else call.out_dtype.name,
     )
-    return list(call.arrays.values()), list(numbers.values()), dumps(fields)
+    return list(arrays_of(call).values()), list(numbers.values()), dumps(fields)
 
 
 def decode(arrays: Sequence[Any], numbers: Sequence[Any], recipe: str) -> Call:
@@ -39,6 +38,20 @@ def decode(arrays: Sequence[Any], numbers: Sequence[Any], recipe: str) -> Call:
     terms = dict(zip(names, arrays, strict=True))
     terms.update({name: _NUMBER_TYPES[kind](x) for (name, kind), x in zip(types, numbers, strict=True)})
     return call.with_terms(terms)
+
+
+def formula_fields(function: Formula | None) -> Any:
+    """Plain values, which JSON can hold."""
+    return (
+        None if function is None else (function.inputs, [tuple(s) for s in function.steps], function.result)
+    )
+
+
+def formula_from(fields: Any) -> Formula | None:
+    if fields is None:
+        return None
+    inputs, steps, result = fields
+    return Formula(inputs, tuple(Step(op, tuple(operands), x) for op, operands, x in steps), result)
 
 
 def _type_name(number: complex) -> str:
@@ -52,12 +65,11 @@ def _structure_fields(structure: Structure | None) -> tuple[str, str, bool] | No
 @functools.lru_cache(maxsize=1024)
 def _parsed(recipe: str) -> tuple[Call, list[str], list[tuple[str, str]]]:
     kind, names, types, marks, options, function, out_dtype = json.loads(recipe)
-    if function is not None:
-        inputs, steps, result = function
-        function = Formula(inputs, tuple(Step(op, tuple(operands), x) for op, operands, x in steps), result)
     marks = {name: Marks(structure and Structure(*structure), *rest) for name, structure, *rest in marks}
     return (
-        Call(kind, {}, marks, Options(*options), function, out_dtype and dtypes.named(out_dtype)),
+        Call(
+            kind, {}, marks, Options(*options), formula_from(function), out_dtype and dtypes.named(out_dtype)
+        ),
         names,
         types,
     )

@@ -45,7 +45,7 @@ def argument_name(place: int) -> str:
 
 
 def fusion_of(bias: Any, epilogue: Any, epilogue_args: Any, scale_a: Any, scale_b: Any) -> Fusion | None:
-    if not isinstance(epilogue_args, tuple | list):
+    if not isinstance(epilogue_args, (tuple, list)):
         raise ArgumentTypeError(f"epilogue_args must be a tuple, not {type(epilogue_args).__name__}")
     # Scales are applied in this order, so it decides the last bit.
     named = (("scale_a", scale_a), ("scale_b", scale_b), ("bias", bias))

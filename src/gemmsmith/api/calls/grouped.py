@@ -21,7 +21,7 @@ def _one_by_one(
     """For arrays that a framework watches, which sees each product by itself."""
     if options.get("out") is not None:
         raise ArgumentError("an array needs a gradient or is being traced, so grouped_matmul takes no out")
-    return [matmul(a, b, **given._asdict()) for a, b, given in members_of(a_list, b_list, c_list, options)]
+    return [matmul(a, b, **given.named()) for a, b, given in members_of(a_list, b_list, c_list, options)]
 
 
 @traced_as(_one_by_one)

@@ -38,7 +38,7 @@ def members_of(a_list: Any, b_list: Any, c_list: Any, options: dict[str, Any]) -
         check_mode(given.precision)
 
     def one_each(name: str, value: Any, *, shared: bool) -> Sequence[Any]:
-        if not isinstance(value, list | tuple):
+        if not isinstance(value, (list, tuple)):
             if not shared:
                 raise ArgumentTypeError(f"{name} must be a list of arrays, not {type(value).__name__}")
             return [value] * len(a_list)
@@ -47,15 +47,15 @@ def members_of(a_list: Any, b_list: Any, c_list: Any, options: dict[str, Any]) -
         return value
 
     factors = one_each("a_list", a_list, shared=False), one_each("b_list", b_list, shared=False)
-    columns = {name: [value] * len(a_list) for name, value in given._asdict().items()}
+    columns = {name: [value] * len(a_list) for name, value in given.named().items()}
     own = {name: one_each(name, getattr(given, name), shared=True) for name in _ONE_OR_A_LIST}
     own["c"] = one_each("c_list", c_list, shared=c_list is None)
     own["out"] = one_each("out", given.out, shared=given.out is None)
     if given.out is not None and any(out is None for out in own["out"]):
         raise ArgumentTypeError("out must hold an array for every product, not None")
-    if c_list is not None and not isinstance(given.beta, list | tuple):
+    if c_list is not None and not isinstance(given.beta, (list, tuple)):
         own["beta"] = [None if c is None else given.beta for c in c_list]
-    if isinstance(given.epilogue_args, list | tuple) and given.epilogue_args:
+    if isinstance(given.epilogue_args, (list, tuple)) and given.epilogue_args:
         each = (one_each(f"epilogue_args[{i}]", x, shared=True) for i, x in enumerate(given.epilogue_args))
         own["epilogue_args"] = list(zip(*each, strict=True))
     return list(zip(*factors, map(Keywords, *{**columns, **own}.values()), strict=True))

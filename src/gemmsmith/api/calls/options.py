@@ -32,6 +32,10 @@ class Keywords(NamedTuple):
     def options(self) -> Options:
         return self.out_dtype, self.batch_invariant, self.impl, self.precision
 
+    def named(self) -> dict[str, Any]:
+        """`_asdict`, for code that `torch.compile` traces."""
+        return dict(zip(_NAMES, self, strict=True))
+
     def fusion(self) -> Fusion | None:
         return fusion_of(self.bias, self.epilogue, self.epilogue_args, self.scale_a, self.scale_b)
 
@@ -48,6 +52,9 @@ class Keywords(NamedTuple):
             fusion = fusion._replace(extras={name: detached(x) for name, x in fusion.extras.items()})
         a, b, c, alpha, beta, out = map(detached, (a, b, self.c, self.alpha, self.beta, self.out))
         return gather(a, b, c, alpha, beta, out, self.stream, self.options, fusion)
+
+
+_NAMES = Keywords._fields
 
 
 def keywords(product: str, given: Mapping[str, Any]) -> Keywords:

@@ -80,7 +80,7 @@ def hermitian(a: Any, uplo: Triangle = "lower") -> Operand:
 
 def triangular(a: Any, uplo: Triangle = "lower", unit: bool = False) -> Operand:
     """Those triangles of `a`, with zeros elsewhere. With `unit`, the diagonal counts as ones."""
-    if not isinstance(unit, bool | np.bool_):
+    if not isinstance(unit, (bool, np.bool_)):
         raise ArgumentTypeError(f"unit must be True or False, not {unit!r}")
     return _structured(a, "triangular", uplo, bool(unit))
 
@@ -130,7 +130,7 @@ def _structured(a: Any, kind: Kind, uplo: Triangle = "lower", unit: bool = False
     if marks.transposed and kind == "diagonal":
         raise ArgumentError("transpose the array itself before taking diagonals from it")
     structure = Structure(kind, uplo, unit)
-    marks = marks._replace(structure=structure.transposed() if marks.transposed else structure)
+    marks = Marks(structure.transposed() if marks.transposed else structure, *list(marks)[1:])
     try:
         # Each element of a Warp array may be a vector or a matrix.
         shape = (*array.shape, *getattr(getattr(array, "dtype", None), "_shape_", ()))

@@ -86,6 +86,14 @@ def direct_allocator(kind: str) -> Callable[..., Any] | None:
     return getattr(torch._C._dynamo.guards, f"_empty_strided_{kind}", None)
 
 
+def hide_from_compiler(function: Callable[..., Any]) -> None:
+    """Dynamo leaves the function's frames alone, and all beneath them. Unlike `disable`, this adds no call."""
+    frames = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 def key_sharding_by_every_argument(operator: Any) -> None:
     """DTensor remembers its choices. Unless told, it leaves all but tensors out of their key."""
     from torch.distributed.tensor import DTensor

@@ -9,7 +9,7 @@ import torch
 
 from gemmsmith.arrays.libraries.torch import autocast_type, on_stream
 from gemmsmith.arrays.streams import stream_handle
-from gemmsmith.autodiff.call import FACTORS, Call
+from gemmsmith.autodiff.call import FACTORS, Call, arrays_of
 from gemmsmith.autodiff.torch.products import TENSORS, product
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 
@@ -31,7 +31,7 @@ def apply(call: Call, out: Any, stream: Any) -> Any:
 
 def adopted(call: Call, out: Any = None) -> Call:
     factors = {name: call.terms[name] for name in FACTORS}
-    for name, x in {**factors, **call.arrays, **({} if out is None else {"out": out})}.items():
+    for name, x in {**factors, **arrays_of(call), **({} if out is None else {"out": out})}.items():
         if not isinstance(x, torch.Tensor):
             raise ArgumentTypeError(
                 f"{name} is a {type(x).__name__} but PyTorch watches another array, and a gradient cannot "
@@ -47,14 +47,14 @@ def served(run: Callable[[Call], Any], call: Call, out: Any) -> Any:
         return run(
             call.with_terms({name: call.terms[name].to(to) for name, to in casts.items() if to is not None})
         )
-    if torch.is_grad_enabled() and any(x.requires_grad for x in (*call.arrays.values(), out)):
+    if torch.is_grad_enabled() and any(x.requires_grad for x in (*arrays_of(call).values(), out)):
         raise ArgumentError(
             "an array needs a gradient, and PyTorch's autograd does not record a call with out"
         )
     dtype = TENSORS.dtype(out)
     if call.out_dtype is not None and call.out_dtype.name != dtype.name:
         raise ArgumentTypeError(f"out_dtype is {call.out_dtype}, but out holds {dtype}")
-    result = run(call._replace(out_dtype=dtype))
+    result = run(Call(call.kind, call.terms, call.marks, call.options, call.function, dtype))
     if result.shape != out.shape:
         raise ArgumentError(f"out has shape {tuple(out.shape)}, not the result's {tuple(result.shape)}")
     return out.copy_(result)

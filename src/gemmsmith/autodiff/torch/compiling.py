@@ -1,6 +1,8 @@
 """What `torch.compile` traces in place of the public functions.
 
-Eager code never imports it, or the compiler.
+Eager code never imports it, or the compiler. What it calls keeps to the Python that the oldest supported
+compiler can trace: no `isinstance` with `|`, no `zip` of unequal lengths, and of a named tuple neither slices,
+properties, `_replace` nor `_asdict`.
 """
 
 from __future__ import annotations
@@ -11,9 +13,11 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from gemmsmith.arrays.libraries.torch_internals import is_transforming
+from gemmsmith.arrays.libraries.torch_internals import hide_from_compiler, is_transforming
+from gemmsmith.arrays.types import as_dtype
 from gemmsmith.autodiff import recipes
 from gemmsmith.autodiff.call import Call, parse
+from gemmsmith.autodiff.entry import SUBSTITUTED
 from gemmsmith.autodiff.sums import summed
 from gemmsmith.autodiff.torch import ambient, products
 from gemmsmith.autodiff.torch.binding import adopted, served
@@ -23,21 +27,34 @@ from gemmsmith.epilogue.values import Recording
 
 
 def compiled(
-    kind: str, *, out: Any = None, stream: Any = None, epilogue: Any = None, **arguments: Any
+    kind: str,
+    *,
+    out: Any = None,
+    stream: Any = None,
+    epilogue: Any = None,
+    out_dtype: Any = None,
+    **arguments: Any,
 ) -> Any:
+    _prepare()
     if stream is not None:
         raise ArgumentError("under torch.compile a product runs on the graph's stream, so it takes no stream")
     formula = _formula(epilogue, arguments.get("epilogue_args", ()))
-    call = parse(kind, ambient.precision, epilogue=formula, **arguments)
+    type_name = None if out_dtype is None else _type_name(out_dtype)
+    call = parse(kind, ambient.precision, epilogue=formula, out_dtype=type_name, **arguments)
     return served(_node, adopted(call, out), out)
 
 
 def compiled_sum(x: Any, fn: Any) -> Any:
-    return summed(products.TENSORS, x, None if fn is None else trace(_formula(fn, ()), 0))
+    _prepare()
+    return _summed(x, _dumps(recipes.formula_fields(None if fn is None else trace(_formula(fn, ()), 0))))
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _summed(x: Any, function: str) -> Any:
+    return summed(products.TENSORS, x, recipes.formula_from(json.loads(function)))
 
 
 def _node(call: Call) -> Any:
-    _register_sharding()
     function = _transformed if is_transforming() else torch.ops.gemmsmith.product.default
     return function(*recipes.encode(call, _dumps))
 
@@ -48,14 +65,22 @@ def _transformed(tensors: list[Any], numbers: list[Any], recipe: str) -> Any:
     return products.product(recipes.decode(tensors, numbers, recipe))
 
 
-# These two run once while the code is traced, and the compiler does not look inside.
+# These run once while the code is traced, and the compiler does not look inside.
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _dumps(fields: Any) -> str:
     return json.dumps(fields)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _register_sharding() -> None:
+def _type_name(dtype: Any) -> str:
+    return as_dtype(dtype).name
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _prepare() -> None:
+    # After a graph break the function itself runs, and the compiler would try each one that it calls.
+    for function in SUBSTITUTED:
+        hide_from_compiler(function)
     products.register_sharding()
 
 

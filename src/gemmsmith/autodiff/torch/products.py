@@ -166,4 +166,5 @@ torch.library.register_fake("gemmsmith::product", _describe_result, lib=_LIBRARY
 torch.library.register_autograd(
     "gemmsmith::product", _operator_gradients, setup_context=_set_up_operator, lib=_LIBRARY
 )
-torch.library.register_vmap("gemmsmith::product", _map_operator, lib=_LIBRARY)
+if hasattr(torch.library, "register_vmap"):
+    torch.library.register_vmap("gemmsmith::product", _map_operator, lib=_LIBRARY)

@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
+from gemmsmith.api import capture
+from gemmsmith.arrays.storage import capturing_stream
 from gemmsmith.autodiff.tape import is_recording
 from gemmsmith.runtime.gpu import setting
+from support import fake_driver
 
 BLOCKS = {
     "tape": gs.Tape,
@@ -17,12 +20,12 @@ BLOCKS = {
 }
 
 
-def interrupted(function, place):
+def interrupted(function, place, files=("gemmsmith/", "contextlib")):
     """The interrupt that was raised at that line or call, if it gets so far. It keeps its frames alive."""
     events = itertools.count()
 
     def tracer(frame, event, _):
-        is_ours = any(name in frame.f_code.co_filename for name in ("gemmsmith/", "contextlib"))
+        is_ours = any(name in frame.f_code.co_filename for name in files)
         if (
             is_ours
             and frame.f_code is not function.__code__
@@ -55,6 +58,24 @@ def test_an_interrupt_leaves_no_state_behind(name):
         assert (is_recording(), setting()) == (False, None), place
         if interrupt is None:
             break
+    assert place > 10
+
+
+def test_an_interrupted_capture_ends(monkeypatch):
+    monkeypatch.setattr(capture, "_torch_with_cuda", lambda: None)
+    monkeypatch.delitem(sys.modules, "cupy", raising=False)
+
+    def use():
+        with gs.capture():
+            assert fake.capturing
+
+    with fake_driver.installed() as fake:
+        use()
+        for place in itertools.count():
+            interrupt = interrupted(use, place, ("api/capture", "core/blocks", "runtime/graphs"))
+            assert not fake.capturing and capturing_stream.get() is None, place
+            if interrupt is None:
+                break
     assert place > 10
 
 

@@ -21,6 +21,7 @@ import pytest
 from gemmsmith.runtime import card, driver, memory, tensor_maps
 
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, CAPTURE_UNSUPPORTED = 1, 2, 201, 900
+ILLEGAL_STATE = 401
 INVALID_HANDLE = 400
 RELAXED = 2
 # The address, then the type, swizzle and rank, then five extents, four strides and five box sizes.
@@ -151,6 +152,8 @@ class FakeDriver:
         unsafe = name.startswith(("cuModuleLoad", "cuMemAlloc", "cuMemFree", "cuEventQuery"))
         if unsafe and self.capturing and self.thread.capture_mode != RELAXED:
             return CAPTURE_UNSUPPORTED
+        if name == "cuStreamEndCapture" and not self.capturing:
+            return ILLEGAL_STATE
         return self.failures.get(name, 0)
 
     def _answer(self, name: str, *arguments: Any) -> tuple[Any, ...]:

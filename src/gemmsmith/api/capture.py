@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 from gemmsmith.api.array import parse_device
 from gemmsmith.arrays.storage import OWN, capturing_stream
 from gemmsmith.arrays.streams import stream_handle
+from gemmsmith.core.blocks import Assignment, block
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.view import CPU, Device
 from gemmsmith.runtime import graphs, memory, streams
@@ -49,15 +50,15 @@ class Graph:
             handles.add(sys.modules["torch"].cuda.current_stream(self._device.ordinal).cuda_stream)
         return handles
 
-    @contextmanager
+    @block
     def _recording(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            record = self._record_with_torch if self._uses_torch else self._record_alone
-            launch = stack.enter_context(record())
-            stack.enter_context(memory.kept_in(self._allocations))
-            stack.callback(
-                capturing_stream.reset, capturing_stream.set((self._device, stream_handle(self._stream)))
-            )
+        record = self._record_with_torch if self._uses_torch else self._record_alone
+        with (
+            record() as launch,
+            memory.kept_in(self._allocations),
+            Assignment(capturing_stream, (self._device, stream_handle(self._stream))),
+            ExitStack() as stack,
+        ):
             if (cupy := sys.modules.get("cupy")) is not None:
                 from gemmsmith.arrays.libraries.cupy import wrap_stream
 
@@ -71,12 +72,12 @@ class Graph:
             yield
         self._launch = launch
 
-    @contextmanager
+    @block
     def _record_alone(self) -> Iterator[Callable[[], None]]:
         with graphs.capture(self._device, self.stream) as recorded:
             yield recorded.replay
 
-    @contextmanager
+    @block
     def _record_with_torch(self) -> Iterator[Callable[[], None]]:
         """Only in a capture of its own does PyTorch set memory aside for the graph."""
         cuda = sys.modules["torch"].cuda
@@ -98,7 +99,7 @@ def _torch_with_cuda() -> Any:
     return torch if torch is not None and torch.cuda.is_initialized() else None
 
 
-@contextmanager
+@block
 def capture(device: Any = "cuda") -> Iterator[Graph]:
     """Records the block's GPU work, on `gs.Array`, PyTorch or CuPy, instead of running it."""
     place = parse_device(device)

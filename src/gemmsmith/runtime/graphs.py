@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
+from gemmsmith.core.blocks import block
 from gemmsmith.core.errors import ArgumentError, Error
 from gemmsmith.core.view import Device
-from gemmsmith.runtime import driver, memory
+from gemmsmith.runtime import driver, memory, streams
 
 # Lets a graph be replayed although results that it allocated are still in use.
 _AUTO_FREE_ON_LAUNCH = 1
@@ -37,7 +38,7 @@ class Graph:
         weakref.finalize(self, self._context.release, "cuGraphExecDestroy", self._executable).atexit = False
 
 
-@contextmanager
+@block
 def capture(device: Device, stream: int) -> Iterator[Graph]:
     """Records the block's work on `stream` instead of running it."""
     if stream in (0, 1):
@@ -45,12 +46,15 @@ def capture(device: Device, stream: int) -> Iterator[Graph]:
     graph = Graph(device, stream)
     context = graph._context
     relaxed = driver.bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    context.call("cuStreamBeginCapture", stream, relaxed)
+    if streams.is_capturing(device, stream):
+        raise ArgumentError("the stream is already being captured")
     try:
+        context.call("cuStreamBeginCapture", stream, relaxed)
         with memory.kept_in(graph._allocations):
             yield graph
+        recording = context.call("cuStreamEndCapture", stream)
     except BaseException:
         with suppress(Error):
             context.release("cuGraphDestroy", context.call("cuStreamEndCapture", stream))
         raise
-    graph._instantiate(context.call("cuStreamEndCapture", stream))
+    graph._instantiate(recording)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from gemmsmith.core.blocks import Assignment, block
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.location import Location
 from gemmsmith.ir import arith, tile
@@ -201,10 +201,7 @@ def current() -> Builder:
     return builder
 
 
-@contextlib.contextmanager
+@block
 def building(builder: Builder) -> Iterator[Builder]:
-    token = _active.set(builder)
-    try:
+    with Assignment(_active, builder):
         yield builder
-    finally:
-        _active.reset(token)

@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # cuBLAS is a large download, and of use only beside a card. It must suit the driver.
 CARD_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cublas$$(nvidia-smi | grep -q 'CUDA Version: 12' && echo 12))
 
-.PHONY: bench test lint venv clean
+.PHONY: bench test test-torch lint venv clean
 
 bench: $(VENV)/.with-cpu
 	$(BIN)/gemmsmith bench --quick
@@ -14,6 +14,16 @@ bench: $(VENV)/.with-cpu
 # The workers already fill every core.
 test: $(VENV)/.with-test
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto
+
+# The PyTorch bindings on the oldest supported version, or on another, in an environment of its own.
+TORCH ?= 2.8
+TORCH_TESTS := $(addprefix tests/autodiff/test_,$(addsuffix .py,torch accelerate checkpoint dtensor numerics)) \
+	tests/arrays/test_torch.py
+test-torch: TORCH_VENV = $(VENV)/torch-$(TORCH)
+test-torch: | $(BIN)/pip
+	$(PYTHON) -m venv $(TORCH_VENV)
+	$(TORCH_VENV)/bin/pip install --quiet . 'torch==$(TORCH).*' hypothesis pytest pytest-timeout
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(TORCH_VENV)/bin/pytest $(TORCH_TESTS)
 
 lint: $(VENV)/.with-dev
 	$(BIN)/ruff check .

@@ -22,5 +22,8 @@ def test_rows_columns_k_and_batch_need_no_messages_and_give_exact_gradients(tmp_
     process = subprocess.run(
         command, env=os.environ | environment, capture_output=True, text=True, timeout=200
     )
+    if torch.__version__ < "2.9":
+        assert process.returncode and "a product of DTensors needs PyTorch 2.9" in process.stderr
+        return
     assert process.returncode == 0, process.stdout + process.stderr
     assert process.stdout.count("gram") == 2

@@ -96,6 +96,8 @@ def test_compiled_as_one_graph(name):
 
 def _every_kind_of_value(x, y, count, mask):
     x += ops.where(mask & (count % 3 == 1), x**2, -(y**-1.5)) + (count // 2 > 1) * abs(x) % 2.5
+    mask |= ~(x > 0) ^ (True & (divmod(x, 3)[1] <= 2))
+    x = ops.exp(-x * x) + mask
     return ops.clip(ops.gelu(x) + ops.sigmoid(y), -1, 50) / 2
 
 
@@ -235,6 +237,27 @@ def test_the_operator_passes_opcheck():
     a, b, bias = (torch.randn(shape, requires_grad=True) for shape in ((2, 3, 4), (4, 5), (5,)))
     call = parse("matmul", "full", a=a, b=b, bias=bias, alpha=0.5, epilogue="relu")
     torch.library.opcheck(torch.ops.gemmsmith.product.default, recipes.encode(call))
+
+
+def test_a_pytorch_that_is_too_old_to_compile_is_named(monkeypatch):
+    a = torch.ones(2, 2, requires_grad=True)
+    torch.compiler.reset()
+    function = torch.compile(lambda a: gs.matmul(a, a), backend="eager")
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.5.1"))
+    assert (torch.autograd.grad(gs.matmul(a, a).sum(), a)[0] == 4).all()
+    with pytest.raises(RuntimeError, match=r"needs PyTorch 2\.8 or later, not 2\.5\.1"):
+        function(a)
+
+
+def test_a_graph_break_leaves_the_call_to_run_eagerly():
+    a, graphs = torch.ones(2, 2), []
+
+    def function(a):
+        return gs.matmul(a + 1, a, epilogue=lambda x: (torch._dynamo.graph_break(), 2 * x)[1]) + 1
+
+    torch.compiler.reset()
+    assert (torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)(a) == 9).all()
+    assert len(graphs) == 2
 
 
 def test_what_autograd_cannot_record_is_refused():

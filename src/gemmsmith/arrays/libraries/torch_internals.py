@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,18 +12,15 @@ from torch.autograd import forward_ad
 
 from gemmsmith.core.errors import UnavailableError
 
-OLDEST = (2, 8)
-
+_OLDEST_SUPPORTED = (2, 8)
 _TRACING_MODES = [getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
 
 
-def require_supported_version(feature: str) -> None:
-    """Plain products of tensors do not ask, since they need far less of PyTorch."""
-    if torch.__version__ < OLDEST:
-        oldest = ".".join(map(str, OLDEST))
-        raise UnavailableError(
-            f"{feature} needs PyTorch {oldest} or later, not {torch.__version__}: upgrade it"
-        )
+def require(feature: str, first_working: tuple[int, int]) -> None:
+    """Refuses what cannot work. The rest runs even on a PyTorch that is older than we support."""
+    if torch.__version__ < first_working:
+        major, minor = max(first_working, _OLDEST_SUPPORTED)
+        raise UnavailableError(f"{feature} needs PyTorch {major}.{minor} or later, not {torch.__version__}")
 
 
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
@@ -87,18 +85,47 @@ def direct_allocator(kind: str) -> Callable[..., Any] | None:
 
 
 def hide_from_compiler(function: Callable[..., Any]) -> None:
-    """Dynamo leaves the function's frames alone, and all beneath them. Unlike `disable`, this adds no call."""
+    """Dynamo leaves its frames alone, and all beneath them. Unlike `disable`, this adds no call."""
     frames = torch._C._dynamo.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
-def key_sharding_by_every_argument(operator: Any) -> None:
+def teach_compiler_operators(kind: type) -> None:
+    """Makes Dynamo call this class's methods for the operators that it applies only to tensors and numbers.
+
+    Other classes are not affected, and neither are versions later than those that this was tried on.
+    """
+    from torch._dynamo.variables import BuiltinVariable, UserDefinedObjectVariable
+
+    usual = BuiltinVariable.call_function
+
+    def call_function(builtin: Any, tracer: Any, operands: Any, keywords: Any) -> Any:
+        for place, (method, x) in enumerate(zip(_METHODS.get(builtin.fn, ()), operands, strict=False)):
+            if type(x) is UserDefinedObjectVariable and type(x.value) is kind:
+                return x.call_method(tracer, f"__{method}__", [*operands[:place], *operands[place + 1 :]], {})
+        return usual(builtin, tracer, operands, keywords)
+
+    if torch.__version__ < (2, 14):
+        BuiltinVariable.call_function = call_function
+
+
+# Of the left operand and of the right one.
+_METHODS: dict[Any, tuple[str, ...]] = {
+    operator.neg: ("neg",),
+    operator.invert: ("invert",),
+    divmod: ("divmod",),
+    **{getattr(operator, f"__{name}__"): (name, f"r{name}") for name in ("and", "or", "xor")},
+    **{getattr(operator, f"__i{name}__"): (f"i{name}", f"r{name}") for name in ("and", "or", "xor")},
+}
+
+
+def key_sharding_by_every_argument(overload: Any) -> None:
     """DTensor remembers its choices. Unless told, it leaves all but tensors out of their key."""
     from torch.distributed.tensor import DTensor
 
-    DTensor._op_dispatcher.sharding_propagator.op_to_schema_info[operator].static_argnum = 0
+    DTensor._op_dispatcher.sharding_propagator.op_to_schema_info[overload].static_argnum = 0
 
 
 def checkpoint_slots() -> list[tuple[type, str]]:

@@ -1,8 +1,8 @@
 """What `torch.compile` traces in place of the public functions.
 
 Eager code never imports it, or the compiler. What it calls keeps to the Python that the oldest supported
-compiler can trace: no `isinstance` with `|`, no `zip` of unequal lengths, and of a named tuple neither slices,
-properties, `_replace` nor `_asdict`.
+compiler can trace: no `isinstance` with `|`, no `zip` of unequal lengths, and of a named tuple neither
+slices, properties, `_replace` nor `_asdict`.
 """
 
 from __future__ import annotations
@@ -13,7 +13,12 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from gemmsmith.arrays.libraries.torch_internals import hide_from_compiler, is_transforming
+from gemmsmith.arrays.libraries.torch_internals import (
+    hide_from_compiler,
+    is_transforming,
+    require,
+    teach_compiler_operators,
+)
 from gemmsmith.arrays.types import as_dtype
 from gemmsmith.autodiff import recipes
 from gemmsmith.autodiff.call import Call, parse
@@ -23,7 +28,9 @@ from gemmsmith.autodiff.torch import ambient, products
 from gemmsmith.autodiff.torch.binding import adopted, served
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.epilogue.tracing import record, trace
-from gemmsmith.epilogue.values import Recording
+from gemmsmith.epilogue.values import Recording, Value
+
+teach_compiler_operators(Value)
 
 
 def compiled(
@@ -35,7 +42,7 @@ def compiled(
     out_dtype: Any = None,
     **arguments: Any,
 ) -> Any:
-    _prepare()
+    _prepare(callable(epilogue))
     if stream is not None:
         raise ArgumentError("under torch.compile a product runs on the graph's stream, so it takes no stream")
     formula = _formula(epilogue, arguments.get("epilogue_args", ()))
@@ -45,7 +52,7 @@ def compiled(
 
 
 def compiled_sum(x: Any, fn: Any) -> Any:
-    _prepare()
+    _prepare(callable(fn))
     return _summed(x, _dumps(recipes.formula_fields(None if fn is None else trace(_formula(fn, ()), 0))))
 
 
@@ -77,7 +84,8 @@ def _type_name(dtype: Any) -> str:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _prepare() -> None:
+def _prepare(has_function: bool) -> None:
+    require("gemmsmith under torch.compile", (2, 7) if has_function else (2, 6))
     # After a graph break the function itself runs, and the compiler would try each one that it calls.
     for function in SUBSTITUTED:
         hide_from_compiler(function)

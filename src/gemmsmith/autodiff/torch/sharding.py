@@ -9,7 +9,7 @@ import torch
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
-from gemmsmith.arrays.libraries.torch_internals import key_sharding_by_every_argument
+from gemmsmith.arrays.libraries.torch_internals import key_sharding_by_every_argument, require
 from gemmsmith.autodiff import recipes
 from gemmsmith.autodiff.algebra import operand_shape, result_shape
 from gemmsmith.autodiff.call import FACTORS, SCALES, Call
@@ -19,6 +19,8 @@ Labels = list[str | int | None]
 
 
 def _placements(tensors: list[Any], numbers: list[Any], recipe: str) -> list[tuple[list[Any], list[Any]]]:
+    # Earlier versions cannot shard an operator that takes a list of tensors.
+    require("a product of DTensors", (2, 9))
     call = recipes.decode(tensors, numbers, recipe)
     choices = [(Replicate(), [Replicate()] * len(tensors)), *_cuts(call)]
     return [([result], inputs) for result, inputs in choices]

@@ -153,4 +153,4 @@ def large(dtype, k, epilogue=None, result="bfloat16", **extras):
 def test_the_largest_kernels_do_not_spill(options):
     recipe = large(**options)
     assert recipe.choice.tiling.ping_pong or "epilogue" not in options
-    assert_clean_build(loading.lowered(recipe.target, "gemm.dense", recipe.config))
+    assert_clean_build(loading.lowered(recipe.target, "gemm.kernel", recipe.config))

@@ -1,6 +1,7 @@
 """Long sums, narrow types and rows in no group, in every framework."""
 
 import math
+from contextlib import nullcontext
 
 import ml_dtypes
 import numpy as np
@@ -89,6 +90,16 @@ def test_gradients_that_sum_many_rows(framework):
     _, *gradients = differentiate(framework, function, trained, (ones(rows, 1), ones(1, 2)), TENTH)
     for gradient in gradients:
         assert_near(gradient, 2 * rows * float(TENTH) / gradient.size, 16)
+
+
+@on_frameworks()
+def test_a_small_matrix_that_many_products_share(framework):
+    count = 100_000
+    with pytest.importorskip("jax").enable_x64() if framework == "jax" else nullcontext():
+        _, gradient = differentiate(
+            framework, lambda b, a: gs.matmul(a, b), [ones(2, 2)], [ones(count, 1, 2)], TENTH
+        )
+    assert_near(gradient, count * float(TENTH), 1)
 
 
 @on_frameworks()

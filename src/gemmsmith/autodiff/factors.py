@@ -11,10 +11,13 @@ from gemmsmith.autodiff import ragged
 from gemmsmith.autodiff.algebra import Algebra, operand_shape
 from gemmsmith.autodiff.call import Call, is_number
 from gemmsmith.autodiff.structure import dense, stored_part
+from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
+from gemmsmith.core.promotion import promote
 from gemmsmith.epilogue.ops import conj
 
 _OTHER = {"a": "b", "b": "a"}
+_MANY_MATRICES, _SMALL_MATRIX = 4096, 64 * 64
 
 
 def _conjugate(ops: Algebra, x: Any) -> Any:
@@ -48,6 +51,8 @@ def _dense_gradient(ops: Algebra, call: Call, seed: Any, name: str, template: Ca
     if shared:
         # The batch axes that the factor was broadcast along join the sum, so that it is never expanded.
         other, structure = ops.with_rank(dense(ops, other, structure), rank), None
+        if _is_long_and_thin([seed.shape[axis] for axis in shared], own.shape[-2:]):
+            other = ops.sum(other, (), ops.nearest(promote(ops.dtype(other), dtypes.float64)))
         seed, other = (_merged(ops, x, shared, into_rows=name == "b") for x in (seed, other))
     # A gradient that is laid out like its array needs no copy, and is added to it fastest.
     flipped = ops.is_column_major(own)
@@ -56,6 +61,12 @@ def _dense_gradient(ops: Algebra, call: Call, seed: Any, name: str, template: Ca
     gradient = ops.product(template.with_terms({"a": a, "b": b})._replace(marks={"a": a_marks, "b": b_marks}))
     gradient = ops.swap(gradient) if flipped else gradient
     return gradient if len(gradient.shape) == len(own.shape) else ops.reshape(gradient, tuple(own.shape))
+
+
+def _is_long_and_thin(batch: Sequence[int], matrix: Sequence[int]) -> bool:
+    """Whether a sum over so many matrices needs float64, and they are so small that it costs little."""
+    is_known = all(isinstance(size, int) for size in (*batch, *matrix))
+    return is_known and math.prod(batch) > _MANY_MATRICES and math.prod(matrix) <= _SMALL_MATRIX
 
 
 def _merged(ops: Algebra, x: Any, axes: Sequence[int], *, into_rows: bool) -> Any:

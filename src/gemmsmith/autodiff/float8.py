@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
 from gemmsmith.arrays.registry import detached, library_of, to_view
@@ -29,6 +28,8 @@ def check_range(gradient: Any, dtype: DType, lines: Lines, stream: int | None) -
 
     It reads the values on the host, so it waits for the GPU.
     """
+    import ml_dtypes
+
     view = to_view(detached(gradient), "the gradient", stream)
     if view.device != CPU:
         stream = library_of(gradient).current_stream(view.device) if stream is None else stream
@@ -38,7 +39,7 @@ def check_range(gradient: Any, dtype: DType, lines: Lines, stream: int | None) -
             )
     values = np.atleast_2d(to_host(view)).astype(np.float32)
     sizes = np.where(np.isfinite(values), abs(values), 0)
-    limits = ml_dtypes.finfo(numpy_dtype(dtype))
+    limits = ml_dtypes.finfo(numpy_dtype(dtype))  # type: ignore[no-untyped-call]
     held = np.minimum(sizes, float(limits.max)).astype(limits.dtype).astype(np.float32)
     axis = {"all": None, "rows": -1, "columns": -2}[lines]
     largest = sizes.max(axis, initial=0, keepdims=True)

@@ -47,11 +47,11 @@ def for_each_group(ops: Algebra, call: Call, name: str, rows: Any, dtype: DType)
     """The adjoint of `for_each_row`, but for the sums that broadcasting calls for."""
     if not _is_for_each_group(call, name):
         return rows
-    is_short = (
-        ops.dtype(call.terms[name]).itemsize == ops.dtype(rows).itemsize == 2 and rows.shape[0] <= _SHORT
-    )
+    # A symbolic size is not compared, which would tie a graph to the outcome.
+    is_short = isinstance(rows.shape[0], int) and rows.shape[0] <= _SHORT
+    is_narrow = ops.dtype(call.terms[name]).itemsize == ops.dtype(rows).itemsize == 2
     # A product with int32 is summed in float64, even for a framework that has no such arrays.
-    ones = ops.ones((rows.shape[0], 1), ops.dtype(rows) if is_short else dtypes.int32, rows)
+    ones = ops.ones((rows.shape[0], 1), ops.dtype(rows) if is_short and is_narrow else dtypes.int32, rows)
     sums = ops.product(_helper("ragged_outer", call, dtype).with_terms({"a": ones, "b": rows}))
     return ops.reshape(sums, (sums.shape[0], sums.shape[2]))
 

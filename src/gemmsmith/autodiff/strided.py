@@ -20,8 +20,8 @@ from gemmsmith.epilogue.tracing import trace
 from gemmsmith.products import shapes
 
 _EXACT = Options("native")
-# As many terms as NumPy's pairwise sum adds in one chain.
-_BRANCHES = 16
+# The terms in one sum of a tree: NumPy's number if they have no wider type, and else enough to need few ones.
+_SHORT_CHAIN, _LONG_CHAIN = 16, 1 << 16
 
 
 class Strided(Algebra):
@@ -80,10 +80,10 @@ class Strided(Algebra):
         return self._sum_along(x, last, dtype)
 
     def _sum_along(self, x: Storage, axis: int, dtype: DType) -> Storage:
-        """Products with ones. Terms with no wider type to be summed in go through a tree of short sums."""
+        """A tree of products with ones, in the widest type."""
         wide, size = sum_type(x.view.dtype), x.shape[axis]
-        is_tree = x.view.dtype is wide and not wide.is_integer
-        ones = self.ones((min(size, _BRANCHES) if is_tree else size,), wide)
+        chain = _SHORT_CHAIN if x.view.dtype is wide and not wide.is_integer else _LONG_CHAIN
+        ones = self.ones((min(size, chain),), wide)
 
         def sums(x: Storage, start: int, count: int, terms: int, dtype: DType, c: Storage | None) -> Storage:
             """`count` sums along the axis, each of `terms` elements that lie `count` apart, plus `c`."""
@@ -94,11 +94,11 @@ class Strided(Algebra):
             return self.product(Call("matmul", given, {}, _EXACT, None, dtype))
 
         rest = None
-        while is_tree and size > _BRANCHES:
-            size, left_over = divmod(size, _BRANCHES)
+        while size > chain:
+            size, left_over = divmod(size, chain)
             if left_over:
-                rest = sums(x, size * _BRANCHES, 1, left_over, wide, rest)
-            x = sums(x, 0, size, _BRANCHES, wide, None)
+                rest = sums(x, size * chain, 1, left_over, wide, rest)
+            x = sums(x, 0, size, chain, wide, None)
         return sums(x, 0, 1, size, dtype, rest)
 
     def evaluate(self, formula: Formula, inputs: Sequence[Any], working: DType, dtype: DType) -> Storage:

@@ -10,16 +10,8 @@ from typing import Any
 import gemmsmith.language as T
 from gemmsmith.kernels.epilogue import Epilogue, Placement
 from gemmsmith.kernels.simt import add_product, fetch, zeros
-from gemmsmith.kernels.spec import (
-    SmallSpec,
-    TensorSpec,
-    TinySpec,
-)
-from gemmsmith.kernels.tensors import (
-    batch_sizes,
-    declare,
-    unravel,
-)
+from gemmsmith.kernels.spec import SmallSpec, TensorSpec, TinySpec
+from gemmsmith.kernels.tensors import batch_sizes, declare, unravel
 
 
 class _Panel:

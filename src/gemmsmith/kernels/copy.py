@@ -8,18 +8,8 @@ from collections.abc import Iterator, Sequence
 import gemmsmith.language as T
 from gemmsmith.core.dtypes import DType
 from gemmsmith.kernels.epilogue import Epilogue
-from gemmsmith.kernels.spec import (
-    EpilogueSpec,
-    TensorSpec,
-)
-from gemmsmith.kernels.tensors import (
-    MOST_BLOCKS,
-    Tensor,
-    batch_sizes,
-    declare,
-    sizes,
-    unravel,
-)
+from gemmsmith.kernels.spec import EpilogueSpec, TensorSpec
+from gemmsmith.kernels.tensors import MOST_BLOCKS, Tensor, batch_sizes, declare, sizes, unravel
 
 THREADS = 256
 TILE = 4096

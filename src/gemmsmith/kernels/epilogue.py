@@ -10,10 +10,7 @@ import gemmsmith.language as T
 from gemmsmith.core import dtypes
 from gemmsmith.core.promotion import integer_range, real_part
 from gemmsmith.kernels import formulas
-from gemmsmith.kernels.spec import (
-    EpilogueSpec,
-    TensorSpec,
-)
+from gemmsmith.kernels.spec import EpilogueSpec, TensorSpec
 from gemmsmith.kernels.tensors import (
     Index,
     Number,

@@ -14,16 +14,8 @@ from typing import Any
 import gemmsmith.language as T
 from gemmsmith.kernels.epilogue import Epilogue
 from gemmsmith.kernels.simt import add_product, fetch, zeros
-from gemmsmith.kernels.spec import (
-    EXACT_WIDTH,
-    GemvSpec,
-)
-from gemmsmith.kernels.tensors import (
-    batch_sizes,
-    declare,
-    unravel,
-    working_type,
-)
+from gemmsmith.kernels.spec import EXACT_WIDTH, GemvSpec
+from gemmsmith.kernels.tensors import batch_sizes, declare, unravel, working_type
 
 # The second kernel's threads, and the partial sums that each has in flight.
 _REDUCE_THREADS, _AT_ONCE = 128, 4

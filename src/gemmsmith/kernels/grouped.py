@@ -33,10 +33,15 @@ class GroupedTiles:
         """
         number = T.alloc_var("int32", init=block)
         while number < self.count:
-            internal.enter(self._product_of(number))
-            for tile in tiles_from(T.max(number - self._first, 0).named("place")):
+            for tile in tiles_from(self.enter(number)):
                 yield tile
                 number += blocks
+
+    def enter(self, number: T.Scalar) -> T.Scalar:
+        """Gives every parameter its value in this tile's product, and returns the tile's number there."""
+        internal.enter(self._product_of(number))
+        place: T.Scalar = T.max(number - self._first, 0).named("place")
+        return place
 
     @T.macro
     def _product_of(self, number: T.Scalar) -> T.Scalar:

@@ -8,13 +8,8 @@ from typing import Any
 
 import gemmsmith.language as T
 from gemmsmith.core.dtypes import DType
-from gemmsmith.kernels.spec import (
-    RaggedSpec,
-    TensorSpec,
-)
-from gemmsmith.kernels.tensors import (
-    declare,
-)
+from gemmsmith.kernels.spec import RaggedSpec, TensorSpec
+from gemmsmith.kernels.tensors import declare
 
 THREADS = 256
 
@@ -37,6 +32,19 @@ class Bounds:
     def stop(self, group: T.Scalar) -> T.Value:
         stop: T.Value = self.bound(group + 1).named("stop")
         return stop
+
+    @T.macro
+    def group_of(self, index: T.Scalar) -> T.Value:
+        """The group that holds this place on the axis. Past the last end, it is the number of groups."""
+        low, high = T.alloc_var("int32"), T.alloc_var("int32", init=self.bounds.shape[0])
+        while high - low > 1:
+            middle = (low + high) >> 1
+            if self.bounds[middle] <= index:
+                low = middle
+            else:
+                high = middle
+        group: T.Value = T.max(low, 0).named("group")
+        return group
 
 
 class Layout(Bounds):

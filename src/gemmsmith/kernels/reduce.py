@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import gemmsmith.language as T
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.promotion import real_part
 from gemmsmith.kernels.epilogue import Epilogue
-from gemmsmith.kernels.spec import (
-    EpilogueSpec,
-    RaggedSpec,
-    TensorSpec,
-)
+from gemmsmith.kernels.ragged import Bounds, takes
+from gemmsmith.kernels.spec import EpilogueSpec, RaggedSpec, TensorSpec
 from gemmsmith.kernels.tensors import (
     MOST_BLOCKS,
+    Index,
     Tensor,
     batch_sizes,
     converted,
@@ -44,35 +43,57 @@ def splitk_reduce(
     """For the tensor-core GEMM. `partial` is (splits, *batch, M, N).
 
     Its N is rounded up to a multiple of `RUN`. Splits are added in the type `adder`, or else in their own.
+    With `ragged` the batch is the groups, and it also declares `bounds`.
     """
+    # Neighbouring columns of a ragged N may lie in different groups.
+    width = 1 if ragged is not None and ragged.axis == "n" else RUN
 
     @T.prim_func
     def splitk_reduce() -> None:
         splits, m, n = T.dynamic("splits, M, N")
         batch, padded = batch_sizes("batch", batch_axes), T.dynamic("padded", multiple_of=RUN)
         partial = declare("partial", TensorSpec(accumulator, -1, 16), (splits, *batch, m, padded))
-        epilogue = Epilogue(spec, (*batch, m, n))
-        runs = (*batch, m, padded // RUN)
+        groups = None if ragged is None else _Groups(ragged)
+        whole = Epilogue(spec, (*batch, m, n))
+        runs = (*(batch if ragged is None or ragged.axis == "k" else ()), m, padded // width)
         with T.Kernel(T.ceildiv(math.prod(runs), THREADS), threads=THREADS) as block:
-            terms, acc = (
-                T.alloc_local((SPLITS_AT_ONCE, RUN), accumulator),
-                T.alloc_local(RUN, adder or accumulator),
-            )
-            *row, run = unravel(block * THREADS + T.get_thread_binding(), runs)
+            terms = T.alloc_local((SPLITS_AT_ONCE, width), accumulator)
+            acc = T.alloc_local(width, adder or accumulator)
+            *place, run = unravel(block * THREADS + T.get_thread_binding(), runs)
             T.clear(acc)
             T.pdl_sync()
             T.pdl_trigger()
-            for first in T.serial(0, splits, SPLITS_AT_ONCE):
-                for split in T.unroll(SPLITS_AT_ONCE):
-                    for j in T.vectorized(RUN):
-                        terms[split, j] = partial[(first + split, *row, run * RUN + j)]
-                for split in T.unroll(SPLITS_AT_ONCE):
-                    for j in T.unroll(RUN):
-                        acc[j] += terms[split, j]
-            for j in T.vectorized(RUN):
-                epilogue.store(acc[j], (*row, run * RUN + j))
+            for row, epilogue in [(place, whole)] if groups is None else groups.find(place, run, whole):
+                for first in T.serial(0, splits, SPLITS_AT_ONCE):
+                    for split in T.unroll(SPLITS_AT_ONCE):
+                        for j in T.vectorized(width):
+                            terms[split, j] = partial[(first + split, *row, run * width + j)]
+                    for split in T.unroll(SPLITS_AT_ONCE):
+                        for j in T.unroll(width):
+                            acc[j] += terms[split, j]
+                for j in T.vectorized(width):
+                    epilogue.store(acc[j], (*row, run * width + j))
 
     return splitk_reduce
+
+
+class _Groups:
+    """The groups of a ragged product, as its reduction sees them."""
+
+    def __init__(self, ragged: RaggedSpec) -> None:
+        self._ragged, self._bounds = ragged, Bounds()
+
+    @T.macro
+    def find(self, row: Index, column: T.Scalar, epilogue: Epilogue) -> Iterator[tuple[Index, Epilogue]]:
+        """Yields the element's group and row, and its epilogue, if the GEMM has written its partial sums."""
+        if self._ragged.axis == "k":
+            _, size = self._bounds.span(row[0])
+            if takes(self._ragged, size):
+                yield row, epilogue.emptied(size == 0)
+        else:
+            group = self._bounds.group_of(row[0] if self._ragged.axis == "m" else column)
+            if group < self._bounds.bounds.shape[0] - 1:
+                yield (group, *row), epilogue
 
 
 def simt_reduce(spec: EpilogueSpec, dtype: DType, rank: int, lanes: int) -> T.PrimFunc:

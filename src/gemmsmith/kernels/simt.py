@@ -19,11 +19,7 @@ from gemmsmith.kernels.copy import each_element
 from gemmsmith.kernels.epilogue import Epilogue
 from gemmsmith.kernels.grouped import GroupedTiles
 from gemmsmith.kernels.ragged import Layout, takes
-from gemmsmith.kernels.spec import (
-    RaggedSpec,
-    SimtSpec,
-    TensorSpec,
-)
+from gemmsmith.kernels.spec import RaggedSpec, SimtSpec, TensorSpec
 from gemmsmith.kernels.tensors import (
     MOST_BLOCKS,
     BlockScales,

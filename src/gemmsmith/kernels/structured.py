@@ -8,11 +8,7 @@ import gemmsmith.language as T
 from gemmsmith.core.promotion import real_part
 from gemmsmith.core.structure import Structure
 from gemmsmith.kernels.epilogue import Epilogue
-from gemmsmith.kernels.spec import (
-    DIAGONAL_BLOCK,
-    DiagonalSpec,
-    ExpandSpec,
-)
+from gemmsmith.kernels.spec import DIAGONAL_BLOCK, DiagonalSpec, ExpandSpec
 from gemmsmith.kernels.tensors import (
     Number,
     Tensor,

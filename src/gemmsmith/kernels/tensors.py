@@ -16,10 +16,7 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import SCALE_BLOCK
 from gemmsmith.core.promotion import real_part, stored_as
-from gemmsmith.kernels.spec import (
-    BlockScaleSpec,
-    TensorSpec,
-)
+from gemmsmith.kernels.spec import BlockScaleSpec, TensorSpec
 
 Number = tuple[T.Value, ...]
 Index = Sequence[T.Scalar]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import gemmsmith.language as T
 from gemmsmith.core.precision import Scheme
@@ -137,8 +137,17 @@ class _CompensatedGuard(_ElementGuard):
             _add(acc, spare)
 
 
+class _Scales(NamedTuple):
+    """Those of one run. Along a ragged axis a tile starts anywhere, so it may meet a second block."""
+
+    a: T.Value
+    b: T.Value
+    # The ragged operand's scale at the tile's last line within the group.
+    last: T.Value | None = None
+
+
 class _BlockGuard(_Guard):
-    """For float16 slices. A run whose two blocks have no usable scale is summed natively instead.
+    """For float16 slices. A run in which a block has no usable scale is summed natively instead.
 
     Declares `a_scales` and `b_scales`.
     """
@@ -148,24 +157,43 @@ class _BlockGuard(_Guard):
         self._sides = [
             (side, declare_scales(f"{name}_scales", side.batch)) for name, side in (("a", a), ("b", b))
         ]
+        self._ragged = {"m": 0, "n": 1}.get(spec.schedule.ragged_axis or "")
+        self._shape = spec.epilogue_tiles[1], spec.tiling.block_n
 
-    def fetch(self, run: Run) -> list[T.Value]:
-        scales = []
-        for (side, tensor), outer in zip(self._sides, (run.work.row, run.work.column), strict=True):
-            place = side.ordered(outer // BLOCK, run.first_k_tile * self._block_k // BLOCK)
-            scales.append(T.float32(clamped(tensor, (*run.work.batch, *place))).named("scale"))
-        return scales
+    def fetch(self, run: Run) -> _Scales:
+        corner, axis = self._corner(run), self._ragged
+        scales = _Scales(self._scale(run, 0, corner[0]), self._scale(run, 1, corner[1]))
+        if axis is None:
+            return scales
+        last = T.max(T.min(corner[axis] + self._shape[axis], run.work.stop) - 1, corner[axis])
+        return scales._replace(last=self._scale(run, axis, last))
 
     @T.macro
-    def add(self, total: T.Buffer, partials: Sequence[T.Buffer], run: Run, fetched: Any) -> None:
-        scale = fetched[0] * fetched[1]
-        if _is_finite(scale):
+    def add(self, total: T.Buffer, partials: Sequence[T.Buffer], run: Run, fetched: _Scales) -> None:
+        scale = fetched.a * fetched.b
+        later = scale if fetched.last is None else fetched.last * (fetched.a if self._ragged else fetched.b)
+        if _is_finite(scale) and (fetched.last is None or _is_finite(later)):
             for i, j in T.Parallel(*total.shape):
                 part = partials[0][i, j]
                 whole = T.fma(partials[1][i, j], 1 / SECOND_LIFT, part) if len(partials) > 1 else part
-                total[i, j] = T.fma(whole, scale, total[i, j])
+                total[i, j] = T.fma(whole, self._chosen(run, (i, j), scale, later), total[i, j])
         else:
             self._native.add(total, run)
+
+    def _corner(self, run: Run) -> tuple[T.Scalar, T.Scalar]:
+        """A dense tile lies within one block, so all its consumers ask for the same."""
+        return run.work.row + (run.first_row if self._ragged == 0 else 0), run.work.column
+
+    def _scale(self, run: Run, axis: int, line: T.Scalar) -> T.Value:
+        side, tensor = self._sides[axis]
+        place = side.ordered(line // BLOCK, run.first_k_tile * self._block_k // BLOCK)
+        return T.float32(clamped(tensor, (*run.work.batch, *place))).named("scale")
+
+    def _chosen(self, run: Run, index: tuple[T.Value, T.Value], scale: T.Value, later: T.Value) -> T.Scalar:
+        if self._ragged is None:
+            return scale
+        in_first_block = BLOCK - self._corner(run)[self._ragged] % BLOCK
+        return T.if_then_else(index[self._ragged] < in_first_block, scale, later)
 
 
 def _add(acc: T.Buffer, addend: T.Buffer) -> None:

@@ -54,8 +54,8 @@ class Loader:
     def __init__(self, load: Load, side: Side, spec: GemmSpec, sizes: Sizes) -> None:
         self.side, self.dtype, self.k_major = side, load.dtype, load.k_major
         self.batch = batch_sizes(f"{side}_batch", spec.batch_axes)
-        extent, ragged = sizes.m if side == "a" else sizes.n, spec.schedule.ragged
-        if ragged is not None and ragged.axis == "k":
+        extent = sizes.m if side == "a" else sizes.n
+        if spec.schedule.ragged_axis == "k":
             self._shape: Indices = (sizes.k, spec.tiling.block_k, extent)
         else:
             self._shape = (*self.batch, *self.ordered(extent, sizes.k))

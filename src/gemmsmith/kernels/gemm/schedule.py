@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -19,7 +20,6 @@ from gemmsmith.kernels.grouped import GroupedTiles
 from gemmsmith.kernels.ragged import Layout, takes
 from gemmsmith.kernels.slices.fallback import declare_flag, declare_mask
 from gemmsmith.kernels.slices.spec import STRIP
-from gemmsmith.kernels.spec import RaggedSpec
 from gemmsmith.kernels.tensors import Index, clamped, unravel
 
 Indices = tuple[T.Scalar, ...]
@@ -64,6 +64,8 @@ class Work(NamedTuple):
     # For a ragged K, its group's rows, and whether there are none.
     window: Window | None = None
     is_empty: T.Value | bool = False
+    # For a ragged M or N, where its group ends.
+    stop: T.Scalar = 0
 
     def k(self, k_tile: T.Scalar, tiling: Tiling) -> T.Scalar:
         """Where one of its K tiles starts."""
@@ -85,11 +87,11 @@ def scheduler_for(
     spec: GemmSpec, sizes: Sizes, layout: Layout | None, batches: Sequence[Index], period: int
 ) -> Scheduler:
     """`batches` are the batch sizes of A and of B, and `period` the K tiles in a run of the promotion."""
-    schedule, tiling, ragged = spec.schedule, spec.tiling, spec.schedule.ragged
+    schedule, tiling, axis = spec.schedule, spec.tiling, spec.schedule.ragged_axis
     guard = spec.accumulate if isinstance(spec.accumulate, Guard) else None
     scheduler: Scheduler
-    if layout is not None and ragged is not None and ragged.axis != "k":
-        scheduler = _RaggedLines(sizes, tiling, layout, along_m=ragged.axis == "m")
+    if layout is not None and axis != "k":
+        scheduler = _RaggedLines(sizes, tiling, layout, along_m=axis == "m")
     elif schedule.pattern and spec.is_complex:
         halved = sizes._replace(n=sizes.n // 2, k=sizes.k // 2)
         scheduler = _Interleaved(_Patterned(halved, tiling.in_complex_numbers(), schedule.pattern))
@@ -97,12 +99,12 @@ def scheduler_for(
         scheduler = _Patterned(sizes, tiling, schedule.pattern)
     else:
         scheduler = _Grid(sizes, tiling)
-    if layout is not None and ragged is not None and ragged.axis == "k":
-        scheduler = _RaggedK(scheduler, tiling.block_k, layout, ragged)
+    if layout is not None and axis == "k":
+        scheduler = _RaggedK(scheduler, spec, sizes, layout, period)
     elif schedule.split_k:
         scheduler = _SplitK(scheduler)
     if guard is not None and (guard.scheme.is_scaled or guard.is_fallback):
-        scheduler = _Masked(scheduler, batches, guard.is_fallback)
+        scheduler = _Masked(scheduler, spec, batches, guard.is_fallback)
     return _Grouped(scheduler, schedule.capacity) if schedule.capacity else scheduler
 
 
@@ -252,7 +254,8 @@ class _RaggedLines(_Grid):
             row = top + rank % tiling.cluster_m * tiling.block_m
             column = left + rank // tiling.cluster_m * tiling.block_n
             destination = (*(T.max(index, 0).named("split") for index in split), group)
-            yield Work((group,), row, column, 0, T.ceildiv(sizes.k, tiling.block_k), destination)
+            work = Work((group,), row, column, 0, T.ceildiv(sizes.k, tiling.block_k), destination)
+            yield work._replace(stop=self._layout.bound(group + 1))
 
 
 class _Interleaved:
@@ -294,23 +297,73 @@ class _PackedWindow:
         return T.if_then_else(k < self.zeros, -1, self.start + k - self.zeros)
 
 
-class _RaggedK:
-    """Gives each tile the rows of its group, and leaves out the groups that the spec does not take."""
+@dataclass(frozen=True)
+class _AlignedWindow:
+    """K counts the operands' own rows, so no K tile meets two blocks of scales. Any K tile may be short."""
 
-    def __init__(self, inner: Scheduler, block_k: int, layout: Layout, ragged: RaggedSpec) -> None:
-        self._inner, self._block_k, self._layout, self._ragged = inner, block_k, layout, ragged
+    start: T.Scalar
+    stop: T.Scalar
+    block_k: int
+
+    def origin(self, k: T.Scalar) -> Indices:
+        first = T.max(self.start, k)
+        return first, T.max(T.min(self.stop, k + self.block_k) - first, 0) - self.block_k
+
+    def row(self, k: T.Scalar) -> Any:
+        return T.if_then_else((k >= self.start) & (k < self.stop), k, -1)
+
+
+class _RaggedK:
+    """Gives each tile the rows of its group, and leaves out the groups that the spec does not take.
+
+    With split-K, each group's own runs of `period` K tiles are shared evenly among the splits.
+    """
+
+    def __init__(self, inner: Scheduler, spec: GemmSpec, sizes: Sizes, layout: Layout, period: int) -> None:
+        assert spec.schedule.ragged is not None
+        self._inner, self._layout, self._ragged = inner, layout, spec.schedule.ragged
+        self._block_k, self._period, self._splits = spec.tiling.block_k, period, sizes.splits
+        self._is_aligned = isinstance(spec.accumulate, Guard) and spec.accumulate.scheme.is_scaled
 
     @T.macro
     def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
         T.pdl_sync()
         for work in self._inner.tiles(cluster, clusters, rank):
             start, size = self._layout.span(work.batch[0])
-            k_tiles = T.max(T.ceildiv(size, self._block_k), 1)
+            own = (self._aligned if self._is_aligned else self._packed)(work, start, size)
             if takes(self._ragged, size):
-                window = _PackedWindow(start, k_tiles * self._block_k - size)
-                yield work._replace(
-                    k_tiles=k_tiles, window=window, is_empty=not self._ragged.shortest and size == 0
-                )
+                yield own._replace(is_empty=not self._ragged.shortest and size == 0)
+
+    @T.macro
+    def _packed(self, work: Work, start: T.Value, size: T.Value) -> Work:
+        all_tiles = T.max(T.ceildiv(size, self._block_k), 1)
+        first, k_tiles, is_idle = self._share(work, all_tiles)
+        window = _PackedWindow(
+            start, T.if_then_else(is_idle, self._block_k, all_tiles * self._block_k - size)
+        )
+        return work._replace(first_k_tile=first, k_tiles=k_tiles, window=window)
+
+    @T.macro
+    def _aligned(self, work: Work, start: T.Value, size: T.Value) -> Work:
+        skipped = start // (self._period * self._block_k) * self._period
+        first, k_tiles, is_idle = self._share(
+            work, T.max(T.ceildiv(start + size, self._block_k) - skipped, 1)
+        )
+        stop = T.if_then_else(is_idle, start, start + size)
+        window = _AlignedWindow(start, stop, self._block_k)
+        return work._replace(first_k_tile=skipped + first, k_tiles=k_tiles, window=window)
+
+    @T.macro
+    def _share(self, work: Work, all_tiles: T.Value) -> tuple[T.Scalar, T.Scalar, T.Value | bool]:
+        """A split's first K tile, their number, and whether it has none and so sums one of zeros."""
+        if not self._splits:
+            return 0, all_tiles, False
+        split, period = work.destination[0], self._period
+        each, more = divmod(T.ceildiv(all_tiles, period), T.max(self._splits[0], 1))
+        runs = each + T.int32(split < more)
+        first = T.if_then_else(runs == 0, 0, (split * each + T.min(split, more)) * period)
+        k_tiles = T.max(T.min(runs * period, all_tiles - first), 1)
+        return first, k_tiles, runs == 0
 
 
 class _Masked:
@@ -319,7 +372,8 @@ class _Masked:
     Declares `a_fallback_mask`, `b_fallback_mask` and `fallback_flag`.
     """
 
-    def __init__(self, inner: Scheduler, batches: Sequence[Index], is_fallback: bool) -> None:
+    def __init__(self, inner: Scheduler, spec: GemmSpec, batches: Sequence[Index], is_fallback: bool) -> None:
+        self._tiling, self._ragged_axis = spec.tiling, spec.schedule.ragged_axis
         self._inner, self._is_fallback = inner, is_fallback
         self._a, self._b = (
             declare_mask(f"{side}_fallback_mask", batch) for side, batch in zip("ab", batches, strict=True)
@@ -334,11 +388,23 @@ class _Masked:
             for work in self._inner.tiles(cluster, clusters, rank):
                 is_left = T.alloc_var(T.int32)
                 if is_any_left:
-                    is_left = clamped(self._a, (*work.batch, work.row // STRIP)) | clamped(
-                        self._b, (*work.batch, work.column // STRIP)
-                    )
+                    is_left = self._is_masked(work, rank)
                 if is_left == int(self._is_fallback):
                     yield work
+
+    def _is_masked(self, work: Work, rank: T.Scalar) -> Any:
+        """Along a ragged axis a cluster's tile starts anywhere, and so may meet two strips."""
+        tiling, rows, columns = self._tiling, [work.row], [work.column]
+        height, width = tiling.cluster_tile
+        if self._ragged_axis == "m":
+            top = work.row - rank % tiling.cluster_m * tiling.block_m
+            rows = [top, T.min(top + height, work.stop) - 1]
+        elif self._ragged_axis == "n":
+            left = work.column - rank // tiling.cluster_m * tiling.block_n
+            columns = [left, T.min(left + width, work.stop) - 1]
+        sides = (self._a, rows), (self._b, columns)
+        entries = (clamped(mask, (*work.batch, line // STRIP)) for mask, lines in sides for line in lines)
+        return functools.reduce(operator.or_, entries)
 
 
 class _Grouped:

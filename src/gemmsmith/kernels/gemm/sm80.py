@@ -25,6 +25,7 @@ def main_loop(
     with T.Kernel(clusters, threads=WARPGROUP * tiling.num_consumers, min_blocks=1) as block:
         tiles = [[T.alloc_shared(x.tile_shape(tiling), x.dtype) for _ in range(x.slices)] for x in loaders]
         acc = _Accumulators(spec, promotion)
+        transform.allocate(tiling.block_m)
         writer.allocate(1, tiling.block_m, tiling.block_n, tiling.store_buffers)
         T.pdl_sync()
         T.pdl_trigger()

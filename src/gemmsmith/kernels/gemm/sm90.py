@@ -89,6 +89,7 @@ class _Consumer:
         self.acc = T.alloc_fragment(shape, accumulator if promotion is None else T.float32)
         if promotion is not None:
             self.partials = [T.alloc_fragment(shape, accumulator) for _ in range(promotion.partial_count)]
+        transform.allocate(tiling.consumer_rows)
         self.state = PipelineState(tiling.num_stages)
         if tiling.ping_pong:
             self.turn = PipelineState(tiling.num_consumers)

@@ -173,6 +173,10 @@ class Schedule(Part):
     # For a grouped launch, the most products that it takes. Each has a value of every parameter.
     capacity: int = 0
 
+    @property
+    def ragged_axis(self) -> str | None:
+        return None if self.ragged is None else self.ragged.axis
+
 
 @dataclass(frozen=True)
 class Accumulate(Part):

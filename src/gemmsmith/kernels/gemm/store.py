@@ -274,9 +274,9 @@ class _PrefetchingWriter(Writer):
 
 
 def writer_for(spec: GemmSpec, epilogue: Epilogue, bounds: Bounds | None) -> Writer:
-    tiling, ragged, clip, mirror = spec.tiling, spec.schedule.ragged, None, None
-    if bounds is not None and ragged is not None and ragged.axis != "k":
-        clip = _Clip(-2 if ragged.axis == "m" else -1, bounds)
+    tiling, axis, clip, mirror = spec.tiling, spec.schedule.ragged_axis, None, None
+    if bounds is not None and axis != "k":
+        clip = _Clip(-2 if axis == "m" else -1, bounds)
     if spec.schedule.pattern.gram and spec.is_complex:
         mirror = _Mirror("conjugate", tiling.in_complex_numbers().square)
     elif spec.schedule.pattern.gram:

@@ -12,18 +12,9 @@ from typing import Any
 
 import gemmsmith.language as T
 from gemmsmith.core import dtypes
-from gemmsmith.kernels.slices.spec import (
-    BLOCK,
-    STRIP,
-)
-from gemmsmith.kernels.spec import (
-    TensorSpec,
-)
-from gemmsmith.kernels.tensors import (
-    batch_sizes,
-    declare,
-    unravel,
-)
+from gemmsmith.kernels.slices.spec import BLOCK, STRIP
+from gemmsmith.kernels.spec import TensorSpec
+from gemmsmith.kernels.tensors import batch_sizes, declare, unravel
 
 THREADS = 128
 # A native block takes about this many times the time that bfloat16 slices would add to it.

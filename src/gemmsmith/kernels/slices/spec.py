@@ -5,9 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from gemmsmith.kernels.spec import (
-    TensorSpec,
-)
+from gemmsmith.kernels.spec import TensorSpec
 
 # bfloat16 slices are those of the operand times this, which makes even a subnormal's last bit normal.
 LIFT = 2.0**23

@@ -13,25 +13,11 @@ from typing import Any
 import gemmsmith.language as T
 from gemmsmith.core import dtypes
 from gemmsmith.core.precision import Scheme
+from gemmsmith.kernels.grouped import GroupedTiles
 from gemmsmith.kernels.slices.fallback import declare_flag
-from gemmsmith.kernels.slices.spec import (
-    BLOCK,
-    LIFT,
-    RUN,
-    SECOND_LIFT,
-    TOO_LARGE,
-    TOP_EXPONENT,
-    SourceSpec,
-)
-from gemmsmith.kernels.spec import (
-    TensorSpec,
-)
-from gemmsmith.kernels.tensors import (
-    batch_sizes,
-    broadcast,
-    declare,
-    unravel,
-)
+from gemmsmith.kernels.slices.spec import BLOCK, LIFT, RUN, SECOND_LIFT, TOO_LARGE, TOP_EXPONENT, SourceSpec
+from gemmsmith.kernels.spec import TensorSpec
+from gemmsmith.kernels.tensors import batch_sizes, broadcast, declare, unravel
 
 _LANES = BLOCK // RUN
 _TRANSPOSED_LANES = 8
@@ -80,6 +66,7 @@ def kernel(
     """`slices` is (slice, *batch, rows, columns), and `scales` has an entry for each block of a matrix.
 
     Slicing into float16 clears `fallback_flag`, and its fallback runs only if that has been raised since.
+    With `capacity`, a launch slices that many operands into bfloat16, and declares what `GroupedTiles` does.
     """
     height, threads = (BLOCK, 512) if scheme.is_scaled else (32, 256)
     steps = height * _LANES // threads
@@ -93,7 +80,8 @@ def kernel(
         scales = declare_scales("scales", batch) if scheme.is_scaled else None
         flag: Any = declare_flag() if scheme.is_scaled or is_fallback else None
         tiles = (*batch, T.ceildiv(rows, height), T.ceildiv(columns, BLOCK))
-        count = math.prod(tiles)
+        grouped = GroupedTiles(capacity) if capacity else None
+        count = math.prod(tiles) if grouped is None else grouped.count
         blocks = T.min(count, _FALLBACK_BLOCKS) if is_fallback else count
         with T.Kernel(blocks, threads=threads, min_blocks=2) as block:
             share = _Share(source_spec, threads)
@@ -102,7 +90,7 @@ def kernel(
             T.pdl_trigger()
             if scheme.is_scaled and block == 0 and T.get_thread_binding() == 0:
                 flag[0] = 0
-            for tile in _raised(flag, block, count) if is_fallback else [block]:
+            for tile in _raised(flag, block, count) if is_fallback else _own(grouped, block):
                 *matrix, y, x = (T.max(index, 0) for index in unravel(tile, tiles))
                 top, column = y * height, x * BLOCK + share.column
                 for step, j in share.in_order_of_memory(steps):
@@ -143,6 +131,11 @@ class _Share:
             for line in T.unroll(self._run):
                 for place in T.vectorized(RUN):
                     yield (first * RUN + place, line) if self._run > 1 else (first, place)
+
+
+def _own(grouped: GroupedTiles | None, block: T.Scalar) -> Iterator[T.Scalar]:
+    """A block's one tile."""
+    yield block if grouped is None else grouped.enter(block)
 
 
 @T.macro

@@ -124,3 +124,17 @@ def test_a_backward_pass_may_run_inside_an_accelerated_module():
     x = (10 * force.w).detach().requires_grad_()
     unrouted = checkpoint(force.multiply, x, use_reentrant=False)
     assert accelerate(force)(x, unrouted).tolist() == [[9, 21]] * 2
+
+
+def test_a_module_whose_product_is_compiled_is_recomputed_alike():
+    multiply = torch.compile(lambda x, w: x @ w, backend="eager")
+
+    class Compiling(Layer):
+        def forward(self, x):
+            return multiply(x, self.w)
+
+    layer = accelerate(Compiling(False))
+    for _ in range(2):
+        x = (10 * layer.w).detach().requires_grad_()
+        checkpoint(layer, x, use_reentrant=False).sum().backward()
+        assert x.grad.tolist() == [[3, 7]] * 2

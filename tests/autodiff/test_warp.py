@@ -217,3 +217,13 @@ def test_warps_check_sees_what_products_write(warnings_of_warp):
             gs.matmul(a, a, out=d)
         assert __file__ in warnings_of_warp.pop()
         tape.backward(grads={d: wp.ones_like(d)})
+
+
+def test_a_step_that_the_loss_does_not_depend_on_has_no_effect():
+    w = wp.array(np.full((1, 1), 2, np.float32), device="cpu", requires_grad=True)
+    with wp.Tape() as tape:
+        gs.sum(w, lambda v: gs.ops.sqrt(v - 2))
+        gs.matmul(w, w, epilogue=lambda v: gs.ops.sqrt(v - 4))
+        loss = gs.sum(w)
+    tape.backward(loss)
+    assert w.grad.numpy() == 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -14,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from gemmsmith.api.calls.matmul import matmul
 from gemmsmith.arrays.libraries import torch_checkpoints
 from gemmsmith.arrays.libraries.torch import autocast_type
-from gemmsmith.arrays.libraries.torch_internals import function_modes
+from gemmsmith.arrays.libraries.torch_internals import function_modes, may_be_checkpointing
 from gemmsmith.autodiff.algebra import joint_shape
 from gemmsmith.core.blocks import block
 from gemmsmith.core.errors import ArgumentTypeError
@@ -161,6 +162,11 @@ def _routing_as(is_routing: bool) -> Iterator[None]:
 torch_checkpoints.preserve(_save_routing)
 
 
+def _may_recompute_uncounted() -> bool:
+    """Products in compiled code are not counted, but a checkpoint needs them routed again."""
+    return "gemmsmith.autodiff.torch.compiling" in sys.modules and may_be_checkpointing()
+
+
 class _Routed:
     """Stands for a module's `forward`. Unlike a closure, it is copied and pickled with the module.
 
@@ -187,7 +193,7 @@ class _Routed:
         try:
             _thread.products = 0
             result = self._routed(arguments, keywords)
-            self._multiplies = self._multiplies or _thread.products > 0
+            self._multiplies = self._multiplies or _thread.products > 0 or _may_recompute_uncounted()
             return result
         finally:
             _thread.products = outer
@@ -210,7 +216,7 @@ def accelerate(model: _Module) -> _Module:
     """
     if not isinstance(model, torch.nn.Module):
         raise ArgumentTypeError(f"accelerate takes a torch.nn.Module, not {type(model).__name__}")
-    # Every part, since users call parts alone, and checkpointing runs them again in the backward pass.
+    # Every part, since users call parts alone.
     for module in model.modules():
         if not isinstance(module.forward, _Routed):
             module.forward = _Routed(module.forward)

@@ -130,7 +130,8 @@ def _structured(a: Any, kind: Kind, uplo: Triangle = "lower", unit: bool = False
     if marks.transposed and kind == "diagonal":
         raise ArgumentError("transpose the array itself before taking diagonals from it")
     structure = Structure(kind, uplo, unit)
-    marks = Marks(structure.transposed() if marks.transposed else structure, *list(marks)[1:])
+    _, transposed, conjugated, mirrors_a = marks
+    marks = Marks(structure.transposed() if transposed else structure, transposed, conjugated, mirrors_a)
     try:
         # Each element of a Warp array may be a vector or a matrix.
         shape = (*array.shape, *getattr(getattr(array, "dtype", None), "_shape_", ()))

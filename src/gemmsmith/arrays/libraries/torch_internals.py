@@ -128,6 +128,12 @@ def key_sharding_by_every_argument(overload: Any) -> None:
     DTensor._op_dispatcher.sharding_propagator.op_to_schema_info[overload].static_argnum = 0
 
 
+def may_be_checkpointing() -> bool:
+    """True inside a checkpoint that is not reentrant, and under other hooks on saved tensors."""
+    hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return hooks is None or hooks(True) is not None
+
+
 def checkpoint_slots() -> list[tuple[type, str]]:
     """For each kind of checkpoint, the class and the attribute that hold the function to run again."""
     module = torch.utils.checkpoint

@@ -125,6 +125,7 @@ CHANGED = {
     "a call": (Plain, set_value, lambda: SETTING()),
     "reflection": (Plain, set_value, lambda: sum(vars(SETTING).values())),
     "a slot": (Slotted, set_value, lambda: value_of(SETTING)),
+    "a comparison": (Slotted, set_value, lambda: 2 if Slotted(2) == SETTING else 4),
     "a namespace": (lambda x: types.SimpleNamespace(value=x), set_value, lambda: value_of(SETTING)),
     "a module": (module_with, set_value, lambda: value_of(SETTING)),
     "a class": (lambda x: type("Settings", (), {"value": x}), set_value, lambda: value_of(SETTING())),

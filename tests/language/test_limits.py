@@ -149,6 +149,30 @@ def test_an_integer_is_compared_with_a_python_number_exactly(machine):
     assert results(machine, lambda x: T.max(x, -1), "uint64", [2**63]) == [2**63]
 
 
+@pytest.mark.parametrize(("dtype", "divisor"), [("uint64", -3), ("int64", 2**63), ("int64", 2**64 - 1)])
+def test_a_divisor_that_no_type_holds_beside_the_dividend(machine, dtype, divisor):
+    x = [*limits(dtype), 0, 7, limits(dtype)[0] + 1]
+    assert results(machine, lambda v: v // divisor, dtype, x, into="int64") == [v // divisor for v in x]
+    assert results(machine, lambda v: T.ceildiv(v, divisor), dtype, x, into="int64") == [
+        -(-v // divisor) for v in x
+    ]
+    into = "int64" if divisor < 0 else "uint64"
+    assert results(machine, lambda v: v % divisor, dtype, x, into=into) == [v % divisor for v in x]
+
+
+@pytest.mark.parametrize(
+    ("number", "dtype", "expected"),
+    [(1e10 + 1, "int64", 10**10 + 1), (1 + 2**-11 + 2**-40, "float16", 1 + 2**-10)],
+)
+def test_a_choice_of_python_numbers_is_converted_once(machine, number, dtype, expected):
+    @T.macro
+    def chosen(x):
+        return number if x > 0 else 2.0
+
+    for body in (chosen, lambda x: T.if_then_else(x > 0, number, 2.0)):
+        assert results(machine, body, "int32", [1, -1], into=dtype) == [expected, 2]
+
+
 @T.macro
 def named(x):
     scale = 0.1 if x > 0 else 0.2
@@ -205,12 +229,14 @@ def test_a_constant_is_rounded_once(machine, number, dtype, expected):
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "tfloat32"])
 def test_infinity_is_infinite(machine, dtype):
+    @T.macro
     def either(x):
-        return T.if_then_else(x > 0, T.infinity(dtype), -T.infinity(dtype))
+        lowest = -T.infinity(dtype)
+        return T.abs(lowest) if x > 1 else -lowest if x > 0 else lowest
 
-    assert results(machine, either, "float32", [1, -1]) == [math.inf, -math.inf]
+    assert results(machine, either, "float32", [2, 1, -1]) == [math.inf, math.inf, -math.inf]
     if dtype == "float8_e5m2":
-        assert results(machine, either, "float32", [1, -1], into=dtype) == [math.inf, -math.inf]
+        assert results(machine, either, "float32", [2, 1, -1], into=dtype) == [math.inf, math.inf, -math.inf]
 
 
 def test_literals_that_no_one_type_holds_are_refused():

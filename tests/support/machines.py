@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
@@ -29,6 +30,14 @@ def card_target() -> str | None:
         return gpu_for(CARD).target.name
     except UnavailableError:
         return None
+
+
+def jax_card() -> Any:
+    """JAX's first GPU. A CUDA plugin that is installed but does not start is a failure."""
+    jax = pytest.importorskip("jax")
+    if importlib.util.find_spec("jax_plugins") is None:
+        pytest.skip("JAX has no CUDA plugin")
+    return jax.devices("gpu")[0]
 
 
 def names_for(targets: Collection[str] | None) -> list[str]:
@@ -147,6 +156,8 @@ class CardMachine:
                 array.shape, array.dtype, cupy.cuda.MemoryPointer(memory, offset), array.strides
             )
         except (TypeError, ValueError):
+            if array.dtype.type.__module__ != "ml_dtypes":
+                raise
             pytest.skip(f"only CuPy has these strides, and it has no {array.dtype}")
 
     def _from_torch(self, tensor: Any) -> np.ndarray:

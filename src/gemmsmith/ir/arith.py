@@ -69,7 +69,7 @@ def const(value: int | float, dtype: DType = dtypes.int32) -> Expr:
         return bitcast(const(0x7C if value > 0 else 0xFC, dtypes.uint8), dtype)
     if dtype in STORAGE_TYPES:
         return Op("cast", (const(_before_narrowing(value), dtypes.float32),), dtype=dtype)
-    number = _to_float32(value) if dtype is dtypes.float32 else _to_float64(value)
+    number = to_float32(value) if dtype is dtypes.float32 else _to_float64(value)
     if number == 0 and math.copysign(1, number) < 0:
         # -0.0 == 0.0 in Python, and equal nodes may stand in for one another.
         return Op("neg", (Const(0.0, dtype=dtype),), dtype=dtype)
@@ -251,7 +251,7 @@ def _to_float64(value: int | float) -> float:
         return math.inf if value > 0 else -math.inf
 
 
-def _to_float32(value: int | float) -> float:
+def to_float32(value: int | float) -> float:
     if isinstance(value, int) and (excess := value.bit_length() - 53) > 0:
         # The last bit that float64 keeps records the rest, so that the number is rounded only once.
         value = (value >> excess | (value % (1 << excess) != 0)) << excess
@@ -264,7 +264,7 @@ def _to_float32(value: int | float) -> float:
 
 def _before_narrowing(value: int | float) -> float:
     """A float32 that rounds to each of `STORAGE_TYPES` as `value` itself would."""
-    nearest = _to_float32(value)
+    nearest = to_float32(value)
     (bits,) = struct.unpack("=I", struct.pack("=f", nearest))
     # Their ties have at least 12 zeros at the end. Rounding must not make one.
     if bits & 0xFFF or nearest == value or not math.isfinite(nearest):

@@ -36,7 +36,7 @@ _WRITERS = frozenset({"append", "appendleft", "extend", "add", "write", "put"})
 # What an array tells without giving its elements.
 _LAYOUT = frozenset({"__len__", "size", "stride", "numel", "dim", "element_size", "is_contiguous"})
 # Code that uses one of these may read attributes that it does not name.
-_REFLECTION = frozenset({"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"})
+_REFLECTION = frozenset({"getattr", "vars", "__dict__", "attrgetter"})
 # The elements of another library's array are fetched only if it is this small.
 _MOST_FETCHED = 4096
 _ABSENT = object()
@@ -203,6 +203,10 @@ class _Walk:
                 # A library's object, such as a logger or a layer, gives only its settings and what it wraps.
                 now = [members.get("__wrapped__")]
                 members = {name: x for name, x in members.items() if isinstance(x, int | float | str | tuple)}
+        if type(value).__hash__ is None or hasattr(type(value), "__dataclass_fields__"):
+            # It compares by its contents, which `==` reads without naming them.
+            self._parts += members
+            return [*now, *members.values()]
         for name, member in members.items():
             if not name.startswith("__"):
                 self._attributes.append((self._seen.get(id(value), (-1,))[0], name, member))

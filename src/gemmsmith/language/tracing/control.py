@@ -15,7 +15,7 @@ from gemmsmith.ir.expr import Const, Expr
 from gemmsmith.language.tracing.builder import Builder, Frame, current
 from gemmsmith.language.tracing.promotion import common_type
 from gemmsmith.language.tracing.source import error, here
-from gemmsmith.language.tracing.values import Recipe, Value, condition, operand, typed
+from gemmsmith.language.tracing.values import Recipe, Value, choices_of, condition, operand, typed
 
 Jump = Literal["break", "continue"]
 # A loop that Python has run this often is taken never to end.
@@ -72,13 +72,16 @@ class _Side(NamedTuple):
     usual: Operand
     # The same in float64, if it has no floating type of its own.
     precise: Operand | None
+    choices: tuple[int | float, ...]
 
 
 def _side(value: object) -> _Side:
     usual = operand(value)
     if isinstance(value, Value) and value.recipe is not None:
-        return _Side(usual, typed(value, dtypes.float64))
-    return _Side(usual, None if isinstance(usual, Expr) and usual.dtype.is_float else usual)
+        return _Side(usual, typed(value, dtypes.float64), choices_of(value))
+    return _Side(
+        usual, None if isinstance(usual, Expr) and usual.dtype.is_float else usual, choices_of(value)
+    )
 
 
 def _merge(builder: Builder, chosen: Expr, arms: list[Frame], pairs: list[tuple[_Side, ...]]) -> list[Value]:
@@ -103,8 +106,8 @@ def _merge(builder: Builder, chosen: Expr, arms: list[Frame], pairs: list[tuple[
     if branches:
         builder.emit(tile.If(chosen, arms[0].body(), arms[1].body(), location=location))
     results = [Value(usual) for usual, _ in exprs]
-    for result, (_, wide) in zip(results, exprs, strict=True):
-        result.recipe = wide and Recipe(lambda x: x, (Value(wide),))
+    for result, (_, wide), (a, b) in zip(results, exprs, pairs, strict=True):
+        result.recipe = wide and Recipe(lambda x: x, (Value(wide),), a.choices + b.choices)
     return results
 
 

@@ -24,6 +24,7 @@ INT32, _INT64 = limits(dtypes.int32), limits(dtypes.int64)
 # No expression this deep fits Python's stack when it is compiled, and each further term takes longer to
 # trace.
 _MOST_DEPTH = 1000
+_INFINITIES = arith.const(math.inf, dtypes.float8_e5m2), arith.const(-math.inf, dtypes.float8_e5m2)
 
 
 class Dtype(str):
@@ -58,6 +59,16 @@ class Recipe(NamedTuple):
 
     make: Callable[..., Expr]
     operands: tuple[Scalar, ...]
+    # The Python numbers that it picks among, with no arithmetic after.
+    choices: tuple[int | float, ...] = ()
+
+    def matters_to(self, dtype: DType) -> bool:
+        """Whether the way to `dtype` through float32 could change the value."""
+        rounded = (arith.to_float32(number) for number in self.choices)
+        pairs = zip(self.choices, rounded, strict=True)
+        return dtype is dtypes.float64 or any(
+            abs(a) > 0 and arith.const(a, dtype) != arith.const(b, dtype) for a, b in pairs
+        )
 
 
 class Value:
@@ -95,7 +106,7 @@ class Value:
     def named(self, name: str) -> Value:
         """This value, computed once and kept under `name`."""
         builder, expr = active(), self.expr
-        if builder is None or not builder.in_kernel or isinstance(expr, Var | Const):
+        if builder is None or not builder.in_kernel or isinstance(expr, Var | Const) or expr in _INFINITIES:
             return self
         result = Value(builder.bind(name, expr))
         result.recipe = self.recipe
@@ -175,14 +186,13 @@ class Value:
         return self
 
     def __neg__(self) -> Value:
-        for sign in (1, -1) if self.dtype == "float8_e5m2" else ():
-            if self._expr == arith.const(sign * math.inf, dtypes.float8_e5m2):
-                # It would saturate on its way back from float32.
-                return Value(arith.const(-sign * math.inf, dtypes.float8_e5m2))
+        if self._expr in _INFINITIES:
+            # It would saturate on its way back from float32.
+            return Value(_INFINITIES[self._expr == _INFINITIES[0]])
         return operate("neg", self)
 
     def __abs__(self) -> Value:
-        return operate("abs", self)
+        return Value(_INFINITIES[0]) if self._expr in _INFINITIES else operate("abs", self)
 
     def __invert__(self) -> Value:
         return operate("not", self)
@@ -207,7 +217,9 @@ def operand(value: object, what: str = "here") -> Operand:
 
 def typed(value: object, dtype: DType) -> Expr:
     given = operand(value)
-    return _in_float64(value, {}) if dtype is dtypes.float64 else arith.cast(given, dtype)
+    if isinstance(value, Value) and value.recipe is not None and value.recipe.matters_to(dtype):
+        given = _in_float64(value, {})
+    return arith.cast(given, dtype)
 
 
 def condition(value: object) -> Expr:
@@ -273,7 +285,17 @@ def operate(operator: str, *values: object) -> Value:
 
 def selected(test: Expr, then: object, otherwise: object) -> Value:
     dtype, held = common_type([operand(then), operand(otherwise)]), Value(test)
-    return _computed(lambda a, b: arith.select(held.expr, a, b), (then, otherwise), dtype)
+    result = _computed(lambda a, b: arith.select(held.expr, a, b), (then, otherwise), dtype)
+    result.recipe = result.recipe and result.recipe._replace(choices=choices_of(then) + choices_of(otherwise))
+    return result
+
+
+def choices_of(value: object) -> tuple[int | float, ...]:
+    """The Python numbers that a value may be."""
+    if isinstance(value, Value):
+        return value.recipe.choices if value.recipe else ()
+    number = operand(value)
+    return () if isinstance(number, Expr) else (number,)
 
 
 def _is_default_float(values: Sequence[object], dtype: DType) -> bool:
@@ -327,18 +349,20 @@ def _applied(operator: str, arguments: Sequence[Expr]) -> Expr:
 
 
 def _against_literal(operator: str, operands: list[Operand], dtype: DType) -> Expr | None:
-    """Compares an integer with a Python number exactly, where `dtype` would not hold them both."""
+    """Compares or divides an integer and a Python number exactly, where `dtype` would not hold them both."""
     exprs = [item for item in operands if isinstance(item, Expr) and item.dtype.is_integer]
     numbers = [item for item in operands if not isinstance(item, Expr)]
-    if operator not in (*COMPARISONS, "min", "max") or not (exprs and numbers):
+    if operator not in (*COMPARISONS, *DIVISIONS, "min", "max") or not (exprs and numbers):
         return None
     (expr,), (number,) = exprs, numbers
     whole, is_left = limits(expr.dtype), operands[0] is expr
     if dtype.is_integer and fits(whole, dtype):
         return None
+    if dtype.is_float and operator not in COMPARISONS:
+        return None
+    if operator in DIVISIONS:
+        return _divided_by_size(operator, expr, int(number)) if is_left else None
     if operator in ("min", "max"):
-        if dtype.is_float:
-            return None
         return expr if (number > 0) == (operator == "min") else arith.const(number, dtype)
     if not whole.low <= number <= whole.high or (operator in ("eq", "ne") and number % 1):
         return arith.const(
@@ -346,6 +370,20 @@ def _against_literal(operator: str, operands: list[Operand], dtype: DType) -> Ex
         )
     bound = arith.const((math.ceil if is_left == (operator == "lt") else math.floor)(number), expr.dtype)
     return arith.apply(operator, *(expr, bound)[:: 1 if is_left else -1])
+
+
+def _divided_by_size(operator: str, dividend: Expr, divisor: int) -> Expr:
+    """A uint64 by a negative number, or an int64 by one that only uint64 holds."""
+    size = arith.cast(arith.apply("abs", dividend), dtypes.uint64)
+    down, up, rest = (arith.apply(name, size, abs(divisor)) for name in ("floordiv", "ceildiv", "mod"))
+    signs_differ = arith.TRUE if divisor < 0 else arith.lt(dividend, 0)
+    if operator == "mod":
+        rest = arith.select(
+            arith.all_of([signs_differ, arith.ne(rest, 0)]), arith.sub(abs(divisor), rest), rest
+        )
+        return rest if divisor > 0 else arith.cast(arith.apply("neg", rest), dtypes.int64)
+    alike, unlike = (down, up) if operator == "floordiv" else (up, down)
+    return arith.cast(arith.select(signs_differ, arith.apply("neg", unlike), alike), dtypes.int64)
 
 
 def _float_divmod(dividend: Expr, divisor: Expr) -> tuple[Value, Value]:

@@ -42,7 +42,10 @@ log, log2 = _function("log", np.log), _function("log2", np.log2)
 sqrt, rsqrt = _function("sqrt", np.sqrt), _function("rsqrt", lambda x: 1 / np.sqrt(x))
 sin, cos = _function("sin", np.sin), _function("cos", np.cos)
 tanh, erf = _function("tanh", np.tanh), _function("erf", math.erf)
-absolute = _function("abs", abs)
+
+
+def absolute(x: Scalar) -> Any:
+    return abs(x) if isinstance(x, Value) else _apply("abs", abs, x)
 
 
 def floor(x: Scalar) -> Any:

@@ -68,7 +68,7 @@ def const(value: int | float, dtype: DType = dtypes.int32) -> Expr:
     if dtype is dtypes.float8_e5m2 and abs(value) == math.inf:
         return bitcast(const(0x7C if value > 0 else 0xFC, dtypes.uint8), dtype)
     if dtype in STORAGE_TYPES:
-        return Op("cast", (const(_before_narrowing(value), dtypes.float32),), dtype=dtype)
+        return Op("cast", (const(before_narrowing(value), dtypes.float32),), dtype=dtype)
     number = to_float32(value) if dtype is dtypes.float32 else _to_float64(value)
     if number == 0 and math.copysign(1, number) < 0:
         # -0.0 == 0.0 in Python, and equal nodes may stand in for one another.
@@ -262,7 +262,7 @@ def to_float32(value: int | float) -> float:
         return math.copysign(math.inf, number)
 
 
-def _before_narrowing(value: int | float) -> float:
+def before_narrowing(value: int | float) -> float:
     """A float32 that rounds to each of `STORAGE_TYPES` as `value` itself would."""
     nearest = to_float32(value)
     (bits,) = struct.unpack("=I", struct.pack("=f", nearest))

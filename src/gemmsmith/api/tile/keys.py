@@ -91,7 +91,7 @@ class _Walk:
 
     def __init__(self, root: FunctionType) -> None:
         self._root = root
-        self._parts: list[Hashable] = []
+        self._parts: list[object] = []
         # Each object met so far, with its place in the order of meeting.
         self._seen: dict[int, tuple[int, object]] = {}
         self._names: set[str] = set()

@@ -107,7 +107,7 @@ def _merge(builder: Builder, chosen: Expr, arms: list[Frame], pairs: list[tuple[
         builder.emit(tile.If(chosen, arms[0].body(), arms[1].body(), location=location))
     results = [Value(usual) for usual, _ in exprs]
     for result, (_, wide), (a, b) in zip(results, exprs, pairs, strict=True):
-        result.recipe = wide and Recipe(lambda x: x, (Value(wide),), a.choices + b.choices)
+        result.recipe = None if wide is None else Recipe(lambda x: x, (Value(wide),), a.choices + b.choices)
     return results
 
 

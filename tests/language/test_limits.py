@@ -8,7 +8,7 @@ import pytest
 
 import gemmsmith as gs
 import gemmsmith.language as T
-from support.random_programs.numbers import TYPES, limits, wrapped
+from support.random_programs.numbers import FORMATS, TYPES, limits, wrapped
 from support.tile_kernels import each_thread, run
 
 pytestmark = pytest.mark.targets("sm_90a")
@@ -225,6 +225,17 @@ def test_a_float32_that_is_asked_for_stays_one(machine):
 )
 def test_a_constant_is_rounded_once(machine, number, dtype, expected):
     assert results(machine, lambda x: T.cast(number, dtype), "float64", [0]) == [expected]
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "tfloat32"])
+def test_a_scalar_argument_is_rounded_once(machine, dtype):
+    @T.prim_func
+    def kernel(x: T.dtype(dtype), out: T.Tensor(1, "float64")):
+        with T.Kernel(1, threads=1):
+            out[0] = x
+
+    half = 2.0 ** -FORMATS[dtype][1]
+    assert [run(machine, kernel, 1 + half + nudge)[0] for nudge in (-(2**-40), 2**-40)] == [1, 1 + 2 * half]
 
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "tfloat32"])

@@ -18,7 +18,7 @@ import numpy as np
 
 from gemmsmith.core import dtypes
 from gemmsmith.core.view import Device
-from gemmsmith.ir.arith import variables
+from gemmsmith.ir.arith import before_narrowing, variables
 from gemmsmith.ir.expr import STORAGE_TYPES, Var
 from gemmsmith.ir.signature import Signature
 from gemmsmith.runtime import binding, driver, tensor_maps
@@ -159,6 +159,7 @@ class _Block:
 def _cell(var: Var, value: int | float) -> Any:
     if var.dtype in C_TYPES:
         return C_TYPES[var.dtype](value)
+    value = before_narrowing(value)
     if var.dtype is dtypes.tfloat32:
         bits = ctypes.c_uint32.from_buffer(ctypes.c_float(value)).value
         return ctypes.c_uint32((bits + 0x1000) & 0xFFFFE000)

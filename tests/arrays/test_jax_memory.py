@@ -7,6 +7,7 @@ import pytest
 
 import gemmsmith as gs
 import gemmsmith.language as T
+from support.machines import jax_card
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
@@ -51,22 +52,15 @@ CALLS = {
 overwritten = jax.jit(lambda x: x * 0 - 7, donate_argnums=0)
 
 
-def first_card():
-    try:
-        return jax.devices("gpu")[0]
-    except RuntimeError:
-        pytest.skip("JAX has no CUDA plugin")
-
-
 @pytest.fixture(params=["second host device", pytest.param("card", marks=pytest.mark.gpu)])
 def device(request):
-    return first_card() if request.param == "card" else jax.devices("cpu")[1]
+    return jax_card() if request.param == "card" else jax.devices("cpu")[1]
 
 
 @pytest.fixture
 def card():
-    with jax.default_device(first_card()):
-        yield first_card()
+    with jax.default_device(jax_card()):
+        yield jax_card()
 
 
 @pytest.fixture

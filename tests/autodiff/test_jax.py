@@ -5,6 +5,7 @@ import pytest
 
 import gemmsmith as gs
 from support.derivatives import CASES, assert_close, modes_of_products
+from support.machines import jax_card
 
 jax = pytest.importorskip("jax")
 jnp, P = jax.numpy, jax.sharding.PartitionSpec
@@ -211,10 +212,7 @@ def test_mistakes_are_reported_before_anything_runs(function, words):
 
 @pytest.mark.gpu
 def test_on_a_card_products_keep_to_xlas_stream():
-    try:
-        card = jax.devices("gpu")[0]
-    except RuntimeError:
-        pytest.skip("JAX has no CUDA plugin")
+    card = jax_card()
     A, B = np.random.default_rng(0).integers(-1, 2, (2, 4, 128, 128)).astype(np.float32)
 
     def loss(a, b):

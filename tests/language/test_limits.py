@@ -78,16 +78,32 @@ def test_no_helper_overflows_on_the_way(machine):
     assert results(machine, is_in, "int8", [96, 100]) == [1, 0]
 
 
-def test_the_absolute_maximum_of_the_most_negative_number(machine):
-    @T.prim_func
-    def kernel(x: T.Tensor((1, 64), "int32"), out: T.Tensor(1, "int64")):
-        with T.Kernel(1, threads=32):
-            tile, largest = T.alloc_fragment((1, 64), "int32"), T.alloc_fragment(1, "int64")
-            T.copy(x, tile)
-            T.reduce_absmax(tile, largest)
-            T.copy(largest, out)
+@pytest.mark.parametrize("dtype", TYPES)
+def test_tile_operations_at_the_limits(machine, dtype):
+    (low, high), wide = limits(dtype), "uint64" if dtype.startswith("u") else "int64"
+    # The last row's sum fits, though the sums of its halves do not.
+    rows = [[low] * 64, [high] * 64, [low, 5] * 32, [high] * 32 + [-high if low else 0] * 32]
+    folds = {"max": max, "min": min, "absmax": lambda row: max(map(abs, row)), "sum": sum}
 
-    assert run(machine, kernel, np.array([[5, LOW] * 32], np.int32)).tolist() == [-LOW]
+    @T.prim_func
+    def kernel(x: T.Tensor((4, 64), dtype), out: T.Tensor((6, 4), wide)):
+        with T.Kernel(1, threads=128):
+            tile, folded = T.alloc_fragment((4, 64), dtype), T.alloc_fragment(4, wide)
+            T.copy(x, tile)
+            for number, name in list(enumerate(folds)):
+                getattr(T, f"reduce_{name}")(tile, folded)
+                T.copy(folded, out[number, :])
+            shared = T.alloc_shared((2, 4), dtype)
+            T.fill(shared[0, :], T.min_value(dtype))
+            T.fill(shared[1, :], high)
+            if T.dtype(dtype).bits >= 32:
+                T.atomic_max(shared[0, :], high - 1)
+                T.atomic_min(shared[1, :], low + 1)
+            T.copy(shared, out[4:, :])
+
+    out = run(machine, kernel, np.array(rows, dtype)).tolist()
+    assert out[:4] == [[wrapped(fold(row), wide) for row in rows] for fold in folds.values()]
+    assert out[4:] == [[end] * 4 for end in ((high - 1, low + 1) if high > 1 << 16 else (low, high))]
 
 
 @pytest.mark.parametrize("dtype", ["uint32", "int32", "int64", "int8"])
@@ -248,6 +264,13 @@ def test_infinity_is_infinite(machine, dtype):
     assert results(machine, either, "float32", [2, 1, -1]) == [math.inf, math.inf, -math.inf]
     if dtype == "float8_e5m2":
         assert results(machine, either, "float32", [2, 1, -1], into=dtype) == [math.inf, math.inf, -math.inf]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_minus_zero_is_the_lesser_zero(machine, dtype):
+    zeros = [0.0, -0.0, 0.0, -0.0], [-0.0, 0.0, 0.0, -0.0]
+    assert np.signbit(results(machine, T.min, dtype, *zeros)).tolist() == [True, True, False, True]
+    assert np.signbit(results(machine, T.max, dtype, *zeros)).tolist() == [False, False, False, True]
 
 
 def test_literals_that_no_one_type_holds_are_refused():

@@ -4,7 +4,7 @@ Build operations with `gemmsmith.ir.arith`, which folds and simplifies. `==` com
 
 | Operator | Operands | Meaning |
 |---|---|---|
-| `add sub mul neg abs min max` | one number type | floating `min` and `max` skip a NaN |
+| `add sub mul neg abs min max` | one number type | floating `min` and `max` skip a NaN, and put -0 below 0 |
 | `div` | floats | correctly rounded |
 | `floordiv mod ceildiv` | integers | as in Python, but `ceildiv` rounds up; zero if the divisor is |
 | `and or xor not` | bools or integers | logical or bitwise; see below for loads |

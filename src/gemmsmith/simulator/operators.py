@@ -33,6 +33,16 @@ def _flushing(function: Function) -> Function:
     return lambda value: formats.flushed(function(formats.flushed(value)))
 
 
+def _extreme(pick: Function, join_bits: Function) -> Function:
+    """Zero is greater than minus zero on a GPU, where NumPy may give either."""
+
+    def extreme(a: Array, b: Array) -> Value:
+        bits = f"u{a.itemsize}"
+        return np.where(a == b, join_bits(a.view(bits), b.view(bits)).view(a.dtype), pick(a, b))
+
+    return extreme
+
+
 _COMMON: dict[str, Function] = {name: getattr(python, name) for name in ("add", "sub", "mul", "neg", "abs")}
 _COMMON |= {name: getattr(python, name) for name in COMPARISONS}
 _INTEGER: dict[str, Function] = _COMMON | {
@@ -51,8 +61,8 @@ _INTEGER: dict[str, Function] = _COMMON | {
 }
 _FLOAT: dict[str, Function] = _COMMON | {
     "div": python.truediv,
-    "min": np.fmin,
-    "max": np.fmax,
+    "min": _extreme(np.fmin, np.bitwise_or),
+    "max": _extreme(np.fmax, np.bitwise_and),
     "fma": formats.fma,
     "sqrt": np.sqrt,
     "fmod": np.fmod,

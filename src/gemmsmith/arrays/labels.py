@@ -49,7 +49,8 @@ def _may_be_labelled(x: Any) -> bool:
 
 
 def _has_names(x: Any) -> bool:
-    return hasattr(type(x), "has_names") and bool(x.has_names())
+    # A lazy module's parameter raises when it is asked.
+    return hasattr(type(x), "has_names") and not hasattr(type(x), "materialize") and bool(x.has_names())
 
 
 def _axes(x: Any, name: str) -> tuple[_Axis, ...]:

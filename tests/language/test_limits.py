@@ -158,6 +158,16 @@ def test_a_tile_whose_origin_is_near_a_limit_is_out_of_range(machine):
     assert not run(machine, kernel, HIGH - 3, np.ones(10, np.float32)).any()
 
 
+def test_a_swizzle_with_huge_panels_visits_every_block(machine):
+    @T.prim_func
+    def kernel(out: T.Tensor((3, T.dynamic("n")), "int32")):
+        with T.Kernel(out.shape[1], 3, threads=1) as (x, y):
+            T.use_swizzle(1 << 30)
+            T.atomic_add(out[y, x], 1)
+
+    assert (run(machine, kernel, np.zeros((3, 4), np.int32)) == 1).all()
+
+
 def test_an_integer_is_compared_with_a_python_number_exactly(machine):
     assert results(machine, lambda x: x > -1, "uint64", [2**63]) == [1]
     assert results(machine, lambda x: x < 2**63, "int64", [-1]) == [1]

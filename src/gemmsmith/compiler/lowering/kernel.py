@@ -21,8 +21,10 @@ from gemmsmith.compiler.lowering.sharing import share_expressions
 from gemmsmith.compiler.lowering.statements import lower_body
 from gemmsmith.compiler.lowering.storage import Storage
 from gemmsmith.compiler.options import Options
+from gemmsmith.core import dtypes
 from gemmsmith.core.targets import Target
 from gemmsmith.ir import arith, machine, tile, walk
+from gemmsmith.ir.facts import limits
 from gemmsmith.ir.signature import Signature, TensorParameter
 from gemmsmith.ir.verify import launch_variables
 
@@ -86,8 +88,16 @@ def _reorder_blocks(context: Context) -> None:
     first = context.bind("panel", arith.mul(arith.floordiv(number, size), order.panel))
     depth = context.bind("depth", arith.minimum(arith.sub(arith.cast(bands, y.dtype), first), order.panel))
     place = context.bind("place", arith.mod(number, size))
-    context.values[banded] = context.bind(banded, arith.add(first, arith.mod(place, depth)))
-    context.values[free] = context.bind(free, arith.floordiv(place, depth))
+    # A grid whose blocks or panels int32 cannot count keeps its order.
+    count = arith.mul(
+        arith.cast(length, dtypes.int64), arith.maximum(arith.cast(bands, dtypes.int64), order.panel)
+    )
+    is_counted = arith.le(count, limits(dtypes.int32).high)
+    for var, index in (
+        (banded, arith.add(first, arith.mod(place, depth))),
+        (free, arith.floordiv(place, depth)),
+    ):
+        context.values[var] = context.bind(var, arith.select(is_counted, index, var))
 
 
 def _begin(context: Context) -> None:

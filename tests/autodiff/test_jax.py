@@ -159,6 +159,18 @@ def test_what_an_eager_call_takes_through_numpy_is_a_constant():
     assert found.tolist() == [[12.5, 21.25], [14.5, 23.25]]
     with jax.enable_x64(False), pytest.raises(gs.ArgumentTypeError, match="narrow b to int32"):
         jax.jit(lambda a: gs.matmul(a, np.array([2**40, 1]), out_dtype="float32")).trace(a)
+    with jax.enable_x64(False), pytest.raises(gs.ArgumentTypeError, match="narrow b to float32"):
+        jax.jit(lambda a: gs.matmul(a, np.array([1e40, 1]), alpha=1e-30, out_dtype="float32")).trace(a)
+
+
+@pytest.mark.parametrize("number", [3, 0.5, True])
+@pytest.mark.parametrize("name", ["alpha", "beta", "bias"])
+def test_a_number_has_the_same_effect_when_it_is_traced(name, number):
+    def product(a, number):
+        return gs.matmul(a, a, a, **{name: number}, batch_invariant=np.True_)
+
+    a = np.array([[1, 2], [3, 4]], np.int16)
+    np.testing.assert_array_equal(jax.jit(product)(a, number), product(a, number), strict=True)
 
 
 def test_gradients_need_no_jit_and_can_be_taken_twice():
@@ -203,6 +215,7 @@ def test_jit_does_not_reuse_code_of_another_precision():
         (lambda a: gs.plan(a, a), "being traced"),
         (lambda a: gs.matmul(a, np.ma.masked_array(np.eye(2))), "masked"),
         (lambda a: gs.matmul(a, a, impl="cublas"), "cannot serve"),
+        (lambda a: gs.matmul(*[a.astype("float32")] * 2, alpha=1e40), "beyond the range"),
     ],
 )
 def test_mistakes_are_reported_before_anything_runs(function, words):

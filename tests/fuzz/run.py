@@ -31,7 +31,7 @@ from support.fuzz.transformations import TRANSFORMATIONS
 from support.machines import card_target
 
 MACHINES = ("cpu", "cuda", "simulated-card", "fake-cublas", "sm_80", "sm_90a", "sm_100a")
-# A worker that has said nothing for so long has hung.
+# A worker that has said nothing for so long has hung. Each transformation's compiler gets as long again.
 PATIENCE_SECONDS = 30
 FAILURES_SHOWN_FOR_A_SETUP = 2
 
@@ -67,6 +67,7 @@ class Campaign:
         # This process never starts CUDA, so it can fork.
         self._context = multiprocessing.get_context("fork")
         self._arguments = (machine, under, usual, self._context.Value("q", first_setup))
+        self._patience = PATIENCE_SECONDS * (1 + len(under))
         self._workers: dict[Any, Any] = {}
         # For each worker inside a case: its seed, and when it began.
         self._busy: dict[Any, tuple[int, float]] = {}
@@ -83,10 +84,10 @@ class Campaign:
                 for pipe in wait(list(self._workers), 0.2):
                     self._hear(pipe)
                 for pipe, (_, since) in list(self._busy.items()):
-                    if time.monotonic() - since > PATIENCE_SECONDS:
+                    if time.monotonic() - since > self._patience:
                         self._bury(pipe, "hung")
             for seed, since in self._busy.values():
-                if (waited := time.monotonic() - since) > PATIENCE_SECONDS / 3:
+                if (waited := time.monotonic() - since) > self._patience / 3:
                     print(f"seed {seed} had run for {waited:.0f} s at the end", flush=True)
         finally:
             for worker in self._workers.values():

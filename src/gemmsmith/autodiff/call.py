@@ -167,6 +167,7 @@ def parse(
     """The precision is settled here, so that a backward pass has that of its forward call."""
     given = {"a": a, "b": b, "alpha": alpha}
     given.update({name: x for name, x in (("ends", ends), ("c", c), ("beta", beta)) if x is not None})
+    batch_invariant = bool(batch_invariant) if isinstance(batch_invariant, np.bool_) else batch_invariant
     fusion = fusion_of(bias, epilogue, epilogue_args, scale_a, scale_b)
     if fusion is not None:
         given.update(fusion.extras)

@@ -36,6 +36,7 @@ from gemmsmith.core.precision import Mode
 from gemmsmith.core.view import CPU, View, dense_strides
 from gemmsmith.dispatch.families import misplaced
 from gemmsmith.dispatch.ranking import check_impl
+from gemmsmith.products.fusion import extra_number_converter
 from gemmsmith.runtime.gpu import default_precision
 
 _PRODUCT = Primitive("gemmsmith_product")
@@ -145,11 +146,35 @@ def _as_jax_array(name: str, x: Any) -> Any:
     if not isinstance(library, Numpy):
         raise ArgumentTypeError(f"{name} is a {type(x).__name__} but JAX traces another array: convert it")
     dtype = jax.dtypes.canonicalize_dtype(values.dtype)
-    if dtype != values.dtype and dtype.kind in "iu" and (values.astype(dtype) != values).any():
+    with np.errstate(all="ignore"):
+        narrow = np.asarray(values, dtype)
+    if dtype != values.dtype and np.any(
+        narrow != values if dtype.kind in "iu" else np.isinf(narrow) > np.isinf(values)
+    ):
         raise ArgumentTypeError(
             f"JAX would narrow {name} to {dtype}, which cannot hold it: set jax_enable_x64"
         )
-    return jnp.asarray(np.asarray(values))
+    return jnp.asarray(narrow)
+
+
+def _with_traced_numbers(call: Call) -> Call:
+    """Python's numbers have the same effect on types when they are arguments of a traced function."""
+    scalars = {
+        name: x for name, x in call.arrays.items() if name in ("alpha", "beta", "bias") and not x.shape
+    }
+    call = call.with_terms({name: x.astype(jnp.int8) for name, x in scalars.items() if x.dtype == bool})
+    if "bias" not in scalars or not jax.typeof(scalars["bias"]).weak_type:
+        return call
+    number = np.ones((), scalars["bias"].dtype).item()
+    return call._replace(out_dtype=ALGEBRA.types(call.with_terms({"bias": number})).result)
+
+
+def _check_numbers(call: Call) -> None:
+    """From the callback, the same refusal would come later, and inside one of JAX's exceptions."""
+    scalar = ALGEBRA.types(call).scalar
+    for name, x in call.terms.items():
+        if is_number(x) and x:
+            extra_number_converter(name, call.function, scalar)(x)
 
 
 @computing_once()
@@ -160,8 +185,9 @@ def apply(call: Call, out: Any, stream: Any) -> Any:
         raise ArgumentError(
             "under JAX's transformations a product runs on XLA's stream, so it takes no stream"
         )
-    call = adopted(call.understood()[0])
+    call = _with_traced_numbers(adopted(call.understood()[0]))
     check_call(ALGEBRA, call)
+    _check_numbers(call)
     dtype = _result_type(call)
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise ArgumentTypeError(f"JAX would narrow a {dtype} result: set jax_enable_x64, or out_dtype")
@@ -233,7 +259,7 @@ def _run_in_xla(call: Call) -> Any:
 
 
 def _run_on_host(call: Call) -> Any:
-    """From the callback, the same refusal would come later, and inside one of JAX's exceptions."""
+    """Only now is it known that a family for GPUs cannot serve."""
     impl = check_impl(call.options.impl)
     if impl is not None and (reason := misplaced(impl, None)):
         raise ArgumentError(f"impl={impl!r} cannot serve this call: {reason}")

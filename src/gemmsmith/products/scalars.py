@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gemmsmith.arrays.marked import Marked
 from gemmsmith.arrays.numpy import host_array
 from gemmsmith.arrays.registry import adopt, library_for
 from gemmsmith.core import dtypes
@@ -49,7 +50,7 @@ def adopt_scalar(
         if isinstance(scalar, abstract):
             number = concrete(scalar)
             return number, number
-    if not (hasattr(scalar, "shape") or hasattr(scalar, "__dlpack__")):
+    if isinstance(scalar, Marked) or not (hasattr(scalar, "shape") or hasattr(scalar, "__dlpack__")):
         raise ArgumentTypeError(f"{name} must be a number or a 0-d array, not {type(scalar).__name__}")
     _, array, view = adopt(scalar, name, stream)
     if view.shape:

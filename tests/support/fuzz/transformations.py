@@ -62,7 +62,7 @@ class _Arguments:
 class Jax:
     """XLA fuses the elementwise steps of a backward pass, so its gradients are only close to eager ones."""
 
-    keeps_bits = False
+    sum_error = 2.0**-14
 
     def __init__(self, trial: Trial) -> None:
         self.jax, self.trial = importlib.import_module("jax"), trial
@@ -150,7 +150,7 @@ class ShardMap(Jax):
 class Torch:
     """The backward pass runs outside the block that gave the mode."""
 
-    keeps_bits = True
+    sum_error = 0.0
 
     def __init__(self, trial: Trial) -> None:
         self.torch, self.trial = importlib.import_module("torch"), trial
@@ -183,7 +183,12 @@ class Torch:
 
 
 class Compile(Torch):
-    """Traces both passes, with fixed or symbolic sizes. Inductor would add only its time."""
+    """Traces both passes, with fixed or symbolic sizes. Inductor would add only its time.
+
+    The graph writes out lazy conjugates, so a product of the backward pass may sum in another order.
+    """
+
+    sum_error = 2.0**-18
 
     def transformed(self) -> Outcome:
         self.torch.compiler.reset()
@@ -215,27 +220,30 @@ def check_transformed(kind: Any, case: Case, device: str, seed: int) -> list[np.
     if "blocks" in case.setup.terms.values() or case.setup.options["impl"] == "cublas":
         # Block scales have no rule, and cuBLAS may refuse a product of the backward pass.
         trial.trained = []
-    if case.values.kind == "random" and not way.keeps_bits:
+    if case.values.kind == "random" and isinstance(way, Jax):
+        # XLA flushes subnormal numbers in the elementwise steps that it fuses.
         trial.trained = []
     expected, found = way.eager(), way.transformed()
     for number, pair in enumerate(zip(found.results, expected.results, strict=True)):
-        _require(f"under {kind.__name__}, result {number}", *pair, exactly=True)
-    for place, *pair in zip(trial.trained, found.gradients, expected.gradients, strict=True):
-        _require(f"under {kind.__name__}, the gradient of array {place}", *pair, exactly=way.keeps_bits)
+        _require(f"under {kind.__name__}, result {number}", *pair, share=0, least=0)
+    for place, ours, eager in zip(trial.trained, found.gradients, expected.gradients, strict=True):
+        # A few roundings to the array's own type, or those of a long sum in float32.
+        share = way.sum_error and max(4 * float(ml_dtypes.finfo(eager.dtype).eps), way.sum_error)
+        least = float(ml_dtypes.finfo(eager.dtype).tiny) if case.values.kind == "random" else 1
+        _require(f"under {kind.__name__}, the gradient of array {place}", ours, eager, share, least)
     return [x[0] if kind is ShardMap else x for x in expected.results]
 
 
-def _require(what: str, found: np.ndarray, expected: np.ndarray, *, exactly: bool) -> None:
+def _require(what: str, found: np.ndarray, expected: np.ndarray, share: float, least: float) -> None:
+    """They may differ by a share of the largest element, or of `least` if that is more."""
     if (found.shape, found.dtype) != (expected.shape, expected.dtype):
         raise Wrong(f"{what} is {found.dtype} {found.shape}, not {expected.dtype} {expected.shape}")
-    # A few roundings to the array's own type, or of a long sum in float32, relative to its largest element.
-    share = 0 if exactly else max(4 * float(ml_dtypes.finfo(found.dtype).eps), 2.0**-14)
     with np.errstate(all="ignore"):
         found, expected = widened(found), widened(expected)
         finite = np.isfinite(expected)
-        slack = share * np.abs(expected[finite]).max(initial=1)
+        slack = share * np.abs(expected[finite]).max(initial=least)
         is_right = np.where(finite, np.abs(found - expected) <= slack, ~np.isfinite(found))
-        if exactly and not np.iscomplexobj(found):
+        if not share and not np.iscomplexobj(found):
             is_right &= (found == expected) | (np.isnan(found) & np.isnan(expected))
     if not is_right.all():
         first = tuple(map(int, np.argwhere(~is_right)[0]))

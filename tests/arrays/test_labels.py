@@ -95,6 +95,8 @@ def test_labels_that_a_library_made_up_say_nothing_about_order():
 def test_a_column_may_have_any_name():
     a = pd.DataFrame(A, columns=["units", "requires_grad"])
     assert (gs.gram(a) == A @ A.T).all()
+    with pytest.raises(gs.ArgumentTypeError, match="b cannot be used"):
+        gs.matmul(a, None)
 
 
 def test_a_term_that_names_the_rows_is_not_added_to_the_columns():
@@ -144,7 +146,11 @@ def test_magnitudes_are_added_only_in_one_unit(units):
         assert (gs.matmul(A * m, B * s, A * (m * s), epilogue="relu") == A @ B + A).all()
         assert (gs.matmul(A, B * m, A * m) == A @ B + A).all()
         assert (gs.matmul(A * m, B, epilogue=_gate, epilogue_args=[A * km]) == A @ B * A).all()
+        assert (gs.matmul(A, B, A * m, scale_b=np.array(2.0) * m) == 2 * A @ B + A).all()
+        assert (gs.matmul(A * m, B, bias=0) == A @ B).all() and gs.sum(A * m, gs.ops.abs) == 10
     for call in [
+        lambda: gs.matmul(A, B, A * m, scale_b=2.0),
+        lambda: gs.sum(A * units.deg, gs.ops.sin),
         lambda: gs.matmul(A, B * m, A * km),
         lambda: gs.matmul(A, B, A * km),
         lambda: gs.matmul(A, B * m, A),

@@ -7,6 +7,9 @@ import re
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from gemmsmith.arrays.library import refused_kind
 from gemmsmith.arrays.marked import Marked
 from gemmsmith.arrays.wrappers import chunk_of, computed, packages_of
 from gemmsmith.core.errors import ArgumentError
@@ -32,12 +35,26 @@ class _Axis(NamedTuple):
 _Role = str | int | None
 
 
-def check_labels(terms: Mapping[str, Any], function: Formula | None, ragged: RaggedAxis | None) -> None:
-    """Raises unless the labels and units of a call's arrays agree. Any other term is like the result."""
-    if any(map(_may_be_labelled, terms.values())):
-        terms = {name: x for name, x in terms.items() if x is not None}
-        _check_axes({name: _axes(x, name) for name, x in terms.items()}, ragged)
-        _check_units({name: unit_of(x, name) for name, x in terms.items()}, function)
+def checked(terms: dict[str, Any], function: Formula | None, ragged: RaggedAxis | None) -> dict[str, Any]:
+    """A call's terms, if their labels and units agree. Those that `matmul` lacks are like its result."""
+    if not any(map(_may_be_labelled, terms.values())):
+        return terms
+    given = {name: x for name, x in terms.items() if x is not None}
+    _check_axes({"a": (), "b": ()} | {name: _axes(x, name) for name, x in given.items()}, ragged)
+    # Zero is the same in every unit.
+    nonzero = {
+        name: x for name, x in given.items() if not (name == "bias" and type(x) in (int, float) and not x)
+    }
+    _check_units({name: unit_of(x, name) for name, x in nonzero.items()}, function)
+    return {name: x if name == "out" else _magnitudes(x) for name, x in terms.items()}
+
+
+def _magnitudes(x: Any) -> Any:
+    """The call is remembered under these, so a later one with units is checked again."""
+    if isinstance(x, Marked):
+        return Marked(_magnitudes(x.array), x.marks)
+    is_quantity = isinstance(x, np.ndarray) and not packages_of(type(x)).isdisjoint(UNIT_ATTRIBUTES)
+    return x.view(np.ndarray) if is_quantity and not refused_kind(type(x)) else x
 
 
 def _may_be_labelled(x: Any) -> bool:

@@ -69,7 +69,7 @@ class Numpy(Library):
 
 
 class Quantities(Numpy):
-    """Subclasses of NumPy's array that have a unit. A call is checked anew for each unit."""
+    """Subclasses of NumPy's array that have a unit. Their keys are unlike those of plain ones."""
 
     def probe(self, array: NDArray[Any]) -> tuple[Hashable, int]:
         key, address = super().probe(array)

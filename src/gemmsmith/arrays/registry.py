@@ -13,7 +13,7 @@ import numpy as np
 
 from gemmsmith.arrays import libraries
 from gemmsmith.arrays.foreign import FOREIGN
-from gemmsmith.arrays.labels import UNIT_ATTRIBUTES, check_labels
+from gemmsmith.arrays.labels import UNIT_ATTRIBUTES, checked
 from gemmsmith.arrays.library import Library, Spelling, WatchedError, not_dense, refused_kind
 from gemmsmith.arrays.marked import Marked, MarkedLibrary
 from gemmsmith.arrays.numpy import LISTS, NUMPY, QUANTITIES
@@ -81,7 +81,7 @@ def understood(
     terms: dict[str, Any], function: Formula | None = None, ragged: RaggedAxis | None = None
 ) -> Spelling:
     """Checks the labels and units of a product's terms, by `matmul`'s names, and spells out elements."""
-    check_labels(terms, function, ragged)
+    terms = checked(terms, function, ragged)
     try:
         library = maker_of(terms["a"]) if ragged is None else NUMPY
         other = maker_of(terms["b"]) if ragged is None else NUMPY

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gemmsmith.arrays.foreign import hold_until_read
+from gemmsmith.arrays.labels import checked
 from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.marked import Marked
 from gemmsmith.arrays.numpy import LISTS, NUMPY
@@ -26,10 +27,12 @@ from gemmsmith.core.view import View, dense_strides
 from gemmsmith.epilogue.tracing import trace
 
 
+@computing_once()
 def total(x: Any, fn: Any) -> Any:
     if isinstance(x, Marked):
         raise ArgumentTypeError("gs.sum takes a plain array, not a structured or conjugated operand")
     function, binding = None if fn is None else trace(fn, 0), binding_for([x])
+    checked({"a": x}, function, None)
     if hasattr(binding, "ALGEBRA"):
         return summed(binding.ALGEBRA, x, function)
     if binding is not None and binding.is_recording():

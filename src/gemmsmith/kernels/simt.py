@@ -165,7 +165,7 @@ def _operands(spec: SimtSpec) -> Operands:
 
 
 class _Accumulators:
-    """A thread's square of sums. `place` gives the index in the result of the one in a row and a column."""
+    """A thread's square of accumulators. `place` takes a row and a column of it to an index in the result."""
 
     def __init__(self, operands: Operands, side: int, place: Callable[[T.Value, T.Value], Index]) -> None:
         self._operands, self._side, self._place = operands, side, place
@@ -187,8 +187,10 @@ class _Accumulators:
         operands = self._operands
         if self._scaled is not None and (k % SCALE_BLOCK == 0 or k >= operands.k):
             for i, j in _square(self._side):
-                stretch = T.cast(T.cast(self._running[0, i, j], operands.accumulator), operands.scales.dtype)
-                self._scaled[0, i, j] += stretch * operands.scales.product(self._place(i, j), k - 1)
+                block_sum = T.cast(
+                    T.cast(self._running[0, i, j], operands.accumulator), operands.scales.dtype
+                )
+                self._scaled[0, i, j] += block_sum * operands.scales.product(self._place(i, j), k - 1)
                 self._running[0, i, j] = 0
 
     def store(self) -> None:
@@ -306,9 +308,9 @@ def _spread(item: T.Value, lane: T.Value) -> T.Value:
 
 
 def _place(
-    batch: Index, row: T.Scalar, column: T.Scalar, down: T.Value, across: T.Value, *held: T.Value
+    batch: Index, row: T.Scalar, column: T.Scalar, thread_m: T.Value, thread_n: T.Value, *held: T.Value
 ) -> Index:
-    return *batch, row + _spread(held[0], down), column + held[1] * SIDE + across
+    return *batch, row + _spread(held[0], thread_m), column + held[1] * SIDE + thread_n
 
 
 def _resident_blocks(operands: Operands, side: int) -> int:
@@ -331,14 +333,14 @@ def _tiled(spec: SimtSpec, width: int, depth: int) -> T.PrimFunc:
         with T.Kernel(blocks, threads=THREADS, min_blocks=_resident_blocks(operands, side)) as block:
             T.pdl_sync()
             T.pdl_trigger()
-            down, across = divmod(T.get_thread_binding(), SIDE)
+            thread_m, thread_n = divmod(T.get_thread_binding(), SIDE)
             a = _Panel(operands.a, True, a_along_k, operands.working, width, depth)
             b = _Panel(operands.b, False, b_along_k, operands.working, width, depth)
             for batch, row, column in operands.tiles(block, T.max(blocks, 1), width):
                 acc = _Accumulators(
-                    operands, side, functools.partial(_place, batch, row, column, down, across)
+                    operands, side, functools.partial(_place, batch, row, column, thread_m, thread_n)
                 )
-                has_rows = row + down * RUN < operands.row_stop
+                has_rows = row + thread_m * RUN < operands.row_stop
                 a.fetch(batch, row, operands.first_k)
                 b.fetch(batch, column, operands.first_k)
                 for first_k in T.serial(operands.first_k, operands.k, depth):
@@ -350,8 +352,8 @@ def _tiled(spec: SimtSpec, width: int, depth: int) -> T.PrimFunc:
                     b.fetch(batch, column, first_k + depth)
                     if has_rows:
                         for k in T.unroll(depth):
-                            a.hold(k, down)
-                            b.hold(k, across)
+                            a.hold(k, thread_m)
+                            b.hold(k, thread_n)
                             for i, j in _square(side):
                                 acc.add(i, j, _get(a.held, i), _get(b.held, j))
                     T.sync_threads()

@@ -138,7 +138,7 @@ class TinySpec:
 
     @property
     def shares(self) -> tuple[int, int]:
-        """The threads down and across one product."""
+        """The threads along M and along N of one product."""
         return ceildiv(self.m, self.rows), ceildiv(self.n, self.columns)
 
 

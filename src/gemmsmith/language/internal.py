@@ -26,7 +26,7 @@ def enter(entry: Scalar) -> None:
     builder.emit(tile.Enter(int32(entry, "an entry"), location=here()))
 
 
-def turned(tiles: Buffer) -> Buffer:
+def transposed(tiles: Buffer) -> Buffer:
     """Shared tiles that are one line of squares, with rows of 128 bytes, as a line across the other axis.
 
     If TMA fills each square with its transpose, a tensor core finds the whole tile's transpose here. No

@@ -33,7 +33,7 @@ class Run(NamedTuple):
 
 
 class Promotion:
-    """Every `period` K tiles the tensor cores start from zero, and what they had is added to the total.
+    """Adds the tensor cores' sums to the total every `period` K tiles, after which they start from zero.
 
     Product `i` of the spec goes to partial sum `chains[i]`. A subclass may scale, fetch and check. All but
     `allocate` are run by one consumer at a time, and `total` and the partial sums are fragments of one shape.

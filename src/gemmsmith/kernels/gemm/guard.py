@@ -71,7 +71,7 @@ class _Guard(Promotion):
 
 
 class _ElementGuard(_Guard):
-    """For bfloat16 slices: any trouble leaves a total that is not finite, which is then summed natively."""
+    """The guard of bfloat16 slices. Any trouble leaves a total that is not finite, then summed natively."""
 
     def __init__(self, scheme: Scheme, spec: GemmSpec, a: Source, b: Source) -> None:
         super().__init__(scheme, spec, [0] * len(scheme.products), a, b)
@@ -138,7 +138,7 @@ class _CompensatedGuard(_ElementGuard):
 
 
 class _Scales(NamedTuple):
-    """Those of one run. Along a ragged axis a tile starts anywhere, so it may meet a second block."""
+    """The scales of one run. Along a ragged axis a tile starts anywhere, so it may meet a second block."""
 
     a: T.Value
     b: T.Value
@@ -147,7 +147,7 @@ class _Scales(NamedTuple):
 
 
 class _BlockGuard(_Guard):
-    """For float16 slices. A run in which a block has no usable scale is summed natively instead.
+    """The guard of float16 slices. A run in which a block has no usable scale is summed natively instead.
 
     Declares `a_scales` and `b_scales`.
     """
@@ -189,7 +189,7 @@ class _BlockGuard(_Guard):
         place = side.ordered(line // BLOCK, run.first_k_tile * self._block_k // BLOCK)
         return T.float32(clamped(tensor, (*run.work.batch, *place))).named("scale")
 
-    def _chosen(self, run: Run, index: tuple[T.Value, T.Value], scale: T.Value, later: T.Value) -> T.Scalar:
+    def _chosen(self, run: Run, index: tuple[T.Value, T.Value], scale: T.Value, later: T.Value) -> Any:
         if self._ragged is None:
             return scale
         in_first_block = BLOCK - self._corner(run)[self._ragged] % BLOCK

@@ -18,7 +18,9 @@ _MAIN_LOOPS = {"mma": sm80.main_loop, "wgmma": sm90.main_loop, "tcgen05": sm100.
 
 
 def kernel(spec: GemmSpec) -> T.PrimFunc:
-    """Each part declares its own parameters, and says which in its docstring."""
+    """The kernel of a spec. Each part declares its own parameters, and says which in its docstring."""
+    if spec.conflict is not None:
+        raise ValueError(f"these parts make no kernel: {spec.conflict}")
 
     @T.prim_func
     def gemm() -> None:

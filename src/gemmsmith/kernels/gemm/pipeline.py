@@ -37,7 +37,10 @@ class PipelineState:
 
 
 class Pipeline:
-    """A stage is `full` when its tiles have landed, and `empty` after `releases` arrivals."""
+    """The stages, and their barriers.
+
+    A stage is `full` when its tiles have landed, and `empty` after `releases` arrivals.
+    """
 
     # The producers that arrive at one `full` barrier.
     _PRODUCERS = 1
@@ -124,7 +127,7 @@ class Pipeline:
 
 
 class PairPipeline(Pipeline):
-    """For two blocks that share each product.
+    """The pipeline of two blocks that share each MMA.
 
     Each holds half of B's columns, and only the first's `full` is used.
     """

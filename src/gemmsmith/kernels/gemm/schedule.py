@@ -103,7 +103,7 @@ def scheduler_for(
         scheduler = _RaggedK(scheduler, spec, sizes, layout, period)
     elif schedule.split_k:
         scheduler = _SplitK(scheduler)
-    if guard is not None and (guard.scheme.is_scaled or guard.is_fallback):
+    if guard is not None and guard.is_masked:
         scheduler = _Masked(scheduler, spec, batches, guard.is_fallback)
     return _Grouped(scheduler, schedule.capacity) if schedule.capacity else scheduler
 
@@ -231,7 +231,7 @@ def _seat(wave: T.Scalar, cluster: T.Scalar, clusters: T.Scalar) -> Any:
 
 
 class _RaggedLines(_Grid):
-    """For a ragged M or N. The grid has a line of tiles for each entry of the layout's list."""
+    """The tiles of a ragged M or N: a line of tiles for each entry of the layout's list."""
 
     def __init__(self, sizes: Sizes, tiling: Tiling, layout: Layout, along_m: bool) -> None:
         super().__init__(sizes, tiling)
@@ -285,7 +285,7 @@ class _SplitK:
 
 @dataclass(frozen=True)
 class _PackedWindow:
-    """K counts from the `zeros` that fill up the group's first K tile, so only that one is short."""
+    """A window whose K counts from the `zeros` that fill up its first K tile, the only short one."""
 
     start: T.Scalar
     zeros: T.Scalar
@@ -299,7 +299,7 @@ class _PackedWindow:
 
 @dataclass(frozen=True)
 class _AlignedWindow:
-    """K counts the operands' own rows, so no K tile meets two blocks of scales. Any K tile may be short."""
+    """A window whose K counts the operands' own rows, so that no K tile meets two blocks of scales."""
 
     start: T.Scalar
     stop: T.Scalar

@@ -71,9 +71,10 @@ def main_loop(
 
 
 class _Accumulators:
-    """A set is `full` when its products have ended, and `empty` when every writer has read it.
+    """The sets of accumulators in tensor memory.
 
-    It holds a whole tile's sums, or with a promotion the partial sums of one run.
+    A set is `full` when its MMAs have ended, and `empty` when every writer has read it.
+    It holds a whole tile's accumulators, or with a promotion the partial sums of one run.
     """
 
     def __init__(self, spec: GemmSpec, transform: SharedOperands, promotion: Promotion | None) -> None:

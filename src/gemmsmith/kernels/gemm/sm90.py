@@ -115,7 +115,7 @@ class _Consumer:
     def _multiply(self, work: Work) -> None:
         promotion = self.promotion
         if promotion is None:
-            stage = self._start(work, 0, work.k_tiles, [self.acc] * len(self.products))
+            stage = self._issue(work, 0, work.k_tiles, [self.acc] * len(self.products))
             self._pass_turn()
             self._await(stage)
             return
@@ -123,7 +123,7 @@ class _Consumer:
         for run in promotion.runs(work, self.index, self.first_row):
             fetched = promotion.fetch(run)
             partials = [self.partials[chain] for chain in promotion.chains]
-            self._await(self._start(work, run.first_k_tile - work.first_k_tile, run.k_tiles, partials))
+            self._await(self._issue(work, run.first_k_tile - work.first_k_tile, run.k_tiles, partials))
             promotion.add(self.acc, self.partials, run, fetched)
         self._pass_turn()
         promotion.finish(
@@ -131,10 +131,10 @@ class _Consumer:
         )
 
     @T.macro
-    def _start(self, work: Work, done: T.Scalar, k_tiles: T.Scalar, acc: Sequence[T.Buffer]) -> Any:
-        """Sums each product from zero into its fragment.
+    def _issue(self, work: Work, done: T.Scalar, k_tiles: T.Scalar, acc: Sequence[T.Buffer]) -> Any:
+        """Issues the MMAs that sum each product from zero into its fragment.
 
-        Gives the stage of the last K tile, still in flight.
+        Returns the stage of the last K tile, which is still in flight.
         """
         previous = T.alloc_var("int32")
         for k_tile in T.serial(k_tiles):
@@ -176,6 +176,6 @@ class _Consumer:
             lambda start, width: self.acc[:, start : start + width], work, self.index, self.first_row
         )
         if self.writer.epilogue.reads_matrices and self.promotion is None and not self.tiling.defer_store:
-            # The next tile discards these sums under a run-time test, so the register allocator would keep
-            # them all through the epilogue. Clearing takes time, so it is left out where they fit.
+            # The next tile discards the accumulators under a run-time test, so the register allocator would
+            # keep them through the epilogue. Clearing takes time, so it is left out where they fit.
             T.clear(self.acc)

@@ -141,7 +141,7 @@ class LoadSlices(Load):
 class LoadMixed(Load):
     """For an operand whose layout differs between the products of a grouped launch."""
 
-    # Whether threads load it an element at a time, with any strides.
+    # Whether threads load it an element at a time, with any strides. It then uses only one of its stages.
     strided: bool
     # Whether it runs along K in some products and across it in others.
     transposing: bool
@@ -218,6 +218,11 @@ class Guard(Accumulate):
     scheme: Scheme
     # Whether it takes only the tiles that a product of float16 slices has left.
     is_fallback: bool = False
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether the fallback mask decides which tiles it takes."""
+        return self.scheme.is_scaled or self.is_fallback
 
     def shared_bytes(self, gemm: GemmSpec) -> int:
         (consumers, rows), tiling = gemm.epilogue_tiles, gemm.tiling
@@ -297,6 +302,25 @@ class GemmSpec:
     def tile_registers(self) -> float:
         """What one 32-bit fragment of the result's tile takes of each consumer thread."""
         return self.tiling.consumer_rows * self.tiling.block_n / WARPGROUP
+
+    @property
+    def conflict(self) -> str | None:
+        """Why its parts do not make a kernel together, if they do not."""
+        schedule, store, axis = self.schedule, self.store, self.schedule.ragged_axis
+        is_masked = isinstance(self.accumulate, Guard) and self.accumulate.is_masked
+        has_block_scales = isinstance(self.accumulate, Promote) and self.accumulate.scales
+        is_dense_a = type(self.a) in (Load, LoadRepeatingRows) and self.a.k_major
+        if isinstance(self.transform, Convert) and (self.main_loop == "tcgen05" or not is_dense_a):
+            return "Convert takes a dense, K-major A, to mma or wgmma"
+        if schedule.pattern and (schedule.split_k or axis):
+            return "a pattern goes with neither split-K nor a ragged axis"
+        if schedule.capacity and (axis or is_masked or self.tiling.defer_store):
+            return "a grouped launch has no ragged axis, fallback mask or deferred store"
+        if axis == "k" and (self.a.k_major or self.b.k_major or has_block_scales):
+            return "a ragged K takes neither a K-major operand nor block scales"
+        if (axis == "n" and store.route != "direct") or (axis in ("m", "n") and store.prefetched):
+            return "whole chunks of results or of an epilogue input would reach into the next group"
+        return None
 
     @cached_property
     def registers(self) -> float:

@@ -73,7 +73,7 @@ class SharedOperands:
     @T.macro
     def _in_place(self, loader: Loader, tile: SharedTile, work: Work, k: T.Scalar) -> Iterator[MmaOperand]:
         if loader.is_transposed(loader.outer(work), k):
-            yield MmaOperand(_at(internal.turned(tile.buffer), tile.stage), not loader.k_major)
+            yield MmaOperand(_at(internal.transposed(tile.buffer), tile.stage), not loader.k_major)
         else:
             yield MmaOperand(_at(*tile), loader.k_major)
 

@@ -112,18 +112,18 @@ class _Share:
     """
 
     def __init__(self, spec: SourceSpec, threads: int) -> None:
-        self._run, self._threads_down = RUN if spec.is_transposed else 1, threads // _LANES
+        self._run, self._thread_rows = RUN if spec.is_transposed else 1, threads // _LANES
         # The lanes of a warp along a row and down a column. Either way they cover whole sectors.
         wide = _TRANSPOSED_LANES if spec.is_transposed else _LANES
         tall = 32 // wide
-        y, x, down, across = unravel(
-            T.get_thread_binding(), (self._threads_down // tall, _LANES // wide, tall, wide)
+        y, x, lane_y, lane_x = unravel(
+            T.get_thread_binding(), (self._thread_rows // tall, _LANES // wide, tall, wide)
         )
-        self._down: T.Value = y * tall + down
-        self.column = (x * wide + across) * RUN
+        self._thread_row: T.Value = y * tall + lane_y
+        self.column = (x * wide + lane_x) * RUN
 
     def row(self, step: T.Value) -> T.Value:
-        return (step // self._run * self._threads_down + self._down) * self._run + step % self._run
+        return (step // self._run * self._thread_rows + self._thread_row) * self._run + step % self._run
 
     def in_order_of_memory(self, steps: int) -> Iterator[tuple[T.Value, T.Value]]:
         """Each step and column, in loops that become vector loads."""

@@ -1,0 +1,133 @@
+"""What a GemmSpec reports of its kernel, against the kernel that is compiled from it."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from gemmsmith.compiler.driver import lower
+from gemmsmith.compiler.options import Options
+from gemmsmith.core.dtypes import bfloat16, float8_e4m3fn, float16, float32, int8
+from gemmsmith.core.precision import SCHEMES
+from gemmsmith.core.structure import Pattern, Structure
+from gemmsmith.core.targets import TARGETS
+from gemmsmith.kernels.gemm.kernel import kernel
+from gemmsmith.kernels.gemm.spec import (
+    Convert,
+    GemmSpec,
+    Guard,
+    Load,
+    LoadMixed,
+    LoadRepeatingRows,
+    LoadSlices,
+    LoadTriangle,
+    Part,
+    Promote,
+    Schedule,
+    Store,
+    Tiling,
+)
+from gemmsmith.kernels.slices.spec import SourceSpec
+from gemmsmith.kernels.spec import BlockScaleSpec, EpilogueSpec, RaggedSpec, TensorSpec
+
+HALVES, FLOATS = TensorSpec(float16, -1, 16), TensorSpec(float32, -1, 16)
+SM80, SM90, SM100 = ALL = "sm_80", "sm_90a", "sm_100a"
+MOST_SPARE_BYTES = 5 * 1024
+
+
+def spec_for(target, tiling=(), **parts):
+    main_loop, load = TARGETS[target].tensor_core, Load(float16, k_major=True)
+    store = Store("staged" if main_loop == "mma" else "tma")
+    tiles = replace(Tiling(128, 64, 64, 2, 2), **dict(tiling))
+    dense = GemmSpec(
+        main_loop, tiles, load, load, float32, EpilogueSpec(HALVES, float32), store, 1, (1, 8, 8)
+    )
+    return replace(dense, **parts)
+
+
+def sliced(name):
+    scheme = SCHEMES[name]
+    load = LoadSlices(scheme.dtype, True, scheme, SourceSpec(FLOATS, k_major=True))
+    return {"a": load, "b": load, "accumulate": Guard(scheme), "tiling": {"block_k": 32}}
+
+
+def scaled(dtype, span):
+    scales = BlockScaleSpec("a", 1, float32, True), BlockScaleSpec("b", span, float32, True)
+    return {"a": Load(dtype, True), "b": Load(dtype, True), "accumulate": Promote(scales)}
+
+
+CONVERTED = {"a": Load(int8, True), "b": Load(bfloat16, True), "transform": Convert()}
+PREFETCHED = {"store": Store("tma", "c"), "epilogue": EpilogueSpec(HALVES, float32, HALVES, "host", "host")}
+# Each with the generations that have it.
+PARTS = {
+    "dense": (ALL, {}),
+    "pair": ([SM100], {"tiling": {"cluster_m": 2}}),
+    "repeating rows": (
+        [SM90],
+        {"a": LoadRepeatingRows(float16, True), "tiling": {"block_m": 64, "num_consumers": 1}},
+    ),
+    "triangle": ([SM90, SM100], {"a": LoadTriangle(float16, True, Structure("triangular", "lower"))}),
+    "transposing": ([SM90], {"a": LoadMixed(float16, True, False, True), "schedule": Schedule(capacity=2)}),
+    "strided": (
+        [SM80],
+        {
+            "a": LoadMixed(float16, True, True, True),
+            "schedule": Schedule(capacity=2),
+            "tiling": {"num_stages": 1},
+        },
+    ),
+    "convert": ([SM80, SM90], CONVERTED),
+    "mirrored": (ALL, {"schedule": Schedule(pattern=Pattern(gram=True))}),
+    "ragged split-K": (
+        ALL,
+        {"schedule": Schedule(True, ragged=RaggedSpec("m")), "epilogue": EpilogueSpec(FLOATS, float32)},
+    ),
+    "block scales": ([SM90, SM100], scaled(float8_e4m3fn, 128)),
+    "column scales": (ALL, scaled(float16, 1)),
+    **{name: (ALL, sliced(name)) for name in ("bf16x6", "f16x3")},
+    "direct": (ALL, {"store": Store("direct")}),
+    "narrow last chunk": ([SM90, SM100], {"tiling": {"block_n": 160}}),
+    "deferred": ([SM90], {"tiling": {"defer_store": True}}),
+    "prefetched": ([SM90], {**PREFETCHED, "tiling": {"block_m": 64, "ping_pong": True}}),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "target"), [(name, x) for name, (targets, _) in PARTS.items() for x in targets]
+)
+def test_a_spec_bounds_its_kernels_shared_memory_closely(name, target):
+    spec = spec_for(target, **PARTS[name][1])
+    compiled = lower(kernel(spec).program, TARGETS[target], Options(warp_specialise=False, tma=False))
+    reported = spec.fixed_shared_bytes + spec.tiling.num_stages * spec.stage_bytes
+    assert 0 <= reported - compiled.signature.launch_shared_bytes <= MOST_SPARE_BYTES
+    assert spec.stages_within(reported) == spec.tiling.num_stages
+
+
+def test_every_kind_of_part_is_measured():
+    def kinds(base):
+        return {kind for each in base.__subclasses__() for kind in (each, *kinds(each))}
+
+    specs = (spec_for(targets[0], **parts) for targets, parts in PARTS.values())
+    assert {type(part) for spec in specs for part in spec.parts} == kinds(Part)
+
+
+@pytest.mark.parametrize(
+    ("target", "parts", "cause"),
+    [
+        (SM100, CONVERTED, "mma or wgmma"),
+        (SM90, {**CONVERTED, "a": LoadMixed(int8, True, False, True)}, "dense, K-major A"),
+        (SM90, {"schedule": Schedule(True, Pattern(a="lower"))}, "neither split-K"),
+        (SM90, {**sliced("f16"), "schedule": Schedule(capacity=2)}, "fallback mask"),
+        (SM90, {"schedule": Schedule(ragged=RaggedSpec("k"))}, "K-major operand"),
+        (SM90, {"schedule": Schedule(ragged=RaggedSpec("n"))}, "next group"),
+    ],
+)
+def test_parts_that_conflict_are_refused(target, parts, cause):
+    with pytest.raises(ValueError, match=cause):
+        kernel(spec_for(target, **parts))
+
+
+def test_specs_load_no_language():
+    script = "import sys, gemmsmith.kernels.gemm.spec; assert 'gemmsmith.language' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)

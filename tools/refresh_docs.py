@@ -1,8 +1,8 @@
 """Writes saved runs into the manual, between each `<!-- NAME -->` and the next `<!-- end -->`.
 
-    python tools/refresh_docs.py --gpu gpu.json --cpu cpu.json --accuracy accuracy.json
+    python tools/refresh_docs.py --gpu gpu.json --cpu cpu.json --accuracy accuracy.json --by-data by_data.json
 
-Any of the three may be left out. The README's figures are then taken from results.md and accuracy.json.
+Any of the four may be left out. The README's figures are then taken from results.md and accuracy.json.
 """
 
 import argparse
@@ -41,9 +41,11 @@ def write(page: Path, name: str, text: str) -> None:
 def derived() -> list[tuple[Path, str, str]]:
     """Each page and region that repeats figures from elsewhere, with the text that it should have."""
     accuracy = json.loads((DOCS / "accuracy.json").read_text())
+    by_data = json.loads((DOCS / "by_data.json").read_text())
     return [
         (DOCS.parent / "README.md", "headlines", _headlines(read(DOCS / "results.md", "gpu"), accuracy)),
         (DOCS / "precision.md", "accuracy", _accuracy_table(accuracy)),
+        (DOCS / "precision.md", "by-data", _by_data_table(by_data)),
     ]
 
 
@@ -64,7 +66,8 @@ def _headlines(results: str, accuracy: dict) -> str:
         f"{_table(('Product', 'Speed-up'), '|---|--:|', rows)}\n\n"
         f'The picture is a separate run. There the default, `"full"`, is '
         f"{cublas['microseconds'] / ours['microseconds']:.1f}x as fast as cuBLAS, with an error of "
-        f"{_error(ours)} against its {_error(cublas)}."
+        f"{_error(ours)} against its {_error(cublas)} on {accuracy['data']} data. Where one or two terms "
+        "dominate each sum, [cuBLAS has less error](docs/precision.md#error-by-kind-of-data)."
     )
 
 
@@ -81,12 +84,32 @@ def _accuracy_table(accuracy: dict) -> str:
     )
 
 
+def _by_data_table(survey: dict) -> str:
+    headings = ("Data", '`"full"`', "cuBLAS", "Ratio", "Share of the bound")
+    rows = [
+        (
+            f"`{x['data']}`",
+            _error(x, "full"),
+            _error(x, "native"),
+            f"{ratio:.2f}" if (ratio := x["full"] / x["native"]) < 10 else f"{ratio:.0f}",
+            f"{x['share_of_bound']:.2%}",
+        )
+        for x in survey["rows"]
+    ]
+    return (
+        f"From `gemmsmith accuracy --by-data --json` on an {_card(str(survey['machine']))}, for "
+        f'{survey["problem"]}, with cuBLAS {survey["machine"]["cuBLAS"]}. `"full"` ran as '
+        f"`{survey['arithmetic']}`. The errors are relative, and the last column is the worst element's "
+        "share of `gs.error_bound`:\n\n" + _table(headings, "|---|--:|--:|--:|--:|", rows)
+    )
+
+
 def _card(description: str) -> str:
     return re.search(r"NVIDIA \w+", description).group()
 
 
-def _error(row: dict) -> str:
-    return f"{row['error']:.1e}".replace("e-0", "e-")
+def _error(row: dict, column: str = "error") -> str:
+    return f"{row[column]:.1e}".replace("e-0", "e-")
 
 
 def _table(headings: tuple[str, ...], rule: str, rows: list[tuple[str, ...]]) -> str:
@@ -103,6 +126,9 @@ def main() -> None:
     parser.add_argument("--gpu", type=Path, help="from `gemmsmith bench --save FILE` on a card")
     parser.add_argument("--cpu", type=Path, help="the same with `--device cpu`")
     parser.add_argument("--accuracy", type=Path, help="what `gemmsmith accuracy --json` printed on a card")
+    parser.add_argument(
+        "--by-data", type=Path, help="the same for `gemmsmith accuracy 2048 --by-data --json`"
+    )
     given = parser.parse_args()
     for name, run in (("gpu", given.gpu), ("cpu", given.cpu)):
         if run is not None:
@@ -110,6 +136,8 @@ def main() -> None:
     if given.accuracy is not None:
         _gemmsmith("accuracy", "--load", given.accuracy, "--plot", DOCS / "accuracy.png")
         (DOCS / "accuracy.json").write_text(given.accuracy.read_text())
+    if given.by_data is not None:
+        (DOCS / "by_data.json").write_text(given.by_data.read_text())
     for page, name, text in derived():
         write(page, name, text)
 

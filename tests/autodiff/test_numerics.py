@@ -173,6 +173,23 @@ def test_a_gradient_that_float8_would_lose_is_refused(framework, scales):
 
 
 @on_frameworks()
+def test_so_is_that_of_a_sum_of_float8(framework):
+    assert differentiate(framework, gs.sum, [ones(2, 3, dtype=FLOAT8)], seed=2)[1].tolist() == [[2] * 3] * 2
+    with pytest.raises(Exception if framework == "jax" else gs.ArgumentError, match="would be lost"):
+        differentiate(framework, gs.sum, [ones(2, 3, dtype=FLOAT8)], seed=1e-4)
+
+
+@on_frameworks()
+def test_exponents_scale_the_gradient_of_a_ragged_product(framework):
+    def function(x, w, ends, rows, experts):
+        return gs.ragged_matmul(x, w, ends, scale_a=rows, scale_b=experts)
+
+    scales = [np.float32(x).astype(ml_dtypes.float8_e8m0fnu) for x in ([[1], [2], [4]], [8, 16])]
+    _, gradient = differentiate(framework, function, [ones(3, 1)], (ones(2, 1, 1), np.int32([1, 2]), *scales))
+    assert gradient.tolist() == [[8], [32], [0]]
+
+
+@on_frameworks()
 def test_a_gradient_that_float8_can_hold_is_rounded_once(framework):
     scale = np.float32([[0.7], [30]])
     _, gradient = differentiate(

@@ -10,7 +10,6 @@ from typing import Any
 from gemmsmith.autodiff.call import Call, Shape, is_number
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
-from gemmsmith.core.errors import ArgumentTypeError
 from gemmsmith.core.formula import Formula, integer_table
 from gemmsmith.core.promotion import Types, promote, resolve_types
 from gemmsmith.epilogue.tracing import trace
@@ -77,8 +76,6 @@ class Algebra(ABC):
 
     def sum_to(self, x: Any, shape: Shape, dtype: DType) -> Any:
         """The adjoint of broadcasting from `shape` and converting from `dtype`."""
-        if dtype is dtypes.float8_e8m0fnu:
-            raise ArgumentTypeError(f"{dtype} cannot hold a gradient: convert that scale to float32 first")
         if self.dtype(x).is_complex and not dtype.is_complex:
             x = self.real(x)
         padded = (1,) * (len(x.shape) - len(shape)) + tuple(shape)

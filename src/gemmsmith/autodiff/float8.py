@@ -13,14 +13,20 @@ import numpy as np
 from gemmsmith.arrays.registry import detached, library_of, to_view
 from gemmsmith.arrays.storage import to_host
 from gemmsmith.arrays.types import numpy_dtype
+from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
-from gemmsmith.core.errors import ArgumentError
+from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.view import CPU
 from gemmsmith.runtime import streams
 
 Lines = Literal["all", "rows", "columns"]
 
 _REMEDY = "keep the array x in a wider type, and multiply x + (dequantised - x).detach()"
+
+
+def check_holds_gradient(dtype: DType) -> None:
+    if dtype is dtypes.float8_e8m0fnu:
+        raise ArgumentTypeError(f"{dtype} cannot hold a gradient: convert that scale to float32 first")
 
 
 def check_range(gradient: Any, dtype: DType, lines: Lines, stream: int | None) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from gemmsmith.autodiff.algebra import Algebra
 from gemmsmith.autodiff.call import Call, Options
-from gemmsmith.autodiff.float8 import Lines
+from gemmsmith.autodiff.float8 import Lines, check_holds_gradient
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.formula import Formula
@@ -30,6 +30,8 @@ def carrier(types: Types, function: Formula | None = None, *, given: DType | Non
 
 def converted(ops: Algebra, x: Any, dtype: DType, checked: Lines | None = None) -> Any:
     """`x` in another real type. This is a product with K = 0, so a graph keeps the check of its range."""
+    for each in (dtype, ops.dtype(x)):
+        check_holds_gradient(each)
     shape = tuple(x.shape)
     a, b = (ops.ones(each, dtypes.float32, x) for each in ((*shape[:-1], 0), (0, *shape[-1:])))
     return ops.product(

@@ -38,8 +38,11 @@ def in_groups(ops: Algebra, call: Call, x: Any, name: str = "c", dtype: DType | 
 
 def for_each_row(ops: Algebra, call: Call, name: str, x: Any, dtype: DType) -> Any:
     """`x`, which is like that term, as each row has it. Rows in no group get zeros, in place of any NaN."""
-    if is_number(x):
+    if is_number(x) or call.kind != "ragged_matmul":
         return x
+    if ops.dtype(x) is dtypes.float8_e8m0fnu:
+        # No product takes it as an addend.
+        x = ops.elementwise(lambda scale: scale, x, dtype=dtypes.float32)
     return in_groups(ops, call, x, "bias" if _is_for_each_group(call, name) else "c", dtype)
 
 

@@ -25,6 +25,9 @@ def _types(ops: Algebra, x: Any, function: Formula | None) -> Types:
 
 def summed(ops: Algebra, x: Any, function: Formula | None) -> Any:
     types = _types(ops, x, function)
+    if ops.dtype(x).is_float and ops.dtype(x).itemsize == 1:
+        # Unlike a framework's own conversion, this one checks the range of its gradient.
+        x = converted(ops, x, dtypes.float32)
     terms = x if function is None else ops.elementwise(function, x, dtype=types.scalar)
     if not types.result.is_integer:
         return ops.sum_to(terms, (), types.result)

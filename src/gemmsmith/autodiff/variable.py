@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from gemmsmith.arrays.registry import to_view
 from gemmsmith.arrays.storage import OWN, Storage
 from gemmsmith.autodiff.call import is_number
+from gemmsmith.autodiff.float8 import check_holds_gradient
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.view import View
 
@@ -97,6 +98,7 @@ def track(array: Variable) -> None:
     """From now on the array, its base and their views need a gradient."""
     if array.view.dtype.is_integer or array.view.dtype.kind == "bool":
         raise ArgumentTypeError(f"an array of {array.view.dtype} cannot have a gradient")
+    check_holds_gradient(array.view.dtype)
     base = array._base or array
     base._is_tracked = True
     for member in (base, *(base._views or ())):

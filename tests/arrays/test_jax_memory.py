@@ -7,7 +7,16 @@ import pytest
 
 import gemmsmith as gs
 import gemmsmith.language as T
-from support.machines import jax_card
+from gemmsmith.arrays import dlpack
+from gemmsmith.arrays.numpy import host_array
+from gemmsmith.arrays.registry import library_of
+from gemmsmith.arrays.storage import OWN, borrowing_from
+from gemmsmith.core import dtypes
+from gemmsmith.core.view import CPU
+from gemmsmith.runtime import memory
+from gemmsmith.runtime.streams import Stream
+from support import fake_driver
+from support.machines import CARD, jax_card
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
@@ -112,6 +121,44 @@ def test_jaxs_checks_do_not_see_memory_before_it_is_written(device):
         np.testing.assert_array_equal(gs.matmul(a, a), A @ A)
 
 
+@pytest.fixture
+def driver(monkeypatch):
+    """A fake card, for which a host device of JAX has the memory. XLA's stream is 77."""
+    from gemmsmith.arrays.libraries import jax as adapter
+
+    read = dlpack.read
+    monkeypatch.setattr(
+        dlpack, "read", lambda array, device, stream: read(array, CPU, 0)._replace(device=device)
+    )
+    monkeypatch.setattr(adapter, "_compute_stream", lambda home: 77)
+    monkeypatch.setattr(adapter.Jax, "_device_for", lambda self, device: jax.devices("cpu")[0])
+    with fake_driver.installed() as driver:
+        yield driver
+
+
+def test_xla_takes_a_result_over_in_place_after_waiting_for_our_stream(driver):
+    library = library_of(jnp.zeros(1))
+    with jax.disable_jit(), jax.debug_nans(True):
+        storage, address = library.empty((3,), dtypes.float32, CARD, 5)
+        host_array(storage.view)[...] = [1, np.nan, 3]
+        assert not driver.called("cuStreamWaitEvent")
+        result = library.export(storage)
+    assert [call[1] for call in driver.called("cuEventRecord")] == [5]
+    assert [call[0] for call in driver.called("cuStreamWaitEvent")] == [77]
+    assert result.unsafe_buffer_pointer() == address
+    np.testing.assert_array_equal(result, [1, np.nan, 3])
+
+
+def test_xla_waits_before_it_reuses_scratch(driver, no_collector):
+    with borrowing_from(library_of(jnp.zeros(1))):
+        owner, _ = OWN.scratch(1000, CARD, 5)
+    assert not driver.called("cuMemAllocFromPoolAsync") and not driver.called("cuStreamWaitEvent")
+    del owner
+    assert [call[0] for call in driver.called("cuStreamWaitEvent")] == [77]
+    OWN.scratch(1000, CARD, 5)
+    assert driver.called("cuMemAllocFromPoolAsync")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float64", "complex64"])
 def test_results_of_any_type_come_from_jaxs_pool(card, dtype):
@@ -126,8 +173,6 @@ def test_results_of_any_type_come_from_jaxs_pool(card, dtype):
 
 @pytest.mark.gpu
 def test_scratch_and_intermediate_arrays_come_from_jaxs_pool_too(card, monkeypatch):
-    from gemmsmith.runtime import memory
-
     a = jnp.ones((2048, 2048), jnp.float32)
     calls = [
         lambda: gs.matmul(a, a, precision="tf32x3", impl="tile"),
@@ -151,10 +196,7 @@ def test_a_result_that_cannot_exist_is_refused(card):
 @pytest.mark.gpu
 @pytest.mark.parametrize("own_stream", [False, True])
 def test_jax_waits_for_a_slow_product_and_the_product_for_jax(card, own_stream):
-    from gemmsmith.core.view import Device
-    from gemmsmith.runtime.streams import Stream
-
-    stream, size = Stream(Device("cuda", 0)), 6144
+    stream, size = Stream(CARD), 6144
     options = {"precision": "native", "stream": stream.handle if own_stream else None}
     late = jax.jit(lambda x: jax.lax.fori_loop(0, 50, lambda _, x: -x, x))
     for value in (1, 2, 3):

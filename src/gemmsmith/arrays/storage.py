@@ -6,7 +6,8 @@ import math
 import sys
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -132,8 +133,11 @@ class Own(Library):
             stream = 0
         else:
             stream = self.current_stream(device) if stream is None else stream
-            owner = memory.Allocation(device, size, stream, stream_owner=stream)
-            address = owner.address
+            if self is OWN and (lender := _lender.get()) is not OWN:
+                owner, address = lender.scratch(size, device, stream)
+            else:
+                owner = allocation = memory.Allocation(device, size, stream, stream_owner=stream)
+                address = allocation.address
         return Storage(
             View(address, shape, dense_strides(shape), dtype, device, owner=owner), stream
         ), address
@@ -159,3 +163,14 @@ class Own(Library):
 
 
 OWN = Own()
+_lender: ContextVar[Library] = ContextVar("gemmsmith.lender", default=OWN)
+
+
+@contextmanager
+def borrowing_from(library: Library) -> Iterator[None]:
+    """In the block our storage on a GPU comes from that library's pool, which may hold most of the card."""
+    token = _lender.set(library)
+    try:
+        yield
+    finally:
+        _lender.reset(token)

@@ -7,8 +7,8 @@ from typing import Any
 
 from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.numpy import window
-from gemmsmith.arrays.storage import OWN, Storage
-from gemmsmith.autodiff.algebra import Algebra, joint_shape, result_shape, sum_type
+from gemmsmith.arrays.storage import OWN, Storage, borrowing_from
+from gemmsmith.autodiff.algebra import Algebra, joint_shape, sum_type
 from gemmsmith.autodiff.call import Call, Options, Shape, is_number
 from gemmsmith.autodiff.variable import permuted
 from gemmsmith.core.dtypes import DType
@@ -35,13 +35,8 @@ class Strided(Algebra):
         return x.view.dtype
 
     def product(self, call: Call, out: Storage | None = None) -> Storage:
-        if out is None and self._stream is not None and self._library is not OWN:
-            # The library's pool may hold nearly all of the GPU's memory.
-            shape, dtype = result_shape(call), self.types(call).result
-            view = View(0, shape, dense_strides(shape), dtype, self._device)
-            owner, address = self._library.scratch(view.span[1], self._device, self._stream)
-            out = Storage(view._replace(address=address, owner=owner), self._stream)
-        result: Storage = call.run(out=out, stream=self._stream)
+        with borrowing_from(self._library):
+            result: Storage = call.run(out=out, stream=self._stream)
         return result
 
     def permute(self, x: Storage, axes: Sequence[int]) -> Storage:

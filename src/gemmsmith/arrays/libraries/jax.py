@@ -9,8 +9,9 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import jax
@@ -112,7 +113,7 @@ class _Block:
         if math.prod(shape) * dtype.itemsize >= _IMPOSSIBLE_BYTES:
             raise out_of_memory(shape, dtype, self._device)
         try:
-            with jax.debug_nans(False), jax.debug_infs(False):
+            with _without_debugging():
                 self._array = _allocator(shape, numpy_dtype(dtype), home)()
             # This makes `stream` wait for the memory's last user.
             self._view = dlpack.read(self._array, self._device, stream)._replace(read_only=False, owner=None)
@@ -133,7 +134,7 @@ class _Block:
         if self._result is None:
             self._release()
             renew = _renewer(self._array.shape, self._array.dtype, self._home, committed)
-            with jax.debug_nans(False), jax.debug_infs(False):
+            with _without_debugging():
                 self._result = renew(self._array)
         return self._result
 
@@ -141,6 +142,13 @@ class _Block:
 def _can_share_pool(device: Device, stream: int) -> bool:
     """JAX's pool knows nothing of graphs, and older versions lack the means to reach it."""
     return jax.__version_info__ >= (0, 8) and not streams.is_capturing(device, stream)
+
+
+@contextmanager
+def _without_debugging() -> Iterator[None]:
+    """For our two programs, which cannot run without `jit`, and whose values are not yet the result's."""
+    with jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
+        yield
 
 
 def _give_back(kept_alive: Any, device: Device, stream: int, compute_stream: int) -> None:

@@ -140,7 +140,8 @@ class _RaggedK(Operands):
             start, size = self._layout.span(batch[0])
             for rows in self._rows:
                 rows.enter(start, size)
-            self.k, self.epilogue = size, self._whole_epilogue.emptied(size == 0)
+            is_empty = size == 0
+            self.k, self.epilogue = size, self._whole_epilogue.emptied(is_empty)
             if takes(self._ragged, size):
                 yield batch, row, column
 

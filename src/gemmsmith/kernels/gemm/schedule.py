@@ -331,8 +331,9 @@ class _RaggedK:
         for work in self._inner.tiles(cluster, clusters, rank):
             start, size = self._layout.span(work.batch[0])
             own = (self._aligned if self._is_aligned else self._packed)(work, start, size)
+            is_empty = not self._ragged.shortest and size == 0
             if takes(self._ragged, size):
-                yield own._replace(is_empty=not self._ragged.shortest and size == 0)
+                yield own._replace(is_empty=is_empty)
 
     @T.macro
     def _packed(self, work: Work, start: T.Value, size: T.Value) -> Work:

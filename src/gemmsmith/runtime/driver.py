@@ -237,24 +237,36 @@ class Context:
         with suppress(Error), self.outside_capture():
             call(function, *arguments)
 
-    def outside_capture(self) -> AbstractContextManager[None]:
+    def outside_capture(self) -> AbstractContextManager[Context]:
         """Makes the context current, and permits calls that a stream capture in progress would forbid."""
         return _Relaxed(self)
 
+    def serving_outside_capture(self, stream: int) -> AbstractContextManager[Context]:
+        """`serving(stream).outside_capture()` in the fewest calls, since every allocation needs it."""
+        handle = current_handle()
+        return (
+            _Relaxed(self, handle is not None)
+            if handle in (None, self.handle)
+            else _Relaxed(self.serving(stream))
+        )
+
 
 class _Relaxed:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, is_current: bool = False) -> None:
+        self._context, self._is_current = context, is_current
         # Each exchange leaves the thread's previous mode here.
         self._mode = ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED))
 
-    def __enter__(self) -> None:
-        self._context.__enter__()
+    def __enter__(self) -> Context:
+        if not self._is_current:
+            self._context.__enter__()
         library().cuThreadExchangeStreamCaptureMode(self._mode)
+        return self._context
 
     def __exit__(self, *exception: object) -> None:
         library().cuThreadExchangeStreamCaptureMode(self._mode)
-        self._context.__exit__()
+        if not self._is_current:
+            self._context.__exit__()
 
 
 @functools.cache

@@ -207,6 +207,9 @@ def _starter(
         get_current(current_pointer)
         if current.value == primary:
             entered, handle = None, primary_handle
+        elif current.value is None:
+            entered, handle = context, primary_handle
+            entered.__enter__()
         else:
             entered = context.serving(stream)
             handle = ctypes.c_void_p(function.handle_in(entered))

@@ -103,8 +103,7 @@ class Allocation:
 
     def _new_block(self, stream_owner: object) -> _Block:
         device, size, stream = self.device, self.size, self.stream
-        context = driver.serving(device.ordinal, stream)
-        with context.outside_capture():
+        with driver.context(device.ordinal).serving_outside_capture(stream) as context:
             capture, pool = streams.capture_of(stream), _pool(device.ordinal)
             if pool is None and capture is not None:
                 self._outlive_graph()
@@ -166,23 +165,22 @@ def _allocate(device: Device, size: int, stream: int, pool: _Pool | None) -> int
 
 
 def _free(block: _Block) -> None:
-    with suppress(Error):
-        context = driver.serving(block.device.ordinal, block.stream)
-        with context.outside_capture():
-            pool, capture = _pool(block.device.ordinal), streams.capture_of(block.stream)
-            # A graph may free only what it allocated, and freeing plain memory would break a capture.
-            if pool is None:
-                capture_forbids = capture is not None or _kept.get() is not None
-            else:
-                capture_forbids = capture not in (None, block.capture)
-            if capture_forbids or _is_astray(block, context):
-                _postponed.append(block)
-            elif pool is None:
-                driver.call("cuStreamSynchronize", block.stream)
-                driver.context(block.device.ordinal).call("cuMemFree", block.address)
-            else:
-                driver.call("cuMemFreeAsync", block.address, block.stream)
-                pool.count(-block.size)
+    ordinal = block.device.ordinal
+    with suppress(Error), driver.context(ordinal).serving_outside_capture(block.stream) as context:
+        pool, capture = _pool(ordinal), streams.capture_of(block.stream)
+        # A graph may free only what it allocated, and freeing plain memory would break a capture.
+        if pool is None:
+            capture_forbids = capture is not None or _kept.get() is not None
+        else:
+            capture_forbids = capture not in (None, block.capture)
+        if capture_forbids or _is_astray(block, context):
+            _postponed.append(block)
+        elif pool is None:
+            driver.call("cuStreamSynchronize", block.stream)
+            driver.context(ordinal).call("cuMemFree", block.address)
+        else:
+            driver.call("cuMemFreeAsync", block.address, block.stream)
+            pool.count(-block.size)
 
 
 def _is_astray(block: _Block, context: driver.Context) -> bool:

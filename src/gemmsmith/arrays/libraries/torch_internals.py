@@ -1,4 +1,7 @@
-"""Every name of PyTorch that we use and that it does not promise to keep, and the versions that have them."""
+"""The names of PyTorch that we use and that it does not promise to keep, and the versions that have them.
+
+The exceptions are three attributes that `traced_as` in `autodiff/entry.py` sets without importing PyTorch.
+"""
 
 from __future__ import annotations
 

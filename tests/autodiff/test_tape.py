@@ -308,3 +308,62 @@ def test_seeds_add_up(device):
     assert_gradients([w], 14 + G.T)
     tape.backward(grads={y: y.grad, w: 10})
     assert_gradients([w], 2 * (14 + G.T))
+
+
+@on_devices
+def test_a_gradient_that_arrives_between_two_passes_is_sent_on_once(device):
+    (w,) = tracked([[2.0]], device=device)
+    with gs.Tape() as first:
+        h = w @ w
+    with gs.Tape() as second:
+        losses = gs.sum(h), gs.sum(h @ h)
+    for loss, total in zip(losses, (4, 4 + 32), strict=True):
+        second.backward(loss)
+        first.backward()
+        assert_gradients([w], [[total]])
+    h.grad = 10
+    for _ in range(2):
+        first.backward()
+        assert_gradients([w], [[36 + 40]])
+
+
+def test_an_interrupted_pass_leaves_nothing_for_the_next():
+    (w,), interrupts = tracked([[2.0]]), [KeyboardInterrupt]
+
+    def interrupt_once():
+        if interrupts:
+            raise interrupts.pop()
+
+    with gs.Tape() as tape:
+        h = w @ w
+        tape.record(interrupt_once, [h])
+        loss = gs.sum(h)
+    with pytest.raises(KeyboardInterrupt):
+        tape.backward(loss)
+    tape.backward(loss)
+    assert_gradients([w], [[4]])
+
+
+@on_devices
+@pytest.mark.parametrize("seed", [0, 3])
+def test_zeros_from_a_users_step_wake_no_dead_step(device, seed):
+    w, logged = tracked([[2.0]], [[0.0]], device=device)
+    with gs.Tape() as tape:
+        # The slope is infinite only where no gradient comes.
+        h = gs.matmul(w, w, alpha=0.75 if seed else 0.5, epilogue=steep)
+        tape.record(lambda: setattr(h, "grad", logged.grad), [h, logged])
+        loss = gs.sum(w)
+    tape.backward(loss, {logged: seed})
+    assert_gradients([w], [[1 + 1.5 * seed]])
+
+
+def test_a_seed_is_taken_whole_or_refused():
+    (w,) = tracked([[1.0]], dtype="float32")
+    with gs.Tape() as tape:
+        y, narrow = w @ w, gs.matmul(w, w, out_dtype="float8_e4m3fn")
+    for array, number, words in [(y, 1j, "seed is complex"), (narrow, 1e-4, "lost"), (narrow, 1e4, "lost")]:
+        for seed in (number, np.array([[number]])):
+            with pytest.raises(gs.Error, match=words):
+                tape.backward(grads={w: 1, array: seed})
+    tape.backward(grads=[(y, 1), (y, 2), (narrow, 0.5)])
+    assert_gradients([w], [[7]])

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from gemmsmith.arrays.storage import OWN, Storage, to_host
 from gemmsmith.autodiff.call import Call
+from gemmsmith.autodiff.float8 import check_range
 from gemmsmith.autodiff.steps import ProductStep, Step, algebra_for
 from gemmsmith.autodiff.variable import Variable, active_tape, track
 from gemmsmith.core import dtypes
@@ -14,6 +18,9 @@ from gemmsmith.core.blocks import Assignment, Block
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.view import CPU
 from gemmsmith.runtime import streams
+
+# Results whose gradient a backward pass has sent on. It stays there to be read, and must not count twice.
+_sent_on: weakref.WeakSet[Variable] = weakref.WeakSet()
 
 
 def _base(array: Variable) -> Variable:
@@ -24,6 +31,12 @@ def _clear(arrays: Iterable[Variable]) -> None:
     for array in arrays:
         if array._gradient is not None:
             array.grad = 0
+        _sent_on.discard(array)
+
+
+def _is_stale(base: Variable) -> bool:
+    """Whether its gradient was sent on, and has not been assigned since."""
+    return base in _sent_on and not base._is_reached
 
 
 def _has_gradient(base: Variable) -> bool:
@@ -64,9 +77,17 @@ class _OurStep(NamedTuple):
 
 
 class _UsersStep(NamedTuple):
-    backward: Callable[[], object]
+    function: Callable[[], object]
     # It may have written any of them.
     inputs: Sequence[Variable]
+
+    def backward(self) -> None:
+        """It runs even if nothing has reached it, so only their values tell which results it has reached."""
+        unreached = [array for array in self.inputs if array._is_result and not array._is_reached]
+        self.function()
+        for array in unreached:
+            if array._is_reached:
+                array._is_reached, array._is_lent = False, True
 
 
 class Tape(Block["Tape"]):
@@ -77,7 +98,7 @@ class Tape(Block["Tape"]):
         # Bases, as ordered sets: all that have a gradient, and those that a step of ours made.
         self._arrays: dict[Variable, None] = {}
         self._results: dict[Variable, None] = {}
-        self._has_run = self._was_reset = False
+        self._was_reset = False
 
     def _check(self) -> None:
         if is_recording() or self._is_open:
@@ -113,7 +134,7 @@ class Tape(Block["Tape"]):
 
         Seeds of one array, or of its views, add up.
         """
-        seeds = list(dict(grads or {}).items())
+        seeds = list(grads.items() if isinstance(grads, Mapping) else grads or ())
         for array, _ in seeds:
             self._check_recorded(array, "each key of grads")
         if loss is not None:
@@ -125,9 +146,17 @@ class Tape(Block["Tape"]):
             raise ArgumentError("the tape has recorded nothing since it was reset")
         self._check_saved_arrays(_base(array) for array, _ in seeds)
         with Assignment(active_tape, None):
-            self._seed(seeds)
-            for step in self._steps[::-1]:
-                step.backward()
+            # Copies, since a seed may be a gradient that is about to change.
+            copies = [(array, _copied_seed(array, seed)) for array, seed in seeds]
+            _clear(filter(_is_stale, self._arrays))
+            try:
+                self._seed(copies)
+                for step in self._steps[::-1]:
+                    step.backward()
+            finally:
+                for result in self._results:
+                    _sent_on.add(result)
+                    result._is_reached = False
 
     def _check_recorded(self, array: Any, name: str) -> None:
         _check_tracked(array, name)
@@ -138,8 +167,7 @@ class Tape(Block["Tape"]):
 
     def _check_saved_arrays(self, seeded: Iterable[Variable]) -> None:
         """Those of every step that may run."""
-        stale = self._results if self._has_run else {}
-        live = {*seeded, *(x for x in self._arrays if x not in stale and (x._is_reached or x._is_lent))}
+        live = {*seeded, *(x for x in self._arrays if not _is_stale(x) and (x._is_reached or x._is_lent))}
         for step in self._steps[::-1]:
             if isinstance(step, _OurStep):
                 if _base(step.result) not in live:
@@ -147,27 +175,11 @@ class Tape(Block["Tape"]):
                 step.step.check()
             live.update(step.inputs)
 
-    def _seed(self, seeds: Sequence[tuple[Variable, Any]]) -> None:
-        # Copies, since a seed may be a gradient that is about to change.
-        copies: list[tuple[Variable, Storage]] = []
-        for array, seed in seeds:
-            ops, source, dtype = algebra_for(OWN, array.view), array._as_gradient(seed), array.view.dtype
-            copies.append(
-                (
-                    array,
-                    ops.copy(source, dtype)
-                    if isinstance(source, Storage)
-                    else ops.full(array.shape, dtype, source),
-                )
-            )
-        if self._has_run:
-            # They still hold what the last pass sent on, which must not count twice.
-            _clear(self._results)
-        self._has_run = True
+    def _seed(self, seeds: Sequence[tuple[Variable, Storage]]) -> None:
         # A seed replaces the gradient of an array that a step may have written, and adds to that of a leaf.
         written = {x for step in self._steps if isinstance(step, _UsersStep) for x in step.inputs}
         _clear({_base(array) for array, _ in seeds if _base(array)._is_result or _base(array) in written})
-        for array, seed in copies:
+        for array, seed in seeds:
             base = _base(array)
             if base._gradient is None and array is base:
                 base._gradient = seed
@@ -178,12 +190,25 @@ class Tape(Block["Tape"]):
     def zero(self) -> None:
         """Clears the gradient of every recorded array."""
         _clear(self._arrays)
-        self._has_run = False
 
     def reset(self) -> None:
         """Clears the gradients and forgets the steps."""
         self.zero()
         self._steps, self._arrays, self._results, self._was_reset = [], {}, {}, True
+
+
+def _copied_seed(array: Variable, seed: Any) -> Storage:
+    """In the array's type."""
+    ops, source, dtype = algebra_for(OWN, array.view), array._as_gradient(seed), array.view.dtype
+    is_complex = source.view.dtype.is_complex if isinstance(source, Storage) else np.iscomplexobj(source)
+    if is_complex and not dtype.is_complex:
+        raise ArgumentTypeError(f"a seed is complex, but its array is {dtype}")
+    if dtype.bits == 8:
+        if not isinstance(source, Storage):
+            check_range(np.asarray(source, float), dtype, "all", None)
+        elif source.view.dtype is not dtype:
+            check_range(source, dtype, "all", None)
+    return ops.copy(source, dtype) if isinstance(source, Storage) else ops.full(array.shape, dtype, source)
 
 
 def _check_tracked(array: Any, name: str) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 import weakref
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,7 +19,7 @@ from gemmsmith.arrays import dlpack
 from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.numpy import NUMPY, address_of, host_array
 from gemmsmith.arrays.streams import stream_handle
-from gemmsmith.core import dtypes
+from gemmsmith.core import dtypes, forks
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.view import CPU, Device, View, dense_strides
 from gemmsmith.runtime import memory, streams
@@ -68,22 +70,72 @@ class Storage:
 class Watch(ABC):
     """For as long as it lives, it hears of each write by a product into an array that a tape can hold."""
 
+    # A subclass may narrow these when it is made, and is then spared most writes to other addresses.
+    _low, _high = 0, 1 << 64
+    _cell: object = None
+
     def __init__(self) -> None:
-        _watches.add(weakref.ref(self, _watches.discard))
+        _watches.add(self)
 
     @abstractmethod
     def written(self, view: View, low: int, high: int) -> None:
         """The view's bytes lie between the two addresses."""
 
 
-_watches: set[weakref.ref[Watch]] = set()
+class _Watches:
+    """The living watches, by address, so that a write takes no longer as a tape grows.
+
+    Each is in the cell where its addresses start, on the finest grid whose cells are as long as they are.
+    """
+
+    def __init__(self) -> None:
+        # They are filed at the next write, which on most tapes never comes.
+        self._unfiled: set[weakref.ref[Watch]] = set()
+        # By the logarithm of a cell's length. A cell lives as long as one of its watches.
+        self._grids: defaultdict[int, weakref.WeakValueDictionary[int, set[weakref.ref[Watch]]]]
+        self._grids = defaultdict(weakref.WeakValueDictionary)
+        self._lock = forks.lock()
+
+    def __bool__(self) -> bool:
+        return bool(self._unfiled) or any(self._grids.copy().values())
+
+    def add(self, watch: Watch) -> None:
+        self._unfiled.add(weakref.ref(watch, self._unfiled.discard))
+
+    def near(self, low: int, high: int) -> list[Watch]:
+        """All that have an address between the two, and a few more."""
+        with self._lock:
+            for reference in self._unfiled.copy():
+                if (watch := reference()) is not None:
+                    self._file(watch)
+                self._unfiled.discard(reference)
+            references: list[weakref.ref[Watch]] = []
+            for level, grid in self._grids.items():
+                places = range((low >> level) - 1, (high >> level) + 1)
+                for place in places if places.stop - places.start <= len(grid) else list(grid):
+                    if place in places:
+                        references += grid.get(place, ())
+        return [watch for reference in references if (watch := reference()) is not None]
+
+    def _file(self, watch: Watch) -> None:
+        level = (watch._high - watch._low).bit_length()
+        cell = self._grids[level].setdefault(watch._low >> level, set())
+        watch._cell = cell
+        cell.add(weakref.ref(watch, functools.partial(_leave, weakref.ref(cell))))
+
+
+def _leave(cell: weakref.ref[set[weakref.ref[Watch]]], reference: weakref.ref[Watch]) -> None:
+    if (members := cell()) is not None:
+        members.discard(reference)
+
+
+_watches = _Watches()
 
 
 def announce_write(view: View) -> None:
     low, high = (view.address + offset for offset in view.span)
-    for reference in _watches.copy():
-        if (watch := reference()) is not None:
-            watch.written(view, low, high)
+    for watch in _watches.near(low, high):
+        watch.written(view, low, high)
 
 
 def host_memory(size: int) -> tuple[object, int]:

@@ -92,6 +92,15 @@ def test_labels_that_a_library_made_up_say_nothing_about_order():
         gs.matmul(pd.DataFrame(A), pd.Series([10, 1]).sort_values())
 
 
+@pytest.mark.parametrize("mark", [gs.symmetric, gs.hermitian])
+def test_a_mirrored_operand_has_its_rows_in_the_order_of_its_columns(mark):
+    a = pd.DataFrame(A + A.T, ["x", "y"], ["x", "y"])
+    with pytest.raises(gs.ArgumentError, match="label 'y' of a's rows meets the label 'x' of its columns"):
+        mark(a.loc[["y", "x"]]) @ B
+    for right in (a, a.set_axis(["r", "s"])):
+        np.testing.assert_array_equal(mark(right) @ B, (A + A.T) @ B)
+
+
 def test_a_column_may_have_any_name():
     a = pd.DataFrame(A, columns=["units", "requires_grad"])
     assert (gs.gram(a) == A @ A.T).all()

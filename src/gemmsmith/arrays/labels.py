@@ -75,6 +75,8 @@ def _axes(x: Any, name: str) -> tuple[_Axis, ...]:
         axes, structure = _axes(x.array, name), x.marks.structure
         if structure is not None and structure.kind == "diagonal":
             return (*axes, *axes[-1:])
+        if structure is not None and structure.kind in ("symmetric", "hermitian") and len(axes) > 1:
+            _check_mirrored(name, axes[-2].labels, axes[-1].labels)
         return (*axes[:-2], *axes[-2:][::-1]) if x.marks.transposed else axes
     if isinstance(x, list | tuple):
         rows = [_axes(row, name) for row in (x if _may_be_labelled(x) else x[:1])]
@@ -97,6 +99,20 @@ def _axes(x: Any, name: str) -> tuple[_Axis, ...]:
     if _has_names(x):
         return tuple(_Axis(size, name, None, False) for size, name in zip(x.shape, x.names, strict=True))
     return tuple(map(_Axis, getattr(x, "shape", ())))
+
+
+def _check_mirrored(name: str, rows: Any, columns: Any) -> None:
+    """A triangle is mirrored by position, which is wrong for the same labels in two orders."""
+    if rows is None or columns is None or rows.equals(columns):
+        return
+    if set(rows) == set(columns):
+        _compare(
+            f"{name}'s rows",
+            _Axis(len(rows), None, rows),
+            "its columns",
+            _Axis(len(columns), None, columns),
+            None,
+        )
 
 
 def _roles(ranks: Mapping[str, int], ragged: RaggedAxis | None) -> dict[str, tuple[_Role, ...]]:

@@ -14,6 +14,7 @@ from support.fuzz.cases import EPILOGUES
 from support.fuzz.judge import CASES_IN_A_SETUP, LIBRARIES, Machine, Wrong
 from support.fuzz.setups import PRODUCTS, Setup
 from support.fuzz.transformations import TRANSFORMATIONS
+from support.machines import jax_card
 from support.structured import KINDS
 
 COSTLY = ("heavy", "wide")
@@ -59,8 +60,10 @@ def _needs_the_framework_of(under, device):
     if under in ("compile", "checkpoint"):
         if not pytest.importorskip("torch").cuda.is_available() and device == "cuda":
             pytest.skip("PyTorch was built without CUDA")
-    elif pytest.importorskip("jax").default_backend() == "cpu" and device == "cuda":
-        pytest.skip("JAX has no CUDA plugin")
+    elif device == "cuda":
+        jax_card()
+    else:
+        pytest.importorskip("jax")
 
 
 @pytest.mark.parametrize("part", ["results", "gradients"])

@@ -23,37 +23,37 @@ from gemmsmith.core.errors import (
 )
 from gemmsmith.core.version import __version__ as __version__
 
-# Each lazy name, and the module of `gemmsmith.api` that defines it.
+# Each lazy name, and the module that defines it. A leading dot stands for `gemmsmith.api`.
 _EXPORTS = {
-    "Array": "array",
-    "PassConfigKey": "tile.pass_configs",
-    "Tape": "gradients",
-    "TensorSupplyType": "tile.samples",
-    "array": "array",
-    "autotune": "tile.autotune",
-    "capture": "capture",
-    "compile": "tile.kernel",
-    "conj": "calls.structured",
-    "diagnose": "precision",
-    "diagonal": "calls.structured",
-    "error_bound": "precision",
-    "explain": "plans.verbs",
-    "gram": "calls.structured",
-    "grouped_matmul": "calls.grouped",
-    "hermitian": "calls.structured",
-    "jit": "tile.jit",
-    "matmul": "calls.matmul",
-    "matmul_backward": "gradients",
-    "ops": "ops",
-    "plan": "plans.verbs",
-    "precision": "precision",
-    "ragged_matmul": "calls.ragged",
-    "ragged_outer": "calls.ragged",
-    "simulate": "simulate",
-    "sum": "gradients",
-    "symmetric": "calls.structured",
-    "triangular": "calls.structured",
-    "tune": "plans.verbs",
+    "Array": ".array",
+    "PassConfigKey": "gemmsmith.tile_jit.kernel",
+    "Tape": ".gradients",
+    "TensorSupplyType": "gemmsmith.tile_jit.profiler",
+    "array": ".array",
+    "autotune": "gemmsmith.tile_jit.autotune",
+    "capture": ".capture",
+    "compile": "gemmsmith.tile_jit.kernel",
+    "conj": ".calls.structured",
+    "diagnose": ".precision",
+    "diagonal": ".calls.structured",
+    "error_bound": ".precision",
+    "explain": ".plans.verbs",
+    "gram": ".calls.structured",
+    "grouped_matmul": ".calls.grouped",
+    "hermitian": ".calls.structured",
+    "jit": "gemmsmith.tile_jit.jit",
+    "matmul": ".calls.matmul",
+    "matmul_backward": ".gradients",
+    "ops": ".ops",
+    "plan": ".plans.verbs",
+    "precision": ".precision",
+    "ragged_matmul": ".calls.ragged",
+    "ragged_outer": ".calls.ragged",
+    "simulate": ".simulate",
+    "sum": ".gradients",
+    "symmetric": ".calls.structured",
+    "triangular": ".calls.structured",
+    "tune": ".plans.verbs",
 }
 
 __all__ = [
@@ -110,17 +110,16 @@ if TYPE_CHECKING:
     from gemmsmith.api.plans.verbs import explain, plan, tune
     from gemmsmith.api.precision import diagnose, error_bound, precision
     from gemmsmith.api.simulate import simulate
-    from gemmsmith.api.tile.autotune import autotune
-    from gemmsmith.api.tile.jit import jit
-    from gemmsmith.api.tile.kernel import compile
-    from gemmsmith.api.tile.pass_configs import PassConfigKey
-    from gemmsmith.api.tile.samples import TensorSupplyType
+    from gemmsmith.tile_jit.autotune import autotune
+    from gemmsmith.tile_jit.jit import jit
+    from gemmsmith.tile_jit.kernel import PassConfigKey, compile
+    from gemmsmith.tile_jit.profiler import TensorSupplyType
 else:
 
     def __getattr__(name: str) -> object:
         if name not in _EXPORTS:
             raise AttributeError(f"module 'gemmsmith' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f"gemmsmith.api.{_EXPORTS[name]}"), name)
+        value = globals()[name] = getattr(importlib.import_module(_EXPORTS[name], "gemmsmith.api"), name)
         return value
 
     def __dir__() -> list[str]:

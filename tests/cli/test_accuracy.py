@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gemmsmith.bench.accuracy import contest, data, entrants, picture
-from gemmsmith.bench.accuracy.standings import Row
+from gemmsmith.bench.accuracy.contest import Row
 from gemmsmith.bench.case import Case
 from gemmsmith.cli.app import main
 from gemmsmith.core.errors import Error

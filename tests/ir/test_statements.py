@@ -9,9 +9,9 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.errors import CompileError
 from gemmsmith.ir import arith, tile, walk
 from gemmsmith.ir.expr import Var
-from gemmsmith.ir.restate import restated
 from gemmsmith.ir.text import dump
 from gemmsmith.ir.verify import launch_variables, verify_program
+from gemmsmith.ir.walk import restated
 
 
 @T.prim_func

@@ -12,11 +12,11 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith.api.array import parse_device
-from gemmsmith.api.tile.devices import present_gpu
 from gemmsmith.backends.cublas import library
 from gemmsmith.core import dtypes
 from gemmsmith.core.view import Device, View
 from gemmsmith.runtime import driver, graphs, memory, streams
+from gemmsmith.tile_jit.interface import present_gpu
 from support import fake_cublas
 from support.fake_driver import context_of
 

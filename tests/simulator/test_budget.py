@@ -5,7 +5,7 @@ import pytest
 
 import gemmsmith as gs
 import gemmsmith.language as T
-from gemmsmith.simulator import budget
+from gemmsmith.simulator import scheduler
 
 
 @gs.jit
@@ -29,7 +29,7 @@ def count_without_end(x):
 
 @pytest.fixture
 def x(monkeypatch):
-    monkeypatch.setattr(budget, "STEPS_BETWEEN_REVIEWS", 100)
+    monkeypatch.setattr(scheduler, "STEPS_BETWEEN_REVIEWS", 100)
     with gs.simulate("sm_90a"):
         yield np.zeros(32, np.int32)
 
@@ -44,13 +44,13 @@ def test_nested_loops_and_blocks_multiply(x, sizes):
 
 
 def test_a_launch_within_the_limit_runs(x, monkeypatch):
-    monkeypatch.setattr(budget, "MOST_STEPS", 1500)
+    monkeypatch.setattr(scheduler, "MOST_STEPS", 1500)
     count(x, 10, 10, 10)
     assert (x == 1000).all()
 
 
 def test_a_loop_of_unknown_length_stops_at_the_limit(x, monkeypatch):
-    monkeypatch.setattr(budget, "MOST_STEPS", 1000)
+    monkeypatch.setattr(scheduler, "MOST_STEPS", 1000)
     with pytest.raises(gs.SimulationError, match="limit is 1000"):
         count_without_end(x)
     assert x.max() <= 1000

@@ -7,7 +7,7 @@ from gemmsmith.core.dtypes import bfloat16, float16, float32, int8, int32, tfloa
 from gemmsmith.core.dtypes import float8_e4m3fn as e4m3
 from gemmsmith.core.dtypes import float8_e5m2 as e5m2
 from gemmsmith.core.errors import SimulationError
-from gemmsmith.simulator import descriptors
+from gemmsmith.simulator import layouts
 
 # Element size, whether MN-major, swizzle width, rows, the descriptor, and what each step along K adds to it.
 TILES = [
@@ -28,7 +28,7 @@ TILES = [
 
 def test_swizzles():
     modes = ((16, 16), (32, 16), (64, 16), (128, 16), (128, 32))
-    assert [descriptors.swizzle(0x3F0, *mode) for mode in modes] == [0x3F0, 0x3E0, 0x3C0, 0x380, 0x390]
+    assert [layouts.swizzle(0x3F0, *mode) for mode in modes] == [0x3F0, 0x3E0, 0x3C0, 0x380, 0x390]
 
 
 @pytest.mark.parametrize(("itemsize", "mn_major", "width", "rows", "descriptor", "steps"), TILES)
@@ -38,12 +38,12 @@ def test_a_descriptor_walks_its_tile(itemsize, mn_major, width, rows, descriptor
     outer, inner = (depth, rows) if mn_major else (rows, depth)
     panels = np.arange(0, rows * depth * itemsize, itemsize).reshape(-1, outer, width // itemsize)
     dense = panels.transpose(1, 0, 2).reshape(outer, inner)
-    expected = descriptors.swizzle(
+    expected = layouts.swizzle(
         dense.T if mn_major else dense, width, 32 if mn_major and itemsize == 4 else 16
     )
     for tcgen05 in (True, False) if itemsize == 2 or not mn_major else (True,):
         bits = descriptor if tcgen05 else descriptor & ~(1 << 46)
-        parts = [descriptors.operand(bits + step, range(rows), itemsize, mn_major, tcgen05) for step in steps]
+        parts = [layouts.operand(bits + step, range(rows), itemsize, mn_major, tcgen05) for step in steps]
         np.testing.assert_array_equal(np.hstack([part.elements for part in parts]) * itemsize, expected)
         assert sorted(np.concatenate([part.chunks for part in parts])) == list(
             range(0, dense.size * itemsize, 16)
@@ -63,7 +63,7 @@ def test_a_descriptor_walks_its_tile(itemsize, mn_major, width, rows, descriptor
 )
 def test_invalid_matrix_descriptors(descriptor, tcgen05, pattern):
     with pytest.raises(SimulationError, match=pattern):
-        descriptors.operand(descriptor, range(64), 2, False, tcgen05)
+        layouts.operand(descriptor, range(64), 2, False, tcgen05)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_invalid_matrix_descriptors(descriptor, tcgen05, pattern):
     ],
 )
 def test_instruction_descriptors(bits, kind, expected):
-    assert descriptors.instruction(bits, kind, expected[0] == 256, False) == (*expected, False, False)
+    assert layouts.instruction(bits, kind, expected[0] == 256, False) == (*expected, False, False)
 
 
 @pytest.mark.parametrize(
@@ -100,4 +100,4 @@ def test_instruction_descriptors(bits, kind, expected):
 )
 def test_invalid_instruction_descriptors(bits, kind, pair, pattern):
     with pytest.raises(SimulationError, match=pattern):
-        descriptors.instruction(bits, kind, pair, False)
+        layouts.instruction(bits, kind, pair, False)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from gemmsmith.core import dtypes
-from gemmsmith.simulator import formats, operators
+from gemmsmith.simulator import expressions, formats
 from support.machine_builder import numpy_type
 from support.probes import CAST_TYPES, awkward_values
 
@@ -77,7 +77,7 @@ def test_fma_rounds_once(dtype):
 
 def test_approximate_functions_flush_subnormals():
     def apply(name, values):
-        return operators.function(name, dtypes.float32, dtypes.float32)(np.float32(values)).tolist()
+        return expressions.function_for(name, dtypes.float32, dtypes.float32)(np.float32(values)).tolist()
 
     assert apply("fast_exp2", [3, -126, -127]) == [8, 2.0**-126, 0]
     assert apply("fast_reciprocal", [4, 2.0**127, -(2.0**-127)]) == [0.25, 0, -math.inf]

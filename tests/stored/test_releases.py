@@ -86,3 +86,11 @@ def test_an_exported_graph_still_runs(release):
     ]
     for result, wanted in zip(results, expected, strict=True):
         np.testing.assert_array_equal(result.numpy(), wanted)
+
+
+def test_a_pickled_tile_kernel_still_runs(release):
+    kernel, options = pickle.loads((release / "kernel.pickle").read_bytes())
+    assert options == stored.tile_options()
+    x = np.arange(32, dtype=np.float32)
+    with gs.simulate(stored.TARGET):
+        np.testing.assert_array_equal(kernel(x), 2 * x)

@@ -7,6 +7,7 @@ Files that are there never change.
 from __future__ import annotations
 
 import importlib
+import linecache
 import pickle
 import sys
 from pathlib import Path
@@ -117,12 +118,39 @@ def _write_records(folder):
     (folder / "records.jsonl").write_bytes(records.serialise(found))
 
 
+_DOUBLE = """
+@T.prim_func
+def double(A: T.Tensor((32,), "float32"), B: T.Tensor((32,), "float32")):
+    with T.Kernel(1, threads=32):
+        for i in T.Parallel(32):
+            B[i] = 2 * A[i]
+"""
+
+
+def tile_options():
+    T = importlib.import_module("gemmsmith.language")
+    key, supply = gs.PassConfigKey.TL_DISABLE_TMA_LOWER, gs.TensorSupplyType.Normal
+    return [key, supply, T.GemmWarpPolicy.FullRow, T.float16]
+
+
+def write_kernel(folder):
+    # A kernel holds the name of its file, which must not be a path of the machine that wrote it.
+    linecache.cache["double.py"] = (len(_DOUBLE), None, _DOUBLE.splitlines(True), "double.py")
+    scope = {"__name__": "double", "T": importlib.import_module("gemmsmith.language")}
+    exec(compile(_DOUBLE, "double.py", "exec", dont_inherit=True), scope)
+    kernel = gs.compile(scope["double"], out_idx=[1])
+    with gs.simulate(TARGET):
+        kernel(np.ones(32, np.float32))
+    (folder / "kernel.pickle").write_bytes(pickle.dumps((kernel, tile_options())))
+
+
 def write(folder):
     torch, accelerate = (
         importlib.import_module("torch"),
         importlib.import_module("gemmsmith.torch").accelerate,
     )
     _write_records(folder)
+    write_kernel(folder)
     with gs.precision("tf32"):
         plans = {name: gs.plan(f, *x, **arrays, **more) for name, (f, x, arrays, more) in PLANNED.items()}
     (folder / "plans.pickle").write_bytes(pickle.dumps(plans))

@@ -1,1 +1,1 @@
-"""The `gemmsmith` command: one module for each subcommand."""
+"""The `gemmsmith` command. `app.py` lists its subcommands."""

@@ -12,12 +12,10 @@ from rich.table import Table
 
 from gemmsmith.bench import machine
 from gemmsmith.bench.accuracy import data, picture
-from gemmsmith.bench.accuracy.contest import Task, hold
+from gemmsmith.bench.accuracy.contest import Report, Row, Survey, Task, hold, survey
 from gemmsmith.bench.accuracy.entrants import OURS, libraries_for
-from gemmsmith.bench.accuracy.standings import Report, Row
-from gemmsmith.bench.accuracy.survey import Survey, survey
 from gemmsmith.bench.case import Case
-from gemmsmith.cli import options, output
+from gemmsmith.cli import options
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.view import CPU, Device
 from gemmsmith.dispatch.tuning import store
@@ -67,9 +65,9 @@ def accuracy(
         report = Report(str(case), kind, machine.describe(device), found)
     standings = report.standings
     if as_json:
-        output.print_json(report.to_json())
+        options.print_json(report.to_json())
     else:
-        output.console().print(report.title, _table(standings.rows), *standings.notes, sep="\n")
+        options.console().print(report.title, _table(standings.rows), *standings.notes, sep="\n")
     if plot is not None and standings.rows:
         picture.draw(figure, standings.rows, report.title, plot)
     if not any(row.library == OURS for row in standings.rows):
@@ -83,7 +81,7 @@ def _case_on(sizes: str | None, device_name: str | None) -> tuple[Case, Device]:
 
 def _show(found: Survey, as_json: bool) -> None:
     if as_json:
-        output.print_json(found.to_json())
+        options.print_json(found.to_json())
         return
     table = Table("data", box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in ("full", found.vendor, "ratio", "share of bound"):
@@ -91,7 +89,7 @@ def _show(found: Survey, as_json: bool) -> None:
     for row in found.rows:
         errors = f"{row.full:.1e}", f"{row.native:.1e}"
         table.add_row(row.data, *errors, f"{row.ratio:,.2f}", f"{row.share_of_bound:.1e}")
-    output.console().print(found.title, table, sep="\n")
+    options.console().print(found.title, table, sep="\n")
 
 
 def _table(rows: list[Row]) -> Table:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import gemmsmith as gs
-from gemmsmith.cli import accuracy, bench, cache, explain, info, selftest, tune
+from gemmsmith.cli import accuracy, bench, explain, installation, tune
 from gemmsmith.core.errors import Error
 
 app = typer.Typer(
@@ -17,13 +17,13 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(info.info)
+app.command()(installation.info)
 app.command()(bench.bench)
 app.command()(explain.explain)
 app.command()(tune.tune)
 app.command()(accuracy.accuracy)
-app.command()(selftest.selftest)
-app.add_typer(cache.app, name="cache")
+app.command()(installation.selftest)
+app.add_typer(installation.app, name="cache")
 
 
 def _show_version(is_asked: bool) -> None:

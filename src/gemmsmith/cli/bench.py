@@ -16,7 +16,7 @@ from gemmsmith.bench import machine, report, runner, workloads
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.results import Result, Run
 from gemmsmith.bench.workloads import Workload
-from gemmsmith.cli import options, output
+from gemmsmith.cli import options
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.view import CPU, Device
 from gemmsmith.dispatch.ranking import check_impl
@@ -82,7 +82,7 @@ def bench(
     if as_json or as_markdown:
         print(run.to_json() if as_json else report.markdown(run))
     else:
-        console = output.console()
+        console = options.console()
         console.print(report.tables(run, console.width))
     if any(result.verdict == "failed" for result in run.results):
         raise typer.Exit(1)
@@ -91,7 +91,7 @@ def bench(
 def _target_on(device: Device, name: str | None) -> str | None:
     target = name and target_named(name).name
     if target and device == CPU:
-        output.console(stderr=True).print("--target has no effect on the CPU.")
+        options.console(stderr=True).print("--target has no effect on the CPU.")
         return None
     return target
 
@@ -102,7 +102,7 @@ def _overridden(row: Workload, impl: Family | None, seconds: float | None) -> Wo
 
 def _collect(run: Run, rows: Sequence[Workload], results: Iterator[Result], save: Path | None) -> None:
     """Shows and saves each result as it comes, so that a run that is cut short loses nothing."""
-    console = output.console(stderr=True)
+    console = options.console(stderr=True)
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     # Rare redrawing keeps the bar from taking a core away from what is being timed.
     bar = Progress(

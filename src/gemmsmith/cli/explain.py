@@ -10,12 +10,12 @@ import typer
 import gemmsmith as gs
 from gemmsmith.bench.arena import placeholders
 from gemmsmith.bench.case import Case
-from gemmsmith.cli import options, output
+from gemmsmith.cli import options
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.view import CPU
 from gemmsmith.dispatch.ranking import check_impl
 
-_H100_MULTIPROCESSORS = 132
+_H100_SMS = 132
 
 _Simulate = Annotated[
     str | None,
@@ -33,7 +33,7 @@ def explain(
     precision: options.Precision = "full",
     device_name: options.DeviceName = None,
     simulate: _Simulate = None,
-    multiprocessors: _Multiprocessors = _H100_MULTIPROCESSORS,
+    multiprocessors: _Multiprocessors = _H100_SMS,
     as_json: options.Json = False,
 ) -> None:
     """Show which implementation would serve a product, and why the others would not."""
@@ -45,7 +45,7 @@ def explain(
     with gs.simulate(simulate, multiprocessors=multiprocessors) if simulate else nullcontext():
         explanation = gs.explain(a, b, impl=check_impl(impl), precision=case.precision)
     if as_json:
-        output.print_json(
+        options.print_json(
             {
                 "problem": str(case),
                 "device": simulate or str(device),

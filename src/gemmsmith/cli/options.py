@@ -1,17 +1,24 @@
-"""Arguments that several commands take. `bench.case.Case.parse` turns those of a problem into a value."""
+"""What the commands share: their arguments, their device options and their console."""
 
 from __future__ import annotations
 
+import json
 import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.console import Console
 
 from gemmsmith.api.array import parse_device
+from gemmsmith.bench.isolation import Place
+from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.targets import TARGETS
 from gemmsmith.core.view import CPU, Device
 from gemmsmith.runtime import driver
+from gemmsmith.runtime.gpu import target_named
+
+# Arguments that several commands take. `bench.case.Case.parse` turns those of a problem into a value.
 
 
 def lower(word: str | None) -> str | None:
@@ -53,6 +60,46 @@ def device_named(name: str | None) -> Device:
         return CPU if driver.why_unavailable() else Device("cuda")
     device = parse_device(re.sub("^gpu", "cuda", name.strip().lower()))
     if device != CPU:
-        # Raises with the reason if that card cannot be used.
+        # Raises with the reason if that GPU cannot be used.
         driver.context(device.ordinal)
     return device
+
+
+# The options that say where kernels run.
+
+Simulate = Annotated[
+    str | None,
+    typer.Option(
+        "--simulate", callback=target, help="Run tile kernels in the simulator as this target, as sm_100a."
+    ),
+]
+
+
+def place_named(device_name: str | None, simulate: str | None) -> Place:
+    if simulate is None:
+        return Place(device_named(device_name))
+    if device_name is not None:
+        raise ArgumentError("choose one of --device and --simulate")
+    return Place(CPU, target_named(simulate).name)
+
+
+# Where the commands print.
+
+# A file or a pipe has no edge to wrap at.
+_UNWRAPPED = 1000
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Reports go to standard output, and progress to standard error."""
+    result = Console(stderr=stderr, highlight=False, markup=False, emoji=False)
+    if not result.is_terminal:
+        result.width = _UNWRAPPED
+    return result
+
+
+def print_json(report: object) -> None:
+    print(json.dumps(report, indent=1))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

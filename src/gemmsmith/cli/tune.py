@@ -15,9 +15,8 @@ from gemmsmith.bench import machine, workloads
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.isolation import Place
 from gemmsmith.bench.tuning import Tuner, Tuning
-from gemmsmith.cli import options, output
-from gemmsmith.cli.output import counted
-from gemmsmith.cli.places import Simulate, place_named
+from gemmsmith.cli import options
+from gemmsmith.cli.options import Simulate, counted, place_named
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.view import CPU, Device
 from gemmsmith.dispatch.ranking import check_impl
@@ -26,8 +25,8 @@ from gemmsmith.dispatch.tuning.records import Record, in_force
 from gemmsmith.dispatch.tuning.search import DEFAULT_SECONDS, title
 from gemmsmith.runtime import files
 
-# Only a card's kernels can hang, and the other devices can be slow without limit.
-_CARD_TIME_LIMIT = 30.0
+# Only a GPU's kernels can hang, and the other devices can be slow without limit.
+_GPU_TIME_LIMIT = 30.0
 
 _Problems = Annotated[
     list[str] | None, typer.Argument(metavar="[M,N,K]...", help="The problems to tune.", show_default=False)
@@ -77,7 +76,7 @@ def tune(
     if cases or groups:
         place = place_named(device_name, simulate)
         if time_limit is None and place.device != CPU:
-            time_limit = _CARD_TIME_LIMIT
+            time_limit = _GPU_TIME_LIMIT
         with closing(Tuner(place, check_impl(impl), seconds, time_limit)) as tuner:
             report.fields.update(machine=machine.describe(place.device), problems=[])
             _tune(tuner, list(dict.fromkeys(cases + _grouped(place, groups or (), quick))), report)
@@ -90,7 +89,7 @@ def tune(
         report.add(*lines, file=str(store.path()), records=[record.to_json() for record in records])
     report.add()
     if as_json:
-        output.print_json(report.fields)
+        options.print_json(report.fields)
     if any(problem["error"] for problem in report.fields.get("problems", ())):
         raise typer.Exit(1)
 

@@ -1,1 +1,1 @@
-"""Turns Tile IR into Machine IR, and Machine IR into CUDA. `driver.lower` lists the passes."""
+"""The compiler: Tile IR to Machine IR, and Machine IR to CUDA. `driver.lower` lists the passes."""

@@ -1,12 +1,12 @@
-"""Refuses the tile operations that have no meaning, or none on this target, before any pass rewrites them."""
+"""The checking pass: refuses tile operations that have no meaning, or none on this target."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from gemmsmith.compiler import blackwell as blackwell
 from gemmsmith.compiler import products
 from gemmsmith.compiler.analysis.groups import Groups
-from gemmsmith.compiler.blackwell import checks as blackwell
 from gemmsmith.compiler.lowering import tma
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.targets import Target

@@ -1,4 +1,4 @@
-"""Rewrites tile operations as `Parallel` loops, so that one mechanism lays out and vectorises them all."""
+"""The desugaring pass: tile operations become `Parallel` loops, which one mechanism then lays out."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from gemmsmith.compiler.analysis import effects
-from gemmsmith.compiler.analysis.transfers import same_bits
-from gemmsmith.compiler.analysis.vectors import VECTOR_BYTES
+from gemmsmith.compiler.analysis.transfers import VECTOR_BYTES, same_bits
 from gemmsmith.compiler.products import matrix_indices, operands, sum_type
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType

@@ -1,12 +1,14 @@
-"""The passes from Tile IR to Machine IR, in order."""
+"""The compiler's entry points: the passes in order, and specialisation on what is known of arguments."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from gemmsmith.compiler.barriers import insert_barriers
-from gemmsmith.compiler.blackwell.expand import expand
+from gemmsmith.compiler.blackwell import expand
 from gemmsmith.compiler.checks import check_operations
 from gemmsmith.compiler.desugar import desugar
 from gemmsmith.compiler.fragments import InFlightError, settle_fragments
@@ -20,7 +22,11 @@ from gemmsmith.compiler.simplify import simplify
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.targets import Target
 from gemmsmith.ir import machine, tile
+from gemmsmith.ir.expr import Var
 from gemmsmith.ir.verify import verify_kernel, verify_program
+from gemmsmith.ir.walk import restated
+
+# The passes from Tile IR to Machine IR, in order.
 
 INTERNAL_ERROR = "the compiler failed on this kernel, which is a fault of gemmsmith"
 _DEFAULTS = Options()
@@ -74,3 +80,16 @@ def _finish(
     kernel = lower_program(insert_barriers(program, fragments), fragments, target, overlaid, options)
     verify_kernel(kernel)
     return kernel
+
+
+# Tells a program more about its parameters, so that it may use wider accesses and TMA.
+
+
+def specialise(program: tile.Program, facts: Mapping[Var, int]) -> tile.Program:
+    """The program for launches where each of these variables is a multiple of its number."""
+    known = {
+        var: dataclasses.replace(var, multiple=math.lcm(var.multiple, factor))
+        for var, factor in facts.items()
+        if var.multiple % factor
+    }
+    return restated(program, known) if known else program

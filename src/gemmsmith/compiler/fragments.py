@@ -1,4 +1,4 @@
-"""Decides where each fragment lives.
+"""The fragment pass: decides whether each fragment lives in registers or in shared memory.
 
 A fragment belongs in the registers of the threads that use it. Where no layout suits all of its uses, it
 moves to shared memory and the layouts are inferred again, so that a valid program is at worst slower.
@@ -14,8 +14,7 @@ from collections.abc import Iterator, Sequence
 from gemmsmith.compiler import desugar, products
 from gemmsmith.compiler.analysis import effects
 from gemmsmith.compiler.analysis.groups import WARP, Group, Groups
-from gemmsmith.compiler.layouts.inference import Fragments, infer
-from gemmsmith.compiler.layouts.placement import ConflictError
+from gemmsmith.compiler.layouts.inference import ConflictError, Fragments, infer
 from gemmsmith.compiler.options import Options
 from gemmsmith.compiler.simplify import simplify
 from gemmsmith.core.errors import CompileError
@@ -50,7 +49,7 @@ def settle_fragments(
 
 
 def _in_registers(
-    program: tile.Program, groups: Groups, chosen: dict[tile.Gemm, products.Product]
+    program: tile.Program, groups: Groups, chosen: dict[tile.Gemm, products.MmaProduct]
 ) -> tuple[tile.Program, Fragments]:
     handed: dict[tile.Statement, Group] = {}
     while replaced := _hand_to_owners(program, groups):
@@ -64,8 +63,8 @@ def _in_registers(
 
 def _choose_products(
     program: tile.Program, groups: Groups, target: Target, options: Options
-) -> tuple[dict[tile.Gemm, products.Product], dict[tile.Statement, Sequence[tile.Statement]]]:
-    chosen: dict[tile.Gemm, products.Product] = {}
+) -> tuple[dict[tile.Gemm, products.MmaProduct], dict[tile.Statement, Sequence[tile.Statement]]]:
+    chosen: dict[tile.Gemm, products.MmaProduct] = {}
     replaced: dict[tile.Statement, Sequence[tile.Statement]] = {}
     for gemm in walk.statements(program.body):
         if not isinstance(gemm, tile.Gemm) or gemm not in groups or gemm.c.buffer.scope == "tmem":
@@ -97,7 +96,7 @@ def _choose_products(
     return chosen, replaced
 
 
-def _users(body: tile.Body, groups: Groups) -> Iterator[tuple[tile.Statement, effects.Access]]:
+def _users(body: tile.Body, groups: Groups) -> Iterator[tuple[tile.Statement, effects.BufferAccess]]:
     """Each access to a fragment, with the tile operation or the single thread's statement that makes it."""
     for statement in body:
         if statement not in groups:
@@ -118,7 +117,7 @@ def _owners(statements: Sequence[tile.Statement], groups: Groups) -> list[_Team]
 
 def _hand_to_owners(program: tile.Program, groups: Groups) -> dict[tile.Statement, Sequence[tile.Statement]]:
     """Gives a fragment's owners a loop that more threads reach, such as a `T.clear` before roles part."""
-    users: dict[tile.Buffer, list[tuple[tile.Statement, effects.Access]]] = defaultdict(list)
+    users: dict[tile.Buffer, list[tuple[tile.Statement, effects.BufferAccess]]] = defaultdict(list)
     for statement, access in _users(program.body, groups):
         if access.region.buffer.base is not None or not isinstance(statement, _TILE_OPERATIONS):
             raise ConflictError(statement.location, access.storage)

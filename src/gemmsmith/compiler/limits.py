@@ -1,4 +1,4 @@
-"""How many registers a thread has, and the programs that would take minutes to compile and then run badly."""
+"""Resource limits: a thread's registers, and programs too large to compile quickly or run well."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ MOST_UNROLLED_STATEMENTS = 16384
 
 
 def even_share(threads: int, blocks: int) -> int:
-    """The registers of each thread, if `blocks` of `threads` share a multiprocessor evenly."""
+    """The registers of each thread, if `blocks` of `threads` share an SM evenly."""
     # It deals warps in turn to four register files, each with 512 registers a lane.
     warps_per_file = ceildiv(blocks * threads, WARPGROUP)
     return min(512 // warps_per_file // 8 * 8, 255)

@@ -1,4 +1,4 @@
-"""Lets shared buffers that are never needed at the same time share their bytes.
+"""The overlay pass: shared buffers that are never live at the same time share their bytes.
 
 A buffer lives over a run of statements of one body. Two buffers may overlap if one run ends before the other
 starts, and all the threads concerned can meet at a barrier in between. So a GEMM's result tile can take the

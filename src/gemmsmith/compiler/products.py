@@ -1,4 +1,4 @@
-"""Checks a `Gemm`, picks its instruction, and shares its result out among the warps."""
+"""Instruction selection for a `Gemm`: its checks, its instruction, and each warp's share of the result."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Literal
 
 from gemmsmith.compiler.analysis.groups import WARP, WARPGROUP, Group
 from gemmsmith.compiler.analysis.transfers import has_panels, largest_part
-from gemmsmith.compiler.layouts.fragment import Digit, Layout
+from gemmsmith.compiler.layouts.fragment import Digit, FragmentLayout
 from gemmsmith.compiler.options import Options
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
@@ -27,7 +27,7 @@ MAX_COLUMNS = 256
 
 
 @dataclass(frozen=True)
-class Operand:
+class MmaOperand:
     """A or B, seen as `extent` rows of the result or columns of it, by K."""
 
     region: tile.Region
@@ -83,17 +83,17 @@ def is_paired(program: tile.Program) -> bool:
     return any(isinstance(s, tile.Gemm) and s.pair for s in walk.statements(program.body))
 
 
-def operands(gemm: tile.Gemm) -> tuple[Operand, Operand]:
-    return Operand(gemm.a, k_major=not gemm.transpose_a), Operand(gemm.b, k_major=gemm.transpose_b)
+def operands(gemm: tile.Gemm) -> tuple[MmaOperand, MmaOperand]:
+    return MmaOperand(gemm.a, k_major=not gemm.transpose_a), MmaOperand(gemm.b, k_major=gemm.transpose_b)
 
 
 @dataclass(frozen=True)
-class Product:
+class MmaProduct:
     """A product on tensor cores, into registers. A unit is a warpgroup for wgmma and a warp for mma.sync."""
 
     instruction: Literal["wgmma", "mma"]
-    a: Operand
-    b: Operand
+    a: MmaOperand
+    b: MmaOperand
     # The units along M and along N. Any others stay idle.
     units: tuple[int, int]
 
@@ -117,37 +117,37 @@ class Product:
         return largest_part(self.share[1], _columns("wgmma", self.a.dtype), MAX_COLUMNS)
 
     @property
-    def accumulator(self) -> Layout:
+    def accumulator(self) -> FragmentLayout:
         """Slots run over blocks of `rows` rows, then blocks of 8 columns, then the instruction's order."""
         rows, columns = self.share
         slots = itertools.product(range(0, rows, self.rows), range(0, columns, 8), self._halves, (0, 1))
-        return Layout(
+        return FragmentLayout(
             (self.a.extent, self.b.extent),
             (Digit(1, 4, 2), *self._row_digits, Digit(1, self.units[1], columns)),
             tuple((row + half, column + pair) for row, column, half, pair in slots),
         )
 
     @property
-    def a_layout(self) -> Layout:
+    def a_layout(self) -> FragmentLayout:
         """Over (M, K). Slots run over steps of K, then blocks of rows, then the instruction's own order."""
         digits = (Digit(1, 4, self._packed), *self._row_digits, Digit(None, self.units[1]))
         return self._operand_layout(self.a, digits, range(0, self.share[0], self.rows), self._halves)
 
     @property
-    def b_layout(self) -> Layout:
+    def b_layout(self) -> FragmentLayout:
         """Over (N, K), in the same order. Only mma.sync takes B from registers."""
         lanes = (Digit(1, 4, self._packed), Digit(0, 8, 1))
         digits = (*lanes, Digit(None, self.units[0]), Digit(0, self.units[1], self.share[1]))
         return self._operand_layout(self.b, digits, range(0, self.share[1], 8), (0,))
 
     def _operand_layout(
-        self, operand: Operand, digits: tuple[Digit, ...], blocks: range, halves: tuple[int, ...]
-    ) -> Layout:
+        self, operand: MmaOperand, digits: tuple[Digit, ...], blocks: range, halves: tuple[int, ...]
+    ) -> FragmentLayout:
         quarters = range(0, operand.step, 4 * self._packed)
         slots = itertools.product(
             range(0, operand.k, operand.step), blocks, quarters, halves, range(self._packed)
         )
-        return Layout(
+        return FragmentLayout(
             (operand.extent, operand.k),
             digits,
             tuple((block + half, k + quarter + place) for k, block, quarter, half, place in slots),
@@ -204,7 +204,7 @@ def check(gemm: tile.Gemm) -> None:
         )
 
 
-def choose(gemm: tile.Gemm, group: Group, target: Target, options: Options) -> Product | None:
+def choose(gemm: tile.Gemm, group: Group, target: Target, options: Options) -> MmaProduct | None:
     """None means that no tensor-core instruction fits, which only an "auto" product accepts."""
     a, b = operands(gemm)
     refusal = _wgmma_refusal(gemm, group, target)
@@ -215,14 +215,14 @@ def choose(gemm: tile.Gemm, group: Group, target: Target, options: Options) -> P
             remedy="change that, or use `T.gemm`, which picks an instruction that fits",
         )
     if refusal is None and (gemm.instruction == "wgmma" or options.wgmma):
-        return Product("wgmma", a, b, _share_out("wgmma", gemm, group.size // WARPGROUP))
+        return MmaProduct("wgmma", a, b, _share_out("wgmma", gemm, group.size // WARPGROUP))
     fits = a.extent % _rows("mma", a.dtype) == 0 and b.extent % 8 == 0 and group.is_made_of(WARP)
     if (
         fits
         and _type_refusal(gemm, target) is None
         and {a.buffer.scope, b.buffer.scope} <= {"shared", "fragment"}
     ):
-        return Product("mma", a, b, _share_out("mma", gemm, group.size // WARP))
+        return MmaProduct("mma", a, b, _share_out("mma", gemm, group.size // WARP))
     return None
 
 
@@ -231,7 +231,7 @@ def uses_wgmma(gemm: tile.Gemm, threads: int, target: Target, options: Options) 
     return options.wgmma and _wgmma_refusal(gemm, Group((tuple(range(threads)),)), target) is None
 
 
-def descriptor_refusal(operand: Operand) -> str | None:
+def descriptor_refusal(operand: MmaOperand) -> str | None:
     """Why a tensor core cannot read this shared tile by itself."""
     name, origin = operand.buffer.name, operand.region.origin
     if not has_panels(operand.buffer):

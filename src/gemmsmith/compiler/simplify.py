@@ -1,4 +1,4 @@
-"""Exposes what later passes must see: how indices depend on the thread, and constant indices of registers.
+"""The simplifying pass: exposes how indices depend on the thread, and constant indices of registers.
 
 Integers computed from the thread or from a `Parallel` variable are inlined. Others stay where the author put
 them, so that a division is not repeated inside a loop, but gain whatever is now known about their range.

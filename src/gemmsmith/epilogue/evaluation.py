@@ -1,4 +1,4 @@
-"""Runs formulas with NumPy."""
+"""The NumPy evaluator of formulas."""
 
 from __future__ import annotations
 

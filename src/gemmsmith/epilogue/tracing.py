@@ -1,4 +1,4 @@
-"""Turns an epilogue, as a user gives it, into a formula."""
+"""The tracer that turns an epilogue, as a user gives it, into a formula."""
 
 from __future__ import annotations
 

@@ -204,7 +204,7 @@ def _refusing(cause: str, *remedy: str) -> Callable[..., NoReturn]:
 
 
 class Value:
-    """Stands for every element at once."""
+    """A traced value, which stands for every element at once."""
 
     __slots__ = ("is_array", "is_overwritten", "kind", "number", "recording")
     # NumPy's scalars then leave their operators to this class, and its ufuncs refuse.

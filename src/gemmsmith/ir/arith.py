@@ -1,4 +1,4 @@
-"""Builds expressions, folding constants and simplifying index arithmetic on the way.
+"""Expression builders, which fold constants and simplify index arithmetic on the way.
 
 Operands must have one type already, except that a Python number takes the type of the other operand and int32
 widens to int64. Floating-point arithmetic is never rearranged.

@@ -1,4 +1,4 @@
-"""Runs expressions on the host: on numbers for a launch, on arrays to enumerate a layout."""
+"""The host's evaluator of expressions: on numbers for a launch, on arrays to enumerate a layout."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What is known about an integer expression without running it."""
+"""Range and divisibility analysis: what is known about an integer expression without running it."""
 
 from __future__ import annotations
 

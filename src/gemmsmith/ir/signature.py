@@ -1,4 +1,4 @@
-"""What the host must know to launch a compiled kernel. Every expression here is over `parameters`."""
+"""A compiled kernel's signature: what the host needs to launch it. Its expressions are over `parameters`."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class Signature:
     cluster: tuple[int, int, int]
     # Bytes in use, counted from the aligned base.
     shared_bytes: int
-    # How many blocks must fit on a multiprocessor. It fixes the register count that `setmaxnreg` starts from.
+    # How many blocks must fit on an SM. It fixes the register count that `setmaxnreg` starts from.
     min_resident_blocks: int = 1
     # The registers that the roles of one block claim with `setmaxnreg`, or 0 if there is none. If the block
     # starts with fewer, it would wait for ever.

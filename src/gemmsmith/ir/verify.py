@@ -1,4 +1,4 @@
-"""Checks the rules of either IR that a faulty pass would otherwise break silently."""
+"""The verifier: checks the rules of either IR that a faulty pass would otherwise break silently."""
 
 from __future__ import annotations
 

@@ -1,14 +1,17 @@
-"""Walks and rewrites statements of either IR, by their dataclass fields."""
+"""Walkers and rewriters for the statements and programs of either IR."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
 from gemmsmith.ir import arith, machine, tile
 from gemmsmith.ir.expr import Expr, Var
+from gemmsmith.ir.signature import Requirement
+
+# Walks and rewrites statements of either IR, by their dataclass fields.
 
 S = TypeVar("S", bound=tile.Statement | machine.Statement)
 
@@ -142,3 +145,43 @@ def replace_buffers(
         return [_replace(new, changes)]
 
     return rewrite(body, in_statement)
+
+
+# Replaces the variables that a launch passes, in a program and in the buffers that they describe.
+
+
+def restated(program: tile.Program, values: Mapping[Var, Expr]) -> tile.Program:
+    """The program with parameters, sizes or strides replaced. Only the last two may become a constant."""
+    refined = {old: new for old, new in values.items() if isinstance(new, Var)}
+
+    def each(exprs: Sequence[Expr]) -> tuple[Expr, ...]:
+        return tuple(arith.substitute(expr, values) for expr in exprs)
+
+    buffers: dict[tile.Buffer, tile.Buffer] = {}
+    for old in (*program.parameters, *_buffers(program.body)):
+        if isinstance(old, tile.Buffer) and old.scope == "global" and old not in buffers:
+            buffers[old] = dataclasses.replace(
+                old,
+                shape=each(old.shape),
+                strides=each(old.strides),
+                address=old.address and refined.get(old.address, old.address),
+                base=old.base and buffers[old.base],
+            )
+    # What has become a fact folds to true here. A launch checks facts as well.
+    conditions = [(each([item.condition])[0], item.description) for item in program.requirements]
+    x, y, z = each(program.grid)
+    return dataclasses.replace(
+        program,
+        parameters=tuple(refined.get(p, p) if isinstance(p, Var) else buffers[p] for p in program.parameters),
+        requirements=tuple(Requirement(*item) for item in conditions if item[0] != arith.TRUE),
+        grid=(x, y, z),
+        body=replace_buffers(substitute(program.body, values), buffers),
+    )
+
+
+def _buffers(body: tile.Body) -> Iterator[tile.Buffer]:
+    for statement in statements(body):
+        parts = [node for expr in expressions(statement) for node in expr.walk()]
+        for part in (statement, *vars(statement).values(), *parts):
+            if isinstance(part, tile.Store | tile.Atomic | tile.Region | tile.Load):
+                yield part.buffer

@@ -7,14 +7,6 @@ add statements to the trace that `tracing/` keeps.
 from gemmsmith.language.python.functions import PrimFunc, Ref, macro, prim_func
 from gemmsmith.language.tracing.buffers import Buffer
 from gemmsmith.language.tracing.values import Dtype, Scalar, Value
-from gemmsmith.language.vocabulary.assumptions import assume
-from gemmsmith.language.vocabulary.atomics import (
-    atomic_add,
-    atomic_load,
-    atomic_max,
-    atomic_min,
-    atomic_store,
-)
 from gemmsmith.language.vocabulary.launch import (
     ClusterKernel,
     Kernel,
@@ -24,7 +16,10 @@ from gemmsmith.language.vocabulary.launch import (
     get_thread_binding,
     get_thread_bindings,
     get_thread_extent,
+    shuffle_elect,
+    teams,
     use_swizzle,
+    ws,
 )
 from gemmsmith.language.vocabulary.loops import (
     Parallel,
@@ -43,19 +38,33 @@ from gemmsmith.language.vocabulary.memory import (
     alloc_shared,
     alloc_tmem,
     alloc_var,
+    async_copy,
+    clear,
+    copy,
+    fill,
     reshape,
+    tma_copy,
     view,
 )
-from gemmsmith.language.vocabulary.movement import async_copy, clear, copy, fill, tma_copy
-from gemmsmith.language.vocabulary.parameters import StridedTensor, Tensor, const, dynamic, empty, parameter
-from gemmsmith.language.vocabulary.products import GemmWarpPolicy, gemm, tcgen05_gemm, wgmma_gemm
-from gemmsmith.language.vocabulary.reductions import (
+from gemmsmith.language.vocabulary.parameters import (
+    StridedTensor,
+    Tensor,
+    assume,
+    const,
+    dynamic,
+    empty,
+    parameter,
+)
+from gemmsmith.language.vocabulary.products import (
+    GemmWarpPolicy,
+    gemm,
     reduce_absmax,
     reduce_max,
     reduce_min,
     reduce_sum,
+    tcgen05_gemm,
+    wgmma_gemm,
 )
-from gemmsmith.language.vocabulary.roles import shuffle_elect, teams, ws
 from gemmsmith.language.vocabulary.scalars import (
     Cast,
     absolute,
@@ -90,6 +99,11 @@ from gemmsmith.language.vocabulary.scalars import (
     tanh,
 )
 from gemmsmith.language.vocabulary.synchronisation import (
+    atomic_add,
+    atomic_load,
+    atomic_max,
+    atomic_min,
+    atomic_store,
     cluster_sync,
     cp_async_barrier_noinc,
     dec_max_nreg,

@@ -1,1 +1,1 @@
-"""Runs Machine IR on the CPU and finds hazards. It shares no layout or descriptor code with the compiler."""
+"""The GPU simulator: runs Machine IR and finds hazards. It shares no layout code with the compiler."""

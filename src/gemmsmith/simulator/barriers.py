@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from gemmsmith.core.errors import RaceError, SimulationError
 from gemmsmith.core.location import Location
 from gemmsmith.simulator.clocks import NOTHING, Clock
-from gemmsmith.simulator.scheduler import Pauses, Scheduler, Wait
-
-if TYPE_CHECKING:
-    from gemmsmith.simulator.memory.access import Access
-    from gemmsmith.simulator.state import Block, Warp
+from gemmsmith.simulator.memory.races import Access
+from gemmsmith.simulator.scheduler import BlockContext, Pauses, Scheduler, Sleep, WarpContext
 
 MBARRIER_LIMIT = 1 << 20
 
@@ -23,28 +21,28 @@ class _Round:
     # How many warps it takes, or None for all that have not exited.
     expected: int | None
     location: Location
-    arrived: set[Warp] = field(default_factory=set)
+    arrived: set[WarpContext] = field(default_factory=set)
     clock: Clock = NOTHING
     # A barrier lets one thread's atomic pair with another's fence, as it does on the hardware.
     fenced: Clock = NOTHING
     observed: Clock = NOTHING
     complete: bool = False
-    sleepers: list[Warp] = field(default_factory=list)
+    sleepers: list[WarpContext] = field(default_factory=list)
 
 
 class Barriers:
     """The numbered barriers of a block, or the one barrier of a cluster."""
 
-    def __init__(self, scheduler: Scheduler, warps: list[Warp]) -> None:
+    def __init__(self, scheduler: Scheduler, warps: Sequence[WarpContext]) -> None:
         self.running = set(warps)
         # What the warps that have exited knew.
         self.departed = NOTHING
         self._size = len(warps)
         self._scheduler = scheduler
         self._rounds: dict[str, _Round] = {}
-        self._joined: dict[Warp, _Round] = {}
+        self._joined: dict[WarpContext, _Round] = {}
 
-    def arrive(self, warp: Warp, name: str, expected: int | None) -> None:
+    def arrive(self, warp: WarpContext, name: str, expected: int | None) -> None:
         if warp in self._joined:
             raise SimulationError(f"a second arrival at {name} before waiting for the first")
         if name not in self._rounds:
@@ -65,15 +63,15 @@ class Barriers:
         )
         self._settle(current)
 
-    def wait(self, warp: Warp) -> Pauses:
+    def wait(self, warp: WarpContext) -> Pauses:
         current = self._joined.pop(warp, None)
         if current is None:
             raise SimulationError("a wait at the cluster barrier without an arrival")
-        yield None if current.complete else Wait(current.sleepers, lambda: self._describe(current))
+        yield None if current.complete else Sleep(current.sleepers, lambda: self._describe(current))
         warp.acquire(current.clock)
         warp.fenced, warp.observed = warp.fenced.join(current.fenced), warp.observed.join(current.observed)
 
-    def leave(self, warp: Warp, clock: Clock) -> None:
+    def leave(self, warp: WarpContext, clock: Clock) -> None:
         self.running.remove(warp)
         self.departed = self.departed.join(clock)
         for current in list(self._rounds.values()):
@@ -103,22 +101,25 @@ class _Watcher(NamedTuple):
 
 
 class Mbarrier:
-    """Also a source of events, whose time is the number of complete phases."""
+    """An mbarrier. It is also a source of events, whose time is the number of complete phases."""
 
-    def __init__(self, block: Block, name: str, count: int, initialisation: Access) -> None:
+    def __init__(
+        self, scheduler: Scheduler, block: BlockContext, name: str, count: int, initialisation: Access
+    ) -> None:
         self.block, self.name, self.count = block, name, count
         self.phases, self.pending, self.bytes = 0, count, 0
+        self._scheduler = scheduler
         self._initialisation = initialisation
-        self._users: set[Warp] = set()
+        self._users: set[WarpContext] = set()
         # What a wait acquires at CTA scope and at cluster scope: of the present phase, and of complete ones.
         self._gathering = self._complete = (NOTHING, NOTHING)
-        self._watchers: dict[Warp, _Watcher] = {}
-        self._sleepers: list[Warp] = []
+        self._watchers: dict[WarpContext, _Watcher] = {}
+        self._sleepers: list[WarpContext] = []
         # When each warp last arrived, in this phase and in the one before.
-        self._arrivals: dict[Warp, int] = {}
-        self._earlier_arrivals: dict[Warp, int] = {}
+        self._arrivals: dict[WarpContext, int] = {}
+        self._earlier_arrivals: dict[WarpContext, int] = {}
 
-    def use(self, warp: Warp) -> None:
+    def use(self, warp: WarpContext) -> None:
         if warp in self._users:
             return
         first = self._initialisation
@@ -130,7 +131,7 @@ class Mbarrier:
             )
         self._users.add(warp)
 
-    def arrive(self, warp: Warp, count: int, clock: Clock, cluster_clock: Clock | None = None) -> None:
+    def arrive(self, warp: WarpContext, count: int, clock: Clock, cluster_clock: Clock | None = None) -> None:
         if count > self.pending:
             raise RaceError(
                 f"lapped barrier: {self.name} gets {count} arrivals with room for {self.pending} "
@@ -152,12 +153,12 @@ class Mbarrier:
         self._add_bytes(-count)
         self._gather(clock, clock)
 
-    def wait(self, warp: Warp, parity: int, cluster_scope: bool) -> Pauses:
+    def wait(self, warp: WarpContext, parity: int, cluster_scope: bool) -> Pauses:
         blocked = self.phases % 2 == parity
         watcher = _Watcher(self.phases + blocked, warp.time, warp.location)
         if blocked:
             self._watchers.setdefault(warp, watcher)
-            yield Wait(self._sleepers, lambda: self._describe(parity))
+            yield Sleep(self._sleepers, lambda: self._describe(parity))
         self._watchers[warp] = watcher
         warp.acquire(self._complete[cluster_scope])
 
@@ -199,9 +200,9 @@ class Mbarrier:
         complete = near.including({self: self.phases})
         self._complete = complete, complete if far is near else far.including({self: self.phases})
         self._gathering = self._complete
-        self.block.launch.scheduler.wake(self._sleepers)
+        self._scheduler.wake(self._sleepers)
 
-    def _lapped(self, warp: Warp, watcher: _Watcher) -> RaceError:
+    def _lapped(self, warp: WarpContext, watcher: _Watcher) -> RaceError:
         return RaceError(
             f"lapped barrier: phase {self.phases} of {self.name} can end before {warp.name} has seen the "
             "phase before it, and then that wait would miss its turn",

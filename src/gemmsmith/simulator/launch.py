@@ -1,4 +1,4 @@
-"""Runs one launch of a kernel to its end, or to its first hazard."""
+"""The simulator's entry point: checks a launch, and runs it."""
 
 from __future__ import annotations
 
@@ -11,20 +11,52 @@ import numpy as np
 
 from gemmsmith.core.errors import SimulationError
 from gemmsmith.core.integers import ceildiv
-from gemmsmith.core.targets import TARGETS
+from gemmsmith.core.targets import TARGETS, Target
 from gemmsmith.ir import machine
 from gemmsmith.ir.evaluate import evaluate
 from gemmsmith.ir.expr import Expr, Var
 from gemmsmith.ir.signature import Signature
-from gemmsmith.simulator import lanes, legality, operators
-from gemmsmith.simulator.budget import Budget
+from gemmsmith.simulator import expressions, lanes
+from gemmsmith.simulator import instructions as _instructions  # noqa: F401  It registers the models.
 from gemmsmith.simulator.expressions import OUTERMOST
-from gemmsmith.simulator.memory.global_ import GlobalMemory, Tensor
-from gemmsmith.simulator.memory.shared import BASE, RANK_SHIFT
+from gemmsmith.simulator.memory.spaces import BASE, RANK_SHIFT, GlobalMemory, GlobalTensor
 from gemmsmith.simulator.memory.tensor_maps import EncodedMap
-from gemmsmith.simulator.program import Program, translate
-from gemmsmith.simulator.scheduler import Pauses, Scheduler
-from gemmsmith.simulator.state import Cluster, Entry, Launch, Warp
+from gemmsmith.simulator.program import TranslatedKernel, translate
+from gemmsmith.simulator.scheduler import Budget, Pauses, Scheduler
+from gemmsmith.simulator.state import Cluster, Grid, ListEntry, Warp
+
+# Which launches each target allows.
+
+# In one launch. More would take the simulator many minutes.
+MOST_THREADS = 1 << 24
+
+
+def check_launch(signature: Signature, grid: list[int], target: Target) -> None:
+    cluster, shared = signature.cluster, signature.launch_shared_bytes
+    most_blocks = 8 if target.has_tma else 1
+    grid_fits = min(grid) >= 0 and grid[0] < 1 << 31 and max(grid[1:]) < 1 << 16
+    clusters_divide = all(blocks % side == 0 for blocks, side in zip(grid, cluster, strict=True))
+    rules = {
+        f"{signature.threads} threads, not 1 to 1024": 1 <= signature.threads <= 1024,
+        f"{shared} bytes of shared memory, more than {target.shared_limit}": shared <= target.shared_limit,
+        f"a cluster of {cluster}, more than {most_blocks} blocks": 1 <= math.prod(cluster) <= most_blocks,
+        f"a grid of {grid}, which is too large": grid_fits,
+        f"a grid of {grid}, which clusters of {cluster} do not divide": clusters_divide,
+    }
+    for problem, holds in rules.items():
+        if not holds:
+            raise SimulationError(
+                f"invalid launch: `{signature.name}` on {target.name} asks for {problem}",
+                remedy="change the kernel's blocks, `threads`, `cluster_dims` or tiles to fit",
+            )
+    if (threads := math.prod(grid) * signature.threads) > MOST_THREADS:
+        raise SimulationError(
+            f"`{signature.name}` starts {threads} threads, and the simulator's limit is {MOST_THREADS}",
+            remedy="simulate a smaller problem",
+        )
+
+
+# Runs one launch of a kernel to its end, or to its first hazard.
 
 Index = tuple[int, int, int]
 
@@ -47,7 +79,7 @@ def run(
     with np.errstate(all="ignore"):
         try:
             grid = _sizes(signature.grid, arguments)
-            legality.check_launch(signature, grid, target)
+            check_launch(signature, grid, target)
             program = translate(kernel)
             if not all(grid):
                 return
@@ -55,7 +87,7 @@ def run(
             memory = GlobalMemory([tensor for each in entries for tensor in _tensors(signature, each)])
             listed = [_entry(signature, each) for each in entries]
             budget = Budget(math.prod(grid) * ceildiv(signature.threads, 32))
-            launch = Launch(kernel, program.layout, memory, listed, Scheduler(seed), budget, instructions)
+            launch = Grid(kernel, program.layout, memory, listed, Scheduler(seed), budget, instructions)
             dispatcher = _Dispatcher(launch, program, _clusters(grid, signature.cluster))
             for _ in range(max(1, resident_blocks // math.prod(signature.cluster))):
                 dispatcher.start_cluster()
@@ -69,16 +101,16 @@ def _sizes(exprs: Sequence[Expr], arguments: Mapping[Var, int | float], scale: i
     return [int(evaluate(expr, arguments)) * scale for expr in exprs]
 
 
-def _tensors(signature: Signature, arguments: Mapping[Var, int | float]) -> Iterator[Tensor]:
+def _tensors(signature: Signature, arguments: Mapping[Var, int | float]) -> Iterator[GlobalTensor]:
     for tensor in signature.tensors:
         item = tensor.dtype.itemsize
         shape, strides = _sizes(tensor.shape, arguments), _sizes(tensor.strides, arguments, item)
-        yield Tensor(
+        yield GlobalTensor(
             tensor.name, int(arguments[tensor.address]), tuple(shape), tuple(strides), item, tensor.written
         )
 
 
-def _entry(signature: Signature, arguments: Mapping[Var, int | float]) -> Entry:
+def _entry(signature: Signature, arguments: Mapping[Var, int | float]) -> ListEntry:
     maps = {
         each: EncodedMap(
             each,
@@ -88,7 +120,9 @@ def _entry(signature: Signature, arguments: Mapping[Var, int | float]) -> Entry:
         )
         for each in signature.tensor_maps
     }
-    return Entry([operators.constant(arguments[var], var.dtype) for var in signature.parameters], maps)
+    return ListEntry(
+        [expressions.host_constant(arguments[var], var.dtype) for var in signature.parameters], maps
+    )
 
 
 def _clusters(grid: list[int], shape: Index) -> Iterator[list[Index]]:
@@ -102,7 +136,7 @@ def _clusters(grid: list[int], shape: Index) -> Iterator[list[Index]]:
 class _Dispatcher:
     """Starts clusters in order, each when an earlier one has exited."""
 
-    def __init__(self, launch: Launch, program: Program, waiting: Iterator[list[Index]]) -> None:
+    def __init__(self, launch: Grid, program: TranslatedKernel, waiting: Iterator[list[Index]]) -> None:
         self._launch, self._program, self._waiting = launch, program, waiting
         self._parameters = dict(
             zip(launch.kernel.signature.parameters, launch.entry(0).parameters, strict=True)

@@ -7,17 +7,14 @@ Whatever could tell that apart from a later move is a race, and is reported what
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from gemmsmith.ir import machine
 from gemmsmith.simulator.clocks import Times
 from gemmsmith.simulator.lanes import Array
-
-if TYPE_CHECKING:
-    from gemmsmith.ir import machine
-    from gemmsmith.simulator.memory.access import Access, Mark, Place
-    from gemmsmith.simulator.memory.shadow import Shadow
-    from gemmsmith.simulator.registers import Bank, Claim
-    from gemmsmith.simulator.state import Warp
+from gemmsmith.simulator.memory.races import Access, Footprint, Mark, Shadow
+from gemmsmith.simulator.registers import Bank, Claim
+from gemmsmith.simulator.scheduler import WarpContext
 
 
 @dataclass(eq=False)
@@ -47,7 +44,7 @@ class GroupQueue:
             copy.uncommitted &= ~lanes
         self._open = [copy for copy in self._open if copy.uncommitted]
 
-    def wait(self, warp: Warp, pending: int) -> None:
+    def wait(self, warp: WarpContext, pending: int) -> None:
         # Entry n holds the waiting lanes that have committed at least n newer groups.
         newer = [warp.mask] + [0] * pending
         remaining = []
@@ -79,12 +76,12 @@ class SharedOperand(NamedTuple):
 
     rows: Array
     shadow: Shadow
-    place: Place
+    place: Footprint
     writes: list[Access]
 
 
 @dataclass(eq=False)
-class Product:
+class PendingWgmma:
     """One wgmma, which the four warps of a warpgroup issue in their own time."""
 
     statement: machine.Wgmma
@@ -97,18 +94,18 @@ class Product:
 
 @dataclass(eq=False)
 class Warpgroup:
-    members: list[ProductQueue] = field(default_factory=list)
+    members: list[WgmmaQueue] = field(default_factory=list)
     # By serial number, the products that some of the warps have yet to issue.
-    forming: dict[int, Product] = field(default_factory=dict)
-    sleepers: list[Warp] = field(default_factory=list)
+    forming: dict[int, PendingWgmma] = field(default_factory=dict)
+    sleepers: list[WarpContext] = field(default_factory=list)
 
-    def enrol(self) -> ProductQueue:
-        self.members.append(ProductQueue(self))
+    def enrol(self) -> WgmmaQueue:
+        self.members.append(WgmmaQueue(self))
         return self.members[-1]
 
 
 @dataclass(eq=False)
-class ProductQueue:
+class WgmmaQueue:
     """One warp's side of its warpgroup's products."""
 
     warpgroup: Warpgroup
@@ -116,5 +113,5 @@ class ProductQueue:
     has_fenced: bool = False
     # The accumulators of the products since the last fence.
     accumulators: set[tuple[Bank, int]] = field(default_factory=set)
-    open: list[tuple[Product, list[tuple[Bank, Claim]]]] = field(default_factory=list)
-    groups: list[list[tuple[Product, list[tuple[Bank, Claim]]]]] = field(default_factory=list)
+    open: list[tuple[PendingWgmma, list[tuple[Bank, Claim]]]] = field(default_factory=list)
+    groups: list[list[tuple[PendingWgmma, list[tuple[Bank, Claim]]]]] = field(default_factory=list)

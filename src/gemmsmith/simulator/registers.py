@@ -14,7 +14,7 @@ from gemmsmith.core.errors import RaceError, SimulationError
 from gemmsmith.ir import machine
 from gemmsmith.simulator import formats
 from gemmsmith.simulator.lanes import ALL
-from gemmsmith.simulator.models import MODELS
+from gemmsmith.simulator.memory.races import BACKGROUNDS
 
 
 @lru_cache(maxsize=4096)
@@ -35,6 +35,8 @@ class Claim(NamedTuple):
 
 
 class Bank:
+    """One warp's copy of a register file."""
+
     __slots__ = ("busy", "claims", "file", "last_use", "touched", "undefined", "values")
 
     def __init__(self, file: machine.RegisterFile) -> None:
@@ -70,7 +72,7 @@ class Bank:
     def check_idle(self, registers: int, writing: bool) -> None:
         for claim in self.claims:
             if claim.registers & registers and (writing or claim.writes):
-                background = MODELS[type(claim.statement)].background
+                background = BACKGROUNDS[type(claim.statement)]
                 assert background is not None
                 instruction = background.name
                 raise RaceError(

@@ -5,29 +5,28 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from gemmsmith.core.errors import SimulationError
-from gemmsmith.core.location import Location
 from gemmsmith.ir import machine
 from gemmsmith.ir.signature import TensorMap
 from gemmsmith.simulator import lanes
 from gemmsmith.simulator.barriers import Barriers, Mbarrier
-from gemmsmith.simulator.budget import Budget, Progress
-from gemmsmith.simulator.clocks import NOTHING, Clock, Timeline, Times
-from gemmsmith.simulator.memory.global_ import GlobalMemory
-from gemmsmith.simulator.memory.shared import RANK_SHIFT, SharedLayout, SharedMemory
-from gemmsmith.simulator.memory.tensor import TensorMemory
+from gemmsmith.simulator.clocks import NOTHING, Clock
+from gemmsmith.simulator.memory.races import Access
+from gemmsmith.simulator.memory.spaces import (
+    RANK_SHIFT,
+    GlobalMemory,
+    SharedBuffers,
+    SharedMemory,
+    TensorMemory,
+)
+from gemmsmith.simulator.memory.tensor_maps import EncodedMap
 from gemmsmith.simulator.queues import GroupQueue, Warpgroup
 from gemmsmith.simulator.registers import Bank, Claim
-from gemmsmith.simulator.scheduler import Scheduler, Wait
-
-if TYPE_CHECKING:
-    from gemmsmith.simulator.memory.access import Access
-    from gemmsmith.simulator.memory.tensor_maps import EncodedMap
+from gemmsmith.simulator.scheduler import BlockContext, Budget, Scheduler, Sleep, WarpContext
 
 # One statement, ready to run. It returns the pauses that it needs, if any.
-Step = Callable[["Warp"], Iterable[Wait | None] | None]
+Step = Callable[["Warp"], Iterable[Sleep | None] | None]
 
 
 @dataclass(eq=False)
@@ -39,7 +38,7 @@ class Word:
 
 
 @dataclass(frozen=True)
-class Entry:
+class ListEntry:
     """One set of arguments. Most launches have no other."""
 
     # In the signature's order.
@@ -48,29 +47,29 @@ class Entry:
 
 
 @dataclass(eq=False)
-class Launch:
-    """Also a source of one event: the end of the previous kernel."""
+class Grid:
+    """One launch of a kernel. It is also a source of one event: the end of the previous kernel."""
 
     kernel: machine.Kernel
-    layout: SharedLayout
+    layout: SharedBuffers
     memory: GlobalMemory
-    entries: list[Entry]
+    entries: list[ListEntry]
     scheduler: Scheduler
     budget: Budget
     instructions: Counter[str]
     words: dict[tuple[object, int], Word] = field(default_factory=dict)
     # How often an atomic operation has changed memory, and the warps that spin until one does.
     changes: int = 0
-    spinners: list[Warp] = field(default_factory=list)
+    spinners: list[WarpContext] = field(default_factory=list)
 
-    def entry(self, number: int) -> Entry:
+    def entry(self, number: int) -> ListEntry:
         if not 0 <= number < len(self.entries):
             raise SimulationError(f"out of bounds: entry {number} of a list of {len(self.entries)} is used")
         return self.entries[number]
 
 
 class Cluster:
-    def __init__(self, launch: Launch, indices: list[tuple[int, int, int]]) -> None:
+    def __init__(self, launch: Grid, indices: list[tuple[int, int, int]]) -> None:
         self.blocks = [Block(launch, self, rank, index) for rank, index in enumerate(indices)]
         self.barriers = Barriers(launch.scheduler, [warp for block in self.blocks for warp in block.warps])
 
@@ -88,8 +87,12 @@ class Cluster:
         return [self.block(rank) for rank in range(mask.bit_length()) if mask >> rank & 1]
 
 
-class Block:
-    def __init__(self, launch: Launch, cluster: Cluster, rank: int, index: tuple[int, int, int]) -> None:
+class Block(BlockContext):
+    """A thread block: its memories, barriers and warps."""
+
+    warps: list[Warp]
+
+    def __init__(self, launch: Grid, cluster: Cluster, rank: int, index: tuple[int, int, int]) -> None:
         threads = launch.kernel.signature.threads
         self.launch, self.cluster, self.rank, self.index = launch, cluster, rank, index
         self.name = f"block {index}"
@@ -103,7 +106,7 @@ class Block:
         self.visits: dict[tuple[machine.Statement, object, object], Access] = {}
         # What `setmaxnreg` has given up, for each lane, and the warps that wait for it.
         self.spare_registers = 0
-        self.short_of_registers: list[Warp] = []
+        self.short_of_registers: list[WarpContext] = []
 
     def admit(self, access: Access, key: object = None) -> None:
         """Notes an asynchronous or remote access, which must be known to be over when this block exits.
@@ -137,17 +140,17 @@ class Block:
         return self.mbarriers[offset]
 
 
-class Warp(Timeline):
+class Warp(WarpContext):
+    """A warp: its registers, variables and asynchronous work."""
+
+    block: Block
+
     def __init__(self, block: Block, number: int, width: int) -> None:
-        super().__init__((1 << width) - 1)
-        self.block, self.number, self.launch = block, number, block.launch
+        super().__init__(block, number, width, block.launch.kernel.location)
+        self.launch = block.launch
         self.instructions = block.launch.instructions
-        self.statement = machine.Statement(location=block.launch.kernel.location)
-        # The active lanes, and those that have left the innermost loop.
-        self.mask = self.everyone
+        # The lanes that have left the innermost loop.
         self.broken = 0
-        self.steps = 0
-        self.loops: list[Progress] = []
 
         self.scopes: list[dict[object, lanes.Value]] = []
         self.banks = [Bank(file) for file in block.launch.kernel.register_files]
@@ -158,24 +161,12 @@ class Warp(Timeline):
 
         self.copies, self.bulk_reads, self.bulk_writes = GroupQueue(), GroupQueue(), GroupQueue()
         self.products = block.warpgroups[number // 4].enrol()
-        # What relaxed atomics release thanks to an earlier fence, and acquire at the next.
-        self.fenced = self.observed = NOTHING
 
-        # Sources of events: with a lane, the tcgen05.mma which that lane issued; and its before-fences.
-        self.tensor_core, self.tensor_fence = object(), object()
+        # A source of events: with a lane, the tcgen05.mma which that lane issued.
+        self.tensor_core = object()
         self.tensor_core_time = 0
-        # What it knew at its last tcgen05 after-fence.
-        self.tensor_view: Times = {}
         self.tensor_accesses: dict[str, list[Access]] = {"ld": [], "st": []}
         self.tensor_claims: list[tuple[Bank, Claim]] = []
-
-    @property
-    def name(self) -> str:
-        return f"warp {self.number} of {self.block.name}"
-
-    @property
-    def location(self) -> Location:
-        return self.statement.location
 
     def own_mbarrier(self, address: int) -> Mbarrier:
         """One in this warp's block, which the warp is about to use."""

@@ -5,7 +5,7 @@ import pytest
 import gemmsmith as gs
 import gemmsmith.language as T
 from gemmsmith.compiler.layouts.shared import SharedLayout
-from gemmsmith.compiler.lowering.descriptors import fixed_bits
+from gemmsmith.compiler.lowering.mma import fixed_bits
 from gemmsmith.core import dtypes
 from gemmsmith.ir import arith, machine, tile, walk
 from gemmsmith.ir.evaluate import can_evaluate, evaluate

@@ -14,7 +14,7 @@ from gemmsmith.ir.arith import const
 from gemmsmith.ir.expr import Var
 from gemmsmith.runtime import nvrtc
 from gemmsmith.simulator import instructions
-from gemmsmith.simulator.models import MODELS, model_of
+from gemmsmith.simulator.program import MODELS, model_of
 from support.handwritten import Skeleton, do, register, size
 
 BOTH = (False, True)
@@ -226,7 +226,7 @@ def catalogued():
 @pytest.mark.parametrize("kind", m.Statement.__subclasses__(), ids=lambda kind: kind.__name__)
 def test_every_statement_is_spelled_and_modelled(kind):
     name = kind.__name__
-    assert kind in catalogued(), f"add {name} to `Catalogue`, which checks its spelling in compiler/cuda/"
+    assert kind in catalogued(), f"add {name} to `Catalogue`, which checks its spelling in cuda/ptx.py"
     assert kind in MODELS, f"{name} needs a function marked `@models` in {instructions.__name__}"
 
 

@@ -1,25 +1,89 @@
-"""Measures every library in a process of its own, so that none can crash, stall or configure another."""
+"""The accuracy measurements: library against library, and by kind of data."""
 
 from __future__ import annotations
 
 import functools
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+import gemmsmith as gs
+from gemmsmith.bench import machine
 from gemmsmith.bench.accuracy import data
 from gemmsmith.bench.accuracy.entrants import LIBRARIES, Entrants
-from gemmsmith.bench.accuracy.standings import Row, Standings
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.isolation import Place, Worker
+from gemmsmith.bench.results import read_saved
 from gemmsmith.bench.workbench import describe
 from gemmsmith.core.errors import Error
-from gemmsmith.core.view import Device
+from gemmsmith.core.view import CPU, Device
+
+# What a contest found, and the JSON that holds it.
+
+
+class Row(NamedTuple):
+    library: str
+    mode: str
+    microseconds: float
+    teraflops: float
+    # The norm of the error over that of the exact result.
+    error: float
+
+
+@dataclass
+class Standings:
+    rows: list[Row] = field(default_factory=list)
+    # Why a library or one of its modes is left out.
+    notes: list[str] = field(default_factory=list)
+
+
+class Report(NamedTuple):
+    # As a `Case` prints itself.
+    problem: str
+    data: str
+    # The device comes first.
+    machine: dict[str, str]
+    standings: Standings
+
+    @property
+    def title(self) -> str:
+        sizes = self.problem.rpartition(" ")[2].replace(",", " x ")
+        device = next(iter(self.machine.values()), "").partition(",")[0]
+        return f"float32 {sizes}, {self.data} data, {device}"
+
+    def to_json(self) -> dict[str, Any]:
+        rows = [
+            row._asdict() | {"error": row.error if math.isfinite(row.error) else None}
+            for row in self.standings.rows
+        ]
+        about = {"problem": self.problem, "data": self.data, "machine": self.machine}
+        return about | {"rows": rows, "notes": self.standings.notes}
+
+    @classmethod
+    def load(cls, path: Path) -> Report:
+        def parse(document: Any) -> Report:
+            standings = Standings(list(map(_row, document["rows"])), list(map(str, document["notes"])))
+            machine = {name: str(detail) for name, detail in dict(document["machine"]).items()}
+            return cls(str(document["problem"]), str(document["data"]), machine, standings)
+
+        return read_saved(path, "accuracy --json", parse)
+
+
+def _row(saved: dict[str, Any]) -> Row:
+    error = math.nan if saved["error"] is None else float(saved["error"])
+    speed = float(saved["microseconds"]), float(saved["teraflops"])
+    return Row(str(saved["library"]), str(saved["mode"]), *speed, error)
+
+
+# Measures every library in a process of its own, so that none can crash, stall or configure another.
 
 _ROUNDS = 5
 
@@ -103,3 +167,65 @@ def _seconds(multiply: Callable[[], Any], wait: Callable[[Any], object], total: 
 
     calls = max(round(total / _ROUNDS / timed(2)), 1)
     return statistics.median(timed(calls) for _ in range(_ROUNDS))
+
+
+# The error of "full" beside that of the vendor's native arithmetic, on every kind of data.
+
+
+class Errors(NamedTuple):
+    data: str
+    # The norm of the error over that of the exact result.
+    full: float
+    native: float
+    # The largest error of an element under "full", as a share of its `error_bound`.
+    share_of_bound: float
+
+    @property
+    def ratio(self) -> float:
+        return self.full / self.native if self.native else np.inf if self.full else 1.0
+
+
+class Survey(NamedTuple):
+    # As a `Case` prints itself.
+    problem: str
+    # What served "full", and whose native arithmetic it is compared with.
+    arithmetic: str
+    vendor: str
+    # The device comes first.
+    machine: dict[str, str]
+    rows: list[Errors]
+
+    @property
+    def title(self) -> str:
+        device = next(iter(self.machine.values()), "").partition(",")[0]
+        return f"{self.problem} on {device}, where full is {self.arithmetic}"
+
+    def to_json(self) -> dict[str, Any]:
+        return self._asdict() | {"rows": [row._asdict() for row in self.rows]}
+
+    @classmethod
+    def load(cls, path: Path) -> Survey:
+        def parse(saved: Any) -> Survey:
+            rows = [Errors(str(x["data"]), *(float(x[f]) for f in Errors._fields[1:])) for x in saved["rows"]]
+            details = {name: str(detail) for name, detail in dict(saved["machine"]).items()}
+            return cls(str(saved["problem"]), str(saved["arithmetic"]), str(saved["vendor"]), details, rows)
+
+        return read_saved(path, "accuracy --by-data --json", parse)
+
+
+def survey(case: Case, device: Device) -> Survey:
+    lines, rows = data.sampled_rows(case.m), []
+    for kind in data.KINDS:
+        a, b = data.operands(kind, case.m, case.n, case.k)
+        left, right = (gs.array(x, device=str(device)) for x in (a, b))
+        full = gs.matmul(left, right, precision="full").numpy()
+        native = a @ b if device == CPU else gs.matmul(left, right, precision="native", impl="cublas").numpy()
+        exact = a[lines].astype(np.float64) @ b.astype(np.float64)
+        error, bound = np.abs(full[lines] - exact), gs.error_bound(a[lines], b, precision="full")
+        share = float(np.divide(error, bound, out=np.zeros_like(error), where=error != 0).max())
+        ours, theirs = (data.relative_error(d[lines], exact) for d in (full, native))
+        rows.append(Errors(kind, ours, theirs, share))
+    arithmetic = str(gs.explain(left, right, precision="full").arithmetic)
+    return Survey(
+        str(case), arithmetic, "NumPy" if device == CPU else "cuBLAS", machine.describe(device), rows
+    )

@@ -79,7 +79,7 @@ def _triton(a: Array, b: Array, device: Device) -> Entrants:
 
 
 def _jax(a: Array, b: Array, device: Device) -> Entrants:
-    # It would take three quarters of the card from the other entrants.
+    # It would take three quarters of the GPU from the other entrants.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     jax = _imported("jax", "JAX")
     try:

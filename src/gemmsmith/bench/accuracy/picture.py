@@ -1,4 +1,4 @@
-"""Draws speed against error."""
+"""The plot of speed against error."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from gemmsmith.bench.accuracy.contest import Row
 from gemmsmith.bench.accuracy.entrants import OURS
-from gemmsmith.bench.accuracy.standings import Row
 from gemmsmith.core.errors import ArgumentError, UnavailableError
 from gemmsmith.runtime import files
 

@@ -1,1 +1,1 @@
-"""What the passes ask about a program: what it touches, which threads run it, and how its data can move."""
+"""Analyses of a program: what it touches, which threads run it, and how its data can move."""

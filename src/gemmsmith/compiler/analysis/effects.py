@@ -1,4 +1,4 @@
-"""Which buffers a statement reads and writes."""
+"""Effect analysis: which buffers a statement reads and writes."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from gemmsmith.ir import arith, tile, walk
 from gemmsmith.ir.expr import Expr, Op
 
 
-class Access(NamedTuple):
-    """A single element is a region whose extents are all one."""
+class BufferAccess(NamedTuple):
+    """An access to a region of a buffer. A single element is a region whose extents are all one."""
 
     region: tile.Region
     writes: bool
@@ -42,37 +42,37 @@ def guard(expr: Expr, position: int) -> bool | None:
     return expr.operator == "and" if expr.operator in ("and", "or") and expr.dtype is dtypes.bool_ else None
 
 
-def own_accesses(statement: tile.Statement) -> Iterator[Access]:
+def own_accesses(statement: tile.Statement) -> Iterator[BufferAccess]:
     """Those of the statement itself, reads first. Operations on a barrier are not accesses."""
     for expr in walk.expressions(statement):
         for load in loads(expr):
             if load.buffer.scope != "barrier":
-                yield Access(element(load.buffer, load.indices), writes=False)
+                yield BufferAccess(element(load.buffer, load.indices), writes=False)
     match statement:
         case tile.Store(buffer, indices):
-            yield Access(element(buffer, indices), writes=True)
+            yield BufferAccess(element(buffer, indices), writes=True)
         case tile.Atomic(operator, buffer, indices):
             if operator != "store":
-                yield Access(element(buffer, indices), writes=False)
+                yield BufferAccess(element(buffer, indices), writes=False)
             if operator != "load":
-                yield Access(element(buffer, indices), writes=True)
+                yield BufferAccess(element(buffer, indices), writes=True)
         case tile.Copy() | tile.AsyncCopy() | tile.TmaCopy():
-            yield Access(statement.source, writes=False)
-            yield Access(statement.destination, writes=True)
+            yield BufferAccess(statement.source, writes=False)
+            yield BufferAccess(statement.destination, writes=True)
         case tile.Gemm(a, b, c):
-            yield Access(a, writes=False)
-            yield Access(b, writes=False)
+            yield BufferAccess(a, writes=False)
+            yield BufferAccess(b, writes=False)
             if statement.clear != arith.TRUE:
-                yield Access(c, writes=False)
-            yield Access(c, writes=True)
+                yield BufferAccess(c, writes=False)
+            yield BufferAccess(c, writes=True)
         case tile.Reduce(_, source, destination):
-            yield Access(source, writes=False)
+            yield BufferAccess(source, writes=False)
             if not statement.clear:
-                yield Access(destination, writes=False)
-            yield Access(destination, writes=True)
+                yield BufferAccess(destination, writes=False)
+            yield BufferAccess(destination, writes=True)
 
 
-def accesses(body: Iterable[tile.Statement]) -> Iterator[Access]:
+def accesses(body: Iterable[tile.Statement]) -> Iterator[BufferAccess]:
     """Those of every statement at any depth, in the order of the text."""
     for statement in walk.statements(body):
         yield from own_accesses(statement)

@@ -1,4 +1,4 @@
-"""Finds which threads reach each statement, and whether they reach it together.
+"""Divergence analysis: which threads reach each statement, and whether they reach it together.
 
 Every value gets one label for each thread, such that threads with equal labels are sure to hold equal values.
 A condition on the thread index alone is simply run for each thread. So under `if tx < 32 and k > 0` the group

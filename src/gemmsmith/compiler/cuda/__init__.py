@@ -1,1 +1,1 @@
-"""Spells Machine IR as CUDA C++ with inline PTX. The text needs no headers."""
+"""The CUDA printer: Machine IR as C++ with inline PTX. The text needs no headers."""

@@ -42,8 +42,8 @@ def symbol(kernel_name: str) -> str:
     return f"{identifier(kernel_name)}_kernel"
 
 
-class Names:
-    """Hands out identifiers that hide nothing in scope, and remembers what each one stands for."""
+class Identifiers:
+    """The C++ identifiers in scope, and what each stands for. A new one hides none of them."""
 
     def __init__(self) -> None:
         self._identifiers: ChainMap[object, str] = ChainMap()

@@ -1,4 +1,4 @@
-"""How each element type is held in C++, named in PTX, and written as a literal."""
+"""Element types: how each is held in C++, named in PTX, and written as a literal."""
 
 from __future__ import annotations
 

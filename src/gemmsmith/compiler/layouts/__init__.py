@@ -1,1 +1,1 @@
-"""Where each element of a tile lives: in which thread and register, or at which shared address."""
+"""Layouts: in which thread and register, or at which address, each element of a tile lives."""

@@ -1,4 +1,4 @@
-"""Which thread holds which element, in which register.
+"""Fragment layouts: which thread holds which element, in which register.
 
 Slot `r` of the thread of rank `t` holds the element `offset(t) + slots[r]`, if that is inside `shape`. The
 offset comes from the mixed-radix digits of `t`. A 16x8 tensor-core accumulator is
@@ -37,7 +37,9 @@ class Digit(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class FragmentLayout:
+    """A map from each thread and register slot to an element of a tile."""
+
     shape: tuple[int, ...]
     # Least significant first. Threads whose rank they cannot spell hold nothing.
     digits: tuple[Digit, ...]
@@ -109,13 +111,13 @@ class Layout:
     def slot_numbers(self) -> dict[Index, int]:
         return {slot: number for number, slot in enumerate(self.slots)}
 
-    def window(self, origin: Sequence[int], shape: Sequence[int]) -> Layout:
+    def window(self, origin: Sequence[int], shape: Sequence[int]) -> FragmentLayout:
         """The layout of a box inside this one."""
         moved = tuple(tuple(a - b for a, b in zip(slot, origin, strict=True)) for slot in self.slots)
-        used = np.asarray(Layout(tuple(shape), self.digits, moved).held.any(axis=1))
-        return Layout(tuple(shape), self.digits, tuple(itertools.compress(moved, used)))
+        used = np.asarray(FragmentLayout(tuple(shape), self.digits, moved).held.any(axis=1))
+        return FragmentLayout(tuple(shape), self.digits, tuple(itertools.compress(moved, used)))
 
-    def select(self, axes: Sequence[int | None]) -> Layout:
+    def select(self, axes: Sequence[int | None]) -> FragmentLayout:
         """Keeps these axes in this order, None being a new one of length 1.
 
         Threads along the rest hold copies.
@@ -130,18 +132,20 @@ class Layout:
         slots = dict.fromkeys(
             tuple(0 if axis is None else slot[axis] for axis in axes) for slot in self.slots
         )
-        return Layout(tuple(1 if axis is None else self.shape[axis] for axis in axes), digits, tuple(slots))
+        return FragmentLayout(
+            tuple(1 if axis is None else self.shape[axis] for axis in axes), digits, tuple(slots)
+        )
 
-    def repeated(self, shape: Sequence[int]) -> Layout:
+    def repeated(self, shape: Sequence[int]) -> FragmentLayout:
         """Copies of this layout side by side over `shape`, each in the next run of slots."""
         corners = itertools.product(*(range(0, n, step) for n, step in zip(shape, self.shape, strict=True)))
         slots = (
             tuple(a + b for a, b in zip(corner, s, strict=True)) for corner in corners for s in self.slots
         )
-        return Layout(tuple(shape), self.digits, tuple(slots))
+        return FragmentLayout(tuple(shape), self.digits, tuple(slots))
 
 
-def spread(shape: Sequence[int], threads: int, fast_axis: int, vector: int) -> Layout:
+def spread(shape: Sequence[int], threads: int, fast_axis: int, vector: int) -> FragmentLayout:
     """A layout for unconstrained work: short runs along `fast_axis`, next threads taking next runs."""
     while vector > 1 and (shape[fast_axis] % vector or math.prod(shape) < vector * threads):
         vector //= 2
@@ -161,7 +165,7 @@ def spread(shape: Sequence[int], threads: int, fast_axis: int, vector: int) -> L
         tuple(values[slowest_first.index(axis)] for axis in range(len(shape)))
         for values in itertools.product(*(positions[axis] for axis in slowest_first))
     )
-    return Layout(tuple(shape), tuple(digit for digit in digits if digit.size > 1), tuple(slots))
+    return FragmentLayout(tuple(shape), tuple(digit for digit in digits if digit.size > 1), tuple(slots))
 
 
 def _cost(runs: int, count: int, threads: int, is_last: bool) -> tuple[int, ...]:

@@ -1,10 +1,4 @@
-"""Gives every fragment a layout, and every loop over fragments an iteration for each slot of each thread.
-
-Products and tensor memory fix the layouts of their operands. A loop takes the layout of a fragment that it
-covers and passes it on to the others that it touches. When nothing more follows, the largest loop left gets a
-default. `placement` then checks by enumeration that each thread holds what it touches, so these rules need
-only be good guesses.
-"""
+"""Layout inference for fragments, and for the loops that access them."""
 
 from __future__ import annotations
 
@@ -12,15 +6,145 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
+from gemmsmith.compiler.analysis import effects
 from gemmsmith.compiler.analysis.groups import Group, Groups
-from gemmsmith.compiler.analysis.vectors import memory_accesses, run_of
-from gemmsmith.compiler.blackwell import tiles
-from gemmsmith.compiler.layouts.fragment import Layout, spread
-from gemmsmith.compiler.layouts.placement import ConflictError, LoopPlan, fragment_accesses, place
+from gemmsmith.compiler.analysis.transfers import memory_accesses, run_of
+from gemmsmith.compiler.layouts import tensor_memory
+from gemmsmith.compiler.layouts.fragment import FragmentLayout, spread
 from gemmsmith.compiler.limits import MOST_REGISTERS
-from gemmsmith.compiler.products import Operand, Product
+from gemmsmith.compiler.products import MmaOperand, MmaProduct
+from gemmsmith.core.errors import CompileError
+from gemmsmith.core.location import Location
 from gemmsmith.ir import arith, linear, tile, walk
+from gemmsmith.ir.evaluate import tabulate
 from gemmsmith.ir.expr import Var
+
+# Finds the register behind each fragment access of a loop, by trying every slot of every thread.
+
+
+class ConflictError(Exception):
+    """A statement cannot find its elements in its threads' registers. Moving any suspect out may help."""
+
+    def __init__(self, location: Location, *suspects: tile.Buffer) -> None:
+        super().__init__()
+        self.location = location
+        self.suspects = suspects
+
+
+@dataclass
+class LoopPlan:
+    layout: FragmentLayout
+    # The axis of `layout` that each loop variable runs along. None is a variable that is always zero.
+    axes: tuple[int | None, ...]
+    # The fragment that the layout came from.
+    source: tile.Buffer | None
+    # For each fragment element in the body, its register in each slot. None is outside the fragment.
+    registers: dict[tile.Region, list[int | None]] = field(default_factory=dict)
+
+
+def fragment_accesses(loop: tile.Parallel) -> list[effects.BufferAccess]:
+    return list(dict.fromkeys(a for a in effects.accesses(loop.body) if a.region.buffer.scope == "fragment"))
+
+
+def place(loop: tile.Parallel, plan: LoopPlan, layouts: Mapping[tile.Buffer, FragmentLayout]) -> None:
+    """Fills in `plan.registers`."""
+    accesses = fragment_accesses(loop)
+    for region, writes in accesses:
+        wanted = _wanted(loop, plan, region)
+        if wanted is None:
+            raise ConflictError(loop.location, region.buffer)
+        found = _locate(loop, plan, region, wanted, layouts[region.buffer], writes)
+        if found is None:
+            raise ConflictError(loop.location, region.buffer, *([plan.source] if plan.source else []))
+        plan.registers[region] = found
+    written = [access.region.buffer for access in accesses if access.writes]
+    if plan.layout.is_replicated and written and _cannot_repeat(loop):
+        raise ConflictError(loop.location, *written)
+
+
+def _wanted(loop: tile.Parallel, plan: LoopPlan, region: tile.Region) -> NDArray[np.int64] | None:
+    """The element that the access means, by slot, rank and axis."""
+    indices = plan.layout.indices
+    values = {
+        var: 0 if axis is None else indices[..., axis] for var, axis in zip(loop.vars, plan.axes, strict=True)
+    }
+    wanted = np.empty((*plan.layout.held.shape, len(region.origin)), dtype=np.int64)
+    for axis, index in enumerate(region.origin):
+        if (table := tabulate(index, values)) is None:
+            return None
+        wanted[..., axis] = table
+    return wanted
+
+
+def _locate(
+    loop: tile.Parallel,
+    plan: LoopPlan,
+    region: tile.Region,
+    wanted: NDArray[np.int64],
+    layout: FragmentLayout,
+    writes: bool,
+) -> list[int | None] | None:
+    active = plan.layout.held & layout.contains(wanted)
+    if (active != plan.layout.held).any() and not _has_condition(loop):
+        raise CompileError(
+            f"this loop reaches outside `{region.buffer.name}`, whose shape is {layout.shape}",
+            loop.location,
+            remedy="shorten the loop, or guard the access with `if`",
+        )
+    if active[:, layout.threads :].any():
+        return None
+    threads = min(layout.threads, plan.layout.threads)
+    registers: list[int | None] = []
+    for slots, users in zip(wanted[:, :threads] - layout.offsets[:threads], active[:, :threads], strict=True):
+        needed = slots[users]
+        register = layout.slot_numbers.get(tuple(needed[0].tolist())) if len(needed) else None
+        if len(needed) and (register is None or (needed != needed[0]).any()):
+            return None
+        registers.append(register)
+    return registers if not writes or _writes_every_copy_once(plan, wanted, active, layout) else None
+
+
+def _writes_every_copy_once(
+    plan: LoopPlan, wanted: NDArray[np.int64], active: NDArray[np.bool_], layout: FragmentLayout
+) -> bool:
+    elements = np.unique(_flat(wanted[active], layout.shape))
+    iterations = np.unique(_flat(plan.layout.indices[active], plan.layout.shape))
+    copies = np.isin(_flat(layout.indices[layout.held], layout.shape), elements).sum()
+    return bool(len(elements) == len(iterations) and copies == active.sum())
+
+
+def _flat(indices: NDArray[np.int64], shape: tuple[int, ...]) -> NDArray[np.int64]:
+    flat = np.zeros(len(indices), dtype=np.int64)
+    for axis, extent in enumerate(shape):
+        flat = flat * extent + indices[:, axis]
+    return flat
+
+
+def _has_condition(loop: tile.Parallel) -> bool:
+    statements = list(walk.statements(loop.body))
+    nodes = (node for statement in statements for expr in walk.expressions(statement) for node in expr.walk())
+    guards = any(effects.guard(node, 1) is not None for node in nodes)
+    return guards or any(isinstance(statement, tile.If) for statement in statements)
+
+
+def _cannot_repeat(loop: tile.Parallel) -> bool:
+    """Whether threads that run one iteration would see one another's effects, or each add it to a sum."""
+    first = {access.storage: access for access in reversed(list(effects.accesses(loop.body)))}
+    return any(
+        buffer.scope in ("global", "shared") or (buffer.scope == "local" and not first[buffer].writes)
+        for buffer in effects.read(loop.body) & effects.written(loop.body)
+    )
+
+
+# Gives every fragment a layout, and every loop over fragments an iteration for each slot of each thread.
+#
+# Products and tensor memory fix the layouts of their operands. A loop takes the layout of a fragment that it
+# covers and passes it on to the others that it touches. When nothing more follows, the largest loop left gets
+# a default. `placement` then checks by enumeration that each thread holds what it touches, so these rules
+# need only be good guesses.
 
 # For each axis of an access: the loop variable in its index, if any, and the constant added to that.
 Pattern = list[tuple[Var | None, int]]
@@ -28,13 +152,13 @@ Pattern = list[tuple[Var | None, int]]
 
 @dataclass
 class Fragments:
-    products: Mapping[tile.Gemm, Product]
-    layouts: dict[tile.Buffer, Layout] = field(default_factory=dict)
+    products: Mapping[tile.Gemm, MmaProduct]
+    layouts: dict[tile.Buffer, FragmentLayout] = field(default_factory=dict)
     loops: dict[tile.Parallel, LoopPlan] = field(default_factory=dict)
     # For each loop that was left to a fragment's owners, the threads that reach it as its author wrote it.
     handed: dict[tile.Statement, Group] = field(default_factory=dict)
 
-    def registers(self, region: tile.Region, layout: Layout) -> list[int] | None:
+    def registers(self, region: tile.Region, layout: FragmentLayout) -> list[int] | None:
         """The register of each slot of `layout`, which spans the region, if the fragment holds them so."""
         own = self.layouts[region.buffer]
         origin = [arith.constant(start) for start in region.origin]
@@ -45,18 +169,18 @@ class Fragments:
         return None if -1 in found else found
 
 
-def accumulator_layout(gemm: tile.Gemm, product: Product) -> Layout:
+def accumulator_layout(gemm: tile.Gemm, product: MmaProduct) -> FragmentLayout:
     """Over all the axes of `gemm.c`."""
     return product.accumulator.select([*[None] * (len(gemm.c.extents) - 2), 0, 1])
 
 
-def operand_layout(operand: Operand, over_extent_and_k: Layout) -> Layout:
+def operand_layout(operand: MmaOperand, over_extent_and_k: FragmentLayout) -> FragmentLayout:
     """Over all the axes of the operand's region."""
     leading: list[int | None] = [None] * (len(operand.region.extents) - 2)
     return over_extent_and_k.select([*leading, *((0, 1) if operand.k_major else (1, 0))])
 
 
-def infer(body: tile.Body, groups: Groups, products: Mapping[tile.Gemm, Product]) -> Fragments:
+def infer(body: tile.Body, groups: Groups, products: Mapping[tile.Gemm, MmaProduct]) -> Fragments:
     """Raises `ConflictError` if no layouts are found that suit every use."""
     result = Fragments(products)
     for gemm, product in products.items():
@@ -68,8 +192,10 @@ def infer(body: tile.Body, groups: Groups, products: Mapping[tile.Gemm, Product]
             require(result, gemm, gemm.b, operand_layout(product.b, product.b_layout))
     statements = [statement for statement in walk.statements(body) if statement in groups]
     for copy in (statement for statement in statements if isinstance(statement, tile.Copy)):
-        region, held = tiles.sides(copy)
-        result.layouts[held.buffer] = tiles.move_layout(region, tiles.movers(copy, groups).size)
+        region, held = tensor_memory.sides(copy)
+        result.layouts[held.buffer] = tensor_memory.move_layout(
+            region, tensor_memory.movers(copy, groups).size
+        )
     loops = [s for s in statements if isinstance(s, tile.Parallel) and fragment_accesses(s)]
     reductions = [statement for statement in statements if isinstance(statement, tile.Reduce)]
     _Propagation(result, groups, loops, reductions).run()
@@ -82,7 +208,7 @@ def require(
     fragments: Fragments,
     user: tile.Statement,
     region: tile.Region,
-    layout: Layout,
+    layout: FragmentLayout,
     *,
     consecutive: bool = False,
 ) -> None:
@@ -189,13 +315,13 @@ def _pattern(region: tile.Region, loop: tile.Parallel) -> Pattern | None:
     return pattern
 
 
-def _tiles(part: Layout, buffer: tile.Buffer) -> bool:
+def _tiles(part: FragmentLayout, buffer: tile.Buffer) -> bool:
     if part.shape == buffer.extents:
         return True
     return bool(part.held.all()) and all(n % m == 0 for n, m in zip(buffer.extents, part.shape, strict=True))
 
 
-def _is_wasteful(part: Layout, buffer: tile.Buffer) -> bool:
+def _is_wasteful(part: FragmentLayout, buffer: tile.Buffer) -> bool:
     """Whether the buffer would take far more registers than its share. A whole broadcast may take more."""
     slots = len(part.slots) * buffer.size // math.prod(part.shape)
     return part.is_replicated and slots > max(
@@ -203,5 +329,5 @@ def _is_wasteful(part: Layout, buffer: tile.Buffer) -> bool:
     )
 
 
-def _significant(layout: Layout) -> Iterable[object]:
+def _significant(layout: FragmentLayout) -> Iterable[object]:
     return [digit for digit in layout.digits if digit.size > 1]

@@ -1,4 +1,4 @@
-"""Where each element of a shared buffer lives.
+"""Shared-memory layouts: where each element of a shared buffer lives.
 
 The last two axes form a tile. It is cut into panels `width` bytes wide, stored one after another, and the
 16-byte pieces of each row are permuted by the row's number. That is the form that TMA writes and tensor cores
@@ -32,6 +32,8 @@ PIECE = 16
 
 @dataclass(frozen=True)
 class SharedLayout:
+    """A map from each element of a shared buffer to its byte offset."""
+
     rows: int
     row_bytes: int
     # 32, 64 or 128; 16 for panels with no swizzle; 0 for plain row-major order.

@@ -1,1 +1,1 @@
-"""The last pass: spells each Tile IR statement as what one thread does."""
+"""The lowering pass: spells each Tile IR statement as what one thread does."""

@@ -1,4 +1,4 @@
-"""What lowering knows about the kernel, and the body that it is adding to."""
+"""The state of lowering: what is known about the kernel, and the body that is being built."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from gemmsmith.compiler.analysis.groups import WARP, WARPGROUP, Group, Groups
 from gemmsmith.compiler.layouts.inference import Fragments
-from gemmsmith.compiler.lowering.storage import Storage
+from gemmsmith.compiler.lowering.storage import BufferStorage
 from gemmsmith.compiler.options import Options
 from gemmsmith.compiler.simplify import refined
 from gemmsmith.core import dtypes
@@ -26,9 +26,14 @@ class _StatementClass(Protocol):
     def __call__(self, *args: Any, **kwargs: Any) -> machine.Statement: ...
 
 
-class Context:
+class LoweringContext:
     def __init__(
-        self, program: tile.Program, target: Target, fragments: Fragments, storage: Storage, options: Options
+        self,
+        program: tile.Program,
+        target: Target,
+        fragments: Fragments,
+        storage: BufferStorage,
+        options: Options,
     ) -> None:
         self.options = options
         self.program, self.target, self.fragments, self.storage = program, target, fragments, storage

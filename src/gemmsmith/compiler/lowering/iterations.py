@@ -1,4 +1,4 @@
-"""Lowers ordinary statements for several independent iterations in step.
+"""Lowering of ordinary statements, for several independent iterations in step.
 
 Each statement is emitted for all the iterations before the next one is. Neighbouring accesses then meet and
 become vectors, and a thread's loads are all in flight before it uses the first. Code outside any `Parallel`
@@ -14,11 +14,10 @@ from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
 
 from gemmsmith.compiler.analysis import effects
-from gemmsmith.compiler.layouts.placement import LoopPlan
-from gemmsmith.compiler.lowering import memory, registers
-from gemmsmith.compiler.lowering.context import Context
-from gemmsmith.compiler.lowering.matrices import store_matrices
-from gemmsmith.compiler.lowering.memory import Element
+from gemmsmith.compiler.layouts.inference import LoopPlan
+from gemmsmith.compiler.lowering import memory
+from gemmsmith.compiler.lowering.context import LoweringContext
+from gemmsmith.compiler.lowering.memory import GuardedElement, store_matrices
 from gemmsmith.compiler.simplify import trips
 from gemmsmith.core.errors import CompileError
 from gemmsmith.ir import arith, linear, machine, tile, walk
@@ -38,7 +37,7 @@ class Iteration:
 
 @dataclass(frozen=True)
 class Batch:
-    context: Context
+    context: LoweringContext
     iterations: Sequence[Iteration]
     plan: LoopPlan | None = None
     # Where threads repeat an iteration, true in the one that writes memory.
@@ -47,7 +46,7 @@ class Batch:
     whole_warps: bool = False
 
     @staticmethod
-    def single(context: Context) -> Batch:
+    def single(context: LoweringContext) -> Batch:
         return Batch(context, [Iteration(context.values)])
 
     def branch(self, values: Sequence[dict[Var, Expr]], slots: Sequence[int] | None = None) -> Batch:
@@ -62,7 +61,9 @@ class Batch:
         done: dict[int, list[Expr]] = {}
         for loads in _neighbours(expr):
             rows = zip(*(self._indices(load.indices) for load in loads), strict=True)
-            values = memory.load(self.context, loads[0].buffer, [Element(at) for row in rows for at in row])
+            values = memory.load(
+                self.context, loads[0].buffer, [GuardedElement(at) for row in rows for at in row]
+            )
             done.update({id(load): values[place :: len(loads)] for place, load in enumerate(loads)})
         return self._evaluate(expr, [arith.TRUE] * len(self.iterations), done)
 
@@ -117,7 +118,7 @@ class Batch:
         if isinstance(expr, tile.Load) and expr.buffer.scope == "fragment":
             slots = self._slots(expr.buffer, expr.indices)
             zero = arith.const(0, expr.dtype)
-            return [zero if s is None else registers.read_slot(self.context, expr.buffer, s) for s in slots]
+            return [zero if s is None else memory.read_slot(self.context, expr.buffer, s) for s in slots]
         columns: list[list[Expr]] = []
         for position, operand in enumerate(expr.operands):
             if (when := effects.guard(expr, position)) is None or not effects.loads(operand):
@@ -129,7 +130,7 @@ class Batch:
                 columns.append(self._evaluate(operand, narrowed, dict(done)))
         rows = self._rows(columns)
         if isinstance(expr, tile.Load):
-            return self._load(expr.buffer, [Element(*pair) for pair in zip(rows, wanted, strict=True)])
+            return self._load(expr.buffer, [GuardedElement(*pair) for pair in zip(rows, wanted, strict=True)])
         built: dict[tuple[int, ...], Expr] = {}
         for row in rows:
             if (key := tuple(map(id, row))) not in built:
@@ -147,9 +148,9 @@ class Batch:
         found = self.plan.registers[effects.element(fragment, indices)]
         return [found[iteration.slot] for iteration in self.iterations]
 
-    def _load(self, buffer: tile.Buffer, elements: list[Element]) -> list[Expr]:
+    def _load(self, buffer: tile.Buffer, elements: list[GuardedElement]) -> list[Expr]:
         if buffer.scope == "local":
-            cells = (registers.local_register(self.context, buffer, element.indices) for element in elements)
+            cells = (memory.local_register(self.context, buffer, element.indices) for element in elements)
             return [arith.bitcast(cell, buffer.dtype) for cell in cells]
         return memory.load(self.context, _addressable(buffer, self.context), elements)
 
@@ -157,13 +158,15 @@ class Batch:
         context, buffer, values = self.context, store.buffer, self.evaluate(store.value)
         if buffer.scope == "fragment":
             pairs = zip(self._slots(buffer, store.indices), values, strict=True)
-            registers.write_slots(context, buffer, {slot: value for slot, value in pairs if slot is not None})
+            memory.write_slots(context, buffer, {slot: value for slot, value in pairs if slot is not None})
         elif buffer.scope == "local":
             for indices, value in zip(self._indices(store.indices), values, strict=True):
-                cell = registers.local_register(context, buffer, indices)
+                cell = memory.local_register(context, buffer, indices)
                 context.emit(machine.Assign, cell, arith.bitcast(value, cell.dtype))
         else:
-            elements = [Element(indices, self.writes_memory) for indices in self._indices(store.indices)]
+            elements = [
+                GuardedElement(indices, self.writes_memory) for indices in self._indices(store.indices)
+            ]
             if not (self.whole_warps and store_matrices(context, buffer, elements, values)):
                 memory.store(context, _addressable(buffer, context), elements, values)
 
@@ -250,7 +253,7 @@ def _neighbours(expr: Expr) -> Iterator[list[tile.Load]]:
             yield [load for _, load in row]
 
 
-def _addressable(buffer: tile.Buffer, context: Context) -> tile.Buffer:
+def _addressable(buffer: tile.Buffer, context: LoweringContext) -> tile.Buffer:
     if buffer.scope not in ("global", "shared"):
         raise CompileError(
             f"`{buffer.name}` is in {buffer.scope} memory, whose elements cannot be used in this way",

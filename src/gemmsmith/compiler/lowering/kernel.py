@@ -1,32 +1,177 @@
-"""Lowers a whole program: its prologue, its body, its epilogue and its signature."""
+"""Lowering of a whole program, statement by statement, to a Machine IR kernel."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from gemmsmith.compiler.analysis import effects
-from gemmsmith.compiler.analysis.groups import WARPGROUP
-from gemmsmith.compiler.blackwell import moves
-from gemmsmith.compiler.blackwell.instructions import Form
+from gemmsmith.compiler.analysis.groups import WARP, WARPGROUP
+from gemmsmith.compiler.blackwell import Form
 from gemmsmith.compiler.layouts.inference import Fragments
 from gemmsmith.compiler.layouts.shared import Demand
 from gemmsmith.compiler.limits import even_share
-from gemmsmith.compiler.lowering import descriptors, signals, tma
-from gemmsmith.compiler.lowering.context import Context
-from gemmsmith.compiler.lowering.entries import read_entries
+from gemmsmith.compiler.lowering import loops, mma, reductions, synchronisation, tcgen05, tma
+from gemmsmith.compiler.lowering.context import LoweringContext
+from gemmsmith.compiler.lowering.cse import share_expressions
 from gemmsmith.compiler.lowering.iterations import Batch
-from gemmsmith.compiler.lowering.registers import register
-from gemmsmith.compiler.lowering.sharing import share_expressions
-from gemmsmith.compiler.lowering.statements import lower_body
-from gemmsmith.compiler.lowering.storage import Storage
+from gemmsmith.compiler.lowering.loops import evaluate
+from gemmsmith.compiler.lowering.memory import register
+from gemmsmith.compiler.lowering.storage import BufferStorage
 from gemmsmith.compiler.options import Options
 from gemmsmith.core import dtypes
+from gemmsmith.core.errors import CompileError
 from gemmsmith.core.targets import Target
 from gemmsmith.ir import arith, machine, tile, walk
+from gemmsmith.ir.expr import Expr, Op, Var
 from gemmsmith.ir.facts import limits
-from gemmsmith.ir.signature import Signature, TensorParameter
+from gemmsmith.ir.signature import PARAMETER_BYTES, Signature, TensorParameter
 from gemmsmith.ir.verify import launch_variables
+
+# Gives each use of a parameter the value that it has in the entry at hand, in a kernel that takes a list.
+
+
+def lower_enter(context: LoweringContext, enter: tile.Enter) -> None:
+    """Only marks the place. Which parameters are needed is known once the rest has been lowered."""
+    if context.entry is None:
+        raise CompileError("this kernel takes no list", enter.location, remedy="call `take_list` first")
+    context.emit(machine.Let, context.entry, evaluate(context, enter.entry))
+
+
+def read_entries(context: LoweringContext, signature: Signature) -> machine.Body:
+    """The kernel's body, with the parameters read anew at each mark."""
+    if context.entry is None:
+        return tuple(context.body)
+    if signature.capacity * signature.entry_bytes > PARAMETER_BYTES:
+        raise CompileError(
+            f"{signature.capacity} entries of {signature.entry_bytes} bytes are more than the "
+            f"{PARAMETER_BYTES} bytes of parameters that a launch takes",
+            context.program.location,
+            remedy="allow fewer entries",
+        )
+    body = _with_reads(context.body, context.entry, signature.parameters)
+    return walk.substitute(body, {context.entry: arith.const(0)})
+
+
+def _with_reads(
+    body: Sequence[machine.Statement], mark: Var, parameters: Sequence[Var]
+) -> Iterator[machine.Statement]:
+    for place, statement in enumerate(body):
+        if isinstance(statement, machine.Let) and statement.var is mark:
+            yield from _entered(statement, body[place + 1 :], parameters)
+            return
+        yield walk.map_bodies(statement, lambda inner: _with_reads(inner, mark, parameters))
+
+
+def _entered(
+    mark: machine.Let, rest: Sequence[machine.Statement], parameters: Sequence[Var]
+) -> Iterator[machine.Statement]:
+    used: set[Var] = set()
+    for statement in walk.statements(rest):
+        # Earlier passes take a parameter for a constant, and could move its use from one entry to the other.
+        if mark.var in walk.bound(statement):
+            raise CompileError(
+                "an entry is entered inside another", statement.location, remedy="end the first one before"
+            )
+        used.update(var for expr in walk.expressions(statement) for var in arith.variables(expr))
+    entry = dataclasses.replace(mark.var)
+    values: dict[Var, Expr] = {mark.var: entry}
+    yield dataclasses.replace(mark, var=entry)
+    for position, parameter in enumerate(parameters):
+        if parameter in used:
+            values[parameter] = own = dataclasses.replace(parameter)
+            yield machine.ReadParameter(own, position, entry, location=mark.location)
+    yield from walk.substitute(rest, values)
+
+
+# Sends each Tile IR statement to the code that lowers it.
+
+
+def lower_body(batch: Batch, body: tile.Body) -> None:
+    context = batch.context
+    for statement in body:
+        if statement not in context.groups:
+            continue
+        context.location = statement.location
+        if (lower := _LOWERINGS.get(type(statement))) is not None:
+            lower(context, statement)
+        elif isinstance(statement, tile.If):
+            batch.step(
+                dataclasses.replace(statement, condition=_by_warp(context, statement.condition)), lower_body
+            )
+        else:
+            batch.step(statement, lower_body)
+
+
+def _by_warp(context: LoweringContext, condition: Expr) -> Expr:
+    """Spells tests that whole warps pass without the lane, so that NVRTC knows that no warp splits there."""
+    values = context.groups.values(condition)
+    if (
+        values is not None
+        and len(values) % WARP == 0
+        and (values[::WARP] == values.reshape(-1, WARP).T).all()
+    ):
+        return arith.substitute(condition, {context.program.thread: arith.mul(context.warp, WARP)})
+    if isinstance(condition, Op) and condition.operator in ("and", "or", "not"):
+        return arith.rebuild(condition, tuple(_by_warp(context, part) for part in condition.arguments))
+    return condition
+
+
+def _teams(context: LoweringContext, teams: tile.Teams) -> None:
+    context.values[teams.var] = arith.floordiv(context.place(context.groups[teams]), teams.size)
+    lower_body(Batch.single(context), teams.body)
+
+
+def _gemm(context: LoweringContext, gemm: tile.Gemm) -> None:
+    if gemm.instruction == "tcgen05":
+        tcgen05.lower_product(context, gemm)
+    elif context.fragments.products[gemm].instruction == "wgmma":
+        mma.lower_wgmma(context, gemm)
+    else:
+        mma.lower_mma(context, gemm)
+
+
+def _wait(context: LoweringContext, wait: tile.Wait) -> None:
+    if wait.work == "wgmma":
+        mma.lower_wait(context, wait)
+    elif wait.work == "copy":
+        context.emit(machine.WaitGroup, "cp.async", wait.pending)
+    elif context.target.has_tma:
+        context.emit(machine.WaitGroup, "cp.async.bulk.read", wait.pending)
+
+
+def _async_arrive(context: LoweringContext, arrive: tile.AsyncArrive) -> None:
+    if arrive.work == "tcgen05":
+        tcgen05.lower_arrive(context, arrive)
+    else:
+        context.emit(machine.CopyAsyncArrive, synchronisation.barrier_address(context, arrive.barrier))
+
+
+_LOWERINGS: dict[type[tile.Statement], Callable[[LoweringContext, Any], None]] = {
+    tile.Parallel: loops.lower_parallel,
+    tile.Teams: _teams,
+    tile.Copy: tcgen05.lower_move,
+    tile.AsyncCopy: loops.lower_async_copy,
+    tile.CommitCopies: lambda context, _: context.emit(machine.CommitGroup, "cp.async"),
+    tile.TmaCopy: tma.lower_tma_copy,
+    tile.Gemm: _gemm,
+    tile.Reduce: reductions.lower_reduce,
+    tile.BarrierWait: synchronisation.lower_barrier_wait,
+    tile.BarrierArrive: synchronisation.lower_barrier_arrive,
+    tile.BarrierExpect: synchronisation.lower_barrier_expect,
+    tile.AsyncArrive: _async_arrive,
+    tile.Sync: synchronisation.lower_sync,
+    tile.Fence: synchronisation.lower_fence,
+    tile.Wait: _wait,
+    tile.SetMaxRegisters: synchronisation.lower_set_max_registers,
+    tile.Enter: lower_enter,
+    tile.GridDependency: synchronisation.lower_grid_dependency,
+}
+
+
+# Lowers a whole program: its prologue, its body, its epilogue and its signature.
 
 
 def lower_program(
@@ -36,9 +181,9 @@ def lower_program(
     overlaid: Mapping[tile.Buffer, int],
     options: Options,
 ) -> machine.Kernel:
-    storage = Storage(program, fragments, _demands(program, fragments), overlaid)
+    storage = BufferStorage(program, fragments, _demands(program, fragments), overlaid)
     storage.check_fits(target, program.location)
-    context = Context(program, target, fragments, storage, options)
+    context = LoweringContext(program, target, fragments, storage, options)
     _reorder_blocks(context)
     with context.nested() as main:
         lower_body(Batch.single(context), program.body)
@@ -67,19 +212,19 @@ def lower_program(
 def _demands(program: tile.Program, fragments: Fragments) -> Iterator[Demand]:
     for gemm, product in fragments.products.items():
         if product.instruction == "wgmma":
-            yield from descriptors.demands(product.a, product.b, product.rows, product.columns, gemm.location)
+            yield from mma.demands(product.a, product.b, product.rows, product.columns, gemm.location)
     for statement in walk.statements(program.body):
         if isinstance(statement, tile.TmaCopy):
             yield from tma.demands(statement)
         elif isinstance(statement, tile.Gemm) and statement.instruction == "tcgen05":
             form = Form.of(statement)
-            yield from descriptors.demands(form.a, form.b, form.rows, form.columns, statement.location)
+            yield from mma.demands(form.a, form.b, form.rows, form.columns, statement.location)
 
 
-def _reorder_blocks(context: Context) -> None:
+def _reorder_blocks(context: LoweringContext) -> None:
     """Blocks that run at the same time then cover a squarer part of the grid, and share more of L2."""
     program, order = context.program, context.program.block_order
-    if order is None or signals.is_clustered(context):
+    if order is None or synchronisation.is_clustered(context):
         return
     (x, y, _), (width, height, _) = program.block, program.grid
     (banded, bands), (free, length) = ((y, height), (x, width))[:: 1 if order.order == "row" else -1]
@@ -100,17 +245,17 @@ def _reorder_blocks(context: Context) -> None:
         context.values[var] = context.bind(var, arith.select(is_counted, index, var))
 
 
-def _begin(context: Context) -> None:
+def _begin(context: LoweringContext) -> None:
     with context.only_if(arith.eq(context.thread, context.program.threads - 1)):
         for tensor_map in context.tensor_maps.values() if context.entry is None else ():
             context.emit(machine.PrefetchTensorMap, tensor_map)
     storage = context.storage
-    slot = moves.allocate(context) if storage.tensor_memory.columns else None
+    slot = tcgen05.allocate(context) if storage.tensor_memory.columns else None
     if storage.barriers:
-        signals.initialise_barriers(context)
+        synchronisation.initialise_barriers(context)
     # Nothing may touch a barrier before all blocks that could do so have seen it initialised.
     if storage.barriers or slot is not None:
-        signals.synchronise_all(context)
+        synchronisation.synchronise_all(context)
     if slot is not None:
         context.emit(machine.Load, "shared", (storage.tensor_memory.base,), slot)
     for file in context.zeroed_files:
@@ -118,18 +263,18 @@ def _begin(context: Context) -> None:
             context.emit(machine.Assign, register(file, number), arith.const(0, file.dtype))
 
 
-def _end(context: Context) -> None:
+def _end(context: LoweringContext) -> None:
     """A block's shared memory must outlive the stores that read it and the arrivals sent to it."""
     if any(isinstance(statement, machine.TmaStore) for statement in walk.statements(context.body)):
         context.emit(machine.WaitGroup, "cp.async.bulk.read", 0)
     has_tensor_memory = context.storage.tensor_memory.columns > 0
-    if has_tensor_memory or (signals.is_clustered(context) and context.storage.barriers):
-        signals.synchronise_all(context)
+    if has_tensor_memory or (synchronisation.is_clustered(context) and context.storage.barriers):
+        synchronisation.synchronise_all(context)
     if has_tensor_memory:
-        moves.free(context)
+        tcgen05.free(context)
 
 
-def _signature(context: Context) -> Signature:
+def _signature(context: LoweringContext) -> Signature:
     program, written = context.program, effects.written(context.program.body)
     tensors = tuple(
         TensorParameter(p.name, p.dtype, p.address, p.shape, p.strides, p in written)
@@ -155,7 +300,7 @@ def _signature(context: Context) -> Signature:
     )
 
 
-def _claimed_registers(context: Context) -> int:
+def _claimed_registers(context: LoweringContext) -> int:
     """A warpgroup that sets no count keeps an even share."""
     program, counts = context.program, dict[int, int]()
     for statement in walk.statements(program.body):

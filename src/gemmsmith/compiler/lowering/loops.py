@@ -1,27 +1,100 @@
-"""Shares the iterations of a `Parallel` loop out among the threads."""
+"""Lowering of `Parallel` loops: which thread runs which iterations."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from typing import NamedTuple
 
 from gemmsmith.compiler.analysis import effects
 from gemmsmith.compiler.analysis.groups import WARP, Group
-from gemmsmith.compiler.analysis.transfers import async_copy_refusal, async_copy_size
-from gemmsmith.compiler.analysis.vectors import crossings, memory_accesses, run_of
+from gemmsmith.compiler.analysis.transfers import (
+    async_copy_refusal,
+    async_copy_size,
+    crossings,
+    memory_accesses,
+    run_of,
+)
 from gemmsmith.compiler.desugar import indices_in
-from gemmsmith.compiler.layouts.placement import LoopPlan
+from gemmsmith.compiler.layouts.inference import LoopPlan
 from gemmsmith.compiler.lowering import memory
-from gemmsmith.compiler.lowering.context import Context
-from gemmsmith.compiler.lowering.dealing import Box, Place, deal, volume
+from gemmsmith.compiler.lowering.context import LoweringContext
 from gemmsmith.compiler.lowering.iterations import BATCH, Batch
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import CompileError
 from gemmsmith.ir import arith, machine, tile, walk
 from gemmsmith.ir.expr import Expr, Var
-from gemmsmith.ir.facts import facts, is_multiple
+from gemmsmith.ir.facts import facts, is_multiple, loop_var
+
+# Deals a box of elements out to threads in vectors, in an order that spreads them over the banks.
+
+# Where a thread's next vector starts, and whether it has one.
+Place = tuple[tuple[Expr, ...], Expr]
+
+
+class ThreadTiling(NamedTuple):
+    """A division of a box among threads, in which neighbouring threads take neighbouring vectors."""
+
+    extents: Sequence[Expr]
+    # The axis that vectors lie along, and the elements in one.
+    axis: int
+    vector: int
+    # If shared memory runs along this other axis, a warp takes 8 vectors of each of 4 steps along it.
+    across: int | None = None
+
+
+def volume(extents: Sequence[Expr]) -> Expr:
+    return reduce(arith.mul, extents, arith.const(1))
+
+
+def deal(
+    context: LoweringContext,
+    group: Group,
+    box: ThreadTiling,
+    at_once: int,
+    visit: Callable[[Sequence[Place]], None],
+) -> None:
+    """Calls `visit` with up to `at_once` of a thread's vectors at a time, in a loop if there are many."""
+    counts = [arith.floordiv(n, box.vector) if at == box.axis else n for at, n in enumerate(box.extents)]
+    digits, total, rank = _digits(box, counts), volume(counts), context.rank(group)
+
+    def place(turn: Expr) -> Place:
+        number = flat = arith.add(arith.mul(turn, group.size), rank)
+        position = [arith.const(0)] * len(counts)
+        for count, (at, size, weight) in enumerate(digits, 1):
+            digit = number if count == len(digits) else arith.mod(number, size)
+            position[at] = arith.add(position[at], arith.mul(digit, weight))
+            number = arith.floordiv(number, size)
+        return tuple(position), arith.lt(flat, total)
+
+    turns = arith.ceildiv(total, group.size)
+    known = arith.constant(turns)
+    if known is not None and known <= 4 * at_once:
+        for start in range(0, known, at_once):
+            visit([place(arith.const(turn)) for turn in range(start, min(start + at_once, known))])
+        return
+    bounds = arith.const(0, turns.dtype), turns, arith.const(at_once, turns.dtype)
+    first = loop_var("turn", *bounds)
+    with context.nested() as body:
+        visit([place(arith.add(first, step)) for step in range(at_once)])
+    context.emit(machine.For, first, *bounds, tuple(body), False)
+
+
+def _digits(box: ThreadTiling, counts: Sequence[Expr]) -> list[tuple[int, Expr, int]]:
+    """Those of a vector's number, least significant first: an axis, a size and a weight."""
+    _, axis, vector, across = box
+    digits = [(axis, counts[axis], vector)]
+    if across is not None and is_multiple(counts[axis], 8):
+        digits = [(axis, arith.const(8), vector), (across, counts[across], 1)]
+        digits.append((axis, arith.floordiv(counts[axis], 8), 8 * vector))
+    dealt = {at for at, _, _ in digits}
+    return digits + [(at, counts[at], 1) for at in reversed(range(len(counts))) if at not in dealt]
+
+
+# Shares the iterations of a `Parallel` loop out among the threads.
 
 # The vectors that a thread moves in one trip of a long loop.
 VECTORS_A_TRIP = 4
@@ -30,7 +103,7 @@ VECTORS_A_TRIP = 4
 _Slot = tuple[dict[Var, Expr], int]
 
 
-def lower_parallel(context: Context, loop: tile.Parallel) -> None:
+def lower_parallel(context: LoweringContext, loop: tile.Parallel) -> None:
     group = context.groups.working(loop, "this loop")
     # Iterations that share a thread's own variables must run one after another.
     in_step = all(buffer.scope != "local" for buffer in effects.written(loop.body))
@@ -40,7 +113,7 @@ def lower_parallel(context: Context, loop: tile.Parallel) -> None:
         _over_memory(context, loop, group, in_step)
 
 
-def lower_async_copy(context: Context, copy: tile.AsyncCopy) -> None:
+def lower_async_copy(context: LoweringContext, copy: tile.AsyncCopy) -> None:
     if (reason := async_copy_refusal(copy.source, copy.destination)) is not None:
         raise CompileError(
             f"`async_copy` cannot make this copy: {reason}", copy.location, remedy="use `T.copy`"
@@ -64,18 +137,20 @@ def lower_async_copy(context: Context, copy: tile.AsyncCopy) -> None:
 
     extents = [arith.const(extent) for extent in source.shape or (1,)]
     group = context.groups.working(copy, "this copy")
-    deal(context, group, Box(extents, len(extents) - 1, size // item), BATCH, issue)
+    deal(context, group, ThreadTiling(extents, len(extents) - 1, size // item), BATCH, issue)
 
 
-def evaluate(context: Context, expr: Expr) -> Expr:
+def evaluate(context: LoweringContext, expr: Expr) -> Expr:
     return Batch.single(context).evaluate(expr)[0]
 
 
-def evaluate_region(context: Context, region: tile.Region) -> tile.Region:
+def evaluate_region(context: LoweringContext, region: tile.Region) -> tile.Region:
     return dataclasses.replace(region, origin=tuple(evaluate(context, start) for start in region.origin))
 
 
-def _over_slots(context: Context, loop: tile.Parallel, plan: LoopPlan, group: Group, in_step: bool) -> None:
+def _over_slots(
+    context: LoweringContext, loop: tile.Parallel, plan: LoopPlan, group: Group, in_step: bool
+) -> None:
     layout, rank = plan.layout, context.rank(group)
     offset, first_copy = layout.offset(rank), layout.is_first_copy(rank)
     has_work = arith.lt(rank, layout.threads)
@@ -110,7 +185,7 @@ def _over_slots(context: Context, loop: tile.Parallel, plan: LoopPlan, group: Gr
                     outer.branch([values for values, _ in chunk], [slot for _, slot in chunk]).run(loop.body)
 
 
-def _stores_by_lane(context: Context, loop: tile.Parallel) -> bool:
+def _stores_by_lane(context: LoweringContext, loop: tile.Parallel) -> bool:
     """Whether the indices of stores to memory differ between threads only through the loop's variables."""
     group, zeros = context.groups[loop], {var: arith.const(0) for var in loop.vars}
     indices = [index for region, writes in memory_accesses(loop) if writes for index in region.origin]
@@ -124,7 +199,7 @@ def _chunks(items: list[_Slot], size: int) -> Iterator[list[_Slot]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
-def _over_memory(context: Context, loop: tile.Parallel, group: Group, in_step: bool) -> None:
+def _over_memory(context: LoweringContext, loop: tile.Parallel, group: Group, in_step: bool) -> None:
     extents = [arith.maximum(evaluate(context, extent), 0) for extent in loop.extents] or [arith.const(1)]
     axis, vector = run_of(loop)
     total = facts(volume(extents)).high
@@ -147,4 +222,4 @@ def _over_memory(context: Context, loop: tile.Parallel, group: Group, in_step: b
 
     at_once = max(VECTORS_A_TRIP, 16 // vector) if in_step else 1
     across = next((other for other in crossings(loop).values() if other != axis), None)
-    deal(context, group, Box(extents, axis, vector, across), at_once, run)
+    deal(context, group, ThreadTiling(extents, axis, vector, across), at_once, run)

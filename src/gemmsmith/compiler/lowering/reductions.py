@@ -1,4 +1,4 @@
-"""Folds a fragment along an axis: within each thread, then across lanes, then across warps."""
+"""Lowering of reductions: within each thread, then across lanes, then across warps."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from functools import reduce
 
 from gemmsmith.compiler.analysis.groups import WARP, Group
 from gemmsmith.compiler.desugar import FOLDS
-from gemmsmith.compiler.lowering.context import Context
-from gemmsmith.compiler.lowering.registers import register
+from gemmsmith.compiler.lowering.context import LoweringContext
+from gemmsmith.compiler.lowering.memory import register
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.ir import arith, machine, tile
@@ -19,7 +19,7 @@ from gemmsmith.ir.facts import limits
 _Span = tuple[int, int]
 
 
-def lower_reduce(context: Context, statement: tile.Reduce) -> None:
+def lower_reduce(context: LoweringContext, statement: tile.Reduce) -> None:
     """Every thread that holds a result computes it in the same order, so all copies have the same bits."""
     group = context.groups.working(statement, "this reduction")
     operator, rank = FOLDS[statement.operator], context.rank(group)
@@ -45,7 +45,7 @@ def _identity(operator: str, dtype: DType) -> Expr:
     return arith.const({"add": 0, "max": low, "min": high}[operator], dtype)
 
 
-def _fold_in_thread(context: Context, statement: tile.Reduce, rank: Expr) -> None:
+def _fold_in_thread(context: LoweringContext, statement: tile.Reduce, rank: Expr) -> None:
     source, destination = statement.source.buffer, statement.destination.buffer
     layout, folded = context.fragments.layouts[source], context.fragments.layouts[destination]
     terms, results = context.storage.file(source), context.storage.file(destination)
@@ -59,7 +59,9 @@ def _fold_in_thread(context: Context, statement: tile.Reduce, rank: Expr) -> Non
                 context.emit(machine.Assign, total, arith.apply(operator, total, register(terms, number)))
 
 
-def _fold_across_lanes(context: Context, results: machine.RegisterFile, operator: str, distance: int) -> None:
+def _fold_across_lanes(
+    context: LoweringContext, results: machine.RegisterFile, operator: str, distance: int
+) -> None:
     def exchange(value: Expr) -> Var:
         other = Var("other", dtype=value.dtype)
         context.emit(machine.Shuffle, other, value, "bfly", arith.const(distance))
@@ -79,7 +81,7 @@ def _fold_across_lanes(context: Context, results: machine.RegisterFile, operator
 
 
 def _fold_through_memory(
-    context: Context,
+    context: LoweringContext,
     group: Group,
     results: machine.RegisterFile,
     operator: str,

@@ -1,12 +1,12 @@
-"""Gives each buffer its bytes of shared memory or its registers, and each element its address."""
+"""Storage allocation: each buffer's shared memory or registers, and each element's address."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gemmsmith.compiler.analysis import effects
-from gemmsmith.compiler.analysis.vectors import crossings
-from gemmsmith.compiler.blackwell import tiles
+from gemmsmith.compiler.analysis.transfers import crossings
+from gemmsmith.compiler.layouts import tensor_memory
 from gemmsmith.compiler.layouts.inference import Fragments
 from gemmsmith.compiler.layouts.shared import Demand, choose_shared_layouts, flat_index
 from gemmsmith.compiler.limits import check_registers
@@ -26,7 +26,9 @@ class SharedOverflowError(CompileError):
     """The buffers do not fit in a block's shared memory."""
 
 
-class Storage:
+class BufferStorage:
+    """The shared memory and registers of every buffer in a program."""
+
     def __init__(
         self,
         program: tile.Program,
@@ -39,7 +41,7 @@ class Storage:
         shared = [buffer for buffer in buffers if buffer.scope == "shared"]
         self.layouts = choose_shared_layouts(shared, demands, set(_transposed(program, fragments)))
         self.barriers = [buffer for buffer in buffers if buffer.scope == "barrier"]
-        self.tensor_memory = tiles.TensorMemory(program)
+        self.tensor_memory = tensor_memory.TensorMemoryLayout(program)
         self.allocations = [machine.Allocation(b.name, at, b.bytes, b.location) for b, at in overlaid.items()]
         self.register_files: list[machine.RegisterFile] = []
         self._offsets = dict(overlaid)
@@ -120,7 +122,9 @@ class Storage:
         sums = {gemm.c.buffer: sum_type(gemm) for gemm in fragments.products}
         operands = {region.buffer for gemm in fragments.products for region in (gemm.a, gemm.b)}
         operands |= {
-            tiles.sides(s)[1].buffer for s in walk.statements(program.body) if isinstance(s, tile.Copy)
+            tensor_memory.sides(s)[1].buffer
+            for s in walk.statements(program.body)
+            if isinstance(s, tile.Copy)
         }
         for buffer in dict.fromkeys(buffer.storage for buffer in buffers):
             if buffer.scope == "local":

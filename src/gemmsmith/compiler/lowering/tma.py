@@ -1,4 +1,4 @@
-"""Cuts a tile into the boxes that TMA moves, and describes the tensor maps that the host must build."""
+"""Lowering of TMA copies: the boxes of a tile, and the tensor maps that the host must build."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from gemmsmith.compiler.analysis.groups import require_together
 from gemmsmith.compiler.analysis.transfers import TMA_BOX_LIMIT, has_panels, largest_part, sides, tma_refusal
 from gemmsmith.compiler.layouts.shared import Demand
-from gemmsmith.compiler.lowering.context import Context
+from gemmsmith.compiler.lowering.context import LoweringContext
 from gemmsmith.compiler.lowering.loops import evaluate, evaluate_region
-from gemmsmith.compiler.lowering.signals import barrier_address, in_block
+from gemmsmith.compiler.lowering.synchronisation import barrier_address, in_block
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.targets import Target
@@ -49,7 +49,7 @@ def demands(copy: tile.TmaCopy) -> Iterator[Demand]:
         yield Demand(near.buffer, 0, copy.location)
 
 
-def lower_tma_copy(context: Context, copy: tile.TmaCopy) -> None:
+def lower_tma_copy(context: LoweringContext, copy: tile.TmaCopy) -> None:
     group = context.groups[copy]
     require_together(group, "this copy", copy.location)
     far, near = (evaluate_region(context, side) for side in sides(copy.source, copy.destination, "global"))
@@ -87,7 +87,7 @@ def lower_tma_copy(context: Context, copy: tile.TmaCopy) -> None:
             )
 
 
-def _box(context: Context, near: tile.Region) -> tuple[int, ...]:
+def _box(context: LoweringContext, near: tile.Region) -> tuple[int, ...]:
     """The extents of one box along the shared buffer's axes."""
     width = context.storage.layouts[near.buffer.storage].width
     item, box = near.buffer.dtype.itemsize, [1] * len(near.extents)
@@ -107,7 +107,7 @@ def _along_far(far: tile.Region, near: tile.Region, values: tuple[int, ...], mis
 
 
 def _boxes(
-    context: Context, far: tile.Region, near: tile.Region, box: tuple[int, ...]
+    context: LoweringContext, far: tile.Region, near: tile.Region, box: tuple[int, ...]
 ) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:
     for corner in itertools.product(*(range(0, n, step) for n, step in zip(near.extents, box, strict=True))):
         indices = [arith.add(start, step) for start, step in zip(near.origin, corner, strict=True)]
@@ -116,7 +116,7 @@ def _boxes(
         yield context.storage.address(near.buffer, indices, swizzled=False), tuple(reversed(coordinates))
 
 
-def _coordinate(context: Context, start: Expr, step: int, extent: Expr) -> Expr:
+def _coordinate(context: LoweringContext, start: Expr, step: int, extent: Expr) -> Expr:
     """TMA counts in int32. A box beyond that range is moved to its end, which is outside the tensor too."""
     low, high, _ = facts(start)
     if start.dtype is dtypes.int32 or max(-low, high) <= _FARTHEST:
@@ -126,7 +126,9 @@ def _coordinate(context: Context, start: Expr, step: int, extent: Expr) -> Expr:
     return arith.cast(nearest, dtypes.int32)
 
 
-def _tensor_map(context: Context, far: tile.Region, near: tile.Region, box: tuple[int, ...]) -> TensorMap:
+def _tensor_map(
+    context: LoweringContext, far: tile.Region, near: tile.Region, box: tuple[int, ...]
+) -> TensorMap:
     buffer, swizzle = far.buffer, context.storage.layouts[near.buffer.storage].swizzle
     far_box = tuple(reversed(_along_far(far, near, box, 1)))
     key = buffer, far_box, swizzle
@@ -149,7 +151,7 @@ def _tensor_map(context: Context, far: tile.Region, near: tile.Region, box: tupl
     return context.tensor_maps[key]
 
 
-def _require(context: Context, condition: Expr, description: str) -> None:
+def _require(context: LoweringContext, condition: Expr, description: str) -> None:
     if condition == arith.FALSE:
         raise CompileError(f"`tma_copy` requires {description}", context.location, remedy="use `T.copy`")
     if condition != arith.TRUE:

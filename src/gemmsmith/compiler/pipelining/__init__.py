@@ -1,1 +1,1 @@
-"""Makes the loads of a `T.Pipelined` loop run ahead of the work that uses them. Tile IR in, Tile IR out."""
+"""The software-pipelining pass: the loads of a `T.Pipelined` loop run ahead of their uses, in Tile IR."""

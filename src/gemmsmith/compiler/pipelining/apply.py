@@ -1,4 +1,4 @@
-"""Chooses how each copy of a pipelined loop runs ahead: by a producer's TMA, by `cp.async`, or not at all."""
+"""The pipelining driver: each copy runs ahead by a producer's TMA, by `cp.async`, or not at all."""
 
 from __future__ import annotations
 
@@ -9,11 +9,9 @@ from collections.abc import Callable, Iterator
 from gemmsmith.compiler import products
 from gemmsmith.compiler.analysis import effects, transfers
 from gemmsmith.compiler.options import Options
-from gemmsmith.compiler.pipelining import prefetch, roles, staging
-from gemmsmith.compiler.pipelining.consumers import Consumers, Feed
-from gemmsmith.compiler.pipelining.replay import Replay
-from gemmsmith.compiler.pipelining.rings import Ring
-from gemmsmith.compiler.pipelining.staging import Obstacle, StageCopy
+from gemmsmith.compiler.pipelining import cp_async, producer_consumer, staging
+from gemmsmith.compiler.pipelining.producer_consumer import Consumers, LoadGroup, Pipeline
+from gemmsmith.compiler.pipelining.staging import Obstacle, Replay, StageCopy
 from gemmsmith.core.targets import Target
 from gemmsmith.ir import tile, walk
 
@@ -32,29 +30,31 @@ def pipeline(program: tile.Program, target: Target, options: Options, *, run_on:
         if not any(staging.loads_of(loop.body)):
             logger.info("%s: the loop runs serially, because it has no copy to shared memory", loop.location)
     wanted = target.has_tma and options.tma and options.warp_specialise
-    feeds = _feeds(program, loops, target) if wanted else {}
-    if not feeds:
+    load_groups = _load_groups(program, loops, target) if wanted else {}
+    if not load_groups:
         return _prefetch(program)
 
     def is_wgmma(gemm: tile.Gemm) -> bool:
         return products.uses_wgmma(gemm, program.threads, target, options)
 
-    fed = [feed for loop_feeds in feeds.values() for feed in loop_feeds]
-    rings = {feed.ring.position: feed.ring for feed in fed}.values()
+    loads = [load_group for in_loop in load_groups.values() for load_group in in_loop]
+    pipelines = {load_group.pipeline.position: load_group.pipeline for load_group in loads}.values()
     work: dict[tile.Statement, tile.Body] = {wait: (wait,) for wait in _launch_waits(program)}
-    for feed in fed:
-        work.update(feed.ring.fill(feed.copies))
-    producer = (*(ring.start() for ring in rings), *_kernel_replay(program).of(work))
-    consumers = Consumers(feeds, program.thread, is_wgmma, run_on).rewrite(program.body)
-    program = dataclasses.replace(program, body=(*(ring.start() for ring in rings), *consumers))
-    return roles.with_producer(_prefetch(program), producer, target)
+    for load_group in loads:
+        work.update(load_group.pipeline.fill(load_group.copies))
+    producer = (*(pipeline.start() for pipeline in pipelines), *_kernel_replay(program).of(work))
+    consumers = Consumers(load_groups, program.thread, is_wgmma, run_on).rewrite(program.body)
+    program = dataclasses.replace(program, body=(*(pipeline.start() for pipeline in pipelines), *consumers))
+    return producer_consumer.with_producer(_prefetch(program), producer, target)
 
 
-def _feeds(program: tile.Program, loops: list[tile.For], target: Target) -> dict[tile.For, list[Feed]]:
-    """The copies that a producer can take over, by loop. Loops that load the same buffers share a ring."""
+def _load_groups(
+    program: tile.Program, loops: list[tile.For], target: Target
+) -> dict[tile.For, list[LoadGroup]]:
+    """The copies that a producer can take over, by loop. Loops over the same buffers share a pipeline."""
     replay = _kernel_replay(program)
     waits = _launch_waits(program)
-    no_room = roles.refusal(program, target)
+    no_room = producer_consumer.refusal(program, target)
 
     def check(copy: tile.Copy, stages: int) -> None:
         destination = staging.any_stage(copy.destination.buffer, stages)
@@ -62,15 +62,15 @@ def _feeds(program: tile.Program, loops: list[tile.For], target: Target) -> dict
             raise Obstacle(reason)
         replay.needs([copy, *waits])
 
-    rings: dict[tuple[int, frozenset[tile.Buffer]], Ring] = {}
-    feeds: dict[tile.For, list[Feed]] = {}
+    pipelines: dict[tuple[int, frozenset[tile.Buffer]], Pipeline] = {}
+    load_groups: dict[tile.For, list[LoadGroup]] = {}
     for loop in loops:
         for members in _batches(_stage_copies(loop, program, check, "is not left to a producer")):
             buffers = [member.buffer for member in members]
-            ring = Ring.of(buffers, loop.stages, program.threads, members[0].copy.location)
-            ring = rings.setdefault((loop.stages, frozenset(buffers)), ring)
-            feeds.setdefault(loop, []).append(Feed(ring, members))
-    return feeds
+            pipeline = Pipeline.of(buffers, loop.stages, program.threads, members[0].copy.location)
+            pipeline = pipelines.setdefault((loop.stages, frozenset(buffers)), pipeline)
+            load_groups.setdefault(loop, []).append(LoadGroup(pipeline, members))
+    return load_groups
 
 
 def _batches(copies: list[StageCopy]) -> list[list[StageCopy]]:
@@ -120,7 +120,7 @@ def _prefetch(program: tile.Program) -> tile.Program:
             buffer: shared.setdefault((loop.stages, buffer), staging.with_stages(buffer, loop.stages))
             for buffer in (member.buffer for member in found)
         }
-        return prefetch.overlap(inner, [member.copy for member in found], staged, replay_of(inner))
+        return cp_async.overlap(inner, [member.copy for member in found], staged, replay_of(inner))
 
     return dataclasses.replace(program, body=tuple(visit(program.body)))
 

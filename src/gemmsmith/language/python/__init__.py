@@ -1,1 +1,1 @@
-"""Rewrites a kernel's Python function, runs it, and makes its trace into a program."""
+"""The Python front end: rewrites a kernel's function, runs it, and makes its trace into a program."""

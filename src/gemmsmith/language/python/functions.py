@@ -1,27 +1,104 @@
-"""`@T.prim_func` and `@T.macro`."""
+"""Kernel functions: `@T.prim_func`, `@T.macro` and the direct style, each traced into a `Program`."""
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import functools
 import inspect
+import math
 import re
 import sys
 import typing
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType, FunctionType
-from typing import Annotated, Any, TypeVar, cast
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast
 
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentTypeError, CompileError
-from gemmsmith.ir import tile
-from gemmsmith.language.python.assemble import assemble
-from gemmsmith.language.python.rewrite import is_rewritten, rewritten
+from gemmsmith.core.location import Location
+from gemmsmith.ir import arith, tile, walk
+from gemmsmith.ir.evaluate import can_launch
+from gemmsmith.ir.expr import Var
+from gemmsmith.ir.walk import restated
+from gemmsmith.language.python.rewrite import is_rewritten, own_nodes, rewritten
 from gemmsmith.language.tracing import source
-from gemmsmith.language.tracing.builder import Builder, active, building
-from gemmsmith.language.tracing.promotion import TYPES
-from gemmsmith.language.tracing.values import Dtype
-from gemmsmith.language.vocabulary.parameters import TensorType, parameter
+from gemmsmith.language.tracing.builder import TraceBuilder, active, building
+from gemmsmith.language.tracing.values import TYPES, Dtype
+from gemmsmith.language.vocabulary.parameters import AllDeclared, TensorType, Undeclared, parameter
+
+# Makes a finished trace into a `Program`.
+
+
+def assemble(builder: TraceBuilder, name: str, order: Sequence[str]) -> tile.Program:
+    """`order` names the parameters that come first."""
+    launch, location = builder.launch, builder.top.location
+    if launch is None:
+        raise CompileError(
+            f"`{name}` launches no kernel", location, remedy="put its work inside `with T.Kernel(...)`"
+        )
+    first = [key for key in order if key in builder.parameters]
+    program = tile.Program(
+        name,
+        tuple(builder.parameters[key] for key in dict.fromkeys((*first, *builder.parameters))),
+        tuple(builder.requirements),
+        launch.grid,
+        math.prod(launch.threads),
+        launch.cluster,
+        launch.thread,
+        launch.block,
+        launch.cluster_rank,
+        launch.frame.body(),
+        location,
+        launch.block_order,
+        launch.min_blocks,
+        builder.capacity,
+    )
+    _check_sizes(program, builder, launch.frame.location)
+    return restated(program, builder.refined) if builder.refined else program
+
+
+def _check_sizes(program: tile.Program, builder: TraceBuilder, launch: Location) -> None:
+    """A launch must be able to compute the sizes and the grid, and whatever the kernel does not bind."""
+    tensors = [item for item in program.parameters if isinstance(item, tile.Buffer)]
+    known = {item for item in program.parameters if isinstance(item, Var)}
+    for tensor in tensors:
+        if tensor not in builder.results:
+            known |= {size for size in (*tensor.shape, *tensor.strides) if isinstance(size, Var)}
+    uses = [(size, tensor.location) for tensor in tensors for size in (*tensor.shape, *tensor.strides)]
+    uses += [(size, launch) for size in program.grid]
+    for size, location in uses:
+        if not can_launch(size):
+            raise CompileError(
+                "a launch must compute this size, and does only basic arithmetic",
+                location,
+                remedy="use `//` and T.ceildiv, or pass the size as an integer parameter",
+            )
+    uses += [(item.condition, program.location) for item in program.requirements]
+    uses += [
+        (expr, item.location) for item in walk.statements(program.body) for expr in walk.expressions(item)
+    ]
+    bound = {*known, *builder.homes, *(tensor.address for tensor in tensors)}
+    for expr, location in uses:
+        for var in arith.variables(expr):
+            if var not in bound:
+                raise CompileError(
+                    f"no argument gives `{var.name}` a value",
+                    location,
+                    remedy="use it on its own as a size or stride of an input, or make it a scalar parameter",
+                )
+    for name, count in Counter([*(item.name for item in tensors), *(var.name for var in known)]).items():
+        if count > 1:
+            raise CompileError(
+                f"`{name}` names more than one parameter or size",
+                program.location,
+                remedy="rename one, or declare the size once and use that value everywhere",
+            )
+
+
+# `@T.prim_func` and `@T.macro`.
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -42,7 +119,7 @@ class PrimFunc:
 def prim_func(function: Callable[..., Any]) -> PrimFunc:
     """Traces a kernel. Each parameter has a `T.Tensor` or a scalar type as its annotation or its default."""
     function = plain_function(function, "T.prim_func")
-    builder = Builder(source.start_of(function))
+    builder = TraceBuilder(source.start_of(function))
     signature = inspect.signature(function)
     with building(builder), source.blaming(builder.top.location):
         types = annotations_of(function, enclosing_names(function))
@@ -94,7 +171,7 @@ def traceable(function: FunctionType, lines: Sequence[str]) -> FunctionType:
     return rewritten(function, syntax)
 
 
-def finish(builder: Builder, name: str, order: Sequence[str], result: object) -> PrimFunc:
+def finish(builder: TraceBuilder, name: str, order: Sequence[str], result: object) -> PrimFunc:
     """The kernel that has been traced. `result` is what its function returned."""
     program = assemble(builder, name, order)
     places = {item.name: place for place, item in enumerate(program.parameters)}
@@ -153,3 +230,112 @@ def annotations_of(function: FunctionType, names: Mapping[str, Any]) -> dict[str
         return Dtype(annotation) if type(annotation) is str and annotation in TYPES else annotation
 
     return {name: functools.partial(evaluate, name) for name in inspect.signature(function).parameters}
+
+
+# The direct style: one function of tensors and compile-time values, traced anew for each set of the latter.
+#
+# Its `T.const` sizes are named before the annotations that say which arrays give them. So a first trace, with
+# those sizes symbolic, runs only as far as the annotations, and a second one has their values.
+
+
+class SizeSource(NamedTuple):
+    """Where a call finds the value of a `T.const` size."""
+
+    parameter: str
+    field: Literal["shape", "strides"]
+    axis: int
+    rank: int
+
+
+class TraceKey(NamedTuple):
+    """What a trace depends on, besides the `T.const` sizes."""
+
+    # The compile-time arguments. A tensor that is left out by passing None is one of them.
+    values: Mapping[str, Any]
+    # The element types of the arrays that were passed.
+    types: Mapping[str, DType]
+
+
+class Template:
+    """A direct-style function, and its traces."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self._function, self._lines = function, source.lines_of(function)
+        self.signature = inspect.signature(function)
+        self.location = source.start_of(function)
+        self._types = self._signature_types()
+        syntax = source.syntax_of(function.__code__, self._lines)
+        nodes = [] if syntax is None else list(own_nodes(syntax))
+        bare = {ast.unparse(n.target) for n in nodes if isinstance(n, ast.AnnAssign) and n.value is None}
+        # The parameters that are tensors or run-time scalars, in order.
+        self.run_time = tuple(name for name in self.signature.parameters if name in bare | set(self._types))
+        # Otherwise the function is plain Python, and returns a `PrimFunc`.
+        self.is_direct = (
+            bool(bare & set(self.run_time))
+            or any(isinstance(kind, TensorType) for kind in self._types.values())
+            or any(isinstance(n, ast.withitem) and "Kernel(" in ast.unparse(n.context_expr) for n in nodes)
+        )
+        # Whether any trace so far has depended on `Case.types`.
+        self.reads_types = False
+
+    def sources(self, case: TraceKey, constants: Mapping[str, int]) -> dict[str, SizeSource | None]:
+        """For each `T.const` size that is not among `constants`, an axis that gives it, if there is one."""
+        builder = TraceBuilder(self.location)
+        builder.constants, builder.sought = dict(constants), []
+        try:
+            with contextlib.suppress(AllDeclared):
+                self._run(builder, case)
+        except CompileError:
+            # The line may only have needed a size's value. If not, the next trace fails there too.
+            if not set(builder.sought) <= set(_axes(builder)):
+                raise
+        return {name: _axes(builder).get(name) for name in builder.sought}
+
+    def trace(self, case: TraceKey, constants: Mapping[str, int]) -> PrimFunc:
+        builder = TraceBuilder(self.location)
+        builder.constants = dict(constants)
+        result = self._run(builder, case)
+        for name in set(constants) - builder.constants_read:
+            raise CompileError(
+                f"`{name}` is neither a parameter nor a T.const size of `{self._function.__name__}`",
+                self.location,
+                remedy="leave that keyword out",
+            )
+        return finish(builder, self._function.__name__, self.run_time, result)
+
+    def _run(self, builder: TraceBuilder, case: TraceKey) -> object:
+        arguments = self.signature.bind_partial()
+        with building(builder), source.blaming(self.location):
+            for name in self.signature.parameters:
+                if name in case.values:
+                    arguments.arguments[name] = case.values[name]
+                elif name in self._types:
+                    arguments.arguments[name] = parameter(name, self._types[name])
+                elif name in self.run_time:
+                    arguments.arguments[name] = Undeclared(name, case.types.get(name))
+            builder.is_running = True
+            try:
+                return traceable(self._function, self._lines)(*arguments.args, **arguments.kwargs)
+            finally:
+                pending = (item for item in arguments.arguments.values() if isinstance(item, Undeclared))
+                self.reads_types |= any(item.type_was_read for item in pending)
+
+    def _signature_types(self) -> dict[str, object]:
+        annotations = annotations_of(self._function, enclosing_names(self._function))
+        with source.blaming(self.location):
+            types = {
+                name: item.default if isinstance(item.default, TensorType) else annotations[name]()
+                for name, item in self.signature.parameters.items()
+            }
+        return {name: kind for name, kind in types.items() if is_parameter_type(kind)}
+
+
+def _axes(builder: TraceBuilder) -> dict[str, SizeSource]:
+    found: dict[str, SizeSource] = {}
+    tensors = [item for item in builder.parameters.values() if isinstance(item, tile.Buffer)]
+    for field in ("shape", "strides"):
+        for tensor in (tensor for tensor in tensors if tensor not in builder.results):
+            for axis, size in enumerate(getattr(tensor, field)):
+                if isinstance(size, Var):
+                    found.setdefault(size.name, SizeSource(tensor.name, field, axis, len(tensor.shape)))
+    return found

@@ -1,22 +1,214 @@
-"""What a rewritten function calls in place of Python's own assignment, branching and looping."""
+"""The hooks that a rewritten function calls, and the name bindings that they track."""
 
 from __future__ import annotations
 
 import builtins
+import numbers
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import reduce
+from types import FunctionType, ModuleType
 from typing import Any
 
+from gemmsmith.core.errors import CompileError
+from gemmsmith.core.location import Location
 from gemmsmith.ir import arith
 from gemmsmith.ir.expr import Const
-from gemmsmith.language.python.bindings import Attributes, Items, Names, is_record, names_of
 from gemmsmith.language.tracing import control
-from gemmsmith.language.tracing.buffers import Element, Reading, Variable
-from gemmsmith.language.tracing.builder import current
-from gemmsmith.language.tracing.source import error
+from gemmsmith.language.tracing.buffers import Buffer, Element, Reading, Variable
+from gemmsmith.language.tracing.builder import Frame, TraceBuilder, current
+from gemmsmith.language.tracing.source import error, here
 from gemmsmith.language.tracing.values import Dtype, Value, condition
-from gemmsmith.language.vocabulary import assumptions, loops, parameters, scalars
+from gemmsmith.language.vocabulary import loops, parameters, scalars
+
+# Follows what Python names stand for, since tracing runs each loop body once and both arms of a branch.
+#
+#     total = 0
+#     for i in T.serial(n):
+#         total = total + A[i]
+#
+# Traced naively, this adds one element to zero. So each assignment records the run-time frame it is made in,
+# and a use that tracing would get wrong is refused.
+
+
+@dataclass(eq=False)
+class NameBinding:
+    """The value of a name, and the frame in which it was bound."""
+
+    value: object
+    frame: Frame
+    # None if the assignment was not seen. Then `frame` is only where the value was first met.
+    location: Location | None = None
+    # The outermost loop, begun after this binding, that has read it.
+    read_by: Frame | None = None
+
+    @property
+    def in_other_arm(self) -> bool:
+        """Whether it was made under an `if` whose `else` is now being traced."""
+        return self.location is not None and any(
+            frame.alternative and frame.alternative.is_open for frame in self.frame.outwards()
+        )
+
+
+class Namespace:
+    """The local names of one call of a function, or the attributes or items of one object."""
+
+    def __init__(self, builder: TraceBuilder, home: Frame | None = None) -> None:
+        self.builder = builder
+        # The frame of the values that were there before any assignment was seen.
+        self.home = home or self._conditional_frame()
+        self._history: dict[Hashable, list[NameBinding]] = {}
+
+    def read(self, name: Hashable, value: object) -> Any:
+        binding = self._visible(name, self._history_of(name, value))
+        loops = [frame for frame in self.builder.top.outwards(binding.frame) if frame.repeats]
+        if loops:
+            binding.read_by = loops[-1]
+        return binding.value.read() if isinstance(binding.value, Variable) else binding.value
+
+    def assign(self, name: Hashable, value: object) -> Any:
+        """`name = value`, which stores to a variable. Returns what the name stands for afterwards."""
+        history = self._history.get(name)
+        if history and isinstance(value, Value | numbers.Real) and not isinstance(value, Variable):
+            target = self._in_scope(history)
+            if isinstance(target.value, Variable) and not target.in_other_arm:
+                target.value.store(value)
+                del history[history.index(target) + 1 :]
+                return target.value
+        return self.rebind(name, value)
+
+    def rebind(self, name: Hashable, value: object) -> Any:
+        history = self._history.setdefault(name, [])
+        if history and value is history[-1].value and history[-1].frame.is_open:
+            return value
+        for earlier in history:
+            if earlier.read_by is not None and earlier.read_by.is_open:
+                raise _carried(name, "is read and then assigned in a run-time loop", earlier.read_by.location)
+        if isinstance(value, Value):
+            value = value.named(name if isinstance(name, str) else "item")
+        frame = self._conditional_frame()
+        self._meet(value, frame)
+        history[:] = [
+            *(earlier for earlier in history if earlier.frame is not frame),
+            NameBinding(value, frame, here()),
+        ]
+        return value
+
+    def notice(self, name: Hashable, value: object) -> None:
+        """Records a value that code which is not rewritten has assigned."""
+        self._history_of(name, value)
+
+    def _history_of(self, name: Hashable, value: object) -> list[NameBinding]:
+        history = self._history.get(name)
+        if not history or history[-1].value is not value:
+            home = next(frame for frame in self.home.outwards() if frame.is_open)
+            history = self._history[name] = [NameBinding(value, home)]
+            self._meet(value, home)
+        return history
+
+    def _meet(self, value: object, frame: Frame) -> None:
+        """An object is at least as old as the first name for it."""
+        if is_record(value):
+            names_of(self.builder, value, frame)
+
+    def _in_scope(self, history: list[NameBinding]) -> NameBinding:
+        return next((binding for binding in reversed(history) if binding.frame.is_open), history[-1])
+
+    def _visible(self, name: Hashable, history: list[NameBinding]) -> NameBinding:
+        binding = self._in_scope(history)
+        if not binding.frame.is_open:
+            # With one assignment and nothing computed at run time, there is only one thing it can mean. A
+            # value that was only met in that frame may be older, and knows itself if it is out of scope.
+            is_static = isinstance(binding.value, Variable) or not isinstance(binding.value, Value)
+            if binding.location is None or (is_static and len(history) == 1):
+                return binding
+            raise _stale(name, binding)
+        in_loop = any(frame.repeats for frame in self.builder.top.outwards(binding.frame))
+        for later in reversed(history):
+            if later is binding:
+                break
+            if in_loop or not later.in_other_arm:
+                raise _stale(name, later)
+        return binding
+
+    def _conditional_frame(self) -> Frame:
+        frames = list(self.builder.top.outwards())
+        return next((frame for frame in frames if frame.kind != "block"), frames[-1])
+
+
+def _stale(name: Hashable, binding: NameBinding) -> CompileError:
+    place = "loop" if binding.frame.repeats else "branch"
+    return _carried(name, f"is assigned in a run-time {place} and used outside it", binding.location)
+
+
+def _carried(name: Hashable, problem: str, location: Location | None) -> CompileError:
+    shown = f"`{name}`" if isinstance(name, str) else f"item {name!r}"
+    return error(
+        f"{shown} {problem}, but a plain name cannot change while the kernel runs",
+        "use T.alloc_var beforehand to make it a variable, or give the new value another name",
+        *([("see also:", location)] if location else []),
+    )
+
+
+def names_of(builder: TraceBuilder, holder: object, home: Frame | None = None) -> Namespace:
+    if id(holder) not in builder.objects:
+        builder.objects[id(holder)] = (holder, Namespace(builder, home))
+    names: Namespace = builder.objects[id(holder)][1]
+    return names
+
+
+def is_record(value: object) -> bool:
+    """Whether the attributes of `value` may be the author's own state."""
+    return not isinstance(
+        value, ModuleType | type | FunctionType | Value | Buffer | str | int | float | super
+    )
+
+
+class Attributes:
+    """Stands in for an object, so that its attributes behave as local names do."""
+
+    def __init__(self, holder: object, names: Namespace) -> None:
+        object.__setattr__(self, "target", (holder, names))
+
+    def __getattribute__(self, name: str) -> Any:
+        holder, names = object.__getattribute__(self, "target")
+        return names.read(name, getattr(holder, name))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        holder, names = object.__getattribute__(self, "target")
+        if hasattr(holder, name):
+            names.notice(name, getattr(holder, name))
+        result = names.assign(name, value)
+        if not isinstance(result, Variable) or result is value:
+            setattr(holder, name, result)
+
+
+class Items:
+    """Stands in for a list, tuple or dictionary, so that its items behave as local names do."""
+
+    def __init__(self, holder: Any, names: Namespace) -> None:
+        self._holder, self._names = holder, names
+
+    def __getitem__(self, key: Any) -> Any:
+        item = self._holder[key]
+        return item if isinstance(key, slice) else self._names.read(self._name(key), item)
+
+    def __setitem__(self, key: Any, value: object) -> None:
+        if isinstance(key, slice):
+            self._holder[key] = value
+            return
+        if not isinstance(self._holder, dict) or key in self._holder:
+            self._names.notice(self._name(key), self._holder[key])
+        result = self._names.assign(self._name(key), value)
+        if not isinstance(result, Variable) or result is value:
+            self._holder[key] = result
+
+    def _name(self, key: Any) -> Any:
+        return key if isinstance(self._holder, dict) else int(key) % len(self._holder)
+
+
+# What a rewritten function calls in place of Python's own assignment, branching and looping.
 
 
 def _contains(item: Any, items: Any) -> Any:
@@ -58,11 +250,11 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-class Hooks(Names):
-    """Made at the start of each call of a rewritten function."""
+class Hooks(Namespace):
+    """The hooks of one call of a rewritten function."""
 
     branch = control.Branch
-    iterate = control.Iteration
+    iterate = control.LoopScope
     choose = staticmethod(control.choose)
     logical = staticmethod(control.logical)
     repeat = staticmethod(control.repeat)
@@ -112,7 +304,7 @@ class Hooks(Names):
         known = condition(test)
         if isinstance(known, Const):
             return bool(known.value)
-        if not assumptions.require(self.builder, known):
+        if not parameters.require(self.builder, known):
             raise error(
                 "this assertion can be checked neither when the kernel is compiled nor when it is launched",
                 "assert only on sizes and integer parameters, outside run-time loops and branches",

@@ -1,4 +1,4 @@
-"""Rewrites a function so that its assignments and control flow go through `hooks.Hooks`.
+"""The AST rewriter: sends a function's assignments and control flow through `hooks.Hooks`.
 
     if k < n:                     branch = hooks.branch(hooks.read("k", k) < hooks.read("n", n))
         x = A[k]        ->        if branch.then():
@@ -22,7 +22,7 @@ from types import CellType, CodeType, FunctionType
 from typing import Any, TypeVar
 
 from gemmsmith.language.python.hooks import Hooks
-from gemmsmith.language.tracing.promotion import TYPES
+from gemmsmith.language.tracing.values import TYPES
 
 _START = "_gs_start"
 _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp

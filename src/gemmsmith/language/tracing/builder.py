@@ -1,4 +1,4 @@
-"""Collects the statements of the kernel that is being traced."""
+"""The trace builder: collects the statements of the kernel that is being traced."""
 
 from __future__ import annotations
 
@@ -59,8 +59,8 @@ class Frame:
 
 
 @dataclass
-class Launch:
-    """What `T.Kernel` says, and the variables that it binds."""
+class LaunchConfig:
+    """The launch that `T.Kernel` describes, and the variables that it binds."""
 
     grid: tuple[Expr, Expr, Expr]
     threads: tuple[int, int, int]
@@ -73,10 +73,12 @@ class Launch:
     block_order: tile.BlockOrder | None = None
 
 
-class Builder:
+class TraceBuilder:
+    """The trace in progress: its open frames and their statements."""
+
     def __init__(self, location: Location) -> None:
         self.top = Frame("block", location)
-        self.launch: Launch | None = None
+        self.launch: LaunchConfig | None = None
         self.parameters: dict[str, tile.Buffer | Var] = {}
         self.results: list[tile.Buffer] = []
         self.requirements: list[Requirement] = []
@@ -107,7 +109,7 @@ class Builder:
     def in_kernel(self) -> bool:
         return self.launch is not None and self.launch.frame.is_open
 
-    def kernel(self, what: str) -> Launch:
+    def kernel(self, what: str) -> LaunchConfig:
         if self.launch is None or not self.in_kernel:
             raise error(f"{what} is outside T.Kernel", "move it into the `with T.Kernel(...)` block")
         return self.launch
@@ -190,11 +192,11 @@ def reads_memory(expr: Expr) -> bool:
     return any(isinstance(node, tile.Load) for node in expr.walk())
 
 
-_active: ContextVar[Builder | None] = ContextVar("gemmsmith builder", default=None)
+_active: ContextVar[TraceBuilder | None] = ContextVar("gemmsmith builder", default=None)
 active = _active.get
 
 
-def current() -> Builder:
+def current() -> TraceBuilder:
     builder = _active.get()
     if builder is None:
         raise error("this belongs in a kernel", "use it in a function marked @T.prim_func or @gs.jit")
@@ -202,6 +204,6 @@ def current() -> Builder:
 
 
 @block
-def building(builder: Builder) -> Iterator[Builder]:
+def building(builder: TraceBuilder) -> Iterator[TraceBuilder]:
     with Assignment(_active, builder):
         yield builder

@@ -12,10 +12,17 @@ from gemmsmith.core.errors import CompileError
 from gemmsmith.ir import arith, tile
 from gemmsmith.ir.arith import Operand
 from gemmsmith.ir.expr import Const, Expr
-from gemmsmith.language.tracing.builder import Builder, Frame, current
-from gemmsmith.language.tracing.promotion import common_type
+from gemmsmith.language.tracing.builder import Frame, TraceBuilder, current
 from gemmsmith.language.tracing.source import error, here
-from gemmsmith.language.tracing.values import Recipe, Value, choices_of, condition, operand, typed
+from gemmsmith.language.tracing.values import (
+    Derivation,
+    Value,
+    choices_of,
+    common_type,
+    condition,
+    operand,
+    typed,
+)
 
 Jump = Literal["break", "continue"]
 # A loop that Python has run this often is taken never to end.
@@ -77,14 +84,16 @@ class _Side(NamedTuple):
 
 def _side(value: object) -> _Side:
     usual = operand(value)
-    if isinstance(value, Value) and value.recipe is not None:
+    if isinstance(value, Value) and value.derivation is not None:
         return _Side(usual, typed(value, dtypes.float64), choices_of(value))
     return _Side(
         usual, None if isinstance(usual, Expr) and usual.dtype.is_float else usual, choices_of(value)
     )
 
 
-def _merge(builder: Builder, chosen: Expr, arms: list[Frame], pairs: list[tuple[_Side, ...]]) -> list[Value]:
+def _merge(
+    builder: TraceBuilder, chosen: Expr, arms: list[Frame], pairs: list[tuple[_Side, ...]]
+) -> list[Value]:
     location, branches = here(), any(arm.body() for arm in arms)
 
     def merged(items: list[Operand], dtype: DType) -> Expr:
@@ -107,7 +116,9 @@ def _merge(builder: Builder, chosen: Expr, arms: list[Frame], pairs: list[tuple[
         builder.emit(tile.If(chosen, arms[0].body(), arms[1].body(), location=location))
     results = [Value(usual) for usual, _ in exprs]
     for result, (_, wide), (a, b) in zip(results, exprs, pairs, strict=True):
-        result.recipe = None if wide is None else Recipe(lambda x: x, (Value(wide),), a.choices + b.choices)
+        result.derivation = (
+            None if wide is None else Derivation(lambda x: x, (Value(wide),), a.choices + b.choices)
+        )
     return results
 
 
@@ -154,7 +165,7 @@ def repeat(test: Callable[[], object] | None) -> Iterator[None]:
     )
 
 
-class Iteration:
+class LoopScope:
     """One `for` or `while` statement, over anything: it gives `break` and `continue` their meaning."""
 
     def __init__(self, items: Iterable[Any], has_else: bool) -> None:

@@ -1,4 +1,4 @@
-"""Finds the kernel author's source: the present line, a function's syntax, and the line to blame."""
+"""Source locations in the author's code: the present line, a function's syntax, and the line to blame."""
 
 from __future__ import annotations
 

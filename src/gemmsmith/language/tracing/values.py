@@ -1,4 +1,4 @@
-"""Numbers that are known only when the kernel runs, and the operators on them."""
+"""Run-time scalars, their operators and their type promotion."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import importlib
 import math
 import numbers
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 from gemmsmith.core import dtypes
@@ -15,9 +16,99 @@ from gemmsmith.ir import arith, tile
 from gemmsmith.ir.arith import Operand
 from gemmsmith.ir.expr import COMPARISONS, DIVISIONS, Const, Expr, Var
 from gemmsmith.ir.facts import INDEX_TYPES, fits, limits, var_like
-from gemmsmith.language.tracing.builder import Builder, active, reads_memory
-from gemmsmith.language.tracing.promotion import arithmetic_type, common_type, float_type, resolve
+from gemmsmith.language.tracing.builder import TraceBuilder, active, reads_memory
 from gemmsmith.language.tracing.source import error, here
+
+# Reads the names of element types, and finds the type in which mixed operands meet.
+
+TYPES = {
+    name: dtype
+    for name, dtype in dtypes.BY_NAME.items()
+    if not dtype.is_complex and dtype is not dtypes.float8_e8m0fnu
+}
+_ALIASES = {
+    "half": "float16",
+    "float": "float32",
+    "double": "float64",
+    "int": "int32",
+    "bool_": "bool",
+    "float8_e4m3": "float8_e4m3fn",
+}
+# The least and greatest magnitudes of the floating types whose range is far short of float32's.
+NARROW_RANGES = {
+    dtypes.float8_e4m3fn: (2.0**-9, 448.0),
+    dtypes.float8_e5m2: (2.0**-16, 57344.0),
+    dtypes.float16: (2.0**-24, 65504.0),
+}
+
+
+def resolve(dtype: object) -> DType:
+    """The type that a string, or a type object of ours, NumPy's or PyTorch's, names."""
+    name = (dtype.__name__ if isinstance(dtype, type) else str(dtype)).removeprefix("torch.")
+    found = TYPES.get(_ALIASES.get(name, name))
+    if found is None:
+        raise error(
+            f"{dtype!r} is not an element type of the tile language", f"use one of {', '.join(TYPES)}"
+        )
+    return found
+
+
+def common_type(operands: Sequence[Operand]) -> DType:
+    """A Python number takes the type of the other operands, unless that cannot hold it."""
+    typed = [operand.dtype for operand in operands if isinstance(operand, Expr)]
+    result = reduce(_wider, typed) if typed else dtypes.bool_
+    for operand in operands:
+        if not isinstance(operand, Expr) and not _holds(result, operand):
+            result = _widened(result, operand)
+    if not typed and not all(
+        _holds(result, operand) for operand in operands if not isinstance(operand, Expr)
+    ):
+        raise error(f"no integer type can hold all of {list(operands)}", "convert them with T.cast")
+    return result
+
+
+def arithmetic_type(operands: Sequence[Operand]) -> DType:
+    """As `common_type`, but bool counts as int32, and formats made only for storage as float32."""
+    dtype = common_type(operands)
+    if dtype is dtypes.tfloat32 or (dtype.is_float and dtype.itemsize == 1):
+        return dtypes.float32
+    return dtypes.int32 if dtype is dtypes.bool_ else dtype
+
+
+def float_type(operands: Sequence[Operand]) -> DType:
+    dtype = arithmetic_type(operands)
+    return dtype if dtype.is_float else dtypes.float32
+
+
+def _holds(dtype: DType, number: int | float) -> bool:
+    if dtype in NARROW_RANGES and 0 < abs(number) < math.inf:
+        least, greatest = NARROW_RANGES[dtype]
+        return least <= abs(number) <= greatest
+    if dtype.is_float or isinstance(number, bool):
+        return True
+    return isinstance(number, int) and dtype.is_integer and limits(dtype).low <= number <= limits(dtype).high
+
+
+def _widened(dtype: DType, number: int | float) -> DType:
+    if dtype.is_float or isinstance(number, float):
+        return dtypes.float32
+    for wider in (_wider(dtype, dtypes.int32), dtypes.int64, dtypes.uint64):
+        if _holds(wider, number):
+            return wider
+    raise error(f"no integer type can hold {number}", "keep integers within 64 bits, or write it as a float")
+
+
+def _wider(a: DType, b: DType) -> DType:
+    if a is b:
+        return a
+    if a.is_float and b.is_float and a.itemsize == b.itemsize:
+        return dtypes.float32
+    return max(
+        a, b, key=lambda dtype: (dtype.is_float, dtype.itemsize, dtype.is_integer, dtype.kind == "uint")
+    )
+
+
+# Numbers that are known only when the kernel runs, and the operators on them.
 
 _BITWISE = ("and", "or", "xor", "not", "shl", "shr")
 INT32, _INT64 = limits(dtypes.int32), limits(dtypes.int64)
@@ -54,7 +145,7 @@ def _operators(name: str) -> tuple[Callable[[Value, Scalar], Value], Callable[[V
     return (lambda a, b: operate(name, a, b)), (lambda a, b: operate(name, b, a))
 
 
-class Recipe(NamedTuple):
+class Derivation(NamedTuple):
     """How a float came from Python numbers and integers, so that it can be made again in float64."""
 
     make: Callable[..., Expr]
@@ -77,7 +168,7 @@ class Value:
     # Makes NumPy scalars leave mixed arithmetic to this class.
     __array_ufunc__ = None
     # Set for a float32 whose type no operand asked for.
-    recipe: Recipe | None = None
+    derivation: Derivation | None = None
 
     def __init__(self, expr: Expr) -> None:
         self._expr = expr
@@ -109,10 +200,10 @@ class Value:
         if builder is None or not builder.in_kernel or isinstance(expr, Var | Const) or expr in _INFINITIES:
             return self
         result = Value(builder.bind(name, expr))
-        result.recipe = self.recipe
+        result.derivation = self.derivation
         return result
 
-    def _read_where_written(self, builder: Builder) -> None:
+    def _read_where_written(self, builder: TraceBuilder) -> None:
         var = var_like(self._name or "value", self._expr)
         builder.homes[var] = self._frame
         read = tile.Let(var, self._expr, location=self._location)
@@ -217,7 +308,7 @@ def operand(value: object, what: str = "here") -> Operand:
 
 def typed(value: object, dtype: DType) -> Expr:
     given = operand(value)
-    if isinstance(value, Value) and value.recipe is not None and value.recipe.matters_to(dtype):
+    if isinstance(value, Value) and value.derivation is not None and value.derivation.matters_to(dtype):
         given = _in_float64(value, {})
     return arith.cast(given, dtype)
 
@@ -226,7 +317,7 @@ def condition(value: object) -> Expr:
     """Python's truth of a value, which is a constant unless it is known only at run time."""
     if not isinstance(value, Value):
         return arith.const(bool(value), dtypes.bool_)
-    expr = value.expr if value.recipe is None else typed(value, dtypes.float64)
+    expr = value.expr if value.derivation is None else typed(value, dtypes.float64)
     if isinstance(expr, Const):
         return arith.const(expr.value, dtypes.bool_)
     return expr if expr.dtype is dtypes.bool_ else arith.ne(expr, arith.const(0, expr.dtype))
@@ -286,14 +377,16 @@ def operate(operator: str, *values: object) -> Value:
 def selected(test: Expr, then: object, otherwise: object) -> Value:
     dtype, held = common_type([operand(then), operand(otherwise)]), Value(test)
     result = _computed(lambda a, b: arith.select(held.expr, a, b), (then, otherwise), dtype)
-    result.recipe = result.recipe and result.recipe._replace(choices=choices_of(then) + choices_of(otherwise))
+    result.derivation = result.derivation and result.derivation._replace(
+        choices=choices_of(then) + choices_of(otherwise)
+    )
     return result
 
 
 def choices_of(value: object) -> tuple[int | float, ...]:
     """The Python numbers that a value may be."""
     if isinstance(value, Value):
-        return value.recipe.choices if value.recipe else ()
+        return value.derivation.choices if value.derivation else ()
     number = operand(value)
     return () if isinstance(number, Expr) else (number,)
 
@@ -301,7 +394,7 @@ def choices_of(value: object) -> tuple[int | float, ...]:
 def _is_default_float(values: Sequence[object], dtype: DType) -> bool:
     """Whether these meet in float32 only because none of them has a floating type of its own."""
     return dtype is dtypes.float32 and not any(
-        isinstance(value, Value) and resolve(value.dtype).is_float and value.recipe is None
+        isinstance(value, Value) and resolve(value.dtype).is_float and value.derivation is None
         for value in values
     )
 
@@ -309,7 +402,7 @@ def _is_default_float(values: Sequence[object], dtype: DType) -> bool:
 def _computed(make: Callable[..., Expr], values: Sequence[object], dtype: DType) -> Value:
     result = Value(make(*(typed(value, dtype) for value in values)))
     if result.dtype == "float32" and _is_default_float(values, dtype):
-        result.recipe = Recipe(make, tuple(map(_held, values)))
+        result.derivation = Derivation(make, tuple(map(_held, values)))
     return result
 
 
@@ -319,16 +412,18 @@ def _held(value: object) -> Scalar:
     if not isinstance(given, Expr):
         return given
     held = Value(given)
-    held.recipe = value.recipe if isinstance(value, Value) else None
+    held.derivation = value.derivation if isinstance(value, Value) else None
     return held
 
 
 def _in_float64(value: object, done: dict[int, Expr]) -> Expr:
-    if not isinstance(value, Value) or value.recipe is None:
+    if not isinstance(value, Value) or value.derivation is None:
         return arith.cast(operand(value), dtypes.float64)
-    if id(value.recipe) not in done:
-        done[id(value.recipe)] = value.recipe.make(*(_in_float64(x, done) for x in value.recipe.operands))
-    return done[id(value.recipe)]
+    if id(value.derivation) not in done:
+        done[id(value.derivation)] = value.derivation.make(
+            *(_in_float64(x, done) for x in value.derivation.operands)
+        )
+    return done[id(value.derivation)]
 
 
 def _applied(operator: str, arguments: Sequence[Expr]) -> Expr:

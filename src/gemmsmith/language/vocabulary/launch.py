@@ -1,4 +1,4 @@
-"""The grid of blocks, and the indices of blocks and threads."""
+"""The launch grid, block and thread indices, and warp specialisation."""
 
 from __future__ import annotations
 
@@ -8,15 +8,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
+
 from gemmsmith.core import dtypes
 from gemmsmith.ir import arith, tile
+from gemmsmith.ir.evaluate import tabulate
 from gemmsmith.ir.expr import Expr, Var
 from gemmsmith.ir.facts import facts
 from gemmsmith.ir.signature import Requirement
-from gemmsmith.language.tracing.builder import Launch, current
+from gemmsmith.language.tracing.builder import LaunchConfig, current
+from gemmsmith.language.tracing.control import Branch
 from gemmsmith.language.tracing.source import error
 from gemmsmith.language.tracing.values import Scalar, Value, int32, plain, static
 from gemmsmith.language.vocabulary.parameters import AllDeclared
+
+# The grid of blocks, and the indices of blocks and threads.
 
 _MOST_BLOCKS = ((1 << 31) - 1, 65535, 65535)
 _MOST_THREADS = 1024
@@ -36,7 +42,7 @@ def Kernel(
 ) -> AbstractContextManager[Any]:
     """The part of a function that runs on the device. Gives the block's index along each axis of the grid.
 
-    `min_blocks` is how many blocks must fit on a multiprocessor, which caps each thread's registers.
+    `min_blocks` is how many blocks must fit on an SM, which caps each thread's registers.
     """
     return _launch(blocks, 1, threads, min_blocks)
 
@@ -83,10 +89,10 @@ def _launch(
     )
     resident = static(min_blocks, "min_blocks")
     if resident * count > _MOST_RESIDENT_THREADS:
-        # NVRTC too ignores a wish that no multiprocessor can meet.
+        # NVRTC too ignores a wish that no SM can meet.
         resident = 1
     thread, rank = _index("thread", count), _index("cluster_rank", math.prod(cluster))
-    builder.launch = Launch((x, y, z), shape, cluster, resident, thread, (bx, by, bz), rank, frame)
+    builder.launch = LaunchConfig((x, y, z), shape, cluster, resident, thread, (bx, by, bz), rank, frame)
     yield tuple(map(Value, (bx, by, bz)[: len(blocks)])) if len(blocks) > 1 else _OnlyIndex(bx)
     builder.close(frame)
 
@@ -156,3 +162,71 @@ def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> Non
         widest = max(facts(launch.grid[order == "row"]).high, 1)
         panel = min(static(panel_size, "panel_size"), widest)
         launch.block_order = tile.BlockOrder(panel, "row" if order == "row" else "column")
+
+
+# Gives parts of a block's threads different work.
+
+_WARP_GROUP = 128
+
+
+@contextlib.contextmanager
+def ws(*warp_groups: int) -> Iterator[None]:
+    """A role: only the threads of these warp groups, of 128 threads each, run the body."""
+    builder = current()
+    builder.together("T.ws")
+    launch = builder.kernel("T.ws")
+    if not warp_groups:
+        raise error("T.ws names no warp group", "give at least one, as in `T.ws(0)`")
+    last = (math.prod(launch.threads) - 1) // _WARP_GROUP
+    groups = sorted({static(group, "the warp group", 0, last) for group in warp_groups})
+    chosen: Expr = arith.FALSE
+    for group in groups:
+        chosen = arith.apply("or", chosen, arith.eq(arith.floordiv(launch.thread, _WARP_GROUP), group))
+    branch = Branch(Value(chosen))
+    branch.then()
+    yield
+    branch.end()
+
+
+@contextlib.contextmanager
+def teams(size: int) -> Iterator[Value]:
+    """Splits the threads that are here into teams, which each run the body. Gives the team's number."""
+    builder = current()
+    builder.together("T.teams")
+    count = math.prod(builder.kernel("T.teams").threads)
+    size = static(size, "the size of a team", high=count)
+    reaching = threads_here() or count
+    if reaching % size:
+        raise error(
+            f"{reaching} threads do not form whole teams of {size}", "choose a size that divides them"
+        )
+    frame = builder.open("block")
+    team = builder.define(Var("team", 0, reaching // size - 1, dtype=dtypes.int32))
+    yield Value(team)
+    builder.close(frame)
+    builder.emit(tile.Teams(team, size, frame.body(), location=frame.location))
+
+
+def shuffle_elect(thread_extent: int) -> Value:
+    """True in the first thread of every `thread_extent`, or for 0 in the first of the block."""
+    thread = Value(current().kernel("T.shuffle_elect").thread)
+    extent = static(thread_extent, "thread_extent", low=0)
+    elected: Value = (thread % extent if extent else thread) == 0
+    return elected
+
+
+def threads_here() -> int | None:
+    """How many threads of a block reach the present line, if the conditions on their indices settle that."""
+    builder = current()
+    launch = builder.kernel("this")
+    threads = np.arange(math.prod(launch.threads))
+    reach = np.ones(len(threads), bool)
+    for frame in builder.top.outwards(launch.frame):
+        if frame.kind == "block":
+            return None
+        test = arith.TRUE if frame.condition is None else builder.expand(frame.condition)
+        if (passes := tabulate(test, {launch.thread: threads})) is not None:
+            reach &= passes
+        elif launch.thread in arith.variables(test):
+            return None
+    return int(reach.sum())

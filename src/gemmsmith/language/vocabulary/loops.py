@@ -13,7 +13,7 @@ from gemmsmith.ir import arith, tile
 from gemmsmith.ir.expr import Expr, Var
 from gemmsmith.ir.facts import facts, limits, loop_var
 from gemmsmith.ir.linear import linear
-from gemmsmith.language.tracing.builder import Builder, current, reads_memory
+from gemmsmith.language.tracing.builder import TraceBuilder, current, reads_memory
 from gemmsmith.language.tracing.source import error, here, names_bound_at
 from gemmsmith.language.tracing.values import Scalar, Value, int32, integer, operate, plain, static
 
@@ -183,7 +183,7 @@ def Persistent(
         yield tuple(results) if len(results) > 1 else results[0]
 
 
-def _below(builder: Builder, position: int, value: Value, size: Scalar) -> Value:
+def _below(builder: TraceBuilder, position: int, value: Value, size: Scalar) -> Value:
     high = max(facts(int32(size, "a size")).high - 1, 0)
     var = builder.define(Var(_name(position), 0, high, dtype=dtypes.int32))
     builder.emit(tile.Let(var, int32(value, "a coordinate"), location=here()))
@@ -223,7 +223,7 @@ def _counted(
     builder.emit(tile.For(counter, *counted, frame.body(), unrolled, stages, location=frame.location))
 
 
-def _is_positive(builder: Builder, step: Expr) -> bool:
+def _is_positive(builder: TraceBuilder, step: Expr) -> bool:
     """By its facts, or as a multiple or a part of the number of blocks, since a kernel that runs has some."""
     if facts(arith.substitute(step, builder.refined)).low > 0:
         return True
@@ -248,7 +248,7 @@ def _trips(start: Expr, stop: Expr, step: Expr) -> Expr:
     )
 
 
-def _fixed(builder: Builder, bound: Expr) -> Expr:
+def _fixed(builder: TraceBuilder, bound: Expr) -> Expr:
     """A bound is read once, whatever the body then writes."""
     return builder.bind("bound", bound) if reads_memory(bound) else bound
 

@@ -1,7 +1,10 @@
-"""A kernel's parameters: tensors, scalars and their sizes."""
+"""A kernel's parameters, and the assumptions that a launch must meet."""
 
 from __future__ import annotations
 
+import dataclasses
+import linecache
+import math
 import numbers
 import weakref
 from collections.abc import Sequence
@@ -12,13 +15,17 @@ from gemmsmith.core import dtypes, forks
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.location import Location
 from gemmsmith.ir import arith, tile
-from gemmsmith.ir.expr import Expr, Var
+from gemmsmith.ir.evaluate import can_evaluate
+from gemmsmith.ir.expr import Const, Expr, Op, Var
 from gemmsmith.ir.facts import INDEX_TYPES, facts
+from gemmsmith.ir.linear import linear
+from gemmsmith.ir.signature import Requirement
 from gemmsmith.language.tracing.buffers import Buffer
-from gemmsmith.language.tracing.builder import Builder, current
-from gemmsmith.language.tracing.promotion import resolve
+from gemmsmith.language.tracing.builder import TraceBuilder, current
 from gemmsmith.language.tracing.source import error, here
-from gemmsmith.language.tracing.values import Dtype, Value, integer, static
+from gemmsmith.language.tracing.values import Dtype, Value, condition, integer, resolve, static
+
+# A kernel's parameters: tensors, scalars and their sizes.
 
 # Sizes that are declared alike are one size, wherever they are declared.
 _sizes: weakref.WeakValueDictionary[tuple[str, DType, int], Var] = weakref.WeakValueDictionary()
@@ -130,7 +137,7 @@ def const(names: str) -> Any:
     return tuple(sizes) if len(sizes) > 1 else sizes[0]
 
 
-def _constant(builder: Builder, name: str) -> Any:
+def _constant(builder: TraceBuilder, name: str) -> Any:
     if name in builder.constants:
         builder.constants_read.add(name)
         return builder.constants[name]
@@ -163,12 +170,12 @@ def parameter(name: str, annotation: object) -> Any:
     return Buffer(node)
 
 
-def _place(builder: Builder) -> Location:
+def _place(builder: TraceBuilder) -> Location:
     """The line of a declaration. Those in a signature are made before the function runs."""
     return here() if builder.is_running else builder.top.location
 
 
-def _stride(builder: Builder, name: str) -> Var:
+def _stride(builder: TraceBuilder, name: str) -> Var:
     return builder.strides.setdefault(name, Var(name, dtype=dtypes.int64))
 
 
@@ -224,3 +231,59 @@ class Undeclared:
 
     def __repr__(self) -> str:
         return f"the parameter `{self.name}`, which has no annotation yet,"
+
+
+# What a launch must ensure of its arguments, and what the compiler may learn from that.
+
+
+def assume(test: object) -> None:
+    """A promise. One about sizes and integer parameters is checked at each launch, and compiled in."""
+    known = condition(test)
+    if known == arith.FALSE:
+        raise error("this assumption is false", "change the sizes, or remove it")
+    if not isinstance(known, Const):
+        require(current(), known)
+
+
+def require(builder: TraceBuilder, test: Expr) -> bool:
+    """Has each launch check `test`. Says whether it can."""
+    test = builder.expand(test)
+    parameters = {var for var in arith.variables(test) if var not in builder.homes}
+    if any(frame.kind != "block" for frame in builder.top.outwards()) or not can_evaluate(test, parameters):
+        return False
+    location = here()
+    line = linecache.getline(location.file, location.line).strip()
+    builder.requirements.append(Requirement(test, f"`{line}` ({location})"))
+    _learn(builder, test)
+    return True
+
+
+def _learn(builder: TraceBuilder, test: Expr) -> None:
+    """Records `v % c == 0`, and comparisons of one variable with a constant, as facts of the variable."""
+    if not isinstance(test, Op):
+        return
+    if test.operator == "and":
+        for part in test.arguments:
+            _learn(builder, part)
+    if test.operator not in ("lt", "le", "eq") or test.arguments[0].dtype not in INDEX_TYPES:
+        return
+    terms, offset = linear(arith.sub(test.arguments[1], test.arguments[0]))
+    atom, weight = next(iter(terms.items()), (None, 0))
+    if len(terms) != 1 or abs(weight) != 1:
+        return
+    if isinstance(atom, Var) and test.operator != "eq":
+        bound = -weight * (offset - (test.operator == "lt"))
+        known = facts(builder.refined.get(atom, atom))
+        _refine(
+            builder,
+            atom,
+            **({"low": max(known.low, bound)} if weight > 0 else {"high": min(known.high, bound)}),
+        )
+    if isinstance(atom, Op) and atom.operator == "mod" and test.operator == "eq" and not offset:
+        var, factor = atom.arguments[0], arith.constant(atom.arguments[1])
+        if isinstance(var, Var) and factor:
+            _refine(builder, var, multiple=math.lcm(builder.refined.get(var, var).multiple, factor))
+
+
+def _refine(builder: TraceBuilder, var: Var, **known: Any) -> None:
+    builder.refined[var] = dataclasses.replace(builder.refined.get(var, var), **known)

@@ -1,4 +1,4 @@
-"""Matrix products of tiles."""
+"""Matrix products and reductions of tiles."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ import math
 from typing import Literal
 
 from gemmsmith.ir import arith, tile
-from gemmsmith.language.tracing import regions
+from gemmsmith.language.tracing import buffers
 from gemmsmith.language.tracing.buffers import Buffer
 from gemmsmith.language.tracing.builder import current
 from gemmsmith.language.tracing.source import error, here
 from gemmsmith.language.tracing.values import Value, condition, static
-from gemmsmith.language.vocabulary.movement import Tile
+from gemmsmith.language.vocabulary.memory import Tile
+
+# Matrix products of tiles.
 
 
 class GemmWarpPolicy(enum.IntEnum):
@@ -99,7 +101,7 @@ def _product(
     )
     flip_a, flip_b = map(bool, transposed)
     _check_shapes(operation, (a, b, c), (flip_a, flip_b), pair)
-    barrier = None if mbar is None else regions.barrier(mbar, operation)
+    barrier = None if mbar is None else buffers.barrier(mbar, operation)
     whole = tile.Gemm(
         a,
         b,
@@ -124,13 +126,13 @@ def _product(
 
 
 def _matrices(operand: object, what: str) -> tile.Region:
-    value = regions.box(operand, what)
+    value = buffers.box(operand, what)
     if len(value.axes) < 2 or not (value.axes[-1].kept and value.axes[-2].kept):
         raise error(
             f"{what} must be a matrix along the last two axes of `{value.name}`, but has shape {value.shape}",
             "index only leading axes, as in `S[stage, :, :]`",
         )
-    return regions.region(value)
+    return buffers.region(value)
 
 
 def _batch(region: tile.Region) -> list[int]:
@@ -172,3 +174,42 @@ def _entry_of(product: tile.Gemm, entry: tuple[int, ...]) -> tile.Gemm:
         )
 
     return dataclasses.replace(product, a=one(product.a), b=one(product.b), c=one(product.c))
+
+
+# Reductions along an axis of a tile.
+
+
+def reduce_sum(buffer: Buffer, out: Buffer, dim: int = -1, clear: bool = True) -> None:
+    """Sums along `dim`. Without `clear`, what `out` holds takes part."""
+    _reduce("sum", buffer, out, dim, clear)
+
+
+def reduce_max(buffer: Buffer, out: Buffer, dim: int = -1, clear: bool = True) -> None:
+    _reduce("max", buffer, out, dim, clear)
+
+
+def reduce_min(buffer: Buffer, out: Buffer, dim: int = -1, clear: bool = True) -> None:
+    _reduce("min", buffer, out, dim, clear)
+
+
+def reduce_absmax(buffer: Buffer, out: Buffer, dim: int = -1, clear: bool = True) -> None:
+    _reduce("absmax", buffer, out, dim, clear)
+
+
+def _reduce(
+    operator: Literal["sum", "max", "min", "absmax"], buffer: Buffer, out: Buffer, dim: int, clear: bool
+) -> None:
+    operation, builder = f"T.reduce_{operator}", current()
+    builder.together(operation)
+    source = buffers.region(buffers.box(buffer, f"the source of {operation}", ["fragment", "shared"]))
+    destination = buffers.region(buffers.box(out, f"the result of {operation}", ["fragment", "shared"]))
+    kept = [number for number, axis in enumerate(buffer.axes) if axis.kept]
+    axis = kept[static(dim, f"dim, for `{buffer.name}`,", -len(kept), len(kept) - 1)]
+    rest = tuple(source.extents[number] for number in source.axes if number != axis)
+    if rest != destination.shape:
+        raise error(
+            f"{operation} of {buffer!r} along dim {dim} does not fit {out!r}",
+            f"give the result the shape {rest or (1,)}",
+            (f"`{out.name}` is allocated here:", out.node.location),
+        )
+    builder.emit(tile.Reduce(operator, source, destination, axis, bool(clear), location=here()))

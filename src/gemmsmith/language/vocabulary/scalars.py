@@ -13,9 +13,19 @@ import numpy as np
 from gemmsmith.core import dtypes
 from gemmsmith.ir import arith
 from gemmsmith.ir.facts import INDEX_TYPES, fits, limits, span
-from gemmsmith.language.tracing.promotion import NARROW_RANGES, arithmetic_type, resolve
 from gemmsmith.language.tracing.source import error
-from gemmsmith.language.tracing.values import Scalar, Value, condition, operand, operate, selected, typed
+from gemmsmith.language.tracing.values import (
+    NARROW_RANGES,
+    Scalar,
+    Value,
+    arithmetic_type,
+    condition,
+    operand,
+    operate,
+    resolve,
+    selected,
+    typed,
+)
 
 _LARGEST = {
     **{dtype: greatest for dtype, (_, greatest) in NARROW_RANGES.items()},

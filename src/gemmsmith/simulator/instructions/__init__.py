@@ -1,14 +1,5 @@
-"""What each statement does. Importing a family of instructions enters its models in `models.MODELS`."""
+"""The instruction models. Importing a family of instructions enters its models in `program.MODELS`."""
 
-from gemmsmith.simulator.instructions import (
-    control,
-    copies,
-    mma,
-    synchronisation,
-    tcgen05,
-    transfers,
-    values,
-    wgmma,
-)
+from gemmsmith.simulator.instructions import control, memory, mma, synchronisation, tcgen05
 
-__all__ = ["control", "copies", "mma", "synchronisation", "tcgen05", "transfers", "values", "wgmma"]
+__all__ = ["control", "memory", "mma", "synchronisation", "tcgen05"]

@@ -11,13 +11,13 @@ from gemmsmith.simulator import lanes
 from gemmsmith.simulator.barriers import MBARRIER_LIMIT, Mbarrier
 from gemmsmith.simulator.clocks import later
 from gemmsmith.simulator.expressions import Expressions
-from gemmsmith.simulator.instructions import wgmma
-from gemmsmith.simulator.instructions.transfers import GIVE_WAY
+from gemmsmith.simulator.instructions import mma
+from gemmsmith.simulator.instructions.memory import GIVE_WAY
 from gemmsmith.simulator.memory import sites
-from gemmsmith.simulator.memory.access import Access
-from gemmsmith.simulator.memory.shared import RANK_SHIFT
-from gemmsmith.simulator.models import models, since_hopper
-from gemmsmith.simulator.scheduler import Pauses, Wait
+from gemmsmith.simulator.memory.races import Access
+from gemmsmith.simulator.memory.spaces import RANK_SHIFT
+from gemmsmith.simulator.program import models, since_hopper
+from gemmsmith.simulator.scheduler import Pauses, Sleep
 from gemmsmith.simulator.state import Step, Warp
 
 _REGISTERS_PER_MULTIPROCESSOR = 65536
@@ -84,7 +84,7 @@ def _has_queue(statement: machine.CommitGroup | machine.WaitGroup, target: Targe
 @models(machine.CommitGroup, on=_has_queue)
 def commit_group(statement: machine.CommitGroup, scope: Expressions) -> Step:
     if statement.queue == "wgmma":
-        return wgmma.commit
+        return mma.commit
 
     def step(warp: Warp) -> None:
         warp.instructions[f"{statement.queue}.commit_group"] += 1
@@ -97,7 +97,7 @@ def commit_group(statement: machine.CommitGroup, scope: Expressions) -> Step:
 @models(machine.WaitGroup, on=_has_queue)
 def wait_group(statement: machine.WaitGroup, scope: Expressions) -> Step:
     if statement.queue == "wgmma":
-        return partial(wgmma.wait, pending=statement.pending)
+        return partial(mma.wait, pending=statement.pending)
     name = f"{statement.queue.removesuffix('.read')}.wait_group"
 
     def step(warp: Warp) -> None:
@@ -120,7 +120,7 @@ def _has_fence(statement: machine.Fence, target: Target) -> bool:
 def fence(statement: machine.Fence, scope: Expressions) -> Step:
     kind = statement.kind
     if kind == "wgmma":
-        return wgmma.fence
+        return mma.fence
     name = kind.replace(".", ".fence::") if kind.startswith("tcgen05") else f"fence.{kind}"
 
     def step(warp: Warp) -> None:
@@ -167,7 +167,9 @@ def mbarrier_init(statement: machine.MbarrierInit, scope: Expressions) -> Step:
                 )
             # A write that is never over, so that every ordinary access to these bytes is reported.
             site.fill(Access(warp, "write", part, marks=[]), site.units[site.indices])
-            block.mbarriers[offset] = Mbarrier(block, name, statement.count, Access(warp, "write", part))
+            block.mbarriers[offset] = Mbarrier(
+                warp.launch.scheduler, block, name, statement.count, Access(warp, "write", part)
+            )
 
     return step
 
@@ -272,7 +274,7 @@ def set_max_registers(statement: machine.SetMaxRegisters, scope: Expressions) ->
                     f"setmaxnreg gives warps {other.number} and {warp.number} different counts"
                 )
         while growth > block.spare_registers:
-            yield Wait(
+            yield Sleep(
                 block.short_of_registers, lambda: f"for {growth} more registers than the block has spare"
             )
         block.spare_registers -= growth

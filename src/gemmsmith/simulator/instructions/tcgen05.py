@@ -9,26 +9,24 @@ import numpy as np
 
 from gemmsmith.core.errors import SimulationError
 from gemmsmith.ir import machine
-from gemmsmith.simulator import descriptors, formats, fragments, lanes
-from gemmsmith.simulator.descriptors import Instruction
+from gemmsmith.simulator import formats, lanes, layouts
 from gemmsmith.simulator.expressions import Expressions
-from gemmsmith.simulator.instructions.copies import each_lane
-from gemmsmith.simulator.instructions.transfers import GIVE_WAY
-from gemmsmith.simulator.instructions.wgmma import DESCRIPTOR_BITS, read_operand
+from gemmsmith.simulator.instructions.memory import GIVE_WAY, each_lane
+from gemmsmith.simulator.instructions.mma import DESCRIPTOR_BITS, read_operand
 from gemmsmith.simulator.lanes import ALL, Array
+from gemmsmith.simulator.layouts import InstructionDescriptor
 from gemmsmith.simulator.memory import sites
-from gemmsmith.simulator.memory.access import Access, Kind, Mark
-from gemmsmith.simulator.memory.shared import RANK_SHIFT
-from gemmsmith.simulator.memory.tensor import BAND, LANES
-from gemmsmith.simulator.models import Background, models, with_tcgen05
+from gemmsmith.simulator.memory.races import Access, Background, Kind, Mark
+from gemmsmith.simulator.memory.spaces import BAND, LANES, RANK_SHIFT
+from gemmsmith.simulator.program import models, with_tcgen05
 from gemmsmith.simulator.registers import Claim
-from gemmsmith.simulator.scheduler import Pauses, Wait
+from gemmsmith.simulator.scheduler import Pauses, Sleep
 from gemmsmith.simulator.state import Block, Step, Warp
 
 if TYPE_CHECKING:
     from gemmsmith.simulator.program import Translator
 
-_A_COLUMNS = descriptors.K_BYTES // 4
+_A_COLUMNS = layouts.K_BYTES // 4
 _REGISTERS_PER_REPEAT = {"32x32b": 1, "16x64b": 1, "16x128b": 2, "16x256b": 4}
 _PRODUCT = Background("tcgen05.mma", "commit the product to an mbarrier and wait on that", async_proxy=True)
 _LOAD = Background("tcgen05.ld", "wait for the load, then fence and synchronise")
@@ -55,7 +53,7 @@ def allocate(statement: machine.TmemAllocate, scope: Translator) -> Step:
             sites.check_started(warp, warp.block.cluster.block(warp.block.rank ^ 1))
         memory, access = warp.block.tensor_memory, Access(warp, "write", ALL)
         while (base := memory.allocate(statement.columns, access)) is None:
-            yield Wait(memory.sleepers, lambda: f"for {statement.columns} free columns of tensor memory")
+            yield Sleep(memory.sleepers, lambda: f"for {statement.columns} free columns of tensor memory")
         site = sites.in_shared(warp.block, lanes.pick(lanes.uniform(slot(warp), ALL, "the slot"), 1), 4)
         site.fill(access, np.array([base], np.int32).view("V4"))
         warp.converge()
@@ -95,7 +93,7 @@ class _Issue(NamedTuple):
 
     warp: Warp
     lane: int
-    form: Instruction
+    form: InstructionDescriptor
     blocks: list[Block]
     marks: list[Mark]
 
@@ -115,9 +113,7 @@ class _Issue(NamedTuple):
     def shared_rows(self, block: Block, descriptor: int, count: int, is_a: bool) -> Array:
         form = self.form
         dtype, mn_major = (form.a_type, form.a_mn_major) if is_a else (form.b_type, form.b_mn_major)
-        operand = descriptors.operand(
-            descriptor & DESCRIPTOR_BITS, range(count), dtype.itemsize, mn_major, True
-        )
+        operand = layouts.operand(descriptor & DESCRIPTOR_BITS, range(count), dtype.itemsize, mn_major, True)
         access = self.access("read", self.warp.tensor_core)
         block.admit(access)
         return read_operand(block, operand, dtype, access).rows
@@ -150,7 +146,7 @@ class _Issue(NamedTuple):
 @models(machine.Tcgen05Mma, on=with_tcgen05, background=_PRODUCT)
 def multiply(statement: machine.Tcgen05Mma, scope: Translator) -> Step:
     scope.agree_on_pairing(statement.pair)
-    form = descriptors.instruction(
+    form = layouts.instruction(
         statement.instruction_descriptor, statement.kind, statement.pair, statement.a_in_tmem
     )
     operands = [scope.operand(expr) for expr in (statement.d, statement.a, statement.b, statement.accumulate)]
@@ -218,7 +214,7 @@ def move(statement: machine.TmemLoad | machine.TmemStore, scope: Expressions) ->
     if count & count - 1 or not _REGISTERS_PER_REPEAT[statement.shape] <= count <= 128:
         raise SimulationError(f"tcgen05.{direction}.{statement.shape} cannot move {count} registers")
     number, rows, registers = scope.vector(statement.registers, count)
-    lane_map, column_map = fragments.tensor_memory(statement.shape, count)
+    lane_map, column_map = layouts.tensor_memory(statement.shape, count)
     height, width = int(lane_map.max()) + 1, int(column_map.max()) + 1 << statement.packed
     held = np.uint16 if statement.packed else np.uint32
     if statement.packed:

@@ -1,4 +1,4 @@
-"""Resolves one instruction's addresses in any space, and moves bytes there with every check."""
+"""Address resolution: one instruction's bytes in any memory space, moved with every check."""
 
 from __future__ import annotations
 
@@ -10,9 +10,8 @@ from gemmsmith.core.errors import RaceError
 from gemmsmith.ir import machine
 from gemmsmith.simulator import lanes
 from gemmsmith.simulator.lanes import Array, Value
-from gemmsmith.simulator.memory.access import Access, Place
-from gemmsmith.simulator.memory.shadow import Shadow
-from gemmsmith.simulator.memory.shared import RANK_SHIFT
+from gemmsmith.simulator.memory.races import Access, Footprint, Shadow
+from gemmsmith.simulator.memory.spaces import RANK_SHIFT
 from gemmsmith.simulator.state import Block, Warp
 
 
@@ -21,7 +20,7 @@ class Site(NamedTuple):
 
     units: Array
     indices: Array
-    place: Place
+    place: Footprint
     # None where nothing can write.
     shadow: Shadow | None
     # None in global memory.
@@ -75,7 +74,7 @@ def in_global(warp: Warp, starts: Array, size: int, unit: int, writing: bool) ->
             remedy="run griddepcontrol.wait before the first global read or write",
         )
     region = warp.launch.memory.locate(starts, size, unit, writing)
-    place = Place(region.name, starts, size, unit)
+    place = Footprint(region.name, starts, size, unit)
     return Site(region.units[unit], region.index(starts, unit), place, region.shadow, None)
 
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from gemmsmith.core.errors import SimulationError
 from gemmsmith.ir.signature import TensorMap
-from gemmsmith.simulator.descriptors import swizzle
 from gemmsmith.simulator.lanes import Array
+from gemmsmith.simulator.layouts import swizzle
 
 CHUNK = 16
 

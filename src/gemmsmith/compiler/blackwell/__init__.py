@@ -1,1 +1,0 @@
-"""Tensor memory and tcgen05: what sm_100a adds to each pass."""

@@ -16,7 +16,7 @@ from gemmsmith.compiler.analysis.groups import WARP, Group, Groups
 from gemmsmith.compiler.analysis.transfers import largest_part
 from gemmsmith.compiler.layouts import tensor_memory
 from gemmsmith.compiler.layouts.tensor_memory import ALIGNMENT, LANES
-from gemmsmith.compiler.products import MAX_COLUMNS, MmaOperand, descriptor_refusal, is_paired, operands
+from gemmsmith.compiler.products import MAX_COLUMNS, GemmOperand, descriptor_refusal, is_paired, operands
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import CompileError
@@ -50,8 +50,8 @@ KINDS = (
 class Form:
     """A product into tensor memory, as one block of a pair sees it."""
 
-    a: MmaOperand
-    b: MmaOperand
+    a: GemmOperand
+    b: GemmOperand
     total: DType
     blocks: int
 
@@ -138,7 +138,7 @@ def check(program: tile.Program, target: Target) -> None:
                 raise CompileError(fault[0], statement.location, notes=notes, remedy=fault[1])
 
 
-def reading_refusal(operand: MmaOperand) -> str | None:
+def reading_refusal(operand: GemmOperand) -> str | None:
     """Why tcgen05 cannot read an operand that is not in tensor memory from where it is."""
     if operand.buffer.scope != "shared":
         return f"`{operand.buffer.name}` is not in shared memory"
@@ -324,7 +324,7 @@ def _with_readable_operands(gemm: tile.Gemm) -> tuple[list[tile.Statement], tile
     return copies, gemm
 
 
-def _restage(operand: MmaOperand, copies: list[tile.Statement], location: Location) -> tile.Region:
+def _restage(operand: GemmOperand, copies: list[tile.Statement], location: Location) -> tile.Region:
     shape = (arith.const(operand.extent), arith.const(operand.k))
     staged = effects.whole(
         tile.Buffer(f"{operand.buffer.name}_staged", "shared", operand.dtype, shape, location)

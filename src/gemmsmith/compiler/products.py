@@ -27,7 +27,7 @@ MAX_COLUMNS = 256
 
 
 @dataclass(frozen=True)
-class MmaOperand:
+class GemmOperand:
     """A or B, seen as `extent` rows of the result or columns of it, by K."""
 
     region: tile.Region
@@ -83,8 +83,8 @@ def is_paired(program: tile.Program) -> bool:
     return any(isinstance(s, tile.Gemm) and s.pair for s in walk.statements(program.body))
 
 
-def operands(gemm: tile.Gemm) -> tuple[MmaOperand, MmaOperand]:
-    return MmaOperand(gemm.a, k_major=not gemm.transpose_a), MmaOperand(gemm.b, k_major=gemm.transpose_b)
+def operands(gemm: tile.Gemm) -> tuple[GemmOperand, GemmOperand]:
+    return GemmOperand(gemm.a, k_major=not gemm.transpose_a), GemmOperand(gemm.b, k_major=gemm.transpose_b)
 
 
 @dataclass(frozen=True)
@@ -92,8 +92,8 @@ class MmaProduct:
     """A product on tensor cores, into registers. A unit is a warpgroup for wgmma and a warp for mma.sync."""
 
     instruction: Literal["wgmma", "mma"]
-    a: MmaOperand
-    b: MmaOperand
+    a: GemmOperand
+    b: GemmOperand
     # The units along M and along N. Any others stay idle.
     units: tuple[int, int]
 
@@ -141,7 +141,7 @@ class MmaProduct:
         return self._operand_layout(self.b, digits, range(0, self.share[1], 8), (0,))
 
     def _operand_layout(
-        self, operand: MmaOperand, digits: tuple[Digit, ...], blocks: range, halves: tuple[int, ...]
+        self, operand: GemmOperand, digits: tuple[Digit, ...], blocks: range, halves: tuple[int, ...]
     ) -> FragmentLayout:
         quarters = range(0, operand.step, 4 * self._packed)
         slots = itertools.product(
@@ -231,7 +231,7 @@ def uses_wgmma(gemm: tile.Gemm, threads: int, target: Target, options: Options) 
     return options.wgmma and _wgmma_refusal(gemm, Group((tuple(range(threads)),)), target) is None
 
 
-def descriptor_refusal(operand: MmaOperand) -> str | None:
+def descriptor_refusal(operand: GemmOperand) -> str | None:
     """Why a tensor core cannot read this shared tile by itself."""
     name, origin = operand.buffer.name, operand.region.origin
     if not has_panels(operand.buffer):

@@ -15,7 +15,7 @@ from gemmsmith.compiler.analysis.transfers import memory_accesses, run_of
 from gemmsmith.compiler.layouts import tensor_memory
 from gemmsmith.compiler.layouts.fragment import FragmentLayout, spread
 from gemmsmith.compiler.limits import MOST_REGISTERS
-from gemmsmith.compiler.products import MmaOperand, MmaProduct
+from gemmsmith.compiler.products import GemmOperand, MmaProduct
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.location import Location
 from gemmsmith.ir import arith, linear, tile, walk
@@ -174,7 +174,7 @@ def accumulator_layout(gemm: tile.Gemm, product: MmaProduct) -> FragmentLayout:
     return product.accumulator.select([*[None] * (len(gemm.c.extents) - 2), 0, 1])
 
 
-def operand_layout(operand: MmaOperand, over_extent_and_k: FragmentLayout) -> FragmentLayout:
+def operand_layout(operand: GemmOperand, over_extent_and_k: FragmentLayout) -> FragmentLayout:
     """Over all the axes of the operand's region."""
     leading: list[int | None] = [None] * (len(operand.region.extents) - 2)
     return over_extent_and_k.select([*leading, *((0, 1) if operand.k_major else (1, 0))])

@@ -14,7 +14,7 @@ from gemmsmith.compiler.lowering import memory
 from gemmsmith.compiler.lowering.context import LoweringContext
 from gemmsmith.compiler.lowering.loops import evaluate, evaluate_region
 from gemmsmith.compiler.lowering.memory import as_words, read_slot, register
-from gemmsmith.compiler.products import MmaOperand, MmaProduct
+from gemmsmith.compiler.products import GemmOperand, MmaProduct
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.location import Location
@@ -32,7 +32,7 @@ _SWIZZLE_CODES = {16: 0, 128: 1, 64: 2, 32: 3}
 _FIELD_LIMIT = 1 << 14
 
 
-def demands(a: MmaOperand, b: MmaOperand, rows: int, columns: int, location: Location) -> Iterator[Demand]:
+def demands(a: GemmOperand, b: GemmOperand, rows: int, columns: int, location: Location) -> Iterator[Demand]:
     """For a product whose instructions each make `rows` by `columns` sums.
 
     An MN-major tile is entered only at the start of a panel.
@@ -55,7 +55,7 @@ def fixed_bits(layout: SharedLayout, k_major: bool) -> int:
 
 
 def descriptor(
-    context: LoweringContext, operand: MmaOperand, outer: Expr | int, k: int, extra_bits: int = 0
+    context: LoweringContext, operand: GemmOperand, outer: Expr | int, k: int, extra_bits: int = 0
 ) -> Expr:
     """For the part of the operand from row or column `outer` and from `k`. Its origin is lowered already."""
     storage = context.storage
@@ -100,7 +100,7 @@ def accumulator(context: LoweringContext, gemm: tile.Gemm) -> machine.Registers:
     return machine.Registers(context.storage.file(gemm.c.buffer), slots[0], len(slots))
 
 
-def fragment_words(context: LoweringContext, operand: MmaOperand, layout: FragmentLayout) -> list[Expr]:
+def fragment_words(context: LoweringContext, operand: GemmOperand, layout: FragmentLayout) -> list[Expr]:
     slots = context.fragments.registers(operand.region, operand_layout(operand, layout))
     assert slots is not None
     return as_words([read_slot(context, operand.buffer, slot) for slot in slots])
@@ -140,7 +140,7 @@ def _part(items: Sequence[Expr], number: int, parts: int) -> Sequence[Expr]:
 
 def _words(
     context: LoweringContext,
-    operand: MmaOperand,
+    operand: GemmOperand,
     layout: FragmentLayout,
     rank: Expr,
     first: Expr,
@@ -171,7 +171,7 @@ def _words(
 
 
 def _load_matrices(
-    context: LoweringContext, operand: MmaOperand, first: Expr, corners: Sequence[tuple[int, ...]]
+    context: LoweringContext, operand: GemmOperand, first: Expr, corners: Sequence[tuple[int, ...]]
 ) -> list[Var]:
     """One `ldmatrix` of two or four 8x8 matrices, where lane `8j + r` names row `r` of matrix `j`."""
     lane = context.lane

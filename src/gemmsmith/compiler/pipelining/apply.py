@@ -10,7 +10,7 @@ from gemmsmith.compiler import products
 from gemmsmith.compiler.analysis import effects, transfers
 from gemmsmith.compiler.options import Options
 from gemmsmith.compiler.pipelining import cp_async, producer_consumer, staging
-from gemmsmith.compiler.pipelining.producer_consumer import Consumers, LoadGroup, Pipeline
+from gemmsmith.compiler.pipelining.producer_consumer import Consumers, LoadGroup, TmaPipeline
 from gemmsmith.compiler.pipelining.staging import Obstacle, Replay, StageCopy
 from gemmsmith.core.targets import Target
 from gemmsmith.ir import tile, walk
@@ -62,12 +62,12 @@ def _load_groups(
             raise Obstacle(reason)
         replay.needs([copy, *waits])
 
-    pipelines: dict[tuple[int, frozenset[tile.Buffer]], Pipeline] = {}
+    pipelines: dict[tuple[int, frozenset[tile.Buffer]], TmaPipeline] = {}
     load_groups: dict[tile.For, list[LoadGroup]] = {}
     for loop in loops:
         for members in _batches(_stage_copies(loop, program, check, "is not left to a producer")):
             buffers = [member.buffer for member in members]
-            pipeline = Pipeline.of(buffers, loop.stages, program.threads, members[0].copy.location)
+            pipeline = TmaPipeline.of(buffers, loop.stages, program.threads, members[0].copy.location)
             pipeline = pipelines.setdefault((loop.stages, frozenset(buffers)), pipeline)
             load_groups.setdefault(loop, []).append(LoadGroup(pipeline, members))
     return load_groups

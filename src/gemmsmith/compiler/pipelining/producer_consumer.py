@@ -29,7 +29,7 @@ from gemmsmith.ir.expr import Expr, Var
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class TmaPipeline:
     """Stages for buffers that are filled together and released together."""
 
     stages: int
@@ -40,7 +40,7 @@ class Pipeline:
     position: tile.Buffer
 
     @staticmethod
-    def of(buffers: Sequence[tile.Buffer], stages: int, consumers: int, at: Location) -> Pipeline:
+    def of(buffers: Sequence[tile.Buffer], stages: int, consumers: int, at: Location) -> TmaPipeline:
         name = "_".join(buffer.name for buffer in buffers)
 
         def barriers(role: str, arrivals: int) -> tile.Buffer:
@@ -49,7 +49,7 @@ class Pipeline:
 
         staged = {buffer: with_stages(buffer, stages) for buffer in buffers}
         full, empty = barriers("full", 1), barriers("empty", consumers // WARP)
-        return Pipeline(stages, staged, full, empty, scalar(f"{name}_position", at))
+        return TmaPipeline(stages, staged, full, empty, scalar(f"{name}_position", at))
 
     def start(self) -> tile.Statement:
         return tile.Store(self.position, (), arith.const(0), location=self.position.location)
@@ -116,7 +116,7 @@ IsWgmma = Callable[[tile.Gemm], bool]
 class LoadGroup(NamedTuple):
     """Copies of one body that share a pipeline. All of them come before the first use of any."""
 
-    pipeline: Pipeline
+    pipeline: TmaPipeline
     members: Sequence[StageCopy]
 
     @property
@@ -142,7 +142,7 @@ class Consumers:
         self._after: dict[tile.Statement, tile.Body] = {}
         self._removed: set[tile.Statement] = set()
         self._in_flight: set[tile.Statement] = set()
-        self._stages: dict[tile.Statement, list[tuple[Pipeline, Expr]]] = {}
+        self._stages: dict[tile.Statement, list[tuple[TmaPipeline, Expr]]] = {}
         for loop, loads in load_groups.items():
             for load_group in loads:
                 self._plan(

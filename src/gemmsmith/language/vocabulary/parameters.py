@@ -54,7 +54,7 @@ class _Contiguous:
         return "T.Tensor without its shape"
 
 
-class _Strided:
+class _StridedTensor:
     """The type of a tensor with any strides, in elements. A stride that is None or a name is any int64."""
 
     def __call__(
@@ -66,7 +66,7 @@ class _Strided:
         return self(*arguments)
 
 
-Tensor, StridedTensor = _Contiguous(), _Strided()
+Tensor, StridedTensor = _Contiguous(), _StridedTensor()
 
 
 def as_shape(shape: object) -> list[Any]:

@@ -52,7 +52,7 @@ class Notes:
         return address and f"buffer{self._numbers.setdefault(address, len(self._numbers))}%{address % 16}"
 
     def borrow(self, allocate, size):
-        self.scratch.append(size)
+        self.scratch.append(-(-size // 256) * 256)
         self._owners.append(allocate(size))
         return self._owners[-1]
 
@@ -121,12 +121,18 @@ class RecordingFunction:
             given[name] = given[name]._replace(address=value) if isinstance(given[name], View) else value
         if self.signature is None:
             return {
-                name: [place(x.address), x.shape, x.strides, x.dtype.name] if isinstance(x, View) else x + 0.0
+                name: [place(x.address), x.shape, used_strides(x), x.dtype.name]
+                if isinstance(x, View)
+                else x + 0.0
                 for name, x in sorted(given.items())
             }
         bound, addresses = bind(self.signature, given, CPU), {x.address for x in self.signature.tensors}
         by_position = ((var in addresses, bound.values[var]) for var in self.signature.parameters)
         return [bound.grid, *(place(x) if is_address else x for is_address, x in by_position)]
+
+
+def used_strides(view):
+    return [step * (size > 1) for size, step in zip(view.shape, view.strides, strict=True)]
 
 
 def digest(*parts):
@@ -314,6 +320,11 @@ def differences(old, new):
         yield "arguments", *next(pair for pair in zip(*arguments, strict=True) if pair[0] != pair[1])
 
 
+def from_first_difference(before, after):
+    start = max(len(os.path.commonprefix([before, after])) - 60, 0)
+    return ["..." * bool(start) + text[start:] for text in (before, after)]
+
+
 def report(old, new, shown):
     """Prints the first `shown` differences of each aspect, and gives the number of calls that differ."""
     counts, changed = Counter(), 0
@@ -324,7 +335,7 @@ def report(old, new, shown):
             counts[new[name]["call"], aspect] += 1
             if counts[new[name]["call"], aspect] <= shown:
                 print(f"{name}: {aspect} of {new[name]['call']} {new[name].get('problem')}")
-                print(f"  - {before}\n  + {after}")
+                print("  - {}\n  + {}".format(*from_first_difference(str(before), str(after))))
     launches = [launch for case in new.values() for launch in case["launches"]]
     kernels = len({title for title, _ in launches})
     print(f"{changed} of {len(new)} calls differ; they make {len(launches)} launches of {kernels} kernels")

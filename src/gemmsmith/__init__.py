@@ -9,6 +9,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from gemmsmith.core import forks as _forks  # noqa: F401  It must watch the first import on use.
+from gemmsmith.core import moved as _moved  # noqa: F401  Old pickles look for its modules.
 from gemmsmith.core.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -33,27 +34,27 @@ _EXPORTS = {
     "autotune": "gemmsmith.tile_jit.autotune",
     "capture": ".capture",
     "compile": "gemmsmith.tile_jit.kernel",
-    "conj": ".calls.structured",
+    "conj": ".structured",
     "diagnose": ".precision",
-    "diagonal": ".calls.structured",
+    "diagonal": ".structured",
     "error_bound": ".precision",
-    "explain": ".plans.verbs",
-    "gram": ".calls.structured",
-    "grouped_matmul": ".calls.grouped",
-    "hermitian": ".calls.structured",
+    "explain": ".planning",
+    "gram": ".structured",
+    "grouped_matmul": ".products",
+    "hermitian": ".structured",
     "jit": "gemmsmith.tile_jit.jit",
-    "matmul": ".calls.matmul",
+    "matmul": ".products",
     "matmul_backward": ".gradients",
     "ops": ".ops",
-    "plan": ".plans.verbs",
+    "plan": ".planning",
     "precision": ".precision",
-    "ragged_matmul": ".calls.ragged",
-    "ragged_outer": ".calls.ragged",
+    "ragged_matmul": ".products",
+    "ragged_outer": ".products",
     "simulate": ".simulate",
     "sum": ".gradients",
-    "symmetric": ".calls.structured",
-    "triangular": ".calls.structured",
-    "tune": ".plans.verbs",
+    "symmetric": ".structured",
+    "triangular": ".structured",
+    "tune": ".planning",
 }
 
 __all__ = [
@@ -100,16 +101,14 @@ __all__ = [
 
 if TYPE_CHECKING:
     from gemmsmith.api.array import Array, array
-    from gemmsmith.api.calls.grouped import grouped_matmul
-    from gemmsmith.api.calls.matmul import matmul
-    from gemmsmith.api.calls.ragged import ragged_matmul, ragged_outer
-    from gemmsmith.api.calls.structured import conj, diagonal, gram, hermitian, symmetric, triangular
     from gemmsmith.api.capture import capture
     from gemmsmith.api.gradients import Tape, matmul_backward, sum
     from gemmsmith.api.ops import ops
-    from gemmsmith.api.plans.verbs import explain, plan, tune
+    from gemmsmith.api.planning import explain, plan, tune
     from gemmsmith.api.precision import diagnose, error_bound, precision
+    from gemmsmith.api.products import grouped_matmul, matmul, ragged_matmul, ragged_outer
     from gemmsmith.api.simulate import simulate
+    from gemmsmith.api.structured import conj, diagonal, gram, hermitian, symmetric, triangular
     from gemmsmith.tile_jit.autotune import autotune
     from gemmsmith.tile_jit.jit import jit
     from gemmsmith.tile_jit.kernel import PassConfigKey, compile

@@ -12,7 +12,7 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith.api.calls.options import Keywords
-from gemmsmith.products import caller
+from gemmsmith.call import caller
 from support.products import assert_exact, poisoned, reference, small_integers
 
 A, B, C = (small_integers(np.random.default_rng(seed), (4, 4), "float16") for seed in range(3))

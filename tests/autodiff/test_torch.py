@@ -231,8 +231,8 @@ def test_one_compiled_graph_serves_many_sizes():
 
 def test_the_operator_passes_opcheck():
     from gemmsmith.autodiff import recipes
-    from gemmsmith.autodiff.call import parse
     from gemmsmith.autodiff.torch import products  # noqa: F401
+    from gemmsmith.call.call import parse
 
     a, b, bias = (torch.randn(shape, requires_grad=True) for shape in ((2, 3, 4), (4, 5), (5,)))
     call = parse("matmul", "full", a=a, b=b, bias=bias, alpha=0.5, epilogue="relu")

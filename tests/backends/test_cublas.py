@@ -9,8 +9,8 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith.backends.cublas import backend, library
-from gemmsmith.backends.protocol import Candidate, Refusal
 from gemmsmith.core.view import CPU
+from gemmsmith.planner.algorithm import Candidate, Refusal
 from gemmsmith.runtime.gpu import gpu_for
 from support import fake_cublas
 from support.products import assert_exact, laid_out, reference, small_integers

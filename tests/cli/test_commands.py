@@ -20,7 +20,7 @@ def test_the_library_does_not_import_the_command_line():
     modules = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     ).stdout
-    assert "gemmsmith.api.calls.matmul" in modules.split()
+    assert "gemmsmith.api.products" in modules.split()
     assert not {"gemmsmith.cli", "gemmsmith.bench", "rich", "typer"} & set(modules.split())
 
 

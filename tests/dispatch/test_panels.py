@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
+from gemmsmith.call.prepared import Prepared
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import OutOfMemoryError
 from gemmsmith.core.view import CPU, View, dense_strides
 from gemmsmith.dispatch import panels, ranking
 from gemmsmith.dispatch.tuning import store
-from gemmsmith.products.prepared import Prepared
 from gemmsmith.runtime.gpu import gpu_for
+from support.planning import idle_gpu
 from support.precision import only_splitting
 from support.products import laid_out, poisoned, random_values, reference, small_integers
-from support.stand_in import idle_gpu
 from support.tuning import record_for, use_empty_cache
 
 pytestmark = pytest.mark.targets("sm_90a")

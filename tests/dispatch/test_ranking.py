@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.protocol import Candidate, Refusal
 from gemmsmith.backends.tile import backend as tile
+from gemmsmith.planner.algorithm import Candidate, Refusal
 from support import fake_cublas
 
 A = np.ones((4, 4), np.float32)

@@ -13,7 +13,7 @@ import gemmsmith
 WHILE_ALL_IS_HELD = """
 import functools, gc, importlib.machinery, os, signal, threading, time
 import numpy as np, gemmsmith as gs
-from gemmsmith.backends.blas.native import compiler
+from gemmsmith.backends.cpu.native import compiler
 from gemmsmith.core import forks
 
 def multiply(side):
@@ -62,4 +62,4 @@ def test_every_lasting_lock_is_one_that_a_fork_frees():
         path.relative_to(root).as_posix() for path in root.rglob("*.py") if b"Lock()" in path.read_bytes()
     }
     # The first one's locks last for one call, and a fork waits for the second one's.
-    assert makers == {"backends/blas/threads.py", "backends/blas/native/compiler.py", "core/forks.py"}
+    assert makers == {"backends/cpu/threads.py", "backends/cpu/native/compiler.py", "core/forks.py"}

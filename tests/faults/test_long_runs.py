@@ -9,8 +9,8 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith.api.calls import matmul
+from support.planning import idle_gpu
 from support.products import assert_exact, dtype_of, small_integers
-from support.stand_in import idle_gpu
 
 
 @pytest.mark.parametrize(

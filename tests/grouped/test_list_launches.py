@@ -10,7 +10,7 @@ import gemmsmith as gs
 from gemmsmith.backends.lists import tiling
 from support import fake_cublas
 from support.cubins import assert_clean_build
-from support.stand_in import idle_gpu
+from support.planning import idle_gpu
 
 SMALL, LARGE = [(40, 24, 16), (8, 64, 32)], [(2048, 1024, 1536), (1024, 3072, 1024)] * 2
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.protocol import Candidate
 from gemmsmith.backends.tile.loading import lowered
 from gemmsmith.backends.tile.split import offers
 from gemmsmith.bench.arena import placeholders
@@ -15,6 +14,7 @@ from gemmsmith.bench.problems import problem_of
 from gemmsmith.compiler.cuda.printer import print_kernel
 from gemmsmith.core import dtypes
 from gemmsmith.core.view import CPU
+from gemmsmith.planner.algorithm import Candidate
 from gemmsmith.runtime import nvrtc
 from gemmsmith.runtime.gpu import gpu_for
 from support.paths import on_paths

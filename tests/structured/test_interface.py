@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.products import caller
+from gemmsmith.call import caller
 from support.paths import DISTINCT_PATHS, on_paths
 from support.products import assert_exact, random_values, small_integers
 from support.structured import KINDS, Factor, factor, multiply

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.protocol import Candidate
 from gemmsmith.dispatch import families
+from gemmsmith.planner.algorithm import Candidate
 from support.paths import on_paths
 from support.products import assert_exact, laid_out, poisoned, reference, small_integers
 from support.structured import TURNS, factor, multiply

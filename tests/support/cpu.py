@@ -7,12 +7,12 @@ from collections.abc import Iterator
 import ml_dtypes
 import numpy as np
 
-from gemmsmith.backends.blas import backend
-from gemmsmith.backends.protocol import SCRATCH_ALIGNMENT, Candidate
+from gemmsmith.backends.cpu import backend
 from gemmsmith.core import dtypes
 from gemmsmith.core.normalise import normalise
 from gemmsmith.core.promotion import resolve_types
 from gemmsmith.core.view import CPU, View
+from gemmsmith.planner.algorithm import SCRATCH_ALIGNMENT, Candidate
 
 LAYOUTS = ("rows", "columns", "padded", "padded columns", "strided", "reversed")
 POISON = 0xFF  # NaN in every floating type.

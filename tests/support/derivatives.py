@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 import gemmsmith as gs
-from gemmsmith.autodiff.call import Call
+from gemmsmith.call.call import Call
 
 ENDS = np.array([2, 2, 5], np.int32)
 # The group of each of six rows. The last is in none.

@@ -10,8 +10,8 @@ from unittest import mock
 import numpy as np
 
 import gemmsmith as gs
-from gemmsmith.backends.protocol import Candidate
 from gemmsmith.dispatch import families
+from gemmsmith.planner.algorithm import Candidate
 from support.paths import Path
 from support.precision import splitting_small_products
 from support.products import widened

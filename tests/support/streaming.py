@@ -9,13 +9,13 @@ from unittest import mock
 import numpy as np
 
 import gemmsmith as gs
-from gemmsmith.backends.protocol import Knobs, Offer
 from gemmsmith.backends.tile import backend
 from gemmsmith.core import dtypes
 from gemmsmith.core.normalise import normalise
 from gemmsmith.core.problem import Problem
 from gemmsmith.core.promotion import resolve_types
 from gemmsmith.core.view import CPU, View, dense_strides
+from gemmsmith.planner.algorithm import Knobs, Offer
 from gemmsmith.runtime.gpu import Gpu
 from support import products
 from support.machines import Machine

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith.backends.protocol import Candidate, Offer
 from gemmsmith.backends.tile.gemm import offers
 from gemmsmith.core.problem import Problem
 from gemmsmith.core.targets import TARGETS
+from gemmsmith.planner.algorithm import Candidate, Offer
 from gemmsmith.runtime.gpu import Gpu
 from support import products
 from support.machines import Machine

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 
 from gemmsmith.arrays.numpy import host_array
-from gemmsmith.backends.blas import backend as blas
-from gemmsmith.backends.protocol import Candidate, Refusal
+from gemmsmith.backends.cpu import backend as blas
 from gemmsmith.core.problem import Problem
 from gemmsmith.core.view import CPU, View
 from gemmsmith.dispatch.tuning import search, store
 from gemmsmith.dispatch.tuning.keys import device_key, problem_key
 from gemmsmith.dispatch.tuning.records import Record
+from gemmsmith.planner.algorithm import Candidate, Refusal
 from gemmsmith.runtime import timing
 
 _honest_candidates = blas.candidates

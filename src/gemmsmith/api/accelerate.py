@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch.overrides import TorchFunctionMode
 
-from gemmsmith.api.calls.matmul import matmul
+from gemmsmith.api.products import matmul
 from gemmsmith.arrays.libraries import torch_checkpoints
 from gemmsmith.arrays.libraries.torch import autocast_type
 from gemmsmith.arrays.libraries.torch_internals import function_modes, may_be_checkpointing

@@ -84,12 +84,12 @@ class Array(Variable):
         return dlpack.as_copy(_copied(self, place).__dlpack__(stream=stream, max_version=max_version))
 
     def __matmul__(self, other: Any) -> Any:
-        from gemmsmith.api.calls.matmul import matmul
+        from gemmsmith.api.products import matmul
 
         return matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> Any:
-        from gemmsmith.api.calls.matmul import matmul
+        from gemmsmith.api.products import matmul
 
         return matmul(other, self)
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from gemmsmith.api.array import public
-from gemmsmith.api.calls.options import keywords
 from gemmsmith.autodiff import direct
-from gemmsmith.autodiff.entry import settled, traced_as
+from gemmsmith.autodiff.entry import traced_as, with_binding
 from gemmsmith.autodiff.tape import Tape
+from gemmsmith.call.call import check_options, parse_call
 from gemmsmith.core.errors import ArgumentError
 
 __all__ = ["Tape", "matmul_backward", "sum"]
@@ -36,10 +36,9 @@ def matmul_backward(a: Any, b: Any, c: Any, grad_d: Any, **options: Any) -> tupl
 
     Each has its array's shape and type. It is None for an absent `c`, and for an array of integers.
     """
-    given = keywords("matmul_backward", {"c": c, **options})._asdict()
-    out, stream = given.pop("out"), given.pop("stream")
-    if out is not None:
+    check_options("matmul_backward", options)
+    if options.get("out") is not None:
         raise ArgumentError("gs.matmul_backward gives new arrays, so it takes no out")
-    call, binding = settled("matmul", grad_d, a=a, b=b, **given)
-    gradients = direct.backward(call, binding, grad_d, stream)
+    call, binding = with_binding(parse_call("matmul", a, b, c, **options), grad_d)
+    gradients = direct.backward(call, binding, grad_d, options.get("stream"))
     return public(gradients.get("a")), public(gradients.get("b")), public(gradients.get("c"))

@@ -10,24 +10,24 @@ from typing import Any
 
 import numpy as np
 
+from gemmsmith.accuracy import bounds, diagnosis
+from gemmsmith.accuracy.diagnosis import Diagnosis
+from gemmsmith.accuracy.reference import Array
 from gemmsmith.api.array import public
-from gemmsmith.api.calls.options import keywords
 from gemmsmith.arrays.numpy import NUMPY
 from gemmsmith.arrays.registry import detached, to_view, understood
 from gemmsmith.arrays.wrappers import computing_once
 from gemmsmith.autodiff.modes import telling_jax
+from gemmsmith.call.adopt import Adopted, adopt_detached
+from gemmsmith.call.call import check_options, parse_call
+from gemmsmith.call.describe import describe
+from gemmsmith.call.shapes import factors
 from gemmsmith.core import dtypes
 from gemmsmith.core.blocks import block
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.precision import Mode, check_mode
 from gemmsmith.core.promotion import resolve_types
 from gemmsmith.core.view import CPU
-from gemmsmith.products import bounds, diagnosis
-from gemmsmith.products.arguments import Arguments
-from gemmsmith.products.diagnosis import Diagnosis
-from gemmsmith.products.reference import Array
-from gemmsmith.products.request import describe
-from gemmsmith.products.shapes import factors
 from gemmsmith.runtime import memory
 from gemmsmith.runtime.gpu import defaulting_to
 
@@ -53,13 +53,14 @@ def error_bound(a: Any, b: Any, c: Any = None, **options: Any) -> Any:
     infinite where the result may be infinite or NaN. It is computed on the host, so it waits for the GPU. An
     epilogue is left out.
     """
-    arguments = keywords("error_bound", {"c": c, **options}).gather_detached(a, b)
-    description = describe(arguments.request, arguments.gpu)
+    check_options("error_bound", options)
+    adopted = adopt_detached(parse_call("matmul", a, b, c, **options))
+    description = describe(adopted.call, adopted.gpu)
     if description.problem is None:
-        return _as_result(np.zeros(description.result.shape), arguments)
+        return _as_result(np.zeros(description.result.shape), adopted)
     with np.errstate(all="ignore"):
-        bound = bounds.of_request(arguments.request, description.problem)
-    return _as_result(bound, arguments)
+        bound = bounds.of_call(adopted.call, description.problem)
+    return _as_result(bound, adopted)
 
 
 @computing_once()
@@ -88,17 +89,17 @@ def _rounded_up(values: Array) -> Array:
         return np.where(nearest < values, np.nextafter(nearest, np.float32(np.inf)), nearest)
 
 
-def _as_result(values: Array, arguments: Arguments) -> Any:
-    library, device = arguments.library, arguments.request.a.device
+def _as_result(values: Array, adopted: Adopted) -> Any:
+    library, device = adopted.library, adopted.call.terms["a"].device
     if library is NUMPY:
         return values
     dtype = dtypes.float64 if library.can_hold(dtypes.float64) else dtypes.float32
     if dtype is dtypes.float32:
         values = _rounded_up(values)
-    result, address = library.empty(values.shape, dtype, device, arguments.stream)
+    result, address = library.empty(values.shape, dtype, device, adopted.call.stream)
     if values.size and device == CPU:
         ctypes.memmove(address, values.ctypes.data, values.nbytes)
     elif values.size:
-        stream = library.current_stream(device) if arguments.stream is None else arguments.stream
+        stream = library.current_stream(device) if adopted.call.stream is None else adopted.call.stream
         memory.upload(device, address, values, stream)
     return public(library.export(result))

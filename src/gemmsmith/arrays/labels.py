@@ -14,7 +14,7 @@ from gemmsmith.arrays.marked import Marked
 from gemmsmith.arrays.wrappers import chunk_of, computed, packages_of
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.formula import Formula
-from gemmsmith.core.ragged import ENDS, RaggedAxis
+from gemmsmith.core.problem import RaggedAxis
 
 # By package, the attribute that holds an array's unit.
 UNIT_ATTRIBUTES = {"astropy": "unit", "pint": "units", "quantities": "units", "unyt": "units"}
@@ -118,7 +118,7 @@ def _check_mirrored(name: str, rows: Any, columns: Any) -> None:
 def _roles(ranks: Mapping[str, int], ragged: RaggedAxis | None) -> dict[str, tuple[_Role, ...]]:
     """Of each term's last axes."""
     batch: tuple[_Role, ...] = tuple(range(max(ranks.values()), 0, -1))
-    roles: dict[str, tuple[_Role, ...]] = {ENDS: ("group",)}
+    roles: dict[str, tuple[_Role, ...]] = {"ends": ("group",)}
     result: tuple[_Role, ...]
     if ragged == "m":
         batch, result = ("group",), ("m", "n")
@@ -137,7 +137,7 @@ def _roles(ranks: Mapping[str, int], ragged: RaggedAxis | None) -> dict[str, tup
 def _check_axes(axes: Mapping[str, tuple[_Axis, ...]], ragged: RaggedAxis | None) -> None:
     roles = _roles({name: len(each) for name, each in axes.items()}, ragged)
     if ragged == "m" and 0 < len(scales := axes.get("scale_b", ())) < 3:
-        sizes = [axis.size for axis in axes.get(ENDS, ())]
+        sizes = [axis.size for axis in axes.get("ends", ())]
         roles["scale_b"] = ("group", "n")[: len(scales)] if [scales[0].size] == sizes else (None, "n")
 
     def placed() -> Iterator[tuple[str, _Role, _Axis]]:

@@ -21,7 +21,7 @@ from gemmsmith.arrays.storage import OWN, Storage
 from gemmsmith.arrays.wrappers import packages_of
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.formula import Formula
-from gemmsmith.core.ragged import RaggedAxis
+from gemmsmith.core.problem import RaggedAxis
 from gemmsmith.core.view import View
 
 

@@ -7,13 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gemmsmith.autodiff.call import Call, Shape, is_number
+from gemmsmith.call.call import Call, Shape, is_number
+from gemmsmith.call.scalars import promoting_type
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.formula import Formula, integer_table
 from gemmsmith.core.promotion import Types, promote, resolve_types
 from gemmsmith.epilogue.tracing import trace
-from gemmsmith.products.scalars import promoting_type
 
 
 class Algebra(ABC):

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from gemmsmith.autodiff.algebra import Algebra, operand_shape, result_shape
-from gemmsmith.autodiff.call import FACTORS, Call, Shape
 from gemmsmith.autodiff.canonical import matrix_shape, term_shape
+from gemmsmith.call.call import FACTORS, Call, Shape
 
 # Calls a function on each slice of some arrays, which it takes as a list, and stacks the results.
 Loop = Callable[[Callable[[list[Any]], Any], list[Any]], Any]

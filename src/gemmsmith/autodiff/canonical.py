@@ -6,7 +6,7 @@ from typing import Any
 
 from gemmsmith.arrays.marked import Marks
 from gemmsmith.autodiff.algebra import Algebra, operand_shape
-from gemmsmith.autodiff.call import FACTORS, MULTIPLIERS, Call, Shape
+from gemmsmith.call.call import FACTORS, MULTIPLIERS, Call, Shape
 
 
 def viewed(ops: Algebra, x: Any, marks: Marks | None) -> Any:

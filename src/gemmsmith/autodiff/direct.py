@@ -15,11 +15,11 @@ from gemmsmith.arrays.streams import stream_handle
 from gemmsmith.arrays.wrappers import computing_once
 from gemmsmith.autodiff import rules
 from gemmsmith.autodiff.algebra import Algebra, result_shape
-from gemmsmith.autodiff.call import Call, is_number
-from gemmsmith.autodiff.checking import check_call
 from gemmsmith.autodiff.entry import binding_for
+from gemmsmith.autodiff.running import check_call, understood
 from gemmsmith.autodiff.steps import SumStep, algebra_for, bare, unwatched
 from gemmsmith.autodiff.sums import summed
+from gemmsmith.call.call import Call, is_number
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.promotion import integer_range
@@ -56,7 +56,7 @@ def backward(call: Call, binding: Any, seed: Any, stream: Any) -> dict[str, Any]
     """The gradients of `a`, `b` and `c`."""
     if seed is None or is_number(seed):
         raise ArgumentTypeError(f"grad_d must be an array of the result's shape, not {seed}")
-    call, spelling = call.understood(grad_d=seed)
+    call, spelling = understood(call, grad_d=seed)
     seed = spelling.terms["grad_d"]
     if hasattr(binding, "ALGEBRA"):
         if stream is not None:

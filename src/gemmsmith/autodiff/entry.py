@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import functools
 import importlib
+import numbers
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
+import numpy as np
+
 from gemmsmith.arrays.library import Library, WatchedError
 from gemmsmith.arrays.marked import Marked
 from gemmsmith.arrays.registry import library_of
-from gemmsmith.autodiff.call import Call, parse
+from gemmsmith.arrays.types import as_dtype
+from gemmsmith.call.adopt import Adopted, adopt
+from gemmsmith.call.call import ARRAYS, Call, Options
 from gemmsmith.core.errors import ArgumentTypeError
-from gemmsmith.products.arguments import Arguments, gather
+from gemmsmith.core.precision import Mode, check_mode
 from gemmsmith.runtime.gpu import default_precision
 
 _Product = TypeVar("_Product", bound=Callable[..., Any])
@@ -27,19 +32,51 @@ _BINDINGS = {"gemmsmith": "tape", "PyTorch": "torch.binding", "JAX": "jax", "War
 SUBSTITUTED: list[Callable[..., Any]] = []
 
 
-def watched(kind: str, *, out: Any = None, stream: Any = None, **arguments: Any) -> Any:
+def watched(given: Call) -> Any:
     """Serves a call that raised `WatchedError`."""
-    call, binding = settled(kind, out, **arguments)
-    return binding.apply(call, out, stream)
+    out = given.terms.get("out")
+    call, binding = with_binding(given, out)
+    return binding.apply(call, out, given.stream)
 
 
-def settled(kind: str, other: Any, /, **arguments: Any) -> tuple[Call, Any]:
-    """The call, and the binding for its arrays and one other."""
-    call = parse(kind, default_precision(), **arguments)
+def with_binding(given: Call, other: Any) -> tuple[Call, Any]:
+    """The settled call, and the binding for its arrays and one other."""
+    call = settled(given, default_precision())
     binding = binding_for([*call.arrays.values(), other])
-    if arguments.get("precision") is None and hasattr(binding, "default_mode"):
+    if given.options.precision is None and hasattr(binding, "default_mode"):
         call = call._replace(options=call.options._replace(precision=binding.default_mode()))
     return call, binding
+
+
+def settled(given: Call, default_precision: Mode) -> Call:
+    """A user's call as the rules take it: with no `out` or stream, plain numbers, and marks set apart.
+
+    The precision is settled here, so that a backward pass has that of its forward call.
+    """
+    precision, batch_invariant, impl, _ = given.options
+    mode = default_precision if precision is None else check_mode(precision)
+    terms = {name: x for name, x in given.terms.items() if name != "out"}
+    return Call(
+        given.kind,
+        {name: x.array if isinstance(x, Marked) else _plain(name, x) for name, x in terms.items()},
+        {name: x.marks for name, x in terms.items() if isinstance(x, Marked)},
+        Options(
+            mode, bool(batch_invariant) if isinstance(batch_invariant, np.bool_) else batch_invariant, impl
+        ),
+        given.function,
+        None if given.out_dtype is None else as_dtype(given.out_dtype),
+    )
+
+
+def _plain(name: str, value: Any) -> Any:
+    """Any library's number on the host as Python's."""
+    if name in ARRAYS or type(value) in (int, float, complex):
+        return value
+    if isinstance(value, (np.generic, np.ndarray)) and not value.shape:
+        return value.item()
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return value
 
 
 def binding_for(arrays: Iterable[Any]) -> Any:
@@ -55,16 +92,17 @@ def _module(library: str) -> Any:
     return importlib.import_module(f"gemmsmith.autodiff.{_BINDINGS[library]}")
 
 
-def divert_casts(a: Any, b: Any, out: Any) -> None:
+def divert_casts(call: Call) -> None:
     """Raises `WatchedError` where autocast applies, which as in PyTorch is never with `out`."""
-    if out is None and any(library.is_cast(array) for array, library in _with_libraries((a, b))):
+    factors = _with_libraries((call.terms["a"], call.terms["b"]))
+    if "out" not in call.terms and any(library.is_cast(array) for array, library in factors):
         raise WatchedError("autocast applies to it")
 
 
-def gather_unless_cast(a: Any, b: Any, c: Any, alpha: Any, beta: Any, out: Any, *rest: Any) -> Arguments:
+def adopt_unless_cast(call: Call) -> Adopted:
     """For the public products. Plans and tile kernels keep their types."""
-    divert_casts(a, b, out)
-    return gather(a, b, c, alpha, beta, out, *rest)
+    divert_casts(call)
+    return adopt(call)
 
 
 def _with_libraries(arrays: Iterable[Any]) -> Iterator[tuple[Any, Library]]:

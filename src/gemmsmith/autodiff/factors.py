@@ -9,8 +9,8 @@ from typing import Any
 from gemmsmith.arrays.marked import Marks
 from gemmsmith.autodiff import ragged
 from gemmsmith.autodiff.algebra import Algebra, operand_shape
-from gemmsmith.autodiff.call import Call, is_number
 from gemmsmith.autodiff.structure import dense, stored_part
+from gemmsmith.call.call import Call, is_number
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.promotion import promote

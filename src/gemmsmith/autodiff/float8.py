@@ -6,20 +6,19 @@ same factor take their gradients out of it.
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from gemmsmith.arrays.registry import detached, library_of, to_view
 from gemmsmith.arrays.storage import to_host
 from gemmsmith.arrays.types import numpy_dtype
+from gemmsmith.call.call import Lines
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.view import CPU
 from gemmsmith.runtime import streams
-
-Lines = Literal["all", "rows", "columns"]
 
 _REMEDY = "keep the array x in a wider type, and multiply x + (dequantised - x).detach()"
 

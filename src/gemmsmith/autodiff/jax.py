@@ -23,12 +23,13 @@ from gemmsmith.arrays.registry import adopt
 from gemmsmith.arrays.storage import Storage
 from gemmsmith.arrays.types import as_dtype, numpy_dtype
 from gemmsmith.arrays.wrappers import computing_once
-from gemmsmith.autodiff import recipes, rules
+from gemmsmith.autodiff import recipes, rules, running
 from gemmsmith.autodiff.algebra import Algebra, joint_shape, operator_table, result_shape, sum_type
 from gemmsmith.autodiff.batching import mapped
-from gemmsmith.autodiff.call import Call, Shape, is_number
-from gemmsmith.autodiff.checking import check_call
 from gemmsmith.autodiff.modes import safe_to_trace
+from gemmsmith.autodiff.running import check_call, understood
+from gemmsmith.call.call import Call, Shape, is_number
+from gemmsmith.call.epilogue import number_converter
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.formula import Formula
@@ -36,7 +37,6 @@ from gemmsmith.core.precision import Mode
 from gemmsmith.core.view import CPU, View, dense_strides
 from gemmsmith.dispatch.families import misplaced
 from gemmsmith.dispatch.ranking import check_impl
-from gemmsmith.products.fusion import extra_number_converter
 from gemmsmith.runtime.gpu import default_precision
 
 _PRODUCT = Primitive("gemmsmith_product")
@@ -174,7 +174,7 @@ def _check_numbers(call: Call) -> None:
     scalar = ALGEBRA.types(call).scalar
     for name, x in call.terms.items():
         if is_number(x) and x:
-            extra_number_converter(name, call.function, scalar)(x)
+            number_converter(name, call.function, scalar)(x)
 
 
 @computing_once()
@@ -185,7 +185,7 @@ def apply(call: Call, out: Any, stream: Any) -> Any:
         raise ArgumentError(
             "under JAX's transformations a product runs on XLA's stream, so it takes no stream"
         )
-    call = _with_traced_numbers(adopted(call.understood()[0]))
+    call = _with_traced_numbers(adopted(understood(call)[0]))
     check_call(ALGEBRA, call)
     _check_numbers(call)
     dtype = _result_type(call)
@@ -202,7 +202,7 @@ def _run_eagerly(call: Call) -> Any:
         arrays = {
             name: x if x.committed else jax.device_put(x, *home.device_set) for name, x in arrays.items()
         }
-    return call.with_terms(arrays).run()
+    return running.run(call.with_terms(arrays))
 
 
 def _taking_call(rule: Callable[[Call], Any]) -> Callable[..., Any]:
@@ -252,7 +252,7 @@ def _run_in_xla(call: Call) -> Any:
         stream = None if target.view.device == CPU else context.stream
         # XLA calls from its own threads or from the user's, and the result must not depend on which.
         with _keeping_subnormals():
-            contextvars.Context().run(filled.run, out=target, stream=stream)
+            contextvars.Context().run(running.run, filled, target, stream)
 
     result = jax.ShapeDtypeStruct(result_shape(call), _result_type(call))
     return buffer_callback(run, result)(*call.arrays.values())

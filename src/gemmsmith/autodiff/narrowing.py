@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from gemmsmith.autodiff.algebra import Algebra
-from gemmsmith.autodiff.call import Call, Options
-from gemmsmith.autodiff.float8 import Lines, check_holds_gradient
+from gemmsmith.autodiff.float8 import check_holds_gradient
+from gemmsmith.call.call import Call, Lines, Options
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.formula import Formula

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gemmsmith.autodiff.algebra import Algebra, result_shape
-from gemmsmith.autodiff.call import Call, Shape, is_number
+from gemmsmith.call.call import Call, Shape, is_number
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 

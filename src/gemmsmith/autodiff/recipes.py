@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gemmsmith.arrays.marked import Marks
-from gemmsmith.autodiff.call import Call, Options, arrays_of, is_number
+from gemmsmith.call.call import Call, Options, arrays_of, is_number
 from gemmsmith.core import dtypes
 from gemmsmith.core.formula import Formula, Step
 from gemmsmith.core.structure import Structure

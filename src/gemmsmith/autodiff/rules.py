@@ -15,12 +15,11 @@ from typing import Any
 from gemmsmith.arrays.marked import Marks
 from gemmsmith.autodiff import ragged
 from gemmsmith.autodiff.algebra import Algebra, operand_shape, result_shape
-from gemmsmith.autodiff.call import FACTORS, MULTIPLIERS, SCALES, Call, is_number
 from gemmsmith.autodiff.canonical import canonical, matrix_shape, term_shape, viewed
 from gemmsmith.autodiff.factors import factor_gradient
-from gemmsmith.autodiff.float8 import Lines
 from gemmsmith.autodiff.narrowing import carrier, converted
 from gemmsmith.autodiff.structure import stored_part
+from gemmsmith.call.call import FACTORS, MULTIPLIERS, SCALES, Call, Lines, is_number
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError

@@ -12,13 +12,13 @@ from gemmsmith.arrays.registry import library_of, to_view
 from gemmsmith.arrays.storage import Storage, Watch
 from gemmsmith.arrays.streams import stream_handle
 from gemmsmith.autodiff import rules
-from gemmsmith.autodiff.call import Call
 from gemmsmith.autodiff.strided import Strided
 from gemmsmith.autodiff.sums import sum_gradient, summed
+from gemmsmith.call.call import Call
+from gemmsmith.call.overlap import overlap, overlaps_itself
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.formula import Formula
 from gemmsmith.core.view import CPU, View
-from gemmsmith.products.overlap import overlap, overlaps_itself
 
 
 def bare(array: Any, name: str, stream: int | None = None) -> Storage:

@@ -9,15 +9,16 @@ from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.numpy import window
 from gemmsmith.arrays.storage import OWN, Storage, borrowing_from
 from gemmsmith.autodiff.algebra import Algebra, joint_shape, sum_type
-from gemmsmith.autodiff.call import Call, Options, Shape, is_number
+from gemmsmith.autodiff.running import run
 from gemmsmith.autodiff.variable import permuted
+from gemmsmith.call import shapes
+from gemmsmith.call.call import Call, Options, Shape, is_number
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.formula import Formula
 from gemmsmith.core.promotion import real_part
 from gemmsmith.core.view import CPU, Device, View, dense_strides
 from gemmsmith.epilogue.derivatives import as_function
 from gemmsmith.epilogue.tracing import trace
-from gemmsmith.products import shapes
 
 _EXACT = Options("native")
 # The terms in one sum of a tree: NumPy's number if they have no wider type, and else enough to need few ones.
@@ -36,7 +37,7 @@ class Strided(Algebra):
 
     def product(self, call: Call, out: Storage | None = None) -> Storage:
         with borrowing_from(self._library):
-            result: Storage = call.run(out=out, stream=self._stream)
+            result: Storage = run(call, out=out, stream=self._stream)
         return result
 
     def permute(self, x: Storage, axes: Sequence[int]) -> Storage:

@@ -6,7 +6,7 @@ from typing import Any
 
 from gemmsmith.arrays.marked import Marks
 from gemmsmith.autodiff.algebra import Algebra
-from gemmsmith.autodiff.call import Call, Options
+from gemmsmith.call.call import Call, Options
 from gemmsmith.core import dtypes
 from gemmsmith.core.structure import Structure
 from gemmsmith.epilogue.ops import conj, where

@@ -6,13 +6,13 @@ from typing import Any
 
 from gemmsmith.autodiff.algebra import Algebra, sum_type
 from gemmsmith.autodiff.narrowing import converted
+from gemmsmith.call.epilogue import check_function
 from gemmsmith.core import dtypes
 from gemmsmith.core.formula import Formula
 from gemmsmith.core.promotion import Types, holds, resolve_types
 from gemmsmith.epilogue import derivatives
 from gemmsmith.epilogue.derivatives import as_function
 from gemmsmith.epilogue.ops import where
-from gemmsmith.products.fusion import check_function
 
 
 def _types(ops: Algebra, x: Any, function: Formula | None) -> Types:

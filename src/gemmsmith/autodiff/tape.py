@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from gemmsmith.arrays.storage import OWN, Storage, to_host
-from gemmsmith.autodiff.call import Call
 from gemmsmith.autodiff.float8 import check_range
+from gemmsmith.autodiff.running import run
 from gemmsmith.autodiff.steps import ProductStep, Step, algebra_for
 from gemmsmith.autodiff.variable import Variable, active_tape, track
+from gemmsmith.call.call import Call
 from gemmsmith.core import dtypes
 from gemmsmith.core.blocks import Assignment, Block
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
@@ -227,8 +228,8 @@ def apply(call: Call, out: Any, stream: Any) -> Any:
     if is_recording():
         return record(ProductStep(OWN, call, out, stream), out)
     detached = {name: x.detach() for name, x in call.arrays.items() if isinstance(x, Variable)}
-    result = call.with_terms(detached).run(
-        out=out.detach() if isinstance(out, Variable) else out, stream=stream
+    result = run(
+        call.with_terms(detached), out=out.detach() if isinstance(out, Variable) else out, stream=stream
     )
     return result if out is None else out
 

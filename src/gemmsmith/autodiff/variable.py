@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from gemmsmith.arrays.registry import to_view
 from gemmsmith.arrays.storage import OWN, Storage
-from gemmsmith.autodiff.call import is_number
 from gemmsmith.autodiff.float8 import check_holds_gradient
+from gemmsmith.call.call import is_number
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.view import View
 

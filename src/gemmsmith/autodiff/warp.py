@@ -9,8 +9,9 @@ import warp
 
 from gemmsmith.arrays.libraries.warp import WARP, Elements, is_verifying, warp_tape
 from gemmsmith.arrays.storage import Storage
-from gemmsmith.autodiff.call import Call
+from gemmsmith.autodiff.running import understood
 from gemmsmith.autodiff.steps import ProductStep, Step
+from gemmsmith.call.call import Call
 from gemmsmith.core.errors import ArgumentError
 
 
@@ -22,7 +23,7 @@ def apply(call: Call, out: Any, stream: Any) -> Any:
     if out is not None and not getattr(out, "requires_grad", False):
         raise ArgumentError("a gradient is needed, but out has none: make it with requires_grad=True")
     inputs = [x for x in call.arrays.values() if x is not out]
-    call, (terms, exporters) = call.understood(out=out)
+    call, (terms, exporters) = understood(call, out=out)
     step = ProductStep(WARP, call, terms["out"], stream)
     result = _recorded(step, terms["out"], inputs, retain=getattr(out, "retain_grad", False))
     if out is not None:

@@ -9,9 +9,9 @@ import numpy as np
 
 import gemmsmith as gs
 from gemmsmith.backends.cublas.library import session_for
-from gemmsmith.backends.protocol import Family
 from gemmsmith.bench.workbench import Contender, Workbench
 from gemmsmith.core.errors import UnavailableError
+from gemmsmith.planner.algorithm import Family
 from gemmsmith.runtime.card import card
 
 

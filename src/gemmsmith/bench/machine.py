@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import gemmsmith as gs
-from gemmsmith.backends.blas import library as blas
-from gemmsmith.backends.blas import threads
+from gemmsmith.backends.cpu import library as blas
+from gemmsmith.backends.cpu import threads
 from gemmsmith.backends.cublas import library as cublas
 from gemmsmith.core.errors import Error, UnavailableError
 from gemmsmith.core.view import CPU, Device

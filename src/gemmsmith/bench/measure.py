@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gemmsmith as gs
-from gemmsmith.backends.protocol import Family
 from gemmsmith.bench import contenders
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.results import Measurement
@@ -11,6 +10,7 @@ from gemmsmith.bench.rows import fused, host_costs, lists, models, ragged, struc
 from gemmsmith.bench.workbench import Checked, Contender, Workbench, describe
 from gemmsmith.bench.workloads import Workload, usual_peers
 from gemmsmith.core.errors import UnavailableError
+from gemmsmith.planner.algorithm import Family
 
 _OURS = "gemmsmith"
 PEERS = contenders.PEERS | fused.PEERS | ragged.PEERS | lists.PEERS

@@ -5,12 +5,13 @@ from __future__ import annotations
 from gemmsmith.arrays.marked import Marks
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.rows.fused import FusedCase
+from gemmsmith.call.call import parse_call
+from gemmsmith.call.describe import describe
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import Problem
 from gemmsmith.core.structure import Structure
 from gemmsmith.core.view import Device, View
-from gemmsmith.products.request import Request, describe
 
 
 def problem_of(
@@ -32,10 +33,12 @@ def problem_of(
         b = Marks(transposed=True, conjugated=True, mirrors_a=True).applied(a)
     elif case.structure:
         a = Marks(Structure(case.structure)).applied(a)
-    request = Request(a, b, out_dtype=out_dtype, batch_invariant=batch_invariant, precision=case.precision)
+    call = parse_call(
+        "matmul", a, b, out_dtype=out_dtype, batch_invariant=batch_invariant, precision=case.precision
+    )
     if updates:
         scalar = View(0, (), (), dtypes.float32, device) if device_scalars else 0.5
-        request = request._replace(c=c, out=c, alpha=scalar, beta=scalar)
-    problem = describe(request, None).problem
+        call = call.with_terms({"c": c, "alpha": scalar, "beta": scalar, "out": c})
+    problem = describe(call, None).problem
     assert problem is not None, "a case is never empty"
     return problem

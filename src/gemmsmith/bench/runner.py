@@ -54,7 +54,7 @@ def compile_ahead(device: Device, workloads: Sequence[Workload], gpu: Gpu | None
         with suppress(Error):
             if isinstance(row.subject, Case):
                 problem = problem_of(row.subject, device)
-                entries.append((problem, rank(problem, gpu, row.impl).ranked[0]))
+                entries.append(rank(problem, gpu, row.impl).ranked[0])
     workers.fill_cache(gpu, entries, progress)
 
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any, Literal, NamedTuple
 
-from gemmsmith.backends.protocol import Candidate, Family, Knobs, Refusal
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.isolation import Place, Worker
 from gemmsmith.bench.problems import problem_of
@@ -19,7 +18,8 @@ from gemmsmith.dispatch import families
 from gemmsmith.dispatch.tuning import workers
 from gemmsmith.dispatch.tuning.progress import Progress
 from gemmsmith.dispatch.tuning.search import describe, field_for
-from gemmsmith.dispatch.tuning.trial import Trial
+from gemmsmith.dispatch.tuning.trial import Entrant, Trial
+from gemmsmith.planner.algorithm import Candidate, Family, Knobs, Refusal
 from gemmsmith.runtime.gpu import Gpu
 from gemmsmith.runtime.streams import Stream
 
@@ -73,7 +73,7 @@ def run(place: Place, time_limit: float, progress: Progress) -> Iterator[Check]:
     """Checks the families that reach this place's memory. One that hangs or crashes costs only itself."""
     with place.entered() as gpu:
         entries, idle = _survey(place, gpu)
-        workers.fill_cache(gpu, [entry[1:] for entry in entries], progress)
+        workers.fill_cache(gpu, [candidate for *_, candidate in entries], progress)
     with closing(Worker(place, time_limit)) as worker:
         for done, (subject, problem, candidate) in enumerate(entries):
             progress("checking", done, len(entries))
@@ -112,7 +112,11 @@ def _fault_of(
 ) -> str | None:
     try:
         offer = families.restore(family, problem, gpu, name, knobs)
-        return offer.reason if isinstance(offer, Refusal) else _trial(problem).fault_of(offer.build())
+        return (
+            offer.reason
+            if isinstance(offer, Refusal)
+            else _trial(problem).fault_of(Entrant.of(offer.plan, problem, gpu))
+        )
     except Exception as error:
         return describe(error)
 

@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from gemmsmith.backends.protocol import Family
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.isolation import BrokenError, Place, Worker
 from gemmsmith.bench.problems import problem_of
@@ -18,6 +17,7 @@ from gemmsmith.dispatch.tuning import store, workers
 from gemmsmith.dispatch.tuning.keys import problem_key
 from gemmsmith.dispatch.tuning.progress import Progress
 from gemmsmith.dispatch.tuning.search import CHECKING, Search, field_for, search
+from gemmsmith.planner.algorithm import Family
 from gemmsmith.runtime.gpu import Gpu
 
 
@@ -87,8 +87,8 @@ class Tuner:
 
 
 def _compile(problems: Sequence[Problem], impl: Family | None, gpu: Gpu | None, progress: Progress) -> None:
-    entries = []
+    candidates = []
     for done, problem in enumerate(problems):
         progress("listing", done, len(problems))
-        entries += [(problem, candidate) for candidate in field_for(problem, gpu, impl)]
-    workers.fill_cache(gpu, entries, progress)
+        candidates += field_for(problem, gpu, impl)
+    workers.fill_cache(gpu, candidates, progress)

@@ -7,7 +7,6 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gemmsmith.backends.protocol import Family
 from gemmsmith.bench.case import LAYOUTS, Case, Kind
 from gemmsmith.bench.results import Goal
 from gemmsmith.bench.rows import models
@@ -28,6 +27,7 @@ from gemmsmith.core.dtypes import (
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.precision import Mode
 from gemmsmith.core.view import Device
+from gemmsmith.planner.algorithm import Family
 from gemmsmith.runtime.timing import DEFAULT_SECONDS
 
 _SWEEP_SIZE = 200

@@ -11,7 +11,6 @@ from typing import Annotated
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from gemmsmith.backends.protocol import Family
 from gemmsmith.bench import machine, report, runner, workloads
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.results import Result, Run
@@ -21,6 +20,7 @@ from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.view import CPU, Device
 from gemmsmith.dispatch.ranking import check_impl
 from gemmsmith.dispatch.tuning import store
+from gemmsmith.planner.algorithm import Family
 from gemmsmith.runtime.gpu import target_named
 
 _Problems = Annotated[

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
-from gemmsmith.core.dtypes import DType
 from gemmsmith.core.formula import Formula
-from gemmsmith.core.integers import round_up
-from gemmsmith.core.problem import MAX_ALIGNMENT, BlockScale, Extra, Operand, Problem, Role, ScalarKind
+from gemmsmith.core.problem import (
+    BLOCK_SCALE_ROLES,
+    MAX_ALIGNMENT,
+    Operand,
+    Problem,
+    Role,
+    ScalarKind,
+    matrix_strides,
+)
 from gemmsmith.core.promotion import Types
 from gemmsmith.core.structure import Pattern
 from gemmsmith.core.view import View
@@ -21,13 +28,13 @@ class Axis(NamedTuple):
     strides: tuple[int, ...]
 
 
-class ExtraView(NamedTuple):
-    """Becomes an `Extra`, or with a `side`, a `BlockScale`."""
+class Input(NamedTuple):
+    """A scale, a bias or an argument of the epilogue."""
 
     name: str
     role: Role
+    # None for a number.
     view: View | None
-    side: Literal["a", "b"] | None = None
     span: int = 1
 
 
@@ -67,22 +74,6 @@ def alignment_of(address: int) -> int:
     return address & -address
 
 
-def padded_length(length: int, dtype: DType) -> int:
-    """The shortest leading dimension for rows of this length that keeps each of them aligned."""
-    unit = MAX_ALIGNMENT // dtype.itemsize
-    return round_up(max(length, 1), unit)
-
-
-def matrix_strides(rows: int, columns: int, down: int, across: int, dtype: DType) -> tuple[int, int]:
-    if rows * columns <= 1 or (rows == 1 and across == 1):
-        return padded_length(columns, dtype), 1
-    if rows == 1:
-        return 1, across
-    if columns == 1:
-        return (1, padded_length(rows, dtype)) if down == 1 else (down, 1)
-    return down, across
-
-
 def normalise(
     a: View,
     b: View,
@@ -94,7 +85,7 @@ def normalise(
     beta: ScalarKind,
     out_is_c: bool = False,
     batch_invariant: bool = False,
-    extras: Sequence[ExtraView] = (),
+    inputs: Sequence[Input] = (),
     function: Formula | None = None,
 ) -> Problem:
     """The views are matrices with the same batch shape, and `out` is not empty.
@@ -106,16 +97,17 @@ def normalise(
     if k == 0:
         alpha = "one"
         a, b = (view._replace(address=0, strides=(0,) * len(view.strides), structure=None) for view in (a, b))
-        extras = [extra for extra in extras if extra.role != "scale"]
+        inputs = [each for each in inputs if each.role in ("bias", "argument")]
     if beta == "zero":
         c = None
-    views = (a, b, c or out, *(extra.view or out for extra in extras), out)
+    inputs = sorted(inputs, key=lambda each: each.role not in BLOCK_SCALE_ROLES)
+    views = (a, b, c or out, *(each.view or out for each in inputs), out)
     batch = merge_axes(
         [Axis(size, tuple(v.strides[i] for v in views)) for i, size in enumerate(out.shape[:-2])]
     )
     rows = Axis(out.shape[-2], (a.strides[-2], 0, *(view.strides[-2] for view in views[2:])))
     columns = Axis(out.shape[-1], (0, b.strides[-1], *(view.strides[-1] for view in views[2:])))
-    has_blocks = any(extra.side for extra in extras)
+    has_blocks = any(each.role in BLOCK_SCALE_ROLES for each in inputs)
     is_gram = b.mirrors_a and k > 0 and rows.size > 1 and not has_blocks
     keeps_batch = is_gram or has_blocks
     if not (a.structure or keeps_batch):
@@ -124,40 +116,38 @@ def normalise(
         # A kernel may choose its order of summation by N.
         columns = _absorb(batch, columns, shared=0)
 
-    def operand(index: int, height: int, width: int, down: int, across: int) -> Operand:
-        return strided(index, *matrix_strides(height, width, down, across, views[index].dtype))
-
-    def strided(index: int, down: int, across: int) -> Operand:
+    def strided(index: int, name: str, role: Role, down: int, across: int) -> Operand:
         view = views[index]
-        return Operand(
-            view.dtype,
-            tuple(axis.strides[index] for axis in batch),
-            down,
-            across,
-            alignment_of(view.address),
-            view.dtype.is_complex and view.conjugated != out.conjugated,
-            view.structure,
+        conjugated = view.dtype.is_complex and view.conjugated != out.conjugated
+        steps = tuple(axis.strides[index] for axis in batch)
+        alignment = alignment_of(view.address)
+        return Operand(view.dtype, steps, down, across, alignment, conjugated, view.structure, name, role)
+
+    def matrix(index: int, role: Role, height: int, width: int, down: int, across: int) -> Operand:
+        return strided(index, role, role, *matrix_strides(height, width, down, across, views[index].dtype))
+
+    def further(index: int, name: str, role: Role, view: View | None, span: int) -> Operand:
+        if view is None:
+            return Operand(types.scalar, (0,) * len(batch), 0, 0, name=name, role=role, is_number=True)
+        steps = (
+            view.strides[-2:] if role in BLOCK_SCALE_ROLES else (rows.strides[index], columns.strides[index])
         )
+        return replace(strided(index, name, role, *steps), negated=view.negated, span=span)
 
     m, n = rows.size, columns.size
-    block_scales, others = [], []
-    for index, (name, role, view, side, span) in enumerate(extras, 3):
-        negated = view is not None and view.negated
-        if view and side:
-            block_scales.append(BlockScale(name, side, span, strided(index, *view.strides[-2:]), negated))
-        else:
-            spread = view and strided(index, rows.strides[index], columns.strides[index])
-            others.append(Extra(name, role, spread, negated))
     return Problem(
         out.device,
         tuple(axis.size for axis in batch),
         m,
         n,
         k,
-        a=operand(0, m, k, rows.strides[0], a.strides[-1]),
-        b=operand(1, k, n, b.strides[-2], columns.strides[1]),
-        c=None if c is None else operand(2, m, n, rows.strides[2], columns.strides[2]),
-        out=operand(-1, m, n, rows.strides[-1], columns.strides[-1]),
+        inputs=(
+            matrix(0, "a", m, k, rows.strides[0], a.strides[-1]),
+            matrix(1, "b", k, n, b.strides[-2], columns.strides[1]),
+            *([] if c is None else [matrix(2, "c", m, n, rows.strides[2], columns.strides[2])]),
+            *(further(index, *each) for index, each in enumerate(inputs, 3)),
+        ),
+        outputs=(matrix(-1, "out", m, n, rows.strides[-1], columns.strides[-1]),),
         product=types.product,
         accumulator=types.accumulator,
         scalar_type=types.scalar,
@@ -165,8 +155,6 @@ def normalise(
         beta="zero" if c is None else beta,
         out_is_c=out_is_c and c is not None,
         batch_invariant=batch_invariant,
-        pattern=Pattern(gram=is_gram),
-        block_scales=tuple(block_scales),
-        extras=tuple(others),
         function=function,
+        pattern=Pattern(gram=is_gram),
     )

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from gemmsmith.backends.protocol import Candidate, Family, Knobs, Refusal
 from gemmsmith.core.problem import Problem
-from gemmsmith.dispatch import panels
-from gemmsmith.dispatch.ranking import Ranking, rank
+from gemmsmith.dispatch.ranking import Pin, Ranking, in_panels, rank
 from gemmsmith.dispatch.tuning.lookup import Tuned
+from gemmsmith.planner.algorithm import Candidate, Family, Knobs, Refusal
 from gemmsmith.runtime.gpu import Gpu
 
 
@@ -56,41 +55,50 @@ class Explanation:
         return "\n".join(lines)
 
 
-def explain(problem: Problem, gpu: Gpu | None, impl: Family | None) -> Explanation:
-    ranking = rank(problem, gpu, impl, exhaustive=True)
-    if gpu is not None:
-        ranking = _within_scratch_limit(ranking, problem, gpu)
-    tuned = ranking.tuned
-    basis = f"tuned: {tuned.source}" if tuned.candidate else "untuned: the estimates decide"
-    verdicts = tuple(_verdicts(ranking))
-    winner = ranking.ranked[0]
+def explain(problem: Problem, gpu: Gpu | None, impl: Family | None, pin: Pin | None = None) -> Explanation:
+    ranking, panels = _within_scratch_limit(rank(problem, gpu, impl, pin, exhaustive=True), problem, gpu)
+    tuned, winner = ranking.tuned, ranking.ranked[0]
+    basis = (
+        f"tuned: {tuned.source}"
+        if tuned.candidate
+        else f"pinned: {pin}"
+        if pin
+        else "untuned: the estimates decide"
+    )
+    verdicts = tuple(_verdicts(ranking, panels, pin))
     return Explanation(
         winner.family, problem, verdicts, problem.precision, (basis, *tuned.stale), winner.arithmetic
     )
 
 
-def _within_scratch_limit(ranking: Ranking, problem: Problem, gpu: Gpu) -> Ranking:
-    """What `ranking.choose` finds out as it builds."""
-    limit, refused = panels.scratch_limit(problem), list(ranking.refused)
+def _within_scratch_limit(ranking: Ranking, problem: Problem, gpu: Gpu | None) -> tuple[Ranking, int]:
+    """With the winner that `ranking.choose` finds, and the number of its panels."""
+    refused = list(ranking.refused)
     for place, candidate in enumerate(ranking.ranked):
-        parts = panels.Panels(problem, candidate, gpu, limit)
-        if parts.fits:
-            if parts.count > 1:
-                candidate = replace(candidate, reason=f"{candidate.reason}; in {parts.count} panels")
-            ranked = (candidate, *ranking.ranked[place + 1 :])
+        panels = in_panels(candidate, problem, gpu)
+        if panels.fits:
             tuned = Tuned(stale=ranking.tuned.stale) if place else ranking.tuned
-            return replace(ranking, ranked=ranked, refused=tuple(refused), tuned=tuned)
-        reason = (
-            f"its smallest panels need {parts.scratch_bytes:,} bytes of scratch, and the limit is {limit:,}"
-        )
+            return replace(
+                ranking, ranked=ranking.ranked[place:], refused=tuple(refused), tuned=tuned
+            ), panels.count
+        size, limit = panels.plan.scratch_bytes, panels.limit
+        reason = f"its smallest panels need {size:,} bytes of scratch, and the limit is {limit:,}"
         refused.append(Refusal(candidate.family, candidate.name, reason))
-    return ranking
+    return ranking, 1
 
 
-def _verdicts(ranking: Ranking) -> Iterator[Verdict]:
+def _verdicts(ranking: Ranking, panels: int, pin: Pin | None) -> Iterator[Verdict]:
     winner = ranking.ranked[0]
     for candidate in (*ranking.ranked, *ranking.excluded):
-        reason = f"{_why(candidate, ranking)}, about {candidate.microseconds:,.1f} us ({candidate.reason})"
+        why = (
+            _why(candidate, ranking)
+            if pin is None
+            else "it is pinned"
+            if candidate is winner
+            else "another is pinned"
+        )
+        how = candidate.reason + f"; in {panels} panels" * (candidate is winner and panels > 1)
+        reason = f"{why}, about {candidate.microseconds:,.1f} us ({how})"
         status: Literal["chosen", "passed over"] = "chosen" if candidate is winner else "passed over"
         yield Verdict(
             candidate.family, candidate.name, status, reason, candidate.microseconds, candidate.knobs

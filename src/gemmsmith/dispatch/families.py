@@ -1,18 +1,19 @@
-"""The one way that dispatch reaches a back end. Each is imported on first use."""
+"""The one way that dispatch reaches the algorithms. Each family's are imported on first use."""
 
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Sequence
-from typing import get_args
+from collections.abc import Sequence
+from typing import Any, get_args
 
-from gemmsmith.backends.protocol import Backend, Family, Knobs, Offer, Refusal
-from gemmsmith.core.errors import UnavailableError
-from gemmsmith.core.problem import Problem
-from gemmsmith.core.ragged import RaggedProblem
+from gemmsmith.planner import algorithm
+from gemmsmith.planner.algorithm import Algorithm, Candidate, Family, Knobs, Offer, Refusal
 from gemmsmith.runtime.gpu import Gpu
 
 FAMILIES: tuple[Family, ...] = get_args(Family)
+_MODULES = {"tile": "tile", "cublas": "cublas", "blas": "cpu"}
+# A tuner does not race what is this many times slower than the best, by their estimates.
+_FAR_SLOWER = 4
 
 
 def misplaced(family: Family, gpu: Gpu | None) -> str | None:
@@ -29,40 +30,34 @@ def misplaced(family: Family, gpu: Gpu | None) -> str | None:
     return None
 
 
-def offers(family: Family, problem: Problem, gpu: Gpu | None) -> Sequence[Offer]:
-    """Each implementation with its untuned knobs."""
-    return _ask(family, problem, gpu, lambda backend: backend.candidates(problem, gpu))
+def algorithms(family: Family, problem: Any) -> Sequence[Algorithm[Any]]:
+    """Those that are meant for that kind of problem."""
+    module = importlib.import_module(f"gemmsmith.backends.{_MODULES[family]}.algorithms")
+    found: Sequence[Algorithm[Any]] = module.algorithms(problem)
+    return found
 
 
-def variants(family: Family, problem: Problem, gpu: Gpu | None) -> Sequence[Offer]:
-    """What is worth measuring. Only tile kernels have knobs to search."""
-    if family != "tile" or gpu is None:
-        return []
-    return _ask(family, problem, gpu, lambda backend: backend.variants(problem, gpu))
-
-
-def restore(family: Family, problem: Problem, gpu: Gpu | None, name: str, knobs: Knobs) -> Offer:
-    (offer,) = _ask(family, problem, gpu, lambda backend: [backend.restore(problem, gpu, name, knobs)])
-    return offer
-
-
-def _ask(
-    family: Family, problem: Problem, gpu: Gpu | None, question: Callable[[Backend], Sequence[Offer]]
-) -> Sequence[Offer]:
+def offers(family: Family, problem: Any, gpu: Gpu | None) -> Sequence[Offer]:
+    """Each algorithm with its untuned knobs."""
     if reason := misplaced(family, gpu):
         return [Refusal(family, family, reason)]
-    try:
-        return question(_backend(family, problem))
-    except UnavailableError as error:
-        return [Refusal(family, family, str(error))]
+    found = [algorithm.offer(each, problem, gpu) for each in algorithms(family, problem)]
+    return found or [Refusal(family, family, "it would multiply the zeros of a diagonal operand")]
 
 
-def _backend(family: Family, problem: Problem) -> Backend:
-    backend: Backend
-    if isinstance(problem, RaggedProblem):
-        backend = importlib.import_module("gemmsmith.backends.grouped.backend").RaggedBackend(family)
-    elif problem.is_structured:
-        backend = importlib.import_module("gemmsmith.backends.structured.backend").StructuredBackend(family)
-    else:
-        backend = importlib.import_module(f"gemmsmith.backends.{family}.backend")
-    return backend
+def variants(family: Family, problem: Any, gpu: Gpu | None) -> Sequence[Candidate]:
+    """What is worth measuring."""
+    tunable = [] if misplaced(family, gpu) else [each for each in algorithms(family, problem) if each.knobs]
+    able = [candidate for each in tunable for candidate in algorithm.variants(each, problem, gpu)]
+    best = min((candidate.microseconds for candidate in able), default=0)
+    return [candidate for candidate in able if candidate.microseconds <= _FAR_SLOWER * best]
+
+
+def restore(family: Family, problem: Any, gpu: Gpu | None, name: str, knobs: Knobs) -> Offer:
+    """The candidate with that name and those knobs, which may come from a file."""
+    if reason := misplaced(family, gpu):
+        return Refusal(family, family, reason)
+    named = next((each for each in algorithms(family, problem) if each.name == name), None)
+    if named is None:
+        return Refusal(family, name, "no algorithm has that name")
+    return algorithm.offer(named, problem, gpu, knobs)

@@ -2,16 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from gemmsmith.backends.protocol import Candidate, Family, Plan, Refusal, log
-from gemmsmith.core.errors import ArgumentError, OutOfMemoryError, UnavailableError
+from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError, UnavailableError
 from gemmsmith.core.problem import Problem
-from gemmsmith.dispatch import families, panels, validation
+from gemmsmith.dispatch import families, validation
 from gemmsmith.dispatch.families import FAMILIES
 from gemmsmith.dispatch.tuning import lookup
+from gemmsmith.planner.algorithm import Candidate, Family, Refusal, log, pinned
+from gemmsmith.planner.rewrites import Panels, scratch_limit
+from gemmsmith.planner.steps import Plan, Run, bind
 from gemmsmith.runtime.gpu import Gpu
+
+
+class Pin(NamedTuple):
+    """A user's own choice of algorithm and of some of its knobs."""
+
+    # As `gs.explain` names it, with or without its family. None stands for the best that has those knobs.
+    kernel: str | None
+    knobs: tuple[tuple[str, Any], ...]
+
+    def __str__(self) -> str:
+        given = (("kernel", self.kernel), ("knobs", dict(self.knobs)))
+        return ", ".join(f"{name}={value!r}" for name, value in given if value)
 
 
 @dataclass(frozen=True)
@@ -19,12 +34,21 @@ class Ranking:
     """Every offer for one problem. `ranked` has those that may run, best first, and is never empty."""
 
     ranked: tuple[Candidate, ...]
-    # Able, but of a family other than the one forced.
+    # Able, but not what `impl` or a pin asks for.
     excluded: tuple[Candidate, ...]
     refused: tuple[Refusal, ...]
     vendor_first: bool
     # Its candidate, if it has one, is the first of `ranked`.
     tuned: lookup.Tuned
+
+
+class Bound(NamedTuple):
+    """A candidate that is ready to run."""
+
+    candidate: Candidate
+    # The candidate's own, or that of its panels.
+    plan: Plan
+    run: Run
 
 
 def check_impl(impl: Any) -> Family | None:
@@ -33,8 +57,29 @@ def check_impl(impl: Any) -> Family | None:
     return impl
 
 
+def check_pin(kernel: Any, knobs: Any) -> Pin | None:
+    if not isinstance(kernel, str | None):
+        raise ArgumentTypeError(f"kernel must be a name that gs.explain shows, not {kernel!r}")
+    if not isinstance(knobs, Mapping | None):
+        raise ArgumentTypeError(f"knobs must be a dictionary, not {type(knobs).__name__}")
+    # NumPy's numbers become Python's.
+    values = {
+        name: x.item() if hasattr(x, "item") and not x.shape else x for name, x in (knobs or {}).items()
+    }
+    for name, value in values.items():
+        if not isinstance(value, int | str):
+            raise ArgumentTypeError(f"the knob {name!r} must be an integer, a flag or a name, not {value!r}")
+    return None if kernel is None and not values else Pin(kernel, tuple(values.items()))
+
+
 def rank(
-    problem: Problem, gpu: Gpu | None, impl: Family | None, *, exhaustive: bool = False, tuned: bool = True
+    problem: Any,
+    gpu: Gpu | None,
+    impl: Family | None,
+    pin: Pin | None = None,
+    *,
+    exhaustive: bool = False,
+    tuned: bool = True,
 ) -> Ranking:
     """Raises if nothing may run. Families that `impl` rules out are asked only if `exhaustive`."""
     asked = FAMILIES if impl is None or exhaustive else (impl,)
@@ -52,24 +97,58 @@ def rank(
             raise UnavailableError(f"nothing here can serve {problem}: {reasons}")
         reasons = "; ".join(dict.fromkeys(refusal.reason for refusal in refused if refusal.family == impl))
         raise ArgumentError(f"impl={impl!r} cannot serve {problem}: {reasons}")
+    if pin is not None:
+        chosen = _pinned(pin, problem, gpu, ranked, [each for each in refused if impl in (None, each.family)])
+        others = tuple(each for each in able if (each.family, each.name) != (chosen.family, chosen.name))
+        return Ranking((chosen,), others, refused, vendor_first, lookup.Tuned())
     excluded = tuple(candidate for candidate in able if impl not in (None, candidate.family))
-    found = lookup.find(problem, gpu, impl, ranked[0].family) if tuned else lookup.Tuned()
+    has_records = tuned and isinstance(problem, Problem)
+    found = lookup.find(problem, gpu, impl, ranked[0].family) if has_records else lookup.Tuned()
     if found.candidate is not None:
         ranked = (found.candidate, *(candidate for candidate in ranked if candidate != found.candidate))
     return Ranking(ranked, excluded, refused, vendor_first, found)
 
 
-def choose(problem: Problem, gpu: Gpu | None, impl: Family | None) -> tuple[Candidate, Plan]:
-    """Builds the best candidate that keeps to the limit on scratch, or if none can, the best of all.
+def _pinned(
+    pin: Pin, problem: Any, gpu: Gpu | None, able: Sequence[Candidate], refused: Sequence[Refusal]
+) -> Candidate:
+    """A name that two families have means our own kernel, if that is among the candidates."""
 
-    One that needs a missing library gives way to the next.
+    def is_named(offer: Candidate | Refusal) -> bool:
+        return pin.kernel in (offer.name, f"{offer.family} {offer.name}")
+
+    knobs = dict(pin.knobs)
+    if pin.kernel is None:
+        named = [each for each in able if knobs.keys() <= each.algorithm.knobs.keys()] or [able[0]]
+    else:
+        named = sorted(filter(is_named, able), key=lambda each: each.family != "tile")
+    found = (
+        pinned(named[0].algorithm, problem, gpu, knobs) if named else next(filter(is_named, refused), None)
+    )
+    if isinstance(found, Candidate):
+        return found
+    reason = (
+        found.reason
+        if found
+        else f"the candidates are {', '.join(dict.fromkeys(repr(x.name) for x in able))}"
+    )
+    raise ArgumentError(f"{pin} cannot serve {problem}: {reason}")
+
+
+def choose(
+    problem: Problem, gpu: Gpu | None, impl: Family | None, pin: Pin | None, names: Sequence[str]
+) -> Bound:
+    """Binds the best candidate that keeps to the limit on scratch, or if none can, the best of all.
+
+    One that needs a missing library gives way to the next. `names` are those of a run's values.
     """
-    ranking = rank(problem, gpu, impl)
-    over_limit: list[tuple[Candidate, Plan]] = []
+    ranking = rank(problem, gpu, impl, pin)
     failures: list[Exception] = []
-    for candidate in ranking.ranked:
+    over_limit: list[tuple[Candidate, Plan]] = []
+
+    def attempt(candidate: Candidate, plan: Plan) -> Bound | None:
         try:
-            plan, fits = build(candidate, problem, gpu)
+            run = bind(plan, gpu, names)
         except UnavailableError as error:
             log.debug("%s %s is unavailable: %s", candidate.family, candidate.name, error)
             failures.append(error)
@@ -80,27 +159,25 @@ def choose(problem: Problem, gpu: Gpu | None, impl: Family | None) -> tuple[Cand
             log.warning("%s: %s no longer compiles: %s", problem, ranking.tuned.source, error)
             failures.append(error)
         else:
-            if fits:
-                break
-            over_limit.append((candidate, plan))
-    else:
-        if not over_limit:
-            raise failures[-1]
-        candidate, plan = over_limit[0]
-    log.debug(
-        "%s: chose %s %s %s: %s", problem, candidate.family, candidate.name, candidate.knobs, candidate.reason
-    )
-    return candidate, plan
+            log.debug(
+                "%s: chose %s %s %s: %s", problem, candidate.family, candidate.name, candidate.knobs, plan
+            )
+            return Bound(candidate, plan, run)
+        return None
+
+    for candidate in ranking.ranked:
+        panels = in_panels(candidate, problem, gpu)
+        if not panels.fits:
+            over_limit.append((candidate, panels.plan))
+        elif bound := attempt(candidate, panels.plan):
+            return bound
+    for candidate, plan in over_limit:
+        if bound := attempt(candidate, plan):
+            return bound
+    raise failures[-1]
 
 
-def build(candidate: Candidate, problem: Problem, gpu: Gpu | None) -> tuple[Plan, bool]:
-    """Its plan, in panels if need be, and whether that keeps to the limit, which only a GPU has."""
-    plan = candidate.build()
-    if (
-        gpu is None
-        or not plan.scratch_bytes
-        or plan.scratch_bytes <= (limit := panels.scratch_limit(problem))
-    ):
-        return plan, True
-    parts = panels.Panels(problem, candidate, gpu, limit)
-    return parts.build(), parts.fits
+def in_panels(candidate: Candidate, problem: Problem, gpu: Gpu | None) -> Panels:
+    """The candidate within the limit on scratch, which only a GPU has."""
+    size = candidate.plan.scratch_bytes
+    return Panels(problem, candidate, gpu, scratch_limit(problem.bytes_moved) if gpu and size else size)

@@ -19,7 +19,6 @@ import numpy as np
 
 import gemmsmith as gs
 from gemmsmith.api.array import parse_device
-from gemmsmith.backends.protocol import Candidate
 from gemmsmith.backends.tile import backend
 from gemmsmith.backends.tile.gemm.knobs import Choice
 from gemmsmith.backends.tile.split import offers as split
@@ -27,6 +26,7 @@ from gemmsmith.core.problem import Problem
 from gemmsmith.dispatch import families
 from gemmsmith.dispatch.tuning import progress, workers
 from gemmsmith.kernels.gemm.spec import Tiling
+from gemmsmith.planner.algorithm import Candidate
 from gemmsmith.runtime.gpu import Gpu, gpu_for, lowered_to
 
 # A plan takes these again with each call.

@@ -8,11 +8,11 @@ import pytest
 import gemmsmith as gs
 from gemmsmith.backends.tile import loading, plain, small, tiny, vector
 from gemmsmith.backends.tile.gemm import offers
+from gemmsmith.call.describe import Request, describe
 from gemmsmith.core import dtypes
 from gemmsmith.core.targets import TARGETS
 from gemmsmith.core.view import CPU, View, dense_strides
 from gemmsmith.epilogue.tracing import trace
-from gemmsmith.products.request import Request, describe
 from support import products, streaming, tensor_cores
 from support.cubins import assert_clean_build
 from support.scales import powers_of_two, scaled_reference

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.protocol import Candidate
 from gemmsmith.backends.tile.gemm import offers
+from gemmsmith.planner.algorithm import Candidate
 from support import products
 from support.machines import SimulatedMachine
 from support.scales import powers_of_two, scaled_reference

@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.protocol import Candidate, Refusal
 from gemmsmith.backends.tile import backend
 from gemmsmith.backends.tile.gemm import offers
 from gemmsmith.backends.tile.gemm.knobs import parse
@@ -27,6 +26,7 @@ from gemmsmith.compiler.cuda.printer import print_kernel
 from gemmsmith.core.dtypes import bfloat16, complex64, float8_e4m3fn, float16, int8
 from gemmsmith.core.targets import TARGETS
 from gemmsmith.core.view import CPU, Device
+from gemmsmith.planner.algorithm import Candidate, Refusal
 from support.cubins import assert_clean_build
 from support.products import dtype_of
 from support.tensor_cores import SMALL

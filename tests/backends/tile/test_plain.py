@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.protocol import Refusal
 from gemmsmith.backends.tile import backend, loading, plain
 from gemmsmith.core import dtypes
 from gemmsmith.core.targets import TARGETS
 from gemmsmith.kernels.spec import EpilogueSpec, SimtSpec, TensorSpec
+from gemmsmith.planner.algorithm import Refusal
 from gemmsmith.runtime.gpu import gpu_for
 from support import paths
 from support.cubins import assert_clean_build

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.protocol import Candidate, Refusal
 from gemmsmith.backends.tile import backend, small, tiny, vector
 from gemmsmith.core.targets import TARGETS
 from gemmsmith.core.view import CPU
+from gemmsmith.planner.algorithm import Candidate, Refusal
 from support import products
 from support.cubins import assert_clean_build
 from support.streaming import check, multiply, problem_of, with_knobs

@@ -1,6 +1,6 @@
 import pytest
 
-from gemmsmith.backends.blas import backend as blas
+from gemmsmith.backends.cpu import backend as blas
 from gemmsmith.dispatch.tuning import store
 from support.tuning import Rig, use_empty_cache
 

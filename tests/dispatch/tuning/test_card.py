@@ -11,7 +11,6 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith.backends.cublas import backend as cublas
-from gemmsmith.backends.protocol import Candidate
 from gemmsmith.backends.tile import backend as tile
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.problems import problem_of
@@ -19,6 +18,7 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.view import Device, View
 from gemmsmith.dispatch.tuning import store, workers
 from gemmsmith.dispatch.tuning.progress import silent
+from gemmsmith.planner.algorithm import Candidate
 from gemmsmith.runtime import cache, graphs, nvrtc
 from gemmsmith.runtime.gpu import gpu_for
 from gemmsmith.runtime.streams import Stream

@@ -10,8 +10,8 @@ import gemmsmith as gs
 from gemmsmith.dispatch import ranking
 from gemmsmith.dispatch.tuning import store
 from gemmsmith.dispatch.tuning.records import in_force, parse
+from support.planning import idle_gpu
 from support.products import dtype_of
-from support.stand_in import idle_gpu
 from support.tuning import record_for
 
 ODD_VALUES = (None, True, -1, 0, 1, 3, 64, 4096, 2**62, 10**400, 1.5, float("nan"))

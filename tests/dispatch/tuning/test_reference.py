@@ -7,11 +7,11 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith.arrays.types import as_dtype, numpy_dtype
-from gemmsmith.backends.blas import backend as blas
-from gemmsmith.backends.protocol import Candidate
+from gemmsmith.backends.cpu import backend as blas
 from gemmsmith.dispatch.tuning import reference
 from gemmsmith.dispatch.tuning.reference import Reference
 from gemmsmith.dispatch.tuning.trial import Trial
+from gemmsmith.planner.algorithm import Candidate
 
 
 def zeros(dtype, *shape):

@@ -12,8 +12,8 @@ import ml_dtypes
 import numpy as np
 
 import gemmsmith as gs
-from gemmsmith.backends.protocol import Candidate
 from gemmsmith.dispatch import families
+from gemmsmith.planner.algorithm import Candidate
 from gemmsmith.runtime.gpu import lowered_to
 from support import fake_cublas
 from support.fuzz.arena import Copy

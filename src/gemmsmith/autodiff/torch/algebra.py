@@ -9,7 +9,7 @@ import torch
 
 from gemmsmith.arrays.libraries.torch import TORCH_DTYPES
 from gemmsmith.autodiff.algebra import Algebra, joint_shape, operator_table, sum_type
-from gemmsmith.autodiff.call import Call, Shape, is_number
+from gemmsmith.call.call import Call, Shape, is_number
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentTypeError
 from gemmsmith.core.formula import Formula

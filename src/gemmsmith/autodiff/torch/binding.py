@@ -9,8 +9,8 @@ import torch
 
 from gemmsmith.arrays.libraries.torch import autocast_type, on_stream
 from gemmsmith.arrays.streams import stream_handle
-from gemmsmith.autodiff.call import FACTORS, Call, arrays_of
 from gemmsmith.autodiff.torch.products import TENSORS, product
+from gemmsmith.call.call import FACTORS, Call, arrays_of
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 
 ALGEBRA = TENSORS

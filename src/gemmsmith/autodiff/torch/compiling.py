@@ -21,11 +21,11 @@ from gemmsmith.arrays.libraries.torch_internals import (
 )
 from gemmsmith.arrays.types import as_dtype
 from gemmsmith.autodiff import recipes
-from gemmsmith.autodiff.call import Call, parse
-from gemmsmith.autodiff.entry import SUBSTITUTED
+from gemmsmith.autodiff.entry import SUBSTITUTED, settled
 from gemmsmith.autodiff.sums import summed
 from gemmsmith.autodiff.torch import ambient, products
 from gemmsmith.autodiff.torch.binding import adopted, served
+from gemmsmith.call.call import Call, parse_call
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.epilogue.tracing import record, trace
 from gemmsmith.epilogue.values import Recording, Value
@@ -47,7 +47,7 @@ def compiled(
         raise ArgumentError("under torch.compile a product runs on the graph's stream, so it takes no stream")
     formula = _formula(epilogue, arguments.get("epilogue_args", ()))
     type_name = None if out_dtype is None else _type_name(out_dtype)
-    call = parse(kind, ambient.precision, epilogue=formula, out_dtype=type_name, **arguments)
+    call = settled(parse_call(kind, epilogue=formula, out_dtype=type_name, **arguments), ambient.precision)
     return served(_node, adopted(call, out), out)
 
 

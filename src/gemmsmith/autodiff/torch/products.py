@@ -13,9 +13,9 @@ from gemmsmith.arrays.libraries.torch import TORCH_DTYPES
 from gemmsmith.autodiff import recipes, rules
 from gemmsmith.autodiff.algebra import result_shape
 from gemmsmith.autodiff.batching import mapped
-from gemmsmith.autodiff.call import Call
-from gemmsmith.autodiff.checking import check_call
+from gemmsmith.autodiff.running import check_call, run
 from gemmsmith.autodiff.torch.algebra import Tensors, loop
+from gemmsmith.call.call import Call
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -28,7 +28,7 @@ def product(call: Call) -> Any:
 
 def _run(call: Call) -> Any:
     if _is_eager(call):
-        return call.run()
+        return run(call)
     register_sharding()
     return torch.ops.gemmsmith.product.default(*recipes.encode(call))
 
@@ -131,7 +131,7 @@ class _Example(NamedTuple):
 
 def _run_operator(tensors: list[Any], numbers: list[Any], recipe: str) -> Any:
     with torch.no_grad():
-        return recipes.decode(tensors, numbers, recipe).run()
+        return run(recipes.decode(tensors, numbers, recipe))
 
 
 def _describe_result(tensors: list[Any], numbers: list[Any], recipe: str) -> Any:

@@ -12,7 +12,7 @@ from torch.distributed.tensor.experimental import register_sharding
 from gemmsmith.arrays.libraries.torch_internals import key_sharding_by_every_argument, require
 from gemmsmith.autodiff import recipes
 from gemmsmith.autodiff.algebra import operand_shape, result_shape
-from gemmsmith.autodiff.call import FACTORS, SCALES, Call
+from gemmsmith.call.call import FACTORS, SCALES, Call
 
 # A label for each axis of an array: "m", "n", "k", a batch axis counted from the right, or None.
 Labels = list[str | int | None]

@@ -1,4 +1,4 @@
-"""How long cuBLAS takes: a roofline fitted to cuBLAS 13.1 on Hopper, with its cliffs.
+"""cuBLAS's workspace, and its time by a roofline fitted to cuBLAS 13.1 on Hopper, with its cliffs.
 
 It follows the fastest of the timings rather than their mean, so that our kernels take only the calls that
 they clearly win.
@@ -7,8 +7,7 @@ they clearly win.
 from __future__ import annotations
 
 from gemmsmith.backends import roofline
-from gemmsmith.backends.cublas.gemm import arithmetic, call_count
-from gemmsmith.backends.cublas.recipe import Recipe, alignment
+from gemmsmith.backends.cublas.calls import Matrix, arithmetic, call_count
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import MAX_ALIGNMENT, Problem
 from gemmsmith.runtime.gpu import Gpu
@@ -32,6 +31,13 @@ _K_PER_MICROSECOND = {1: 1200, 2: 600, 4: 100}
 _SPLIT_MICROSECONDS = 2.5
 
 
+def workspace_bytes(problem: Problem, capability: int) -> int:
+    """What NVIDIA advises, except for products too small to gain as much as borrowing it costs."""
+    if problem.k < 512 and problem.flops < 2**30:
+        return 0
+    return (32 if capability >= 90 else 4) << 20
+
+
 def one_by_one(problem: Problem, share: float, gpu: Gpu) -> float:
     """A routine with no batched form, whose arithmetic takes this share of a dense product's time."""
     multiplying = roofline.arithmetic_microseconds(
@@ -41,10 +47,11 @@ def one_by_one(problem: Problem, share: float, gpu: Gpu) -> float:
     return longest + problem.batch_count * _CALL_MICROSECONDS
 
 
-def microseconds(recipe: Recipe, gpu: Gpu) -> float:
-    problem, size = recipe.problem, recipe.a.operand.dtype.itemsize
+def microseconds(problem: Problem, matrices: tuple[Matrix, ...], gpu: Gpu) -> float:
+    """The GEMM on `a`, `b` and `out` as they are handed to it."""
+    size = matrices[0].operand.dtype.itemsize
     teraflops = _TERAFLOPS[size]
-    aligned_to = min(map(alignment, (recipe.a, recipe.b, recipe.out)))
+    aligned_to = min(matrix.alignment for matrix in matrices)
     falls_back = size == 2 and aligned_to < MAX_ALIGNMENT
     if arithmetic(problem) != "native":
         teraflops = _ROUNDING_TERAFLOPS[aligned_to == MAX_ALIGNMENT and not problem.product.is_complex]
@@ -64,7 +71,7 @@ def microseconds(recipe: Recipe, gpu: Gpu) -> float:
         0 if is_vector else _walk_along_k(problem, size, falls_back),
     )
     launches = _LAUNCH_MICROSECONDS + (call_count(problem) - 1) * _CALL_MICROSECONDS
-    return launches + longest + sum(copy.microseconds(gpu) for copy in recipe.copies.values())
+    return launches + longest
 
 
 def _streaming(problem: Problem, memory: float, gpu: Gpu) -> float:

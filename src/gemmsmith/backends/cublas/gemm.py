@@ -1,145 +1,134 @@
-"""The calls of GemmEx and GemmStridedBatchedEx that a recipe needs."""
+"""cuBLAS's GEMM as an algorithm: fits a problem to what it takes, with the fewest copies.
+
+cuBLAS is column-major. A row-major `out = a @ b` is the column-major `out^T = b^T a^T` on the same memory, so
+`out` is made row-major, and the call then names `b` first.
+"""
 
 from __future__ import annotations
 
-import itertools
-import logging
-import math
-import os
-import struct
-from collections.abc import Iterator
+import functools
 
-from gemmsmith.backends.cublas.library import Handle, Lender, Session, failure
-from gemmsmith.backends.cublas.recipe import Recipe
-from gemmsmith.backends.protocol import Scalar, log
+from gemmsmith.backends.cublas import costs, library
+from gemmsmith.backends.cublas.calls import INT_LIMIT, GemmCalls, Matrix, arithmetic, call_count, routine_name
+from gemmsmith.backends.tile import copy
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
-from gemmsmith.core.integers import ceildiv
-from gemmsmith.core.problem import Problem
-from gemmsmith.core.promotion import real_part
+from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
+from gemmsmith.planner.algorithm import Algorithm, Knobs
+from gemmsmith.planner.builder import Builder, distinct_shape, scalar_ref, staged
+from gemmsmith.planner.steps import Ref
+from gemmsmith.runtime.gpu import Gpu
 
-_OPERATIONS = {"N": 0, "T": 1, "C": 2}
-_DATA_TYPES = {
-    dtypes.float32: 0,
-    dtypes.float64: 1,
-    dtypes.float16: 2,
-    dtypes.int8: 3,
-    dtypes.complex64: 4,
-    dtypes.complex128: 5,
-    dtypes.int32: 10,
-    dtypes.bfloat16: 14,
-}
-# For each accumulator, its compute type and the `struct` code of a scalar's part.
-_ARITHMETIC = {dtypes.float32: (68, "f"), dtypes.float64: (70, "d"), dtypes.int32: (72, "i")}
-_PEDANTIC = 1
-# CUBLAS_COMPUTE_32F_FAST_TF32 and _FAST_16BF. A small product would lose bits to them and gain no time.
-_ROUNDING = {"tf32": 77, "bf16": 75}
-_FEWEST_ROUNDED_FLOPS = 1 << 24
-# CUBLAS_GEMM_DEFAULT. Its _TENSOR_OP twin would permit TF32.
-_ALGORITHM = -1
-# Each of these can make cuBLAS narrow or emulate inputs whatever the math mode says.
-_OVERRIDES = ("NVIDIA_TF32_OVERRIDE", "CUBLAS_EMULATE_SINGLE_PRECISION", "CUBLAS_EMULATE_DOUBLE_PRECISION")
-# Within a grid axis's 65535, and a multiple of 16 so that each piece is aligned as the first is.
-LONGEST_BATCH = 65520
+# Whether cuBLAS wraps or saturates is not documented, so int8 stays below where that could show.
+_LONGEST_INT8_SUM = 2**17 - 1
 
 
-def routine_name(problem: Problem) -> str:
-    return "cublasGemmStridedBatchedEx" if problem.batch else "cublasGemmEx"
+class CublasGemm(Algorithm[Problem]):
+    family, name = "cublas", "gemm"
+
+    def reject(self, problem: Problem, gpu: Gpu) -> str | None:
+        if problem.ragged:
+            return "cuBLAS needs the sizes of the groups on the host"
+        # It raises if the library is missing.
+        library.session_for(gpu)
+        if problem.k == 0:
+            return None
+        if problem.batch_invariant:
+            return "cuBLAS chooses its order of summation by the sizes, so it is not batch invariant"
+        if problem.block_scales:
+            return "its routines have no block scales"
+        if max(problem.m, problem.n, problem.k) > INT_LIMIT - 16:
+            return "cuBLAS takes sizes below 2^31"
+        if problem.product.is_integer:
+            if problem.product is not dtypes.int8:
+                return "among integers cuBLAS multiplies only int8 by int8"
+            if problem.k % 4 or problem.n % 4 or problem.k > _LONGEST_INT8_SUM:
+                return "for int8 cuBLAS needs N and K to be multiples of 4, and K below 2^17"
+        return None
+
+    def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
+        if problem.k == 0:
+            copy.finish(plan, problem, None, note="there is nothing to multiply, so one pass writes out")
+            return
+        if problem.out.is_by_columns and problem.product is not dtypes.int8:
+            problem = problem.transposed()
+        a, b = _factor(plan, problem, problem.a), _factor(plan, problem, problem.b)
+        direct = _direct_output(problem, a.operand.dtype)
+        out = direct or _in_scratch(plan, "sums", problem.accumulator, problem.result_shape, by_columns=False)
+        if direct and problem.c is not None and not problem.out_is_c:
+            shape, copies = problem.result_shape, ["copies c to out"]
+            copy.convert(plan, shape, problem.c, problem.out, problem.scalar_type, copies=copies)
+        session, calls = library.session_for(plan.gpu), call_count(problem)
+        # The workspace is part of the scratch, so no two streams or graphs ever share one.
+        workspace = costs.workspace_bytes(problem, session.context.capability)
+        scalars = (scalar_ref(problem, "alpha"), scalar_ref(problem, "beta")) if direct else (1, 0)
+        plan.arithmetic = arithmetic(problem)
+        plan.call(
+            routine_name(problem),
+            functools.partial(GemmCalls, problem, a, b, out, session, workspace),
+            [
+                *(Ref(each.operand.name) for each in (a, b, out)),
+                *scalars,
+                plan.scratch("workspace", workspace),
+            ],
+            costs.microseconds(problem, (a, b, out), plan.gpu),
+            f"{routine_name(problem)} {b.operation}{a.operation}" + f", {calls} calls" * (calls > 1),
+        )
+        if not direct:
+            copy.finish(plan, problem, out.operand, copies=["finishes in a second pass"])
 
 
-def call_count(problem: Problem) -> int:
-    """One call covers the longest batch axis, and the host loops over the others."""
-    longest = max(problem.batch, default=1)
-    return problem.batch_count // longest * ceildiv(longest, LONGEST_BATCH)
+def _in_place(operand: Operand, rows: int, columns: int) -> Matrix | None:
+    if any(step < 0 for step in operand.batch_strides):
+        return None
+    if operand.column_stride == 1 and columns <= operand.row_stride < INT_LIMIT and not operand.conjugated:
+        return Matrix(operand, "N", operand.row_stride)
+    if operand.row_stride == 1 and rows <= operand.column_stride < INT_LIMIT:
+        return Matrix(operand, "C" if operand.conjugated else "T", operand.column_stride)
+    return None
 
 
-def is_overridden() -> bool:
-    return any(os.environ.get(name, "0") != "0" for name in _OVERRIDES)
-
-
-def arithmetic(problem: Problem) -> str:
-    """What cuBLAS may round float32 inputs to, or "native"."""
+def _in_scratch(
+    plan: Builder, name: str, dtype: DType, shape: tuple[int, ...], *, by_columns: bool
+) -> Matrix:
+    operand = plan.matrices(staged(name, dtype, shape, by_columns=by_columns, row_bytes=MAX_ALIGNMENT))
     return (
-        problem.precision
-        if problem.precision in _ROUNDING and problem.flops >= _FEWEST_ROUNDED_FLOPS
-        else "native"
+        Matrix(operand, "T", operand.column_stride)
+        if by_columns
+        else Matrix(operand, "N", operand.row_stride)
     )
 
 
-def _compute_type(problem: Problem, factor: DType) -> int:
-    if (rounding := _ROUNDING.get(arithmetic(problem))) is not None:
-        return rounding
-    accumulator = problem.accumulator
-    code = _ARITHMETIC[real_part(accumulator)][0]
-    return code + _PEDANTIC if is_overridden() and factor is accumulator else code
+def _factor(plan: Builder, problem: Problem, operand: Operand) -> Matrix:
+    """As it lies, or else a copy."""
+    shape, is_int8 = problem.shape_of(operand), problem.product is dtypes.int8
+    # Tensor cores take int8 only with K contiguous on both sides.
+    by_columns = operand.role == "b" if is_int8 else operand.is_by_columns
+    # float16 holds both float8 types.
+    dtype = dtypes.float16 if problem.product.is_float and problem.product.itemsize == 1 else problem.product
+    matrix = _in_place(operand, *shape[-2:]) if operand.dtype is dtype else None
+    if matrix and (
+        not is_int8 or (matrix.alignment == MAX_ALIGNMENT and (matrix.operation != "N") == by_columns)
+    ):
+        return matrix
+    shape = distinct_shape(operand, shape)
+    matrix = _in_scratch(plan, f"{operand.role}_aligned", dtype, shape, by_columns=by_columns)
+    copy.convert(
+        plan, shape, operand, matrix.operand, problem.accumulator, copies=[f"repacks {operand.name}"]
+    )
+    return matrix
 
 
-class Gemm:
-    def __init__(self, recipe: Recipe, session: Session, workspace_bytes: int) -> None:
-        problem, matrices = recipe.problem, (recipe.b, recipe.a, recipe.out)
-        self._lender, self._workspace_bytes = Lender(session), workspace_bytes
-        self._name = routine_name(problem)
-        self._function = session.functions[self._name]
-        self._head = (
-            _OPERATIONS[recipe.b.operation],
-            _OPERATIONS[recipe.a.operation],
-            problem.n,
-            problem.m,
-            problem.k,
-        )
-        self._tail = (_compute_type(problem, recipe.a.operand.dtype), _ALGORITHM)
-        self._batch = problem.batch
-        self._axis = problem.batch.index(max(problem.batch)) if problem.batch else 0
-        self._formats = [
-            (_DATA_TYPES[operand.dtype], leading, *operand.batch_strides[self._axis : self._axis + 1])
-            for operand, _, leading, _ in matrices
-        ]
-        self._byte_strides = [
-            [step * matrix.operand.dtype.itemsize for step in matrix.operand.batch_strides]
-            for matrix in matrices
-        ]
-        self._only_piece = list(self._pieces()) if call_count(problem) == 1 else None
-        self._is_complex = problem.accumulator.is_complex
-        scalar = _ARITHMETIC[real_part(problem.accumulator)][1] * (1 + self._is_complex)
-        self._pack = struct.Struct(f"={scalar}{16 - problem.accumulator.itemsize}x{scalar}").pack_into
-
-    def __call__(
-        self, a: int, b: int, out: int, alpha: Scalar, beta: Scalar, workspace: int, stream: int
-    ) -> None:
-        self._lender.run(self._issue, a, b, out, alpha, beta, workspace, stream)
-
-    def _pieces(self) -> Iterator[tuple[list[int], tuple[int, ...]]]:
-        """For each call, the matrices' offsets in bytes, and a batch count if the routine takes one."""
-        steps = [LONGEST_BATCH if axis == self._axis else 1 for axis in range(len(self._batch))]
-        for index in itertools.product(*map(range, itertools.repeat(0), self._batch, steps)):
-            offsets = [
-                sum(map(math.prod, zip(index, strides, strict=True))) for strides in self._byte_strides
-            ]
-            yield offsets, (min(self._batch[self._axis] - index[self._axis], LONGEST_BATCH),) if index else ()
-
-    def _issue(
-        self,
-        handle: Handle,
-        a: int,
-        b: int,
-        out: int,
-        alpha: Scalar,
-        beta: Scalar,
-        workspace: int,
-        stream: int,
-    ) -> None:
-        handle.bind(stream, workspace, self._workspace_bytes)
-        parts = (alpha.real, alpha.imag, beta.real, beta.imag) if self._is_complex else (alpha, beta)
-        self._pack(handle.scalars, handle.offset, *parts)
-        first, second, third = self._formats
-        for (to_b, to_a, to_out), count in self._only_piece or self._pieces():
-            arguments = (
-                *(handle.pointer, *self._head, handle.alpha),
-                *(b + to_b, *first, a + to_a, *second, handle.beta, out + to_out, *third),
-                *count,
-                *self._tail,
-            )
-            if log.isEnabledFor(logging.DEBUG):
-                log.debug("%s%s with alpha=%s, beta=%s", self._name, arguments[1:], alpha, beta)
-            if status := self._function(*arguments):
-                raise failure(status, f"{self._name}{arguments[1:]}")
+def _direct_output(problem: Problem, factor_type: DType) -> Matrix | None:
+    """The caller's `out`, if cuBLAS can round into it once, with the scalars and `c` applied."""
+    out, c = problem.out, problem.c
+    matrix = _in_place(out, problem.m, problem.n)
+    if matrix is None or matrix.operation != "N" or problem.has_device_scalar or problem.is_fused:
+        return None
+    if factor_type is dtypes.int8:
+        plain = out.dtype is problem.scalar_type is dtypes.int32 and problem.alpha == "one" and c is None
+        return matrix if plain and matrix.alignment == MAX_ALIGNMENT else None
+    if out.dtype not in (factor_type, problem.accumulator):
+        return None
+    # Some of its kernels round the product to a narrow `out` first, and again after adding `c`.
+    return None if c is not None and out.dtype is not problem.scalar_type else matrix

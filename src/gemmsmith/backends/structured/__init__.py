@@ -1,1 +1,6 @@
-"""Serves products with structured operands, for every family: by a vendor's routine, or by a dense plan."""
+"""Algorithms for structured operands that serve both the CPU and the GPU."""
+
+from gemmsmith.backends.structured.expansion import Diagonal, Expanded, diagonals
+from gemmsmith.backends.structured.vendor import routines
+
+__all__ = ["Diagonal", "Expanded", "diagonals", "routines"]

@@ -1,88 +1,152 @@
-"""Writes structured operands out in scratch, so that a plan which knows less about them can go on."""
+"""Writes structured operands out in scratch, so that an algorithm which knows less about them can go on."""
 
 from __future__ import annotations
 
-import dataclasses
-import logging
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
 
-from gemmsmith.backends.protocol import Candidate, Offer, Plan, RunValues, log
-from gemmsmith.backends.structured.passes import Pass, Passes, result_bytes, room_for
+from gemmsmith.core import dtypes
+from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.core.structure import Structure
+from gemmsmith.planner.algorithm import Algorithm, Family, Knobs
+from gemmsmith.planner.builder import Builder, Staged, distinct_shape, staged
+
+
+class Passes(Protocol):
+    """The memory-bound steps around a structured product: `tile.copy` on a GPU, or `blas.structured`.
+
+    `time` is a step's estimate, and `about` has its other arguments for `Builder.add`.
+    """
+
+    def microseconds(self, size: float, gpu: Any) -> float:
+        """The time of a pass that moves this many bytes."""
+
+    def expand(
+        self,
+        plan: Builder,
+        shape: Sequence[int],
+        source: Operand,
+        target: Operand | None,
+        time: float,
+        **about: Any,
+    ) -> None:
+        """Writes out all of a structured `source`, unconjugated. With no `target`, where it lies."""
+
+    def convert(
+        self,
+        plan: Builder,
+        shape: Sequence[int],
+        source: Operand,
+        target: Operand,
+        through: DType,
+        *,
+        time: float,
+        **about: Any,
+    ) -> None:
+        """A strided copy that converts and conjugates."""
+
+    def finish(self, plan: Builder, problem: Problem, sums: Operand, time: float, **about: Any) -> None:
+        """Makes the result from finished sums."""
+
+    def scale(self, plan: Builder, problem: Problem, time: float, **about: Any) -> None:
+        """A product in which each operand is diagonal or dense, and one at least is diagonal."""
+
+
+def diagonals(problem: Problem) -> list[str]:
+    """The roles of its diagonal factors."""
+    return [x.role for x in (problem.a, problem.b) if x.structure and x.structure.kind == "diagonal"]
+
+
+def result_bytes(problem: Problem, dtype: DType) -> int:
+    return math.prod(problem.result_shape) * dtype.itemsize
 
 
 class Expansion:
-    """`problem` is what remains of `given` once its structured operands, but for those `kept`, are whole."""
+    """`problem` is what remains of `given` once its structured operands, but for those `kept`, are dense."""
 
     def __init__(self, given: Problem, kept: Collection[str] = ()) -> None:
-        self.given, self.rooms, zeros = given, {}, {}
+        self._copies: list[tuple[Operand, Staged]] = []
         whole: dict[str, Operand] = {}
-        for name in ("a", "b"):
-            operand, shape = given.operands()[name]
-            if operand.structure is None or name in kept:
+        zeros = {}
+        for operand in (given.a, given.b):
+            if operand.structure is None or operand.role in kept:
                 continue
-            if name == "b" and given.pattern.gram and "a" in whole:
+            if given.pattern.gram and whole:
                 written = whole["a"].transposed()
             else:
-                self.rooms[name] = room_for(operand, shape, operand.dtype, by_columns=operand.is_by_columns)
-                written = self.rooms[name].operand
-            whole[name] = dataclasses.replace(written, conjugated=operand.conjugated)
+                shape = distinct_shape(operand, given.shape_of(operand))
+                layout = staged(
+                    f"{operand.role}_expanded", operand.dtype, shape, by_columns=operand.is_by_columns
+                )
+                self._copies.append((operand, layout))
+                written = layout.operand
+            whole[operand.role] = replace(written, conjugated=operand.conjugated)
             if operand.structure.kind == "triangular":
-                zeros[name] = operand.structure.uplo
-        self.shares_room = "b" in whole and "b" not in self.rooms
-        self.scratch_bytes = sum(room.size for room in self.rooms.values())
-        pattern = dataclasses.replace(given.pattern, a=zeros.get("a"), b=zeros.get("b"))
-        self.problem = dataclasses.replace(
-            given, a=whole.get("a", given.a), b=whole.get("b", given.b), pattern=pattern
+                zeros[operand.role] = operand.structure.uplo
+        self.problem = given.replacing(
+            **whole, pattern=replace(given.pattern, a=zeros.get("a"), b=zeros.get("b"))
         )
 
-    def around(self, offer: Offer, passes: Passes, *, mirror: bool = False) -> Offer:
-        """Takes an offer for `problem`.
-
-        With `mirror`, the result's lower half is then copied to its upper.
-        """
-        if not isinstance(offer, Candidate) or not (self.rooms or mirror):
-            return offer
-        sizes = [1.5 * room.size for room in self.rooms.values()]
-        sizes += [result_bytes(self.given, self.given.out.dtype)] * mirror
-        copies = [f"copies {name} with its other triangle filled in" for name in self.rooms]
-        copies += ["makes the halves of out agree"] * mirror
-        return dataclasses.replace(
-            offer,
-            microseconds=offer.microseconds + sum(map(passes.microseconds, sizes)),
-            reason=f"{offer.reason.removesuffix('; no copies')}; {', '.join(copies)}",
-            build=lambda: _Plan(self, offer.build(), passes, mirror),
-        )
+    def emit(self, plan: Builder, passes: Passes) -> None:
+        for operand, layout in self._copies:
+            time = passes.microseconds(1.5 * layout.size, plan.any_gpu)
+            copies = [f"copies {operand.name} with its other triangle filled in"]
+            passes.expand(plan, layout.shape, operand, plan.matrices(layout), time, copies=copies)
 
 
-def mirroring(problem: Problem, half: Operand, passes: Passes) -> Pass:
+def emit_mirror(
+    plan: Builder, problem: Problem, half: Operand, passes: Passes, time: float, words: str
+) -> None:
     """Completes Hermitian matrices of the result's shape, in place, from their lower triangles."""
-    shape = (*problem.batch, problem.m, problem.n)
-    return passes.expand(shape, dataclasses.replace(half, structure=Structure("hermitian")), None)
+    lower = replace(half, encoding=Structure("hermitian"))
+    passes.expand(plan, problem.result_shape, lower, None, time, copies=[words])
 
 
-class _Plan:
-    def __init__(self, expansion: Expansion, inner: Plan, passes: Passes, mirror: bool) -> None:
-        given, rooms = expansion.given, expansion.rooms
-        self._given, self._inner, self._own_bytes = given, inner, expansion.scratch_bytes
-        self.scratch_bytes = self._own_bytes + inner.scratch_bytes
-        self._expand_a, self._expand_b = (
-            passes.expand(rooms[name].shape, operand, rooms[name].operand) if name in rooms else None
-            for name, operand in (("a", given.a), ("b", given.b))
+class Expanded(Algorithm[Problem]):
+    """A dense algorithm, under its own name and knobs, on operands that are written out first."""
+
+    def __init__(self, inner: Algorithm[Problem], passes: Passes) -> None:
+        self.family, self.name, self.knobs = inner.family, inner.name, inner.knobs
+        self._inner, self._passes = inner, passes
+
+    def reject(self, problem: Problem, gpu: Any) -> str | None:
+        return self._inner.reject(Expansion(problem).problem, gpu)
+
+    def configs(self, problem: Problem, gpu: Any, exhaustive: bool) -> Iterable[Knobs]:
+        return self._inner.configs(Expansion(problem).problem, gpu, exhaustive)
+
+    def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
+        expansion = Expansion(problem)
+        expansion.emit(plan, self._passes)
+        self._inner.emit(plan, expansion.problem, knobs)
+        # Our kernels add the same terms in the same order for (i, j) and (j, i), but for slices.
+        sums_alike = self.family == "tile" and not (
+            problem.product.is_complex or problem.product is dtypes.float32
         )
-        self._b_offset, self._shares_room = rooms["a"].size if "a" in rooms else 0, expansion.shares_room
-        self._mirror = mirroring(given, given.out, passes) if mirror else None
+        if _is_hermitian(problem) and not sums_alike:
+            time = self._passes.microseconds(result_bytes(problem, problem.out.dtype), plan.any_gpu)
+            emit_mirror(plan, problem, problem.out, self._passes, time, "makes the halves of out agree")
 
-    def run(self, values: RunValues) -> None:
-        a, b, c, out, alpha, beta, scratch, stream, extras = values
-        if log.isEnabledFor(logging.DEBUG):
-            log.debug("expand(a=%#x: %s; b=%#x: %s)", a, self._given.a, b, self._given.b)
-        if self._expand_a is not None:
-            self._expand_a(stream, a, a := scratch)
-        if self._expand_b is not None:
-            self._expand_b(stream, b, b := scratch + self._b_offset)
-        rest = scratch + self._own_bytes
-        self._inner.run((a, a if self._shares_room else b, c, out, alpha, beta, rest, stream, extras))
-        if self._mirror is not None:
-            self._mirror(stream, out, out)
+
+def _is_hermitian(problem: Problem) -> bool:
+    """Whether the result is, so that its halves should agree to the last bit."""
+    scales_evenly = problem.alpha == "one" or not problem.product.is_complex
+    return problem.pattern.gram and scales_evenly and problem.c is None and not problem.is_fused
+
+
+class Diagonal(Algorithm[Problem]):
+    """Scales rows or columns, and never multiplies a diagonal operand's zeros."""
+
+    name = "diagonal"
+
+    def __init__(self, family: Family, passes: Passes) -> None:
+        self.family, self._passes = family, passes
+
+    def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
+        expansion = Expansion(problem, kept=diagonals(problem))
+        expansion.emit(plan, self._passes)
+        time = self._passes.microseconds(problem.bytes_moved, plan.any_gpu)
+        self._passes.scale(plan, expansion.problem, time, note="one pass that scales rows or columns")

@@ -7,7 +7,7 @@ A row-major operand is the transpose of a column-major one, whose other triangle
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.core.structure import Kind, opposite
@@ -15,6 +15,8 @@ from gemmsmith.core.structure import Kind, opposite
 # The letters and sizes that a routine takes, by the names in its signature.
 Settings = dict[str, str | int]
 Side = Literal["a", "b"]
+# Takes the routine's "a", "b", "c", alpha and beta by those names, then a workspace and the stream.
+Call = Callable[[dict[str, Any], int, int], None]
 
 # Both libraries take this much, whichever integers they were built with.
 _SIZE_LIMIT = 2**31 - 16

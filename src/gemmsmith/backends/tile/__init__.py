@@ -1,1 +1,1 @@
-"""Our own kernels as a back end."""
+"""The family "tile": every algorithm whose kernels are written in the tile language."""

@@ -13,20 +13,20 @@ from numpy.typing import NDArray
 
 import gemmsmith as gs
 from gemmsmith.arrays.types import numpy_dtype
-from gemmsmith.backends.protocol import Family
 from gemmsmith.bench import check
 from gemmsmith.bench.arena import Arena
 from gemmsmith.bench.case import Case, Matrices
 from gemmsmith.bench.contenders import torch_with_cuda
 from gemmsmith.bench.pool import PERIOD
 from gemmsmith.bench.workbench import Contender, Workbench, count_sets
+from gemmsmith.call.call import parse_call
+from gemmsmith.call.describe import describe
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import SCALE_BLOCK, Problem
 from gemmsmith.core.view import Device, View
-from gemmsmith.products.fusion import Fusion, fusion_of
-from gemmsmith.products.request import Request, describe
+from gemmsmith.planner.algorithm import Family
 
 Array = NDArray[Any]
 
@@ -81,9 +81,7 @@ class FusedCase(Case):
         a, b, out, *views = (
             View(0, x.matrices.shape, x.matrices.strides, x.dtype, device) for x in self.arrays
         )
-        fusion = fusion_of(**self.keywords(*views)) or Fusion(None, {})
-        request = Request(a, b, out=out, extras=fusion.extras, function=fusion.function)
-        problem = describe(request, None).problem
+        problem = describe(parse_call("matmul", a, b, out=out, **self.keywords(*views)), None).problem
         assert problem is not None, "a case is never empty"
         return problem
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import gemmsmith as gs
-from gemmsmith.api.plans.grouped import GroupedExplanation
-from gemmsmith.backends.protocol import Family
+from gemmsmith.api.planning import GroupedExplanation
 from gemmsmith.bench import contenders
 from gemmsmith.bench.arena import Arena
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.workbench import Contender, Operands, Workbench, count_sets
 from gemmsmith.core.dtypes import DType
+from gemmsmith.planner.algorithm import Family
 
 
 @dataclass(frozen=True)

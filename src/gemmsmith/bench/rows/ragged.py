@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 
 import gemmsmith as gs
-from gemmsmith.backends.protocol import Family
 from gemmsmith.bench.arena import Arena
 from gemmsmith.bench.case import Matrices
 from gemmsmith.bench.check import Sample
 from gemmsmith.bench.rows import fused
 from gemmsmith.bench.rows.fused import Array, Input
 from gemmsmith.bench.workbench import Contender, Workbench
+from gemmsmith.call.call import parse_call
+from gemmsmith.call.describe import describe
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import Problem
-from gemmsmith.core.ragged import ENDS
 from gemmsmith.core.view import Device, View
 from gemmsmith.dispatch.tuning.ragged import uneven_ends
-from gemmsmith.products.request import Request, describe
+from gemmsmith.planner.algorithm import Family
 
 _SAMPLED_GROUPS, _SAMPLED_ROWS, _SAMPLED_COLUMNS = 8, 4, 128
 # The groups of an outer product are multiples of this, so that the peer's sums start on 16 bytes.
@@ -78,8 +78,8 @@ class RaggedCase(fused.FusedCase):
         a, b, out, ends = (
             View(0, x.matrices.shape, x.matrices.strides, x.dtype, device) for x in self.arrays
         )
-        request = Request(a, b, out=out, extras={ENDS: ends}, ragged="k" if self.is_outer else "m")
-        problem = describe(request, None).problem
+        kind = "ragged_outer" if self.is_outer else "ragged_matmul"
+        problem = describe(parse_call(kind, a, b, ends=ends, out=out), None).problem
         assert problem is not None, "a case is never empty"
         return problem
 

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import gemmsmith as gs
-from gemmsmith.api.calls.structured import adjoint
-from gemmsmith.backends.structured import routines, table
-from gemmsmith.backends.structured.card import Cublas
+from gemmsmith.api.structured import adjoint
+from gemmsmith.backends.cublas.routines import Cublas
+from gemmsmith.backends.structured import table
+from gemmsmith.backends.structured.vendor import fits
 from gemmsmith.bench import contenders
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.problems import problem_of
@@ -39,16 +40,16 @@ def _dense(peer: Callable[[Workbench], Contender]) -> Callable[[Workbench, Case]
 
 def _cublas_routine(bench: Workbench, case: Case) -> Contender:
     """The bare call of symm, trmm or syrk. Its syrk writes only half of the result."""
-    vendor, problem = Cublas(card(bench.device.ordinal, None)), problem_of(case, bench.device)
+    vendor, gpu, problem = Cublas(), card(bench.device.ordinal, None), problem_of(case, bench.device)
     fit = next(
         fit
         for routine in vendor.routines
         for side in table.sides(routine, problem)
-        for fit in routines.fits(routine, problem, side)
+        for fit in fits(routine, problem, side)
         if fit.sums is None
     )
-    call, stream = vendor.call(problem, fit.name, fit.arguments), bench.stream or 0
-    workspace = Allocation(bench.device, vendor.workspace_bytes(problem), stream, bench)
+    call, stream = vendor.call(problem, fit.name, fit.arguments, gpu), bench.stream or 0
+    workspace = Allocation(bench.device, vendor.workspace_bytes(problem, gpu), stream, bench)
 
     def multiply(a: Any, b: Any, out: Any) -> None:
         addresses = {"a": a.view.address, "b": b.view.address, "c": out.view.address}

@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from gemmsmith.backends.protocol import Candidate, Family, Offer, Refusal, log
 from gemmsmith.core.errors import UnavailableError
 from gemmsmith.core.normalise import alignment_of
 from gemmsmith.core.problem import Operand, Problem
@@ -15,6 +14,7 @@ from gemmsmith.dispatch import families, validation
 from gemmsmith.dispatch.tuning import store
 from gemmsmith.dispatch.tuning.keys import Key, device_key, problem_key
 from gemmsmith.dispatch.tuning.records import Record
+from gemmsmith.planner.algorithm import Candidate, Family, Offer, Refusal, log
 from gemmsmith.runtime.gpu import Gpu
 
 # The largest ratio between a neighbour's sizes and a record's, and between their estimated times.
@@ -110,23 +110,23 @@ def _close(x: float, y: float) -> bool:
 def _measured_problem(record: Record, problem: Problem) -> Problem | None:
     """The record's problem, if it differs from this one only in sizes and in strides of the same kinds."""
     key = record.problem
-    changes: dict[str, Any] = {"batch": tuple(key["batch"])} | {size: key[size] for size in "mnk"}
-    for name in ("a", "b", "c", "out"):
-        changes[name] = _restrided(getattr(problem, name), key.get(name))
-    for name in ("block_scales", "extras"):
-        pairs = zip(getattr(problem, name), key.get(name, ()), strict=False)
-        changes[name] = tuple(
-            replace(x, operand=_restrided(x.operand, given["operand"])) for x, given in pairs
-        )
-    measured = replace(problem, **changes)
-    if len(measured.operands()) != len(problem.operands()) or len(measured.extras) != len(problem.extras):
+    if len(key["batch"]) != len(problem.batch):
         return None
+    further = {
+        str(each.get("name")): each["operand"]
+        for each in (*key.get("block_scales", ()), *key.get("extras", ()))
+    }
+    recorded = further | {name: key.get(name) for name in ("a", "b", "c", "out")}
+    sizes = {size: key[size] for size in "mnk"}
+    measured = problem.map_operands(
+        lambda x: _restrided(x, recorded.get(x.name)), batch=tuple(key["batch"]), **sizes
+    )
     return measured if problem_key(measured) == key else None
 
 
-def _restrided(operand: Operand | None, given: Key | None) -> Operand | None:
+def _restrided(operand: Operand, given: Key | None) -> Operand:
     """With the recorded strides if they are of the same kinds. Otherwise it stays unlike the record."""
-    if operand is None or given is None:
+    if given is None:
         return operand
     strides = {name: given[name] for name in ("row_stride", "column_stride")}
     moved = replace(operand, batch_strides=tuple(given["batch_strides"]), **strides)

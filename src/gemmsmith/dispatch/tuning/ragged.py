@@ -7,8 +7,8 @@ import itertools
 import numpy as np
 
 from gemmsmith.arrays.types import numpy_dtype
+from gemmsmith.core.problem import Problem
 from gemmsmith.core.promotion import integer_range
-from gemmsmith.core.ragged import ENDS, RaggedProblem
 from gemmsmith.dispatch.tuning.reference import Array, Reference, pieces_of, stored
 
 # Sizes then spread by about half of their mean.
@@ -23,20 +23,20 @@ def uneven_ends(length: int, groups: int) -> Array:
 
 
 class RaggedReference(Reference):
-    def __init__(self, problem: RaggedProblem) -> None:
+    def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        self._ragged = problem
-        ends = uneven_ends(min(problem.length, integer_range(problem.ends_dtype)[-1]), problem.groups)
-        sequence = np.zeros(problem.groups * abs(problem.ends_stride) or 1, numpy_dtype(problem.ends_dtype))
-        places = np.arange(problem.groups) * problem.ends_stride % len(sequence)
+        groups, dtype, (stride,) = problem.batch_count, problem.ends.dtype, problem.ends.batch_strides
+        ends = uneven_ends(min(problem.ragged_length, integer_range(dtype)[-1]), groups)
+        sequence = np.zeros(groups * abs(stride) or 1, numpy_dtype(dtype))
+        places = np.arange(groups) * stride % len(sequence)
         sequence[places] = ends
-        self.sequences[ENDS] = sequence
+        self.sequences[problem.ends.name] = sequence
         self._bounds = [0, *sequence[places].tolist()]
 
     def first_error(self, result: Array) -> str | None:
-        problem = self._ragged
+        problem = self._problem
         for group, (start, stop) in enumerate(itertools.pairwise(self._bounds)):
-            if problem.axis == "k":
+            if problem.ragged == "k":
                 self._products, self._errors = self._table(*self._terms(start, stop - start))
                 if problem.c is None and not problem.is_fused:
                     self._products, self._errors = stored(self._products, self._errors, problem)
@@ -45,6 +45,6 @@ class RaggedReference(Reference):
                 piece = slice(group, group + 1), slice(start + rows.start, start + rows.stop), columns
                 if error := self._compare(result, piece):
                     return error
-        if problem.axis == "m" and result[0, self._bounds[-1] :].any():
+        if problem.ragged == "m" and result[0, self._bounds[-1] :].any():
             return "a row past the last end is not zero"
         return None

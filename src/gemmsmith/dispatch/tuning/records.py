@@ -6,8 +6,8 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, get_args
 
-from gemmsmith.backends.protocol import Family, Knobs
 from gemmsmith.dispatch.tuning.keys import Key
+from gemmsmith.planner.algorithm import Family, Knobs
 
 FORMAT = 1
 

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmsmith.arrays.types import numpy_dtype
-from gemmsmith.backends.blas import threads
+from gemmsmith.backends.cpu import threads
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.precision import INPUT_BITS
@@ -45,7 +45,7 @@ class Reference:
         alpha, beta = _scalars(problem.scalar_type)
         self.alpha = 1 if problem.alpha == "one" else alpha
         self.beta = {"zero": 0, "one": 1}.get(problem.beta, beta)
-        # The value of every extra that is a number.
+        # The value of every input that is a number.
         self.number = numpy_dtype(problem.scalar_type).type(alpha).item()
         self._products, self._errors = self._table(*self._factors())
         for scale in problem.block_scales:
@@ -117,17 +117,17 @@ class Reference:
                 self._values(name).take(self._starts(name, index)) if name in self.sequences else self.number
             )
 
-        def extras(role: str) -> list[Any]:
-            return [read(x.name) * (-1 if x.negated else 1) for x in problem.extras if x.role == role]
+        def inputs(role: str) -> list[Any]:
+            return [read(x.name) * (-1 if x.negated else 1) for x in problem.inputs if x.role == role]
 
-        for scale in extras("scale"):
+        for scale in inputs("scale"):
             exact, bound = exact * scale, (bound + rounding * np.abs(exact)) * np.abs(scale)
-        for addend in (*([self.beta * read("c")] if problem.c else []), *extras("bias")):
+        for addend in (*([self.beta * read("c")] if problem.c else []), *inputs("bias")):
             exact, bound = exact + addend, bound + rounding * np.abs(addend)
         if problem.function is None:
             return exact, bound
         # The function's swing over the bound, and what its own steps lose in the scalar type.
-        arguments, wide = extras("argument"), np.result_type(exact)
+        arguments, wide = inputs("argument"), np.result_type(exact)
         result, *ends = (
             evaluate(problem.function, [exact + bound * s, *arguments], wide) for s in (0, 1, -1)
         )

@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from gemmsmith.backends.protocol import Candidate, Family, Knobs, Plan, Refusal, log
 from gemmsmith.core.errors import DeviceError, Error, OutOfMemoryError
 from gemmsmith.core.problem import Problem
 from gemmsmith.core.version import __version__
@@ -20,7 +19,8 @@ from gemmsmith.dispatch.tuning import workers
 from gemmsmith.dispatch.tuning.keys import device_key, problem_key
 from gemmsmith.dispatch.tuning.progress import Progress, silent
 from gemmsmith.dispatch.tuning.records import Record
-from gemmsmith.dispatch.tuning.trial import Trial
+from gemmsmith.dispatch.tuning.trial import Entrant, Trial
+from gemmsmith.planner.algorithm import Candidate, Family, Knobs, Refusal, log
 from gemmsmith.runtime import timing
 from gemmsmith.runtime.gpu import Gpu
 from gemmsmith.runtime.streams import Stream
@@ -76,7 +76,7 @@ def field_for(problem: Problem, gpu: Gpu | None, impl: Family | None) -> list[Ca
     ranked = ranking.rank(problem, gpu, impl, tuned=False).ranked
     offers = [*ranked]
     for family in dict.fromkeys(candidate.family for candidate in ranked):
-        offers += [each for each in families.variants(family, problem, gpu) if isinstance(each, Candidate)]
+        offers += families.variants(family, problem, gpu)
     distinct: dict[str, Candidate] = {}
     for each in offers:
         distinct.setdefault(json.dumps((each.family, each.name, dict(each.knobs)), sort_keys=True), each)
@@ -99,7 +99,7 @@ def search(
     ]
     for index, fault in (barred or {}).items():
         outcomes[index].fault = fault
-    workers.fill_cache(gpu, ((problem, candidate) for candidate in field), progress)
+    workers.fill_cache(gpu, field, progress)
     plans = _build_all(problem, gpu, outcomes, progress)
 
     stream = Stream(problem.device) if problem.device.kind == "cuda" else None
@@ -149,19 +149,18 @@ def _through_json(knobs: Knobs) -> Knobs:
 
 def _build_all(
     problem: Problem, gpu: Gpu | None, outcomes: Sequence[Outcome], progress: Progress
-) -> dict[int, Plan]:
+) -> dict[int, Entrant]:
     """Builds each candidate from what a record would hold, so that what is measured is what later runs."""
 
-    def build(outcome: Outcome) -> Plan:
+    def build(outcome: Outcome) -> Entrant:
         offer = families.restore(outcome.family, problem, gpu, outcome.name, outcome.knobs)
         if isinstance(offer, Refusal):
             raise Error(f"its knobs cannot be restored: {offer.reason}")
-        plan, fits = ranking.build(offer, problem, gpu)
-        if not fits and outcome is not outcomes[0]:
-            raise Error(
-                f"its smallest panels need {plan.scratch_bytes:,} bytes of scratch, which is too much"
-            )
-        return plan
+        panels = ranking.in_panels(offer, problem, gpu)
+        if not panels.fits and outcome is not outcomes[0]:
+            size = panels.plan.scratch_bytes
+            raise Error(f"its smallest panels need {size:,} bytes of scratch, which is too much")
+        return Entrant.of(panels.plan, problem, gpu)
 
     plans = {}
     pool = ThreadPoolExecutor(workers.processors(), "gemmsmith-tune")

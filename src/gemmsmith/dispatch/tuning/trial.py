@@ -6,7 +6,7 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 from gemmsmith.arrays.numpy import address_of, window
 from gemmsmith.arrays.storage import ALIGNMENT, host_memory
 from gemmsmith.arrays.types import numpy_dtype
-from gemmsmith.backends.protocol import Plan, Scalar
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem, ScalarKind
-from gemmsmith.core.ragged import ENDS, RaggedProblem
 from gemmsmith.core.view import CPU, View
 from gemmsmith.dispatch.tuning.ragged import RaggedReference
 from gemmsmith.dispatch.tuning.reference import Reference
 from gemmsmith.dispatch.tuning.structured import StructuredReference
+from gemmsmith.planner.steps import Plan, Run, bind
 from gemmsmith.runtime import memory
+from gemmsmith.runtime.gpu import Gpu
 from gemmsmith.runtime.streams import Stream
 
 Bytes = NDArray[np.uint8]
@@ -86,6 +86,21 @@ class _Slot:
         return window(self._view._replace(address=address_of(content) + self.origin, owner=content))
 
 
+class Entrant(NamedTuple):
+    """A plan that is bound to the values of a trial."""
+
+    run: Run
+    scratch_bytes: int
+
+    @staticmethod
+    def of(plan: Plan, problem: Problem, gpu: Gpu | None) -> Entrant:
+        return Entrant(bind(plan, gpu, value_names(problem)), plan.scratch_bytes)
+
+
+def value_names(problem: Problem) -> list[str]:
+    return [*(each.name for each in (*problem.inputs, *problem.outputs)), "alpha", "beta"]
+
+
 class Trial:
     """Its sets of operands together hold `rotated_bytes`.
 
@@ -114,19 +129,16 @@ class Trial:
         self._found = np.empty(self._slots["out"].size, np.uint8)
         self._accepted: Bytes | None = None
 
-    def calls(self, plan: Plan) -> list[Callable[[], None]]:
+    def calls(self, plan: Entrant) -> list[Callable[[], None]]:
         """One run of the plan on each set."""
         scratch = self._scratch(plan).address if plan.scratch_bytes else 0
         stream = 0 if self._stream is None else self._stream.handle
         return [
-            functools.partial(
-                plan.run,
-                (*self._addresses(index), self._alpha, self._beta, scratch, stream, self._extras(index)),
-            )
+            functools.partial(plan.run, stream, [*self._values(index), scratch])
             for index in range(self._sets)
         ]
 
-    def fault_of(self, plan: Plan, *, same_bits: bool = False) -> str | None:
+    def fault_of(self, plan: Entrant, *, same_bits: bool = False) -> str | None:
         """Runs the plan from a poisoned start, and says what it got wrong.
 
         With `same_bits`, its result must also be exactly that of the plans that passed before it.
@@ -160,23 +172,21 @@ class Trial:
             name: self._blocks[name].address + index * s.size + s.origin for name, s in self._slots.items()
         }
 
-    def _extras(self, index: int) -> tuple[Scalar, ...]:
-        at = self._places(index)
-        if ENDS in at:
+    def _values(self, index: int) -> list[Any]:
+        problem, at = self._problem, self._places(index) | {"alpha": self._alpha, "beta": self._beta}
+        if problem.ragged:
             # Only the first set starts where its sequence does.
-            at[ENDS] = self._places(0)[ENDS]
-        return tuple(at.get(name, self._reference.number) for name in self._problem.extra_names)
+            at[problem.ends.name] = self._places(0)[problem.ends.name]
+        if problem.out_is_c:
+            at["c"] = at["out"]
+        return [at.get(name, self._reference.number) for name in value_names(problem)]
 
-    def _addresses(self, index: int) -> tuple[int, int, int, int]:
-        at = self._places(index)
-        return at["a"], at["b"], at["out"] if self._problem.out_is_c else at.get("c", 0), at["out"]
-
-    def _scratch(self, plan: Plan) -> _Block:
+    def _scratch(self, plan: Entrant) -> _Block:
         if not self._scratches or self._scratches[-1].size < plan.scratch_bytes:
             self._scratches.append(_Block(plan.scratch_bytes, self._stream))
         return self._scratches[-1]
 
-    def _scalar(self, name: str, kind: ScalarKind, number: Scalar) -> Scalar:
+    def _scalar(self, name: str, kind: ScalarKind, number: Any) -> Any:
         value = np.array([number], numpy_dtype(self._problem.scalar_type))
         if kind != "device":
             return value.item()
@@ -186,7 +196,7 @@ class Trial:
 
 
 def _reference_for(problem: Problem) -> Reference:
-    if isinstance(problem, RaggedProblem):
+    if problem.ragged:
         return RaggedReference(problem)
     return (StructuredReference if problem.a.structure or problem.b.structure else Reference)(problem)
 

@@ -1,0 +1,227 @@
+"""How far a result may lie from the exact one, whichever path computes it. docs/bounds.md derives it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gemmsmith.accuracy.reference import Array, Matrices, Panel, Product, widened
+from gemmsmith.arrays.storage import to_host
+from gemmsmith.arrays.types import numpy_dtype
+from gemmsmith.call.call import Call
+from gemmsmith.call.epilogue import inputs_of
+from gemmsmith.call.scalars import Number, promoting_type
+from gemmsmith.call.shapes import broadcast, factors
+from gemmsmith.core.dtypes import DType
+from gemmsmith.core.precision import Mode
+from gemmsmith.core.problem import BLOCK_SCALE_ROLES, SCALE_BLOCK, Problem
+from gemmsmith.core.promotion import integer_range, real_part
+from gemmsmith.core.view import View
+
+# Covers products of errors, and the roundings in computing the bound itself.
+_MARGIN = 1 + 2.0**-6
+# The relative error of each input. Not every tensor core rounds to TF32: some truncate.
+_INPUT_ERROR: dict[Mode, float] = {"tf32x3": 2.0**-21, "tf32": 2.0**-10, "bf16": 2.0**-8}
+# Until they move to float32, float8 products are cut 13 bits below the largest one, or below the sum so far.
+# That sum is itself cut twice for every 16 terms at most.
+_FLOAT8_UNIT, _FLOAT8_RESTARTS = 2.0**-13, 2 * SCALE_BLOCK // 16
+
+
+class Format(NamedTuple):
+    """The limits of a type, or of each part of a complex one. An integer type rounds nothing."""
+
+    bits: int
+    # The largest relative error of a rounding, and the spacing of the numbers nearest to zero.
+    unit: float
+    spacing: float
+    smallest_normal: float
+    lowest: float
+    highest: float
+
+
+@functools.cache
+def format_of(dtype: DType) -> Format:
+    if dtype.is_integer:
+        return Format(dtype.bits, 0.0, 0.0, 1.0, integer_range(dtype)[0], integer_range(dtype)[-1])
+    import ml_dtypes
+
+    info = ml_dtypes.finfo(numpy_dtype(real_part(dtype)))  # type: ignore[no-untyped-call, unused-ignore]
+    limits = (info.smallest_subnormal, info.smallest_normal, info.min, info.max)
+    return Format(int(info.nmant) + 1, float(info.eps) / 2, *map(float, limits))
+
+
+def of_call(call: Call, problem: Problem) -> Array:
+    """It has the result's shape."""
+    terms = _Terms(call, problem)
+    bound = np.empty(terms.product.shape)
+    for panel in terms.product.panels():
+        error = converted(terms.total(panel), problem.scalar_type, problem.out.dtype).error
+        bound[panel] = np.nan_to_num(_MARGIN * error, nan=np.inf, posinf=np.inf)
+    return bound.reshape(factors(call.terms["a"], call.terms["b"]).result_shape)
+
+
+class Estimate(NamedTuple):
+    """A value on the way to the result, and a bound on its error."""
+
+    value: Array
+    error: Array
+    # The sum of the magnitudes of its terms.
+    size: Array
+
+
+class _Terms:
+    """Those of a call, on the host."""
+
+    def __init__(self, call: Call, problem: Problem) -> None:
+        terms, pair = call.terms, factors(call.terms["a"], call.terms["b"])
+        self._terms, self._problem, self.product = terms, problem, Product(pair)
+        self._alpha, self._beta = _number(terms.get("alpha")), _number(terms.get("beta"))
+        self._inputs = list(
+            inputs_of(call._replace(function=None).epilogue_inputs, pair, problem.scalar_type)
+        )
+        self._arrays = {each.name: Matrices(each.view) for each in self._inputs if each.view is not None}
+        if "c" in terms and (c := broadcast(terms["c"], pair.result_shape)) is not None:
+            self._arrays["c"] = Matrices(pair.as_matrices(c))
+
+    def total(self, panel: Panel) -> Estimate:
+        """In the scalar type."""
+        terms, problem, scalar = self._terms, self._problem, self._problem.scalar_type
+        estimate = given(np.zeros(()))
+        if problem.k and self._alpha != 0:
+            estimate = scaled(self._scaled_product(panel), self._alpha, problem)
+        if "c" in terms and self._beta != 0:
+            addend = converted(given(self._read("c", panel)), terms["c"].dtype, scalar)
+            estimate = added(estimate, scaled(addend, self._beta, problem), problem)
+        if (bias := terms.get("bias")) is not None:
+            source = bias.dtype if isinstance(bias, View) else promoting_type(bias) or scalar
+            estimate = added(estimate, converted(given(self._read("bias", panel)), source, scalar), problem)
+        return estimate
+
+    def _read(self, name: str, panel: Panel) -> Array:
+        return self._arrays[name].piece(panel) if name in self._arrays else widened(self._terms[name])
+
+    def _scaled_product(self, panel: Panel) -> Estimate:
+        """`(scale_a * a) @ (scale_b * b)`."""
+        problem, blocks = self._problem, [each for each in self._inputs if each.role in BLOCK_SCALE_ROLES]
+        length = SCALE_BLOCK if blocks else self.product.terms
+
+        def stretch(start: int) -> Estimate:
+            term = converted(self._sums(panel, start, length), problem.accumulator, problem.scalar_type)
+            for scale in blocks:
+                axis, block = -2 if scale.role == "a_scales" else -1, start // length
+                lines = np.arange(*panel[axis].indices(self.product.shape[axis])) // scale.span
+                values = self._read(scale.name, (*panel[:-2], lines, slice(block, block + 1)))
+                term = scaled(term, values if scale.role == "a_scales" else values.mT, problem)
+            return term
+
+        total = stretch(0)
+        for start in range(length, self.product.terms, length):
+            total = added(total, stretch(start), problem)
+        for each in self._inputs:
+            if each.role == "scale":
+                total = scaled(total, self._read(each.name, panel), problem)
+        return total
+
+    def _sums(self, panel: Panel, start: int, length: int) -> Estimate:
+        """That stretch of `a @ b`, in the accumulator."""
+        problem, limits = self._problem, format_of(self._problem.accumulator)
+        input_error = _INPUT_ERROR.get(problem.precision, 0.0)
+        # Tensor cores truncate, and treat a subnormal input as if it were of the smallest normal size.
+        truncates = not problem.product.is_integer and (
+            input_error or real_part(problem.product).itemsize < 4
+        )
+        is_float8 = (
+            truncates
+            and problem.a.dtype.itemsize == problem.b.dtype.itemsize == 1
+            and problem.product.itemsize <= 2
+        )
+        value, size, weight = (np.zeros(()),) * 3
+        for stretch in self.product.stretches(start, length):
+            a, b = self.product.pieces(panel, stretch)
+            value, size = value + a @ b, size + np.abs(a) @ np.abs(b)
+            if is_float8:
+                weight = weight + _at_least_normal(a, self._terms["a"].dtype) @ _at_least_normal(
+                    b, self._terms["b"].dtype
+                )
+            elif truncates:
+                weight = weight + _as_tensor_cores_see(a, problem) @ _as_tensor_cores_see(b, problem)
+        value, size, weight = map(self.product.shaped, (value, size, weight if truncates else size))
+        if problem.accumulator.is_integer:
+            return Estimate(value, _infinite_outside(value, 0, limits), size)
+        # Each part of a complex product is a real sum of twice as many terms.
+        count = min(length, self.product.terms - start)
+        terms, parts = (2 * count, math.sqrt(2)) if problem.product.is_complex else (count, 1.0)
+        relative = terms * limits.unit
+        if truncates:
+            grown = (1 + input_error) ** 2
+            relative = math.expm1((2 * terms + 4) * limits.unit) * grown + grown - 1
+        if is_float8:
+            relative += (min(terms, SCALE_BLOCK) + _FLOAT8_RESTARTS) * _FLOAT8_UNIT
+        underflow = np.minimum(2 * terms * limits.spacing, size)
+        error = parts * (relative * weight + underflow)
+        return Estimate(value, error + _infinite_outside(size, error, limits), size)
+
+
+def _number(scalar: Number | View | None) -> Any:
+    return widened(to_host(scalar)) if isinstance(scalar, View) else 1 if scalar is None else scalar
+
+
+def _at_least_normal(values: Array, dtype: DType) -> Array:
+    return np.where(values == 0, 0, np.maximum(np.abs(values), format_of(dtype).smallest_normal))
+
+
+def _as_tensor_cores_see(values: Array, problem: Problem) -> Array:
+    limits, sizes = format_of(problem.product), _at_least_normal(values, problem.product)
+    if problem.precision in ("tf32", "bf16"):
+        return sizes + _infinite_outside(sizes, _INPUT_ERROR[problem.precision] * sizes, limits)
+    return sizes
+
+
+def scaled(estimate: Estimate, factor: Any, problem: Problem) -> Estimate:
+    """Two roundings: of the factor to the scalar type, and of the product."""
+    if np.all(factor == 1):
+        return estimate
+    limits, magnitude = format_of(problem.scalar_type), np.abs(factor)
+    roundings = 2 * (2 if problem.scalar_type.is_complex else 1)
+    reach = estimate.size + estimate.error
+    error = magnitude * (estimate.error + roundings * limits.unit * reach) + limits.spacing * (
+        reach + roundings
+    )
+    size = magnitude * estimate.size
+    return Estimate(factor * estimate.value, error + _infinite_outside(size, error, limits), size)
+
+
+def added(estimate: Estimate, addend: Estimate, problem: Problem) -> Estimate:
+    """BLAS may start its sum from the addend, which then takes part in every rounding."""
+    limits, parts = format_of(problem.scalar_type), 2 * math.sqrt(2) if problem.scalar_type.is_complex else 1
+    size = estimate.size + addend.size
+    error = estimate.error + addend.error + parts * limits.unit * (size + problem.k * addend.size)
+    return Estimate(estimate.value + addend.value, error + _infinite_outside(size, error, limits), size)
+
+
+def given(values: Array) -> Estimate:
+    return Estimate(values, np.zeros(values.shape), np.abs(values))
+
+
+def converted(estimate: Estimate, source: DType, target: DType) -> Estimate:
+    """Rounded to nearest. An 8-bit type saturates, and a wider one overflows."""
+    old, new = format_of(source), format_of(target)
+    value, error = estimate.value, estimate.error
+    if real_part(source) is real_part(target) or (target.is_float and new.bits >= old.bits):
+        return estimate
+    rounding = new.unit * (np.abs(value) + error) + (
+        0.5 * source.is_float if target.is_integer else new.spacing
+    )
+    if target.itemsize == 1:
+        excess = np.abs(value - np.clip(value, new.lowest, new.highest))
+        return estimate._replace(error=error + rounding + excess)
+    return estimate._replace(error=error + rounding + _infinite_outside(value, error, new))
+
+
+def _infinite_outside(value: Array, error: Any, limits: Format) -> Array:
+    """Zero where `value` is sure to be in range."""
+    value = np.abs(value) if np.iscomplexobj(value) else value
+    return np.where((limits.lowest <= value - error) & (value + error <= limits.highest), 0.0, np.inf)

@@ -1,1 +1,0 @@
-"""The public products. Each takes its keywords apart and hands them to `products/` or `autodiff/`."""

@@ -1,0 +1,224 @@
+"""`gs.explain`, `gs.plan` and `gs.tune`: what can be done with a product short of running it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
+
+from gemmsmith.api.plans import GramPlan, GroupedPlan, Plan, RaggedPlan
+from gemmsmith.api.products import grouped_matmul, matmul, ragged_matmul, ragged_outer
+from gemmsmith.api.structured import adjoint, gram
+from gemmsmith.arrays.wrappers import leaving_unread
+from gemmsmith.call.adopt import Adopted, adopt_detached
+from gemmsmith.call.call import check_options, parse_call, split_list
+from gemmsmith.call.describe import describe
+from gemmsmith.call.grouped import listed, parse_list
+from gemmsmith.call.sharing import for_each, share
+from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, Error
+from gemmsmith.dispatch import explanation
+from gemmsmith.dispatch.explanation import Explanation
+from gemmsmith.dispatch.ranking import Pin, check_pin
+from gemmsmith.dispatch.tuning import store
+from gemmsmith.planner.steps import GroupedLaunch
+from gemmsmith.runtime import streams
+
+_Result = TypeVar("_Result")
+
+
+class _Subject(NamedTuple):
+    """A call of a product that has been adopted, and is not going to run."""
+
+    plan_class: Callable[[list[Adopted], dict[str, Any], Pin | None], Any]
+    # One, unless it is a list.
+    products: list[Adopted]
+    options: dict[str, Any]
+    pin: Pin | None = None
+
+    @property
+    def is_list(self) -> bool:
+        return self.plan_class is GroupedPlan
+
+    def pinned(self, pin: Pin | None) -> _Subject:
+        return self._replace(
+            products=[x._replace(call=x.call._replace(pin=pin)) for x in self.products], pin=pin
+        )
+
+    def plan(self) -> Any:
+        return self.plan_class(self.products, self.options, self.pin)
+
+
+def _matmul(verb: str, /, a: Any, b: Any, c: Any = None, **options: Any) -> _Subject:
+    check_options(verb, options)
+    return _Subject(Plan, [adopt_detached(parse_call("matmul", a, b, c, **options))], options)
+
+
+def _gram(verb: str, /, a: Any, c: Any = None, **options: Any) -> _Subject:
+    return _matmul(verb, a, adjoint(a), c, **options)._replace(plan_class=GramPlan)
+
+
+def _ragged_matmul(verb: str, /, x: Any, w: Any, ends: Any, **options: Any) -> _Subject:
+    check_options(verb, options)
+    return _Subject(
+        RaggedPlan, [adopt_detached(parse_call("ragged_matmul", x, w, ends=ends, **options))], options
+    )
+
+
+def _ragged_outer(verb: str, /, x: Any, y: Any, ends: Any, **options: Any) -> _Subject:
+    check_options(verb, options)
+    return _Subject(
+        RaggedPlan, [adopt_detached(parse_call("ragged_outer", x, y, ends=ends, **options))], options
+    )
+
+
+def _grouped(verb: str, /, a_list: Any, b_list: Any, c_list: Any = None, **options: Any) -> _Subject:
+    calls = parse_list(split_list(a_list, b_list, c_list, options))
+    return _Subject(GroupedPlan, for_each(adopt_detached, calls), options)
+
+
+# Each takes the name of the public function, for its messages, and then the product's own arguments.
+_SUBJECTS: dict[Callable[..., Any], Callable[..., _Subject]] = {
+    matmul: _matmul,
+    gram: _gram,
+    ragged_matmul: _ragged_matmul,
+    ragged_outer: _ragged_outer,
+    grouped_matmul: _grouped,
+}
+
+
+@dataclass(frozen=True, repr=False)
+class GroupedExplanation(Explanation):
+    """`impl` is "tile" if any products share a launch, and otherwise that of the first."""
+
+    # The products of each shared launch, by their places in the list, and how it works.
+    launches: tuple[tuple[tuple[int, ...], str], ...] = ()
+    # Each of the others, why it runs on its own, and how.
+    alone: tuple[tuple[int, str, Explanation], ...] = ()
+
+    def __repr__(self) -> str:
+        lines = [
+            f"product{'s' * (len(places) > 1)} {', '.join(map(str, places))}: one launch, {how}"
+            for places, how in self.launches
+        ]
+        for index, reason, own in self.alone:
+            lines += [f"product {index}: on its own, since {reason}"]
+            lines += [f"  {line}" for line in str(own).splitlines()]
+        return "\n".join(lines) or "the list is empty, so nothing runs"
+
+
+def _of_any_product(verb: Callable[[_Subject], _Result]) -> Callable[..., _Result]:
+    """The public function takes a product and its arguments, or those of `matmul` alone."""
+
+    @functools.wraps(verb)
+    def function(*arguments: Any, **options: Any) -> _Result:
+        product, *operands = arguments if arguments and callable(arguments[0]) else (matmul, *arguments)
+        about = next((about for known, about in _SUBJECTS.items() if known is product), None)
+        if about is None:
+            raise ArgumentTypeError(
+                f"gs.{verb.__name__} takes an array or a product such as gs.matmul first, not {product!r}"
+            )
+        try:
+            inspect.signature(about).bind(verb.__name__, *operands, **options)
+        except TypeError as error:
+            raise ArgumentTypeError(f"gs.{verb.__name__} of {product.__name__}: {error}") from None
+        pin = (
+            None
+            if verb.__name__ == "tune"
+            else check_pin(options.pop("kernel", None), options.pop("knobs", None))
+        )
+        # A plan keeps its numbers.
+        with leaving_unread(scalars=verb.__name__ == "explain"):
+            subject = about(verb.__name__, *operands, **options)
+        return verb(subject.pinned(pin))
+
+    # What `help` and `inspect.signature` show.
+    usual = inspect.signature(functools.partial(_matmul, verb.__name__))
+    vars(function)["__signature__"] = usual.replace(return_annotation=verb.__annotations__["return"])
+    return function
+
+
+@_of_any_product
+def explain(call: _Subject) -> Explanation:
+    """Says how `matmul` would serve these arguments, and why, without compiling or running anything.
+
+    Another product may come first, as in `explain(gs.gram, a)`. It takes `kernel` and `knobs` as `plan` does.
+    """
+    return _explained_list(call.products) if call.is_list else _explained(*call.products)
+
+
+@_of_any_product
+def plan(call: _Subject) -> Any:
+    """Prepares `matmul(a, b, c, ...)` without running it. A plan keeps no matrix alive.
+
+    Another product may come first, as in `plan(gs.ragged_matmul, x, w, ends)`. `kernel` pins a candidate by
+    the name that `explain` gives it, and `knobs` some of its knobs.
+    """
+    return call.plan()
+
+
+@_of_any_product
+def tune(call: _Subject) -> Any:
+    """Measures every way to compute `matmul(a, b, c, ...)`, stores the fastest, and returns its plan.
+
+    The arrays only describe the problem: they are neither read nor written. Later calls with the same or a
+    nearly equal description use the winner, in this process and in new ones. Another product may come first.
+    """
+    products = call.products
+    if call.is_list and products:
+        # One of each kind among those that run on their own.
+        checked = listed(products)
+        products = list({checked[place].problem: products[place] for place in share(checked).alone}.values())
+    for each in products:
+        _measure(each)
+    return call.plan()
+
+
+def _explained(product: Adopted) -> Explanation:
+    call, gpu = product.call, product.gpu
+    problem, mode, impl = describe(call, gpu).problem, call.options.precision, call.options.impl
+    if problem is None:
+        return Explanation(impl or ("blas" if gpu is None else "tile"), precision=mode)
+    return replace(explanation.explain(problem, gpu, impl, call.pin), precision=mode)
+
+
+def _explained_list(products: list[Adopted]) -> Explanation:
+    if not products:
+        return GroupedExplanation("blas")
+    groups, alone = share(listed(products))
+    others = tuple((place, reason, _explained(products[place])) for place, reason in alone.items())
+    launches = []
+    for _, candidate in groups:
+        copies = dict.fromkeys(copy for step in candidate.plan.steps for copy in step.copies)
+        for step in candidate.plan.steps:
+            if isinstance(step.operation, GroupedLaunch) and not step.copies:
+                launches.append((step.operation.places, "; ".join([step.note, *copies])))
+    return GroupedExplanation(
+        "tile" if groups else others[0][2].impl,
+        precision=products[0].call.options.precision,
+        arithmetic=next((x.arithmetic for _, x in groups if x.arithmetic != "native"), "native"),
+        launches=tuple(launches),
+        alone=others,
+    )
+
+
+def _measure(product: Adopted) -> None:
+    """Races the candidates and stores the winner."""
+    # The tuner is slow to import.
+    from gemmsmith.dispatch.tuning import progress
+    from gemmsmith.dispatch.tuning.search import search
+
+    call, _, library, gpu = product
+    if (problem := describe(call, gpu).problem) is None:
+        return
+    if problem.device.kind == "cuda":
+        stream = library.current_stream(problem.device) if call.stream is None else call.stream
+        if streams.is_capturing(problem.device, stream):
+            raise ArgumentError("gs.tune waits for the GPU, which a graph capture forbids: tune before it")
+    with progress.on_terminal(str(problem)) as show:
+        found = search(problem, gpu, show, impl=call.options.impl)
+    if not found.records:
+        first = found.outcomes[0]
+        raise Error(f"no candidate for {problem} passed its check. The first was {first}: {first.fault}")
+    store.add(found.records)

@@ -1,0 +1,344 @@
+"""What `gs.plan` gives: products that are checked, chosen and compiled ahead of their calls.
+
+A plan only fills in what its call leaves out. From there on it takes the same way as the product itself.
+"""
+
+from __future__ import annotations
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from gemmsmith.api.array import public
+from gemmsmith.api.structured import adjoint
+from gemmsmith.arrays.storage import OWN
+from gemmsmith.call.adopt import Adopted, adopt
+from gemmsmith.call.call import SCALARS, Call, Options, is_number, parse_call, split_list
+from gemmsmith.call.caller import Caller
+from gemmsmith.call.grouped import ListCaller, PreparedList, adopt_list, parse_list
+from gemmsmith.call.prepared import Prepared
+from gemmsmith.call.sharing import Listed, naming
+from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, Error
+from gemmsmith.core.formula import Formula
+from gemmsmith.core.view import View
+from gemmsmith.dispatch.ranking import Pin
+from gemmsmith.planner.steps import Step
+from gemmsmith.runtime.gpu import Gpu, Setting, gpu_for, setting, using
+
+# Of a pickled plan's state. `api.stored` migrates that of format 1.
+FORMAT = 2
+_CAPACITY = 64
+_FIXED_OPTIONS = ("epilogue", "out_dtype", "precision", "batch_invariant", "impl")
+_ONE = 1
+
+
+class _Outline(NamedTuple):
+    """One planned product. It keeps no array alive."""
+
+    call: Call
+    result: View
+
+    def fitted(self, adopted: Adopted) -> Adopted:
+        """With the planned type of result and pin. Raises unless its shapes and types are as planned."""
+        planned, given = {**self.call.terms, "out": self.result}, adopted.call.terms
+        for name in {**self.call.without("out").terms, **given}:
+            there, here = planned.get(name), given.get(name)
+            # Among the others, a number and a 0-d array may stand for each other.
+            is_array = name in ("a", "b", "c", "out") or any(
+                x is None or getattr(x, "shape", ()) for x in (there, here)
+            )
+            if is_array and name not in SCALARS and _in_words(there) != _in_words(here):
+                raise _mismatch(name, there, here)
+        return adopted._replace(call=adopted.call._replace(out_dtype=self.result.dtype, pin=self.call.pin))
+
+
+class _Planned(ABC):
+    """What plans of every kind of product have in common."""
+
+    def __init__(self, products: list[Adopted], options: Mapping[str, Any], pin: Pin | None) -> None:
+        self._fixed = {name: options[name] for name in _FIXED_OPTIONS if name in options}
+        self._setting, self._stream, self._pin = setting(), options.get("stream"), pin
+        self._start()
+        self._prepared: Prepared | PreparedList | None = None
+        self._outlines: list[_Outline] = []
+        # For whatever a call leaves out.
+        self._defaults: dict[str, Any] = {}
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        """What a call with the planned strides runs. Each has a `name` and estimated `microseconds`."""
+        return self._as_planned().steps if self._outlines else ()
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The temporary memory that such a call borrows."""
+        return self._as_planned().scratch_bytes if self._outlines else 0
+
+    @abstractmethod
+    def _start(self) -> None:
+        """Makes its caller, which remembers nothing yet."""
+
+    @abstractmethod
+    def _prepare(self, gpu: Gpu | None) -> Prepared | PreparedList:
+        """The outlined products, without any arrays."""
+
+    def _as_planned(self) -> Prepared | PreparedList:
+        if self._prepared is None:
+            with using(self._setting):
+                self._prepared = self._prepare(gpu_for(self._outlines[0].result.device))
+        return self._prepared
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, copies: dict[int, Any]) -> Self:
+        twin = self.__copy__()
+        twin._defaults = copy.deepcopy(self._defaults, copies)
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._stream is not None or (self._setting and self._setting.simulation):
+            raise ArgumentTypeError(
+                "a plan that was made with a stream or under gs.simulate cannot be pickled, since those "
+                "exist only in this process"
+            )
+        return {
+            "format": FORMAT,
+            "products": [
+                (x.kind, dict(x.terms), x.options[:3], x.function, result) for x, result in self._outlines
+            ],
+            "fixed": self._fixed,
+            "defaults": self._defaults,
+            "mode": self._setting and self._setting.precision,
+            "pin": self._pin and tuple(self._pin),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] != FORMAT:
+            raise ArgumentError(f"this plan was pickled in format {state['format']}, by a newer gemmsmith")
+        self._fixed, self._defaults, self._pin = (
+            state["fixed"],
+            state["defaults"],
+            state["pin"] and Pin(*state["pin"]),
+        )
+        self._setting, self._stream, self._prepared = (
+            state["mode"] and Setting(precision=state["mode"]),
+            None,
+            None,
+        )
+        self._outlines = [self._outline(*product) for product in state["products"]]
+        self._start()
+
+    def _outline(
+        self,
+        kind: str,
+        terms: dict[str, Any],
+        options: tuple[Any, ...],
+        function: Formula | None,
+        result: View,
+    ) -> _Outline:
+        return _Outline(
+            Call(kind, terms, {}, Options(*options), function, result.dtype, None, self._pin), result
+        )
+
+
+class _Single(_Planned):
+    """The plan of one product."""
+
+    def __init__(self, products: list[Adopted], options: Mapping[str, Any], pin: Pin | None) -> None:
+        super().__init__(products, options, pin)
+        (adopted,) = products
+        # Under the key that its own calls have, which name no type of result.
+        adopted = adopted._replace(stand_ins=adopted.stand_ins._replace(out_dtype=None))
+        self._prepared = prepared = self._caller.prepare(adopted, None)[0]
+        self._outlines = [_Outline(prepared.call, prepared.result)]
+        self._defaults = {name: x for name, x in prepared.call.epilogue_inputs.items() if is_number(x)}
+        self._defaults |= {"alpha": options.get("alpha", _ONE), "beta": options.get("beta")}
+
+    def __repr__(self) -> str:
+        terms = self._outlines[0].call.terms
+        return f"<gemmsmith plan: {_in_words(terms['a'])} times {_in_words(terms['b'])}>"
+
+    def _start(self) -> None:
+        fixed, self._caller = self._fixed, Caller(_CAPACITY, self._adopt)
+        self._options = fixed.get("precision"), fixed.get("batch_invariant", False), fixed.get("impl"), None
+
+    def _prepare(self, gpu: Gpu | None) -> Prepared:
+        return Prepared(self._outlines[0].call, OWN, gpu)
+
+    def _adopt(self, call: Call) -> Adopted:
+        with using(self._setting):
+            return self._outlines[0].fitted(adopt(call))
+
+    def _run(self, operands: tuple[Any, Any, Any, Any], *anew: Any) -> Any:
+        """`operands` are `a`, `b`, `c` and the ends, and `anew` a call's keywords in their order."""
+        alpha, beta, bias, arguments, scale_a, scale_b, out, stream = anew
+        default, planned = self._defaults.get, self._outlines[0].call
+        arguments = () if arguments is None else arguments
+        if planned.function is not None and isinstance(arguments, tuple | list):
+            arguments = (*arguments, *map(self._number, planned.argument_names[len(arguments) :]))
+        call = parse_call(
+            planned.kind,
+            *operands,
+            default("alpha") if alpha is None else alpha,
+            default("beta") if beta is None else beta,
+            default("bias") if bias is None else bias,
+            self._fixed.get("epilogue"),
+            arguments,
+            default("scale_a") if scale_a is None else scale_a,
+            default("scale_b") if scale_b is None else scale_b,
+            out,
+            None,
+            *self._options[:3],
+            self._stream if stream is None else stream,
+        )
+        return public(self._caller.run(call, None))
+
+    def _number(self, name: str) -> Any:
+        if name not in self._defaults:
+            raise _mismatch(name, self._outlines[0].call.terms[name], None)
+        return self._defaults[name]
+
+
+class Plan(_Single):
+    """Call it like `matmul`, on operands with the shapes, types and device that it was made for.
+
+    `alpha`, `beta`, `stream` and whatever else was a number default to those given then, and the result
+    always has the same type. Other strides or alignments are planned when they first appear.
+    """
+
+    _is_bare: bool | None = None
+
+    def __call__(
+        self,
+        a: Any,
+        b: Any,
+        c: Any = None,
+        *,
+        alpha: Any = None,
+        beta: Any = None,
+        bias: Any = None,
+        epilogue_args: Sequence[Any] | None = None,
+        scale_a: Any = None,
+        scale_b: Any = None,
+        out: Any = None,
+        stream: Any = None,
+    ) -> Any:
+        if c is alpha is beta is bias is epilogue_args is scale_a is scale_b is stream is None:
+            if self._is_bare is None:
+                defaults, has_more = (
+                    self._defaults,
+                    self._stream is not None or self._outlines[0].call.function,
+                )
+                self._is_bare = (
+                    defaults["alpha"] is _ONE
+                    and defaults["beta"] is None
+                    and len(defaults) == 2
+                    and not has_more
+                )
+            if self._is_bare:
+                result = self._caller.bare(a, b, out, self._options, None)
+                return public(result) if out is None else out
+        return self._run((a, b, c, None), alpha, beta, bias, epilogue_args, scale_a, scale_b, out, stream)
+
+
+class GramPlan(Plan):
+    """Call it like `gram`. It takes what a `Plan` takes."""
+
+    def __call__(self, a: Any, c: Any = None, **anew: Any) -> Any:  # type: ignore[override]
+        return super().__call__(a, adjoint(a), c, **anew)
+
+
+class RaggedPlan(_Single):
+    """Call it like the product that it was made for. The values of the ends may change from call to call."""
+
+    def __call__(
+        self,
+        x: Any,
+        other: Any,
+        ends: Any,
+        /,
+        *,
+        c: Any = None,
+        alpha: Any = None,
+        beta: Any = None,
+        bias: Any = None,
+        epilogue_args: Sequence[Any] | None = None,
+        scale_a: Any = None,
+        scale_b: Any = None,
+        out: Any = None,
+        stream: Any = None,
+    ) -> Any:
+        return self._run((x, other, c, ends), alpha, beta, bias, epilogue_args, scale_a, scale_b, out, stream)
+
+
+class GroupedPlan(_Planned):
+    """Call it like `grouped_matmul`, on lists of the same shapes and types. It takes what a `Plan` takes."""
+
+    def __init__(self, products: list[Adopted], options: Mapping[str, Any], pin: Pin | None) -> None:
+        super().__init__(products, options, pin)
+        self._defaults = {name: x for name, x in options.items() if _is_kept(name, x)}
+        if products:
+            self._prepared = prepared = self._caller.prepare(products, None)[0]
+            self._outlines = [_Outline(product.call, product.result) for product in prepared.products]
+
+    def __call__(
+        self, a_list: Sequence[Any], b_list: Sequence[Any], c_list: Any = None, **anew: Any
+    ) -> list[Any]:
+        for name in sorted(anew.keys() & _FIXED_OPTIONS):
+            raise ArgumentTypeError(f"{name} is fixed when a plan is made")
+        given = {"stream": self._stream} | {name: value for name, value in anew.items() if value is not None}
+        products = split_list(a_list, b_list, c_list, self._defaults | given | self._fixed)
+        if len(products) != len(self._outlines):
+            raise ArgumentError(
+                f"this plan has {len(self._outlines)} products, but here there are {len(products)}"
+            )
+        return list(map(public, self._caller.run(parse_list(products), None)))
+
+    def __repr__(self) -> str:
+        return f"<gemmsmith plan: {len(self._outlines)} grouped products>"
+
+    def _start(self) -> None:
+        # A product's place decides its shapes and the type of its result, so none is reused elsewhere.
+        self._caller = ListCaller(_CAPACITY, self._adopt, recombines=False)
+
+    def _prepare(self, gpu: Gpu | None) -> PreparedList:
+        return PreparedList([Listed(outline.call, OWN, gpu) for outline in self._outlines])
+
+    def _adopt(self, calls: Sequence[Call]) -> list[Adopted]:
+        with using(self._setting):
+            products = adopt_list(calls)
+        for place, outline in enumerate(self._outlines):
+            with naming(place):
+                products[place] = outline.fitted(products[place])
+        return products
+
+
+def _is_kept(name: str, value: Any) -> bool:
+    """A plan keeps its scalars, but no matrix."""
+
+    def is_numbers(value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return all(map(is_numbers, value))
+        return value is None or isinstance(value, int | float | complex | np.number)
+
+    return name in SCALARS or (name != "stream" and is_numbers(value))
+
+
+def _mismatch(name: str, there: object, here: object) -> Error:
+    """Each of the two is a view, a number or None."""
+    is_retyped = isinstance(there, View) and isinstance(here, View) and there.dtype is not here.dtype
+    kind = ArgumentTypeError if is_retyped else ArgumentError
+    return kind(f"in this plan {name} is {_in_words(there)}, but here it is {_in_words(here)}")
+
+
+def _in_words(value: object) -> str:
+    if isinstance(value, View):
+        kind = f"{value.structure} {value.dtype}" if value.structure else value.dtype
+        return f"{kind} of shape {value.shape} on {value.device}"
+    return "absent" if value is None else "a number"

@@ -1,0 +1,167 @@
+"""The public products. Each parses its call, and runs it unless a framework has to see it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from gemmsmith.api.array import public
+from gemmsmith.arrays.library import WatchedError
+from gemmsmith.autodiff.entry import adopt_unless_cast, compiled_as, divert_casts, traced_as, watched
+from gemmsmith.call.adopt import Adopted
+from gemmsmith.call.call import Call, check_options, parse_call, split_list
+from gemmsmith.call.caller import Caller
+from gemmsmith.call.grouped import ListCaller, adopt_list, parse_list
+from gemmsmith.core.errors import ArgumentError
+from gemmsmith.core.precision import Mode
+from gemmsmith.dispatch.tuning import store
+from gemmsmith.planner.algorithm import Family
+from gemmsmith.runtime.gpu import setting
+
+_ONE, _NO_ARGUMENTS = 1, ()
+
+
+def _adopt_list_unless_cast(calls: Sequence[Call]) -> list[Adopted]:
+    for call in calls:
+        divert_casts(call)
+    return adopt_list(calls)
+
+
+_caller = Caller(capacity=4096, adopt=adopt_unless_cast)
+_list_caller = ListCaller(capacity=256, adopt=_adopt_list_unless_cast, recombines=True)
+_bare = _caller.bare
+store.watch(_caller.forget)
+store.watch(_list_caller.forget)
+
+
+@compiled_as("matmul", a="a", b="b", c="c")
+def matmul(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    alpha: Any = 1,
+    beta: Any = None,
+    bias: Any = None,
+    epilogue: Any = None,
+    epilogue_args: Sequence[Any] = _NO_ARGUMENTS,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    out: Any = None,
+    out_dtype: Any = None,
+    precision: Mode | None = None,
+    batch_invariant: bool = False,
+    impl: Family | None = None,
+    stream: Any = None,
+) -> Any:
+    """Computes `epilogue(alpha * (scale_a * a) @ (scale_b * b) + beta * c + bias, *epilogue_args)`.
+
+    All of it is done in the accumulator's type, and rounded once.
+
+    Args:
+        a, b: Arrays of NumPy, PyTorch, CuPy, JAX, Warp or any DLPack producer, on one device and with any
+            strides. Shapes follow `numpy.matmul`.
+        c: An array that broadcasts to the result.
+        alpha, beta: Numbers, or 0-d arrays on the device. `beta` is 1 unless given. A zero drops its
+            term, so that NaN there has no effect.
+        bias: A number, or an array that broadcasts to the result.
+        epilogue: "relu", "gelu", "gelu_tanh", "silu", or a function written with operators and `gs.ops`.
+        epilogue_args: The function's further arguments: numbers, or arrays that broadcast to the result.
+        scale_a, scale_b: One number, or one for each row of `a` (M, 1), column of `b` (1, N), or block.
+        out: Where to write the result. It may be `c`, or overlap any input.
+        out_dtype: The result's type, as a string or any library's object.
+        precision: For float32 and complex64: "full", "native", "tf32x3", "tf32" or "bf16". By default that
+            of the enclosing `gs.precision`, or else "full".
+        batch_invariant: Makes a row's bits independent of the other rows' values and number.
+        impl: "tile", "cublas" or "blas" forces that family, or raises with the reason that it cannot serve.
+        stream: A stream of any of the libraries, or a raw handle. By default, that of `a`'s library.
+
+    Returns:
+        `out`, or a new array of the first array's library.
+    """
+    is_plain = c is beta is bias is epilogue is scale_a is scale_b is stream is None
+    if is_bare := is_plain and alpha is _ONE and epilogue_args is _NO_ARGUMENTS:
+        try:
+            return public(_bare(a, b, out, (precision, batch_invariant, impl, out_dtype), setting()))
+        except WatchedError:
+            pass
+    terms = a, b, c, None, alpha, beta, bias, epilogue, epilogue_args, scale_a, scale_b, out
+    call = parse_call("matmul", *terms, out_dtype, precision, batch_invariant, impl, stream)
+    return public(watched(call)) if is_bare else _run(call)
+
+
+def _run(call: Call) -> Any:
+    try:
+        return public(_caller.run(call, setting()))
+    except WatchedError:
+        pass
+    return public(watched(call))
+
+
+@compiled_as("ragged_matmul", x="a", w="b", ends="ends")
+def ragged_matmul(x: Any, w: Any, ends: Any, **options: Any) -> Any:
+    """Multiplies the rows `ends[g - 1]:ends[g]` of `x` by `w[g]`. Rows past the last end are zero.
+
+    Args:
+        x: (T, K).
+        w: (G, K, N).
+        ends: (G,) integers on the same device. Groups may be empty or of any length. Ends that decrease or
+            pass T are refused on the CPU, and clamped on a GPU.
+        **options: Those of `matmul`, and `c`. `bias` is (N,) or (G, N), and `scale_b` may have a leading G.
+
+    Returns:
+        `out`, or a new array of shape (T, N).
+    """
+    check_options("ragged_matmul", options)
+    return _run(parse_call("ragged_matmul", x, w, ends=ends, **options))
+
+
+@compiled_as("ragged_outer", x="a", y="b", ends="ends")
+def ragged_outer(x: Any, y: Any, ends: Any, **options: Any) -> Any:
+    """`x[rows].T @ y[rows]` for each group's rows `ends[g - 1]:ends[g]`: the experts' weight gradient.
+
+    Args:
+        x: (T, K).
+        y: (T, N).
+        ends: As for `ragged_matmul`. An empty group's product is zero.
+        **options: Those of `matmul`, and `c`, as for a batch of G products.
+
+    Returns:
+        `out`, or a new array of shape (G, K, N).
+    """
+    check_options("ragged_outer", options)
+    return _run(parse_call("ragged_outer", x, y, ends=ends, **options))
+
+
+def _one_by_one(
+    a_list: Sequence[Any], b_list: Sequence[Any], c_list: Any = None, **options: Any
+) -> list[Any]:
+    """For arrays that a framework watches, which sees each product by itself."""
+    if options.get("out") is not None:
+        raise ArgumentError("an array needs a gradient or is being traced, so grouped_matmul takes no out")
+    return [matmul(**arguments) for arguments in split_list(a_list, b_list, c_list, options)]
+
+
+@traced_as(_one_by_one)
+def grouped_matmul(
+    a_list: Sequence[Any], b_list: Sequence[Any], c_list: Any = None, **options: Any
+) -> list[Any]:
+    """`[matmul(a, b, c, ...) for a, b, c in zip(a_list, b_list, c_list)]`, on a GPU in one launch.
+
+    All inputs are read before any result is written.
+
+    Args:
+        a_list, b_list: Lists of arrays on one device, with any shapes and strides.
+        c_list: A list, which may hold None.
+        **options: Those of `matmul`. `out` is a list. `alpha`, `beta`, `bias`, `scale_a`, `scale_b` and each
+            of `epilogue_args` are a list, or one value for all.
+
+    Returns:
+        The list of results.
+    """
+    try:
+        calls = parse_list(split_list(a_list, b_list, c_list, options))
+        return list(map(public, _list_caller.run(calls, setting())))
+    except WatchedError:
+        pass
+    return _one_by_one(a_list, b_list, c_list, **options)

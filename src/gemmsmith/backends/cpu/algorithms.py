@@ -1,0 +1,240 @@
+"""The family "blas": every algorithm for the CPU."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from gemmsmith.arrays.numpy import host_array
+from gemmsmith.arrays.storage import host_memory
+from gemmsmith.backends import structured
+from gemmsmith.backends.cpu import costs, direct, engines, fixed_order, library, panels, routines
+from gemmsmith.backends.cpu import structured as passes
+from gemmsmith.backends.cpu.engines import Engine
+from gemmsmith.backends.cpu.native import compiler, tiny
+from gemmsmith.core.dtypes import DType
+from gemmsmith.core.integers import ceildiv
+from gemmsmith.core.problem import Problem
+from gemmsmith.core.view import CPU, View
+from gemmsmith.planner.algorithm import Algorithm, Candidate, Knobs, Rejected, offer
+from gemmsmith.planner.builder import Builder, scalar_ref
+from gemmsmith.planner.steps import Ref, Run, bind
+
+_UNORDERED = "its order of summation is not fixed, as batch_invariant=True asks"
+_MOST_GROUP_PLANS = 512
+
+
+class Direct(Algorithm[Problem]):
+    """One BLAS call for each matrix, on the caller's memory."""
+
+    family, name = "blas", "direct"
+
+    def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
+        call = _UNORDERED if _needs_order(problem) else direct.match(problem)
+        if isinstance(call, str):
+            raise Rejected(call)
+        copied = ["out"] if problem.c and not problem.out_is_c else []
+        matrices = [
+            0 if each is None else Ref(each.name) for each in (problem.a, problem.b, problem.c, problem.out)
+        ]
+        plan.call(
+            self.name,
+            lambda: direct.DirectProduct(problem, call).run,
+            [*matrices, scalar_ref(problem, "alpha"), scalar_ref(problem, "beta")],
+            costs.estimate(
+                problem, costs.DIRECT_BATCH if problem.batch else costs.DIRECT, problem.scalar_type, copied
+            ),
+            f"{call} of {library.load().name}"
+            + f" on each of {problem.batch_count} matrices" * bool(problem.batch),
+            ["copies c into out first"] * len(copied),
+        )
+
+
+class _Way(NamedTuple):
+    engine: Engine
+    cost: costs.Cost
+    # Whether it scales the product in a temporary array.
+    temporary: bool = False
+
+
+class InPanels(Algorithm[Problem]):
+    """An engine on panels of bounded size. `way` chooses it, or raises `Rejected`."""
+
+    family = "blas"
+
+    def __init__(self, name: str, way: Callable[[Problem], _Way]) -> None:
+        self.name, self._way = name, way
+
+    def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
+        engine, cost, temporary = self._way(problem)
+        if problem.k and _multiplies_bytes(problem):
+            engine = engines.exact(engine, problem)
+        staged = {
+            role: dtype for role, dtype in panels.staged_types(problem, engine).items() if role != "sum"
+        }
+        copies = [
+            f"forms out in {dtype} panels" if role == "out" else f"copies {role} to {dtype} panels"
+            for role, dtype in staged.items()
+        ]
+        copies_c = problem.c is not None and not problem.out_is_c
+        copies += ["scales the product in a temporary"] * temporary + ["copies c"] * copies_c
+        time = costs.estimate(problem, cost, engine.dtype, [*staged, *["out"] * (temporary + copies_c)])
+        panels.emit(plan, self.name, problem, engine, time, engine.description, copies)
+
+
+def _scale(problem: Problem) -> _Way:
+    return _Way(
+        replace(engines.numpy(problem.scalar_type), description="no product: beta * c, elementwise"),
+        costs.NUMPY,
+    )
+
+
+def _gemm(problem: Problem) -> _Way:
+    dtype = _working_type(problem)
+    if _needs_order(problem):
+        raise Rejected(_UNORDERED)
+    if dtype.name not in routines.PREFIXES:
+        raise Rejected(f"BLAS has no {dtype} product")
+    return _Way(engines.gemm(dtype), costs.GEMM)
+
+
+def _numpy(problem: Problem) -> _Way:
+    dtype = _working_type(problem)
+    if _needs_order(problem):
+        raise Rejected(_UNORDERED)
+    cost = costs.NUMPY_INTEGERS if dtype.is_integer else costs.NUMPY
+    scales = problem.alpha != "one" or problem.c is not None
+    return _Way(engines.numpy(dtype), cost, temporary=scales)
+
+
+def _tiny(problem: Problem) -> _Way:
+    dtype = _working_type(problem)
+    if _needs_order(problem):
+        raise Rejected(_UNORDERED)
+    if dtype.is_integer:
+        raise Rejected(f"it has no {dtype} product")
+    if not tiny.fits(problem.m, problem.n, problem.k):
+        raise Rejected(f"K, and one of M and N, must be at most {tiny.MOST_IN_REGISTERS}")
+    if not compiler.available():
+        raise Rejected(compiler.MISSING)
+    return _Way(engines.tiny(dtype), costs.TINY)
+
+
+def _blocked(problem: Problem) -> _Way:
+    if not _needs_order(problem):
+        raise Rejected("it is for floating products with batch_invariant=True")
+    if not compiler.available():
+        raise Rejected(compiler.MISSING)
+    return _Way(fixed_order.blocked(problem.accumulator), costs.BLOCKED)
+
+
+def _pairwise(problem: Problem) -> _Way:
+    # Offering both would let M, or a tuning record, choose between two orders.
+    if not _needs_order(problem) or compiler.available():
+        raise Rejected("it stands in for `blocked` only where llvmlite is missing")
+    return _Way(fixed_order.pairwise(problem.accumulator), costs.PAIRWISE)
+
+
+def _needs_order(problem: Problem) -> bool:
+    """An integer sum is the same in any order."""
+    return problem.batch_invariant and not problem.accumulator.is_integer
+
+
+def _multiplies_bytes(problem: Problem) -> bool:
+    return all(x.dtype.is_integer and x.dtype.itemsize == 1 for x in (problem.a, problem.b))
+
+
+def _working_type(problem: Problem) -> DType:
+    return engines.exact_type(problem) if _multiplies_bytes(problem) else problem.accumulator
+
+
+class Ragged(Algorithm[Problem]):
+    """One ordinary product for each group, since the CPU can read the ends."""
+
+    family, name = "blas", "ragged"
+
+    def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
+        typical = _best(problem.group(ceildiv(problem.ragged_length, problem.batch_count)))
+        (step,) = typical.plan.steps
+        refs = {each.name: Ref(each.name) for each in (*problem.inputs, *problem.outputs)}
+        values = {**refs, "alpha": scalar_ref(problem, "alpha"), "beta": scalar_ref(problem, "beta")}
+        note = f"one product for each group; for an average one, {step.note}"
+        time = problem.batch_count * step.microseconds
+        plan.call(
+            self.name,
+            lambda: _Groups(problem, list(values)).run,
+            list(values.values()),
+            time,
+            note,
+            step.copies,
+        )
+
+
+class _Groups:
+    """Its scratch depends on the ends, so each run finds its own."""
+
+    def __init__(self, problem: Problem, names: list[str]) -> None:
+        self._problem, self._names, axis = problem, names, problem.ragged or ""
+        # For each array's value, its place, and its bytes from one group to the next and along the axis.
+        self._steps = [
+            (names.index(each.name), each.batch_strides[0] * each.dtype.itemsize, each.bytes_along(axis))
+            for each, _ in problem.operands().values()
+        ]
+        self._bound = functools.lru_cache(_MOST_GROUP_PLANS)(functools.partial(_bound_group, problem, names))
+
+    def run(self, stream: int, *values: Any) -> None:
+        problem, given = self._problem, dict(zip(self._names, values, strict=True))
+        stored = View(
+            given[problem.ends.name], problem.batch, problem.ends.batch_strides, problem.ends.dtype, CPU
+        )
+        ends = [min(end, problem.ragged_length) for end in host_array(stored).tolist()]
+        groups = [
+            (group, start, *self._bound(end - start))
+            for group, (start, end) in enumerate(zip([0, *ends], ends, strict=False))
+            if end > start or problem.ragged == "k"
+        ]
+        _owner, scratch = host_memory(max((size for *_, size in groups), default=0))
+        for group, start, run, _ in groups:
+            moved = [*values, scratch]
+            for place, by_group, by_index in self._steps:
+                moved[place] += group * by_group + start * by_index
+            run(stream, moved)
+        if problem.ragged == "m" and ends[-1] < problem.m:
+            out = problem.out
+            host_array(View(given[out.name], (problem.m, problem.n), out.strides[1:], out.dtype, CPU))[
+                ends[-1] :
+            ] = 0
+
+
+def _bound_group(problem: Problem, names: list[str], size: int) -> tuple[Run, int]:
+    plan = _best(problem.group(size)).plan
+    return bind(plan, None, names), plan.scratch_bytes
+
+
+def _best(problem: Problem) -> Candidate:
+    offers = (offer(each, problem, None) for each in algorithms(problem))
+    return min((each for each in offers if isinstance(each, Candidate)), key=lambda each: each.microseconds)
+
+
+DENSE: Sequence[Algorithm[Problem]] = (
+    Direct(),
+    InPanels("gemm", _gemm),
+    InPanels("numpy", _numpy),
+    InPanels("tiny", _tiny),
+    InPanels("blocked", _blocked),
+    InPanels("pairwise", _pairwise),
+)
+EMPTY_SUM, RAGGED = (InPanels("scale", _scale),), (Ragged(),)
+
+
+def algorithms(problem: Problem) -> Sequence[Algorithm[Problem]]:
+    if problem.ragged:
+        return RAGGED
+    if not problem.is_structured:
+        return DENSE if problem.k else EMPTY_SUM
+    own = structured.routines(problem, passes.Blas(), passes)
+    if structured.diagonals(problem):
+        return [*own, structured.Diagonal("blas", passes)]
+    return [*own, *(structured.Expanded(each, passes) for each in DENSE)]

@@ -1,0 +1,69 @@
+"""Engines whose order of summation depends on K and the type alone, for `batch_invariant=True`."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from gemmsmith.backends.cpu import cutting
+from gemmsmith.backends.cpu.elementwise import combine
+from gemmsmith.backends.cpu.engines import Engine, Multiply
+from gemmsmith.backends.cpu.memory import Array, Scalar, log_call
+from gemmsmith.backends.cpu.native import blocked as blocked_kernel
+from gemmsmith.core.dtypes import DType
+
+# Fixed, because panels sized to the problem would cut K at places that depend on M.
+_DEPTH = 4 * blocked_kernel.BLOCK
+_TERMS_IN_CACHE = 2**17
+
+
+def blocked(dtype: DType) -> Engine:
+    description = f"generated register-blocked {dtype} code, summing each {blocked_kernel.BLOCK} of K in turn"
+    return Engine(
+        description, _for_type(blocked_kernel.multiply, dtype), dtype, ("rows", "any", "rows"), _DEPTH
+    )
+
+
+def pairwise(dtype: DType) -> Engine:
+    description = f"elementwise NumPy in {dtype}, summing each {_DEPTH} of K in a fixed tree"
+    return Engine(description, _for_type(_pairwise, dtype), dtype, ("rows",) * 3, _DEPTH)
+
+
+def _for_type(real: Multiply, dtype: DType) -> Multiply:
+    return functools.partial(_complex, real) if dtype.is_complex else real
+
+
+def _complex(real: Multiply, a: Array, b: Array, out: Array, alpha: Scalar, beta: Scalar) -> None:
+    """One real product twice as wide and deep: (x, y) @ [[u, v], [-v, u]] is (x + iy)(u + iv)."""
+    *batch, k, n = b.shape
+    part = b.real.dtype
+    rows = np.empty((*batch, k, 2, n), b.dtype)
+    rows[..., 0, :] = b
+    np.negative(rows[..., 0, :].imag, out=rows[..., 1, :].real)
+    rows[..., 1, :].imag[...] = rows[..., 0, :].real
+    widened = rows.reshape(*batch, 2 * k, n).view(part)
+    if alpha.imag == beta.imag == 0:
+        real(a.view(part), widened, out.view(part), alpha.real, beta.real)
+    else:
+        product = np.empty(out.shape, out.dtype)
+        real(a.view(part), widened, product.view(part), 1, 0)
+        combine(product, out, alpha, beta)
+
+
+def _pairwise(a: Array, b: Array, out: Array, alpha: Scalar, beta: Scalar) -> None:
+    log_call("pairwise", a, b, out, alpha, beta)
+    batch, k = out.shape[:-2], a.shape[-1]
+    a, b = (np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
+    extents = list(out.shape)
+    for axis in range(out.ndim):
+        while math.prod(extents) * k > _TERMS_IN_CACHE and extents[axis] > 1:
+            cutting.halve(extents, axis)
+    for *matrices, rows, columns in cutting.pieces(out.shape, extents):
+        terms = a[*matrices, rows, :, None] * b[*matrices, None, :, columns]
+        length = k
+        while length > 1:
+            folded, length = length // 2, length - length // 2
+            terms[..., :folded, :] += terms[..., length : length + folded, :]
+        combine(terms[..., 0, :], out[*matrices, rows, columns], alpha, beta)

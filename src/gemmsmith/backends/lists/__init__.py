@@ -1,1 +1,0 @@
-"""Plans one launch for a list of products, each with its own sizes, strides and scalars."""

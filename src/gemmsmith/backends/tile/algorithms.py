@@ -1,0 +1,44 @@
+"""The tile family's algorithms for each kind of problem, in the order in which they break ties."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from gemmsmith.backends import structured
+from gemmsmith.backends.tile import copy
+from gemmsmith.backends.tile.batched_small import SmallBatch
+from gemmsmith.backends.tile.batched_tiny import TinyBatch
+from gemmsmith.backends.tile.emulate import Emulated
+from gemmsmith.backends.tile.gemm import MOST_BATCH_AXES
+from gemmsmith.backends.tile.gemv import Gemv
+from gemmsmith.backends.tile.grouped import GROUPED, Group
+from gemmsmith.backends.tile.simt import RaggedSimt, Simt
+from gemmsmith.backends.tile.tensor_cores import StoredHalves, TensorCores
+from gemmsmith.core.problem import Problem
+from gemmsmith.planner.algorithm import Algorithm
+from gemmsmith.planner.rewrites import BatchLoop
+
+DENSE: Sequence[Algorithm[Problem]] = (
+    BatchLoop(TensorCores("gemm"), MOST_BATCH_AXES),
+    BatchLoop(Emulated("split"), MOST_BATCH_AXES),
+    SmallBatch(),
+    TinyBatch(),
+    Gemv(),
+    Simt(),
+)
+RAGGED = (TensorCores("ragged"), Emulated("ragged split"), RaggedSimt())
+STORED = StoredHalves("stored")
+
+
+def algorithms(problem: Problem | Group) -> Sequence[Algorithm[Any]]:
+    if isinstance(problem, Group):
+        return GROUPED
+    if problem.ragged:
+        return RAGGED
+    if not problem.is_structured:
+        return DENSE
+    if structured.diagonals(problem):
+        return [structured.Diagonal("tile", copy)]
+    in_place = [STORED] if problem.a.structure or problem.b.structure else []
+    return [*in_place, *(structured.Expanded(each, copy) for each in DENSE)]

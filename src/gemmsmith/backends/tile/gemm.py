@@ -1,0 +1,416 @@
+"""The tensor-core GEMM on one problem: what a tiling makes of it, as a kernel's spec and as steps.
+
+Dense and ragged products in every encoding come through here. Which tilings are tried, and how long they
+take, is for the algorithms in `tensor_cores.py` and `emulate.py` to say.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from gemmsmith.backends.tile import ragged
+from gemmsmith.backends.tile.arguments import (
+    block_scale_arguments,
+    block_scale_specs,
+    epilogue_arguments,
+    epilogue_arrays,
+    epilogue_spec,
+    tensor_spec,
+)
+from gemmsmith.backends.tile.stage import SlicedFactor, stage, suits_tma
+from gemmsmith.core import dtypes
+from gemmsmith.core.dtypes import DType
+from gemmsmith.core.integers import ceildiv, round_up
+from gemmsmith.core.problem import MAX_ALIGNMENT, SCALE_BLOCK, Operand, Problem
+from gemmsmith.core.structure import Pattern
+from gemmsmith.core.targets import Target
+from gemmsmith.kernels.gemm.spec import (
+    Accumulate,
+    Convert,
+    GemmSpec,
+    Guard,
+    Promote,
+    Route,
+    Schedule,
+    Store,
+    Tiling,
+    Transform,
+)
+from gemmsmith.kernels.spec import EpilogueSpec, RaggedSpec
+from gemmsmith.planner.algorithm import Knob, Knobs
+from gemmsmith.planner.builder import Builder, KernelArguments, Staged, Tensor, distinct_shape, staged
+from gemmsmith.planner.steps import Kernel, Resident
+
+# TMA has five axes, and a product whose K is split spends one on the splits.
+MOST_BATCH_AXES = 2
+# Stands in where only what does not depend on the tiling is wanted.
+ANY_TILING = Tiling(64, 64, 64, 2, 1)
+_SIZE_LIMIT = 1 << 30
+# The diagonal squares of a gram product are computed whole, so large ones save little.
+_LARGEST_SQUARE = 512
+# What clusters lose to waiting for the last of them, in units of the longest tile.
+_IMBALANCE = 0.1
+
+# No knob is anywhere near this, and it keeps a damaged record from costing time or memory.
+_COUNT, _FLAG = range(1, 4097), (False, True)
+# Each knob under its stored name, with the field of `Tiling` that it sets.
+_TILING_KNOBS = {
+    "block_m": ("block_m", Knob(int, _COUNT)),
+    "block_n": ("block_n", Knob(int, _COUNT)),
+    "block_k": ("block_k", Knob(int, _COUNT)),
+    "stages": ("num_stages", Knob(int, _COUNT)),
+    "teams": ("num_consumers", Knob(int, _COUNT)),
+    "ping_pong": ("ping_pong", Knob(bool, _FLAG, False)),
+    "cluster_m": ("cluster_m", Knob(int, _COUNT, 1)),
+    "cluster_n": ("cluster_n", Knob(int, _COUNT, 1)),
+    "store_buffers": ("store_buffers", Knob(int, _COUNT, 2)),
+    "defer": ("defer_store", Knob(bool, _FLAG, False)),
+}
+KNOBS = {
+    **{name: knob for name, (_, knob) in _TILING_KNOBS.items()},
+    "swap": Knob(bool, _FLAG, False),
+    "parts": Knob(int, _COUNT, 1),
+    "band": Knob(int, _COUNT, 8),
+}
+
+
+def reject_sizes(problem: Problem) -> str | None:
+    """Why no tiling could serve, whatever the types."""
+    if problem.ragged:
+        if reason := ragged.reject(problem):
+            return reason
+        if problem.ragged != "k":
+            # One group has at most all the tiles of a ragged side.
+            problem = problem.group(problem.ragged_length)
+    # Under batch invariance K is never split.
+    most_axes = MOST_BATCH_AXES + problem.batch_invariant
+    if len(problem.batch) > most_axes:
+        return f"the batch has more than {most_axes} axes that cannot be merged"
+    tiles = problem.batch_count * ceildiv(problem.m, 64) * ceildiv(problem.n, 64)
+    if max(problem.m, problem.n, problem.k, 8 * tiles) > _SIZE_LIMIT:
+        return "a size is too large for its 32-bit indices"
+    if 0 in (*problem.a.strides[-2:], *problem.b.strides[-2:]) and not problem.batch_invariant:
+        return "an operand repeats a row or column, which a copy would have to expand"
+    return None
+
+
+class Operands:
+    """A problem as the kernel sees it: all that is the same for the dozens of tilings that planning tries.
+
+    With `swap` the kernel computes the transposed product, so that a short M can lie along the instruction's
+    adjustable side.
+    """
+
+    def __init__(
+        self, given: Problem, target: Target, swap: bool = False, *, is_fallback: bool = False
+    ) -> None:
+        self.target, self.main_loop, self.swap = target, target.tensor_core, swap
+        self.problem = problem = (given.transposed() if swap else given).with_batch_axis()
+        self.bytes_moved = problem.bytes_moved
+        # float16 holds both float8 types, for GPUs that cannot multiply them.
+        a, b = (x.dtype for x in (problem.a, problem.b))
+        if a.itemsize == b.itemsize == 1 and a.is_float and not target.has_float8:
+            a = b = dtypes.float16
+        # The type in which the tensor cores multiply, up to its sign or exponent bits.
+        self.mma_type = max(b, a, key=lambda dtype: dtype.itemsize)
+        converts = a.itemsize < b.itemsize and self.main_loop != "tcgen05" and problem.ragged != "k"
+        if a.itemsize != b.itemsize:
+            a, b = a if converts else self.mma_type, self.mma_type
+        self.a, self.b = stage(problem, "a", a), stage(problem, "b", b)
+        self.transform = Convert() if converts else Transform()
+        self.accumulate = Accumulate()
+        # Before tcgen05, tensor cores sum float8 products with only about 14 bits.
+        is_short = self.mma_type.itemsize == 1 and self.mma_type.is_float and self.main_loop != "tcgen05"
+        if isinstance(self.a, SlicedFactor):
+            self.accumulate = Guard(self.a.encoding.scheme, is_fallback)
+        elif is_short or problem.block_scales:
+            self.accumulate = Promote(block_scale_specs(problem))
+        self.epilogue = epilogue_spec(problem)
+        # The epilogue's inputs that change along both axes, by the names of its parameters.
+        self.matrices = {name: x for name, x in epilogue_arrays(problem).items() if all(x.strides[-2:])}
+
+    @property
+    def is_promoted(self) -> bool:
+        return isinstance(self.accumulate, Promote)
+
+    @property
+    def is_complex(self) -> bool:
+        """Whether it stands for a complex product of half its N and K."""
+        return isinstance(self.a, SlicedFactor) and self.a.encoding.source.dtype.is_complex
+
+    @cached_property
+    def ragged(self) -> RaggedSpec | None:
+        """A scheme keeps its promise only on sums of some length, unless it is another's fallback."""
+        axis, guard = self.problem.ragged, self.accumulate
+        skips = axis == "k" and isinstance(guard, Guard) and not guard.is_fallback
+        return axis and RaggedSpec(axis, guard.scheme.shortest if isinstance(guard, Guard) and skips else 0)
+
+    def tiled(self, knobs: Knobs) -> Gemm:
+        tiling = Tiling(**{field: knobs[name] for name, (field, _) in _TILING_KNOBS.items()})
+        return Gemm(self, tiling, knobs["parts"], knobs["band"])
+
+
+class Cost(NamedTuple):
+    """In microseconds."""
+
+    product: float
+    # That of adding up the partial sums, if K is split.
+    reduce: float
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """For a ragged problem, the counts of tiles are those expected of uneven groups."""
+
+    operands: Operands
+    tiling: Tiling
+    # The splits of K that were asked for.
+    split_k: int = 1
+    # The rows of clusters that the schedule visits together.
+    group_m: int = 8
+    # That of a grouped launch, which all its products must be able to take.
+    common_route: Route | None = None
+
+    def with_tiling(self, **changes: Any) -> Gemm:
+        return replace(self, tiling=replace(self.tiling, **changes))
+
+    def knobs(self) -> Knobs:
+        tiling = {name: getattr(self.tiling, field) for name, (field, _) in _TILING_KNOBS.items()}
+        return {**tiling, "swap": self.operands.swap, "parts": self.split_k, "band": self.group_m}
+
+    @property
+    def problem(self) -> Problem:
+        return self.operands.problem
+
+    @cached_property
+    def k_tiles(self) -> int:
+        problem = self.problem
+        if problem.ragged == "k":
+            return ceildiv(ragged.expected_tiles(problem, self.tiling.block_k), problem.batch_count)
+        return ceildiv(problem.k, self.tiling.block_k)
+
+    @cached_property
+    def split_tiles(self) -> int:
+        """The K tiles of one split. With slices, a split starts where a block of their scales does."""
+        unit = (
+            max(SCALE_BLOCK // self.tiling.block_k, 1) if isinstance(self.operands.accumulate, Guard) else 1
+        )
+        return min(round_up(ceildiv(self.k_tiles, self.split_k), unit), self.k_tiles)
+
+    @cached_property
+    def splits(self) -> int:
+        """Fewer than asked for if the last ones would be empty, as far as the host can know."""
+        return self.split_k if self.problem.ragged == "k" else ceildiv(self.k_tiles, self.split_tiles)
+
+    @property
+    def ragged_height(self) -> int:
+        """A cluster's extent along the ragged axis."""
+        height, width = self.tiling.cluster_tile
+        return {"m": height, "n": width}.get(self.problem.ragged or "", self.problem.k)
+
+    @cached_property
+    def cluster_tiles(self) -> int:
+        return self._cluster_tiles(ragged.expected_tiles)
+
+    def _cluster_tiles(self, ragged_tiles: Any) -> int:
+        problem, (height, width) = self.problem, self.tiling.cluster_tile
+        tiles_m, tiles_n = ceildiv(problem.m, height), ceildiv(problem.n, width)
+        if problem.ragged in ("m", "n"):
+            others = tiles_n if problem.ragged == "m" else tiles_m
+            return int(self.splits * ragged_tiles(problem, self.ragged_height) * others)
+        return self.splits * problem.batch_count * tiles_m * tiles_n
+
+    @property
+    def _pattern_tiling(self) -> Tiling:
+        """In elements of the inputs, which is what their pattern speaks of."""
+        return self.tiling.in_complex_numbers() if self.operands.is_complex else self.tiling
+
+    @cached_property
+    def pattern(self) -> Pattern:
+        """The part of the problem's pattern that this tiling can use.
+
+        Leaving out K tiles would move the places where a sum is rounded, which `batch_invariant` forbids.
+        """
+        pattern = self.problem.pattern
+        if not pattern or self.splits > 1 or self.problem.batch_invariant:
+            return Pattern()
+        can_mirror = not self.tiling.defer_store and self._pattern_tiling.square <= _LARGEST_SQUARE
+        return replace(pattern, gram=pattern.gram and can_mirror)
+
+    def time_share(self, resident_blocks: int) -> float:
+        """What the pattern leaves of the dense main loop's time."""
+        if not (pattern := self.pattern):
+            return 1
+        problem, tiling = self.problem, self._pattern_tiling
+        clusters, (height, width) = max(resident_blocks // tiling.cluster_size, 1), self.tiling.cluster_tile
+        tiles_m, tiles_n = ceildiv(problem.m, height), ceildiv(problem.n, width)
+        dense_waves = ceildiv(problem.batch_count * tiles_m * tiles_n, clusters)
+        tiles = tiling.lower_tiles(ceildiv(problem.m, tiling.square)) if pattern.gram else tiles_m * tiles_n
+        waves = problem.batch_count * tiles / clusters
+        if not (pattern.a or pattern.b):
+            return math.ceil(waves) / dense_waves
+        length = (0.5 + 0.5 / tiles_m if pattern.a else 1) * (0.5 + 0.5 / tiles_n if pattern.b else 1)
+        return float(min(max(waves * length + _IMBALANCE, 1) / dense_waves, 1))
+
+    @property
+    def sum_type(self) -> DType:
+        return dtypes.float32 if self.operands.is_promoted else self.problem.accumulator
+
+    @cached_property
+    def partials(self) -> Staged | None:
+        """The partial sums, if K is split. Their rows are filled up to 16 bytes, with zeros."""
+        if self.splits == 1:
+            return None
+        problem = self.problem
+        columns = round_up(problem.n, MAX_ALIGNMENT // self.sum_type.itemsize)
+        shape = (self.splits, *distinct_shape(problem.out, (*problem.batch, problem.m, columns)))
+        layout = staged("partials", self.sum_type, shape, row_bytes=MAX_ALIGNMENT)
+        # The groups of a ragged M or N share one matrix, as they share the result.
+        return layout._replace(shape=(self.splits, *problem.batch, problem.m, columns))
+
+    @cached_property
+    def epilogue(self) -> EpilogueSpec:
+        """That of the product's own kernel."""
+        partials = self.partials
+        return (
+            EpilogueSpec(tensor_spec(partials.operand), self.sum_type) if partials else self.operands.epilogue
+        )
+
+    @property
+    def matrices(self) -> dict[str, Operand]:
+        """Those that the product's own kernel reads."""
+        return {} if self.partials else self.operands.matrices
+
+    @property
+    def n_multiple(self) -> int:
+        unit = MAX_ALIGNMENT // self.epilogue.out.dtype.itemsize
+        return unit if self.splits == 1 and self.problem.n % unit == 0 else 1
+
+    @property
+    def _multiples(self) -> tuple[int, int, int]:
+        """Of M, N and K. Unlike TMA, cp.async is cheaper where no row ends inside a piece of 16 bytes."""
+        problem, a, b = self.problem, self.operands.a, self.operands.b
+        unit = MAX_ALIGNMENT // problem.a.dtype.itemsize
+
+        def known(size: int, runs_along_rows: bool) -> int:
+            return unit if self.operands.main_loop == "mma" and runs_along_rows and size % unit == 0 else 1
+
+        n = max(self.n_multiple, known(problem.n, not b.k_major))
+        return known(problem.m, not a.k_major), n, known(problem.k, a.k_major or b.k_major)
+
+    @property
+    def _route(self) -> Route:
+        out, main_loop = self.epilogue.out, self.operands.main_loop
+        if out.unit_axis != -1 or self.tiling.block_n * out.dtype.itemsize % 32 or self.problem.ragged == "n":
+            return "direct"
+        # TMA writes whole pieces of 16 bytes, so a row must end with one.
+        is_whole = self.splits > 1 or (self.n_multiple > 1 and suits_tma(self.problem.out))
+        if main_loop != "mma" and out.alignment == MAX_ALIGNMENT and is_whole:
+            return "tma"
+        # Four lanes then hold a whole 32-byte sector, so shared memory would gain nothing. From tensor
+        # memory, though, each lane gets a row of its own.
+        is_wide = out.dtype.itemsize >= 4 and out.alignment == MAX_ALIGNMENT
+        return "direct" if is_wide and main_loop != "tcgen05" else "staged"
+
+    def _prefetched(self, route: Route) -> str | None:
+        """The first matrix that is laid out like the results, if it can come through their buffers.
+
+        In a ragged product its tiles would reach into other groups.
+        """
+        problem, out = self.problem, self.epilogue.out
+        if not self.tiling.ping_pong or route != "tma" or self.pattern.gram or problem.ragged:
+            return None
+        for name, operand in self.matrices.items():
+            is_whole = distinct_shape(operand, problem.result_shape) == problem.result_shape
+            has_rows = operand.row_stride >= problem.n and suits_tma(operand)
+            if tensor_spec(operand) == out and out.dtype.itemsize <= 2 and is_whole and has_rows:
+                return name
+        return None
+
+    @cached_property
+    def spec(self) -> GemmSpec:
+        operands, tiling, route = self.operands, self.tiling, self.common_route or self._route
+        return GemmSpec(
+            operands.main_loop,
+            tiling,
+            operands.a.load(tiling, operands.main_loop),
+            operands.b.load(tiling, operands.main_loop),
+            self.problem.accumulator,
+            self.epilogue,
+            Store(route, self._prefetched(route)),
+            len(self.problem.batch),
+            self._multiples,
+            operands.transform,
+            Schedule(self.splits > 1, self.pattern, operands.ragged),
+            operands.accumulate,
+        )
+
+    @property
+    def most_stages(self) -> int:
+        return self.spec.stages_within(self.operands.target.shared_limit)
+
+    def __str__(self) -> str:
+        pattern, tiling = self.pattern, self.tiling
+        return (
+            f"{self.operands.main_loop} on {tiling.block_m}x{tiling.block_n} tiles"
+            + " of the transposed product" * self.operands.swap
+            + ", skipping the zero tiles" * bool(pattern.a or pattern.b)
+            + ", half of them mirrored" * pattern.gram
+            + f", K cut into {self.splits} parts" * (self.splits > 1)
+        )
+
+    def emit(self, plan: Builder, cost: Cost) -> None:
+        """Adds all its steps: those that stage the factors, the product, and the reduction."""
+        factors = self.emit_factors(plan)
+        tables = self.emit_shared(plan)
+        self.emit_product(plan, {**factors, **tables}, cost.product, str(self))
+        self.emit_reduce(plan, tables, cost.reduce)
+
+    def emit_factors(self, plan: Builder) -> KernelArguments:
+        arguments = self.operands.a.emit(plan) | self.operands.b.emit(plan)
+        if self.problem.ragged == "k":
+            for side in "ab":
+                arguments[side] = _windows(arguments[side], self.tiling.block_k)
+        return arguments
+
+    def emit_shared(self, plan: Builder) -> dict[str, Tensor]:
+        """Reserves the partial sums, and gives the tables of a ragged problem."""
+        if self.partials:
+            plan.matrices(self.partials)
+        return ragged.emit_tables(plan, self.problem, self.ragged_height) if self.problem.ragged else {}
+
+    def emit_product(self, plan: Builder, given: KernelArguments, microseconds: float, note: str) -> None:
+        problem = self.problem
+        grid = Resident(self._cluster_tiles(ragged.most_tiles), self.tiling.cluster_size)
+        arguments = {**given, **block_scale_arguments(problem), "clusters": grid, "group_m": self.group_m}
+        if self.partials is None:
+            arguments |= epilogue_arguments(problem)
+        else:
+            arguments["out"] = self.partials.tensor
+            if problem.ragged != "k":
+                arguments["split_tiles"] = self.split_tiles
+        plan.launch("gemm", Kernel("gemm.kernel", (self.spec,)), arguments, microseconds, note)
+
+    def emit_reduce(
+        self, plan: Builder, tables: dict[str, Tensor], microseconds: float, adder: DType | None = None
+    ) -> None:
+        """Adds up any partial sums, in the type `adder` or else in their own."""
+        if self.partials is None:
+            return
+        operands, problem = self.operands, self.problem
+        specs = (operands.epilogue, self.sum_type, len(problem.batch), adder, operands.ragged)
+        arguments = {"partial": self.partials.tensor, **epilogue_arguments(problem)}
+        if problem.ragged:
+            arguments["bounds"] = tables["bounds"]
+        note = "the parts are added in a fixed order"
+        plan.launch("splitk_reduce", Kernel("reduce:splitk_reduce", specs), arguments, microseconds, note)
+
+
+def _windows(rows: Any, block_k: int) -> Tensor:
+    """For a ragged K: a tensor whose batch of one matrix has become a window that starts at each row."""
+    *leading, _, length, extent = rows.shape
+    *steps, _, down, across = rows.strides
+    return Tensor(rows.name, (*leading, length, block_k, extent), (*steps, down, down, across), rows.dtype)

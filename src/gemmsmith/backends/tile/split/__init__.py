@@ -1,1 +1,0 @@
-"""Plans float32 and complex64 products that are split into narrow pieces for the tensor cores."""

@@ -1,0 +1,179 @@
+"""Plans that repeat an algorithm's steps on parts of a problem: panels of the result, and batch loops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from gemmsmith.core.problem import Operand, Problem
+from gemmsmith.planner.algorithm import Algorithm, Candidate, Knobs, offer
+from gemmsmith.planner.builder import Builder
+from gemmsmith.planner.steps import Loop, Plan, Ref
+from gemmsmith.runtime.gpu import Gpu
+
+_MOST_SCRATCH = 2 << 30
+_SPARE_SCRATCH = 64 << 20
+# Rows and columns are cut at multiples of this, which keeps tiles, scales and the guard's strips whole.
+_GRAIN = 256
+# Where the limit can be reached, some cut saves more than this share of the excess.
+_LEAST_SAVING = 1 / 32
+# The host's time for one more turn of a loop, which is longer than a small kernel's.
+_TURN_MICROSECONDS = 8.0
+
+# A batch axis by its number, or "m" or "n".
+_Axis = int | str
+
+
+def scratch_allowance(bytes_moved: int) -> int:
+    """The scratch that a product of so many bytes may take, were there no upper limit."""
+    return 2 * bytes_moved + _SPARE_SCRATCH
+
+
+def scratch_limit(bytes_moved: int) -> int:
+    return min(scratch_allowance(bytes_moved), _MOST_SCRATCH)
+
+
+class _Cut(NamedTuple):
+    halves: tuple[Problem, Problem]
+    # How far each of the second half's operands lies from the first's, in bytes.
+    offsets: Mapping[str, int]
+
+
+class Panels:
+    """Halves a problem until the candidate needs at most `limit` bytes of scratch, or no cut helps.
+
+    Every panel has the same algorithm, knobs and alignment and all of K, so our kernels give the same bits as
+    in one go.
+    """
+
+    def __init__(self, problem: Problem, candidate: Candidate, gpu: Gpu | None, limit: int) -> None:
+        self._candidate, self._gpu, self.limit = candidate, gpu, limit
+        self._plans: dict[Problem, Plan | None] = {}
+        self._cuts: dict[Problem, _Cut | None] = {}
+        panels = list(self._divided(problem, {})) if candidate.plan.scratch_bytes > limit else []
+        self.count, self.plan = len(panels) or 1, candidate.plan
+        if self.count > 1:
+            whole = Builder(gpu)
+            suffixes: dict[int, str] = {}
+            for plan, offsets in panels:
+                whole.include(plan, offsets, suffixes.setdefault(id(plan), f"_{len(suffixes)}"))
+            self.plan = whole.finish()
+        self.fits = self.plan.scratch_bytes <= limit
+
+    def _divided(self, part: Problem, offsets: Mapping[str, int]) -> Iterator[tuple[Plan, Mapping[str, int]]]:
+        plan = self._plan(part)
+        assert plan is not None
+        if part not in self._cuts:
+            self._cuts[part] = self._best_cut(part, plan.scratch_bytes)
+        if (cut := self._cuts[part]) is None:
+            yield plan, offsets
+        else:
+            yield from self._divided(cut.halves[0], offsets)
+            yield from self._divided(
+                cut.halves[1], {x: offsets.get(x, 0) + by for x, by in cut.offsets.items()}
+            )
+
+    def _best_cut(self, part: Problem, uncut: int) -> _Cut | None:
+        best, least = None, uncut - _LEAST_SAVING * (uncut - self.limit)
+        for axis in _axes(part) if uncut > self.limit else ():
+            cut = _halved(part, axis)
+            first, second = map(self._plan, cut.halves)
+            if first and second and (needed := max(first.scratch_bytes, second.scratch_bytes)) < least:
+                best, least = cut, needed
+        return best
+
+    def _plan(self, part: Problem) -> Plan | None:
+        if part not in self._plans:
+            found = offer(self._candidate.algorithm, part, self._gpu, self._candidate.knobs)
+            self._plans[part] = found.plan if isinstance(found, Candidate) else None
+        return self._plans[part]
+
+
+def _axes(problem: Problem) -> list[_Axis]:
+    """Part of a structured matrix has no structure, and a group's start depends on those before it."""
+    axes: list[_Axis] = [] if problem.ragged else list(range(len(problem.batch)))
+    for axis, extent, factor in (("m", problem.m, problem.a), ("n", problem.n, problem.b)):
+        if extent >= 2 * _GRAIN and not (factor.structure or problem.pattern.gram):
+            axes.append(axis)
+    return axes
+
+
+def _halved(problem: Problem, axis: _Axis) -> _Cut:
+    extent, grain = (problem.batch[axis], 1) if isinstance(axis, int) else (getattr(problem, axis), _GRAIN)
+    middle = extent // (2 * grain) * grain
+    first, second = (_part(problem, {axis: size}) for size in (middle, extent - middle))
+    if axis == problem.ragged:
+        second = replace(second, origin=second.origin + middle)
+    operands = (*problem.inputs, *problem.outputs)
+    return _Cut((first, second), {each.name: middle // grain * _stride(each, axis) for each in operands})
+
+
+def _stride(operand: Operand, axis: _Axis) -> int:
+    """The bytes that it moves for one index of a batch axis, or one grain of M or N."""
+    if isinstance(axis, int):
+        return operand.batch_strides[axis] * operand.dtype.itemsize
+    return operand.bytes_along(axis, _GRAIN)
+
+
+def _part(problem: Problem, extents: Mapping[_Axis, int]) -> Problem:
+    """It is aligned only as well as every such part is, since wider loads may sum in another order."""
+    kept = [axis for axis in range(len(problem.batch)) if extents.get(axis) != 1]
+
+    def part(operand: Operand) -> Operand:
+        alignment = math.gcd(operand.alignment, *(_stride(operand, axis) for axis in extents))
+        return replace(
+            operand, batch_strides=tuple(operand.batch_strides[x] for x in kept), alignment=alignment
+        )
+
+    batch = tuple(extents.get(axis, problem.batch[axis]) for axis in kept)
+    return problem.map_operands(
+        part, batch=batch, m=extents.get("m", problem.m), n=extents.get("n", problem.n)
+    )
+
+
+class BatchLoop(Algorithm[Problem]):
+    """Serves a batch with more axes than `inner` takes, by a turn for each index of the shortest ones."""
+
+    def __init__(self, inner: Algorithm[Problem], most_axes: int) -> None:
+        self.family, self.name, self.knobs = inner.family, inner.name, inner.knobs
+        self._inner, self._most_axes = inner, most_axes
+
+    def reject(self, problem: Problem, gpu: Gpu) -> str | None:
+        return self._inner.reject(self._one_turn(problem), gpu)
+
+    def configs(self, problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterable[Knobs]:
+        return self._inner.configs(self._one_turn(problem), gpu, exhaustive)
+
+    def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
+        first, axes = len(plan.steps), self._looped_axes(problem)
+        self._inner.emit(plan, self._one_turn(problem), knobs)
+        if not axes:
+            return
+        turn, plan.steps[first:] = Plan(tuple(plan.steps[first:])), []
+        arrays = {each.name: each for each, _ in problem.operands().values()}
+        strides = {
+            name: tuple(_stride(arrays[name], axis) for axis in axes) if name in arrays else ()
+            for step in turn.steps
+            for name in step.buffers
+        }
+        counts = tuple(problem.batch[axis] for axis in axes)
+        notes = "; ".join(step.note for step in turn.steps if step.note)
+        plan.add(
+            f"{self.name} loop",
+            Loop(turn.steps, counts, strides),
+            list(map(Ref, strides)),
+            math.prod(counts) * max(turn.microseconds, _TURN_MICROSECONDS),
+            f"for each of {math.prod(counts)} parts of the batch, {notes}",
+            [copy for step in turn.steps for copy in step.copies],
+        )
+
+    def _looped_axes(self, problem: Problem) -> list[int]:
+        """Under batch invariance K is never split, which frees the axis that would count the splits."""
+        longest_first = sorted(range(len(problem.batch)), key=lambda axis: -problem.batch[axis])
+        return sorted(longest_first[self._most_axes + problem.batch_invariant :])
+
+    def _one_turn(self, problem: Problem) -> Problem:
+        axes = self._looped_axes(problem)
+        return _part(problem, dict.fromkeys(axes, 1)) if axes else problem

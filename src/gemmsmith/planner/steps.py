@@ -1,0 +1,303 @@
+"""A plan as a list of steps over named buffers. Nothing is compiled or loaded before `bind`."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from gemmsmith.core.memo import Memo
+from gemmsmith.core.targets import Target
+from gemmsmith.runtime.gpu import Arguments, Entry, Function, Gpu, nearest_target
+
+if TYPE_CHECKING:
+    from gemmsmith.ir import machine
+
+SCRATCH_ALIGNMENT = 256
+
+# Takes the stream, and then a value for each of its step's references.
+Start = Callable[..., None]
+# Takes the stream and a run's values: see `bind`.
+Run = Callable[[int, Sequence[Any]], None]
+
+
+class Ref(NamedTuple):
+    """A value that changes from run to run: an address in a buffer, or a number."""
+
+    # An argument of the call, or one of the plan's scratch buffers.
+    name: str
+    offset: int = 0
+    # "real" or "imag", for one part of a number.
+    part: str = ""
+
+
+class Buffer(NamedTuple):
+    """A named range of a plan's scratch, in bytes."""
+
+    offset: int
+    size: int
+
+
+class Kernel(NamedTuple):
+    """A library kernel: what a function under `gemmsmith.kernels` makes of some specs."""
+
+    # "module", whose function is `kernel`, or "module:function".
+    source: str
+    specs: tuple[object, ...]
+
+    @property
+    def key(self) -> str:
+        """Its name in the cache. `repr` must tell specs apart."""
+        return f"{self.source}{self.specs!r}"
+
+    def lower(self, target: Target) -> machine.Kernel:
+        # Imported here, so that a call whose kernels are cached loads neither the language nor the compiler.
+        from gemmsmith.compiler.driver import lower
+        from gemmsmith.compiler.options import Options
+
+        module, _, function = self.source.partition(":")
+        make = getattr(importlib.import_module(f"gemmsmith.kernels.{module}"), function or "kernel")
+        # Library kernels spell out their roles and their use of TMA.
+        return lower(make(*self.specs).program, target, Options(warp_specialise=False, tma=False))
+
+    def load(self, gpu: Gpu | None) -> Function:
+        assert gpu is not None
+        return gpu.load(self.key, lambda: self.lower(nearest_target(gpu)))
+
+
+class Resident(NamedTuple):
+    """The grid of a persistent kernel: the clusters that the GPU runs at once, but at most `most`."""
+
+    most: int
+    cluster_size: int
+
+
+Constants = Mapping[str, int | float | Resident]
+
+
+class Operation(ABC):
+    """What a step does."""
+
+    def kernels(self) -> Iterable[Kernel]:
+        return ()
+
+    @abstractmethod
+    def load(self, gpu: Gpu | None) -> Start:
+        """Compiles, loads and prepares whatever it needs."""
+
+
+@dataclass(frozen=True, eq=False)
+class Launch(Operation):
+    """One launch of a kernel."""
+
+    kernel: Kernel
+    # The parameters that the step's references set, in their order, each with an example of its value.
+    late: Arguments
+    constants: Constants
+
+    def kernels(self) -> Iterable[Kernel]:
+        return (self.kernel,)
+
+    def load(self, gpu: Gpu | None) -> Start:
+        function = self.kernel.load(gpu)
+        return function.prepare({**self.late, **_resolved(self.constants, function)}, list(self.late))
+
+
+@dataclass(frozen=True, eq=False)
+class EntryArguments:
+    """One product's arguments in a grouped launch. Many launches may hold it, so its checks are kept."""
+
+    late: Arguments
+    constants: Mapping[str, int]
+    checked: Memo[object, Entry] = field(default_factory=lambda: Memo(8))
+
+
+@dataclass(frozen=True, eq=False)
+class GroupedLaunch(Operation):
+    """One launch of a kernel that takes a list of entries, all with the same late parameters."""
+
+    kernel: Kernel
+    # Each with the number of its first tile.
+    entries: tuple[tuple[EntryArguments, int], ...]
+    # Those that are the same in every entry.
+    constants: Constants
+    # Of its products in the caller's list.
+    places: tuple[int, ...]
+
+    def kernels(self) -> Iterable[Kernel]:
+        return (self.kernel,)
+
+    def load(self, gpu: Gpu | None) -> Start:
+        function, late = self.kernel.load(gpu), list(self.entries[0][0].late)
+        common = _resolved(self.constants, function)
+        numbers = [{**common, "first_tile": first} for _, first in self.entries]
+        key = (gpu, self.kernel.key)
+
+        def checked(own: EntryArguments) -> Entry:
+            return own.checked.keep(key, function.prepare_entry({**own.late, **own.constants, **numbers[0]}))
+
+        entries = [own.checked.get(key) or checked(own) for own, _ in self.entries]
+        launch = function.prepare_list(entries, numbers, late)
+        return lambda stream, *values: launch(stream, list(zip(*[iter(values)] * len(late), strict=True)))
+
+
+@dataclass(frozen=True, eq=False)
+class Routine(Operation):
+    """A call of a vendor's library, or code that runs on the host."""
+
+    prepare: Callable[[], Start]
+
+    def load(self, gpu: Gpu | None) -> Start:
+        return self.prepare()
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Operation):
+    """Repeats steps for each index of some batch axes."""
+
+    steps: tuple[Step, ...]
+    counts: tuple[int, ...]
+    # For each buffer that the steps use, the bytes from one index to the next. Those that stay have none.
+    strides: Mapping[str, tuple[int, ...]]
+
+    def kernels(self) -> Iterable[Kernel]:
+        return Plan(self.steps).kernels()
+
+    def load(self, gpu: Gpu | None) -> Start:
+        run, strides = bind(Plan(self.steps), gpu, list(self.strides)), self.strides.values()
+
+        def start(stream: int, *values: Any) -> None:
+            for index in itertools.product(*map(range, self.counts)):
+                pairs = zip(values, strides, strict=True)
+                moved = [x + sum(map(operator.mul, index, steps)) if steps else x for x, steps in pairs]
+                run(stream, [*moved, 0])
+
+        return start
+
+
+@dataclass(frozen=True, repr=False)
+class Step:
+    """A kernel or a vendor's call, with what it reads and writes and how long it should take."""
+
+    name: str
+    # An estimate, which depends only on the problem and the kind of device.
+    microseconds: float
+    operation: Operation
+    # The operation's values, of which a number is the same in every run.
+    refs: tuple[Ref | int, ...]
+    # How it works, and what it copies, as phrases of `gs.explain`.
+    note: str = ""
+    copies: tuple[str, ...] = ()
+
+    @property
+    def buffers(self) -> list[str]:
+        return list(dict.fromkeys(ref.name for ref in self.refs if isinstance(ref, Ref)))
+
+    def __repr__(self) -> str:
+        names = self.buffers
+        shown = ", ".join(names if len(names) <= 12 else [*names[:8], "..."])
+        words = "; ".join(filter(None, (self.note, *self.copies)))
+        return f"{self.name}({shown}): {words}, about {self.microseconds:,.1f} us"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Steps that run in order on one stream, and the scratch that they share."""
+
+    steps: tuple[Step, ...]
+    # Buffers that are never in use together may overlap.
+    scratch: Mapping[str, Buffer] = field(default_factory=dict)
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The memory that each run borrows. It is aligned to SCRATCH_ALIGNMENT, and may hold anything."""
+        return max((buffer.offset + buffer.size for buffer in self.scratch.values()), default=0)
+
+    @property
+    def microseconds(self) -> float:
+        return sum(step.microseconds for step in self.steps)
+
+    def kernels(self) -> Iterator[Kernel]:
+        return (kernel for step in self.steps for kernel in step.operation.kernels())
+
+    def __str__(self) -> str:
+        notes = dict.fromkeys(step.note for step in self.steps if step.note)
+        copies = dict.fromkeys(copy for step in self.steps for copy in step.copies)
+        return "; ".join([*notes, ", ".join(copies) or "no copies"])
+
+
+def bind(plan: Plan, gpu: Gpu | None, names: Sequence[str]) -> Run:
+    """Loads the plan's steps, and gives the hot path: it checks nothing, and neither allocates nor waits.
+
+    Its values are an address or a number for each of `names`, and then the address of the scratch. A number
+    is an int, a float or a complex, as the problem's scalar type is. Threads may run it at the same time.
+    """
+    places = {name: place for place, name in enumerate(names)}
+
+    def located(ref: Ref | int) -> _Value:
+        if not isinstance(ref, Ref):
+            return _CONSTANT, 0, ref
+        if buffer := plan.scratch.get(ref.name):
+            place, offset = len(names), buffer.offset + ref.offset
+        else:
+            place, offset = places[ref.name], ref.offset
+        return (
+            (_PART, place, ref.part)
+            if ref.part
+            else (_MOVED, place, offset)
+            if offset
+            else (_GIVEN, place, 0)
+        )
+
+    # A run's frame has its given values, and then one of each kind that has to be worked out from them.
+    used = [[located(ref) for ref in step.refs] for step in plan.steps]
+    derived = sorted({value for values in used for value in values if value[0] != _GIVEN})
+    slots = {value: slot for slot, value in enumerate(derived, len(names) + 1)}
+    moved, parts, numbers = ([x[1:] for x in derived if x[0] == kind] for kind in (_MOVED, _PART, _CONSTANT))
+    constants = tuple(number for _, number in numbers)
+    loaded = {each: each.load(gpu) for each in dict.fromkeys(step.operation for step in plan.steps)}
+    steps = [
+        (loaded[step.operation], _picker([slots.get(value, value[1]) for value in values]))
+        for step, values in zip(plan.steps, used, strict=True)
+    ]
+
+    if len(steps) == 1 and not (moved or parts):
+        ((start, pick),) = steps
+        if constants:
+            return lambda stream, values: start(stream, *pick((*values, *constants)))
+        return lambda stream, values: start(stream, *pick(values))
+
+    def run(stream: int, values: Sequence[Any]) -> None:
+        frame = [*values, *[values[place] + offset for place, offset in moved]]
+        if parts:
+            frame += [getattr(values[place], part) for place, part in parts]
+        frame += constants
+        for start, pick in steps:
+            start(stream, *pick(frame))
+
+    return run
+
+
+# How a step's value comes about: its kind, the given value that it starts from, and an offset, a part's name
+# or a constant.
+_Value = tuple[int, int, Any]
+_GIVEN, _MOVED, _PART, _CONSTANT = range(4)
+
+
+def _picker(slots: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    return (
+        operator.itemgetter(*slots) if len(slots) > 1 else operator.itemgetter(slice(slots[0], slots[0] + 1))
+    )
+
+
+def _resolved(constants: Constants, function: Function) -> dict[str, Any]:
+    return {
+        name: min(x.most, max(function.resident_blocks() // x.cluster_size, 1))
+        if isinstance(x, Resident)
+        else x
+        for name, x in constants.items()
+    }

@@ -1,1 +1,0 @@
-"""The calls without gradients: check, normalise, look up a plan, run."""

@@ -1,0 +1,34 @@
+import os
+
+import pytest
+
+from gemmsmith.backends.cpu import panels
+from gemmsmith.backends.cpu.native import compiler
+
+
+@pytest.fixture
+def llvmlite():
+    pytest.importorskip("llvmlite")
+
+
+@pytest.fixture(params=["with llvmlite", "without llvmlite"])
+def either_install(request, monkeypatch):
+    if request.param == "with llvmlite":
+        request.getfixturevalue("llvmlite")
+    else:
+        monkeypatch.setattr(compiler, "available", lambda: False)
+
+
+@pytest.fixture
+def small_panels(monkeypatch):
+    """Cuts even a small problem along every axis."""
+    monkeypatch.setattr(panels, "_SMALLEST_PANEL_BYTES", 2**14)
+    monkeypatch.setattr(panels, "_LARGEST_PANEL_BYTES", 2**14)
+
+
+@pytest.fixture
+def four_cores(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3}, raising=False)
+    for name in list(os.environ):
+        if name.endswith("_THREADS"):
+            monkeypatch.delenv(name)

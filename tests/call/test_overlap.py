@@ -1,0 +1,69 @@
+"""Finding the arrays of a list that share memory."""
+
+import itertools
+import sys
+
+import numpy as np
+import pytest
+
+import gemmsmith as gs
+from gemmsmith.arrays.numpy import NUMPY
+from gemmsmith.call.overlap import overlapping_pair
+
+
+def test_a_pair_is_found_just_when_there_is_one():
+    rng, whole, outcomes = np.random.default_rng(0), np.zeros((6, 14, 14), np.float32), set()
+
+    def cut(size):
+        start, step = rng.integers(size), rng.integers(1, 4)
+        return slice(start, start + rng.integers(1, 6), step)
+
+    for _ in range(400):
+        shapes = [whole, whole[::-1, :, ::-1], whole.reshape(-1)[5:1097].reshape(6, 13, 14), whole.view("i2")]
+        arrays = [(x := shapes[rng.integers(4)])[tuple(map(cut, x.shape))].mT for _ in range(12)]
+        written = int(rng.integers(13))
+        pairs = itertools.combinations(range(12), 2)
+        expected = [(i, j) for i, j in pairs if i < written and np.shares_memory(arrays[i], arrays[j])]
+        found = overlapping_pair([NUMPY.view(x) for x in arrays], written)
+        assert found in expected if expected else found is None
+        outcomes.add(found is None)
+    assert outcomes == {True, False}
+
+
+def _calls_made_by(work):
+    calls = itertools.count()
+    sys.setprofile(lambda *_: next(calls))
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return next(calls)
+
+
+def _list_of(count, layout):
+    """Its `a`s and its `out`s."""
+    side = int(count**0.5)
+    whole = np.ones((2 * side, 4 * count))
+    if layout == "shared":
+        return [whole[:2, :2]] * count, list(np.empty((count, 2, 2)))
+    if layout == "windows":
+        return [whole[:2, i : i + 2] for i in range(count)], list(np.empty((count, 2, 2)))
+    if layout == "columns":
+        blocks = np.split(whole[:2], 2 * count, 1)
+        return blocks[::2], blocks[1::2]
+    tiles = [whole[2 * i : 2 * i + 2, 2 * j : 2 * j + 2] for i in range(side) for j in range(side)]
+    return [whole[:2, -2:]] * count, tiles
+
+
+@pytest.mark.parametrize("layout", ["shared", "windows", "columns", "tiles"])
+def test_the_work_grows_with_the_length_of_the_list(layout):
+    b = np.ones((2, 2))
+
+    def calls(count):
+        a, out = _list_of(count, layout)
+        found = _calls_made_by(lambda: gs.grouped_matmul(a, [b] * count, out=out))
+        assert (np.array(out) == 2).all()
+        return found
+
+    calls(4)
+    assert calls(400) < 4.5 * calls(100)

@@ -122,8 +122,15 @@ def _pinned(
         named = [each for each in able if knobs.keys() <= each.algorithm.knobs.keys()] or [able[0]]
     else:
         named = sorted(filter(is_named, able), key=lambda each: each.family != "tile")
+    # One that declined to offer itself may still serve when it is asked to.
+    algorithms = [each.algorithm for each in named] or [
+        algorithm
+        for refusal in filter(is_named, refused)
+        for algorithm in families.algorithms(refusal.family, problem)
+        if algorithm.name == refusal.name
+    ]
     found = (
-        pinned(named[0].algorithm, problem, gpu, knobs) if named else next(filter(is_named, refused), None)
+        pinned(algorithms[0], problem, gpu, knobs) if algorithms else next(filter(is_named, refused), None)
     )
     if isinstance(found, Candidate):
         return found

@@ -53,10 +53,14 @@ class Algorithm(ABC, Generic[P]):
         """Why no knobs could make it serve the problem."""
         return None
 
+    def avoid(self, problem: P, gpu: Any) -> str | None:
+        """Why it should serve the problem only if a pin or stored knobs ask for it."""
+        return None
+
     def configs(self, problem: P, gpu: Any, exhaustive: bool) -> Iterable[Knobs]:
         """The knobs that it would use untuned, and if `exhaustive` then the others that are worth timing.
 
-        It may raise `Rejected` for a problem that it should serve only with knobs that were chosen elsewhere.
+        It may raise `Rejected` if it finds none.
         """
         return ({},)
 
@@ -110,7 +114,7 @@ def variants(algorithm: Algorithm[P], problem: P, gpu: Gpu | None) -> list[Candi
 
 def pinned(algorithm: Algorithm[P], problem: P, gpu: Gpu | None, knobs: Knobs) -> Offer:
     """The candidate with exactly these knobs, and for the others the best values that go with them."""
-    usual = offer(algorithm, problem, gpu)
+    usual = next(_offers(algorithm, problem, gpu, None, False, is_pinned=True))
     if isinstance(usual, Refusal) or not knobs:
         return usual
     refusals = []
@@ -126,12 +130,19 @@ def pinned(algorithm: Algorithm[P], problem: P, gpu: Gpu | None, knobs: Knobs) -
 
 
 def _offers(
-    algorithm: Algorithm[P], problem: P, gpu: Gpu | None, knobs: Knobs | None, exhaustive: bool
+    algorithm: Algorithm[P],
+    problem: P,
+    gpu: Gpu | None,
+    knobs: Knobs | None,
+    exhaustive: bool,
+    is_pinned: bool = False,
 ) -> Iterator[Offer]:
     """A candidate for each set of knobs that fits, and last a refusal with the first reason that was met."""
     reasons = []
     try:
         if (reason := algorithm.reject(problem, gpu)) is not None:
+            raise Rejected(reason)
+        if knobs is None and not is_pinned and (reason := algorithm.avoid(problem, gpu)):
             raise Rejected(reason)
         for each in algorithm.configs(problem, gpu, exhaustive) if knobs is None else [knobs]:
             try:

@@ -143,6 +143,9 @@ class BatchLoop(Algorithm[Problem]):
     def reject(self, problem: Problem, gpu: Gpu) -> str | None:
         return self._inner.reject(self._one_turn(problem), gpu)
 
+    def avoid(self, problem: Problem, gpu: Gpu) -> str | None:
+        return self._inner.avoid(self._one_turn(problem), gpu)
+
     def configs(self, problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterable[Knobs]:
         return self._inner.configs(self._one_turn(problem), gpu, exhaustive)
 

@@ -115,6 +115,9 @@ class Expanded(Algorithm[Problem]):
     def reject(self, problem: Problem, gpu: Any) -> str | None:
         return self._inner.reject(Expansion(problem).problem, gpu)
 
+    def avoid(self, problem: Problem, gpu: Any) -> str | None:
+        return self._inner.avoid(Expansion(problem).problem, gpu)
+
     def configs(self, problem: Problem, gpu: Any, exhaustive: bool) -> Iterable[Knobs]:
         return self._inner.configs(Expansion(problem).problem, gpu, exhaustive)
 

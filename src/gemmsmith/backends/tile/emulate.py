@@ -209,10 +209,13 @@ class Emulated(Algorithm[Problem]):
     def reject(self, problem: Problem, gpu: Gpu) -> str | None:
         return reject_problem(problem)
 
-    def configs(self, problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterable[Knobs]:
-        # A large product's panels may be this small, so `emit` does not ask.
+    def avoid(self, problem: Problem, gpu: Gpu) -> str | None:
+        # It still keeps the error bound, and a large product's panels may be this small.
         if simt.needs_short_sums(problem, gpu):
-            raise Rejected("for so small a product, a native sum in short parts is the more accurate")
+            return "for so small a product, a native sum in short splits of K is the more accurate"
+        return None
+
+    def configs(self, problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterable[Knobs]:
         by_columns = problem.out.is_by_columns and not problem.ragged
         # The slices of a complex `b` are twice the size of an `a`'s, so the other way round may be better.
         swaps = (by_columns, not by_columns)[: 1 + problem.product.is_complex]

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
-from gemmsmith.backends.tile import backend
-from gemmsmith.backends.tile.split import offers
-from gemmsmith.core.precision import SCHEMES
 from support.paths import Path
+from support.pinning import Pin
 from support.products import reference, widened
 
 SCHEME_OF = {"full": "bf16x6", "tf32x3": "f16x3", "tf32": "f16", "bf16": "bf16"}
@@ -26,25 +21,17 @@ def side_for(path: Path) -> int:
     return 64 if path.is_slow else 320
 
 
-def splitting_small_products() -> AbstractContextManager[object]:
-    """Offers "full" splitting even where a card would sum natively, in short parts."""
-    return mock.patch.object(offers, "needs_short_sums", lambda problem, gpu: False)
-
-
-@contextmanager
-def only_splitting() -> Iterator[None]:
-    """Leaves `impl="tile"` no other implementation, as small products would be native."""
-    with mock.patch.object(backend, "IMPLEMENTATIONS", (offers,)), splitting_small_products():
-        yield
+def splitting(precision: str = "full", kernel: str = "split") -> Pin:
+    """By the mode's own scheme, though a stricter one would be permitted, and however small the product."""
+    return Pin(kernel, {"scheme": SCHEME_OF[precision]})
 
 
 def split(
     path: Path, a: np.ndarray, b: np.ndarray, *more: Any, precision: str = "full", **options: Any
 ) -> np.ndarray:
-    """By the mode's own scheme, though a stricter one would be permitted."""
-    scheme = SCHEME_OF[precision]
-    with only_splitting(), mock.patch.dict(SCHEMES, {scheme: SCHEMES[scheme]}, clear=True):
-        return path.matmul(a, b, *more, precision=precision, **options)
+    return path.matmul(
+        a, b, *more, call=splitting(precision).on(), precision=precision, impl="tile", **options
+    )
 
 
 def summed_in_order(a: np.ndarray, b: np.ndarray) -> np.ndarray:

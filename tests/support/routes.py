@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 
 import gemmsmith as gs
-from gemmsmith.dispatch import families
-from gemmsmith.planner.algorithm import Candidate
 from support.paths import Path
-from support.precision import splitting_small_products
 from support.products import widened
 
 CALLS = ("matmul", "triangular", "symmetric", "diagonal", "gram", "ragged", "outer", "list")
@@ -25,7 +20,7 @@ class Route(NamedTuple):
     dtype: str
     # M, N and K. A structured `b` needs N = K, and `gram` M = N.
     sizes: tuple[int, int, int]
-    # The implementation, as `gs.explain` names it. None leaves the choice to dispatch.
+    # The algorithm, as `gs.explain` names it. None leaves the choice to dispatch.
     kernel: str | None = None
     knobs: Mapping[str, Any] = {}
     options: Mapping[str, Any] = {}
@@ -48,8 +43,8 @@ class Route(NamedTuple):
         function, factors, given = self.arguments(path, a, b, out=out, **options)
         fixed = {name: given.pop(name) for name in ("epilogue", "batch_invariant") if name in given}
         if plan is None:
-            with self._forced():
-                plan = gs.plan(function, *factors, **given, **fixed, **self.options, impl=path.impl)
+            options = {**given, **fixed, **self.options, "impl": path.impl}
+            plan = gs.plan(function, *factors, **options, kernel=self.kernel, knobs=self.knobs)
         plan(*factors, **given)
         return plan
 
@@ -72,24 +67,3 @@ class Route(NamedTuple):
         if self.call != "matmul":
             b = gs.diagonal(b[0]) if self.call == "diagonal" else getattr(gs, self.call)(b, "upper")
         return gs.matmul, [a, b], terms
-
-    @contextmanager
-    def _forced(self) -> Iterator[None]:
-        usual, asked = families.offers, []
-
-        def offers(family: Any, problem: Any, gpu: Any) -> Any:
-            with splitting_small_products() if self.kernel == "split" else nullcontext():
-                found = usual(family, problem, gpu)
-            # The plan may go on to ask about its own parts, such as one group of a ragged product.
-            if self.kernel is None or asked:
-                return found
-            (offer,) = (each for each in found if each.name in (self.kernel, family))
-            if self.knobs and isinstance(offer, Candidate):
-                offer = families.restore(family, problem, gpu, offer.name, {**offer.knobs, **self.knobs})
-            if isinstance(offer, Candidate):
-                asked.append(offer)
-            return [offer]
-
-        with mock.patch.object(families, "offers", offers):
-            yield
-        assert self.kernel is None or asked

@@ -9,6 +9,7 @@ import numpy as np
 
 import gemmsmith as gs
 from support.paths import Path
+from support.pinning import Pin
 from support.products import is_integer, laid_out, poisoned, small_integers, widened
 
 KINDS = ("general", "symmetric", "hermitian", "triangular", "unit", "diagonal")
@@ -76,15 +77,12 @@ def factor(
 
 
 def multiply(
-    path: Path, a: Factor, b: Factor | None, c: Any = None, *, planned: bool = False, **options: Any
+    path: Path, a: Factor, b: Factor | None, c: Any = None, *, pin: Pin | None = None, **options: Any
 ) -> np.ndarray:
-    """Without `b`, the gram product. A `planned` one chooses anew, whatever earlier calls chose."""
+    """Without `b`, the gram product."""
     product, factors = gs.matmul if b else gs.gram, [each.on(path) for each in (a, b) if each]
 
     def call(addend: Any, **moved: Any) -> Any:
-        if not planned:
-            return product(*factors, addend, impl=path.impl, **moved)
-        plan = gs.plan(product, *factors, addend, impl=path.impl, **moved)
-        return plan(*factors, addend, out=moved.get("out"), bias=moved.get("bias"))
+        return (pin.on(product) if pin else product)(*factors, addend, impl=path.impl, **moved)
 
     return path.matmul(c, call=call, **options)

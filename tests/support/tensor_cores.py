@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith.backends.tile.gemm import offers
-from gemmsmith.core.problem import Problem
+from gemmsmith.backends.tile.gemm import KNOBS
 from gemmsmith.core.targets import TARGETS
-from gemmsmith.planner.algorithm import Candidate, Offer
-from gemmsmith.runtime.gpu import Gpu
 from support import products
 from support.machines import Machine
-from support.streaming import Offering, Sizes, multiply
+from support.pinning import Pin, multiply
+from support.planning import Sizes
 
 # Valid on every generation, and quick to compile and to simulate.
 SMALL = {"block_m": 64, "block_n": 32, "block_k": 32, "stages": 2, "teams": 1}
@@ -22,13 +20,10 @@ RAGGED: Sizes = ((), 150, 104, 88)
 _INSTRUCTIONS = {"mma": "mma.sync", "wgmma": "wgmma.mma_async", "tcgen05": "tcgen05.mma"}
 
 
-def with_knobs(**changed: Any) -> Offering:
-    def offer(problem: Problem, gpu: Gpu) -> Offer:
-        restored = offers.restore(problem, gpu, SMALL | changed)
-        assert isinstance(restored, Candidate), restored
-        return restored
-
-    return offer
+def with_knobs(kernel: str = "gemm", **changed: Any) -> Pin:
+    """Every knob is pinned, so that no estimate changes what a test covers."""
+    defaults = {name: knob.default for name, knob in KNOBS.items()}
+    return Pin(kernel, defaults | SMALL | changed)
 
 
 def guarded(values: np.ndarray, layout: str) -> np.ndarray:
@@ -49,7 +44,7 @@ def guarded(values: np.ndarray, layout: str) -> np.ndarray:
 
 def check(
     machine: Machine,
-    offering: Offering,
+    pin: Pin,
     sizes: Sizes = RAGGED,
     layouts: Any = "ntn",
     *,
@@ -70,7 +65,7 @@ def check(
         guarded(products.small_integers(rng, shape, dtype), layout)
         for shape, layout in zip(shapes, (*layouts[:2], *layouts[3:]), strict=False)
     ]
-    multiply(machine, offering, *terms, out=out, **scalars)
+    multiply(machine, pin, *terms, out=out, **scalars)
     products.assert_exact(out, products.reference(*terms, **scalars))
     products.assert_surroundings_intact(out)
     assert_own_instruction(machine)

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 
-from gemmsmith.backends.cpu import backend
-from gemmsmith.core import dtypes
-from gemmsmith.core.normalise import normalise
-from gemmsmith.core.promotion import resolve_types
-from gemmsmith.core.view import CPU, View
-from gemmsmith.planner.algorithm import SCRATCH_ALIGNMENT, Candidate
+import gemmsmith as gs
+from gemmsmith.call import prepared
+from gemmsmith.planner.steps import SCRATCH_ALIGNMENT
 
 LAYOUTS = ("rows", "columns", "padded", "padded columns", "strided", "reversed")
 POISON = 0xFF  # NaN in every floating type.
@@ -47,58 +45,41 @@ def random(rng, shape, dtype):
     return (values + 1j * rng.standard_normal(shape) if dtype.kind == "c" else values).astype(dtype)
 
 
-def _view(array, shape, conjugated=False):
-    array = np.broadcast_to(array, shape)
-    strides = tuple(stride // array.itemsize for stride in array.strides)
-    return View(array.ctypes.data, shape, strides, dtypes.named(array.dtype.name), CPU, conjugated)
-
-
 class Product:
     """`out = alpha * a @ b + beta * c`. `conjugate` names operands, as in "ac"."""
 
-    def __init__(
-        self, a, b, c=None, *, alpha=1, beta=1, out=None, out_dtype=None, conjugate="", batch_invariant=False
-    ):
-        terms = {} if c is None else {"c": dtypes.named(c.dtype.name)}
-        terms |= {name: dtypes.float64 for name, x in (("alpha", alpha), ("beta", beta)) if type(x) is float}
-        wanted = out.dtype.name if out is not None else out_dtype
-        inputs = dtypes.named(a.dtype.name), dtypes.named(b.dtype.name)
-        types = resolve_types(*inputs, terms, wanted and dtypes.named(wanted))
-        batch = np.broadcast_shapes(*(x.shape[:-2] for x in (a, b, c) if x is not None))
-        shape = (*batch, a.shape[-2], b.shape[-1])
-        self.out = poisoned(shape, types.result.name) if out is None else out
-        self.operands = a, b, c, self.out
+    def __init__(self, a, b, c=None, *, alpha=1, beta=1, out=None, conjugate="", **options):
+        self._given = [
+            gs.conj(x) if name in conjugate and x is not None else x
+            for name, x in zip("abc", (a, b, c), strict=True)
+        ]
+        self._options = {"alpha": alpha, **({} if c is None else {"beta": beta}), **options}
+        if out is None:
+            batch = np.broadcast_shapes(*(x.shape[:-2] for x in (a, b, c) if x is not None))
+            dtype = gs.explain(*self._given, **self._options).problem.out.dtype
+            out = poisoned((*batch, a.shape[-2], b.shape[-1]), dtype.name)
+        self.out, self.operands = out, (a, b, c, out)
         self.alpha, self.beta = alpha, 0 if c is None else beta
-        self.problem = normalise(
-            _view(a, (*batch, *a.shape[-2:]), "a" in conjugate),
-            _view(b, (*batch, *b.shape[-2:]), "b" in conjugate),
-            None if c is None else _view(c, shape, "c" in conjugate),
-            _view(self.out, shape),
-            types,
-            alpha={0: "zero", 1: "one"}.get(self.alpha, "host"),
-            beta={0: "zero", 1: "one"}.get(self.beta, "host"),
-            out_is_c=out is not None and out is c,
-            batch_invariant=batch_invariant,
-        )
-        offers = backend.candidates(self.problem)
-        self.candidates = {offer.name: offer for offer in offers if isinstance(offer, Candidate)}
-        self.best = min(self.candidates.values(), key=lambda candidate: candidate.microseconds)
+        told = gs.explain(*self._given, out=out, **self._options)
+        self.problem, self.best = told.problem, told.candidates[0]
+        self.verdicts = {each.name: each for each in told.candidates}
+        self.candidates = [each.name for each in told.candidates if each.status != "cannot serve"]
 
-    def run(self, candidate=None):
-        plan = (candidate or self.best).build()
+    def run(self, kernel=None):
+        plan = gs.plan(*self._given, out=self.out, kernel=kernel, **self._options)
         memory = poisoned([plan.scratch_bytes + 2 * SCRATCH_ALIGNMENT], np.uint8)
         scratch = memory[-memory.ctypes.data % SCRATCH_ALIGNMENT :]
-        addresses = (0 if array is None else array.ctypes.data for array in self.operands)
-        plan.run((*addresses, self.alpha, self.beta, scratch.ctypes.data, 0, ()))
+        with mock.patch.object(prepared, "host_memory", lambda size: (None, scratch.ctypes.data)):
+            plan(*self._given, out=self.out)
         assert (scratch[plan.scratch_bytes :] == POISON).all(), "wrote past the scratch"
         return self.out
 
     def results(self) -> Iterator[tuple[str, np.ndarray]]:
         """Each candidate's name and result, every one from the same first contents of `out`."""
         before = self.out.copy()
-        for name, candidate in self.candidates.items():
+        for name in self.candidates:
             self.out[...] = before
-            yield name, self.run(candidate)
+            yield name, self.run(name)
 
     def assert_gives(self, expected):
         for name, result in self.results():

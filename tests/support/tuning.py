@@ -1,25 +1,26 @@
-"""A back end whose candidates take set times and make set mistakes, and a clock that reads those times."""
+"""Algorithms that take set times and make set mistakes, and a clock that reads those times."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import pytest
 
 from gemmsmith.arrays.numpy import host_array
-from gemmsmith.backends.cpu import backend as blas
+from gemmsmith.arrays.storage import host_memory
+from gemmsmith.backends.cpu.algorithms import DENSE
 from gemmsmith.core.problem import Problem
 from gemmsmith.core.view import CPU, View
+from gemmsmith.dispatch import families
 from gemmsmith.dispatch.tuning import search, store
 from gemmsmith.dispatch.tuning.keys import device_key, problem_key
 from gemmsmith.dispatch.tuning.records import Record
-from gemmsmith.planner.algorithm import Candidate, Refusal
+from gemmsmith.planner.algorithm import Algorithm, Candidate, offer
+from gemmsmith.planner.builder import scalar_ref
+from gemmsmith.planner.steps import Ref, bind
 from gemmsmith.runtime import timing
-
-_honest_candidates = blas.candidates
 
 
 @dataclass
@@ -28,11 +29,14 @@ class Entrant:
     microseconds: float = 100
     # Called after the right result is written, with it, its values before, and the scratch's bytes.
     spoil: Callable[[np.ndarray, np.ndarray, np.ndarray], object] | None = None
-    build_error: Exception | None = None
+    build_error: BaseException | None = None
+    refusal: str | None = None
 
 
 @dataclass
 class Rig:
+    """Stands in for the algorithms of one family."""
+
     entrants: dict[str, Entrant] = field(default_factory=dict)
     ran: list[str] = field(default_factory=list)
     now: float = 0
@@ -40,26 +44,20 @@ class Rig:
     submit: Callable[[int, Callable[[], None]], None] = lambda stream, work: work()
     family: str = "blas"
 
-    def install(self, backend: Any, patch: pytest.MonkeyPatch) -> Rig:
-        patch.setattr(backend, "candidates", self.candidates)
-        patch.setattr(backend, "restore", self.restore)
-        patch.setattr(backend, "variants", self.candidates, raising=False)
+    def install(self, patch: pytest.MonkeyPatch) -> Rig:
+        others = families.algorithms
+
+        def algorithms(family, problem):
+            rigged = [_Rigged(self, name) for name in self.entrants]
+            return rigged if family == self.family else others(family, problem)
+
+        patch.setattr(families, "algorithms", algorithms)
         patch.setattr(timing, "ROTATED_BYTES", 30_000)
         return self
 
     def keep_time(self, patch: pytest.MonkeyPatch) -> Rig:
         patch.setattr(search, "clock_for", lambda problem, stream: self)
         return self
-
-    def candidates(self, problem, gpu):
-        return [self.restore(problem, gpu, name, {}) for name in self.entrants]
-
-    def restore(self, problem, gpu, name, knobs):
-        if name not in self.entrants or knobs:
-            return Refusal(self.family, name, "it is gone")
-        estimate = self.entrants[name].estimate
-        estimate = estimate(problem) if callable(estimate) else estimate
-        return Candidate(self.family, name, {}, estimate, "rigged", lambda: _Plan(self, name, problem))
 
     def prepare(self, calls):
         def stopwatch(seconds):
@@ -71,32 +69,48 @@ class Rig:
         return stopwatch
 
 
-class _Plan:
-    scratch_bytes = 64
+class _Rigged(Algorithm):
+    def __init__(self, rig: Rig, name: str) -> None:
+        self.rig, self.family, self.name, self.entrant = rig, rig.family, name, rig.entrants[name]
 
-    def __init__(self, rig: Rig, name: str, problem: Problem) -> None:
-        self.rig, self.name, self.problem, self.entrant = rig, name, problem, rig.entrants[name]
+    def reject(self, problem, gpu):
+        return self.entrant.refusal
+
+    def emit(self, plan, problem, knobs):
+        estimate = self.entrant.estimate
+        values = {each.name: Ref(each.name) for each in (*problem.inputs, *problem.outputs)}
+        values |= {name: scalar_ref(problem, name) for name in ("alpha", "beta")}
+        plan.call(
+            self.name,
+            lambda: self._loaded(problem, list(values)),
+            [plan.scratch("borrowed", 64), *values.values()],
+            estimate(problem) if callable(estimate) else estimate,
+            "rigged",
+        )
+
+    def _loaded(self, problem: Problem, names: list[str]):
         if self.entrant.build_error is not None:
             raise self.entrant.build_error
-        offers = _honest_candidates(replace(problem, device=CPU))
-        self.honest = next(offer for offer in offers if isinstance(offer, Candidate)).build()
+        offers = (offer(each, replace(problem, device=CPU), None) for each in DENSE)
+        honest = next(each for each in offers if isinstance(each, Candidate)).plan
+        run, (operand, shape) = bind(honest, None, names), problem.operands()["out"]
 
-    def run(self, values):
-        a, b, c, out, alpha, beta, scratch, stream, _ = values
-        operand, shape = self.problem.operands()["out"]
-        result = host_array(View(out, shape, operand.strides, operand.dtype, CPU))
-        borrowed = host_array(View(scratch, (8,), (1,), self.problem.accumulator, CPU))
+        def start(stream, scratch, *values):
+            result = host_array(View(values[names.index("out")], shape, operand.strides, operand.dtype, CPU))
+            borrowed = host_array(View(scratch, (8,), (1,), problem.accumulator, CPU))
 
-        def work():
-            before, room = result.copy(), np.empty(self.honest.scratch_bytes + 256, np.uint8)
-            self.honest.run((a, b, c, out, alpha, beta, room.ctypes.data + -room.ctypes.data % 256, 0, ()))
-            self.rig.ran.append(self.name)
-            self.rig.now += self.entrant.microseconds / 1e6
-            if self.entrant.spoil is not None:
-                self.entrant.spoil(result, before, borrowed)
-            borrowed[...] = 0
+            def work():
+                before, (_owner, room) = result.copy(), host_memory(honest.scratch_bytes)
+                run(0, [*values, room])
+                self.rig.ran.append(self.name)
+                self.rig.now += self.entrant.microseconds / 1e6
+                if self.entrant.spoil is not None:
+                    self.entrant.spoil(result, before, borrowed)
+                borrowed[...] = 0
 
-        self.rig.submit(stream, work)
+            self.rig.submit(stream, work)
+
+        return start
 
 
 def use_empty_cache(folder, patch: pytest.MonkeyPatch) -> None:

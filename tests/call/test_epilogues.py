@@ -7,7 +7,7 @@ import pytest
 import scipy.special
 
 import gemmsmith as gs
-from gemmsmith.backends.tile import loading
+from gemmsmith.planner.steps import Kernel
 from support.paths import on_paths
 from support.products import (
     assert_exact,
@@ -166,7 +166,7 @@ def test_changing_numbers_compile_nothing(path, monkeypatch):
         return path.matmul(a, a, a, epilogue=lambda total, y: total * y, **options)[0, 0]
 
     assert run(2.0) == 40
-    monkeypatch.setattr(loading, "lowered", None)
+    monkeypatch.setattr(Kernel, "lower", None)
     assert [run(x) for x in (3.0, 1.0, -1, np.float32(0.5))] == [126, 6, -2, 1]
 
 

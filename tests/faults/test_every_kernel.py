@@ -6,7 +6,7 @@ The tests of one route share their sizes, layouts and kinds of scalar, and so th
 import numpy as np
 import pytest
 
-from gemmsmith.backends.tile.backend import IMPLEMENTATIONS
+from gemmsmith.backends.tile.algorithms import DENSE
 from support.paths import CARD_PATHS, on_paths
 from support.products import (
     assert_exact,
@@ -195,7 +195,7 @@ def test_it_has_none_of_the_faults(path, route):
 
 
 def test_every_tile_kernel_has_a_route():
-    assert {each.NAME for each in IMPLEMENTATIONS} <= {route.kernel for route in ROUTES["sm_90a"]}
+    assert {each.name for each in DENSE} <= {route.kernel for route in ROUTES["sm_90a"]}
 
 
 @on_paths("card-tile", "card-sm_80-tile")

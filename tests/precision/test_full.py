@@ -14,9 +14,9 @@ from support.precision import (
     TILE_PATHS,
     any_bits,
     error_norm,
-    only_splitting,
     side_for,
     split,
+    splitting,
     summed_in_order,
 )
 from support.products import assert_exact, random_values, reference
@@ -67,8 +67,8 @@ def test_a_small_product_has_no_more_error_than_a_finely_cut_sum(kind):
 def _errors_of_one_long_sum(target):
     """One multiprocessor leaves K uncut, so that only the moves to the rounded total shorten the chain."""
     a, b = data.operands("same-sign", 64, 64, 512)
-    with gs.simulate(target, multiprocessors=1), only_splitting():
-        return error_norm(gs.matmul(a, b), a, b), error_norm(summed_in_order(a, b), a, b)
+    with gs.simulate(target, multiprocessors=1):
+        return error_norm(splitting().on()(a, b), a, b), error_norm(summed_in_order(a, b), a, b)
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_100a"])

@@ -9,9 +9,9 @@ from support.precision import (
     ONE_TILE_PATH,
     TILE_PATHS,
     any_bits,
-    only_splitting,
     side_for,
     split,
+    splitting,
     summed_in_order,
 )
 from support.products import assert_exact, random_values, reference, small_integers, widened
@@ -73,8 +73,7 @@ def test_the_guard_sees_c_before_it_is_overwritten(path):
     a[0] *= 2.0**100
     c[0] *= 2.0**100
     expected, moved = reference(a, b, c, 2, -1), path.put(c)
-    with only_splitting():
-        gs.matmul(path.put(a), path.put(b), moved, alpha=2, beta=-1, out=moved, impl="tile")
+    splitting().on()(path.put(a), path.put(b), moved, alpha=2, beta=-1, out=moved, impl="tile")
     assert_exact(path.machine.get(moved), expected)
 
 

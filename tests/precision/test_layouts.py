@@ -6,19 +6,18 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.tile.loading import lowered
-from gemmsmith.backends.tile.split import offers
 from gemmsmith.bench.arena import placeholders
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.problems import problem_of
 from gemmsmith.compiler.cuda.printer import print_kernel
 from gemmsmith.core import dtypes
+from gemmsmith.core.targets import TARGETS
 from gemmsmith.core.view import CPU
-from gemmsmith.planner.algorithm import Candidate
+from gemmsmith.planner.algorithm import Candidate, offer, variants
 from gemmsmith.runtime import nvrtc
-from gemmsmith.runtime.gpu import gpu_for
 from support.paths import on_paths
-from support.precision import ONE_TILE_PATH, only_splitting, side_for, split
+from support.planning import IdleGpu, algorithm_for, idle_gpu
+from support.precision import ONE_TILE_PATH, side_for, split, splitting
 from support.products import (
     assert_exact,
     assert_surroundings_intact,
@@ -88,8 +87,9 @@ def test_conjugates_in_the_pieces_and_in_the_native_sum(path):
     a, b = _operands(path, "complex64", 131)
     a[0, 130] *= 2.0**-30
     a[0, :130] = 0
-    with only_splitting():
-        result = gs.matmul(gs.conj(path.put(a)), gs.conj(path.put(b)), precision="tf32x3", impl="tile")
+    result = splitting("tf32x3").on()(
+        gs.conj(path.put(a)), gs.conj(path.put(b)), precision="tf32x3", impl="tile"
+    )
     assert_exact(path.machine.get(result), reference(a, b).conj())
 
 
@@ -100,13 +100,14 @@ def test_a_cut_k_with_trouble_in_one_part():
         small_integers(rng, (600, 50), "float32"),
     )
     a[3, 599] = np.inf
-    with gs.simulate("sm_90a"), only_splitting(), np.errstate(invalid="ignore"):
-        assert gs.explain(a, b).candidates[0].knobs["parts"] == 2
-        assert_exact(gs.matmul(a, b), reference(a, b))
+    with gs.simulate("sm_90a"), np.errstate(invalid="ignore"):
+        assert gs.explain(a, b, kernel="split").candidates[0].knobs["parts"] == 2
+        assert_exact(splitting().on()(a, b), reference(a, b))
 
 
-def _candidate(case):
-    return offers.candidate(problem_of(case, CPU), gpu_for(CPU))
+def _offered(case, target="sm_90a", knobs=None):
+    problem = problem_of(case, CPU)
+    return offer(algorithm_for(problem, "split"), problem, IdleGpu(TARGETS[target]), knobs)
 
 
 def test_the_scratch_stays_within_twice_the_operands_and_the_result():
@@ -117,13 +118,12 @@ def test_the_scratch_stays_within_twice_the_operands_and_the_result():
         (129, 129, 1 << 20),
         (1 << 20, 33, 257),
     ]
-    with gs.simulate("sm_90a", multiprocessors=132):
-        for size, dtype, layout in itertools.product(sizes, (dtypes.float32, dtypes.complex64), ("nn", "tt")):
-            case = Case(*size, dtype, layout)
-            if isinstance(offer := _candidate(case), Candidate):
-                assert offer.build.args[0].scratch_bytes <= 2 * case.nbytes + (64 << 20), case
-            else:
-                assert dtype.is_complex and "twice the memory" in offer.reason, case
+    for size, dtype, layout in itertools.product(sizes, (dtypes.float32, dtypes.complex64), ("nn", "tt")):
+        case = Case(*size, dtype, layout)
+        if isinstance(found := _offered(case), Candidate):
+            assert found.plan.scratch_bytes <= 2 * case.nbytes + (64 << 20), case
+        else:
+            assert dtype.is_complex and "twice the memory" in found.reason, case
 
 
 @pytest.mark.parametrize(
@@ -136,12 +136,9 @@ def test_the_scratch_stays_within_twice_the_operands_and_the_result():
     ],
 )
 def test_the_large_kernels_keep_their_sums_in_registers(target, precision, layout):
-    with gs.simulate(target, multiprocessors=132):
-        recipe = _candidate(Case(4096, 4096, 4096, dtypes.float32, layout, precision=precision)).build.args[0]
-    build = nvrtc.build(
-        print_kernel(lowered(recipe.target, "gemm.kernel", recipe.split_config)),
-        target,
-    )
+    plan = _offered(Case(4096, 4096, 4096, dtypes.float32, layout, precision=precision), target).plan
+    gemm = next(step for step in plan.steps if step.name == "gemm")
+    build = nvrtc.build(print_kernel(gemm.operation.kernel.lower(TARGETS[target])), target)
     # A few values of the loop over tiles may be spilled, but no sums.
     assert not build.serialised and build.spill_bytes <= 32
 
@@ -150,7 +147,7 @@ def test_the_large_kernels_keep_their_sums_in_registers(target, precision, layou
     ("change", "reason"),
     [
         ({"scheme": "f16x3"}, "too few bits"),
-        ({"scheme": ["bf16x6"]}, "one of"),
+        ({"scheme": ["bf16x6"]}, "no value for its knob 'scheme'"),
         ({"block_k": 128}, "a step"),
         ({"block_n": 256}, "registers"),
         ({"stages": 1}, "stages"),
@@ -158,15 +155,11 @@ def test_the_large_kernels_keep_their_sums_in_registers(target, precision, layou
     ],
 )
 def test_stored_knobs_cannot_weaken_or_break_a_product(change, reason):
-    problem = problem_of(Case(4096, 4096, 4096, dtypes.float32), CPU)
-    with gs.simulate("sm_90a", multiprocessors=132):
-        gpu = gpu_for(CPU)
-        assert all(
-            isinstance(offers.restore(problem, gpu, k), Candidate) for k in offers.variants(problem, gpu)
-        )
-        assert (
-            reason in offers.restore(problem, gpu, {**offers.candidate(problem, gpu).knobs, **change}).reason
-        )
+    case = Case(4096, 4096, 4096, dtypes.float32)
+    problem = problem_of(case, CPU)
+    tunable = variants(algorithm_for(problem, "split"), problem, IdleGpu())
+    assert tunable and [_offered(case, knobs=each.knobs) for each in tunable] == tunable
+    assert reason in _offered(case, knobs={**_offered(case).knobs, **change}).reason
 
 
 def test_block_scales_are_left_to_another_kernel():
@@ -180,5 +173,5 @@ def test_block_scales_are_left_to_another_kernel():
 )
 def test_a_long_k_is_cut_where_that_fills_the_last_wave(sizes, parts):
     a, b = placeholders(Case.parse(sizes, "float32", "tn"), CPU)
-    with gs.simulate("sm_90a", multiprocessors=132):
+    with idle_gpu():
         assert gs.explain(a, b).candidates[0].knobs["parts"] == parts

@@ -1,34 +1,28 @@
 """The schedule and the writer that save work, on problems of several tiles, and the work that they save."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.structured import stored
-from gemmsmith.backends.tile import backend
-from gemmsmith.backends.tile.split import offers as split
-from gemmsmith.dispatch import families
 from support.paths import Path
+from support.pinning import Pin
 from support.products import assert_exact, assert_surroundings_intact, poisoned, reference, small_integers
 from support.structured import factor, multiply
-from support.tensor_cores import SMALL, guarded, with_knobs
+from support.tensor_cores import guarded, with_knobs
 
 on_hopper = pytest.mark.targets("sm_90a")
 SQUARE = {"block_m": 64, "block_n": 64, "block_k": 64, "band": 2}
 _PRODUCTS = ("wgmma.mma_async", "tcgen05.mma", "mma.sync")
 
 
-def forced(machine, offering, a, b, c=None, **options):
+def forced(machine, pin, a, b, c=None, **options):
     """The result, and in the simulator the tensor-core instructions that made it."""
     before = sum(machine.instructions[name] for name in _PRODUCTS) if machine.simulated else 0
-    with mock.patch.object(backend, "candidates", lambda problem, gpu: [offering(problem, gpu)]):
-        result = multiply(Path(machine.target, machine, "tile"), a, b, c, planned=True, **options)
+    result = multiply(Path(machine.target, machine, "tile"), a, b, c, pin=pin, **options)
     return result, machine.simulated and sum(machine.instructions[name] for name in _PRODUCTS) - before
 
 
-def check(machine, offering, kinds, size, *, dtype="bfloat16", batch=(), other=72):
+def check(machine, pin, kinds, size, *, dtype="bfloat16", batch=(), other=72):
     """`kinds` has "lower", "upper" or None for each operand."""
     rng = np.random.default_rng(0)
     shapes = ((size if kinds[0] else other, size), (size, size if kinds[1] else other))
@@ -36,17 +30,17 @@ def check(machine, offering, kinds, size, *, dtype="bfloat16", batch=(), other=7
         factor(rng, (*batch, *shape), dtype, "triangular" if uplo else "general", uplo=uplo)
         for shape, uplo in zip(shapes, kinds, strict=True)
     )
-    result, instructions = forced(machine, offering, a, b)
+    result, instructions = forced(machine, pin, a, b)
     assert_exact(result, a.dense @ b.dense)
     return instructions
 
 
-def check_gram(machine, offering, shape, *, dtype="bfloat16", result=None, layout="n"):
+def check_gram(machine, pin, shape, *, dtype="bfloat16", result=None, layout="n"):
     rng, a = np.random.default_rng(0), factor(np.random.default_rng(1), shape, dtype, "general")
     c = small_integers(rng, (*shape[:-1], shape[-2]), dtype)
     bias = small_integers(rng, shape[-2:-1], "float32")
     out = guarded(poisoned(c.shape, result or dtype), layout)
-    _, instructions = forced(machine, offering, a, None, c, beta=2, bias=bias, epilogue="relu", out=out)
+    _, instructions = forced(machine, pin, a, None, c, beta=2, bias=bias, epilogue="relu", out=out)
     assert_exact(out, np.maximum(reference(a.dense, a.dense.mT, c, beta=2) + bias, 0))
     assert_surroundings_intact(out)
     return instructions
@@ -111,18 +105,19 @@ def test_a_pair_of_blocks_mirrors(machine):
     check_gram(machine, pair, (264, 24))
 
 
-def split_and_saving(problem, gpu):
-    narrow = {"block_m": 64, "block_n": 64, "teams": 1, "parts": 1, "cluster_m": 1, "swap": False}
-    offer = split.restore(problem, gpu, {**split.candidate(problem, gpu).knobs, **narrow})
-    assert "skipping" in offer.reason or "mirrored" in offer.reason
-    return offer
+def saves_work(plan):
+    assert any("skipping" in step.note or "mirrored" in step.note for step in plan.steps)
+
+
+NARROW = {"block_m": 64, "block_n": 64, "teams": 1, "parts": 1, "cluster_m": 1, "swap": False}
+SPLIT_AND_SAVING = Pin("split", NARROW, saves_work)
 
 
 @on_hopper
 def test_split_products_skip_and_mirror(machine):
     with gs.precision("tf32x3"):
-        check(machine, split_and_saving, ("upper", None), 200, dtype="float32", other=8)
-        check_gram(machine, split_and_saving, (136, 72), dtype="float32")
+        check(machine, SPLIT_AND_SAVING, ("upper", None), 200, dtype="float32", other=8)
+        check_gram(machine, SPLIT_AND_SAVING, (136, 72), dtype="float32")
 
 
 @on_hopper
@@ -130,8 +125,8 @@ def test_complex_products_skip_and_mirror(machine):
     a = factor(np.random.default_rng(0), (100, 20), "complex64", "general")
     c = small_integers(np.random.default_rng(1), (100, 100), "complex64")
     with gs.precision("bf16"):
-        check(machine, split_and_saving, ("upper", "upper"), 136, dtype="complex64")
-        assert_exact(forced(machine, split_and_saving, a, None, c)[0], a.dense @ a.dense.mT.conj() + c)
+        check(machine, SPLIT_AND_SAVING, ("upper", "upper"), 136, dtype="complex64")
+        assert_exact(forced(machine, SPLIT_AND_SAVING, a, None, c)[0], a.dense @ a.dense.mT.conj() + c)
 
 
 def check_in_place(machine, kinds, knobs, *, turns=("", ""), uplo="lower", batch=()):
@@ -142,10 +137,7 @@ def check_in_place(machine, kinds, knobs, *, turns=("", ""), uplo="lower", batch
         factor(rng, (*lead, *shape), "bfloat16", kind, uplo=uplo, turn=turn, layout="padded")
         for lead, shape, kind, turn in zip((batch, ()), shapes, kinds, turns, strict=True)
     )
-    with mock.patch.object(
-        families, "offers", lambda _, *given: [stored.restore(*given, SMALL | SQUARE | knobs)]
-    ):
-        result = multiply(Path(machine.target, machine, "tile"), a, b, planned=True, out_dtype="float32")
+    result, _ = forced(machine, with_knobs("stored", **SQUARE | knobs), a, b, out_dtype="float32")
     assert_exact(result, a.dense @ b.dense)
 
 

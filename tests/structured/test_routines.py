@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.dispatch import families
-from gemmsmith.planner.algorithm import Candidate
 from support.paths import on_paths
+from support.pinning import Pin
 from support.products import assert_exact, laid_out, poisoned, reference, small_integers
 from support.structured import TURNS, factor, multiply
 
@@ -28,31 +27,12 @@ ROUTINES = [
 ]
 
 
-@pytest.fixture
-def only(monkeypatch):
-    """Leaves one routine in the running, and notes the reason that it gives each time that it is offered."""
-
-    def install(name):
-        offers, reasons = families.offers, []
-
-        def narrowed(*arguments):
-            every = offers(*arguments)
-            named = [offer for offer in every if offer.name == name and isinstance(offer, Candidate)]
-            reasons.extend(offer.reason for offer in named)
-            return named or every
-
-        monkeypatch.setattr(families, "offers", narrowed)
-        return reasons
-
-    return install
-
-
 @on_paths(*VENDORS)
 @pytest.mark.parametrize(("routine", "kind", "dtype"), ROUTINES)
-def test_each_routine_is_right_on_every_side_and_in_every_order(path, only, routine, kind, dtype):
+def test_each_routine_is_right_on_every_side_and_in_every_order(path, routine, kind, dtype):
     if path.name == "cpu" and routine == "dgmm":
         pytest.skip("BLAS has no dgmm")
-    rng, reasons = np.random.default_rng(0), only(routine)
+    rng, served = np.random.default_rng(0), 0
     turns = TURNS[:2] if routine == "dgmm" else TURNS
     for left, uplo, turn, order in itertools.product((True, False), ("lower", "upper"), turns, ORDERS):
         own = factor(rng, (2, 5, 3 if kind == "general" else 5), dtype, kind, uplo=uplo, turn=turn)
@@ -61,10 +41,16 @@ def test_each_routine_is_right_on_every_side_and_in_every_order(path, only, rout
         product = a.dense @ (a.dense.mT.conj() if b is None else b.dense)
         c = small_integers(rng, product.shape, dtype) if uplo == "upper" else None
         out = laid_out(poisoned(product.shape, dtype), order)
-        multiply(path, a, b, c, out=out, planned=True, **({} if c is None else {"alpha": 2, "beta": -3}))
+        options = {"out": out} | ({} if c is None else {"alpha": 2, "beta": -3})
+        try:
+            multiply(path, a, b, c, pin=Pin(routine), **options)
+            served += 1
+        except gs.ArgumentError as error:
+            assert "conjugate" in str(error)
+            multiply(path, a, b, c, **options)
         assert_exact(out, product if c is None else 2 * product - 3 * c)
     # Two of the four turns conjugate a complex operand in a way that these routines cannot.
-    assert len(reasons) == 8 * (2 if routine in ("symm", "hemm") and "complex" in dtype else len(turns))
+    assert served == 8 * (2 if routine in ("symm", "hemm") and "complex" in dtype else len(turns))
 
 
 @pytest.mark.parametrize(
@@ -104,12 +90,11 @@ def test_cublas_says_why_it_has_no_diagonal_product(path):
 @pytest.mark.parametrize(
     ("routine", "kind"), [("symm", "symmetric"), ("trmm", "triangular"), ("syrk", "general")]
 )
-def test_an_update_in_place_reads_c_before_it_is_written(path, only, routine, kind):
-    rng, reasons = np.random.default_rng(0), only(routine)
+def test_an_update_in_place_reads_c_before_it_is_written(path, routine, kind):
+    rng = np.random.default_rng(0)
     a, b = factor(rng, (6, 6), "float64", kind), factor(rng, (6, 6), "float64", "general")
     c = small_integers(rng, (6, 6), "float64")
     expected = reference(a.dense, a.dense.T if routine == "syrk" else b.dense, c, beta=2)
     assert_exact(
-        multiply(path, a, None if routine == "syrk" else b, c, beta=2, out=c, planned=True), expected
+        multiply(path, a, None if routine == "syrk" else b, c, beta=2, out=c, pin=Pin(routine)), expected
     )
-    assert reasons

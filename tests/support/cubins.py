@@ -22,7 +22,8 @@ def assert_clean_build(kernel: machine.Kernel) -> nvrtc.Build:
 
 def assert_clean_plan(plan: Plan, target: Target) -> None:
     """Each of its kernels fits the target's shared memory, and builds cleanly."""
-    assert (kernels := list(plan.kernels()))
+    kernels = list(plan.kernels())
+    assert kernels
     for kernel in kernels:
         if (kernel.key, target.name) not in _clean:
             lowered = kernel.lower(target)

@@ -24,7 +24,7 @@ class Pin(NamedTuple):
     """The `kernel` and `knobs` of `gs.plan`. The knobs may depend on the problem."""
 
     kernel: str | None
-    knobs: Knobs | Callable[[Problem, Gpu], Knobs] = {}
+    knobs: Knobs | Callable[[Problem, Gpu], Knobs] | None = None
     # It is shown each plan, to assert something of it.
     inspect: Callable[[Any], None] = lambda plan: None
 

@@ -13,20 +13,17 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 
 import gemmsmith as gs
 from gemmsmith.api.array import parse_device
-from gemmsmith.backends.tile import backend
-from gemmsmith.backends.tile.gemm.knobs import Choice
-from gemmsmith.backends.tile.split import offers as split
+from gemmsmith.backends.tile.algorithms import DENSE
+from gemmsmith.backends.tile.gemm import KNOBS
 from gemmsmith.core.problem import Problem
 from gemmsmith.dispatch import families
 from gemmsmith.dispatch.tuning import progress, workers
-from gemmsmith.kernels.gemm.spec import Tiling
-from gemmsmith.planner.algorithm import Candidate
+from gemmsmith.planner.algorithm import Candidate, pinned
 from gemmsmith.runtime.gpu import Gpu, gpu_for, lowered_to
 
 # A plan takes these again with each call.
@@ -68,6 +65,9 @@ class Maker:
         (gate, gates), (bias, biases) = self._matrix(self._m, self._n), self._matrix(1, self._n)
         options = {"bias": bias, "epilogue": lambda total, gate: total * gate, "epilogue_args": [gate]}
         return Call((self._a, self._b), (self.plain().expected + biases) * gates, options)
+
+    def mixed(self) -> Call:
+        return self.plain()._replace(operands=(gs.array(self._a_values, "int8", self._device), self._b))
 
     def block_scaled(self) -> Call:
         steps, strips = -(-self._k // 128), -(-self._n // 128)
@@ -131,7 +131,8 @@ class Case(NamedTuple):
 
 def _tiling(block_m: int, block_n: int, teams: int, **more: Any) -> dict[str, Any]:
     """Every knob, so that the untuned ones cannot make it invalid."""
-    return Choice(Tiling(block_m, block_n, 32, 3, teams)).knobs() | more
+    sizes = {"block_m": block_m, "block_n": block_n, "block_k": 32, "stages": 3, "teams": teams}
+    return {name: knob.default for name, knob in KNOBS.items()} | sizes | more
 
 
 # Its tiles outnumber a card's multiprocessors, so that persistent blocks take several.
@@ -147,6 +148,7 @@ CASES = (
     Case("gemm", _MANY, make=Maker.gated, knobs=_tiling(64, 64, 2, ping_pong=True)),
     Case("gemm", (77, 131, 93), "int8", "nn"),
     Case("gemm", (77, 136, 400), "float8_e4m3fn", make=Maker.block_scaled),
+    Case("gemm", (77, 136, 400), make=Maker.mixed),
     Case("gemm", (300, 72, 300), make=Maker.triangular),
     Case("gemm", (131, 72, 131), make=Maker.symmetric),
     Case("gemm", (264, 264, 72), make=Maker.gram, knobs=_tiling(64, 64, 1)),
@@ -177,8 +179,8 @@ class Trial(NamedTuple):
 
     def is_right(self) -> bool:
         product, operands, options = self.call.product, self.call.operands, self.call.options
-        with mock.patch.object(families, "offers", return_value=[self.candidate]):
-            plan = gs.plan(product, *operands, impl="tile", **options)
+        pin = {"kernel": self.candidate.name, "knobs": self.candidate.knobs}
+        plan = gs.plan(product, *operands, impl="tile", **options, **pin)
         arrays = {name: options[name] for name in _ARRAY_OPTIONS if name in options}
         return self.call.gave(plan(*operands, **arrays))
 
@@ -186,11 +188,8 @@ class Trial(NamedTuple):
 def prepare(case: Case, gpu: Gpu) -> Trial | None:
     call = case.make(Maker(case, gpu))
     problem = gs.explain(call.product, *call.operands, impl="tile", **call.options).problem
-    # A card would not split products that are small enough to sanitize.
-    with mock.patch.object(split, "needs_short_sums", return_value=False):
-        (offer,) = (offer for offer in families.offers("tile", problem, gpu) if offer.name == case.name)
-    if isinstance(offer, Candidate) and case.knobs:
-        offer = families.restore("tile", problem, gpu, case.name, {**offer.knobs, **case.knobs})
+    (algorithm,) = (each for each in families.algorithms("tile", problem) if each.name == case.name)
+    offer = pinned(algorithm, problem, gpu, case.knobs)
     if not isinstance(offer, Candidate):
         print(f"skipped {case.name} {problem}: {offer.reason}")
         return None
@@ -216,14 +215,14 @@ def is_list_right(cases: Sequence[Case], gpu: Gpu) -> bool:
 
 def faults(gpu: Gpu) -> Iterator[str]:
     trials = [trial for case in CASES if (trial := prepare(case, gpu))]
-    workers.fill_cache(gpu, [(trial.problem, trial.candidate) for trial in trials], progress.silent)
+    workers.fill_cache(gpu, [trial.candidate for trial in trials], progress.silent)
     for trial in trials:
         title = f"{trial.candidate.name} {trial.problem}: {trial.candidate.reason}"
         print(title, flush=True)
         if not trial.is_right():
             yield f"wrong: {title}"
     yield from (f"wrong: the list {cases}" for cases in LISTS if not is_list_right(cases, gpu))
-    names = {implementation.NAME for implementation in backend.IMPLEMENTATIONS}
+    names = {algorithm.name for algorithm in DENSE}
     yield from (f"no case runs {name}" for name in names - {trial.candidate.name for trial in trials})
 
 

@@ -1,33 +1,27 @@
 """Epilogues, 8-bit operands and block scales in each tile kernel, with the knobs that reach each branch."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.tile import loading, plain, small, tiny, vector
-from gemmsmith.backends.tile.gemm import offers
-from gemmsmith.call.describe import Request, describe
-from gemmsmith.core import dtypes
 from gemmsmith.core.targets import TARGETS
-from gemmsmith.core.view import CPU, View, dense_strides
-from gemmsmith.epilogue.tracing import trace
-from support import products, streaming, tensor_cores
-from support.cubins import assert_clean_build
+from gemmsmith.planner.steps import Plan
+from support import pinning, products, tensor_cores
+from support.cubins import assert_clean_plan
+from support.planning import idle_gpu
 from support.scales import powers_of_two, scaled_reference
 from support.tensor_cores import guarded, with_knobs
 
 E4, E5 = "float8_e4m3fn", "float8_e5m2"
 
 
-def check_epilogue(machine, offering, sizes, dtype="bfloat16", layout="n"):
+def check_epilogue(machine, pin, sizes, dtype="bfloat16", layout="n"):
     rng, (batch, m, n, k) = np.random.default_rng(0), sizes
     shapes = ((*batch, m, k), (*batch, k, n), (n,), (m, 1), (*batch, m, n))
     a, b, bias, row, gate = (products.small_integers(rng, shape, dtype) for shape in shapes)
     out = guarded(products.poisoned((*batch, m, n), dtype), layout)
     options = {"scale_a": row, "bias": bias, "epilogue_args": (guarded(gate, layout), 3), "out": out}
-    streaming.multiply(machine, offering, a, b, epilogue=lambda x, g, s: gs.ops.relu(x) * g + s, **options)
+    pinning.multiply(machine, pin, a, b, epilogue=lambda x, g, s: gs.ops.relu(x) * g + s, **options)
     bias, row, gate = map(products.widened, (bias, row, gate))
     products.assert_exact(out, np.maximum(products.reference(a, b) * row + bias, 0) * gate + 3)
     products.assert_surroundings_intact(out)
@@ -49,20 +43,20 @@ def test_a_gate_comes_through_the_results_buffers(machine):
 
 @pytest.mark.targets("sm_80")
 @pytest.mark.parametrize(
-    ("implementation", "knobs", "sizes", "dtype"),
+    ("kernel", "knobs", "sizes", "dtype"),
     [
-        (small, {}, ((3,), 20, 24, 16), "float16"),
-        (tiny, {}, ((37,), 3, 3, 3), "float32"),
-        (tiny, {}, ((), 50, 3, 4), "float32"),
-        (vector, {"parts": 2}, ((), 2, 9, 4100), "float32"),
-        (plain, {"width": 64}, ((), 66, 9, 7), "float64"),
+        ("small", {}, ((3,), 20, 24, 16), "float16"),
+        ("tiny", {}, ((37,), 3, 3, 3), "float32"),
+        ("tiny", {}, ((), 50, 3, 4), "float32"),
+        ("vector", {"parts": 2}, ((), 2, 9, 4100), "float32"),
+        ("plain", {"width": 64}, ((), 66, 9, 7), "float64"),
     ],
 )
-def test_the_other_kernels_apply_it(machine, implementation, knobs, sizes, dtype):
-    check_epilogue(machine, streaming.with_knobs(implementation, **knobs), sizes, dtype, "dense")
+def test_the_other_kernels_apply_it(machine, kernel, knobs, sizes, dtype):
+    check_epilogue(machine, pinning.with_knobs(kernel, **knobs), sizes, dtype, "dense")
 
 
-def check_bytes(machine, knobs, kinds, layouts="nt", sizes=(70, 48, 300), shapes=(None, None), offering=None):
+def check_bytes(machine, knobs, kinds, layouts="nt", sizes=(70, 48, 300), shapes=(None, None), pin=None):
     rng, (m, n, k) = np.random.default_rng(0), sizes
     make = products.random_values if "int8" in kinds and shapes == (None, None) else products.small_integers
     a, b = (
@@ -72,11 +66,11 @@ def check_bytes(machine, knobs, kinds, layouts="nt", sizes=(70, 48, 300), shapes
     scale_a, scale_b = (None if shape is None else powers_of_two(rng, shape) for shape in shapes)
     out = guarded(products.poisoned((m, n), "int32" if make is products.random_values else "float32"), "n")
     step = 64 if machine.target == "sm_80" else 128
-    chosen = offering or with_knobs(**{"block_k": step, **knobs})
-    streaming.multiply(machine, chosen, a, b, scale_a=scale_a, scale_b=scale_b, out=out)
+    chosen = pin or with_knobs(**{"block_k": step, **knobs})
+    pinning.multiply(machine, chosen, a, b, scale_a=scale_a, scale_b=scale_b, out=out)
     products.assert_exact(out, scaled_reference(a, b, scale_a, scale_b))
     products.assert_surroundings_intact(out)
-    if offering is None:
+    if pin is None:
         tensor_cores.assert_own_instruction(machine)
 
 
@@ -107,8 +101,8 @@ def test_the_tables_of_scales_are_refilled(machine):
 
 @pytest.mark.targets("sm_80")
 def test_the_plain_kernel_takes_block_scales(machine):
-    offering = streaming.with_knobs(plain, width=64)
-    check_bytes(machine, {}, ("int8", E4), sizes=(3, 5, 140), shapes=((3, 2), (2, 5)), offering=offering)
+    pin = pinning.with_knobs("plain", width=64)
+    check_bytes(machine, {}, ("int8", E4), sizes=(3, 5, 140), shapes=((3, 2), (2, 5)), pin=pin)
 
 
 @pytest.mark.targets("sm_90a")
@@ -116,24 +110,22 @@ def test_small_float8_terms_survive_beside_a_large_sum(machine):
     """An accumulator of 14 bits that ran on would drop every term after the first 128."""
     a, b = np.ones((8, 1024), products.dtype_of(E4)), np.ones((1024, 8), products.dtype_of(E4))
     a[:, :128], b[:128] = 256, 4
-    found = streaming.multiply(machine, with_knobs(block_k=64), a, b)
+    found = pinning.multiply(machine, with_knobs(block_k=64), a, b)
     products.assert_exact(found, np.full((8, 8), 128 * 1024 + 896))
 
 
-def large(dtype, k, epilogue=None, result="bfloat16", **extras):
-    """The untuned recipe on a Hopper card."""
+def large(dtype, k, epilogue=None, gate=False, **inputs):
+    """The untuned knobs and the steps on a Hopper GPU. No page of these arrays is ever touched."""
 
-    def view(kind, *shape):
-        return View(0, shape, dense_strides(shape), dtypes.named(kind), CPU)
+    def array(kind, *shape):
+        return np.empty(shape, products.dtype_of(kind))
 
-    b = view(dtype, k, 3072)._replace(strides=(1, k))
-    views = {name: view(*described) for name, described in extras.items()}
-    function = epilogue and trace(epilogue, sum(name.startswith("epilogue") for name in extras))
-    request = Request(
-        view(dtype, 8192, k), b, out_dtype=dtypes.named(result), extras=views, function=function
-    )
-    card = SimpleNamespace(target=TARGETS["sm_90a"], multiprocessors=132, name="H100")
-    return offers._ranked(describe(request, None).problem, card, exhaustive=False)[0]
+    options = {name: array(*described) for name, described in inputs.items()}
+    options |= {"epilogue": epilogue, "epilogue_args": [array("bfloat16", 8192, 3072)] * gate}
+    operands, options["out_dtype"] = (array(dtype, 8192, k), array(dtype, 3072, k).T), "bfloat16"
+    with idle_gpu():
+        chosen = gs.explain(*operands, **options, kernel="gemm").candidates[0]
+        return chosen.knobs, gs.plan(*operands, **options, kernel="gemm").steps
 
 
 @pytest.mark.parametrize(
@@ -144,13 +136,13 @@ def large(dtype, k, epilogue=None, result="bfloat16", **extras):
             "dtype": "bfloat16",
             "k": 768,
             "epilogue": lambda x, g: gs.ops.silu(x) * g,
-            "epilogue_args[0]": ("bfloat16", 8192, 3072),
+            "gate": True,
         },
         {"dtype": "bfloat16", "k": 768, "epilogue": lambda x: x / (1 + gs.ops.exp(-x))},
         {"dtype": E4, "k": 4096, "scale_a": ("float32", 8192, 32), "scale_b": ("float32", 32, 24)},
     ],
 )
 def test_the_largest_kernels_do_not_spill(options):
-    recipe = large(**options)
-    assert recipe.choice.tiling.ping_pong or "epilogue" not in options
-    assert_clean_build(loading.lowered(recipe.target, "gemm.kernel", recipe.config))
+    knobs, steps = large(**options)
+    assert knobs["ping_pong"] or "epilogue" not in options
+    assert_clean_plan(Plan(steps), TARGETS["sm_90a"])

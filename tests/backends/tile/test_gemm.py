@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.tile.gemm import offers
 from support import products
 from support.paths import Path
-from support.streaming import multiply
+from support.pinning import Pin, multiply
 from support.tensor_cores import assert_own_instruction, check, guarded, with_knobs
 
 # For what lies outside the main loops.
@@ -31,12 +30,10 @@ def operands(make=products.small_integers, dtype="bfloat16", sizes=FEW):
     ("order", "dtype"), [("nt", "bfloat16"), ("nn", "float16"), ("tn", "bfloat16"), ("tt", "float16")]
 )
 def test_each_order_is_read_in_place(machine, order, dtype):
-    def offering(problem, gpu):
-        candidate = with_knobs()(problem, gpu)
-        assert candidate.build().scratch_bytes == 0
-        return candidate
+    def inspect(plan):
+        assert plan.scratch_bytes == 0
 
-    check(machine, offering, ((), 150, 104, 83), order + "n", dtype=dtype)
+    check(machine, with_knobs()._replace(inspect=inspect), ((), 150, 104, 83), order + "n", dtype=dtype)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +70,7 @@ def test_the_transposed_product(machine, layouts):
 
 
 @pytest.mark.parametrize(("parts", "k"), [(2, 128), (3, 200), (4, 150), (9, 40)])
-def test_k_cut_into_parts(machine, parts, k):
+def test_split_k(machine, parts, k):
     """150 is five steps, which fill only three parts of two."""
     check(machine, with_knobs(parts=parts), ((2,), 70, 21, k), "ntnn", alpha=2, beta=-3)
 
@@ -102,13 +99,11 @@ def test_a_batch_does_not_leak_across_ragged_edges(machine, batches):
 @on_hopper
 @pytest.mark.parametrize("layouts", [("shifted", "t"), ("n", "transposed"), ("stepped", "reversed")], ids=str)
 def test_unaligned_operands_are_repacked(machine, layouts):
-    def offering(problem, gpu):
-        candidate = with_knobs()(problem, gpu)
+    def inspect(plan):
         copied = [name for name, layout in zip("ab", layouts, strict=True) if layout not in ("n", "t")]
-        assert f"copies {' and '.join(copied)} into" in candidate.reason
-        return candidate
+        assert [step.buffers for step in plan.steps[:-1]] == [[name, f"{name}_aligned"] for name in copied]
 
-    check(machine, offering, ((), 70, 40, 73), (*layouts, "n"))
+    check(machine, with_knobs()._replace(inspect=inspect), ((), 70, 40, 73), (*layouts, "n"))
 
 
 def test_host_scalars_and_c(machine):
@@ -164,7 +159,7 @@ def test_the_public_call_chooses_it(machine):
     products.assert_exact(path.matmul(a, b.T), products.reference(a, b.T), "float16")
     # On a real card so small a product may be quicker without tensor cores.
     if machine.simulated:
-        assert [verdict.name for verdict in verdicts if verdict.status == "chosen"] == [offers.NAME]
+        assert [verdict.name for verdict in verdicts if verdict.status == "chosen"] == ["gemm"]
         assert_own_instruction(machine)
 
 
@@ -172,7 +167,7 @@ def test_the_public_call_chooses_it(machine):
 def test_a_rows_bits_do_not_depend_on_the_other_rows(machine):
     a, b, _ = operands(products.random_values, sizes=((), 130, 40, 1100))
     many, few = (
-        multiply(machine, offers.candidate, rows, b, out_dtype="float32", batch_invariant=True)
+        multiply(machine, Pin("gemm"), rows, b, out_dtype="float32", batch_invariant=True)
         for rows in (a, a[:9])
     )
     np.testing.assert_array_equal(many[:9], few)

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.tile.gemm import offers
-from gemmsmith.planner.algorithm import Candidate
+from gemmsmith.planner.algorithm import Candidate, offer
 from support import products
 from support.machines import SimulatedMachine
+from support.pinning import Pin, multiply
+from support.planning import algorithm_for
 from support.scales import powers_of_two, scaled_reference
-from support.streaming import multiply
 from support.tensor_cores import check, with_knobs
 
 on_ampere = pytest.mark.targets("sm_80")
@@ -106,8 +106,8 @@ def test_a_pair_promotes_its_sums_under_block_scales(machine):
     rng = np.random.default_rng(0)
     a, b = (products.small_integers(rng, shape, "float8_e4m3fn") for shape in ((140, 400), (400, 168)))
     scales = {"scale_a": powers_of_two(rng, (140, 4)), "scale_b": powers_of_two(rng, (4, 2))}
-    offering = with_knobs(**PAIR, teams=2, block_n=160, block_k=128, stages=6)
-    result = multiply(machine, offering, a, b, **scales, out_dtype="bfloat16")
+    pin = with_knobs(**PAIR, teams=2, block_n=160, block_k=128, stages=6)
+    result = multiply(machine, pin, a, b, **scales, out_dtype="bfloat16")
     products.assert_exact(result, scaled_reference(a, b, **scales))
 
 
@@ -142,7 +142,7 @@ def test_a_tile_narrowed_for_an_unaligned_c(machine):
 
 @pytest.mark.targets("sm_86", "sm_89", "sm_120")
 def test_cards_with_less_shared_memory(machine):
-    check(machine, offers.candidate, ((), 130, 136, 72))
+    check(machine, Pin("gemm"), ((), 130, 136, 72))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -152,11 +152,12 @@ def test_random_valid_knobs_sizes_and_layouts(machine, seed):
     layouts = [pick(["n", "t", "n", "t", "dense", "shifted"]) for _ in range(pick([3, 4]))]
     result = pick(["bfloat16", "float32"])
 
-    def offering(problem, gpu):
-        offered = (offers.restore(problem, gpu, _random_knobs(pick)) for _ in range(10_000))
-        return next(offer for offer in offered if isinstance(offer, Candidate))
+    def knobs(problem, gpu):
+        gemm = algorithm_for(problem, "gemm")
+        offered = (offer(gemm, problem, gpu, _random_knobs(pick)) for _ in range(10_000))
+        return next(each.knobs for each in offered if isinstance(each, Candidate))
 
-    check(machine, offering, sizes, layouts, result=result)
+    check(machine, Pin("gemm", knobs), sizes, layouts, result=result)
 
 
 def _random_knobs(pick):

@@ -1,17 +1,18 @@
-"""Each form of the plain kernel, whichever the estimates would choose."""
+"""Each form of the SIMT kernel, whichever the estimates would choose."""
 
 import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.tile import backend, loading, plain
+from gemmsmith.backends.tile.simt import Simt
 from gemmsmith.core import dtypes
 from gemmsmith.core.targets import TARGETS
 from gemmsmith.kernels.spec import EpilogueSpec, SimtSpec, TensorSpec
-from gemmsmith.planner.algorithm import Refusal
-from gemmsmith.runtime.gpu import gpu_for
-from support import paths
+from gemmsmith.planner.algorithm import Refusal, offer, variants
+from gemmsmith.planner.steps import Kernel
+from support import pinning
 from support.cubins import assert_clean_build
+from support.planning import idle_gpu
 from support.products import (
     assert_accurate,
     assert_exact,
@@ -25,18 +26,12 @@ from support.products import (
 
 
 @pytest.fixture
-def multiply(machine, monkeypatch):
-    """Runs a product with the tile width that it is given, and perhaps with K cut into `parts`."""
-    path = paths.Path(machine.target, machine, "tile")
+def multiply(machine):
+    """Runs a product with the tile width that it is given, and perhaps with `parts` splits of K."""
 
     def run(width, *operands, parts=None, **options):
         knobs = {"width": width} if parts is None else {"width": width, "parts": parts}
-        monkeypatch.setattr(backend, "candidates", lambda *given: [plain.restore(*given, knobs)])
-        moved = {name: path.put(value) for name, value in options.items()}
-        plan = gs.plan(*map(path.put, operands), **moved, impl="tile")
-        return path.matmul(
-            *operands, call=plan, **{name: options[name] for name in options.keys() & {"out", "scale_a"}}
-        )
+        return pinning.multiply(machine, pinning.Pin("plain", knobs), *operands, **options)
 
     return run
 
@@ -99,18 +94,18 @@ def test_the_parts_of_a_cut_k_add_up(multiply, dtype, width, parts):
 def test_k_is_cut_between_blocks_of_scales(multiply):
     rng = np.random.default_rng(5)
     a, b, scales = (small_integers(rng, shape, "float32") for shape in [(3, 300), (300, 2), (3, 3)])
-    with gs.simulate("sm_90a"):
+    with idle_gpu() as gpu:
         problem = gs.explain(a, b, scale_a=scales).problem
-        assert plain.restore(problem, gpu_for(problem.device), {"width": 1, "parts": 9}).knobs["parts"] == 3
-    found = multiply(1, a, b, scale_a=scales, parts=9)
+    assert offer(Simt(), problem, gpu, {"width": 1, "parts": 9}).knobs["parts"] == 3
+    found = multiply(1, a, b, scale_a=scales, parts=3)
     assert_exact(found, reference(a * scales.repeat(128, axis=1)[:, :300], b))
 
 
 def chosen(m, n, k, dtype="complex128", **options):
     a, b = (np.broadcast_to(np.ones((), dtype), shape) for shape in [(m, k), (k, n)])
-    with gs.simulate("sm_90a", multiprocessors=132):
+    with idle_gpu() as gpu:
         problem = gs.explain(a, b, **options).problem
-        return problem, gpu_for(problem.device), plain.candidate(problem, gpu_for(problem.device))
+    return problem, gpu, offer(Simt(), problem, gpu)
 
 
 @pytest.mark.parametrize("batch_invariant", [False, True])
@@ -128,9 +123,13 @@ def test_batch_invariance_leaves_it_a_k_that_is_too_long_for_tensor_cores():
 def test_batch_invariance_fixes_the_cut_whatever_m_and_the_records_say():
     for m in (1, 100, 100_000):
         problem, gpu, candidate = chosen(m, 8, 5000, batch_invariant=True)
-        assert {knobs["parts"] for knobs in plain.variants(problem, gpu)} == {candidate.knobs["parts"]} == {4}
-        assert plain.restore(problem, gpu, {"width": 64}).knobs["parts"] == 4
-        assert isinstance(plain.restore(problem, gpu, {"width": 64, "parts": 1}), Refusal)
+        assert (
+            {each.knobs["parts"] for each in variants(Simt(), problem, gpu)}
+            == {candidate.knobs["parts"]}
+            == {4}
+        )
+        assert offer(Simt(), problem, gpu, {"width": 64}).knobs["parts"] == 4
+        assert isinstance(offer(Simt(), problem, gpu, {"width": 64, "parts": 1}), Refusal)
 
 
 @pytest.mark.targets("sm_90a")
@@ -145,11 +144,10 @@ def test_every_width_gives_the_same_bits_from_the_same_parts(multiply):
 )
 def test_knobs_that_do_not_fit_are_refused(knobs):
     a = np.ones((4, 4))
-    with gs.simulate("sm_80"):
+    with idle_gpu("sm_80") as gpu:
         problem = gs.explain(a, a).problem
-        gpu = gpu_for(problem.device)
-    assert plain.variants(problem, gpu) == [{"width": 1}, {"width": 64}]
-    assert isinstance(plain.restore(problem, gpu, knobs), Refusal)
+    assert [each.knobs for each in variants(Simt(), problem, gpu)] == [{"width": 1}, {"width": 64}]
+    assert isinstance(offer(Simt(), problem, gpu, knobs), Refusal)
 
 
 @pytest.mark.parametrize(
@@ -167,4 +165,4 @@ def test_the_largest_forms_do_not_spill(target, dtype, width, depth):
     product = SimtSpec(
         form, form, kind, EpilogueSpec(form, kind, form, "device", "device"), 2, along_k=(True, True)
     )
-    assert_clean_build(loading.lowered(TARGETS[target], "simt", product, width, depth))
+    assert_clean_build(Kernel("simt", (product, width, depth)).lower(TARGETS[target]))

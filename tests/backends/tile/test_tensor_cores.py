@@ -1,24 +1,16 @@
-"""Which knobs the tensor-core product offers and accepts, and that its choices build well for real cards."""
+"""Which knobs the tensor-core product offers and accepts, and that its choices build well for real GPUs."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
 import json
 import re
-from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.tile import backend
-from gemmsmith.backends.tile.gemm import offers
-from gemmsmith.backends.tile.gemm.knobs import parse
-from gemmsmith.backends.tile.gemm.recipe import Recipe
-from gemmsmith.backends.tile.loading import lowered
 from gemmsmith.bench import workloads
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.problems import problem_of
@@ -26,8 +18,10 @@ from gemmsmith.compiler.cuda.printer import print_kernel
 from gemmsmith.core.dtypes import bfloat16, complex64, float8_e4m3fn, float16, int8
 from gemmsmith.core.targets import TARGETS
 from gemmsmith.core.view import CPU, Device
-from gemmsmith.planner.algorithm import Candidate, Refusal
-from support.cubins import assert_clean_build
+from gemmsmith.dispatch import families
+from gemmsmith.planner.algorithm import Candidate, Refusal, offer, variants
+from support.cubins import assert_clean_plan
+from support.planning import IdleGpu, algorithm_for
 from support.products import dtype_of
 from support.tensor_cores import SMALL
 
@@ -35,20 +29,24 @@ SQUARE = Case(4096, 4096, 4096, bfloat16, "nt")
 GENERATIONS = ("sm_80", "sm_90a", "sm_100a")
 
 
-@functools.cache
-def card(target):
-    """Enough of a GPU to plan for. It builds each kernel that it is asked to load once, and runs none."""
-    built = set()
+def offered(problem, target, knobs=None):
+    return offer(algorithm_for(problem, "gemm"), problem, IdleGpu(TARGETS[target]), knobs)
 
-    def load(key, build):
-        if key not in built:
-            kernel = build()
-            assert kernel.signature.shared_bytes <= TARGETS[target].shared_limit
-            assert_clean_build(kernel)
-            built.add(key)
-        return mock.Mock(resident_blocks=lambda: 132)
 
-    return SimpleNamespace(name=target, target=TARGETS[target], multiprocessors=132, device=CPU, load=load)
+def tunable(problem, target):
+    return [
+        each.knobs for each in variants(algorithm_for(problem, "gemm"), problem, IdleGpu(TARGETS[target]))
+    ]
+
+
+def assert_builds(problem, target, knobs=None):
+    assert_clean_plan(offered(problem, target, knobs).plan, TARGETS[target])
+
+
+def lowered(problem, target, knobs=None):
+    """The product's own kernel."""
+    (step,) = (step for step in offered(problem, target, knobs).plan.steps if step.name == "gemm")
+    return step.operation.kernel.lower(TARGETS[target])
 
 
 def benchmark_cases():
@@ -66,17 +64,14 @@ def benchmark_cases():
     ids=str,
 )
 def test_each_benchmark_builds_without_spills(target, case):
-    able = [
-        offer
-        for offer in backend.candidates(problem_of(case, CPU), card(target))
-        if isinstance(offer, Candidate)
-    ]
-    min(able, key=lambda offer: offer.microseconds).build()
+    offers = families.offers("tile", problem_of(case, CPU), IdleGpu(TARGETS[target]))
+    best = min((each for each in offers if isinstance(each, Candidate)), key=lambda each: each.microseconds)
+    assert_clean_plan(best.plan, TARGETS[target])
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "sm_100a", "sm_120"])
 def test_an_update_builds_without_spills(target):
-    offers.candidate(problem_of(SQUARE, CPU, updates=True), card(target)).build()
+    assert_builds(problem_of(SQUARE, CPU, updates=True), target)
 
 
 @pytest.mark.parametrize(
@@ -92,30 +87,24 @@ def test_an_update_builds_without_spills(target):
     ids=str,
 )
 def test_an_update_that_reads_c_by_single_elements_builds_without_spills(target, case, options):
-    offer = offers.candidate(problem_of(case, CPU, updates=True, **options), card(target))
-    assert ("mirrored" in offer.reason) == (case.structure == "gram")
-    offer.build()
+    problem = problem_of(case, CPU, updates=True, **options)
+    assert ("mirrored" in offered(problem, target).reason) == (case.structure == "gram")
+    assert_builds(problem, target)
 
 
 def test_a_cut_product_divides_once_for_each_tile_and_not_for_each_load():
-    problem, gpu = problem_of(SQUARE, CPU), card("sm_90a")
-    kernel = lowered(
-        gpu.target, "gemm.kernel", Recipe(problem, parse(SMALL | {"parts": 2}), gpu.target).config
-    )
-    source = print_kernel(kernel)
+    source = print_kernel(lowered(problem_of(SQUARE, CPU), "sm_90a", SMALL | {"parts": 2}))
     step = source[source.index("gs::mbarrier_arrive_expect_tx", source.index("__global__")) :]
     assert not re.search(r" [/%] ", step[: step.rindex("gs::tma_load")])
 
 
 def test_a_large_product_on_blackwell_takes_pairs():
-    knobs = offers.candidate(problem_of(SQUARE, CPU), card("sm_100a")).knobs
+    knobs = offered(problem_of(SQUARE, CPU), "sm_100a").knobs
     assert (knobs["cluster_m"], knobs["block_n"] > 128) == (2, True)
 
 
 def test_two_blocks_share_an_a100s_multiprocessor():
-    problem, gpu = problem_of(SQUARE, CPU), card("sm_80")
-    recipe = Recipe(problem, parse(offers.candidate(problem, gpu).knobs), gpu.target)
-    signature = lowered(gpu.target, "gemm.kernel", recipe.config).signature
+    signature = lowered(problem_of(SQUARE, CPU), "sm_80").signature
     # Each block also takes 1 KiB for the driver and up to 1 KiB for alignment, of 164.
     assert 2 * (signature.shared_bytes + 2048) <= 164 << 10
     assert 2 * signature.threads * 256 <= 1 << 16
@@ -123,25 +112,25 @@ def test_two_blocks_share_an_a100s_multiprocessor():
 
 def test_two_writing_warpgroups_get_their_registers_on_blackwell():
     knobs = SMALL | {"block_m": 128, "teams": 2}
-    offers.restore(problem_of(SQUARE, CPU), card("sm_100a"), knobs).build()
+    assert_builds(problem_of(SQUARE, CPU), "sm_100a", knobs)
 
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("case", [SQUARE, Case(9, 1000, 3001, float16, "nn")], ids=str)
 def test_variants_start_with_the_untuned_choice_and_survive_json(target, case):
-    problem, gpu = problem_of(case, CPU), card(target)
-    variants = json.loads(json.dumps(offers.variants(problem, gpu)))
-    assert len(variants) > 3
-    assert variants[0] == offers.candidate(problem, gpu).knobs
-    assert [offers.restore(problem, gpu, knobs).knobs for knobs in variants] == variants
+    problem = problem_of(case, CPU)
+    settings = json.loads(json.dumps(tunable(problem, target)))
+    assert len(settings) > 3
+    assert settings[0] == offered(problem, target).knobs
+    assert [offered(problem, target, knobs).knobs for knobs in settings] == settings
 
 
 @pytest.mark.parametrize("target", GENERATIONS)
 @pytest.mark.parametrize("dtype", [float16, int8, float8_e4m3fn], ids=str)
 def test_the_narrowest_tile_that_tuning_tries_builds(target, dtype):
-    problem, gpu = problem_of(Case(6, 64, 3392, dtype, "nt"), CPU), card(target)
-    narrowest = min(offers.variants(problem, gpu), key=lambda knobs: knobs["block_n"])
-    offers.restore(problem, gpu, narrowest).build()
+    problem = problem_of(Case(6, 64, 3392, dtype, "nt"), CPU)
+    narrowest = min(tunable(problem, target), key=lambda knobs: knobs["block_n"])
+    assert_builds(problem, target, narrowest)
 
 
 @pytest.mark.parametrize(
@@ -173,30 +162,30 @@ def test_the_narrowest_tile_that_tuning_tries_builds(target, dtype):
 )
 def test_bad_knobs_are_refused(targets, changed, reason):
     for target in targets:
-        assert isinstance(offers.restore(problem_of(SQUARE, CPU), card(target), SMALL), Candidate)
-        assert_refused(offers.restore(problem_of(SQUARE, CPU), card(target), SMALL | changed), reason)
+        assert isinstance(offered(problem_of(SQUARE, CPU), target, SMALL), Candidate)
+        assert_refused(offered(problem_of(SQUARE, CPU), target, SMALL | changed), reason)
 
 
 @pytest.mark.parametrize("target", GENERATIONS)
 def test_restored_knobs_keep_as_many_of_their_stages_as_fit(target):
     def stages(asked):
         knobs = SMALL | {"stages": asked, "block_k": 128, "block_n": 128}
-        return offers.restore(problem_of(SQUARE, CPU), card(target), knobs).knobs["stages"]
+        return offered(problem_of(SQUARE, CPU), target, knobs).knobs["stages"]
 
     assert stages(2) == 2 < stages(8) == stages(30) < 8
 
 
 def test_missing_knobs_are_named():
-    assert_refused(offers.restore(problem_of(SQUARE, CPU), card("sm_90a"), {"block_m": 64}), "lack block_n")
+    assert_refused(offered(problem_of(SQUARE, CPU), "sm_90a", {"block_m": 64}), "lack block_n")
 
 
 @pytest.mark.parametrize("target", GENERATIONS)
 def test_a_long_k_is_cut_unless_the_product_is_batch_invariant(target):
-    case, gpu = Case(64, 128, 32768, bfloat16, "nt"), card(target)
-    cut, problem = offers.candidate(problem_of(case, CPU), gpu), problem_of(case, CPU, batch_invariant=True)
+    case = Case(64, 128, 32768, bfloat16, "nt")
+    cut, problem = offered(problem_of(case, CPU), target), problem_of(case, CPU, batch_invariant=True)
     assert cut.knobs["parts"] > 1
-    assert {knobs["parts"] for knobs in offers.variants(problem, gpu)} == {1}
-    assert_refused(offers.restore(problem, gpu, cut.knobs), "size of the batch")
+    assert {knobs["parts"] for knobs in tunable(problem, target)} == {1}
+    assert_refused(offered(problem, target, cut.knobs), "size of the batch")
 
 
 @pytest.mark.parametrize(
@@ -209,10 +198,10 @@ def test_a_long_k_is_cut_unless_the_product_is_batch_invariant(target):
     ids=["type", "empty", "huge"],
 )
 def test_problems_that_it_cannot_serve(problem, reason):
-    gpu = card("sm_90a")
-    assert_refused(offers.candidate(problem, gpu), reason)
-    assert_refused(offers.restore(problem, gpu, SMALL), reason)
-    assert offers.variants(problem, gpu) == []
+    target = "sm_90a"
+    assert_refused(offered(problem, target), reason)
+    assert_refused(offered(problem, target, SMALL), reason)
+    assert tunable(problem, target) == []
 
 
 def assert_refused(offer, reason):

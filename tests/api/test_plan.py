@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.api.calls.options import Keywords
-from gemmsmith.call import caller
+from gemmsmith.call import call, caller
 from support.products import assert_exact, poisoned, reference, small_integers
 
 A, B, C = (small_integers(np.random.default_rng(seed), (4, 4), "float16") for seed in range(3))
@@ -133,16 +132,17 @@ def test_another_product_takes_its_operands_by_their_own_names():
 
 
 def test_repeated_calls_are_prepared_once_and_old_ones_are_forgotten():
-    call = caller.Caller(capacity=2).call
+    run = caller.Caller(capacity=2).run
     with mock.patch.object(caller, "Prepared", wraps=caller.Prepared) as prepared:
         for rows, count in [(1, 1), (2, 2), (1, 2), (2, 2), (3, 3), (2, 3), (1, 4)]:
-            call(A[:rows].copy(), B, None, 2, None, None, None, (None, False, None, None), None)
+            run(call.parse_call("matmul", A[:rows].copy(), B, alpha=2), None)
             assert prepared.call_count == count
 
 
 def test_the_shared_options_are_those_of_matmul():
     _, _, *options = inspect.signature(gs.matmul).parameters.values()
-    assert {option.name: option.default for option in options} == Keywords()._asdict()
+    parsed = inspect.signature(call.parse_call).parameters
+    assert {x.name: x.default for x in options} == {name: parsed[name].default for name in call.OPTIONS}
 
 
 @pytest.mark.parametrize("name", ["plan", "explain", "tune", "error_bound"])

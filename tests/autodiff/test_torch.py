@@ -232,10 +232,10 @@ def test_one_compiled_graph_serves_many_sizes():
 def test_the_operator_passes_opcheck():
     from gemmsmith.autodiff import recipes
     from gemmsmith.autodiff.torch import products  # noqa: F401
-    from gemmsmith.call.call import parse
+    from gemmsmith.call.call import parse_call
 
     a, b, bias = (torch.randn(shape, requires_grad=True) for shape in ((2, 3, 4), (4, 5), (5,)))
-    call = parse("matmul", "full", a=a, b=b, bias=bias, alpha=0.5, epilogue="relu")
+    call = parse_call("matmul", precision="full", a=a, b=b, bias=bias, alpha=0.5, epilogue="relu")
     torch.library.opcheck(torch.ops.gemmsmith.product.default, recipes.encode(call))
 
 
@@ -281,3 +281,13 @@ def test_backward_keeps_float32_whole_with_tf32_allowed(monkeypatch):
     a, b = (torch.eye(256, device="cuda", requires_grad=True) for _ in range(2))
     gs.matmul(a, b).backward(torch.full_like(a, 1 + 2.0**-12))
     assert (a.grad == 1 + 2.0**-12).all() and (b.grad == 1 + 2.0**-12).all()
+
+
+def test_a_graph_with_integer_and_floating_numbers_can_be_saved(tmp_path):
+    class Update(torch.nn.Module):
+        def forward(self, x):
+            return gs.matmul(x, x, x, alpha=2, beta=0.5)
+
+    x = torch.arange(4.0).reshape(2, 2)
+    torch.export.save(torch.export.export(Update(), (x,)), tmp_path / "graph.pt2")
+    assert torch.export.load(tmp_path / "graph.pt2").module()(x).tolist() == [[4, 6.5], [13, 23.5]]

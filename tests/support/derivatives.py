@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 import gemmsmith as gs
-from gemmsmith.call.call import Call
+from gemmsmith.autodiff import running
 
 ENDS = np.array([2, 2, 5], np.int32)
 # The group of each of six rows. The last is in none.
@@ -72,14 +72,14 @@ def assert_close(found, expected):
 @contextmanager
 def modes_of_products():
     """Collects the precision of each product that the rules run, except those with K = 0, which only copy."""
-    modes, run = [], Call.run
+    modes, run = [], running._caller.run
 
     def spy(call, *arguments, **keywords):
         if call.terms["a"].shape[-1]:
             modes.append(call.options.precision)
         return run(call, *arguments, **keywords)
 
-    with mock.patch.object(Call, "run", spy):
+    with mock.patch.object(running._caller, "run", spy):
         yield modes
 
 

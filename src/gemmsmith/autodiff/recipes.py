@@ -29,7 +29,11 @@ def encode(call: Call, dumps: Callable[[Any], str] = json.dumps) -> tuple[list[A
         formula_fields(call.function),
         None if call.out_dtype is None else call.out_dtype.name,
     )
-    return list(arrays_of(call).values()), list(numbers.values()), dumps(fields)
+    values = list(numbers.values())
+    if any(isinstance(x, float) for x in values):
+        # `torch.export.save` takes no list of mixed types.
+        values = [float(x) if isinstance(x, int) and abs(x) <= 2**53 else x for x in values]
+    return list(arrays_of(call).values()), values, dumps(fields)
 
 
 def decode(arrays: Sequence[Any], numbers: Sequence[Any], recipe: str) -> Call:

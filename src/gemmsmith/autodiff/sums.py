@@ -8,6 +8,7 @@ from gemmsmith.autodiff.algebra import Algebra, sum_type
 from gemmsmith.autodiff.narrowing import converted
 from gemmsmith.call.epilogue import check_function
 from gemmsmith.core import dtypes
+from gemmsmith.core.errors import ArgumentTypeError
 from gemmsmith.core.formula import Formula
 from gemmsmith.core.promotion import Types, holds, resolve_types
 from gemmsmith.epilogue import derivatives
@@ -16,6 +17,8 @@ from gemmsmith.epilogue.ops import where
 
 
 def _types(ops: Algebra, x: Any, function: Formula | None) -> Types:
+    if ops.dtype(x) is dtypes.bool_:
+        raise ArgumentTypeError("gs.sum takes numbers, not bool: convert x to an integer type")
     types = resolve_types(
         ops.dtype(x), ops.dtype(x), {} if function is None else {"fn": dtypes.float64}, None
     )

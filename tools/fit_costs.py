@@ -2,7 +2,7 @@
 
     python tools/fit_costs.py times.json [more.json ...]
 
-It prints the fields of `Rates` in `backends/tile/gemm/hopper_costs.py`, and changes no file.
+It prints the fields of `Rates` in `backends/tile/sm90.py`, and changes no file.
 """
 
 from __future__ import annotations
@@ -18,10 +18,9 @@ from unittest import mock
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmsmith.backends.tile.gemm import hopper_costs, offers
-from gemmsmith.backends.tile.gemm.hopper_costs import Rates
-from gemmsmith.backends.tile.gemm.knobs import parse
-from gemmsmith.backends.tile.gemm.recipe import Recipe
+from gemmsmith.backends.tile import sm90, tensor_cores
+from gemmsmith.backends.tile.gemm import Gemm, Operands
+from gemmsmith.backends.tile.sm90 import Rates
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.problems import problem_of
 from gemmsmith.core import dtypes
@@ -42,16 +41,16 @@ _NUDGE = 1e-3
 
 
 class Race(NamedTuple):
-    """One problem's tilings on one card, and the microseconds that each took."""
+    """One problem's tilings on one GPU, and the microseconds that each took."""
 
     title: str
     gpu: Gpu
-    recipes: list[Recipe]
+    gemms: list[Gemm]
     times: Vector
 
     def estimates(self, rates: Rates) -> Vector:
-        with mock.patch.object(hopper_costs, "RATES", rates):
-            return np.array([offers.microseconds(recipe, self.gpu) for recipe in self.recipes])
+        with mock.patch.object(sm90, "RATES", rates):
+            return np.array([tensor_cores.microseconds(gemm, self.gpu) for gemm in self.gemms])
 
     def errors(self, rates: Rates) -> Vector:
         """Logarithms, weighted towards the fast tilings, among which the model has to choose."""
@@ -66,21 +65,21 @@ class Race(NamedTuple):
 def races_in(report: dict[str, Any]) -> Iterator[Race]:
     for tuned in report["problems"]:
         device = tuned["winner"] and tuned["winner"]["device"]
-        if not device or device.get("target") != "sm_90a":
+        # Only a dense operand reaches the kernel as the case describes it.
+        if not device or device.get("target") != "sm_90a" or tuned["structure"] not in ("", None, "gram"):
             continue
         target, fields = TARGETS["sm_90a"], ("layout", "batch", "structure", "precision")
         case = Case(tuned["m"], tuned["n"], tuned["k"], dtypes.named(tuned["dtype"]), *map(tuned.get, fields))
         # Every candidate was screened under the same load, while only a few ran in the final.
         timed = [
-            (Recipe(problem_of(case, CPU), choice, target), x["screened"])
+            (Operands(problem_of(case, CPU), target, x["knobs"]["swap"]).tiled(x["knobs"]), x["screened"])
             for x in tuned["candidates"]
-            if (x["family"], x["name"]) == ("tile", offers.NAME) and x["screened"]
-            if not isinstance(choice := parse(x["knobs"]), str)
+            if (x["family"], x["name"]) == ("tile", "gemm") and x["screened"]
         ]
         if timed:
-            recipes, times = zip(*timed, strict=True)
+            gemms, times = zip(*timed, strict=True)
             gpu = cast(Gpu, SimpleNamespace(**device | {"target": target}))
-            yield Race(f"{case} on {gpu.name}", gpu, list(recipes), np.array(times))
+            yield Race(f"{case} on {gpu.name}", gpu, list(gemms), np.array(times))
 
 
 def fit(races: Sequence[Race], start: Rates) -> Rates:
@@ -110,7 +109,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     races = [race for report in reports for race in races_in(report)]
     if not races:
         parser.error("the reports hold no timings of the tensor-core product on sm_90a")
-    present = hopper_costs.RATES
+    present = sm90.RATES
     fitted = fit(races, present)
     print("The model's choice over the fastest tiling, with the present rates and with the fitted ones:")
     for race in races:

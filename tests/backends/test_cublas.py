@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.cublas import backend, library
+from gemmsmith.backends.cublas import library
 from gemmsmith.core.view import CPU
+from gemmsmith.dispatch.families import restore
 from gemmsmith.planner.algorithm import Candidate, Refusal
 from gemmsmith.runtime.gpu import gpu_for
 from support import fake_cublas
@@ -76,7 +77,7 @@ def test_every_call_has_our_workspace_and_one_handle_serves_them_all(fake):
 
 
 def test_a_new_stream_gets_the_workspace_again(fake):
-    handle = backend.library.Handle(backend.library.declare(fake))
+    handle = library.Handle(library.declare(fake))
     for stream in (0, 7):
         handle.bind(stream, 512, 64)
         assert fake.handles[0].workspace == (512, 64)
@@ -132,8 +133,8 @@ def test_the_routine_and_its_arguments_are_logged(fake, caplog):
 
 def test_it_is_restored_only_by_its_own_name_and_knobs(fake):
     problem, gpu = gs.explain(*numbers((2, 2), (2, 2))).problem, gpu_for(CPU)
-    assert isinstance(backend.restore(problem, gpu, "gemm", {}), Candidate)
-    assert isinstance(backend.restore(problem, gpu, "gemm", {"algorithm": 3}), Refusal)
+    assert isinstance(restore("cublas", problem, gpu, "gemm", {}), Candidate)
+    assert isinstance(restore("cublas", problem, gpu, "gemm", {"algorithm": 3}), Refusal)
 
 
 @pytest.mark.parametrize(

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.call.prepared import Prepared
+from gemmsmith.call import prepared
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import OutOfMemoryError
 from gemmsmith.core.view import CPU, View, dense_strides
-from gemmsmith.dispatch import panels, ranking
+from gemmsmith.dispatch import ranking
 from gemmsmith.dispatch.tuning import store
+from gemmsmith.dispatch.tuning.trial import value_names
 from gemmsmith.runtime.gpu import gpu_for
 from support.planning import idle_gpu
-from support.precision import only_splitting
 from support.products import laid_out, poisoned, random_values, reference, small_integers
 from support.tuning import record_for, use_empty_cache
 
@@ -35,15 +35,15 @@ def borrowed(monkeypatch):
     class Sizes(list):
         available = 1 << 40
 
-    sizes, borrow = Sizes(), Prepared._borrow
+    sizes, borrow = Sizes(), prepared.borrow
 
-    def watched(self, size, stream):
+    def watched(library, size, device, stream):
         sizes.append(size)
         if size > sizes.available:
             raise OutOfMemoryError(f"{size} bytes are needed")
-        return borrow(self, size, stream)
+        return borrow(library, size, device, stream)
 
-    monkeypatch.setattr(Prepared, "_borrow", watched)
+    monkeypatch.setattr(prepared, "borrow", watched)
     return sizes
 
 
@@ -61,7 +61,7 @@ def test_a_product_over_the_limit_runs_in_panels(machine, borrowed, monkeypatch,
     a, b = (small_integers(rng, shape, "float16") for shape in CUTS[cut])
     c = small_integers(rng, reference(a, b).shape, "float32")
     bias = small_integers(rng, c.shape[-1:], "float32")
-    monkeypatch.setattr(panels, "scratch_limit", lambda problem: LIMIT[cut])
+    monkeypatch.setattr(ranking, "scratch_limit", lambda bytes_moved: LIMIT[cut])
     result = run(machine, a, b, c, bias=machine.put(bias))
     np.testing.assert_array_equal(result, reference(a, b, c, beta=2) + bias)
     assert 0 < max(borrowed) <= LIMIT[cut]
@@ -92,7 +92,7 @@ def ends(*values):
 COPYING = {"batch_invariant": True}
 # A product, its type, the shapes of its factors, and what follows them.
 KINDS = {
-    "split": (only_splitting()(gs.matmul), "float32", (520, 256), (256, 32), (), {"precision": "full"}),
+    "split": (gs.matmul, "float32", (520, 256), (256, 32), (), {"kernel": "split"}),
     "ragged rows": (
         gs.ragged_matmul,
         "float16",
@@ -103,10 +103,7 @@ KINDS = {
     ),
     "ragged columns": (gs.ragged_matmul, "float16", (40, 64), (2, 64, 515), (ends(9, 30),), COPYING),
     "ragged sums": (gs.ragged_outer, "float16", (70, 515), (70, 8), (ends(9, 66),), COPYING),
-    "beside a triangle": (
-        lambda a, b, **options: gs.matmul(gs.triangular(a), b, **options),
-        *("float16", (64, 64), (64, 515), (), {}),
-    ),
+    "beside a triangle": (gs.matmul, "float16", (64, 64), (64, 515), (), {}),
     # Each matrix is aligned otherwise than its neighbour, and K is cut.
     "vectors": (gs.matmul, "float32", (2, 1, 8192), (2, 8192, 1), (), {}),
 }
@@ -119,10 +116,14 @@ def test_each_kind_of_product_keeps_its_bits_in_panels(machine, borrowed, kind):
     if kind == "vectors":
         a, b = (np.pad(x.reshape(2, -1), ((0, 0), (0, 1)))[:, :-1].reshape(x.shape) for x in (a, b))
     operands = [machine.put(x) for x in (a, b, *rest)]
-    whole = machine.get(call(*operands, impl="tile", **options))
+    if kind == "beside a triangle":
+        operands[0] = gs.triangular(operands[0])
+    plan = gs.plan(call, *operands, impl="tile", **options)
+    whole = machine.get(plan(*operands))
     borrowed.available = borrowed[0] - 1
     out = machine.put(poisoned(whole.shape, dtype))
-    np.testing.assert_array_equal(machine.get(call(*operands, out=out, impl="tile", **options)), whole)
+    np.testing.assert_array_equal(machine.get(plan(*operands, out=out)), whole)
+    assert 0 < borrowed[-1] <= borrowed.available
 
 
 def test_a_plan_keeps_its_choice_when_memory_is_short(machine, borrowed, tmp_path, monkeypatch):
@@ -157,7 +158,7 @@ def test_no_huge_product_passes_the_limit_and_explain_agrees(kind):
     for target, dtype in product(("sm_80", "sm_90a"), ("bfloat16", "float8_e4m3fn", "float32")):
         with idle_gpu(target) as gpu:
             told = gs.explain(*HUGE[kind](lambda *shape, dtype=dtype: described(shape, dtype)))
-            candidate, plan = ranking.choose(told.problem, gpu, None)
+            candidate, plan, _ = ranking.choose(told.problem, gpu, None, None, value_names(told.problem))
         assert plan.scratch_bytes <= min(2 * told.problem.bytes_moved + (64 << 20), 2 << 30), told
         assert (candidate.name, candidate.knobs) == (told.candidates[0].name, told.candidates[0].knobs)
         if dtype == "bfloat16":

@@ -1,30 +1,35 @@
 """Which candidate runs, and what `gs.explain` and the logger say about it."""
 
 import logging
-from unittest import mock
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.tile import backend as tile
-from gemmsmith.planner.algorithm import Candidate, Refusal
 from support import fake_cublas
+from support.tuning import Entrant, Rig
 
 A = np.ones((4, 4), np.float32)
 
 
-def offering(*offers):
-    return mock.patch.object(tile, "candidates", lambda problem, gpu: list(offers))
+@contextmanager
+def offering(**entrants):
+    with pytest.MonkeyPatch.context() as patch:
+        Rig(entrants, family="tile").install(patch)
+        yield
 
 
-def unbuilt(name, microseconds, error=AssertionError):
-    return Candidate("tile", name, {}, microseconds, "for a test", mock.Mock(side_effect=error("not built")))
+def unbuilt(microseconds, error=AssertionError):
+    return Entrant(microseconds, build_error=error("not built"))
+
+
+UNFIT = Entrant(1, refusal="too odd")
 
 
 def test_the_lowest_estimate_wins_and_the_first_wins_a_tie():
-    offers = unbuilt("slow", 1e9), unbuilt("fast", 1), unbuilt("twin", 1), Refusal("tile", "unfit", "too odd")
-    with gs.simulate("sm_90a"), fake_cublas.installed(), offering(*offers):
+    offers = offering(slow=unbuilt(1e9), fast=unbuilt(1), twin=unbuilt(1), unfit=UNFIT)
+    with gs.simulate("sm_90a"), fake_cublas.installed(), offers:
         explanation = gs.explain(A, A)
     assert (explanation.impl, explanation.precision) == ("tile", "full")
     assert [each.name for each in explanation.candidates[:4]] == ["fast", "twin", "gemm", "slow"]
@@ -38,14 +43,14 @@ def test_the_lowest_estimate_wins_and_the_first_wins_a_tie():
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_100a"])
 def test_the_vendor_is_the_default_where_nothing_was_measured(target):
-    with gs.simulate(target), fake_cublas.installed(), offering(unbuilt("fast", 0.1)):
+    with gs.simulate(target), fake_cublas.installed(), offering(fast=unbuilt(0.1)):
         assert "cublas gemm: chosen: the vendor is the default" in str(gs.explain(A, A))
         assert gs.explain(A, A, batch_invariant=True).impl == "tile"
         assert "passed over: impl='tile' is forced" in str(gs.explain(A, A, impl="tile"))
 
 
 def test_a_missing_library_passes_the_call_on_unless_it_is_forced():
-    with gs.simulate("sm_90a"), fake_cublas.installed(), offering(unbuilt("fast", 0.1, gs.UnavailableError)):
+    with gs.simulate("sm_90a"), fake_cublas.installed(), offering(fast=unbuilt(0.1, gs.UnavailableError)):
         assert (gs.matmul(A, A) == 4).all()
         with pytest.raises(gs.UnavailableError, match="not built"):
             gs.matmul(A, A, impl="tile")
@@ -54,7 +59,7 @@ def test_a_missing_library_passes_the_call_on_unless_it_is_forced():
 def test_with_no_candidate_every_reason_is_given():
     with (
         gs.simulate("sm_90a"),
-        offering(Refusal("tile", "unfit", "too odd")),
+        offering(unfit=UNFIT),
         pytest.raises(gs.UnavailableError, match=r"too odd.*cannot run in the simulator"),
     ):
         gs.matmul(A, A)

@@ -6,16 +6,16 @@ import json
 import re
 import runpy
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
-from gemmsmith.backends.tile.gemm import hopper_costs, offers
+from gemmsmith.backends.tile import sm90
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.problems import problem_of
-from gemmsmith.core.targets import TARGETS
 from gemmsmith.core.view import CPU
+from gemmsmith.planner.algorithm import variants
+from support.planning import IdleGpu, algorithm_for
 
 main = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "fit_costs.py"))["main"]
 DEVICE = {"name": "NVIDIA H100", "target": "sm_90a", "multiprocessors": 132}
@@ -24,11 +24,11 @@ DEVICE = {"name": "NVIDIA H100", "target": "sm_90a", "multiprocessors": 132}
 def tuned(m, n, k):
     """A problem as `gemmsmith tune --save` reports it, on a card that does just what the model says."""
     problem = problem_of(Case(m, n, k, layout="nt"), CPU)
-    gpu = SimpleNamespace(**DEVICE | {"target": TARGETS["sm_90a"]})
+    gpu = IdleGpu(name=DEVICE["name"])
     gemm = {"family": "tile", "name": "gemm"}
     candidates = [
-        gemm | {"knobs": knobs, "screened": offers.restore(problem, gpu, knobs).microseconds}
-        for knobs in offers.variants(problem, gpu)[::3]
+        gemm | {"knobs": each.knobs, "screened": each.microseconds}
+        for each in variants(algorithm_for(problem, "gemm"), problem, gpu)[::3]
     ]
     candidates += [
         candidates[0] | {"screened": None},
@@ -44,15 +44,15 @@ def saved(folder, problems):
 
 
 def test_it_finds_a_changed_rate_and_leaves_those_that_no_timing_shows(tmp_path, capsys):
-    present = hopper_costs.RATES
-    with mock.patch.object(hopper_costs, "RATES", present._replace(tma_store=present.tma_store / 2)):
+    present = sm90.RATES
+    with mock.patch.object(sm90, "RATES", present._replace(tma_store=present.tma_store / 2)):
         problems = [tuned(8192, 8192, 64), tuned(2048, 2048, 512), tuned(4096, 4096, 4096)]
     main(saved(tmp_path, problems))
     fitted = {name: float(x) for name, x in re.findall(r"(\w+): float = (\S+)", capsys.readouterr().out)}
     assert fitted["tma_store"] == pytest.approx(present.tma_store / 2, rel=0.1)
     assert fitted["clock"] == pytest.approx(present.clock, rel=0.03)
     assert fitted["thread_store"] == present.thread_store
-    assert hopper_costs.RATES is present
+    assert sm90.RATES is present
 
 
 def test_timings_from_another_card_are_refused(tmp_path, capsys):

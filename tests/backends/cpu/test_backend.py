@@ -7,8 +7,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gemmsmith.backends.cpu import backend, engines, library
+from gemmsmith.backends.cpu import engines, library
 from gemmsmith.backends.cpu.native import compiler
+from gemmsmith.dispatch.families import restore
 from gemmsmith.planner.algorithm import Refusal
 from support.cpu import Product, assert_close, laid_out, poisoned, random
 
@@ -26,16 +27,16 @@ def peak_bytes(product):
 def test_transposed_views_and_updates_in_place_copy_nothing(layouts):
     a, b, c = (laid_out(np.ones((200, 200)), layout) for layout in layouts)
     product = Product(a, b, c, alpha=2.0, beta=3.0, out=c)
-    assert product.best.reason.startswith("dgemm(")
-    assert product.best.reason.endswith("no copies")
+    assert product.best.reason.count("(dgemm(") == 1
+    assert product.best.reason.endswith("no copies)")
     assert peak_bytes(product) < c.nbytes / 10
     assert (c == 403).all()
 
 
 def test_a_copy_is_named():
     a = np.ones((40, 40), np.float32)
-    assert Product(a[:, ::2], a[:20]).best.reason.endswith("copies a to float32 panels")
-    assert Product(a, a, a).best.reason.endswith("copies c into out first")
+    assert Product(a[:, ::2], a[:20]).best.reason.endswith("copies a to float32 panels)")
+    assert Product(a, a, a).best.reason.endswith("copies c into out first)")
 
 
 def test_the_log_tells_the_routine_and_its_arguments(caplog):
@@ -43,7 +44,7 @@ def test_the_log_tells_the_routine_and_its_arguments(caplog):
     with caplog.at_level("DEBUG", "gemmsmith"):
         Product(a, b, alpha=0.5).run()
         Product(a, b[:, :1]).run()
-    gemm, gemv = caplog.messages
+    gemm, gemv = (line for line in caplog.messages if line.startswith("sgem"))
     assert gemm.startswith(
         f"sgemm(transa=T, transb=N, m=40, n=20, k=30, alpha=0.5, a={b.ctypes.data:#x}, lda=30"
     )
@@ -55,24 +56,21 @@ def test_a_missing_extra_is_named(monkeypatch):
     a = np.ones((9000, 3, 3), np.float32)
     product = Product(a, a)
     assert product.best.name == "numpy"
-    assert "gemmsmith[cpu]" in backend.restore(product.problem, None, "tiny", {}).reason
+    assert "gemmsmith[cpu]" in product.verdicts["tiny"].reason
 
 
 def test_restore():
     product = Product(np.ones((3, 3)), np.ones((3, 3)))
-    assert backend.restore(product.problem, None, "direct", {}) == product.best
-    assert isinstance(backend.restore(product.problem, None, "direct", {"tile": 4}), Refusal)
-    assert isinstance(backend.restore(product.problem, None, "other", {}), Refusal)
+    assert restore("blas", product.problem, None, "direct", {}).reason in product.best.reason
+    assert isinstance(restore("blas", product.problem, None, "direct", {"tile": 4}), Refusal)
+    assert isinstance(restore("blas", product.problem, None, "other", {}), Refusal)
 
 
 @pytest.mark.parametrize(("alpha", "beta", "expected"), [(2, 3, 11), (0, 3, 3), (2, 0, 8), (0, 0, 0)])
 def test_scalars_in_memory_drop_their_term_when_zero(alpha, beta, expected):
     a, c = (np.ones((4, 4), np.float32) if x else poisoned((4, 4), np.float32) for x in (alpha, beta))
-    product = Product(a, a, c)
-    scalars = np.array([alpha, beta], np.float32)
-    product.alpha, product.beta = scalars.ctypes.data, scalars[1:].ctypes.data
-    offers = backend.candidates(replace(product.problem, alpha="device", beta="device"))
-    product.candidates = {offer.name: offer for offer in offers if not isinstance(offer, Refusal)}
+    product = Product(a, a, c, alpha=np.array(alpha, np.float32), beta=np.array(beta, np.float32))
+    assert product.problem.alpha == product.problem.beta == "device"
     assert "numpy" in product.candidates
     product.assert_gives(float(expected))
 
@@ -119,6 +117,6 @@ def test_scipy_serves_where_numpy_has_another_blas(dtype, n, use_library):
 def test_a_stride_beyond_32_bits_never_reaches_a_32_bit_blas(use_library):
     use_library(library.from_scipy())
     problem = Product(np.ones((20, 20)), np.ones((20, 20))).problem
-    far = replace(problem, a=replace(problem.a, row_stride=2**31))
-    assert isinstance(backend.restore(far, None, "direct", {}), Refusal)
-    assert "copies a" in backend.restore(far, None, "gemm", {}).reason
+    far = problem.replacing(a=replace(problem.a, row_stride=2**31))
+    assert isinstance(restore("blas", far, None, "direct", {}), Refusal)
+    assert "copies a" in restore("blas", far, None, "gemm", {}).reason

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import gemmsmith as gs
 from gemmsmith.backends.cpu import threads
 from gemmsmith.backends.cpu.native import blocked, compiler, narrow, tiny
 from support.cpu import Product, assert_close, laid_out, random
@@ -35,7 +36,7 @@ def test_long_batches_of_tiny_matrices(left, right, dtype, layout):
     rng = np.random.default_rng(0)
     product = Product(random(rng, left, dtype), laid_out(random(rng, right, dtype), layout))
     assert product.best.name == "tiny"
-    product.candidates = {"tiny": product.best}
+    product.candidates = ["tiny"]
     assert_close(product)
 
 
@@ -71,13 +72,11 @@ def test_code_for_an_old_processor(dtype):
 @pytest.mark.usefixtures("either_install")
 def test_threads_that_share_a_plan_see_only_their_own_values():
     shape = (9000, 2, 6)
-    plan = Product(np.ones(shape, np.float16), np.ones(shape, np.float16).mT).best.build()
+    plan = gs.plan(np.ones(shape, np.float16), np.ones(shape, np.float16).mT)
 
     def multiply(value):
-        a, out = np.full(shape, value, np.float16), np.empty((9000, 2, 2), np.float16)
-        scratch = np.empty(plan.scratch_bytes, np.uint8)
-        plan.run((a.ctypes.data, a.ctypes.data, 0, out.ctypes.data, 1, 0, scratch.ctypes.data, 0, ()))
-        return (out == 6 * value**2).all()
+        a = np.full(shape, value, np.float16)
+        return (plan(a, a.mT) == 6 * value**2).all()
 
     with ThreadPoolExecutor(12) as pool:
         assert all(pool.map(multiply, list(range(12)) * 8))

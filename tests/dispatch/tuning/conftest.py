@@ -1,6 +1,5 @@
 import pytest
 
-from gemmsmith.backends.cpu import backend as blas
 from gemmsmith.dispatch.tuning import store
 from support.tuning import Rig, use_empty_cache
 
@@ -9,11 +8,11 @@ from support.tuning import Rig, use_empty_cache
 def no_records(tmp_path, monkeypatch):
     use_empty_cache(tmp_path / "cache", monkeypatch)
     yield
-    # Plans of a rigged back end must not serve another test.
+    # Plans of a rigged algorithm must not serve another test.
     store.announce_change()
 
 
 @pytest.fixture
 def rig(monkeypatch):
-    """Stands in for the CPU's back end and its clock."""
-    return Rig().install(blas, monkeypatch).keep_time(monkeypatch)
+    """Stands in for the CPU's algorithms and its clock."""
+    return Rig().install(monkeypatch).keep_time(monkeypatch)

@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.cublas import backend as cublas
-from gemmsmith.backends.tile import backend as tile
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.problems import problem_of
 from gemmsmith.core import dtypes
 from gemmsmith.core.view import Device, View
+from gemmsmith.dispatch import families
 from gemmsmith.dispatch.tuning import store, workers
 from gemmsmith.dispatch.tuning.progress import silent
-from gemmsmith.planner.algorithm import Candidate
+from gemmsmith.planner.algorithm import Algorithm, offer
+from gemmsmith.planner.steps import Kernel, Launch, Plan
 from gemmsmith.runtime import cache, graphs, nvrtc
 from gemmsmith.runtime.gpu import gpu_for
 from gemmsmith.runtime.streams import Stream
@@ -41,8 +41,8 @@ def driver():
 
 @pytest.fixture
 def kernels(driver, monkeypatch):
-    def on_card(family, backend, entrants):
-        rig = Rig(entrants, family=family).install(backend, monkeypatch)
+    def on_card(family, entrants):
+        rig = Rig(entrants, family=family).install(monkeypatch)
 
         def submit(stream, work):
             def timed():
@@ -55,8 +55,8 @@ def kernels(driver, monkeypatch):
         rig.submit = submit
         return rig
 
-    on_card("cublas", cublas, {"vendor": Entrant(2, 3000)})
-    return on_card("tile", tile, {"model": Entrant(1, 4000), "fast": Entrant(3, 2000)})
+    on_card("cublas", {"vendor": Entrant(2, 3000)})
+    return on_card("tile", {"model": Entrant(1, 4000), "fast": Entrant(3, 2000)})
 
 
 def test_times_are_the_cards(kernels):
@@ -86,14 +86,17 @@ def test_workers_fill_the_cache_once_and_need_no_card(monkeypatch):
     with fake_driver.installed():
         gpu, ticks = gpu_for(CARD), []
         problems = [problem_of(Case(40, 50, 60, dtype), CARD) for dtype in (dtypes.int32, dtypes.int64)]
-        entries = [(problem, tile.restore(problem, gpu, "plain", {"width": 1})) for problem in problems]
-        broken = (problems[0], replace(entries[0][1], knobs={"width": 3}))
+        entries = [families.restore("tile", problem, gpu, "plain", {"width": 1}) for problem in problems]
+        (step,) = entries[0].plan.steps
+        unbuildable = replace(step, operation=Launch(Kernel("simt", ()), {}, {}))
+        broken = replace(entries[0], plan=Plan((unbuildable,)))
         workers.fill_cache(gpu, [*entries, *entries, broken], lambda *tick: ticks.append(tick))
-        assert (len(cache.entries()), ticks[-1]) == (2, ("compiling", 2, 2))
+        assert (len(cache.entries()), ticks[-1]) == (2, ("compiling", 3, 3))
         monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: pytest.fail("nothing was missing"))
         workers.fill_cache(gpu, entries, silent)
-        for _, candidate in entries:
-            candidate.build()
+        for candidate in entries:
+            for kernel in candidate.plan.kernels():
+                kernel.load(gpu)
 
 
 def test_an_interrupt_ends_every_worker(monkeypatch):
@@ -118,28 +121,32 @@ def test_candidates_that_share_their_first_kernel_are_all_compiled_ahead(monkeyp
     with fake_driver.installed():
         # Rows of odd length are copied first, by the same kernel whatever the tiles.
         gpu, problem = gpu_for(CARD), problem_of(Case(1023, 1025, 1021, layout="nt"), CARD)
-        variants = tile.variants(problem, gpu)
-        workers.fill_cache(gpu, [(problem, each) for each in variants], silent)
+        variants = families.variants("tile", problem, gpu)
+        workers.fill_cache(gpu, variants, silent)
     assert sum(map(len, shares)) > len(variants) / 2
 
 
-@pytest.mark.gpu
-def test_a_candidate_that_skips_tiles_is_rejected_on_a_card(monkeypatch, caplog):
-    restore = tile.restore
+@pytest.mark.targets("sm_90a")
+def test_a_kernel_that_skips_tiles_is_rejected(machine, monkeypatch, caplog):
+    usual, side = families.algorithms, 16 if machine.simulated else 1024
 
-    def half(problem, gpu):
-        return tile.candidates(replace(problem, m=problem.m // 2), gpu)[0].build()
+    class Half(Algorithm):
+        family, name = "tile", "half"
 
-    def cheat(problem, gpu):
-        return Candidate("tile", "half", {}, 1, "skips rows", lambda: half(problem, gpu))
+        def emit(self, plan, problem, knobs):
+            half = replace(problem, m=problem.m // 2)
+            plan.include(offer(usual("tile", half)[0], half, plan.gpu).plan, {}, "")
 
-    monkeypatch.setattr(tile, "variants", lambda problem, gpu: [cheat(problem, gpu)])
-    monkeypatch.setattr(tile, "restore", lambda *x: cheat(*x[:2]) if x[2] == "half" else restore(*x))
-    a, c = ones(1024, 1024, dtype="float16"), ones(1024, 1024, dtype="float16")
+    def algorithms(family, problem):
+        return [*usual(family, problem), *[Half()] * (family == "tile")]
+
+    monkeypatch.setattr(families, "algorithms", algorithms)
+    monkeypatch.setattr(families, "variants", lambda *_: [])
+    a, c = (machine.put(np.ones((side, side), np.float16)) for _ in "ac")
     gs.tune(a, a, c, out=c)
-    assert "rejected tile half: element (512, " in caplog.text
+    assert f"rejected tile half: element ({side // 2}, " in caplog.text
     assert caplog.text.count("rejected") == 1
-    assert (c.numpy() == 1).all()
+    assert (machine.get(c) == 1).all()
 
 
 @pytest.mark.gpu

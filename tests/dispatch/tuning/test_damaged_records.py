@@ -10,6 +10,7 @@ import gemmsmith as gs
 from gemmsmith.dispatch import ranking
 from gemmsmith.dispatch.tuning import store
 from gemmsmith.dispatch.tuning.records import in_force, parse
+from gemmsmith.dispatch.tuning.trial import value_names
 from support.planning import idle_gpu
 from support.products import dtype_of
 from support.tuning import record_for
@@ -74,5 +75,5 @@ def test_no_line_breaks_a_call_or_hides_the_next_record(kind, monkeypatch):
             assert in_force(parse(line + b"\n" + whole).records)[-1].to_json() == fields
             monkeypatch.setattr(store, "own", lambda line=line: parse(line).records)
             applied.add(ranking.rank(told.problem, gpu, None).tuned.candidate is not None)
-            ranking.choose(told.problem, gpu, None)
+            ranking.choose(told.problem, gpu, None, None, value_names(told.problem))
     assert applied == {False, True}

@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.cublas import backend as cublas
-from gemmsmith.backends.tile import backend as tile
 from gemmsmith.core.view import CPU
 from gemmsmith.dispatch import validation
 from gemmsmith.dispatch.tuning import store
@@ -37,8 +35,8 @@ def field(rig):
 @pytest.fixture
 def card(monkeypatch):
     """Rigged tile kernels that the estimates prefer to a rigged cuBLAS."""
-    Rig({"model": Entrant(1), "x": Entrant(5), "y": Entrant(6)}, family="tile").install(tile, monkeypatch)
-    return Rig({"vendor": Entrant(2)}, family="cublas").install(cublas, monkeypatch)
+    Rig({"model": Entrant(1), "x": Entrant(5), "y": Entrant(6)}, family="tile").install(monkeypatch)
+    return Rig({"vendor": Entrant(2)}, family="cublas").install(monkeypatch)
 
 
 def test_a_record_replaces_the_plan_that_calls_had_cached_but_not_a_gs_plan(field):
@@ -97,7 +95,7 @@ def test_a_stale_record_gives_way_to_the_model_and_not_to_the_one_it_replaced(fi
     remember("x", *operands())
     remember("x", *operands(), knobs={"retired": 1})
     assert chosen(*operands()) == "model"
-    assert "is not used: it is gone" in str(gs.explain(*operands()))
+    assert "is not used: it has no knob 'retired'" in str(gs.explain(*operands()))
 
 
 @pytest.mark.parametrize("error", [gs.CompileError, gs.DeviceError, ZeroDivisionError])

@@ -44,12 +44,24 @@ def test_the_frozen_file_opens_whole_and_still_applies():
     assert (chosen.name, chosen.knobs) == ("plain", {"width": 128})
 
 
-def test_a_new_field_of_a_problem_changes_no_key_until_it_is_used():
-    later = dataclasses.make_dataclass("Later", [("novelty", str, "none")], bases=(Problem,), frozen=True)
+def test_a_feature_of_a_problem_changes_no_key_until_it_is_used():
     problem = problem_of(Case(8, 8, 8), CPU)
+    later = dataclasses.make_dataclass("Later", [("novelty", str, "none")], bases=(Problem,), frozen=True)
     fields = {field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)}
     assert problem_key(later(**fields)) == problem_key(problem)
-    assert problem_key(later(**fields, novelty="some")) == problem_key(problem) | {"novelty": "some"}
+    assert problem_key(dataclasses.replace(problem, precision="tf32")) == problem_key(problem) | {
+        "precision": "tf32"
+    }
+    assert "precision" not in problem_key(problem)
+
+
+def test_no_field_of_a_problem_is_forgotten_by_its_key():
+    """A new field needs its place in `problem_key`, or unlike problems would share a record."""
+    problem, unkeyed = problem_of(Case(8, 8, 8), CPU), {"device", "origin"}
+    renamed = {"inputs", "outputs", "ragged"}
+    optional = {"alpha", "beta", "out_is_c", "batch_invariant", "function", "precision", "pattern"}
+    fields = {field.name for field in dataclasses.fields(problem)}
+    assert fields - problem_key(problem).keys() == unkeyed | renamed | optional
 
 
 def test_shipped_files_open_whole_and_are_for_their_target():

@@ -7,10 +7,10 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith.arrays.types import as_dtype, numpy_dtype
-from gemmsmith.backends.cpu import backend as blas
+from gemmsmith.dispatch import families
 from gemmsmith.dispatch.tuning import reference
 from gemmsmith.dispatch.tuning.reference import Reference
-from gemmsmith.dispatch.tuning.trial import Trial
+from gemmsmith.dispatch.tuning.trial import Entrant, Trial
 from gemmsmith.planner.algorithm import Candidate
 
 
@@ -48,7 +48,8 @@ PROBLEMS = {
 def test_every_cpu_candidate_passes(name):
     problem = PROBLEMS[name]
     trial = Trial(problem, None)
-    plans = [offer.build() for offer in blas.candidates(problem) if isinstance(offer, Candidate)]
+    offers = families.offers("blas", problem, None)
+    plans = [Entrant.of(each.plan, problem, None) for each in offers if isinstance(each, Candidate)]
     assert {trial.fault_of(plan) for plan in plans} == {None}
 
 

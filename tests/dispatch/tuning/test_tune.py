@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.tile import backend as tile
 from gemmsmith.core.view import View
+from gemmsmith.dispatch import families
 from gemmsmith.dispatch.tuning import store
 from gemmsmith.dispatch.tuning.search import search
 from support import fake_cublas
@@ -146,8 +146,8 @@ def test_the_real_cpu_back_end():
 @pytest.mark.targets("sm_90a")
 def test_real_kernels_pass_and_leave_c_untouched(machine, monkeypatch, caplog):
     if machine.simulated:
-        every = tile.variants
-        monkeypatch.setattr(tile, "variants", lambda problem, gpu: every(problem, gpu)[:2])
+        every = families.variants
+        monkeypatch.setattr(families, "variants", lambda *question: every(*question)[:2])
     a, b, c = (machine.put(x.astype(np.float16)) for x in (A, B, C))
     planned = gs.tune(a, b, c, out=c, impl="tile")
     assert "rejected" not in caplog.text
@@ -161,7 +161,7 @@ def test_real_kernels_pass_and_leave_c_untouched(machine, monkeypatch, caplog):
 def test_a_win_for_cublas_also_records_the_best_tile_kernel():
     a, b = A.astype(np.float64), B.astype(np.float64)
     with gs.simulate("sm_90a"), fake_cublas.installed(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("gemmsmith.backends.cublas.costs.microseconds", lambda recipe, gpu: 0.01)
-        patch.setattr(tile, "variants", lambda problem, gpu: [])
+        patch.setattr("gemmsmith.backends.cublas.costs.microseconds", lambda *_: 0.01)
+        patch.setattr(families, "variants", lambda *_: [])
         gs.tune(a, b)
     assert [(each.impl, each.family) for each in store.own()] == [(None, "cublas"), ("tile", "tile")]

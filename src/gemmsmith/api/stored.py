@@ -43,7 +43,7 @@ class Outline(NamedTuple):
 Place = Caller = ListCaller = SimpleNamespace
 
 
-class Plan:
+class Plan(plans.Plan):
     """Becomes today's plan as soon as it gets its state."""
 
     # The pickled caller refers to this method.

@@ -9,12 +9,14 @@ from gemmsmith.arrays.storage import to_host
 from gemmsmith.bench import isolation, machine, runner
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.measure import measure
+from gemmsmith.bench.problems import problem_of
 from gemmsmith.bench.results import Goal
 from gemmsmith.bench.rows.host_costs import PROBES
 from gemmsmith.bench.workbench import Contender, Workbench
 from gemmsmith.bench.workloads import Workload
 from gemmsmith.core import dtypes
 from gemmsmith.core.view import CPU, Device
+from gemmsmith.dispatch import ranking
 from gemmsmith.dispatch.tuning.progress import silent
 from gemmsmith.runtime import memory
 from gemmsmith.runtime.gpu import gpu_for
@@ -115,7 +117,7 @@ def test_compiling_ahead_passes_over_errors(driver, monkeypatch):
     monkeypatch.setattr(runner.workers, "fill_cache", lambda gpu, entries, progress: asked.extend(entries))
     rows = [Workload("test", SMALL, Goal(), impl) for impl in ("blas", "tile")]
     runner.compile_ahead(CARD, [*rows, Workload("host", "import", Goal())], gpu_for(CARD), silent)
-    assert [(problem.m, candidate.family) for problem, candidate in asked] == [(SMALL.m, "tile")]
+    assert asked == [ranking.rank(problem_of(SMALL, CARD), gpu_for(CARD), "tile").ranked[0]]
 
 
 def test_cards_are_described(driver):

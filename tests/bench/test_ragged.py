@@ -30,4 +30,4 @@ def test_a_row_is_checked_and_timed(row):
         Workbench(CPU, rotated_bytes=1), dataclasses.replace(row, subject=small(row), peers=(), seconds=0)
     )
     assert (found.error, found.impl) == (None, "blas ragged")
-    assert small(row).problem(CPU).groups == 8
+    assert small(row).problem(CPU).batch == (8,)

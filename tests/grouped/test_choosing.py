@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.grouped.backend import RaggedBackend
-from gemmsmith.dispatch.tuning.trial import Trial
-from gemmsmith.runtime.gpu import gpu_for
-from gemmsmith.runtime.streams import Stream
+from gemmsmith.dispatch import families
+from gemmsmith.dispatch.tuning.trial import Entrant, Trial, value_names
+from support.paths import Path
+from support.pinning import Pin
+from support.products import assert_exact, assert_surroundings_intact, laid_out, poisoned, small_integers
+from support.ragged import ragged_reference
 
 X, W, ENDS = np.ones((6, 2)), np.arange(12.0).reshape(2, 2, 3), np.array([2, 5])
 
@@ -52,16 +54,18 @@ def test_tuning_stores_a_record_that_later_calls_use(product, tmp_path, monkeypa
     assert gs.explain(call, *operands).tuning[0].startswith("tuned")
 
 
-def problem_of(machine, product, rows=300):
-    x, w = np.ones((rows, 72), np.float16), np.ones((3, 72, 136), np.float16)
-    other = w if product is gs.ragged_matmul else np.ones((rows, 136), np.float16)
-    return gs.explain(product, *map(machine.put, (x, other, np.zeros(3, np.int32)))).problem
-
-
-def fault_of(machine, problem, **knobs):
-    knobs = {"block_m": 128, "block_n": 128, "block_k": 64, "stages": 3, "teams": 2} | knobs
-    plan = RaggedBackend("tile").restore(problem, gpu_for(machine.device), "ragged", knobs).build()
-    return Trial(problem, None if machine.simulated else Stream(machine.device)).fault_of(plan)
+def check(machine, product, **knobs):
+    rng, ends = np.random.default_rng(0), np.array([71, 229, 290], np.int32)
+    is_outer = product is gs.ragged_outer
+    x, other = (small_integers(rng, s, "f2") for s in [(300, 72), (300, 136) if is_outer else (3, 72, 136)])
+    expected = ragged_reference(product, x, other, ends)
+    out = laid_out(poisoned(expected.shape, "float16"), "padded")
+    tiling = {"block_m": 128, "block_n": 128, "block_k": 64, "stages": 3, "teams": 2}
+    flags = {"ping_pong": False, "defer": False, "swap": False, "cluster_m": 1, "cluster_n": 1, "parts": 1}
+    pin = Pin("ragged", tiling | flags | knobs)
+    Path(machine.target, machine, "tile").matmul(x, other, ends, call=pin.on(product), out=out)
+    assert_exact(out, expected)
+    assert_surroundings_intact(out)
 
 
 @pytest.mark.targets("sm_90a")
@@ -75,29 +79,27 @@ def fault_of(machine, problem, **knobs):
     ids=str,
 )
 def test_hoppers_writers_keep_to_their_groups(machine, knobs):
-    assert fault_of(machine, problem_of(machine, gs.ragged_matmul), **knobs) is None
+    check(machine, gs.ragged_matmul, **knobs)
 
 
 @pytest.mark.targets("sm_90a", "sm_100a")
 def test_a_cluster_shares_the_windows_of_an_outer_product(machine):
-    assert fault_of(machine, problem_of(machine, gs.ragged_outer), cluster_m=2) is None
+    check(machine, gs.ragged_outer, cluster_m=2)
 
 
 @pytest.mark.targets("sm_100a")
 def test_a_pair_of_blocks_keeps_to_its_group(machine):
-    assert fault_of(machine, problem_of(machine, gs.ragged_matmul), cluster_m=2) is None
+    check(machine, gs.ragged_matmul, cluster_m=2)
 
 
 @pytest.mark.parametrize("product", ["ragged_matmul", "ragged_outer"])
 def test_the_tuner_rejects_a_plan_that_ignores_the_ends(product):
     problem = gs.explain(getattr(gs, product), X, W if product == "ragged_matmul" else X, ENDS).problem
-    right, all_in_the_first = RaggedBackend("blas").candidates(problem)[0].build(), np.array([6, 6])
+    right = Entrant.of(families.offers("blas", problem, None)[0].plan, problem, None)
+    place, all_in_the_first = value_names(problem).index("ends"), np.array([6, 6])
 
-    class Wrong:
-        scratch_bytes = 0
-
-        def run(self, values):
-            right.run((*values[:-1], (all_in_the_first.ctypes.data,)))
+    def wrong(stream, values):
+        right.run(stream, [*values[:place], all_in_the_first.ctypes.data, *values[place + 1 :]])
 
     assert Trial(problem, None).fault_of(right) is None
-    assert "element" in Trial(problem, None).fault_of(Wrong())
+    assert "element" in Trial(problem, None).fault_of(right._replace(run=wrong))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.lists import tiling
+from gemmsmith.backends.tile import tensor_cores
 from support import fake_cublas
 from support.cubins import assert_clean_build
 from support.planning import idle_gpu
@@ -83,7 +83,7 @@ def test_batch_invariance_shares_a_launch_only_where_all_main_loops_round_alike(
 
 def test_similar_lists_share_one_choice_of_tiles():
     launches("sm_90a", *lists([(1000, 1000, 1000)] * 3))
-    with mock.patch.object(tiling, "_fastest") as search:
+    with mock.patch.object(tensor_cores, "ranked") as search:
         launches("sm_90a", *lists([(1000, 1000, 1000)] * 3))
     search.assert_not_called()
 
@@ -98,16 +98,10 @@ MIXED = ("nt", "tn", "nn", "tt")
 
 
 def kernel_for(target, *arguments, **options):
-    lowered = []
-
-    def load(gpu, key, build):
-        lowered.append(build())
-        return mock.Mock(resident_blocks=lambda: 132)
-
-    with idle_gpu(target) as gpu, mock.patch.object(type(gpu), "load", load):
-        gs.plan(gs.grouped_matmul, *arguments, impl="tile", **options)
-    (kernel,) = lowered
-    return kernel
+    with idle_gpu(target) as gpu:
+        steps = gs.plan(gs.grouped_matmul, *arguments, impl="tile", **options).steps
+    (kernel,) = {kernel for step in steps for kernel in step.operation.kernels()}
+    return kernel.lower(gpu.target)
 
 
 @pytest.mark.parametrize(

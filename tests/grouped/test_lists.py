@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.lists import tiling as list_tiling
+from gemmsmith.backends.tile.grouped import algorithms as list_tiling
 from gemmsmith.core.memo import Memo
 from gemmsmith.kernels.gemm.spec import Tiling
 from gemmsmith.simulator import launch

@@ -1,7 +1,5 @@
 """Ragged products against float64, on small integers, whose sums are exact in any order."""
 
-import itertools
-
 import numpy as np
 import pytest
 
@@ -18,25 +16,11 @@ from support.products import (
     small_integers,
     widened,
 )
+from support.ragged import by_rows, groups_of, outer
 
 GPUS = ("sm_80", "sm_90a", "sm_100a", "card-tile", "card-sm_80-tile")
 DISTINCT = ("cpu", "sm_90a", "card-tile")
 TYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "int8", "float8_e4m3fn")
-
-
-def groups_of(ends):
-    return [slice(*pair) for pair in itertools.pairwise([0, *map(int, ends)])]
-
-
-def by_rows(x, w, ends, finish=lambda product, group, rows: product):
-    result = np.zeros((len(x), w.shape[2]), np.result_type(widened(x), widened(w)))
-    for group, rows in enumerate(groups_of(ends)):
-        result[rows] = finish(widened(x[rows]) @ widened(w[group]), group, rows)
-    return result
-
-
-def outer(x, y, ends):
-    return np.array([widened(x[rows]).T @ widened(y[rows]) for rows in groups_of(ends)])
 
 
 def run(path, product, *operands, **options):

@@ -1,30 +1,29 @@
-"""Ragged float32 products in bfloat16 pieces."""
-
-from unittest import mock
+"""Ragged products with float32 on tensor cores, in every precision mode, and with split-K."""
 
 import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.grouped import backend, split
-from gemmsmith.core.precision import SCHEMES
-from gemmsmith.dispatch import panels
+from gemmsmith.dispatch import ranking
 from support.paths import on_paths
-from support.precision import ONE_TILE_PATH, TILE_PATHS, any_bits, only_splitting, summed_in_order
+from support.pinning import Pin
+from support.precision import ONE_TILE_PATH, SCHEME_OF, TILE_PATHS, any_bits, splitting, summed_in_order
 from support.products import (
     assert_accurate,
     assert_exact,
+    assert_surroundings_intact,
     laid_out,
     poisoned,
     random_values,
     reference,
     small_integers,
 )
+from support.ragged import groups_of, ragged_reference
 
 
-def run(path, product, *operands, **options):
-    with only_splitting(), mock.patch.object(backend, "_implementations", lambda: (split,)):
-        return path.matmul(*operands, call=product, impl="tile", **options)
+def run(path, product, *operands, precision="full", **options):
+    call = splitting(precision, "ragged split").on(product)
+    return path.matmul(*operands, call=call, precision=precision, **options)
 
 
 @on_paths(*TILE_PATHS)
@@ -52,10 +51,9 @@ def test_an_outer_product_splits_long_groups_and_sums_short_ones_natively(path):
 def test_other_layouts_and_an_epilogue_in_panels(path, monkeypatch):
     rng, ends = np.random.default_rng(2), np.array([9], np.int32)
     x, w, bias = (small_integers(rng, shape, "float32") for shape in [(12, 40), (1, 40, 512), (1, 512)])
-    monkeypatch.setattr(panels, "scratch_limit", lambda problem: 0)
-    with mock.patch.dict(SCHEMES, {"bf16": SCHEMES["bf16"]}, clear=True):
-        operands = laid_out(x, "transposed"), laid_out(w, "transposed"), ends
-        found = run(path, gs.ragged_matmul, *operands, bias=bias, epilogue="relu", precision="bf16")
+    monkeypatch.setattr(ranking, "scratch_limit", lambda bytes_moved: 0)
+    operands = laid_out(x, "transposed"), laid_out(w, "transposed"), ends
+    found = run(path, gs.ragged_matmul, *operands, bias=bias, epilogue="relu", precision="bf16")
     assert_exact(found, np.maximum(reference(x, w[0]) + bias, 0) * (np.arange(12) < 9)[:, None])
 
 
@@ -63,6 +61,8 @@ def test_other_layouts_and_an_epilogue_in_panels(path, monkeypatch):
     ("options", "arithmetic"),
     [
         ({}, "bf16x6"),
+        ({"precision": "tf32x3"}, "f16x3"),
+        ({"precision": "tf32"}, "f16"),
         ({"precision": "bf16"}, "bf16"),
         ({"precision": "native"}, "native"),
         ({"batch_invariant": True}, "native"),
@@ -73,3 +73,90 @@ def test_large_groups_are_split_where_the_mode_permits(options, arithmetic):
     with gs.simulate("sm_90a", multiprocessors=132):
         assert gs.explain(gs.ragged_matmul, x, w, ends, **options).arithmetic == arithmetic
         assert gs.explain(gs.ragged_outer, x, x, ends, **options).arithmetic == arithmetic
+
+
+PRODUCTS = pytest.mark.parametrize("product", [gs.ragged_matmul, gs.ragged_outer], ids=lambda x: x.__name__)
+# Groups that are short, empty, and longer than a block of scales, and then some rows in none.
+ENDS, ROWS = np.array([7, 7, 290, 330], np.int32), 340
+
+
+def operands_for(product, draw, k=260):
+    """NaN lies in all that belongs to no group."""
+    is_outer = product is gs.ragged_outer
+    x, other = (draw((ROWS, 12)), draw((ROWS, 20))) if is_outer else (draw((ROWS, k)), draw((4, k, 20)))
+    x[ENDS[-1] :] = other[np.s_[ENDS[-1] :] if is_outer else 1] = np.nan
+    return x, other
+
+
+def check_bound(path, product, x, other, pin, precision):
+    """Each group is within the bound of an ordinary product, and all else is zero."""
+    with np.errstate(all="ignore"):
+        expected = ragged_reference(product, x, other, ENDS)
+    bound, out = np.zeros(expected.shape), laid_out(poisoned(expected.shape, "float32"), "padded")
+    for group, rows in enumerate(groups_of(ENDS)):
+        is_outer = product is gs.ragged_outer
+        place, a, b = (group, x[rows].T, other[rows]) if is_outer else (rows, x[rows], other[group])
+        bound[place] = gs.error_bound(a, b, precision=precision)
+    path.matmul(x, other, ENDS, call=pin.on(product), precision=precision, out=out)
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(out[~finite], expected[~finite])
+    assert np.isfinite(bound[finite]).all()
+    wrong = ~(np.abs(out[finite] - expected[finite]) <= bound[finite])
+    assert not wrong.any(), np.argwhere(finite)[wrong]
+    assert_surroundings_intact(out)
+
+
+def wide_ranging(product):
+    """The largest values meet zeros, so each sum depends on those that float16 slices would lose."""
+    rng = np.random.default_rng(4)
+    x, other = operands_for(product, lambda shape: random_values(rng, shape, "float32"))
+    if product is gs.ragged_outer:
+        x[[3, 100, 300]], other[[3, 100, 300]], x[200, 5] = 2.0**60, 0, np.inf
+    else:
+        x[:150, 9], other[[0, 2, 3], 9], x[200, 5] = 2.0**60, 0, np.inf
+    return x, other
+
+
+@on_paths(*ONE_TILE_PATH)
+@PRODUCTS
+@pytest.mark.parametrize("precision", SCHEME_OF)
+def test_every_mode_keeps_its_bound(path, product, precision):
+    rng = np.random.default_rng(3)
+    x, other = operands_for(product, lambda shape: random_values(rng, shape, "float32"))
+    check_bound(path, product, x, other, splitting(precision, "ragged split"), precision)
+
+
+@on_paths(*TILE_PATHS)
+@PRODUCTS
+def test_the_fallback_takes_what_float16_cannot_hold(path, product):
+    precision = "tf32" if "sm_80" in path.name else "tf32x3"
+    check_bound(path, product, *wide_ranging(product), splitting(precision, "ragged split"), precision)
+
+
+def has_split_k(plan):
+    assert "splitk_reduce" in [step.name for step in plan.steps]
+
+
+@on_paths(*ONE_TILE_PATH)
+@PRODUCTS
+@pytest.mark.parametrize("precision", ["full", "tf32x3"])
+def test_split_k_of_slices(path, product, precision):
+    pin = Pin("ragged split", {"scheme": SCHEME_OF[precision], "parts": 2}, has_split_k)
+    check_bound(path, product, *wide_ranging(product), pin, precision)
+
+
+@on_paths(*TILE_PATHS)
+@PRODUCTS
+def test_split_k_with_an_epilogue(path, product):
+    rng = np.random.default_rng(5)
+    x, other = operands_for(product, lambda shape: small_integers(rng, shape, "bfloat16"), k=200)
+    sums = ragged_reference(product, x, other, ENDS)
+    c, bias = small_integers(rng, sums.shape, "float32"), small_integers(rng, (20,), "float32")
+    out = laid_out(poisoned(sums.shape, "float32"), "padded")
+    call = Pin("ragged", {"parts": 3}, has_split_k).on(product)
+    path.matmul(x, other, ENDS, call=call, c=c, alpha=2, beta=-1, bias=bias, epilogue="relu", out=out)
+    expected = np.maximum(2 * sums - c + bias, 0)
+    if product is gs.ragged_matmul:
+        expected[ENDS[-1] :] = 0
+    assert_exact(out, expected)
+    assert_surroundings_intact(out)

@@ -9,7 +9,8 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from gemmsmith.arrays.library import Library
-from gemmsmith.backends.tile.grouped import GROUPED, Group, Member, reject_member
+from gemmsmith.backends.tile.grouped.algorithms import GROUPED
+from gemmsmith.backends.tile.grouped.members import Group, Member, reject_member
 from gemmsmith.call.call import Call
 from gemmsmith.call.describe import Frame, describe
 from gemmsmith.call.prepared import Prepared
@@ -178,14 +179,17 @@ def _by_kind(members: _Members) -> list[_Members]:
 
 
 def _by_speed(members: _Members) -> list[_Members]:
-    """Much aligned work is not made to wait in the slower kernel that the rest would need."""
+    """Much work that suits tensor cores is not made to wait in the slower kernel that the rest would need."""
     layouts: dict[Hashable, _Members] = {}
     for index, member in members.items():
         if member.is_aligned and member.problem.k:
             layouts.setdefault(member.aligned_layout, {})[index] = member
-    much = _unaligned_limits(next(iter(members.values()))).flops
+        elif member.reason_not_to_split is None:
+            layouts.setdefault("split", {})[index] = member
+    much = (_STRIDED if next(iter(members.values())).is_16_bit else _SIMT).flops
     apart = [x for x in layouts.values() if sum(each.flops for each in x.values()) >= much]
     rest = {index: member for index, member in members.items() if not any(index in x for x in apart)}
-    if apart and not any(member.problem.k for member in rest.values()):
+    # Empty sums can join any launch but that of slices.
+    if apart and "split" not in layouts and not any(member.problem.k for member in rest.values()):
         return [apart[0] | rest, *apart[1:]]
     return [*apart, rest]

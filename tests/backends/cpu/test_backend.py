@@ -7,10 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from gemmsmith.arrays.storage import host_memory
 from gemmsmith.backends.cpu import engines, library
 from gemmsmith.backends.cpu.native import compiler
-from gemmsmith.dispatch.families import restore
+from gemmsmith.dispatch.families import offers, restore
 from gemmsmith.planner.algorithm import Refusal
+from gemmsmith.planner.steps import bind
 from support.cpu import Product, assert_close, laid_out, poisoned, random
 
 
@@ -69,10 +71,15 @@ def test_restore():
 @pytest.mark.parametrize(("alpha", "beta", "expected"), [(2, 3, 11), (0, 3, 3), (2, 0, 8), (0, 0, 0)])
 def test_scalars_in_memory_drop_their_term_when_zero(alpha, beta, expected):
     a, c = (np.ones((4, 4), np.float32) if x else poisoned((4, 4), np.float32) for x in (alpha, beta))
-    product = Product(a, a, c, alpha=np.array(alpha, np.float32), beta=np.array(beta, np.float32))
-    assert product.problem.alpha == product.problem.beta == "device"
-    assert "numpy" in product.candidates
-    product.assert_gives(float(expected))
+    # A call reads host scalars at once, so this plan is bound by hand.
+    problem = replace(Product(a, a, c).problem, alpha="device", beta="device")
+    scalars, names = np.array([[alpha], [beta]], np.float32), ["a", "b", "c", "alpha", "beta", "out"]
+    able = {each.name: each.plan for each in offers("blas", problem, None) if not isinstance(each, Refusal)}
+    assert "numpy" in able
+    for plan in able.values():
+        out, (_owner, scratch) = poisoned((4, 4), np.float32), host_memory(plan.scratch_bytes)
+        bind(plan, None, names)(0, [*(x.ctypes.data for x in (a, a, c, *scalars, out)), scratch])
+        assert (out == expected).all()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

@@ -117,7 +117,7 @@ def test_an_interrupt_ends_every_worker(monkeypatch):
 def test_candidates_that_share_their_first_kernel_are_all_compiled_ahead(monkeypatch):
     shares = []
     monkeypatch.setattr(workers, "processors", lambda: 2)
-    monkeypatch.setattr(workers, "_run_workers", lambda card, given, progress: shares.extend(given))
+    monkeypatch.setattr(workers, "_run_workers", lambda given, progress: shares.extend(given))
     with fake_driver.installed():
         # Rows of odd length are copied first, by the same kernel whatever the tiles.
         gpu, problem = gpu_for(CARD), problem_of(Case(1023, 1025, 1021, layout="nt"), CARD)

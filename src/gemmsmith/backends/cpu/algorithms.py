@@ -7,12 +7,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gemmsmith.arrays.numpy import host_array
 from gemmsmith.arrays.storage import host_memory
 from gemmsmith.backends import structured
-from gemmsmith.backends.cpu import costs, direct, engines, fixed_order, library, panels, routines
+from gemmsmith.backends.cpu import costs, engines, fixed_order, library, panels, routines
 from gemmsmith.backends.cpu import structured as passes
+from gemmsmith.backends.cpu.elementwise import convert
 from gemmsmith.backends.cpu.engines import Engine
+from gemmsmith.backends.cpu.memory import Layout
 from gemmsmith.backends.cpu.native import compiler, tiny
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.integers import ceildiv
@@ -32,7 +36,7 @@ class Direct(Algorithm[Problem]):
     family, name = "blas", "direct"
 
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
-        call = _UNORDERED if _needs_order(problem) else direct.match(problem)
+        call = _UNORDERED if _needs_order(problem) else _direct_call(problem)
         if isinstance(call, str):
             raise Rejected(call)
         copied = ["out"] if problem.c and not problem.out_is_c else []
@@ -41,7 +45,7 @@ class Direct(Algorithm[Problem]):
         ]
         plan.call(
             self.name,
-            lambda: direct.DirectProduct(problem, call).run,
+            lambda: _DirectProduct(problem, call).run,
             [*matrices, scalar_ref(problem, "alpha"), scalar_ref(problem, "beta")],
             costs.estimate(
                 problem, costs.DIRECT_BATCH if problem.batch else costs.DIRECT, problem.scalar_type, copied
@@ -50,6 +54,46 @@ class Direct(Algorithm[Problem]):
             + f" on each of {problem.batch_count} matrices" * bool(problem.batch),
             ["copies c into out first"] * len(copied),
         )
+
+
+def _direct_call(problem: Problem) -> routines.Call | str:
+    """The call, or why there is none."""
+    dtype = problem.scalar_type
+    if any(operand.dtype is not dtype for operand in (problem.a, problem.b, problem.out)):
+        return "BLAS needs a, b and out all of the type that it sums in"
+    if dtype.name not in routines.PREFIXES:
+        return f"BLAS has no {dtype} product"
+    if problem.is_fused:
+        return "BLAS has no scales, bias or epilogue"
+    if problem.has_device_scalar:
+        return "it takes alpha and beta as numbers"
+    operands = problem.operands()
+    matrices = (routines.Matrix.of(*operands[name]) for name in ("a", "b", "out"))
+    return routines.match(dtype.name, *matrices) or (
+        "BLAS needs row- or column-major matrices within its index range, "
+        "and conjugates only those of the other order than out"
+    )
+
+
+class _DirectProduct:
+    def __init__(self, problem: Problem, call: routines.Call) -> None:
+        self._call, self._batch = call, problem.batch
+        self._layouts = {name: Layout.of(*described) for name, described in problem.operands().items()}
+        self._strides = [self._layouts[name].strides or () for name in ("a", "b", "out")]
+        self._c_to_copy = None if problem.out_is_c else problem.c
+
+    def run(self, stream: int, a: int, b: int, c: int, out: int, alpha: Any, beta: Any) -> None:
+        if self._c_to_copy is not None:
+            self._copy(c, out, conjugate=self._c_to_copy.conjugated)
+        if not self._batch:
+            self._call(a, b, out, alpha, beta)
+            return
+        for at_a, at_b, at_out in routines.batch_offsets(self._batch, self._strides):
+            self._call(a + at_a, b + at_b, out + at_out, alpha, beta)
+
+    def _copy(self, c: int, out: int, *, conjugate: bool) -> None:
+        with np.errstate(all="ignore"):
+            convert(self._layouts["c"].at(c), self._layouts["out"].at(out), conjugate=conjugate)
 
 
 class _Way(NamedTuple):

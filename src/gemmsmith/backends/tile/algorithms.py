@@ -12,7 +12,8 @@ from gemmsmith.backends.tile.batched_tiny import TinyBatch
 from gemmsmith.backends.tile.emulate import Emulated
 from gemmsmith.backends.tile.gemm import MOST_BATCH_AXES
 from gemmsmith.backends.tile.gemv import Gemv
-from gemmsmith.backends.tile.grouped import GROUPED, Group
+from gemmsmith.backends.tile.grouped.algorithms import GROUPED
+from gemmsmith.backends.tile.grouped.members import Group
 from gemmsmith.backends.tile.simt import RaggedSimt, Simt
 from gemmsmith.backends.tile.tensor_cores import StoredHalves, TensorCores
 from gemmsmith.core.problem import Problem

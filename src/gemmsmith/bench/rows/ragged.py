@@ -22,7 +22,7 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import Problem
 from gemmsmith.core.view import Device, View
-from gemmsmith.dispatch.tuning.ragged import uneven_ends
+from gemmsmith.dispatch.tuning.reference import uneven_ends
 from gemmsmith.planner.algorithm import Family
 
 _SAMPLED_GROUPS, _SAMPLED_ROWS, _SAMPLED_COLUMNS = 8, 4, 128

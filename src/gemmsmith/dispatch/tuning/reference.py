@@ -7,6 +7,7 @@ sums holds every element of the result.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 
 from gemmsmith.arrays.types import numpy_dtype
 from gemmsmith.backends.cpu import threads
+from gemmsmith.backends.structured.values import written_out
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.precision import INPUT_BITS
@@ -31,6 +33,8 @@ _PRIMES = (251, 257, 263, 269, 271, 277, 281, 283, 293, 307, 311, 313)
 _ELEMENTS_AT_ONCE = 1 << 16
 # Tensor cores may sum float8 products with about 14 bits between moves to float32.
 _FLOAT8_SUMMING = 2.0**-10
+# The sizes of ragged groups then spread by about half of their mean.
+_EVENNESS = 4
 
 
 class Reference:
@@ -53,12 +57,12 @@ class Reference:
             self.sequences[scale.name][:] = 2
             self._products, self._errors = self._products * (-2 if scale.negated else 2), self._errors * 2
         if problem.c is None and not problem.is_fused:
-            self._products, self._errors = stored(self._products, self._errors, problem)
+            self._products, self._errors = _stored(self._products, self._errors, problem)
 
     def first_error(self, result: Array) -> str | None:
         """Describes an element that is outside its bound, if there is one. Every element is compared."""
         batched = result if self._problem.batch else result[None]
-        pieces = list(pieces_of(batched.shape))
+        pieces = list(_pieces_of(batched.shape))
         with ThreadPoolExecutor(min(len(pieces), threads.cores())) as pool:
             return next(filter(None, pool.map(lambda piece: self._compare(batched, piece), pieces)), None)
 
@@ -77,8 +81,8 @@ class Reference:
 
     def _entries(self, batch: list[Array], row: Array, column: Array) -> Array:
         """Where these elements of the result lie in the table."""
-        down, across = self._starts("a", [*batch, row, 0]), self._starts("b", [*batch, 0, column])
-        return np.asarray(down * self._products.shape[1] + across)
+        in_a, in_b = self._starts("a", [*batch, row, 0]), self._starts("b", [*batch, 0, column])
+        return np.asarray(in_a * self._products.shape[1] + in_b)
 
     def _table(self, rows: Array, columns: Array) -> tuple[Array, Array]:
         """`alpha * a @ b` and the error that its sum may have, by where the row and the column start."""
@@ -142,7 +146,7 @@ class Reference:
         entries = self._entries(batch, row, column)
         exact, bound = self._products.take(entries), self._errors.take(entries)
         if problem.c is not None or problem.is_fused:
-            exact, bound = stored(*self._finished(exact, bound, [*batch, row, column]), problem)
+            exact, bound = _stored(*self._finished(exact, bound, [*batch, row, column]), problem)
         found = _widened(result[piece])
         right = np.abs(_clipped(found, problem.out.dtype) - exact) <= bound
         if problem.function is not None:
@@ -155,6 +159,65 @@ class Reference:
         ]
         exact, bound = (np.broadcast_to(values, right.shape)[at] for values in (exact, bound))
         return f"element {index} is {found[at]:.7g}, not within {bound:.2g} of {exact:.7g}"
+
+
+class StructuredReference(Reference):
+    """For structured operands, whose rows do not repeat as their memory does: its table is the product."""
+
+    def _factors(self) -> tuple[Array, Array]:
+        return self._matrices("a"), self._matrices("b")
+
+    def _matrices(self, name: str) -> Array:
+        operand, shape = self._problem.operands()[name]
+        stored = self._values(name).take(self._starts(name, list(np.ogrid[tuple(map(slice, shape))])))
+        return written_out(stored, operand.structure)
+
+    def _entries(self, batch: list[Array], row: Array, column: Array) -> Array:
+        shape = self._products.shape
+        return np.asarray(np.ravel_multi_index((*batch, row, column)[-len(shape) :], shape))
+
+
+def uneven_ends(length: int, groups: int) -> Array:
+    """Seeded ends of groups that cover all of `length`."""
+    generator = np.random.default_rng(0)
+    ends: Array = np.cumsum(generator.multinomial(length, generator.dirichlet([_EVENNESS] * groups)))
+    return ends
+
+
+class RaggedReference(Reference):
+    """With uneven groups."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        groups, dtype, (stride,) = problem.batch_count, problem.ends.dtype, problem.ends.batch_strides
+        ends = uneven_ends(min(problem.ragged_length, integer_range(dtype)[-1]), groups)
+        sequence = np.zeros(groups * abs(stride) or 1, numpy_dtype(dtype))
+        places = np.arange(groups) * stride % len(sequence)
+        sequence[places] = ends
+        self.sequences[problem.ends.name] = sequence
+        self._bounds = [0, *sequence[places].tolist()]
+
+    def first_error(self, result: Array) -> str | None:
+        problem = self._problem
+        for group, (start, stop) in enumerate(itertools.pairwise(self._bounds)):
+            if problem.ragged == "k":
+                self._products, self._errors = self._table(*self._terms(start, stop - start))
+                if problem.c is None and not problem.is_fused:
+                    self._products, self._errors = _stored(self._products, self._errors, problem)
+                start, stop = 0, problem.m
+            for rows, columns in _pieces_of((stop - start, problem.n)) if stop > start else ():
+                piece = slice(group, group + 1), slice(start + rows.start, start + rows.stop), columns
+                if error := self._compare(result, piece):
+                    return error
+        if problem.ragged == "m" and result[0, self._bounds[-1] :].any():
+            return "a row past the last end is not zero"
+        return None
+
+
+def reference_for(problem: Problem) -> Reference:
+    if problem.ragged:
+        return RaggedReference(problem)
+    return (StructuredReference if problem.a.structure or problem.b.structure else Reference)(problem)
 
 
 def _sequences(operands: dict[str, Operand]) -> dict[str, Array]:
@@ -189,7 +252,7 @@ def _lines(values: Array, steps: Array, stride: int) -> Array:
     return lines
 
 
-def pieces_of(shape: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
+def _pieces_of(shape: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
     """Boxes that cover a shape, small enough to stay in the processor's cache."""
     room, extents = _ELEMENTS_AT_ONCE, []
     for size in reversed(shape):
@@ -227,7 +290,7 @@ def _clipped(values: Array, dtype: DType) -> Array:
     return values.clip(-largest, largest)
 
 
-def stored(exact: Array, bound: Array, problem: Problem) -> tuple[Array, Array]:
+def _stored(exact: Array, bound: Array, problem: Problem) -> tuple[Array, Array]:
     """The values and their bounds after the one conversion to the result's type."""
     scalar, out = problem.scalar_type, problem.out.dtype
     if scalar.is_integer:

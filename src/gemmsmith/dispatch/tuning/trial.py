@@ -16,9 +16,7 @@ from gemmsmith.arrays.storage import ALIGNMENT, host_memory
 from gemmsmith.arrays.types import numpy_dtype
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem, ScalarKind
 from gemmsmith.core.view import CPU, View
-from gemmsmith.dispatch.tuning.ragged import RaggedReference
-from gemmsmith.dispatch.tuning.reference import Reference
-from gemmsmith.dispatch.tuning.structured import StructuredReference
+from gemmsmith.dispatch.tuning.reference import reference_for
 from gemmsmith.planner.steps import Plan, Run, bind
 from gemmsmith.runtime import memory
 from gemmsmith.runtime.gpu import Gpu
@@ -109,7 +107,7 @@ class Trial:
 
     def __init__(self, problem: Problem, stream: Stream | None, rotated_bytes: int = 0) -> None:
         self._problem, self._stream = problem, stream
-        self._reference = _reference_for(problem)
+        self._reference = reference_for(problem)
         self._slots = {name: _Slot(*described) for name, described in problem.operands().items()}
         self._patterns = {"out": _POISON} | {
             name: self._slots[name].pattern(sequence) for name, sequence in self._reference.sequences.items()
@@ -193,12 +191,6 @@ class Trial:
         block = self._blocks[name] = _Block(value.nbytes, self._stream)
         block.repeat(value, value.nbytes)
         return block.address
-
-
-def _reference_for(problem: Problem) -> Reference:
-    if problem.ragged:
-        return RaggedReference(problem)
-    return (StructuredReference if problem.a.structure or problem.b.structure else Reference)(problem)
 
 
 def _rounded(size: int) -> int:

@@ -173,7 +173,7 @@ class Member:
         given = dict(arguments(self))
         # Every entry has the same late parameters, so even a known scalar comes with each run.
         scalars = {
-            x: given[x] for x in given if x.startswith(("alpha", "beta")) and isinstance(given[x], int)
+            name: x for name, x in given.items() if name.startswith(("alpha", "beta")) and isinstance(x, int)
         }
         late, refs, constants = late_arguments(given | dict.fromkeys(scalars, Ref("")), self.problem.device)
         values = (

@@ -75,7 +75,7 @@ def modes_of_products():
     modes, run = [], running._caller.run
 
     def spy(call, *arguments, **keywords):
-        if call.terms["a"].shape[-1]:
+        if getattr(call.terms["a"], "array", call.terms["a"]).shape[-1]:
             modes.append(call.options.precision)
         return run(call, *arguments, **keywords)
 

@@ -69,7 +69,7 @@ def test_the_result_is_of_the_library_inside():
 
 def test_a_repeated_call_is_not_planned_again(monkeypatch):
     first = gs.matmul(gs.triangular(SQUARE), gs.conj(SQUARE))
-    monkeypatch.setattr(caller.Caller, "_call_carefully", None)
+    monkeypatch.setattr(caller.Caller, "_run_carefully", None)
     assert_exact(gs.matmul(gs.triangular(SQUARE + 0), gs.conj(SQUARE)), first)
 
 

@@ -130,7 +130,7 @@ def test_complex_products_skip_and_mirror(machine):
 
 
 def check_in_place(machine, kinds, knobs, *, turns=("", ""), uplo="lower", batch=()):
-    """The side is one whole square of the band and a ragged one."""
+    """The side is one whole diagonal block and a ragged one."""
     rng, size = np.random.default_rng(0), 328 if machine.simulated else 1096
     shapes = [(24 if kinds[0] == "general" else size, size), (size, 24 if kinds[1] == "general" else size)]
     a, b = (
@@ -165,6 +165,6 @@ def test_a_stored_half_is_chosen_only_where_it_can_be_read():
     x = np.zeros((2048, 2056), np.float16)
     with gs.simulate("sm_90a"):
         aligned, shifted = (gs.explain(gs.symmetric(x[:, n : n + 2048]), x) for n in (0, 1))
-    assert "copies only the squares on the diagonal of a" in aligned.candidates[0].reason
+    assert "copies only the diagonal blocks of a" in aligned.candidates[0].reason
     assert "copies a with its other triangle filled in" in shifted.candidates[0].reason
     assert "stored: cannot serve: a stored half needs aligned rows" in str(shifted)

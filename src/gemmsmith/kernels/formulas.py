@@ -78,11 +78,11 @@ def _quotient(x: Number, y: Number) -> Number:
     large, small = (T.if_then_else(is_flat, *parts).named("part") for parts in (y, y[::-1]))
     ratio = (small / large).named("ratio")
     length = T.if_then_else((large == 0) & (small == 0), 0, large + small * ratio).named("length")
-    turned = (
+    rotated = (
         T.if_then_else(is_flat, real + imaginary * ratio, real * ratio + imaginary),
         T.if_then_else(is_flat, imaginary - real * ratio, imaginary * ratio - real),
     )
-    pairs = zip((real, imaginary), turned, strict=True)
+    pairs = zip((real, imaginary), rotated, strict=True)
     return tuple(T.if_then_else(length == 0, plain, part) / length for plain, part in pairs)
 
 

@@ -152,7 +152,7 @@ def test_the_narrowest_tile_that_tuning_tries_builds(target, dtype):
         (["sm_80", "sm_100a"], {"teams": 2, "ping_pong": True}, "together"),
         (["sm_80", "sm_100a"], {"defer": True}, "together"),
         (["sm_80", "sm_100a"], {"cluster_n": 2}, "cluster"),
-        (["sm_90a"], {"ping_pong": True}, "two teams"),
+        (["sm_90a"], {"ping_pong": True}, "two consumer"),
         (["sm_90a"], {"cluster_m": 2, "block_n": 8}, "shared out"),
         (["sm_100a"], {"cluster_m": 2}, "128 rows"),
         (["sm_100a"], {"cluster_m": 2, "block_m": 128, "block_n": 24}, "multiple of 16"),

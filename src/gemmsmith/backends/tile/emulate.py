@@ -362,7 +362,7 @@ def _checked(slicing: Slicing, gemm: Gemm) -> Gemm:
     """With the stages that fit. Raises `Rejected` if it cannot run."""
     scheme, tiling = slicing.scheme, gemm.tiling
     if tiling.ping_pong or tiling.defer_store or tiling.num_consumers > 2:
-        raise Rejected("one or two teams work on a tile together, and write it at once")
+        raise Rejected("one or two consumer warpgroups work on a tile together, and write it at once")
     if tiling.cluster_size > 2:
         raise Rejected("a cluster has one or two blocks")
     if tiling.block_k < 32 or scheme.run % tiling.block_k:

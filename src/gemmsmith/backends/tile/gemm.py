@@ -359,7 +359,7 @@ class Gemm:
             + " of the transposed product" * self.operands.swap
             + ", skipping the zero tiles" * bool(pattern.a or pattern.b)
             + ", half of them mirrored" * pattern.gram
-            + f", K cut into {self.splits} parts" * (self.splits > 1)
+            + f", {self.splits}-way split-K" * (self.splits > 1)
         )
 
     def emit(self, plan: Builder, cost: Cost) -> None:
@@ -405,7 +405,7 @@ class Gemm:
         arguments = {"partial": self.partials.tensor, **epilogue_arguments(problem)}
         if problem.ragged:
             arguments["bounds"] = tables["bounds"]
-        note = "the parts are added in a fixed order"
+        note = "the partial sums are added in a fixed order"
         plan.launch("splitk_reduce", Kernel("reduce:splitk_reduce", specs), arguments, microseconds, note)
 
 

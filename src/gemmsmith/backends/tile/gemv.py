@@ -32,7 +32,7 @@ _RESIDENT_THREADS = 768
 # More than four vectors leave registers for only half as many threads, and their code is long.
 _WIDE_COST = 2.0
 _WIDE_MICROSECONDS = 1.0
-_PARTS_PER_MICROSECOND = 60
+_SPLITS_PER_MICROSECOND = 60
 _REDUCE_MICROSECONDS = 1.6
 # When the matrix's lines are shorter than a cache line, each load of a warp touches many.
 _CACHE_LINE, _SHORT_LINE_COST = 128, 1.5
@@ -50,22 +50,22 @@ class _Config:
 
     problem: Problem
     spec: GemvSpec
-    # The steps of K that each part takes.
+    # The steps of K that each split takes.
     steps: int
 
     @property
-    def parts(self) -> int:
+    def splits(self) -> int:
         return ceildiv(self.problem.k, self.steps * self.spec.step)
 
     @property
     def blocks(self) -> int:
-        """Those of one part."""
+        """Those of one split."""
         problem, spec = self.problem, self.spec
         return ceildiv(problem.batch_count * ceildiv(problem.m, spec.rows), spec.groups)
 
     @property
     def scratch_bytes(self) -> int:
-        sums = self.parts * self.blocks * self.spec.results
+        sums = self.splits * self.blocks * self.spec.results
         return sums * self.problem.accumulator.itemsize if self.spec.split_k else 0
 
 
@@ -79,15 +79,15 @@ class Gemv(Algorithm[Problem]):
         return memory_bound.reject(problem)
 
     def configs(self, problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterable[Knobs]:
-        usual = _with_parts(problem, gpu, _shares(problem))
+        usual = _with_splits(problem, gpu, _shares(problem))
         yield usual
         if not exhaustive:
             return
-        for parts in (2 * usual["parts"], ceildiv(usual["parts"], 2)):
-            yield {**usual, "parts": _configured(problem, {**usual, "parts": parts}).parts}
+        for splits in (2 * usual["parts"], ceildiv(usual["parts"], 2)):
+            yield {**usual, "parts": _configured(problem, {**usual, "parts": splits}).splits}
         for change in _CHANGES:
             shares = {name: max(int(usual[name] * by), 1) for name, by in zip(_CHOICES, change, strict=False)}
-            yield _with_parts(problem, gpu, shares)
+            yield _with_splits(problem, gpu, shares)
 
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
         config = _configured(problem, knobs)
@@ -102,9 +102,9 @@ class Gemv(Algorithm[Problem]):
             return
         sums = problem.accumulator
         sums = dtypes.named(f"uint{sums.bits}") if sums.is_integer else sums
-        partial = {"partial": plan.array("partials", (config.parts, config.blocks, spec.results), sums)}
-        plan.launch("gemv", kernel, {**inputs, **partial}, time, f"{note}, K cut into {config.parts} parts")
-        time, note = _reduce_microseconds(config), "the parts are added in a fixed order"
+        partial = {"partial": plan.array("partials", (config.splits, config.blocks, spec.results), sums)}
+        plan.launch("gemv", kernel, {**inputs, **partial}, time, f"{note}, {config.splits}-way split-K")
+        time, note = _reduce_microseconds(config), "the partial sums are added in a fixed order"
         plan.launch("splitk_reduce", Kernel("gemv", (spec, True)), {**partial, **result}, time, note)
 
 
@@ -157,16 +157,16 @@ def _shares(problem: Problem) -> dict[str, int]:
     return {"groups": threads // lanes, "lanes": lanes, "rows": rows, "chunks": chunks}
 
 
-def _with_parts(problem: Problem, gpu: Gpu, shares: dict[str, int]) -> Knobs:
+def _with_splits(problem: Problem, gpu: Gpu, shares: dict[str, int]) -> Knobs:
     """Splits K if the blocks are too few to keep memory busy."""
     whole = _configured(problem, {**shares, "parts": 1})
     resident = gpu.multiprocessors * ceildiv(_RESIDENT_THREADS, shares["groups"] * shares["lanes"])
     # One full wave of blocks, or more, so that those that end early are replaced.
     counts = (min(waves * resident // whole.blocks, _CHOICES["parts"][-1]) for waves in (1, 2, 4))
-    cuts = [_configured(problem, {**shares, "parts": parts}) for parts in counts if parts > 1]
+    split = [_configured(problem, {**shares, "parts": splits}) for splits in counts if splits > 1]
     return {
         **shares,
-        "parts": min([whole, *cuts], key=lambda x: _microseconds(x, gpu) + _reduce_microseconds(x)).parts,
+        "parts": min([whole, *split], key=lambda x: _microseconds(x, gpu) + _reduce_microseconds(x)).splits,
     }
 
 
@@ -200,7 +200,7 @@ def _reject_config(config: _Config) -> str | None:
 
 def _microseconds(config: _Config, gpu: Gpu) -> float:
     problem, spec = config.problem, config.spec
-    blocks, item = config.blocks * config.parts, problem.a.dtype.itemsize
+    blocks, item = config.blocks * config.splits, problem.a.dtype.itemsize
     threads = blocks * spec.groups * spec.lanes
     elements, vectors = spec.rows * spec.run, spec.run * spec.width
     loads = elements / _vector_length(problem) + ceildiv(vectors * item, MAX_ALIGNMENT)
@@ -223,4 +223,4 @@ def _microseconds(config: _Config, gpu: Gpu) -> float:
 
 
 def _reduce_microseconds(config: _Config) -> float:
-    return config.spec.split_k * (_REDUCE_MICROSECONDS + config.parts / _PARTS_PER_MICROSECOND)
+    return config.spec.split_k * (_REDUCE_MICROSECONDS + config.splits / _SPLITS_PER_MICROSECOND)

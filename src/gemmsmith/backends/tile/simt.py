@@ -58,12 +58,12 @@ _RESULTS_PER_MICROSECOND = 250e3
 # A split of K is a multiple of this, and so of every depth.
 _GRAIN = 16
 _MOST_SPLITS = 1 << 16
-# Under batch invariance K is cut for a single row as it is for many, which then pay for the partial sums.
-# Parts this long keep that to a few percent, and this many sums to a row keep their memory in bounds.
+# Under batch invariance K is split for a single row as it is for many, which then pay for the partial sums.
+# Splits this long keep that to a few percent, and this many sums to a row keep their memory in bounds.
 _INVARIANT_LENGTH, _INVARIANT_SUMS = 1024, 1 << 14
 _MOST_SCRATCH_BYTES = 64 << 20
 # With fewer terms for each SM, and a K this long, cuBLAS sums only 32 or 64 of them at a time.
-_FINELY_CUT_TERMS, _FINELY_CUT_K = 64**3, 64
+_FINELY_SPLIT_TERMS, _FINELY_SPLIT_K = 64**3, 64
 
 
 def widths(problem: Problem) -> list[int]:
@@ -113,9 +113,9 @@ class _SplitK:
         return replace(repeated.summed_into(partials), scalar_type=self.dtype)
 
 
-def microseconds(problem: Problem, gpu: Gpu, width: int, parts: int = 1) -> float:
+def microseconds(problem: Problem, gpu: Gpu, width: int, splits: int = 1) -> float:
     """That of the product's own kernel."""
-    variant, split_k = _VARIANTS[width], _SplitK(problem, parts)
+    variant, split_k = _VARIANTS[width], _SplitK(problem, splits)
     steps = ceildiv(min(split_k.length, problem.k), variant.depth)
     tiles = split_k.splits * _tile_count(problem, width)
     if width > 1:
@@ -126,7 +126,7 @@ def microseconds(problem: Problem, gpu: Gpu, width: int, parts: int = 1) -> floa
         min(problem.m / width, 1), variant.least_share
     )
     if width == 1 and split_k.splits > 1:
-        # Threads that work on different parts share no cache lines, and the fewer results the more so.
+        # Threads that work on different splits share no cache lines, and the fewer results the more so.
         weight *= 4 + 20 / (problem.m * problem.n)
     arithmetic = roofline.arithmetic_microseconds(
         2 * tiles * width**2 * length * weight, variant.teraflops, gpu
@@ -158,7 +158,7 @@ def _split_counts(problem: Problem, gpu: Gpu, width: int) -> list[int]:
     """One, and enough to give each SM a tile or to fill it."""
     if problem.batch_invariant:
         return [invariant_splits(problem)]
-    # Somewhat larger products may be split, and longer parts must not outrun that with more error.
+    # Somewhat larger products may be emulated, and longer splits must not outrun that with more error.
     if needs_short_sums(problem, gpu, 4 if problem.k >= SHORTEST_FULL_SPLIT else 1):
         return [_SplitK(problem, _MOST_SPLITS).splits]
     room = _MOST_SCRATCH_BYTES // (_tile_count(problem, 1) * _SplitK(problem, 1).dtype.itemsize)
@@ -169,14 +169,14 @@ def _split_counts(problem: Problem, gpu: Gpu, width: int) -> list[int]:
 
 
 def needs_short_sums(problem: Problem, gpu: Gpu, margin: int = 1) -> bool:
-    """Whether a vendor's kernel would cut K so finely that only the shortest parts make less error.
+    """Whether a vendor's kernel would split K so finely that only the shortest splits make less error.
 
-    On dense data `precision="full"` aims for no more error than that kernel's, and splitting has more.
+    On dense data `precision="full"` aims for no more error than that kernel's, and emulation has more.
     """
     is_full = problem.product in TYPES_WITH_MODES and problem.precision == "full"
     terms = problem.m * problem.n * max(problem.k, SHORTEST_FULL_SPLIT)
-    is_small = terms < margin * _FINELY_CUT_TERMS * gpu.multiprocessors
-    return is_full and is_small and not problem.batch and problem.k >= _FINELY_CUT_K
+    is_small = terms < margin * _FINELY_SPLIT_TERMS * gpu.multiprocessors
+    return is_full and is_small and not problem.batch and problem.k >= _FINELY_SPLIT_K
 
 
 def invariant_splits(problem: Problem) -> int:
@@ -198,38 +198,40 @@ class Simt(Algorithm[Problem]):
 
     def configs(self, problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterable[Knobs]:
         def time(knobs: Knobs) -> float:
-            return microseconds(problem, gpu, **knobs) + _reduce_microseconds(
+            return microseconds(problem, gpu, knobs["width"], knobs["parts"]) + _reduce_microseconds(
                 _SplitK(problem, knobs["parts"]), gpu
             )
 
         options = [
-            {"width": x, "parts": parts} for x in widths(problem) for parts in _split_counts(problem, gpu, x)
+            {"width": x, "parts": splits}
+            for x in widths(problem)
+            for splits in _split_counts(problem, gpu, x)
         ]
         return options if exhaustive else [min(options, key=time)]
 
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
         usual = invariant_splits(problem) if problem.batch_invariant else 1
-        width, parts = knobs["width"], knobs.get("parts", usual)
+        width, splits = knobs["width"], knobs.get("parts", usual)
         if width not in widths(problem):
             raise Rejected(f"its knob 'width' is one of {widths(problem)} here, not {width}")
-        if problem.batch_invariant and parts != usual:
-            raise Rejected(f"batch_invariant=True fixes the parts of K at {usual}")
-        parts = _SplitK(problem, parts).splits
+        if problem.batch_invariant and splits != usual:
+            raise Rejected(f"batch_invariant=True fixes the splits of K at {usual}")
+        splits = _SplitK(problem, splits).splits
         time, note = (
-            microseconds(problem, plan.gpu, width, parts),
+            microseconds(problem, plan.gpu, width, splits),
             f"{describe(problem, width)} in the order of K",
         )
         # Adjacent threads take adjacent columns. Exchanging complex factors would reorder their terms.
         swap = problem.out.is_by_columns and not (problem.batch_invariant and problem.product.is_complex)
-        split_k = _SplitK(problem.transposed() if swap else problem, parts)
-        if parts == 1:
+        split_k = _SplitK(problem.transposed() if swap else problem, splits)
+        if splits == 1:
             plan.knobs = {"width": width}
             emit_product(plan, split_k.problem, width, {}, time, note)
         else:
-            plan.knobs["parts"] = parts
+            plan.knobs["parts"] = splits
             plan.scratch("partials", split_k.scratch_bytes)
             length = {"split_length": split_k.length}
-            emit_product(plan, split_k.as_batch(), width, length, time, f"{note}, K cut into {parts} parts")
+            emit_product(plan, split_k.as_batch(), width, length, time, f"{note}, {splits}-way split-K")
             _emit_reduce(plan, split_k)
 
 
@@ -279,13 +281,13 @@ def emit_product(
 
 
 def _emit_reduce(plan: Builder, split_k: _SplitK) -> None:
-    problem, (parts, *shape) = split_k.problem, split_k.shape
-    # The lanes decide the order of the sum, so they follow from the parts alone.
-    lanes = 1 if parts <= 32 else 32 if parts <= 2048 else 256
+    problem, (splits, *shape) = split_k.problem, split_k.shape
+    # The lanes decide the order of the sum, so they follow from the splits alone.
+    lanes = 1 if splits <= 32 else 32 if splits <= 2048 else 256
     kernel = Kernel(
         "reduce:simt_reduce", (epilogue_spec(problem, loose=True), split_k.dtype, len(shape), lanes)
     )
     count = math.prod(shape)
-    arguments = {"partial": Tensor("partials", (parts, count), (count, 1), split_k.dtype)}
-    time, note = _reduce_microseconds(split_k, plan.gpu), "the parts are added in a fixed order"
+    arguments = {"partial": Tensor("partials", (splits, count), (count, 1), split_k.dtype)}
+    time, note = _reduce_microseconds(split_k, plan.gpu), "the partial sums are added in a fixed order"
     plan.launch("splitk_reduce", kernel, arguments | epilogue_arguments(problem, loose=True), time, note)

@@ -1,7 +1,7 @@
 """The tilings of the mma.sync main loop: which are valid, which are tried, and how long they take.
 
 All of a block's warps wait at one barrier in each K tile, so two small blocks on an SM beat one
-large one. The speeds are fitted to these instructions on a Hopper card.
+large one. The speeds are fitted to these instructions on a Hopper GPU.
 """
 
 from __future__ import annotations

@@ -75,7 +75,7 @@ def reject(gemm: Gemm) -> str | None:
     if tiling.num_consumers not in _MOST_ACCUMULATORS or tiling.block_m % (
         64 if tiling.ping_pong else 64 * tiling.num_consumers
     ):
-        return "each of one to three teams takes a multiple of 64 rows"
+        return "each of one to three consumer warpgroups takes a multiple of 64 rows"
     if tiling.block_n % 8 or tiling.block_n > 256 or tiling.block_k not in (32, 64, 128, 256):
         return "a tile has a multiple of 8 columns up to 256, and a step is 32, 64, 128 or 256 long"
     if gemm.problem.accumulator.is_integer and tiling.block_n % 16:
@@ -84,9 +84,9 @@ def reject(gemm: Gemm) -> str | None:
     if tiling.defer_store and (gemm.spec.store.route == "direct" or out_bytes > 2):
         return "only narrow results that pass through shared memory can be deferred"
     if gemm.spec.registers > _most_registers(gemm):
-        return "its sums do not fit in registers"
+        return "its accumulators do not fit in registers"
     if tiling.cluster_size not in (1, 2, 4) or (tiling.ping_pong and tiling.num_consumers < 2):
-        return "a cluster has 1, 2 or 4 blocks, and taking turns needs two teams"
+        return "a cluster has 1, 2 or 4 blocks, and ping-pong needs two consumer warpgroups"
     a_rows = tiling.block_m if gemm.operands.a.k_major else tiling.block_k
     b_rows = tiling.block_n if gemm.operands.b.k_major else tiling.block_k
     if a_rows % (8 * tiling.cluster_n) or b_rows % (8 * tiling.cluster_m):

@@ -121,7 +121,7 @@ class TriangleFactor(Factor):
         return copy.microseconds(2 * self._blocks.size, gpu)
 
     def emit(self, plan: Builder) -> dict[str, Tensor | float]:
-        copies = [f"copies only the squares on the diagonal of {self.given.name}"]
+        copies = [f"copies only the diagonal blocks of {self.given.name}"]
         blocks, time = plan.matrices(self._blocks), self.microseconds(plan.gpu)
         copy.expand(plan, self.shape, self.given, blocks, time, diagonal_blocks=True, copies=copies)
         return {self.side: Tensor.of(self.given, self.shape), f"{self.side}_diagonal": self._blocks.tensor}

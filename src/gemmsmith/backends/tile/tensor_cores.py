@@ -115,7 +115,7 @@ class StoredHalves(TensorCores):
         if not problem.a.dtype.itemsize == problem.b.dtype.itemsize == 2 or problem.block_scales:
             return "it takes 16-bit types, with no scales for blocks of K"
         if problem.k <= DIAGONAL_BLOCK:
-            return f"up to a side of {DIAGONAL_BLOCK}, the squares on the diagonal are the whole matrix"
+            return f"up to a side of {DIAGONAL_BLOCK}, the diagonal blocks are the whole matrix"
         return super().reject(problem, gpu)
 
     def configs(self, problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterable[Knobs]:
@@ -183,7 +183,7 @@ def check_stages(gemm: Gemm, most: int) -> None:
 def _reject_tiling(gemm: Gemm) -> str | None:
     operands, tiling = gemm.operands, gemm.tiling
     if gemm.problem.batch_invariant and gemm.split_k > 1:
-        return "cutting K would make a row's bits depend on the size of the batch"
+        return "split-K would make a row's bits depend on the size of the batch"
     if reason := operands.a.reject(tiling, operands.main_loop) or operands.b.reject(
         tiling, operands.main_loop
     ):
@@ -192,7 +192,7 @@ def _reject_tiling(gemm: Gemm) -> str | None:
         if SCALE_BLOCK % tiling.block_k or tiling.defer_store:
             return f"promoted sums take steps that divide {SCALE_BLOCK}, and are not deferred"
         if gemm.splits > 1 and gemm.split_tiles * tiling.block_k % SCALE_BLOCK:
-            return f"promoted sums are cut only at multiples of {SCALE_BLOCK}"
+            return f"promoted sums are split only at multiples of {SCALE_BLOCK}"
     return GENERATIONS[operands.main_loop].reject(gemm)
 
 

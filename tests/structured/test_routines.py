@@ -46,7 +46,7 @@ def test_each_routine_is_right_on_every_side_and_in_every_order(path, routine, k
             multiply(path, a, b, c, pin=Pin(routine), **options)
             served += 1
         except gs.ArgumentError as error:
-            assert "conjugate" in str(error)
+            assert "conjugation" in str(error)
             multiply(path, a, b, c, **options)
         assert_exact(out, product if c is None else 2 * product - 3 * c)
     # Two of the four turns conjugate a complex operand in a way that these routines cannot.

@@ -37,11 +37,11 @@ class Stored(NamedTuple):
 
 def stored(operand: Operand, rows: int, columns: int) -> Iterator[Stored]:
     """Each way to see the operand where it lies."""
-    for transposed, (down, across, height, width) in enumerate(
+    for transposed, (row_stride, column_stride, height, width) in enumerate(
         [(*operand.strides[-2:], rows, columns), (*operand.strides[:-3:-1], columns, rows)]
     ):
-        leading = across if width > 1 else height
-        if (down == 1 or height == 1) and height <= leading and max(leading, width) < _SIZE_LIMIT:
+        leading = column_stride if width > 1 else height
+        if (row_stride == 1 or height == 1) and height <= leading and max(leading, width) < _SIZE_LIMIT:
             yield Stored(leading, bool(transposed), operand.conjugated)
 
 

@@ -98,8 +98,8 @@ class Slicing:
         """The first slice, as M or N by K."""
         problem = self.problem
         source, extent = (problem.a, problem.m) if side == "a" else (problem.b.transposed(), problem.n)
-        across, along = real_factors(side, source)
-        shape = distinct_shape(source, (*problem.batch, across * extent, along * problem.k))
+        outer_factor, k_factor = real_factors(side, source)
+        shape = distinct_shape(source, (*problem.batch, outer_factor * extent, k_factor * problem.k))
         row_bytes = CACHE_LINE if shape[-1 if k_major else -2] >= _LONG_ROW else MAX_ALIGNMENT
         name, dtype = f"{side}_{'fallback_' * self.is_fallback}slices", self.scheme.dtype
         one = staged(name, dtype, shape, by_columns=not k_major, row_bytes=row_bytes)

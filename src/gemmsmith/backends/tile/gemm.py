@@ -412,5 +412,6 @@ class Gemm:
 def _windows(rows: Any, block_k: int) -> Tensor:
     """For a ragged K: a tensor whose batch of one matrix has become a window that starts at each row."""
     *leading, _, length, extent = rows.shape
-    *steps, _, down, across = rows.strides
-    return Tensor(rows.name, (*leading, length, block_k, extent), (*steps, down, down, across), rows.dtype)
+    *steps, _, row_stride, column_stride = rows.strides
+    strides = (*steps, row_stride, row_stride, column_stride)
+    return Tensor(rows.name, (*leading, length, block_k, extent), strides, rows.dtype)

@@ -1,4 +1,4 @@
-"""What the memory-bound algorithms of `gemv.py` and `batched.py` share: their limits and their cost model."""
+"""What the memory-bound algorithms, GEMV and the batched ones, share: their limits and their cost model."""
 
 from __future__ import annotations
 

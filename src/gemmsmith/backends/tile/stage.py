@@ -155,9 +155,9 @@ class SlicedFactor(Factor):
     def source_arguments(self, name: str) -> dict[str, Tensor | float]:
         """What was split, under that parameter's name."""
         source, (*batch, rows, columns) = self.encoding.source, self.shape
-        down, across = real_factors(self.side, source)[:: 1 if self.k_major else -1]
+        per_row, per_column = real_factors(self.side, source)[:: 1 if self.k_major else -1]
         sign = {f"{name}_sign": -1.0 if source.conjugated else 1.0} if source.dtype.is_complex else {}
-        return {name: Tensor.of(source, (*batch, rows // down, columns // across)), **sign}
+        return {name: Tensor.of(source, (*batch, rows // per_row, columns // per_column)), **sign}
 
     def slices(self, unit: int = 1) -> Tensor:
         """All of them, with rows whose length is rounded up to a multiple of `unit`."""

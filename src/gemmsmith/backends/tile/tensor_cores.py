@@ -260,11 +260,11 @@ def _ragged_gemms(problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterator[Gemm
 def ragged_group_m(operands: Operands, tiling: Tiling, gpu: Gpu) -> int:
     """The lines of tiles along the ragged axis that are visited together."""
     problem = operands.problem
-    line, across = tiling.cluster_tile[:: -1 if problem.ragged == "n" else 1]
+    line, width = tiling.cluster_tile[:: -1 if problem.ragged == "n" else 1]
     lines = max(_RAGGED_GROUP_ROWS // max(line, 128), 1)
     if problem.ragged == "k":
         return lines
     # Whole waves, so that the tiles which share a group's weights run at the same time.
-    others = ceildiv(problem.n if problem.ragged == "m" else problem.m, across)
+    others = ceildiv(problem.n if problem.ragged == "m" else problem.m, width)
     lines_at_once = gpu.multiprocessors / (tiling.cluster_size * others)
     return max(int(lines_at_once * max(round(lines / lines_at_once), 1)), 1)

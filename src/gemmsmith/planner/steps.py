@@ -62,7 +62,9 @@ class Kernel(NamedTuple):
         module, _, function = self.source.partition(":")
         make = getattr(importlib.import_module(f"gemmsmith.kernels.{module}"), function or "kernel")
         # Library kernels spell out their roles and their use of TMA.
-        return lower(make(*self.specs).program, target, Options(warp_specialise=False, tma=False))
+        # Each algorithm refuses the sizes that would crowd its kernel's integers.
+        options = Options(warp_specialise=False, tma=False, strict_overflow=True)
+        return lower(make(*self.specs).program, target, options)
 
     def load(self, gpu: Gpu | None) -> Function:
         assert gpu is not None

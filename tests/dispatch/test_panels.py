@@ -105,7 +105,14 @@ KINDS = {
     "ragged sums": (gs.ragged_outer, "float16", (70, 515), (70, 8), (ends(9, 66),), COPYING),
     "beside a triangle": (gs.matmul, "float16", (64, 64), (64, 515), (), {}),
     # Each matrix is aligned otherwise than its neighbour, and K is cut.
-    "vectors": (gs.matmul, "float32", (4, 1, 8192), (4, 8192, 1), (), {}),
+    "vectors": (
+        gs.matmul,
+        "float32",
+        (2, 24, 2048),
+        (2, 2048, 1),
+        (),
+        {"kernel": "vector", "knobs": {"parts": 4}},
+    ),
 }
 
 
@@ -114,7 +121,7 @@ def test_each_kind_of_product_keeps_its_bits_in_panels(machine, borrowed, kind):
     call, dtype, *shapes, rest, options = KINDS[kind]
     a, b = (random_values(np.random.default_rng(2), shape, dtype) for shape in shapes)
     if kind == "vectors":
-        a, b = (np.pad(x.reshape(4, -1), ((0, 0), (0, 1)))[:, :-1].reshape(x.shape) for x in (a, b))
+        a, b = (np.pad(x.reshape(2, -1), ((0, 0), (0, 1)))[:, :-1].reshape(x.shape) for x in (a, b))
     operands = [machine.put(x) for x in (a, b, *rest)]
     if kind == "beside a triangle":
         operands[0] = gs.triangular(operands[0])

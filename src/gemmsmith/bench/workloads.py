@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from gemmsmith.bench.case import LAYOUTS, Case, Kind
 from gemmsmith.bench.results import Goal
-from gemmsmith.bench.rows import models
 from gemmsmith.bench.rows.fused import FusedCase
 from gemmsmith.bench.rows.lists import ListCase
 from gemmsmith.bench.rows.ragged import RaggedCase
@@ -29,6 +28,9 @@ from gemmsmith.core.precision import Mode
 from gemmsmith.core.view import Device
 from gemmsmith.planner.algorithm import Family
 from gemmsmith.runtime.timing import DEFAULT_SECONDS
+
+GPT2_BFLOAT16, GPT2_FLOAT32 = (f"GPT-2 small training step, 16 x 1024, {x}" for x in ("bfloat16", "float32"))
+BERT_FLOAT32 = "BERT-base inference, 64 x 256, float32"
 
 _SWEEP_SIZE = 200
 _QUICK_SWEEP_SIZE = 20
@@ -79,9 +81,9 @@ def _card_workloads() -> list[Workload]:
         *_grouped_workloads(),
         *_list_workloads(),
         *_fused_workloads(),
-        Workload("models", models.GPT2_BFLOAT16, Goal(1.2, 1.35)),
-        Workload("models", models.GPT2_FLOAT32, Goal(1.4, 1.6)),
-        Workload("models", models.BERT_FLOAT32, Goal(1.5, 1.8)),
+        Workload("models", GPT2_BFLOAT16, Goal(1.2, 1.35)),
+        Workload("models", GPT2_FLOAT32, Goal(1.4, 1.6)),
+        Workload("models", BERT_FLOAT32, Goal(1.5, 1.8)),
         *(
             Workload("sweep", case, Goal(0.9), peers=("cuBLAS",), seconds=_SWEEP_SECONDS)
             for case in random_cases(_SWEEP_SIZE)

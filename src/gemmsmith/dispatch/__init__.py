@@ -1,1 +1,1 @@
-"""Ranks the back ends' candidates for a problem, and explains the choice."""
+"""Ranks the algorithms' candidates for a problem, and explains the choice."""

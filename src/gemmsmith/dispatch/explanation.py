@@ -114,7 +114,7 @@ def _why(candidate: Candidate, ranking: Ranking) -> str:
     if ranking.tuned.candidate is not None:
         return "the tuning record names it" if candidate is winner else "the tuning record names another"
     if ranking.vendor_first and winner.family == "cublas" and len(ranking.ranked) > 1:
-        return "the vendor is the default on this card until `gemmsmith selftest` has passed on it"
+        return "the vendor is the default on this GPU until `gemmsmith selftest` has passed on it"
     if candidate is not winner:
         return "a higher estimate" if candidate.microseconds > winner.microseconds else "no lower an estimate"
     return "the lowest estimate" if len(ranking.ranked) > 1 else "the only candidate"

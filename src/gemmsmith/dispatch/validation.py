@@ -1,4 +1,4 @@
-"""Which cards our kernels are known to be right on. On any other, the vendor goes first."""
+"""Which GPUs our kernels are known to be right on. On any other, the vendor goes first."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def is_trusted(gpu: Gpu | None) -> bool:
 
 
 def store_verdict(gpu: Gpu, *, passed: bool) -> None:
-    """Remembers, or forgets, that the self-test passed with this version on this kind of card."""
+    """Remembers, or forgets, that the self-test passed with this version on this kind of GPU."""
     file, text = _mark(gpu)
     try:
         if passed:

@@ -82,6 +82,6 @@ def _streaming(problem: Problem, memory: float, gpu: Gpu) -> float:
 
 
 def _walk_along_k(problem: Problem, size: int, falls_back: bool) -> float:
-    """One block's time, however few blocks there are. Only a single product has its K cut into parts."""
+    """One block's time, however few blocks there are. Only a single product uses split-K."""
     microseconds = problem.k / (_K_PER_MICROSECOND[min(size, 4)] / (3 if falls_back else 1))
     return microseconds if problem.batch else min(microseconds, _SPLIT_MICROSECONDS)

@@ -152,7 +152,7 @@ class Handle:
 
 
 class Session:
-    """cuBLAS on one card. Idle handles wait here: destroying one would synchronise the device.
+    """cuBLAS on one GPU. Idle handles wait here: destroying one would synchronise the device.
 
     A handle works only in the context that it was made in, and chooses kernels for that context's size.
     """
@@ -170,7 +170,7 @@ class Session:
         self._get_current = get_current
 
     def take_ready(self) -> Handle | None:
-        """An idle handle, if there is one and the card's primary context is current."""
+        """An idle handle, if there is one and the GPU's primary context is current."""
         current = c_void_p()
         self._get_current(ctypes.byref(current))
         return _take(self.idle) if current.value == self.context.handle else None

@@ -5,15 +5,13 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gemmsmith.bench.contenders import torch_with_cuda
 from gemmsmith.bench.results import Measurement
 from gemmsmith.bench.workbench import Workbench
+from gemmsmith.bench.workloads import BERT_FLOAT32, GPT2_BFLOAT16, GPT2_FLOAT32, Workload
 from gemmsmith.runtime.timing import HostClock, race
-
-if TYPE_CHECKING:
-    from gemmsmith.bench.workloads import Workload
 
 # How far a first loss, or the norm of a first output's error, may lie from plain PyTorch's.
 _TOLERANCES = {"bfloat16": 2e-2, "float32": 1e-4}
@@ -82,9 +80,6 @@ def _row(
     found.notes.append(f"The models have {source}, with random weights.")
     return found
 
-
-GPT2_BFLOAT16, GPT2_FLOAT32 = (f"GPT-2 small training step, 16 x 1024, {x}" for x in ("bfloat16", "float32"))
-BERT_FLOAT32 = "BERT-base inference, 64 x 256, float32"
 
 PROBES: dict[str, Callable[[Workbench, Workload], Measurement]] = {
     GPT2_BFLOAT16: functools.partial(_row, True, "bfloat16", (16, 1024)),

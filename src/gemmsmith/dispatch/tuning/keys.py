@@ -35,7 +35,7 @@ def problem_key(problem: Problem) -> Key:
     block_scales = [
         {"name": x.name, "side": x.role[0], "span": x.span, **_input_key(x)} for x in problem.block_scales
     ]
-    extras = [{"name": x.name, "role": x.role, **_input_key(x)} for x in problem.epilogue_inputs]
+    epilogue_inputs = [{"name": x.name, "role": x.role, **_input_key(x)} for x in problem.epilogue_inputs]
     steps = function and [[step.operator, list(step.operands), step.constant] for step in function.steps]
     optional = _unusual(
         alpha=(problem.alpha, "one"),
@@ -43,7 +43,7 @@ def problem_key(problem: Problem) -> Key:
         out_is_c=(problem.out_is_c, False),
         batch_invariant=(problem.batch_invariant, False),
         block_scales=(block_scales, []),
-        extras=(extras, []),
+        extras=(epilogue_inputs, []),
         function=(function and [function.inputs, steps, function.result], None),
         precision=(problem.precision, "full"),
         pattern=(_unusual(a=(pattern.a, None), b=(pattern.b, None), gram=(pattern.gram, False)), {}),

@@ -86,13 +86,13 @@ def _sources(gpu: Gpu | None) -> tuple[Sequence[Record], ...]:
     try:
         shipped = () if gpu is None else store.shipped(gpu.target.name)
     except UnavailableError:
-        # A card too old for our kernels has nothing to choose between.
+        # A GPU too old for our kernels has nothing to choose between.
         return ()
     return store.own(), shipped if validation.is_trusted(gpu) else ()
 
 
 def _is_for(device: Key, gpu: Gpu | None, shipped: bool) -> bool:
-    """A reference record serves every card built from the same chip, so an H100 and an H200 share one."""
+    """A reference record serves every GPU built from the same chip, so an H100 and an H200 share one."""
     here = device_key(gpu)
     return device == (here | {"name": device["name"]} if shipped else here)
 

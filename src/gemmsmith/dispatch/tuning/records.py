@@ -124,17 +124,17 @@ def _is_problem(problem: Any) -> bool:
         and all(_is_operand(problem.get(name), len(problem["batch"])) for name in ("a", "b", "out"))
         and (problem.get("c") is None or _is_operand(problem["c"], len(problem["batch"])))
         and all(
-            _are_extras(problem.get(name, []), len(problem["batch"])) for name in ("block_scales", "extras")
+            _are_inputs(problem.get(name, []), len(problem["batch"])) for name in ("block_scales", "extras")
         )
     )
 
 
-def _are_extras(extras: Any, batch_axes: int) -> bool:
-    return isinstance(extras, list) and all(
-        isinstance(extra, dict)
-        and "operand" in extra
-        and (extra["operand"] is None or _is_operand(extra["operand"], batch_axes))
-        for extra in extras
+def _are_inputs(inputs: Any, batch_axes: int) -> bool:
+    return isinstance(inputs, list) and all(
+        isinstance(each, dict)
+        and "operand" in each
+        and (each["operand"] is None or _is_operand(each["operand"], batch_axes))
+        for each in inputs
     )
 
 

@@ -122,7 +122,7 @@ def search(
                 stopwatches[index], outcome.screened = stopwatch, 1e6 * glance.seconds / glance.calls
         except Exception as error:
             outcome.fault = describe(error)
-            _check_card(stream, outcome)
+            _check_gpu(stream, outcome)
     if stopwatches:
         _race(outcomes, stopwatches, seconds, progress)
     for outcome in outcomes:
@@ -181,7 +181,7 @@ def _build_all(
     return plans
 
 
-def _check_card(stream: Stream | None, outcome: Outcome) -> None:
+def _check_gpu(stream: Stream | None, outcome: Outcome) -> None:
     """After a kernel faults, every later CUDA call in its process fails."""
     try:
         if stream is not None:

@@ -32,7 +32,7 @@ _MOST_SETS = 128
 
 
 class _Block:
-    """Memory on the card that `stream` belongs to, or without one on the host."""
+    """Memory on the GPU that `stream` belongs to, or without one on the host."""
 
     def __init__(self, size: int, stream: Stream | None) -> None:
         self.size, self._stream = size, stream

@@ -1,7 +1,7 @@
 """Fills the kernel cache from other processes, because lowering a kernel holds the interpreter's lock.
 
 A worker is a fresh interpreter that imports only this module: the user's script needs no `__main__` guard,
-and no worker opens the card. Whatever goes wrong here costs only time, since the caller then builds every
+and no worker opens the GPU. Whatever goes wrong here costs only time, since the caller then builds every
 plan itself.
 """
 

@@ -24,7 +24,7 @@ _UNROLLED_PRODUCTS = 64
 _BYTES_PER_TASK = 2**21
 
 
-class _Form(NamedTuple):
+class _Spec(NamedTuple):
     """What a kernel is compiled for."""
 
     m: int
@@ -32,8 +32,8 @@ class _Form(NamedTuple):
     k: int
     part_size: int
     parts: int
-    # In bytes, down and across `a`, `b` and `out`. None is a long one, which comes with each call because it
-    # may grow with the batch.
+    # In bytes, those of the rows and columns of `a`, `b` and `out`. None is a long one, which comes with each
+    # call because it may grow with the batch.
     strides: tuple[int | None, ...]
     alpha_parts: int  # 0 where alpha is 1
     beta_parts: int  # 0 where beta is 0
@@ -67,15 +67,15 @@ def _split(tall: Array, height: int) -> Array:
 
 def _run(a: Array, b: Array, out: Array, alpha: complex, beta: complex) -> None:
     size = out.itemsize
-    down, across = _strides(out)
+    row_stride, column_stride = _strides(out)
     # Columns make the better vectors where they are contiguous: those of `a`, if the result has only one.
-    if (down if across else _strides(a)[0]) == size != across:
+    if (row_stride if column_stride else _strides(a)[0]) == size != column_stride:
         a, b, out = b.mT, a.mT, out.mT
     parts = 2 if out.dtype.kind == "c" else 1
     (m, n), k = out.shape[-2:], a.shape[-1]
     strides = *_strides(a), *_strides(b), *_strides(out)
     known = tuple(stride if abs(stride) <= MOST_IN_REGISTERS * size else None for stride in strides)
-    kernel = _kernel(_Form(m, n, k, size // parts, parts, known, _parts(alpha, 1), _parts(beta, 0)))
+    kernel = _kernel(_Spec(m, n, k, size // parts, parts, known, _parts(alpha, 1), _parts(beta, 0)))
     batch = Walk((a, b, out), merged_axes((a, b, out), out.shape[:-2]))
     length = _BYTES_PER_TASK // (size * (m * k + k * n + m * n))
     arguments = *batch.addresses, *strides, alpha.real, alpha.imag, beta.real, beta.imag
@@ -93,48 +93,52 @@ def _parts(scalar: complex, neutral: int) -> int:
 
 
 @functools.lru_cache(maxsize=128)
-def _kernel(form: _Form) -> compiler.Kernel:
+def _kernel(spec: _Spec) -> compiler.Kernel:
     code = Builder()
     with walk(code, 3) as pointers:
-        _Product(code, form).write(*pointers)
-    return compiler.compile_kernel(code, f"a tiny {form.m}x{form.n}x{form.k} product")
+        _Product(code, spec).write(*pointers)
+    return compiler.compile_kernel(code, f"a tiny {spec.m}x{spec.n}x{spec.k} product")
 
 
 class _Product:
     """Writes the code for one matrix of the batch."""
 
-    def __init__(self, code: Builder, form: _Form) -> None:
-        self.code, self.form = code, form
-        self.real = REAL_OF_SIZE[form.part_size]
-        self.lanes = form.n * form.parts
-        late = [code.parameter(INDEX) for _ in form.strides]
+    def __init__(self, code: Builder, spec: _Spec) -> None:
+        self.code, self.spec = code, spec
+        self.real = REAL_OF_SIZE[spec.part_size]
+        self.lanes = spec.n * spec.parts
+        late = [code.parameter(INDEX) for _ in spec.strides]
         self.strides = [
-            value if known is None else known for known, value in zip(form.strides, late, strict=True)
+            value if known is None else known for known, value in zip(spec.strides, late, strict=True)
         ]
         scalars = [code.cast("fptrunc", code.parameter(DOUBLE), self.real) for _ in range(4)]
-        self.alpha, self.beta = scalars[: form.alpha_parts], scalars[2:][: form.beta_parts]
+        self.alpha, self.beta = scalars[: spec.alpha_parts], scalars[2:][: spec.beta_parts]
 
     def write(self, a: Value, b: Value, out: Value) -> None:
-        code, form = self.code, self.form
-        a_down, a_across, b_down, b_across, out_down, out_across = self.strides
-        b_rows = [self._load(code.offset(b, k, b_down), b_across) for k in range(form.k)]
+        code, spec = self.code, self.spec
+        a_row_stride, a_column_stride, b_row_stride, b_column_stride, out_row_stride, out_column_stride = (
+            self.strides
+        )
+        b_rows = [self._load(code.offset(b, k, b_row_stride), b_column_stride) for k in range(spec.k)]
 
         def write_row(row: Value | int) -> None:
-            a_row, out_row = code.offset(a, row, a_down), code.offset(out, row, out_down)
+            a_row, out_row = code.offset(a, row, a_row_stride), code.offset(out, row, out_row_stride)
             total = zero(self.real.vector(self.lanes))
             for k, b_row in enumerate(b_rows):
-                total = self._add_multiple(total, self._scalars(self._pointers(a_row, [k], a_across)), b_row)
+                total = self._add_multiple(
+                    total, self._scalars(self._pointers(a_row, [k], a_column_stride)), b_row
+                )
             if self.alpha:
                 total = self._add_multiple(zero(total.type), self.alpha, total)
             if self.beta:
-                total = self._add_multiple(total, self.beta, self._load(out_row, out_across))
-            self._store(total, out_row, out_across)
+                total = self._add_multiple(total, self.beta, self._load(out_row, out_column_stride))
+            self._store(total, out_row, out_column_stride)
 
-        if form.m * form.k <= _UNROLLED_PRODUCTS:
-            for row in range(form.m):
+        if spec.m * spec.k <= _UNROLLED_PRODUCTS:
+            for row in range(spec.m):
                 write_row(row)
         else:
-            with code.loop(form.m) as index:
+            with code.loop(spec.m) as index:
                 write_row(index)
 
     def _add_multiple(self, total: Value, factor: list[Value], row: Value) -> Value:
@@ -150,23 +154,23 @@ class _Product:
 
     def _pointers(self, row: Value, columns: Iterable[int], stride: Value | int) -> list[Value]:
         """Pointers to the real numbers that make up these elements of a row."""
-        code, form = self.code, self.form
+        code, spec = self.code, self.spec
         elements = [code.offset(row, column, stride) for column in columns]
         return [
-            code.offset(element, part, form.part_size) for element in elements for part in range(form.parts)
+            code.offset(element, part, spec.part_size) for element in elements for part in range(spec.parts)
         ]
 
     def _scalars(self, pointers: list[Value]) -> list[Value]:
         return [self.code.load(self.real, pointer) for pointer in pointers]
 
     def _load(self, row: Value, stride: Value | int) -> Value:
-        if stride == self.form.part_size * self.form.parts:
+        if stride == self.spec.part_size * self.spec.parts:
             return self.code.load(self.real.vector(self.lanes), row)
-        return self.code.vector(self._scalars(self._pointers(row, range(self.form.n), stride)))
+        return self.code.vector(self._scalars(self._pointers(row, range(self.spec.n), stride)))
 
     def _store(self, value: Value, row: Value, stride: Value | int) -> None:
-        if stride == self.form.part_size * self.form.parts:
+        if stride == self.spec.part_size * self.spec.parts:
             self.code.store(value, row)
             return
-        for lane, pointer in enumerate(self._pointers(row, range(self.form.n), stride)):
+        for lane, pointer in enumerate(self._pointers(row, range(self.spec.n), stride)):
             self.code.store(self.code.lane(value, lane), pointer)

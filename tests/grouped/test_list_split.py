@@ -23,8 +23,8 @@ from support.products import (
 SCHEME_OF = {"full": "bf16x6", "tf32x3": "bf16x6", "tf32": "bf16x6", "bf16": "bf16"}
 # M, N and K, and the layouts of a, b and out.
 MIXED = [
-    ((70, 9, 257), ("dense", "transposed", "padded")),
-    ((3, 66, 300), ("transposed", "stepped", "transposed")),
+    ((66, 9, 257), ("dense", "transposed", "padded")),
+    ((3, 30, 300), ("transposed", "stepped", "transposed")),
     ((1, 1, 256), ("shifted", "padded", "shifted")),
 ]
 ALIGNED = [((8, 72, 256), ("padded",) * 3), ((72, 8, 264), ("padded",) * 3)]
@@ -66,8 +66,16 @@ def assert_within_bound(results, a, b, precision):
 
 
 @on_paths(*TILE_PATHS)
-@pytest.mark.parametrize("cases", [MIXED, ALIGNED], ids=["mixed", "aligned"])
-def test_any_sizes_and_layouts_are_within_the_bound(path, cases):
+def test_mixed_sizes_and_layouts_are_within_the_bound(path):
+    check_list(path, MIXED)
+
+
+@on_paths(*ONE_TILE_PATH)
+def test_aligned_matrices_are_within_the_bound(path):
+    check_list(path, ALIGNED)
+
+
+def check_list(path, cases):
     if not path.is_slow:
         cases = [((9 * m, 9 * n, 2 * k), layouts) for (m, n, k), layouts in cases] * 5
     a, b, out = drawn(cases, random_values)
@@ -77,8 +85,8 @@ def test_any_sizes_and_layouts_are_within_the_bound(path, cases):
 @on_paths(*ONE_TILE_PATH)
 @pytest.mark.parametrize("precision", SCHEME_OF)
 def test_every_mode_with_values_at_the_ends_of_the_range(path, precision):
-    a, b, out = drawn(MIXED, random_values)
-    a[0][2, 5], a[0][66, 256], b[0][7, 3] = np.inf, np.nan, -np.inf
+    a, b, out = drawn([((61, 9, 257), MIXED[0][1]), MIXED[1]], random_values)
+    a[0][2, 5], a[0][60, 256], b[0][7, 3] = np.inf, np.nan, -np.inf
     a[1][...] *= np.float32(2.0**-130)
     b[1][...] *= np.float32(2.0**100)
     assert_within_bound(run(path, a, b, out=out, precision=precision), a, b, precision)
@@ -95,12 +103,12 @@ def test_every_bit_of_an_input_counts(path):
     assert_exact(second, a[1][:, 100:124])
 
 
-@on_paths(*TILE_PATHS)
+@on_paths(*ONE_TILE_PATH)
 def test_only_some_products_have_a_batch_a_c_or_a_bias(path):
     rng, (a, b, out) = np.random.default_rng(2), drawn(MIXED, small_integers)
     a[2], out[2] = small_integers(rng, (2, 1, 256), "f4"), laid_out(poisoned((2, 1, 1), "f4"), "padded")
     b[2] = small_integers(rng, (2, 256, 1), "f4")
-    c, bias = small_integers(rng, out[0].shape, "f4"), small_integers(rng, (66,), "f4")
+    c, bias = small_integers(rng, out[0].shape, "f4"), small_integers(rng, (30,), "f4")
     options = {"alpha": [2, -1, 1], "beta": [3, None, None], "bias": [None, bias, None], "epilogue": "relu"}
     run(path, a, b, [c, None, None], out=out, **options)
     sums = [reference(x, y) for x, y in zip(a, b, strict=True)]

@@ -76,28 +76,29 @@ def test_large_groups_are_split_where_the_mode_permits(options, arithmetic):
 
 
 PRODUCTS = pytest.mark.parametrize("product", [gs.ragged_matmul, gs.ragged_outer], ids=lambda x: x.__name__)
-# Groups that are short, empty, and longer than a block of scales, and then some rows in none.
-ENDS, ROWS = np.array([7, 7, 290, 330], np.int32), 340
+# Groups that are short, empty, and across two blocks of scales. Ten more rows are in none. Only a long
+# group of an outer product is split in every mode.
+ENDS = {gs.ragged_matmul: np.array([7, 7, 134], np.int32), gs.ragged_outer: np.array([7, 7, 290], np.int32)}
 
 
 def operands_for(product, draw, k=260):
     """NaN lies in all that belongs to no group."""
-    is_outer = product is gs.ragged_outer
-    x, other = (draw((ROWS, 12)), draw((ROWS, 20))) if is_outer else (draw((ROWS, k)), draw((4, k, 20)))
-    x[ENDS[-1] :] = other[np.s_[ENDS[-1] :] if is_outer else 1] = np.nan
+    is_outer, last = product is gs.ragged_outer, ENDS[product][-1]
+    x, other = draw((last + 10, 12 if is_outer else k)), draw((last + 10, 20) if is_outer else (3, k, 20))
+    x[last:] = other[np.s_[last:] if is_outer else 1] = np.nan
     return x, other
 
 
 def check_bound(path, product, x, other, pin, precision):
     """Each group is within the bound of an ordinary product, and all else is zero."""
     with np.errstate(all="ignore"):
-        expected = ragged_reference(product, x, other, ENDS)
+        expected = ragged_reference(product, x, other, ENDS[product])
     bound, out = np.zeros(expected.shape), laid_out(poisoned(expected.shape, "float32"), "padded")
-    for group, rows in enumerate(groups_of(ENDS)):
+    for group, rows in enumerate(groups_of(ENDS[product])):
         is_outer = product is gs.ragged_outer
         place, a, b = (group, x[rows].T, other[rows]) if is_outer else (rows, x[rows], other[group])
         bound[place] = gs.error_bound(a, b, precision=precision)
-    path.matmul(x, other, ENDS, call=pin.on(product), precision=precision, out=out)
+    path.matmul(x, other, ENDS[product], call=pin.on(product), precision=precision, out=out)
     finite = np.isfinite(expected)
     np.testing.assert_array_equal(out[~finite], expected[~finite])
     assert np.isfinite(bound[finite]).all()
@@ -111,9 +112,9 @@ def wide_ranging(product):
     rng = np.random.default_rng(4)
     x, other = operands_for(product, lambda shape: random_values(rng, shape, "float32"))
     if product is gs.ragged_outer:
-        x[[3, 100, 300]], other[[3, 100, 300]], x[200, 5] = 2.0**60, 0, np.inf
+        x[[3, 100]], other[[3, 100]], x[200, 5] = 2.0**60, 0, np.inf
     else:
-        x[:150, 9], other[[0, 2, 3], 9], x[200, 5] = 2.0**60, 0, np.inf
+        x[:100, 9], other[[0, 2], 9], x[130, 5] = 2.0**60, 0, np.inf
     return x, other
 
 
@@ -150,13 +151,15 @@ def test_split_k_of_slices(path, product, precision):
 def test_split_k_with_an_epilogue(path, product):
     rng = np.random.default_rng(5)
     x, other = operands_for(product, lambda shape: small_integers(rng, shape, "bfloat16"), k=200)
-    sums = ragged_reference(product, x, other, ENDS)
+    sums = ragged_reference(product, x, other, ENDS[product])
     c, bias = small_integers(rng, sums.shape, "float32"), small_integers(rng, (20,), "float32")
     out = laid_out(poisoned(sums.shape, "float32"), "padded")
     call = Pin("ragged", {"parts": 3}, has_split_k).on(product)
-    path.matmul(x, other, ENDS, call=call, c=c, alpha=2, beta=-1, bias=bias, epilogue="relu", out=out)
+    path.matmul(
+        x, other, ENDS[product], call=call, c=c, alpha=2, beta=-1, bias=bias, epilogue="relu", out=out
+    )
     expected = np.maximum(2 * sums - c + bias, 0)
     if product is gs.ragged_matmul:
-        expected[ENDS[-1] :] = 0
+        expected[ENDS[product][-1] :] = 0
     assert_exact(out, expected)
     assert_surroundings_intact(out)

@@ -72,8 +72,8 @@ ALWAYS_HARMLESS = {
     "ended",
 }
 AFTER_THE_LOOP = {
-    "* WaitGroup cp.async at `for step *` #2": "the groups still open after the loop are empty",
-    "drop SyncThreads at `for step *` #2": "the result's barriers come before the stages are refilled",
+    "* WaitGroup cp.async at `for * in T.Pipelined(*` #2": "the groups still open after the loop are empty",
+    "drop SyncThreads at `for * in T.Pipelined(*` #2": "the result's barriers come before the stages are refilled",
 }
 ONE_ACCUMULATOR = {
     "drop SyncThreads at `T.copy(sums, C)` #1": "every thread has itself waited for the last product",
@@ -87,7 +87,7 @@ SPECIMENS = {
         "sm_100a",
         library(((), 256, 128, 32), block_m=128, cluster_m=2),
         {
-            "drop MbarrierWait at `*self.empty*cursor.stage*` #1": "the last sums are committed after the "
+            "drop MbarrierWait at `*self.empty*state.stage*` #1": "the last sums are committed after the "
             "last stages, and the other warps wait for those"
         },
     ),

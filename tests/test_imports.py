@@ -8,19 +8,6 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "src" / "gemmsmith"
 
-# The imports that still close a circle. Remove a line with its circle, and add none.
-EXCEPTIONS = [
-    ("api.array", "api.calls.matmul"),
-    ("autodiff.entry", "autodiff.torch.compiling"),
-    ("autodiff.variable", "autodiff.steps"),
-    ("autodiff.variable", "autodiff.strided"),
-    ("autodiff.variable", "autodiff.tape"),
-    ("bench.rows.models", "bench.workloads"),
-    ("products.request", "products.ragged"),
-    ("runtime.gpu", "runtime.card"),
-    ("runtime.gpu", "runtime.tensor_maps"),
-]
-
 
 def import_graph(package):
     files = {
@@ -40,12 +27,7 @@ def import_graph(package):
 
 
 def test_no_files_import_each_other_in_a_circle():
-    graph = import_graph(PACKAGE)
-    for importer, imported in EXCEPTIONS:
-        imports = graph.get(f"gemmsmith.{importer}", ())
-        assert f"gemmsmith.{imported}" in imports, f"remove the exception for {importer} and {imported}"
-        imports.remove(f"gemmsmith.{imported}")
-    TopologicalSorter(graph).prepare()
+    TopologicalSorter(import_graph(PACKAGE)).prepare()
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.api import products as public
+from gemmsmith.autodiff import entry
 from support.planning import idle_gpu
 from support.products import assert_exact, dtype_of, small_integers
 
@@ -36,8 +36,8 @@ def live_blocks():
 
 @pytest.mark.parametrize(("where", "count"), [(nullcontext, 600), (idle_gpu, 200)])
 def test_ever_new_shapes_leave_nothing_on_the_host(monkeypatch, where, count):
-    monkeypatch.setattr(public._caller._known, "capacity", 16)
-    public._caller.forget()
+    monkeypatch.setattr(entry.CALLER._known, "capacity", 16)
+    entry.CALLER.forget()
     a, b = np.ones((2 * count + 100, 40), np.float16), np.ones((40, 40), np.float16)
     with where():
         for m in range(100, 2 * count + 100):

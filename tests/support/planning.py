@@ -17,7 +17,8 @@ from gemmsmith.core.targets import TARGETS, Target
 from gemmsmith.core.view import CPU, Device, View, dense_strides
 from gemmsmith.dispatch import families
 from gemmsmith.planner.algorithm import Algorithm
-from gemmsmith.runtime.gpu import Entry, simulating
+from gemmsmith.runtime.gpu import simulating
+from gemmsmith.runtime.protocols import Entry
 
 # The batch, M, N and K.
 Sizes = tuple[tuple[int, ...], int, int, int]

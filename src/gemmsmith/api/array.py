@@ -12,6 +12,7 @@ from gemmsmith.arrays.numpy import NUMPY
 from gemmsmith.arrays.registry import adopt
 from gemmsmith.arrays.storage import OWN, Storage, from_host, to_host
 from gemmsmith.arrays.types import as_dtype, numpy_dtype
+from gemmsmith.autodiff.entry import operator_product
 from gemmsmith.autodiff.variable import Variable, active_tape, track
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.view import CPU, Device, dense_strides
@@ -84,14 +85,10 @@ class Array(Variable):
         return dlpack.as_copy(_copied(self, place).__dlpack__(stream=stream, max_version=max_version))
 
     def __matmul__(self, other: Any) -> Any:
-        from gemmsmith.api.products import matmul
-
-        return matmul(self, other)
+        return public(operator_product(self, other))
 
     def __rmatmul__(self, other: Any) -> Any:
-        from gemmsmith.api.products import matmul
-
-        return matmul(other, self)
+        return public(operator_product(other, self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Copying the view would keep an address and lose the memory behind it.

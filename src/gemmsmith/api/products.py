@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from gemmsmith.api.array import public
 from gemmsmith.arrays.library import WatchedError
-from gemmsmith.autodiff.entry import adopt_unless_cast, compiled_as, divert_casts, traced_as, watched
+from gemmsmith.autodiff.entry import CALLER, divert_casts, serve, traced_as, watched
 from gemmsmith.call.adopt import Adopted
 from gemmsmith.call.call import Call, check_options, parse_call, split_list
-from gemmsmith.call.caller import Caller
 from gemmsmith.call.grouped import ListCaller, adopt_list, parse_list
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.precision import Mode
 from gemmsmith.dispatch.tuning import store
 from gemmsmith.planner.algorithm import Family
 from gemmsmith.runtime.gpu import setting
+
+_Product = TypeVar("_Product", bound=Callable[..., Any])
 
 _ONE, _NO_ARGUMENTS = 1, ()
 
@@ -27,11 +28,24 @@ def _adopt_list_unless_cast(calls: Sequence[Call]) -> list[Adopted]:
     return adopt_list(calls)
 
 
-_caller = Caller(capacity=4096, adopt=adopt_unless_cast)
 _list_caller = ListCaller(capacity=256, adopt=_adopt_list_unless_cast, recombines=True)
-_bare = _caller.bare
-store.watch(_caller.forget)
+_bare = CALLER.bare
 store.watch(_list_caller.forget)
+
+
+def compiled_as(kind: str, **names: str) -> Callable[[_Product], _Product]:
+    """Makes `torch.compile` trace an operator in place of the product.
+
+    `names` has the product's positional parameters, each with the name that `matmul` would give it.
+    """
+
+    def traced(*operands: Any, **options: Any) -> Any:
+        from gemmsmith.autodiff.torch.compiling import compiled
+
+        positional = dict(zip(list(names.values())[: len(operands)], operands, strict=True))
+        return compiled(kind, **positional, **{names.get(name, name): x for name, x in options.items()})
+
+    return traced_as(traced)
 
 
 @compiled_as("matmul", a="a", b="b", c="c")
@@ -87,15 +101,7 @@ def matmul(
             pass
     terms = a, b, c, None, alpha, beta, bias, epilogue, epilogue_args, scale_a, scale_b, out
     call = parse_call("matmul", *terms, out_dtype, precision, batch_invariant, impl, stream)
-    return public(watched(call)) if is_bare else _run(call)
-
-
-def _run(call: Call) -> Any:
-    try:
-        return public(_caller.run(call, setting()))
-    except WatchedError:
-        pass
-    return public(watched(call))
+    return public(watched(call) if is_bare else serve(call))
 
 
 @compiled_as("ragged_matmul", x="a", w="b", ends="ends")
@@ -113,7 +119,7 @@ def ragged_matmul(x: Any, w: Any, ends: Any, **options: Any) -> Any:
         `out`, or a new array of shape (T, N).
     """
     check_options("ragged_matmul", options)
-    return _run(parse_call("ragged_matmul", x, w, ends=ends, **options))
+    return public(serve(parse_call("ragged_matmul", x, w, ends=ends, **options)))
 
 
 @compiled_as("ragged_outer", x="a", y="b", ends="ends")
@@ -130,7 +136,7 @@ def ragged_outer(x: Any, y: Any, ends: Any, **options: Any) -> Any:
         `out`, or a new array of shape (G, K, N).
     """
     check_options("ragged_outer", options)
-    return _run(parse_call("ragged_outer", x, y, ends=ends, **options))
+    return public(serve(parse_call("ragged_outer", x, y, ends=ends, **options)))
 
 
 def _one_by_one(

@@ -17,7 +17,8 @@ from gemmsmith.autodiff import rules
 from gemmsmith.autodiff.algebra import Algebra, result_shape
 from gemmsmith.autodiff.entry import binding_for
 from gemmsmith.autodiff.running import check_call, understood
-from gemmsmith.autodiff.steps import SumStep, algebra_for, bare, unwatched
+from gemmsmith.autodiff.steps import SumStep, bare, unwatched
+from gemmsmith.autodiff.strided import algebra_for
 from gemmsmith.autodiff.sums import summed
 from gemmsmith.call.call import Call, is_number
 from gemmsmith.core import dtypes

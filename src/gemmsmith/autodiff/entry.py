@@ -1,4 +1,4 @@
-"""Where a product goes when a tape, autograd or a transformation watches one of its arrays."""
+"""Where a public product goes: to its plan, or to the tape or framework that watches one of its arrays."""
 
 from __future__ import annotations
 
@@ -16,10 +16,12 @@ from gemmsmith.arrays.marked import Marked
 from gemmsmith.arrays.registry import library_of
 from gemmsmith.arrays.types import as_dtype
 from gemmsmith.call.adopt import Adopted, adopt
-from gemmsmith.call.call import ARRAYS, Call, Options
+from gemmsmith.call.call import ARRAYS, Call, Options, parse_call
+from gemmsmith.call.caller import Caller
 from gemmsmith.core.errors import ArgumentTypeError
 from gemmsmith.core.precision import Mode, check_mode
-from gemmsmith.runtime.gpu import default_precision
+from gemmsmith.dispatch.tuning import store
+from gemmsmith.runtime.gpu import default_precision, setting
 
 _Product = TypeVar("_Product", bound=Callable[..., Any])
 
@@ -30,6 +32,24 @@ _BINDINGS = {"gemmsmith": "tape", "PyTorch": "torch.binding", "JAX": "jax", "War
 
 # The functions that `torch.compile` traces another in place of.
 SUBSTITUTED: list[Callable[..., Any]] = []
+
+
+def serve(call: Call) -> Any:
+    """Runs a public product."""
+    try:
+        return CALLER.run(call, setting())
+    except WatchedError:
+        pass
+    return watched(call)
+
+
+def operator_product(a: Any, b: Any) -> Any:
+    """`a @ b`, with no options."""
+    try:
+        return CALLER.bare(a, b, None, (None, False, None, None), setting())
+    except WatchedError:
+        pass
+    return watched(parse_call("matmul", a, b))
 
 
 def watched(given: Call) -> Any:
@@ -105,27 +125,16 @@ def adopt_unless_cast(call: Call) -> Adopted:
     return adopt(call)
 
 
+CALLER = Caller(capacity=4096, adopt=adopt_unless_cast)
+store.watch(CALLER.forget)
+
+
 def _with_libraries(arrays: Iterable[Any]) -> Iterator[tuple[Any, Library]]:
     """Whatever is not an array is left for the product to refuse."""
     for array in arrays:
         inner = array.array if isinstance(array, Marked) else array
         with suppress(ArgumentTypeError):
             yield inner, library_of(inner)
-
-
-def compiled_as(kind: str, **names: str) -> Callable[[_Product], _Product]:
-    """Makes `torch.compile` trace an operator in place of the product.
-
-    `names` has the product's positional parameters, each with the name that `matmul` would give it.
-    """
-
-    def traced(*operands: Any, **options: Any) -> Any:
-        from gemmsmith.autodiff.torch.compiling import compiled
-
-        positional = dict(zip(list(names.values())[: len(operands)], operands, strict=True))
-        return compiled(kind, **positional, **{names.get(name, name): x for name, x in options.items()})
-
-    return traced_as(traced)
 
 
 def traced_as(substitute: Callable[..., Any]) -> Callable[[_Product], _Product]:

@@ -12,7 +12,7 @@ from gemmsmith.arrays.registry import library_of, to_view
 from gemmsmith.arrays.storage import Storage, Watch
 from gemmsmith.arrays.streams import stream_handle
 from gemmsmith.autodiff import rules
-from gemmsmith.autodiff.strided import Strided
+from gemmsmith.autodiff.strided import Strided, algebra_for
 from gemmsmith.autodiff.sums import sum_gradient, summed
 from gemmsmith.call.call import Call
 from gemmsmith.call.overlap import overlap, overlaps_itself
@@ -28,13 +28,6 @@ def bare(array: Any, name: str, stream: int | None = None) -> Storage:
 
 def unwatched(call: Call, stream: int | None = None) -> Call:
     return call.with_terms({name: bare(x, name, stream) for name, x in call.arrays.items()})
-
-
-def algebra_for(library: Library, view: View, stream: int | None = None) -> Strided:
-    """On `stream`, or else on the library's current one."""
-    if stream is None:
-        stream = 0 if view.device == CPU else library.current_stream(view.device)
-    return Strided(view.device, stream, library)
 
 
 def check_one_library(arrays: Mapping[str, Any], library: Library) -> None:

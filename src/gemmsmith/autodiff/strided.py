@@ -10,13 +10,12 @@ from gemmsmith.arrays.numpy import window
 from gemmsmith.arrays.storage import OWN, Storage, borrowing_from
 from gemmsmith.autodiff.algebra import Algebra, joint_shape, sum_type
 from gemmsmith.autodiff.running import run
-from gemmsmith.autodiff.variable import permuted
 from gemmsmith.call import shapes
 from gemmsmith.call.call import Call, Options, Shape, is_number
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.formula import Formula
 from gemmsmith.core.promotion import real_part
-from gemmsmith.core.view import CPU, Device, View, dense_strides
+from gemmsmith.core.view import CPU, Device, View, dense_strides, permuted
 from gemmsmith.epilogue.derivatives import as_function
 from gemmsmith.epilogue.tracing import trace
 
@@ -125,6 +124,13 @@ class Strided(Algebra):
             for each in ((*shape[:-1], 0), (0, *shape[-1:]))
         )
         return Call("matmul", {"a": a, "b": b}, {}, _EXACT, None, dtype)
+
+
+def algebra_for(library: Library, view: View, stream: int | None = None) -> Strided:
+    """On `stream`, or else on the library's current one."""
+    if stream is None:
+        stream = 0 if view.device == CPU else library.current_stream(view.device)
+    return Strided(view.device, stream, library)
 
 
 def _changed(x: Storage, **fields: Any) -> Storage:

@@ -11,7 +11,8 @@ import numpy as np
 from gemmsmith.arrays.storage import OWN, Storage, to_host
 from gemmsmith.autodiff.float8 import check_range
 from gemmsmith.autodiff.running import run
-from gemmsmith.autodiff.steps import ProductStep, Step, algebra_for
+from gemmsmith.autodiff.steps import ProductStep, Step
+from gemmsmith.autodiff.strided import algebra_for
 from gemmsmith.autodiff.variable import Variable, active_tape, track
 from gemmsmith.call.call import Call
 from gemmsmith.core import dtypes
@@ -236,7 +237,7 @@ def apply(call: Call, out: Any, stream: Any) -> Any:
 
 def record(step: Step, out: Any) -> Any:
     tape, inputs = active_tape.get(), list(step.tracked.values())
-    assert tape is not None
+    assert isinstance(tape, Tape)
     result = type(inputs[0])(step.result.view, step.result.stream) if out is None else out
     track(result)
     _base(result)._is_result = True

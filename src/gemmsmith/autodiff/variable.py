@@ -12,13 +12,13 @@ from gemmsmith.arrays.storage import OWN, Storage
 from gemmsmith.autodiff.float8 import check_holds_gradient
 from gemmsmith.call.call import is_number
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
-from gemmsmith.core.view import View
+from gemmsmith.core.view import View, permuted
 
 if TYPE_CHECKING:
     from gemmsmith.autodiff.strided import Strided
-    from gemmsmith.autodiff.tape import Tape
 
-active_tape: ContextVar[Tape | None] = ContextVar("gemmsmith.tape", default=None)
+# The `gs.Tape` that is recording, if any.
+active_tape: ContextVar[object | None] = ContextVar("gemmsmith.tape", default=None)
 
 
 class Variable(Storage):
@@ -105,12 +105,7 @@ def track(array: Variable) -> None:
         member.key = None
 
 
-def permuted(view: View, axes: Sequence[int]) -> View:
-    shape, strides = (tuple(values[axis] for axis in axes) for values in (view.shape, view.strides))
-    return view._replace(shape=shape, strides=strides)
-
-
 def _algebra(view: View) -> Strided:
-    from gemmsmith.autodiff.steps import algebra_for
+    from gemmsmith.autodiff.strided import algebra_for
 
     return algebra_for(OWN, view)

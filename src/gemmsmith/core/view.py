@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from gemmsmith.core.dtypes import DType
@@ -50,3 +51,9 @@ class View(NamedTuple):
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     """The strides of a row-major array with no gaps."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def permuted(view: View, axes: Sequence[int]) -> View:
+    """The same memory, with its axes in this order."""
+    shape, strides = (tuple(values[axis] for axis in axes) for values in (view.shape, view.strides))
+    return view._replace(shape=shape, strides=strides)

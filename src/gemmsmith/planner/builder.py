@@ -26,7 +26,7 @@ from gemmsmith.planner.steps import (
     Start,
     Step,
 )
-from gemmsmith.runtime.gpu import Arguments, Gpu
+from gemmsmith.runtime.protocols import Arguments, Gpu
 
 # Launches are prepared before any address is known. This one is as aligned as a kernel can ask.
 _SOME_ADDRESS = 1 << 20

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gemmsmith.core.memo import Memo
 from gemmsmith.core.targets import Target
-from gemmsmith.runtime.gpu import Arguments, Entry, Function, Gpu, nearest_target
+from gemmsmith.runtime.protocols import Arguments, Entry, Function, Gpu, nearest_target
 
 if TYPE_CHECKING:
     from gemmsmith.ir import machine

@@ -18,7 +18,7 @@ from gemmsmith.ir.evaluate import evaluate
 from gemmsmith.ir.expr import Expr, Var
 from gemmsmith.ir.facts import facts, limits
 from gemmsmith.ir.signature import Signature, TensorParameter
-from gemmsmith.runtime.gpu import Arguments, Entry, Launch
+from gemmsmith.runtime.protocols import Arguments, Entry, Launch
 
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 

@@ -13,7 +13,7 @@ from gemmsmith.core.errors import ArgumentError, CompileError, DeviceError, Unav
 from gemmsmith.core.targets import Target
 from gemmsmith.core.view import Device
 from gemmsmith.runtime import architectures, binaries, driver, launcher, list_launcher, nvrtc
-from gemmsmith.runtime.gpu import Arguments, Entry, Function, Launch, ListLaunch, nearest_target
+from gemmsmith.runtime.protocols import Arguments, Entry, Function, Launch, ListLaunch, nearest_target
 
 if TYPE_CHECKING:
     from gemmsmith.ir import machine

@@ -1,96 +1,17 @@
-"""What the layers above see of a GPU, whether it is a card or the simulator."""
+"""Which GPU serves a call, a card or the simulator, and the blocks that change it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple
 
 from gemmsmith.core.blocks import Assignment, block
-from gemmsmith.core.errors import ArgumentError, UnavailableError
+from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.precision import Mode
 from gemmsmith.core.targets import TARGETS, Target
-from gemmsmith.core.view import Device, View
-
-if TYPE_CHECKING:
-    from gemmsmith.ir import machine
-    from gemmsmith.ir.signature import Signature
-    from gemmsmith.runtime.tensor_maps import Encoded
-
-Arguments = Mapping[str, View | int | float]
-
-
-class Launch(Protocol):
-    def __call__(self, stream: int, /, *late_values: int | float) -> None:
-        """Starts the kernel. For each late name, in order, pass a tensor's address or a scalar's value.
-
-        A late address is trusted to be as well aligned as the kernel requires.
-        """
-
-
-class Entry(NamedTuple):
-    """One checked set of arguments for a kernel that takes a list."""
-
-    # In the order of the signature's parameters.
-    values: tuple[int | float, ...]
-    # Only a card has these.
-    tensor_maps: tuple[Encoded, ...] = ()
-
-
-class ListLaunch(Protocol):
-    def __call__(self, stream: int, late_values: Sequence[Sequence[int | float]], /) -> None:
-        """Like `Launch`, with the late values of each entry. They are trusted to fit their parameters."""
-
-
-class Function(Protocol):
-    """A kernel that is ready to run on one GPU."""
-
-    @property
-    def signature(self) -> Signature: ...
-
-    @property
-    def spill_bytes(self) -> int:
-        """What each thread spills from registers to memory. The simulator has no such limit."""
-
-    def resident_blocks(self) -> int:
-        """How many blocks the whole device runs at once, in whole clusters."""
-
-    def prepare(self, arguments: Arguments, late: Sequence[str] = ()) -> Launch:
-        """Checks the arguments, which include the late ones, and does all the work that launches share.
-
-        The launch keeps alive the memory of every view that is not late.
-        """
-
-    def prepare_entry(self, arguments: Arguments) -> Entry:
-        """Checks one entry for a kernel that takes a list. Many lists may hold it."""
-
-    def prepare_list(
-        self, entries: Sequence[Entry], numbers: Sequence[Mapping[str, int]], late: Sequence[str]
-    ) -> ListLaunch:
-        """`numbers` replace scalars of each entry, on which only the grid may depend.
-
-        All tensors are late.
-        """
-
-
-class Gpu(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def target(self) -> Target: ...
-
-    @property
-    def multiprocessors(self) -> int: ...
-
-    @property
-    def device(self) -> Device: ...
-
-    @property
-    def simulated(self) -> bool: ...
-
-    def load(self, key: str | None, build: Callable[[], machine.Kernel]) -> Function:
-        """The kernel that `build` makes. `key` names its whole configuration: a hit never calls `build`."""
+from gemmsmith.core.view import Device
+from gemmsmith.runtime.protocols import Gpu as Gpu
 
 
 class Setting(NamedTuple):
@@ -126,17 +47,6 @@ def gpu_for(device: Device) -> Gpu | None:
     from gemmsmith.runtime.card import card
 
     return card(device.ordinal, (setting() or Setting()).lowered_to)
-
-
-def nearest_target(gpu: Gpu) -> Target:
-    """Its target, or the oldest for a card that is older still.
-
-    The passes around cuBLAS's routines need few of that target's instructions, and NVRTC checks each one.
-    """
-    try:
-        return gpu.target
-    except UnavailableError:
-        return TARGETS["sm_80"]
 
 
 def target_named(name: str) -> Target:

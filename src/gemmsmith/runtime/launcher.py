@@ -22,7 +22,7 @@ from gemmsmith.ir.arith import before_narrowing, variables
 from gemmsmith.ir.expr import STORAGE_TYPES, Var
 from gemmsmith.ir.signature import Signature
 from gemmsmith.runtime import binding, driver, tensor_maps
-from gemmsmith.runtime.gpu import Arguments, Launch
+from gemmsmith.runtime.protocols import Arguments, Encoded, Launch
 
 C_TYPES: dict[dtypes.DType, Any] = {
     dtypes.bool_: ctypes.c_bool,
@@ -129,7 +129,7 @@ class _Block:
     """A kernel's parameters in memory. The late ones come first, so that one call writes them all."""
 
     def __init__(
-        self, signature: Signature, values: binding.Values, maps: list[tensor_maps.Encoded], late: list[Var]
+        self, signature: Signature, values: binding.Values, maps: list[Encoded], late: list[Var]
     ) -> None:
         codes = "".join(C_TYPES[var.dtype]._type_ for var in late)
         self.layout = struct.Struct(codes)
@@ -182,7 +182,7 @@ def configuration(signature: Signature, grid: tuple[int, ...]) -> _Config:
 def _starter(
     function: Loaded,
     bound: binding.Binding,
-    maps: list[tensor_maps.Encoded],
+    maps: list[Encoded],
     late: list[Var],
     checked: Launch,
 ) -> _Start:

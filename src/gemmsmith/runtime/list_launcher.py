@@ -12,7 +12,7 @@ from gemmsmith.core import forks
 from gemmsmith.core.view import Device
 from gemmsmith.ir.signature import TENSOR_MAP_BYTES
 from gemmsmith.runtime import binding, driver, launcher, tensor_maps
-from gemmsmith.runtime.gpu import Arguments, Entry
+from gemmsmith.runtime.protocols import Arguments, Encoded, Entry
 
 
 @dataclass(slots=True)
@@ -79,7 +79,7 @@ class Parameters:
             if status := cuda.cuLaunchKernelEx(ctypes.byref(self._config), handle, self._pointers, None):
                 raise driver.failure(status, f"launching {name}")
 
-    def _map_array(self, encoded: Sequence[tensor_maps.Encoded], address_field: int) -> ctypes.Array[Any]:
+    def _map_array(self, encoded: Sequence[Encoded], address_field: int) -> ctypes.Array[Any]:
         size = self._function.signature.capacity * TENSOR_MAP_BYTES
         array = tensor_maps.Descriptor(b"".join(each.content for each in encoded).ljust(size, b"\0")).words
         for number, each in enumerate(encoded):

@@ -20,7 +20,7 @@ from gemmsmith.runtime.binding import (
     rebinding,
     without_late_owners,
 )
-from gemmsmith.runtime.gpu import Arguments, Entry, Function, Launch, ListLaunch
+from gemmsmith.runtime.protocols import Arguments, Entry, Function, Launch, ListLaunch
 
 if TYPE_CHECKING:
     from gemmsmith.ir import machine

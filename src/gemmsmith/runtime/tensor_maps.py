@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import ArgumentError
@@ -15,6 +14,7 @@ from gemmsmith.ir.evaluate import evaluate
 from gemmsmith.ir.signature import TENSOR_MAP_BYTES, Signature, TensorMap
 from gemmsmith.runtime import driver, memory, streams
 from gemmsmith.runtime.binding import Values
+from gemmsmith.runtime.protocols import Encoded
 
 _ALIGNMENT = 128
 _STRIDE_LIMIT = 1 << 40
@@ -45,12 +45,6 @@ class Descriptor:
         offset = -ctypes.addressof(storage) % _ALIGNMENT
         self.words = (ctypes.c_uint64 * (len(content) // 8)).from_buffer(storage, offset)
         ctypes.memmove(self.words, content, len(content))
-
-
-class Encoded(NamedTuple):
-    content: bytes
-    # False for an empty tensor, whose descriptor points at a stand-in.
-    follows_address: bool
 
 
 def encode(context: driver.Context, signature: Signature, tensor_map: TensorMap, values: Values) -> Encoded:

@@ -21,7 +21,8 @@ from gemmsmith.ir.expr import Var
 from gemmsmith.ir.signature import Signature, TensorParameter
 from gemmsmith.language import PrimFunc
 from gemmsmith.runtime import binding, driver
-from gemmsmith.runtime.gpu import Arguments, Gpu, gpu_for, simulation
+from gemmsmith.runtime.gpu import gpu_for, simulation
+from gemmsmith.runtime.protocols import Arguments, Gpu
 
 # Which of a kernel's parameters a call passes, and which it allocates and returns.
 

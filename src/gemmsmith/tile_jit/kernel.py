@@ -27,7 +27,8 @@ from gemmsmith.ir.facts import facts
 from gemmsmith.ir.walk import restated
 from gemmsmith.language import PrimFunc
 from gemmsmith.runtime import binaries
-from gemmsmith.runtime.gpu import Arguments, Function, Gpu, Launch, gpu_for, setting, target_named
+from gemmsmith.runtime.gpu import gpu_for, setting, target_named
+from gemmsmith.runtime.protocols import Arguments, Function, Gpu, Launch
 from gemmsmith.tile_jit.interface import Interface, OutIndex, default_library, present_gpu, variables_of
 from gemmsmith.tile_jit.profiler import Profiler, TensorSupplyType
 

@@ -28,7 +28,7 @@ from gemmsmith.ir import arith, tile
 from gemmsmith.ir.evaluate import can_evaluate, evaluate
 from gemmsmith.ir.expr import Var
 from gemmsmith.runtime import driver, memory, streams
-from gemmsmith.runtime.gpu import Function, Gpu
+from gemmsmith.runtime.protocols import Function, Gpu
 from gemmsmith.tile_jit.interface import Interface, present_gpu, stored_type, torch_library
 
 # Arrays for trial runs: made-up inputs, private copies of the user's, and poisoned outputs.

@@ -22,7 +22,7 @@ from gemmsmith.planner.algorithm import Candidate, log
 from gemmsmith.planner.steps import Kernel
 from gemmsmith.runtime import binaries
 from gemmsmith.runtime.card import Card
-from gemmsmith.runtime.gpu import Gpu, nearest_target
+from gemmsmith.runtime.protocols import Gpu, nearest_target
 
 _MOST_WORKERS = 16
 # Starting a worker takes about as long as one build.

@@ -22,6 +22,8 @@ HEADLINES = {
     "int8 8192³": r"int8 nt 8192,8192,8192",
     "A GPT-2 training step through `accelerate`, bfloat16": r"GPT-2 small training step, .*, bfloat16",
 }
+# The long groups that it sums up.
+SUMMARIES = {"layers": "bfloat16 products of language models' layers", "sweep": "random problems"}
 
 
 def _region(name: str) -> re.Pattern[str]:
@@ -55,8 +57,13 @@ def _headlines(results: str, accuracy: dict) -> str:
     for title, pattern in HEADLINES.items():
         found = sorted({figure for name, figure in speedups if re.fullmatch(pattern, name)}, key=float)
         rows.append((title, f"{found[0]}x" + f" to {found[-1]}x" * (len(found) > 1)))
-    count, mean, worst = re.search(r"of (\d+) problems.*mean ([\d.]+), worst ([\d.]+),", results).groups()
-    rows.append((f"{count} random problems: geometric mean; worst", f"{mean}x; {worst}x"))
+    sections = dict(re.findall(r"^### (.*?)\n(.*?)(?=^###|\Z)", results, re.MULTILINE | re.DOTALL))
+    for group, text in sections.items():
+        if group in SUMMARIES:
+            count, mean, worst = re.search(
+                r"of (\d+) problems.*mean ([\d.]+), worst ([\d.]+),", text
+            ).groups()
+            rows.append((f"{count} {SUMMARIES[group]}: geometric mean; worst", f"{mean}x; {worst}x"))
 
     modes = {(row["library"], row["mode"]): row for row in accuracy["rows"]}
     ours, cublas = modes["gemmsmith", "full"], modes["cuBLAS", "native"]

@@ -1,5 +1,6 @@
 import os
 import time
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -7,8 +8,9 @@ import pytest
 import gemmsmith as gs
 from gemmsmith.bench import runner, workbench
 from gemmsmith.bench.case import Case
-from gemmsmith.bench.measure import measure
+from gemmsmith.bench.measure import measure, measure_rows
 from gemmsmith.bench.results import Goal
+from gemmsmith.bench.rows.extremes import Data, ExtremeCase
 from gemmsmith.bench.workbench import Contender, Workbench
 from gemmsmith.bench.workloads import Workload
 from gemmsmith.core import dtypes
@@ -82,6 +84,25 @@ def test_our_kernels_pass_the_check_in_the_simulator(bench):
         measured = measure(bench, row(Case(24, 40, 72, layout="nt"), impl="tile", peers=()))
     assert measured.error is None
     assert measured.impl.startswith("tile")
+
+
+def test_the_default_and_our_kernels_share_one_race(bench):
+    with gs.simulate("sm_90a"):
+        default, tile = measure_rows(bench, row(Case(8, 8, 8, dtypes.float32), tile_goal=Goal(0.9)))
+    assert default.seconds != tile.seconds and default.peers == tile.peers != {}
+    assert (default.error, tile.error) == (None, None)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("data", get_args(Data))
+def test_extreme_values_are_checked(bench, data, monkeypatch):
+    workload = row(ExtremeCase(6, 5, 7, dtypes.float32, data=data))
+    measured = measure(bench, workload)
+    assert (measured.error, measured.notes) == (None, [])
+    monkeypatch.setattr(
+        gs, "matmul", lambda a, b, out, **_: np.matmul(np.nan_to_num(a).clip(-9, 9), b, out=out)
+    )
+    assert "not within" in measure(bench, workload).error
 
 
 def test_a_wrong_result_of_ours_gets_no_time(bench, monkeypatch):

@@ -101,6 +101,14 @@ def test_a_long_group_shows_its_mean_and_its_worst_rows():
     assert text.count("failed: wrong") == 11
 
 
+@pytest.mark.parametrize(("speedup", "verdict"), [(1.03, "misses"), (1.05, "holds")])
+def test_a_groups_mean_has_a_floor(speedup, verdict):
+    row = Result(
+        "layers", "row", 1, Goal(0.97, mean_floor=1.04, mean_aim=1.12), Measurement(1, {"x": speedup})
+    )
+    assert f"The mean {verdict} its floor of 1.04; the aim is 1.12." in report.markdown(Run({}, [row] * 20))
+
+
 def test_a_loss_shows_even_where_the_floor_holds_or_there_is_none():
     rows = [
         Result("g", name, None, goal, Measurement(1, {"x": x}))

@@ -10,7 +10,9 @@ import pytest
 from gemmsmith.dispatch.tuning import store
 from gemmsmith.runtime import files
 
-RECORDS = (store.SHIPPED / "sm_90a.jsonl").read_text().splitlines(keepends=True)[:3]
+RECORDS = (
+    (Path(__file__).parents[1] / "stored/13f9fe6/records.jsonl").read_text().splitlines(keepends=True)[:3]
+)
 SAVED_ACCURACY = Path(__file__).parents[2] / "docs" / "accuracy.json"
 BENCH = "bench 8 --dtype float32 --device cpu --seconds 0.001 --save"
 
@@ -96,9 +98,7 @@ def test_a_replaced_file_keeps_its_links_and_its_mode(tmp_path):
 @pytest.mark.parametrize("command", ["tune --import", "bench --load", "accuracy --load"])
 def test_a_file_in_another_encoding_is_refused_whole(run, backup, command, encoding):
     text = "".join(RECORDS) if "tune" in command else SAVED_ACCURACY.read_text()
-    backup.write_text(
-        text.replace("NVIDIA", "NVIDIA\N{REGISTERED SIGN}" if "cp" in encoding else "NVIDIA"), encoding
-    )
+    backup.write_text(text.replace("sm_90a", "sm_90a" + "\N{REGISTERED SIGN}" * ("cp" in encoding)), encoding)
     assert "UTF-8" in run(command, backup, status=2).err
     assert not store.own()
 

@@ -131,8 +131,8 @@ def test_float32_is_split_only_on_models_where_that_pays(
 def test_an_unknown_model_competes_once_it_has_passed_the_self_test(idle_cublas, empty_cache):
     with fake_driver.installed(name="NVIDIA H2000") as fake:
         fake.device_attributes["MULTIPROCESSOR_COUNT"] = 132
-        # This product has a reference record, which waits too.
-        a, b = (placeholder("bfloat16", 4096, 4096) for _ in range(2))
+        # Rows that are not aligned, at which cuBLAS is slow.
+        a, b = (placeholder("bfloat16", 4095, 4095) for _ in range(2))
         assert gs.explain(a, b).impl == "cublas"
         validation.store_verdict(gpu_for(CUDA), passed=True)
         assert gs.explain(a, b).impl == "tile"

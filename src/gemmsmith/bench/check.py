@@ -37,7 +37,9 @@ class Sample(NamedTuple):
         """`entry` is the matrix's place in a batch."""
         rows, columns, exact, bound = self
         found = matrix[np.ix_(rows, columns)].astype(exact.dtype)
-        wrong = np.argwhere(~(np.abs(found - exact) <= bound))
+        with np.errstate(invalid="ignore"):
+            is_same = (found == exact) | np.isnan(found) & np.isnan(exact)
+            wrong = np.argwhere(~np.where(np.isfinite(exact), np.abs(found - exact) <= bound, is_same))
         if not len(wrong):
             return None
         i, j = wrong[0]
@@ -111,7 +113,9 @@ class Reference:
         magnitude = np.zeros(exact.shape)
         for rows, columns, block in right.blocks():
             exact[:, columns] += left[:, rows] @ block
-            magnitude[:, columns] += np.abs(left[:, rows]) @ np.abs(block)
+        sizes = np.abs(left).astype(np.float32)
+        for rows, columns, block in dataclasses.replace(right, pool=right.pool.magnitudes).blocks():
+            magnitude[:, columns] += sizes[:, rows] @ block
         return exact, self._bound(np.abs(exact), magnitude)
 
     def _bound(self, size: NDArray[Any], magnitude: NDArray[Any]) -> NDArray[Any]:

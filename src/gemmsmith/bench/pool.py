@@ -6,6 +6,7 @@ device fills gigabytes from it by copying, and the host knows every element with
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -31,6 +32,13 @@ class Pool:
         self.block: NDArray[Any] = wide.astype(numpy_dtype(dtype))
         # Twice over, so that any window up to a period long is a slice.
         self._exact = np.tile(self.block.astype(wide.dtype), 2)
+
+    @functools.cached_property
+    def magnitudes(self) -> Pool:
+        """The sequence of absolute values, in float32, which is enough for a bound."""
+        other = copy.copy(self)
+        other._exact = np.abs(self._exact).astype(np.float32)
+        return other
 
     def window(self, start: int, count: int) -> NDArray[Any]:
         """Elements of the endless sequence, in double precision."""

@@ -105,7 +105,7 @@ def _overview(run: Run) -> Iterator[str]:
         if losses := sorted((row for row in rows if row.is_slower), key=lambda row: row.speedup or 0):
             yield "\n".join(f"- {row.speedup:.2f}x: {row.group}, {row.workload}" for row in losses)
     for group, rows in long.items():
-        yield _tally(rows, f" in the {group}")
+        yield _tally(rows, " in the sweep" if group == "sweep" else f" in {group}")
 
 
 def _tally(rows: Sequence[Result], where: str) -> str:
@@ -136,6 +136,10 @@ def _summary(rows: Sequence[Result]) -> str:
     if speedups := [row.speedup for row in rows if row.speedup]:
         mean, worst, best = statistics.geometric_mean(speedups), min(speedups), max(speedups)
         text += f" Speed-up: geometric mean {mean:.2f}, worst {worst:.2f}, best {best:.2f}."
+        goal = rows[0].goal
+        if goal.mean_floor is not None:
+            verdict = "misses" if mean < goal.mean_floor else "holds"
+            text += f" The mean {verdict} its floor of {goal.mean_floor:g}; the aim is {goal.mean_aim:g}."
     return text
 
 

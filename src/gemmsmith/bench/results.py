@@ -24,6 +24,9 @@ class Goal:
     aim: float | None = None
     # In place of a speed-up: the most seconds that we may take beyond the fastest peer, if there is one.
     allowance: float | None = None
+    # For the geometric mean of the group's speed-ups.
+    mean_floor: float | None = None
+    mean_aim: float | None = None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.isolation import BrokenError, Place, Worker
-from gemmsmith.bench.measure import measure
+from gemmsmith.bench.measure import measure_rows
 from gemmsmith.bench.problems import problem_of
 from gemmsmith.bench.results import Measurement, Result
 from gemmsmith.bench.workbench import Workbench
@@ -32,7 +32,7 @@ def run(
     lowered_to: str | None = None,
     time_limit: float = DEFAULT_TIME_LIMIT,
 ) -> Generator[Result, None, None]:
-    """Yields each workload's result as soon as it is known. `time_limit` is in seconds, for each one."""
+    """Yields the result of each row as soon as it is known. `time_limit` is in seconds, for each one."""
     with closing(Worker(Place(device, lowered_to), time_limit)) as worker:
         if device.kind == "cuda":
             with suppress(Error):
@@ -41,15 +41,16 @@ def run(
             try:
                 measured = worker.call(functools.partial(_measure, device, workload))
             except BrokenError as error:
-                measured = Measurement(error=str(error))
+                measured = [Measurement(error=str(error))] * len(workload.rows)
             flops = None if isinstance(workload.subject, str) else workload.subject.flops
-            yield Result(workload.group, str(workload.subject), flops, workload.goal, measured)
+            for row, found in zip(workload.rows, measured, strict=True):
+                yield Result(row.group, str(row.subject), flops, row.goal, found)
 
 
 def compile_ahead(device: Device, workloads: Sequence[Workload], gpu: Gpu | None, progress: Progress) -> None:
     """Fills the disk cache on several cores, so that the rows do not wait for one kernel after another."""
     entries = []
-    for row in workloads:
+    for row in (row for workload in workloads for row in workload.rows):
         # The row meets any error again, and reports it.
         with suppress(Error):
             if isinstance(row.subject, Case):
@@ -58,5 +59,5 @@ def compile_ahead(device: Device, workloads: Sequence[Workload], gpu: Gpu | None
     workers.fill_cache(gpu, entries, progress)
 
 
-def _measure(device: Device, workload: Workload, gpu: Gpu | None, progress: Progress) -> Measurement:
-    return measure(_workbench(device), workload)
+def _measure(device: Device, workload: Workload, gpu: Gpu | None, progress: Progress) -> list[Measurement]:
+    return measure_rows(_workbench(device), workload)

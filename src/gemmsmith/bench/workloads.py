@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import get_args
 
+from gemmsmith.bench import layers
 from gemmsmith.bench.case import LAYOUTS, Case, Kind
 from gemmsmith.bench.results import Goal
+from gemmsmith.bench.rows.extremes import Data, ExtremeCase
 from gemmsmith.bench.rows.fused import FusedCase
 from gemmsmith.bench.rows.lists import ListCase
 from gemmsmith.bench.rows.ragged import RaggedCase
@@ -35,6 +38,7 @@ BERT_FLOAT32 = "BERT-base inference, 64 x 256, float32"
 _SWEEP_SIZE = 200
 _QUICK_SWEEP_SIZE = 20
 _SWEEP_SECONDS = 0.03
+_LAYER_SECONDS = 0.05
 _SWEEP_MOST_FLOPS = 1 << 37
 _SWEEP_MOST_BYTES = 1 << 28
 
@@ -50,9 +54,30 @@ class Workload:
     peers: tuple[str, ...] | None = None
     seconds: float = DEFAULT_SECONDS
     quick: bool = False
+    # With this goal, `impl="tile"` joins the same race and gets a row of its own.
+    tile_goal: Goal | None = None
+
+    @property
+    def rows(self) -> list[Workload]:
+        """What the report shows of it."""
+        if self.tile_goal is None or self.impl is not None:
+            return [self]
+        return [self, replace(self, group=f'{self.group}, impl="tile"', goal=self.tile_goal, impl="tile")]
 
 
-def _card_workloads() -> list[Workload]:
+@dataclass(frozen=True)
+class Draw:
+    """Other problems for the groups that can draw them. By default, as many as the group has."""
+
+    seed: int = 0
+    count: int | None = None
+
+
+DRAWN_GROUPS = ("layers", "float8-layers", "sweep")
+
+
+def _card_workloads(draw: Draw | None) -> list[Workload]:
+    sweep = draw or Draw()
     large, middle = Goal(0.97, 1.05), Goal(0.90, 1.05)
     return [
         Workload("dense", Case(4096, 4096, 4096, bfloat16, "nt"), large, "tile", quick=True),
@@ -67,6 +92,7 @@ def _card_workloads() -> list[Workload]:
         Workload("decode", Case(16, 4096, 14336, bfloat16, "nt"), Goal(0.95, 1.10), "tile"),
         Workload("decode", Case(64, 6144, 4096, bfloat16, "nt"), Goal(0.95, 1.20), "tile", quick=True),
         Workload("decode", Case(128, 4096, 4096, bfloat16, "nt"), Goal(0.95, 1.20), "tile"),
+        *_layer_workloads(draw),
         Workload("odd", Case(4095, 4097, 4093, bfloat16, "nt"), Goal(3.2, 4), quick=True),
         Workload("odd", Case(8192, 50257, 768, bfloat16, "nt"), Goal(4.5, 6)),
         Workload("odd", Case(768, 768, 50257, bfloat16, "nn"), Goal(2.2, 3.5)),
@@ -77,6 +103,7 @@ def _card_workloads() -> list[Workload]:
         Workload("batched", Case(8, 8, 8, float64, "nn", 200000), Goal(5.5, 6.3)),
         *_float32_workloads(),
         Workload("float64", Case(8192, 8192, 8192, float64, "nn"), Goal(0.97, 1.0)),
+        *_hard_workloads(),
         *_structured_workloads(),
         *_grouped_workloads(),
         *_list_workloads(),
@@ -86,7 +113,7 @@ def _card_workloads() -> list[Workload]:
         Workload("models", BERT_FLOAT32, Goal(1.5, 1.8)),
         *(
             Workload("sweep", case, Goal(0.9), peers=("cuBLAS",), seconds=_SWEEP_SECONDS)
-            for case in random_cases(_SWEEP_SIZE)
+            for case in random_cases(sweep.count or _SWEEP_SIZE, sweep.seed)
         ),
         Workload("host", "repeated call", Goal(1 / 1.25), quick=True),
         Workload("host", "planned call", Goal(1.0)),
@@ -94,6 +121,49 @@ def _card_workloads() -> list[Workload]:
         Workload("host", "first compile", Goal(allowance=2.0)),
         Workload("host", "load from the disk cache", Goal(allowance=0.05)),
         Workload("host", "import", Goal(allowance=0.15)),
+    ]
+
+
+def _layer_workloads(draw: Draw | None) -> list[Workload]:
+    wide, narrow = layers.PUBLISHED, layers.PUBLISHED_FLOAT8
+    if draw is not None:
+        wide = layers.draw(draw.seed, draw.count or len(wide))
+        narrow = layers.draw_float8(draw.seed, draw.count or len(narrow))
+    default, tile = (
+        Goal(0.97, 1.0, mean_floor=1.04, mean_aim=1.12),
+        Goal(0.9, 0.98, mean_floor=1.02, mean_aim=1.12),
+    )
+    cases = [Case(m, n, k, bfloat16, layout) for m, n, k, layout in wide]
+    scaled = [FusedCase(m, n, k, float8_e4m3fn, layout, ending="row scales") for m, n, k, layout in narrow]
+    return [
+        *(Workload("layers", x, default, None, ("cuBLAS",), _LAYER_SECONDS, tile_goal=tile) for x in cases),
+        *(
+            Workload("float8-layers", x, Goal(0.98, 1.1), None, ("torch._scaled_mm",), _LAYER_SECONDS)
+            for x in scaled
+        ),
+    ]
+
+
+def _hard_workloads() -> list[Workload]:
+    """Shapes and data at which a method that suits large squares gains nothing, or loses."""
+    near, *spoilt = (ExtremeCase(4096, 4096, 4096, float32, data=data) for data in get_args(Data))
+    rows = (
+        (Case(256, 256, 256, float32, batch=200), Goal(1.5, 2.2)),
+        (Case(1024, 1024, 64, float32, batch=96), Goal(1.35, 2.4)),
+        (Case(8192, 8192, 128, float32), Goal(1.5, 2.6)),
+        (Case(32, 32, 4000000, float32, "tn"), Goal(1.6, 2.4)),
+        (Case(32, 8192, 8192, float32, "nt"), Goal(1.5, 2.2)),
+        (Case(128, 8192, 8192, float32, "nt"), Goal(1.5, 2.2)),
+        (Case(1024, 1024, 65536, float32, "tn"), Goal(1.8, 2.2)),
+        (near, Goal(2.0, 2.4)),
+        *((case, Goal(0.85, 1.5)) for case in spoilt),
+        (Case(16, 16, 16, complex64, batch=20000), Goal(1.8, 2.6)),
+        (Case(4000000, 4, 4, complex64), Goal(3, 4.4)),
+    )
+    gram = Case(5000, 5000, 5000, bfloat16, structure="gram")
+    return [
+        *(Workload("hard", case, goal) for case, goal in rows),
+        Workload("hard", gram, Goal(1.7, 1.9), peers=("our dense", "cuBLAS dense")),
     ]
 
 
@@ -254,10 +324,12 @@ def usual_peers(device: Device) -> tuple[str, ...]:
     return ("cuBLAS", "PyTorch") if device.kind == "cuda" else ("NumPy",)
 
 
-def select(device: Device, groups: Sequence[str] = (), *, quick: bool = False) -> list[Workload]:
+def select(
+    device: Device, groups: Sequence[str] = (), *, quick: bool = False, draw: Draw | None = None
+) -> list[Workload]:
     """The workloads of these groups, or of all. A quick run keeps a few of each."""
     by_group: dict[str, list[Workload]] = {}
-    for workload in _card_workloads() if device.kind == "cuda" else _cpu_workloads():
+    for workload in _card_workloads(draw) if device.kind == "cuda" else _cpu_workloads():
         by_group.setdefault(workload.group, []).append(workload)
     selected = []
     for group in dict.fromkeys(groups or by_group):

@@ -32,6 +32,10 @@ _Groups = Annotated[
     typer.Option("--group", "-g", help="Only this group. May be repeated."),
 ]
 _Quick = Annotated[bool, typer.Option("--quick", help="Only a few rows of each group.")]
+_Seed = Annotated[
+    int | None, typer.Option("--seed", min=0, help="Draw other problems for the layers and the sweep.")
+]
+_Count = Annotated[int | None, typer.Option("--count", min=1, max=10000, help="How many problems to draw.")]
 _Seconds = Annotated[float | None, typer.Option("--seconds", min=0, help="How long each contender runs.")]
 _TimeLimit = Annotated[float, typer.Option("--time-limit", min=0, help="Seconds after which a row fails.")]
 _Target = Annotated[
@@ -46,6 +50,8 @@ def bench(
     problems: _Problems = None,
     groups: _Groups = None,
     quick: _Quick = False,
+    seed: _Seed = None,
+    count: _Count = None,
     device_name: options.DeviceName = None,
     dtype: options.DType = "bfloat16",
     layout: options.Layout = "nn",
@@ -71,13 +77,20 @@ def bench(
         device = options.device_named(device_name)
         cases = [Case.parse(sizes, dtype, layout, batch, precision) for sizes in problems or ()]
         rows = [workloads.custom(case, device) for case in cases]
+        draw = None if seed is count is None else workloads.Draw(seed or 0, count)
         if groups or not rows:
-            rows += workloads.select(device, [group.lower() for group in groups or ()], quick=quick)
+            rows += workloads.select(
+                device, [group.lower() for group in groups or ()], quick=quick, draw=draw
+            )
+        if draw and not any(row.group in workloads.DRAWN_GROUPS for row in rows):
+            names = ", ".join(workloads.DRAWN_GROUPS)
+            raise ArgumentError(f"--seed and --count need one of these groups, on a GPU: {names}")
         rows = [_overridden(row, check_impl(impl), seconds) for row in rows]
         target = _target_on(device, target)
         run = Run(machine.describe(device) | ({"target": target} if target else {}))
+        run.machine |= {"seed": str(draw.seed)} if draw else {}
         with closing(runner.run(device, rows, lowered_to=target, time_limit=time_limit)) as results:
-            _collect(run, rows, results, save)
+            _collect(run, [row for each in rows for row in each.rows], results, save)
 
     if as_json or as_markdown:
         print(run.to_json() if as_json else report.markdown(run))

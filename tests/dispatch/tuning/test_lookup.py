@@ -118,18 +118,6 @@ def test_open_and_forced_races_serve_their_own_calls(card):
         assert chosen(*arrays, impl="cublas") == "vendor"
 
 
-def test_reference_records_serve_the_same_chip_and_sit_under_the_users(card, monkeypatch):
-    arrays, h100 = operands(), {"name": "NVIDIA H100", "target": "sm_90a", "multiprocessors": 132}
-    with gs.simulate("sm_90a", multiprocessors=132):
-        reference = record_for(gs.explain(*arrays).problem, "x", gpu_for(CPU), device=h100)
-        monkeypatch.setattr(store, "shipped", lambda target: [reference])
-        assert "tuned: the reference record for 400,40,40 on NVIDIA H100" in str(gs.explain(*arrays))
-        remember("y", *arrays)
-        assert chosen(*arrays) == "y"
-    with gs.simulate("sm_90a", multiprocessors=114):
-        assert chosen(*arrays) == "model"
-
-
 def test_the_vendor_goes_first_until_the_selftest_has_passed_on_that_card_and_version(card, monkeypatch):
     arrays = operands()
     with gs.simulate("sm_100a"):

@@ -13,7 +13,6 @@ from gemmsmith.bench.case import Case
 from gemmsmith.bench.problems import problem_of
 from gemmsmith.core import dtypes
 from gemmsmith.core.problem import Problem
-from gemmsmith.core.targets import TARGETS
 from gemmsmith.core.view import CPU
 from gemmsmith.dispatch.tuning import store
 from gemmsmith.dispatch.tuning.keys import problem_key
@@ -62,13 +61,6 @@ def test_no_field_of_a_problem_is_forgotten_by_its_key():
     optional = {"alpha", "beta", "out_is_c", "batch_invariant", "function", "precision", "pattern"}
     fields = {field.name for field in dataclasses.fields(problem)}
     assert fields - problem_key(problem).keys() == unkeyed | renamed | optional
-
-
-def test_shipped_files_open_whole_and_are_for_their_target():
-    for file in store.SHIPPED.glob("*.jsonl"):
-        records, skipped = parse(file.read_bytes())
-        assert file.stem in TARGETS and not skipped
-        assert {each.device["target"] for each in records} == {file.stem}
 
 
 def test_damaged_and_future_lines_are_reported_once_and_never_erased():

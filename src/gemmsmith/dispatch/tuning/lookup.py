@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gemmsmith.core.errors import UnavailableError
 from gemmsmith.core.normalise import alignment_of
 from gemmsmith.core.problem import Operand, Problem
-from gemmsmith.dispatch import families, validation
+from gemmsmith.dispatch import families
 from gemmsmith.dispatch.tuning import store
 from gemmsmith.dispatch.tuning.keys import Key, device_key, problem_key
 from gemmsmith.dispatch.tuning.records import Record
@@ -35,11 +35,11 @@ class _Match(NamedTuple):
     record: Record
     # The problem that it was measured on.
     problem: Problem
-    shipped: bool
 
     def __str__(self) -> str:
-        whose = "the reference record" if self.shipped else "your tuning record"
-        return f"{whose} for {','.join(map(str, self.record.sizes))} on {self.record.device['name']}"
+        return (
+            f"your tuning record for {','.join(map(str, self.record.sizes))} on {self.record.device['name']}"
+        )
 
 
 def find(problem: Problem, gpu: Gpu | None, impl: Family | None, untuned: Family) -> Tuned:
@@ -59,42 +59,31 @@ def find(problem: Problem, gpu: Gpu | None, impl: Family | None, untuned: Family
 
 
 def _matches(problem: Problem, gpu: Gpu | None, impl: Family | None, untuned: Family) -> Iterator[_Match]:
-    """Best first: exact before near, the user's before ours, open races first, then nearest, then newest."""
+    """Best first: exact before near, open races first, then nearest, then newest."""
     sizes = (*problem.batch, problem.m, problem.n, problem.k)
     (least_m, most_m), (least_k, most_k) = ((x / NEAR - 1, x * NEAR) for x in (problem.m, problem.k))
+    try:
+        device = device_key(gpu)
+    except UnavailableError:
+        # A GPU too old for our kernels has nothing to choose between.
+        return
     found = []
-    for shipped, records in enumerate(_sources(gpu)):
-        for age, record in enumerate(reversed(records)):
-            # A file may hold thousands, and this rules out most of them in a tenth of the time.
-            if not (least_m <= record.problem["m"] <= most_m and least_k <= record.problem["k"] <= most_k):
-                continue
-            relevant = record.family == impl if impl else record.impl in (None, untuned)
-            if relevant and (distance := _distance(sizes, record.sizes)) is not None:
-                measured = _measured_problem(record, problem)
-                if measured is not None and _is_for(record.device, gpu, bool(shipped)):
-                    order = (measured != problem, shipped, not impl and bool(record.impl), distance, age)
-                    found.append((order, _Match(record, measured, bool(shipped))))
+    for age, record in enumerate(reversed(store.own())):
+        # A file may hold thousands, and this rules out most of them in a tenth of the time.
+        if not (least_m <= record.problem["m"] <= most_m and least_k <= record.problem["k"] <= most_k):
+            continue
+        relevant = record.family == impl if impl else record.impl in (None, untuned)
+        if relevant and record.device == device and (distance := _distance(sizes, record.sizes)) is not None:
+            measured = _measured_problem(record, problem)
+            if measured is not None:
+                order = (measured != problem, not impl and bool(record.impl), distance, age)
+                found.append((order, _Match(record, measured)))
     # A record that a later one replaced stays out, even where the later one is stale.
     asked = set()
     for _, match in sorted(found, key=lambda pair: pair[0]):
-        if (question := (match.problem, match.shipped, match.record.impl)) not in asked:
+        if (question := (match.problem, match.record.impl)) not in asked:
             asked.add(question)
             yield match
-
-
-def _sources(gpu: Gpu | None) -> tuple[Sequence[Record], ...]:
-    try:
-        shipped = () if gpu is None else store.shipped(gpu.target.name)
-    except UnavailableError:
-        # A GPU too old for our kernels has nothing to choose between.
-        return ()
-    return store.own(), shipped if validation.is_trusted(gpu) else ()
-
-
-def _is_for(device: Key, gpu: Gpu | None, shipped: bool) -> bool:
-    """A reference record serves every GPU built from the same chip, so an H100 and an H200 share one."""
-    here = device_key(gpu)
-    return device == (here | {"name": device["name"]} if shipped else here)
 
 
 def _distance(sizes: Sequence[int], others: Sequence[int]) -> float | None:

@@ -1,4 +1,4 @@
-"""Where records live: the user's file, which is only ever appended to, and the files that we ship."""
+"""Where records live: the user's file, which is only ever appended to."""
 
 from __future__ import annotations
 
@@ -13,8 +13,6 @@ from pathlib import Path
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.dispatch.tuning.records import Contents, Record, in_force, parse, serialise
 from gemmsmith.runtime import cache, files
-
-SHIPPED = Path(__file__).with_name("shipped")
 
 _MOST_LINES_NAMED = 3
 # Records that a file could not take. They serve until the process ends.
@@ -41,13 +39,6 @@ def own() -> Sequence[Record]:
     if skipped:
         _warn(f"gemmsmith skips, but keeps, some tuning records in {file}: {_summary(skipped)}")
     return (*saved, *_unsaved.get(file, ()))
-
-
-@functools.cache
-def shipped(target: str) -> Sequence[Record]:
-    """The reference records for a GPU generation."""
-    file = SHIPPED / f"{target}.jsonl"
-    return parse(file.read_bytes()).records if file.is_file() else ()
 
 
 def add(records: Sequence[Record]) -> None:

@@ -21,6 +21,7 @@ def check_operations(program: tile.Program, target: Target) -> None:
         raise CompileError(
             f"{target.name} has no clusters", program.location, remedy="use `T.Kernel`, or compile for sm_90a"
         )
+    _check_pairs(program)
     blackwell.check(program, target)
     operations = [s for s in walk.statements(program.body) if isinstance(s, _TILE_OPERATIONS)]
     for operation in operations:
@@ -31,6 +32,28 @@ def check_operations(program: tile.Program, target: Target) -> None:
     # One elected thread makes this arrival for all.
     arrivals = (s for s in walk.statements(program.body) if isinstance(s, tile.AsyncArrive))
     _check_agreement(program, [*operations, *(s for s in arrivals if s.work == "tcgen05")])
+
+
+def _check_pairs(program: tile.Program) -> None:
+    """Pairs are copied and computed with, but never summed up, and never turned into single numbers."""
+    for statement in walk.statements(program.body):
+        regions: tuple[tile.Region | tile.Atomic, ...] = ()
+        match statement:
+            case tile.Gemm(a, b, c):
+                regions = a, b, c
+            case tile.Reduce(_, source, destination) | tile.TmaCopy(source, destination, add=True):
+                regions = source, destination
+            case tile.Copy(source, destination) if not destination.buffer.dtype.is_pair:
+                regions = (source,)
+            case tile.Atomic():
+                regions = (statement,)
+        for buffer in (region.buffer for region in regions):
+            if buffer.dtype.is_pair:
+                raise CompileError(
+                    f"this operation takes single numbers, and `{buffer.name}` holds {buffer.dtype}",
+                    statement.location,
+                    remedy="use `T.view` to see its memory as halves, or `T.extract` on each element",
+                )
 
 
 def _check_agreement(program: tile.Program, operations: Sequence[tile.Statement]) -> None:

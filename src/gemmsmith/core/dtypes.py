@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["bool", "int", "uint", "float", "complex"]
+Kind = Literal["bool", "int", "uint", "float", "complex", "pair"]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -31,6 +31,10 @@ class DType:
     @property
     def is_complex(self) -> bool:
         return self.kind == "complex"
+
+    @property
+    def is_pair(self) -> bool:
+        return self.kind == "pair"
 
     def __repr__(self) -> str:
         return self.name
@@ -63,7 +67,13 @@ complex128 = DType("complex128", "complex", 16)
 
 BY_NAME = {value.name: value for value in list(globals().values()) if isinstance(value, DType)}
 
+# Two 16-bit floats in one word, the first in its low half. Only kernels hold them, and no array does.
+float16x2 = DType("float16x2", "pair", 4)
+bfloat16x2 = DType("bfloat16x2", "pair", 4)
+HALVES = {float16x2: float16, bfloat16x2: bfloat16}
+PAIRS_BY_NAME = {pair.name: pair for pair in HALVES}
+
 
 def named(name: str) -> DType:
     """The type with this canonical name."""
-    return BY_NAME[name]
+    return PAIRS_BY_NAME.get(name) or BY_NAME[name]

@@ -26,6 +26,8 @@ TRUE = Const(True, dtype=dtypes.bool_)
 FALSE = Const(False, dtype=dtypes.bool_)
 
 _UNSIGNED = {dtypes.int32: dtypes.uint32, dtypes.int64: dtypes.uint64}
+# The least number that rounds to float16's infinity.
+_FLOAT16_OVERFLOW = 65520
 
 
 def _distance(number: int) -> int:
@@ -65,6 +67,8 @@ def const(value: int | float, dtype: DType = dtypes.int32) -> Expr:
         if isinstance(value, float):
             value = 0 if math.isnan(value) else min(max(value, limits(dtype).low), limits(dtype).high)
         return _integer(int(value), dtype)
+    if dtype.is_pair:
+        return bitcast(const(_half_bits(value, dtypes.HALVES[dtype]) * 0x10001, dtypes.uint32), dtype)
     if dtype is dtypes.float8_e5m2 and abs(value) == math.inf:
         return bitcast(const(0x7C if value > 0 else 0xFC, dtypes.uint8), dtype)
     if dtype in STORAGE_TYPES:
@@ -74,6 +78,17 @@ def const(value: int | float, dtype: DType = dtypes.int32) -> Expr:
         # -0.0 == 0.0 in Python, and equal nodes may stand in for one another.
         return Op("neg", (Const(0.0, dtype=dtype),), dtype=dtype)
     return Const(number, dtype=dtype)
+
+
+def _half_bits(value: int | float, dtype: DType) -> int:
+    number = before_narrowing(value)
+    if math.isnan(number):
+        return 0x7FFF
+    if dtype is dtypes.float16:
+        rounded = math.copysign(math.inf, number) if abs(number) >= _FLOAT16_OVERFLOW else number
+        return int.from_bytes(struct.pack("<e", rounded), "little")
+    bits = int.from_bytes(struct.pack("<f", number), "little")
+    return bits + 0x7FFF + (bits >> 16 & 1) >> 16
 
 
 @lru_cache(maxsize=4096)
@@ -97,13 +112,13 @@ def constant(expr: Expr) -> int | None:
 
 
 def apply(operator: str, *operands: Operand) -> Expr:
-    """Any operator whose operands share a type: all but `select`, the casts, `pack` and `extract`."""
+    """Any operator whose operands share a type: all but `select`, the casts, and those of words."""
     arguments = _unify(operands)
     dtype = arguments[0].dtype
     if dtype in STORAGE_TYPES:
         result = apply(operator, *(cast(argument, dtypes.float32) for argument in arguments))
         return result if operator in COMPARISONS else cast(result, dtype)
-    if dtype.is_float:
+    if dtype.is_float or dtype.is_pair:
         return Op(operator, arguments, dtype=dtypes.bool_ if operator in COMPARISONS else dtype)
     return _apply_to_integers(operator, arguments)
 
@@ -160,12 +175,24 @@ def cast(value: Operand, dtype: DType) -> Expr:
         return const(value, dtype)
     if value.dtype is dtype:
         return value
+    if dtype.is_pair or value.dtype.is_pair:
+        return _to_pair(value, dtype)
     if isinstance(value, Const) and not value.dtype.is_float and dtype not in STORAGE_TYPES:
         return const(value.value, dtype)
     if value.dtype is dtypes.int32 and dtype is dtypes.int64 and not linear.is_opaque(value):
         terms, offset = linear.linear(value)
         return linear.build(linear.Linear({cast(atom, dtype): n for atom, n in terms.items()}, offset), dtype)
     return Op("cast", (value,), dtype=dtype)
+
+
+def _to_pair(value: Expr, dtype: DType) -> Expr:
+    """A pair converts each half, and any other value fills both."""
+    if not dtype.is_pair:
+        raise TypeError(f"a {value.dtype} is two numbers, and cannot become one {dtype}")
+    if value.dtype.is_pair:
+        halves = unpack(bitcast(value, dtypes.uint32), dtypes.HALVES[value.dtype])
+        return bitcast(pack(cast(half, dtypes.HALVES[dtype]) for half in halves), dtype)
+    return bitcast(pack([cast(value, dtypes.HALVES[dtype])] * 2), dtype)
 
 
 def bitcast(value: Expr, dtype: DType) -> Expr:
@@ -196,6 +223,19 @@ def unpack(word: Expr, dtype: DType) -> tuple[Expr, ...]:
     return tuple(Op("extract", (word, const(place)), dtype=dtype) for place in range(4 // dtype.itemsize))
 
 
+def extract(word: Expr, place: Expr, dtype: DType) -> Expr:
+    """One of the values that `unpack` gives."""
+    parts = word.arguments if isinstance(word, Op) and word.operator == "pack" else ()
+    if parts and parts[0].dtype is dtype and (number := constant(place)) is not None:
+        return parts[number]
+    return Op("extract", (word, place), dtype=dtype)
+
+
+def on_words(operator: str, *words: Expr) -> Expr:
+    """`lop3` or `prmt`."""
+    return Op(operator, words, dtype=dtypes.uint32)
+
+
 def rebuild(node: Expr, operands: tuple[Expr, ...]) -> Expr:
     """`node` with other operands, simplified again."""
     if all(new is old for new, old in zip(operands, node.operands, strict=True)):
@@ -219,7 +259,9 @@ def rebuild(node: Expr, operands: tuple[Expr, ...]) -> Expr:
         case "pack":
             return pack(operands)
         case "extract":
-            return Op("extract", operands, dtype=node.dtype)
+            return extract(operands[0], operands[1], node.dtype)
+        case "lop3" | "prmt":
+            return on_words(node.operator, *operands)
     return apply(node.operator, *operands)
 
 

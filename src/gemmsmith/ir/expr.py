@@ -14,7 +14,9 @@ Build operations with `gemmsmith.ir.arith`, which folds and simplifies. `==` com
 | `cast` | any | see below |
 | `bitcast` | a type of the same size | |
 | `pack` | two 16-bit or four 8-bit values | a uint32, first operand in the low bits |
-| `extract` | uint32, constant position | the inverse of `pack` |
+| `extract` | uint32, position | the inverse of `pack` |
+| `lop3` | three uint32, constant table | PTX's `lop3.b32` |
+| `prmt` | three uint32 | PTX's `prmt.b32`, in its default mode |
 | `fma`, and `MATH_OPERATORS` | float32 or float64 | |
 | `FAST_OPERATORS` | float32 | within 2 units in the last place; subnormals count as zero |
 
@@ -29,7 +31,8 @@ Integer instructions wrap, but the simplifier assumes that no sum, product or qu
 overflows in the program. A constant inside one of its sums may lie outside the type.
 
 `STORAGE_TYPES` take part only in `select`, `cast`, `bitcast`, `pack` and `extract`: `arith` does their
-arithmetic in float32.
+arithmetic in float32. A pair of 16-bit floats takes part in `select`, `bitcast` and `PAIR_OPERATORS`, which
+act on each half, round once and keep subnormals.
 """
 
 from __future__ import annotations
@@ -46,6 +49,7 @@ MATH_OPERATORS = frozenset(
     | {"pow", "fmod"}
 )
 FAST_OPERATORS = frozenset({"fast_exp2", "fast_reciprocal"})
+PAIR_OPERATORS = frozenset({"add", "sub", "mul", "fma", "neg", "abs", "min", "max"})
 DIVISIONS = frozenset({"floordiv", "ceildiv", "mod"})
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 STORAGE_TYPES = frozenset(

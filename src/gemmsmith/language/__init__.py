@@ -126,6 +126,7 @@ from gemmsmith.language.vocabulary.synchronisation import (
     tma_store_wait,
     wait_wgmma,
 )
+from gemmsmith.language.vocabulary.words import extract, lop3, pack, prmt, shift_left, shift_right
 
 dtype = Dtype
 bool = Dtype("bool")
@@ -134,6 +135,7 @@ uint8, uint16, uint32, uint64 = map(Dtype, ("uint8", "uint16", "uint32", "uint64
 float8_e4m3fn, float8_e5m2 = map(Dtype, ("float8_e4m3fn", "float8_e5m2"))
 float16, bfloat16, tfloat32 = map(Dtype, ("float16", "bfloat16", "tfloat32"))
 float32, float64 = map(Dtype, ("float32", "float64"))
+float16x2, bfloat16x2 = map(Dtype, ("float16x2", "bfloat16x2"))
 abs, min, max, pow = absolute, minimum, maximum, power
 
 # Other spellings that TileLang has.
@@ -186,6 +188,7 @@ __all__ = [
     "barrier_arrive",
     "barrier_wait",
     "bfloat16",
+    "bfloat16x2",
     "block_rank_in_cluster",
     "bool",
     "cast",
@@ -206,6 +209,7 @@ __all__ = [
     "erf",
     "exp",
     "exp2",
+    "extract",
     "fast_exp2",
     "fast_reciprocal",
     "fence_proxy_async",
@@ -215,6 +219,7 @@ __all__ = [
     "float8_e4m3fn",
     "float8_e5m2",
     "float16",
+    "float16x2",
     "float32",
     "float64",
     "floor",
@@ -239,6 +244,7 @@ __all__ = [
     "int64",
     "log",
     "log2",
+    "lop3",
     "macro",
     "max",
     "max_value",
@@ -248,11 +254,13 @@ __all__ = [
     "mbarrier_wait_parity",
     "min",
     "min_value",
+    "pack",
     "parameter",
     "pdl_sync",
     "pdl_trigger",
     "pow",
     "prim_func",
+    "prmt",
     "ptx_commit_group",
     "ptx_wait_group",
     "range",
@@ -265,6 +273,8 @@ __all__ = [
     "rsqrt",
     "serial",
     "set_max_nreg",
+    "shift_left",
+    "shift_right",
     "shuffle_elect",
     "sigmoid",
     "sin",

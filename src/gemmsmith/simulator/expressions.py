@@ -82,6 +82,44 @@ _FLOAT: dict[str, Function] = _COMMON | {
     **{name: _in_float64(getattr(np, name)) for name in ("exp", "exp2", "log", "log2", "tanh", "sin", "cos")},
 }
 
+# On the halves of pairs as float64, in which their products are exact.
+_PAIR: dict[str, Function] = {
+    **{name: _FLOAT[name] for name in ("mul", "neg", "abs", "min", "max")},
+    "add": formats.sum_to_odd,
+    "sub": lambda a, b: formats.sum_to_odd(a, -b),
+    "fma": lambda a, b, c: formats.sum_to_odd(a * b, c),
+}
+
+
+def _on_halves(function: Function, half: DType) -> Function:
+    def halves(words: Array) -> Array:
+        bits = np.ascontiguousarray(words)[..., None].view(formats.storage(half))
+        return formats.widen(bits, half).astype(np.float64)
+
+    def on_words(*words: Array) -> Array:
+        rounded = formats.cast(function(*map(halves, words)), dtypes.float64, half)
+        return np.ascontiguousarray(rounded).view(np.uint32)[..., 0]
+
+    return on_words
+
+
+def _lop3(a: Array, b: Array, c: Array, table: Array) -> Value:
+    """The union of the table's minterms."""
+    result = a & 0
+    for term in range(8):
+        minterm = (a if term & 4 else ~a) & (b if term & 2 else ~b) & (c if term & 1 else ~c)
+        result = result | minterm * (table >> term & 1)
+    return result
+
+
+def _prmt(a: Array, b: Array, selector: Array) -> Value:
+    result = a & 0
+    for place in range(4):
+        nibble = selector >> 4 * place
+        byte = np.where(nibble & 4, b, a) >> 8 * (nibble & 3) & 0xFF
+        result = result | np.where(nibble & 8, (byte >> 7) * 0xFF, byte) << 8 * place
+    return result
+
 
 def host_constant(value: int | float, dtype: DType) -> Value:
     """A number from the host as a value that every lane holds."""
@@ -119,8 +157,12 @@ def function_for(operator: str, result: DType, source: DType) -> Function:
             )
         case "not" if source is dtypes.bool_:
             return lambda a: a ^ True
+        case "lop3" | "prmt":
+            return _on_arrays(_lop3 if operator == "lop3" else _prmt, result, source)
+        case _ if source.is_pair and operator in _PAIR:
+            return _on_arrays(_on_halves(_PAIR[operator], dtypes.HALVES[source]), result, source)
     table = _FLOAT if source.is_float else _INTEGER
-    if operator not in table or source in STORAGE_TYPES:
+    if operator not in table or source in STORAGE_TYPES or source.is_pair:
         raise SimulationError(f"there is no operator `{operator}` from {source} to {result}")
     if source.is_float:
         return _on_arrays(table[operator], result, source) if operator in COMPARISONS else table[operator]

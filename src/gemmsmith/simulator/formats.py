@@ -18,6 +18,8 @@ _HELD_AS = {
     dtypes.float8_e4m3fn: "uint8",
     dtypes.float8_e5m2: "uint8",
     dtypes.tfloat32: "float32",
+    dtypes.float16x2: "uint32",
+    dtypes.bfloat16x2: "uint32",
 }
 _TF32_BITS = np.uint32(0xFFFFE000)
 
@@ -80,6 +82,11 @@ def fma(a: Array, b: Array, c: Array) -> Array:
     if np.count_nonzero((total.view(np.int64) & 0x0FFFFFFF == 0) & (result != total)):
         return _to_odd(*_two_sum(product, c.astype(np.float64))).astype(np.float32)
     return result
+
+
+def sum_to_odd(a: Array, b: Array) -> Array:
+    """A float64 that rounds to any narrower type as the exact sum would."""
+    return _to_odd(*_two_sum(a, b))
 
 
 def _fma64(a: Array, b: Array, c: Array) -> Array:

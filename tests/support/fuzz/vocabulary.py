@@ -143,6 +143,9 @@ def through_functions(X: Operand, Y: Result):
             zero = T.log(T.exp(v)) - T.log2(T.exp2(v)) + T.sqrt(v) * T.rsqrt(v) - T.fast_exp2(v - v)
             one = T.pow(T.sin(v), 2) + T.cos(v) ** 2 + T.tanh(zero) + T.erf(zero) + T.sigmoid(zero) - 0.5
             bits = T.reinterpret(T.floor(one * v * T.fast_reciprocal(v) + 0.5), T.uint32)
+            word = T.prmt(T.pack(x[i, 0], x[i, 1]), T.shift_left(bits, 1), 0x7654)
+            bits = T.lop3(T.shift_right(word, 1), bits, 0, 0xF0 & 0xCC)
+            v *= T.extract(T.float16x2(1, v) * 1, 0)
             small = T.min(T.ceil(v), T.max_value(T.int8), T.infinity(T.float32))
             ones[i] = T.if_then_else(T.max(small, T.min_value(T.float16)) > 0, T.floormod(bits >> 23, 2), 0)
         for i, j in T.Parallel(ROWS, ROWS):

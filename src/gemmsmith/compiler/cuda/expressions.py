@@ -63,6 +63,13 @@ _NAN_TO_ZERO = """
       return x != x ? 0 : {convert}(x);
     }}"""
 
+# Before sm_90, bfloat16 has only the fused operation. The constants are pairs of 1, -1 and -0.
+_AS_MULTIPLY_ADD = {
+    "add": ("{0}", "0x3f803f80u", "{1}"),
+    "sub": ("{1}", "0xbf80bf80u", "{0}"),
+    "mul": ("{0}", "{1}", "0x80008000u"),
+}
+
 _AS_BITS = {"f32": "__float_as_uint", "tf32": "__float_as_uint", "f64": "__double_as_longlong"}
 _FROM_BITS = {"f32": "__uint_as_float", "tf32": "__uint_as_float", "f64": "__longlong_as_double"}
 
@@ -118,6 +125,19 @@ class Conversions:
         return (
             f"{self._pure(f'{mnemonic}.approx.ftz.f32 $d, $x;', dtypes.float32, x=dtypes.float32)}({value})"
         )
+
+    def on_pairs(self, operator: str, dtype: DType, operands: list[str]) -> str:
+        """One of `PAIR_OPERATORS`, in one instruction."""
+        if dtype is dtypes.bfloat16x2 and self._target.capability < 90 and operator in _AS_MULTIPLY_ADD:
+            operator, operands = "fma", [term.format(*operands) for term in _AS_MULTIPLY_ADD[operator]]
+        # With its rounding named, ptxas never fuses a product with a sum.
+        rounding = ".rn" * (operator in (*_AS_MULTIPLY_ADD, "fma"))
+        return self.on_words(f"{operator}{rounding}.{type_name(dtype)}", dtype, operands)
+
+    def on_words(self, mnemonic: str, dtype: DType, operands: list[str], immediate: str = "") -> str:
+        inputs = dict.fromkeys("abc"[: len(operands)], dtype)
+        template = f"{mnemonic} $d, {', '.join(f'${name}' for name in inputs)}{immediate};"
+        return f"{self._pure(template, dtype, **inputs)}({', '.join(operands)})"
 
     def join_halves(self, low: str, high: str) -> str:
         join = self._pure("mov.b32 $d, {$low, $high};", dtypes.uint32, low=dtypes.uint16, high=dtypes.uint16)
@@ -313,9 +333,15 @@ class _Printer:
             case "bitcast":
                 return _Code(bitcast(operands[0].text, source, node.dtype))
             case "extract":
-                shift = node.dtype.bits * (constant(node.arguments[1]) or 0)
-                word = _infix(operands[0], ">>", _number(shift)) if shift else operands[0]
+                shift = arith.mul(node.arguments[1], node.dtype.bits)
+                word = operands[0] if constant(shift) == 0 else _infix(operands[0], ">>", self.code(shift))
                 return _call(type_name(node.dtype), _converted(word, source, UNSIGNED[node.dtype.itemsize]))
+            case "lop3" | "prmt":
+                words = [operand.text for operand in operands[:3]]
+                table = "".join(f", {constant(entries)}" for entries in node.arguments[3:])
+                return _Code(self._conversions.on_words(f"{node.operator}.b32", source, words, table))
+        if source.is_pair:
+            return _Code(self._conversions.on_pairs(node.operator, source, [each.text for each in operands]))
         if source.is_float:
             return self._floating(node.operator, operands, source)
         if source is dtypes.bool_:

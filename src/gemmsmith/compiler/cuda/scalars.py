@@ -36,6 +36,8 @@ SCALARS = {
     dtypes.float8_e5m2: Scalar("e5m2", "unsigned char", "h"),
     dtypes.float16: Scalar("f16", "unsigned short", "h"),
     dtypes.bfloat16: Scalar("bf16", "unsigned short", "h"),
+    dtypes.float16x2: Scalar("f16x2", "unsigned", "r"),
+    dtypes.bfloat16x2: Scalar("bf16x2", "unsigned", "r"),
     dtypes.tfloat32: Scalar("tf32", "float", "f"),
     dtypes.float32: Scalar("f32", "float", "f"),
     dtypes.float64: Scalar("f64", "double", "d"),

@@ -14,7 +14,7 @@ from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import CompileError
 from gemmsmith.ir import arith, tile
 from gemmsmith.ir.arith import Operand
-from gemmsmith.ir.expr import COMPARISONS, DIVISIONS, Const, Expr, Var
+from gemmsmith.ir.expr import COMPARISONS, DIVISIONS, PAIR_OPERATORS, Const, Expr, Var
 from gemmsmith.ir.facts import INDEX_TYPES, fits, limits, var_like
 from gemmsmith.language.tracing.builder import TraceBuilder, active, reads_memory
 from gemmsmith.language.tracing.source import error, here
@@ -23,7 +23,7 @@ from gemmsmith.language.tracing.source import error, here
 
 TYPES = {
     name: dtype
-    for name, dtype in dtypes.BY_NAME.items()
+    for name, dtype in (dtypes.BY_NAME | dtypes.PAIRS_BY_NAME).items()
     if not dtype.is_complex and dtype is not dtypes.float8_e8m0fnu
 }
 _ALIASES = {
@@ -56,6 +56,8 @@ def resolve(dtype: object) -> DType:
 def common_type(operands: Sequence[Operand]) -> DType:
     """A Python number takes the type of the other operands, unless that cannot hold it."""
     typed = [operand.dtype for operand in operands if isinstance(operand, Expr)]
+    if pair := next((dtype for dtype in typed if dtype.is_pair), None):
+        return _paired(pair, operands)
     result = reduce(_wider, typed) if typed else dtypes.bool_
     for operand in operands:
         if not isinstance(operand, Expr) and not _holds(result, operand):
@@ -65,6 +67,16 @@ def common_type(operands: Sequence[Operand]) -> DType:
     ):
         raise error(f"no integer type can hold all of {list(operands)}", "convert them with T.cast")
     return result
+
+
+def _paired(pair: DType, operands: Sequence[Operand]) -> DType:
+    """A pair never widens. It meets its own type, or one value for both of its halves."""
+    half = dtypes.HALVES[pair]
+    for other in operands:
+        if not (other.dtype in (pair, half) if isinstance(other, Expr) else _holds(half, other)):
+            found = other.dtype if isinstance(other, Expr) else other
+            raise error(f"{pair} is combined with {found}", f"convert that with T.{pair}, which rounds it")
+    return pair
 
 
 def arithmetic_type(operands: Sequence[Operand]) -> DType:
@@ -77,7 +89,7 @@ def arithmetic_type(operands: Sequence[Operand]) -> DType:
 
 def float_type(operands: Sequence[Operand]) -> DType:
     dtype = arithmetic_type(operands)
-    return dtype if dtype.is_float else dtypes.float32
+    return dtype if dtype.is_float or dtype.is_pair else dtypes.float32
 
 
 def _holds(dtype: DType, number: int | float) -> bool:
@@ -126,8 +138,15 @@ class Dtype(str):
     def __new__(cls, name: object) -> Dtype:
         return super().__new__(cls, resolve(name).name)
 
-    def __call__(self, value: Scalar) -> Value:
-        return Value(typed(value, resolve(self)))
+    def __call__(self, value: Scalar, second: Scalar | None = None) -> Value:
+        """A pair's type also takes a value for each half."""
+        dtype = resolve(self)
+        if second is None:
+            return Value(typed(value, dtype))
+        if not dtype.is_pair:
+            raise error(f"T.{self} is given two values", "only T.float16x2 and T.bfloat16x2 take two")
+        halves = [typed(half, dtypes.HALVES[dtype]) for half in (value, second)]
+        return Value(arith.bitcast(arith.pack(halves), dtype))
 
     @property
     def itemsize(self) -> int:
@@ -308,9 +327,15 @@ def operand(value: object, what: str = "here") -> Operand:
 
 def typed(value: object, dtype: DType) -> Expr:
     given = operand(value)
+    if isinstance(given, Expr) and given.dtype.is_pair and not dtype.is_pair:
+        raise _not_one_number(given.dtype, f"converted to {dtype}")
     if isinstance(value, Value) and value.derivation is not None and value.derivation.matters_to(dtype):
         given = _in_float64(value, {})
     return arith.cast(given, dtype)
+
+
+def _not_one_number(pair: DType, use: str) -> CompileError:
+    return error(f"a {pair} is two numbers, and cannot be {use}", "take each half out with T.extract")
 
 
 def condition(value: object) -> Expr:
@@ -318,6 +343,8 @@ def condition(value: object) -> Expr:
     if not isinstance(value, Value):
         return arith.const(bool(value), dtypes.bool_)
     expr = value.expr if value.derivation is None else typed(value, dtypes.float64)
+    if expr.dtype.is_pair:
+        raise _not_one_number(expr.dtype, "a condition")
     if isinstance(expr, Const):
         return arith.const(expr.value, dtypes.bool_)
     return expr if expr.dtype is dtypes.bool_ else arith.ne(expr, arith.const(0, expr.dtype))
@@ -331,7 +358,7 @@ def integer(value: object, what: str, low: int = _INT64.low, high: int = _INT64.
         allowed = f"at least {low}" if number < low and high >= INT32.high else f"from {low} to {high}"
         raise error(f"{what} is {number}", f"make it {allowed}")
     expr = arith.as_expr(given)
-    if expr.dtype.is_float:
+    if expr.dtype.is_float or expr.dtype.is_pair:
         raise error(
             f"{what} must be an integer, not {expr.dtype}", "divide with `//`, or convert it with T.cast"
         )
@@ -364,6 +391,8 @@ def plain(expr: Expr) -> Any:
 def operate(operator: str, *values: object) -> Value:
     operands = [operand(value) for value in values]
     dtype = _operating_type(operator, operands)
+    if dtype.is_pair and operator not in PAIR_OPERATORS:
+        raise _not_one_number(dtype, f"an operand of `{operator}`")
     if (exact := _against_literal(operator, operands, dtype)) is not None:
         return Value(exact)
     if operator in ("shl", "shr") and dtype.bits >= 32:

@@ -155,6 +155,11 @@ def parameter(name: str, annotation: object) -> Any:
     builder = current()
     if not name.isidentifier() or name in builder.parameters:
         raise error(f"{name!r} cannot name a parameter", "use an identifier that no other parameter has")
+    if (dtype := annotation.dtype if isinstance(annotation, TensorType) else resolve(annotation)).is_pair:
+        raise error(
+            f"the parameter `{name}` is of {dtype}, which no array or number is",
+            f"declare a tensor of {dtypes.HALVES[dtype]}, and take `T.view({name}, dtype=T.{dtype})`",
+        )
     if not isinstance(annotation, TensorType):
         scalar = builder.parameters[name] = Var(name, dtype=resolve(annotation))
         return Value(scalar)

@@ -67,7 +67,7 @@ def ceil(x: Scalar) -> Any:
 
 
 def _is_integer(x: Scalar) -> bool:
-    return not arith.as_expr(operand(x)).dtype.is_float
+    return arith.as_expr(operand(x)).dtype.kind not in ("float", "pair")
 
 
 def sigmoid(x: Scalar) -> Any:
@@ -175,20 +175,25 @@ def reinterpret(value: Any, dtype: Any) -> Value:
     return Value(arith.bitcast(expr, wanted))
 
 
+def _number_type(dtype: object) -> dtypes.DType:
+    """A pair's limits are those of its halves."""
+    return dtypes.HALVES.get(resolve(dtype), resolve(dtype))
+
+
 def infinity(dtype: object) -> Value:
     """Positive infinity. float8_e4m3fn has none, and gets that of float32, in which it computes."""
-    if not resolve(dtype).is_float:
+    if not _number_type(dtype).is_float:
         raise error(f"{resolve(dtype)} has no infinity", "use T.max_value or T.min_value")
     return cast(math.inf, dtypes.float32 if resolve(dtype) is dtypes.float8_e4m3fn else dtype)
 
 
 def max_value(dtype: object) -> Value:
     """The largest finite value."""
-    element = resolve(dtype)
-    return cast(_LARGEST[element] if element.is_float else limits(element).high, element)
+    element = _number_type(dtype)
+    return cast(_LARGEST[element] if element.is_float else limits(element).high, dtype)
 
 
 def min_value(dtype: object) -> Value:
     """The most negative finite value."""
-    element = resolve(dtype)
-    return cast(-_LARGEST[element] if element.is_float else limits(element).low, element)
+    element = _number_type(dtype)
+    return cast(-_LARGEST[element] if element.is_float else limits(element).low, dtype)

@@ -16,15 +16,18 @@ from gemmsmith.runtime import nvrtc
 from gemmsmith.runtime.gpu import gpu_for
 from support.handwritten import Skeleton, do, element, size, view_of
 
-NUMBERS = [dtype for dtype in SCALARS if dtype not in STORAGE_TYPES and dtype is not t.bool_]
+NUMBERS = [dtype for dtype in SCALARS if dtype not in (*STORAGE_TYPES, *t.HALVES, t.bool_)]
 NARROW = [dtype for dtype in SCALARS if dtype.itemsize < 4 and dtype is not t.bool_]
 
 
 def operations_on(a, b, flag):
     dtype = a.dtype
     yield arith.select(flag, a, b)
-    yield from (arith.cast(a, other) for other in SCALARS)
+    yield from (arith.cast(a, other) for other in SCALARS if other.is_pair or not dtype.is_pair)
     yield from (arith.bitcast(a, other) for other in SCALARS if other.itemsize == dtype.itemsize)
+    if dtype.is_pair:
+        # test_words.py builds their arithmetic.
+        return
     unary, binary = [], ["lt", "le", "eq", "ne"]
     if dtype in NUMBERS:
         unary, binary = ["neg", "abs"], [*binary, "add", "sub", "mul", "min", "max"]

@@ -321,7 +321,7 @@ def differences(old, new):
 
 
 def from_first_difference(before, after):
-    start = max(len(os.path.commonprefix([before, after])) - 60, 0)
+    start = max(len(os.path.commonprefix([before, after])) - 60, 0)  # noqa: RUF071  They are no paths.
     return ["..." * bool(start) + text[start:] for text in (before, after)]
 
 

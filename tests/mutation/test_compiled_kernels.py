@@ -73,7 +73,7 @@ ALWAYS_HARMLESS = {
 }
 AFTER_THE_LOOP = {
     "* WaitGroup cp.async at `for * in T.Pipelined(*` #2": "the groups still open after the loop are empty",
-    "drop SyncThreads at `for * in T.Pipelined(*` #2": "the result's barriers come before the stages are refilled",
+    "drop SyncThreads at `for * in T.Pipelined(*` #2": "the result's barriers come before any refill",
 }
 ONE_ACCUMULATOR = {
     "drop SyncThreads at `T.copy(sums, C)` #1": "every thread has itself waited for the last product",

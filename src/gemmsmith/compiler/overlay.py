@@ -129,7 +129,7 @@ class _Lives:
         uses = [user for user in users if user not in loads]
         uses += [s for s in self._paths if isinstance(s, tile.BarrierWait) and s.barrier.buffer in full]
         ends = [self._end_of(use) for use in uses]
-        if not uses or None in ends:
+        if not uses or None in ends or any(isinstance(use, tile.RemoteStore) for use in uses):
             return None
         paths = sorted((self._paths[s] for s in (*uses, *ends) if s), key=lambda path: self._order[path[-1]])
         depth = self._shared_depth(paths)

@@ -229,6 +229,26 @@ class TmaStore(Statement):
 
 
 @dataclass(frozen=True, eq=False)
+class TmaPrefetch(Statement):
+    """`cp.async.bulk.prefetch.tensor`: asks L2 for a box. It is a hint, and no access."""
+
+    tensor_map: TensorMap
+    coordinates: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class StoreAsync(Statement):
+    """`st.async` of 1, 2 or 4 32-bit values to another block, whose `barrier` counts their bytes.
+
+    Both addresses are from `MapShared`.
+    """
+
+    address: Expr
+    values: tuple[Expr, ...]
+    barrier: Expr
+
+
+@dataclass(frozen=True, eq=False)
 class PrefetchTensorMap(Statement):
     tensor_map: TensorMap
 

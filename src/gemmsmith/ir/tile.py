@@ -117,6 +117,14 @@ class Store(Statement):
 
 
 @dataclass(frozen=True, eq=False)
+class RemoteStore(Store):
+    """To the shared buffer of block `rank`, whose `barrier` counts the bytes. It does not wait."""
+
+    rank: Expr
+    barrier: Load
+
+
+@dataclass(frozen=True, eq=False)
 class Atomic(Statement):
     """On global or shared memory. "load" has no value and "store" no result."""
 
@@ -221,6 +229,14 @@ class TmaCopy(Statement):
     pair: bool = False
     add: bool = False
     eviction: Literal["first", "last"] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class TmaPrefetch(Statement):
+    """Asks L2 for what a `TmaCopy` between these regions would load. It touches neither."""
+
+    source: Region
+    destination: Region
 
 
 @dataclass(frozen=True, eq=False)

@@ -88,11 +88,13 @@ class Epilogue:
         place: Placement,
         into: T.Buffer | None = None,
         fetched: Mapping[str, T.Buffer] | None = None,
+        transposed: bool = False,
     ) -> None:
         """Takes a fragment of real accumulators to the result, or else `into` a tile on the way there.
 
         The fragment may reach outside the result. A mirrored one lies in `into` as a stack of transposed
-        squares. `fetched` has the tiles of those of `tensors` that the caller has loaded itself.
+        squares, and a `transposed` one as one transposed tile. `fetched` has the tiles of those of `tensors`
+        that the caller has loaded itself.
         """
         side = acc.shape[1]
         for i, j in T.Parallel(*acc.shape):
@@ -102,6 +104,8 @@ class Epilogue:
             result = self._result((value,), index, {name: x[i, j] for name, x in (fetched or {}).items()})
             if into is None:
                 self._out.write(index, result)
+            elif transposed:
+                into[j, i] = result[0]
             else:
                 into[(i // side * side + j, i % side) if place.mirror else (i, j)] = result[0]
 

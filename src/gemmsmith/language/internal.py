@@ -1,14 +1,15 @@
-"""Words that only the library's own kernels use. They are not public, since `gs.jit` cannot pass a list."""
+"""Words that only the library's own kernels use. They are not public, and check little."""
 
 from __future__ import annotations
 
 import dataclasses
 
 from gemmsmith.ir import tile
-from gemmsmith.language.tracing.buffers import Buffer
+from gemmsmith.language.tracing import buffers
+from gemmsmith.language.tracing.buffers import Buffer, Element
 from gemmsmith.language.tracing.builder import current
 from gemmsmith.language.tracing.source import here
-from gemmsmith.language.tracing.values import Scalar, int32, static
+from gemmsmith.language.tracing.values import Scalar, int32, static, typed
 
 
 def take_list(capacity: int) -> None:
@@ -24,6 +25,27 @@ def enter(entry: Scalar) -> None:
     builder = current()
     builder.together("a change of entry")
     builder.emit(tile.Enter(int32(entry, "an entry"), location=here()))
+
+
+def tma_prefetch(source: Buffer | Element, destination: Buffer) -> None:
+    """Asks L2 for what `T.tma_copy(source, destination)` loads elsewhere in the kernel.
+
+    L2 stays coherent, so this may come before `T.pdl_sync`.
+    """
+    builder = current()
+    builder.together("a prefetch")
+    regions = map(buffers.region, buffers.pair(source, destination, "a prefetch"))
+    builder.emit(tile.TmaPrefetch(*regions, location=here()))
+
+
+def store_remote(element: Element, value: Scalar, rank: Scalar, barrier: Element) -> None:
+    """Starts to store a 32-bit shared element in another block, whose `barrier` must expect the bytes.
+
+    `rank` and `barrier` are the same throughout an enclosing `T.Parallel`.
+    """
+    node, signal = element.node, buffers.barrier(barrier, "a remote store")
+    stored, place = typed(value, node.dtype), element.place().indices
+    current().emit(tile.RemoteStore(node, place, stored, int32(rank, "a rank"), signal, location=here()))
 
 
 def transposed(tiles: Buffer) -> Buffer:

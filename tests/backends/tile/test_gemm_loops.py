@@ -27,10 +27,84 @@ UNEVEN = ((), 300, 88, 88)
 @on_hopper
 @pytest.mark.parametrize(
     ("down", "across", "order"),
-    [(2, 1, "nt"), (1, 2, "tn"), (2, 2, "tn"), (1, 4, "nt"), (4, 1, "nn")],
+    [(2, 1, "nt"), (1, 2, "tn"), (2, 2, "tn"), (1, 4, "nt"), (4, 1, "nn"), (3, 1, "nt"), (2, 3, "tn")],
 )
 def test_clusters_share_their_loads(machine, down, across, order):
     check(machine, with_knobs(cluster_m=down, cluster_n=across), UNEVEN, order + "n")
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("knobs", "layouts"),
+    [
+        ({"cluster_k": 2}, "ntnn"),
+        ({"cluster_k": 3, "block_n": 8}, "ntn"),
+        ({"cluster_k": 4, "block_n": 40, "swap": True, "occupancy": 2}, "ntn"),
+        ({"cluster_k": 2, "cluster_m": 2, "block_n": 144, "teams": 2, "block_m": 256}, ("n", "n", "shifted")),
+    ],
+    ids=str,
+)
+def test_a_cluster_splits_k(machine, knobs, layouts):
+    """Five K tiles leave uneven shares, and each cluster takes several tiles."""
+    check(machine, with_knobs(**knobs), ((2,), 140, 152, 150), layouts)
+
+
+@on_hopper
+def test_a_cluster_adds_in_the_order_of_k(machine):
+    """In float32, only that order loses the first one and keeps the second."""
+    a, b = np.zeros((64, 128), np.float16), np.zeros((128, 32), np.float16)
+    a[:, ::32], b[::32] = (4096, 1, -4096, 1), np.array([[4096], [1], [4096], [1]])
+    assert (multiply(machine, with_knobs(cluster_k=4), a, b, out_dtype="float32") == 1).all()
+
+
+@on_hopper
+@pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn"])
+def test_a_cluster_splits_a_k_of_bytes(machine, dtype):
+    result = "int32" if dtype == "int8" else "float32"
+    check(machine, with_knobs(cluster_k=2, block_k=64), ((), 70, 40, 330), dtype=dtype, result=result)
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("knobs", "options", "reason"),
+    [
+        ({"cluster_k": 4}, {}, "K is too short"),
+        ({"cluster_k": 2}, {"batch_invariant": True}, "a row's bits"),
+        ({"cluster_k": 2, "parts": 2}, {}, "the whole of one K"),
+        ({"cluster_k": 2, "defer": True}, {}, "deferred"),
+        ({"cluster_k": 3, "cluster_m": 3}, {}, "up to 8 blocks"),
+    ],
+    ids=str,
+)
+def test_a_cluster_refuses_what_it_cannot_split(machine, knobs, options, reason):
+    a, b = np.ones((64, 96), np.float16), np.ones((96, 32), np.float16)
+    with pytest.raises(gs.ArgumentError, match=reason):
+        multiply(machine, with_knobs(**knobs), a, b, **options)
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    "knobs",
+    [
+        {"block_n": 104, "cluster_m": 2},
+        {"block_n": 88, "block_m": 256, "teams": 2, "defer": True},
+        {"block_n": 24, "teams": 2, "ping_pong": True},
+    ],
+    ids=str,
+)
+def test_a_transposed_product_leaves_through_tma(machine, knobs):
+    check(machine, with_knobs(swap=True, **knobs), ((), 230, 296, 40), "ntnn", alpha=2, beta=-3)
+    if machine.simulated:
+        assert machine.instructions["stmatrix"]
+        assert not machine.instructions["st.global"]
+
+
+@pytest.mark.targets("sm_90a", "sm_100a")
+@pytest.mark.parametrize(("prefetch", "k_tiles"), [(2, 2), (8, 3)])
+def test_the_first_k_tiles_are_prefetched(machine, prefetch, k_tiles):
+    check(machine, with_knobs(prefetch=prefetch), ((), 64, 32, 88))
+    if machine.simulated:
+        assert machine.instructions["cp.async.bulk.prefetch.tensor"] == 2 * k_tiles
 
 
 @on_hopper

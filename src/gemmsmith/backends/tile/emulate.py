@@ -371,7 +371,7 @@ def _checked(slicing: Slicing, gemm: Gemm) -> Gemm:
         )
     if scheme.is_scaled and (BLOCK % tiling.block_m or BLOCK % tiling.block_n):
         raise Rejected(f"a tile's sides divide the {BLOCK} that share a scale")
-    if (reason := GENERATIONS[gemm.operands.main_loop].reject(gemm)) is not None:
+    if (reason := GENERATIONS[gemm.operands.main_loop].reject(gemm) or gemm.spec.conflict) is not None:
         raise Rejected(reason)
     if slicing.fallback is not None:
         try:

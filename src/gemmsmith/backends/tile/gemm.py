@@ -49,6 +49,8 @@ MOST_BATCH_AXES = 2
 # Stands in where only what does not depend on the tiling is wanted.
 ANY_TILING = Tiling(64, 64, 64, 2, 1)
 _SIZE_LIMIT = 1 << 30
+# Up to this many columns, a tile is too small to gain by a way through shared memory.
+_NARROW = 16
 # The diagonal squares of a gram product are computed whole, so large ones save little.
 _LARGEST_SQUARE = 512
 # What clusters lose to waiting for the last of them, in units of the longest tile.
@@ -68,12 +70,15 @@ _TILING_KNOBS = {
     "cluster_n": ("cluster_n", Knob(int, _COUNT, 1)),
     "store_buffers": ("store_buffers", Knob(int, _COUNT, 2)),
     "defer": ("defer_store", Knob(bool, _FLAG, False)),
+    "cluster_k": ("cluster_k", Knob(int, _COUNT, 1)),
+    "occupancy": ("occupancy", Knob(int, (1, 2), 1)),
 }
 KNOBS = {
     **{name: knob for name, (_, knob) in _TILING_KNOBS.items()},
     "swap": Knob(bool, _FLAG, False),
     "parts": Knob(int, _COUNT, 1),
     "band": Knob(int, _COUNT, 8),
+    "prefetch": Knob(int, range(65), 0),
 }
 
 
@@ -150,7 +155,7 @@ class Operands:
 
     def tiled(self, knobs: Knobs) -> Gemm:
         tiling = Tiling(**{field: knobs[name] for name, (field, _) in _TILING_KNOBS.items()})
-        return Gemm(self, tiling, knobs["parts"], knobs["band"])
+        return Gemm(self, tiling, knobs["parts"], knobs["band"], prefetch=knobs["prefetch"])
 
 
 class Cost(NamedTuple):
@@ -173,13 +178,16 @@ class Gemm:
     group_m: int = 8
     # That of a grouped launch, which all its products must be able to take.
     common_route: Route | None = None
+    # The K tiles that each block asks L2 for while the previous kernel ends.
+    prefetch: int = 0
 
     def with_tiling(self, **changes: Any) -> Gemm:
         return replace(self, tiling=replace(self.tiling, **changes))
 
     def knobs(self) -> Knobs:
         tiling = {name: getattr(self.tiling, field) for name, (field, _) in _TILING_KNOBS.items()}
-        return {**tiling, "swap": self.operands.swap, "parts": self.split_k, "band": self.group_m}
+        launch = {"parts": self.split_k, "band": self.group_m, "prefetch": self.prefetch}
+        return {**tiling, "swap": self.operands.swap, **launch}
 
     @property
     def problem(self) -> Problem:
@@ -235,7 +243,7 @@ class Gemm:
         Leaving out K tiles would move the places where a sum is rounded, which `batch_invariant` forbids.
         """
         pattern = self.problem.pattern
-        if not pattern or self.splits > 1 or self.problem.batch_invariant:
+        if not pattern or self.splits > 1 or self.tiling.cluster_k > 1 or self.problem.batch_invariant:
             return Pattern()
         can_mirror = not self.tiling.defer_store and self._pattern_tiling.square <= _LARGEST_SQUARE
         return replace(pattern, gram=pattern.gram and can_mirror)
@@ -287,7 +295,8 @@ class Gemm:
     @property
     def n_multiple(self) -> int:
         unit = MAX_ALIGNMENT // self.epilogue.out.dtype.itemsize
-        return unit if self.splits == 1 and self.problem.n % unit == 0 else 1
+        has_rows = self.splits == 1 and self.epilogue.out.unit_axis != -2
+        return unit if has_rows and self.problem.n % unit == 0 else 1
 
     @property
     def _multiples(self) -> tuple[int, int, int]:
@@ -315,6 +324,18 @@ class Gemm:
         is_wide = out.dtype.itemsize >= 4 and out.alignment == MAX_ALIGNMENT
         return "direct" if is_wide and main_loop != "tcgen05" else "staged"
 
+    @property
+    def _stores_transposed(self) -> bool:
+        """Whether a result with contiguous columns goes through stmatrix and TMA.
+
+        Stored from registers, its 16-bit elements would fill half of each sector.
+        """
+        problem, out = self.problem, self.epilogue.out
+        if self.common_route or problem.ragged or self.pattern.gram or self.operands.main_loop != "wgmma":
+            return False
+        is_whole = out.alignment == MAX_ALIGNMENT and problem.m % 8 == 0 and suits_tma(problem.out)
+        return out.unit_axis == -2 and out.dtype.itemsize == 2 and is_whole and self.tiling.block_n > _NARROW
+
     def _prefetched(self, route: Route) -> str | None:
         """The first matrix that is laid out like the results, if it can come through their buffers.
 
@@ -340,12 +361,15 @@ class Gemm:
             operands.b.load(tiling, operands.main_loop),
             self.problem.accumulator,
             self.epilogue,
-            Store(route, self._prefetched(route)),
+            Store("tma", transposed=True)
+            if self._stores_transposed
+            else Store(route, self._prefetched(route)),
             len(self.problem.batch),
             self._multiples,
             operands.transform,
             Schedule(self.splits > 1, self.pattern, operands.ragged),
             operands.accumulate,
+            self.prefetch > 0,
         )
 
     @property
@@ -360,6 +384,7 @@ class Gemm:
             + ", skipping the zero tiles" * bool(pattern.a or pattern.b)
             + ", half of them mirrored" * pattern.gram
             + f", {self.splits}-way split-K" * (self.splits > 1)
+            + f", {tiling.cluster_k}-way split-K within a cluster" * (tiling.cluster_k > 1)
         )
 
     def emit(self, plan: Builder, cost: Cost) -> None:
@@ -386,8 +411,13 @@ class Gemm:
         problem = self.problem
         grid = Resident(self._cluster_tiles(ragged.most_tiles), self.tiling.cluster_size)
         arguments = {**given, **block_scale_arguments(problem), "clusters": grid, "group_m": self.group_m}
+        if self.prefetch:
+            arguments["prefetch_tiles"] = self.prefetch
         if self.partials is None:
             arguments |= epilogue_arguments(problem)
+            if self.spec.store.transposed:
+                shape = (*problem.batch, problem.n, problem.m)
+                arguments["out_transposed"] = Tensor.of(problem.out.transposed(), shape)
         else:
             arguments["out"] = self.partials.tensor
             if problem.ragged != "k":

@@ -13,14 +13,16 @@ from gemmsmith.backends.tile import epilogue_costs
 from gemmsmith.backends.tile.gemm import Gemm
 from gemmsmith.backends.tile.stage import Factor
 from gemmsmith.core.integers import ceildiv
-from gemmsmith.core.problem import Operand
+from gemmsmith.core.problem import SCALE_BLOCK, Operand
 from gemmsmith.kernels.gemm.spec import Guard, LoadRepeatingRows, Tiling
 
 MOST_STAGES = 16
 # The registers that one thread can give to fragments without spilling, by the number of consumers.
-_MOST_ACCUMULATORS = {1: 208, 2: 208, 3: 96}
+_MOST_ACCUMULATORS = {1: 208, 2: 208, 3: 104}
 _MOST_PROMOTED = {1: 192, 2: 208, 3: 128}
 _MOST_GUARDED = 192
+_MOST_BESIDE_ANOTHER = {1: 128, 2: 56, 3: 16}
+_LARGEST_CLUSTER = 8
 # The tiles along N that give nearly every SM one.
 _WAVE = 128
 _STEP_BYTES = 128
@@ -85,16 +87,21 @@ def reject(gemm: Gemm) -> str | None:
         return "only narrow results that pass through shared memory can be deferred"
     if gemm.spec.registers > _most_registers(gemm):
         return "its accumulators do not fit in registers"
-    if tiling.cluster_size not in (1, 2, 4) or (tiling.ping_pong and tiling.num_consumers < 2):
-        return "a cluster has 1, 2 or 4 blocks, and ping-pong needs two consumer warpgroups"
+    if tiling.cluster_size > _LARGEST_CLUSTER or (tiling.ping_pong and tiling.num_consumers < 2):
+        return f"a cluster has up to {_LARGEST_CLUSTER} blocks, and ping-pong needs two consumer warpgroups"
     a_rows = tiling.block_m if gemm.operands.a.k_major else tiling.block_k
     b_rows = tiling.block_n if gemm.operands.b.k_major else tiling.block_k
-    if a_rows % (8 * tiling.cluster_n) or b_rows % (8 * tiling.cluster_m):
-        return "a tile cannot be shared out among the cluster in whole groups of 8 rows"
+    if a_rows < 8 * tiling.cluster_n or b_rows < 8 * tiling.cluster_m:
+        return "a tile has too few rows for each block that shares it to load 8"
+    run = SCALE_BLOCK if gemm.operands.is_promoted else tiling.block_k
+    if tiling.cluster_k > 1 and ceildiv(gemm.problem.k, run) < tiling.cluster_k:
+        return f"K is too short for each block of the cluster to take {run} of it"
     return None
 
 
 def _most_registers(gemm: Gemm) -> int:
+    if gemm.tiling.occupancy > 1:
+        return _MOST_BESIDE_ANOTHER[gemm.tiling.num_consumers]
     if isinstance(gemm.operands.accumulate, Guard):
         return _MOST_GUARDED
     return (_MOST_PROMOTED if gemm.operands.is_promoted else _MOST_ACCUMULATORS)[gemm.tiling.num_consumers]

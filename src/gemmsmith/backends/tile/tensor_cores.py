@@ -182,7 +182,7 @@ def check_stages(gemm: Gemm, most: int) -> None:
 
 def _reject_tiling(gemm: Gemm) -> str | None:
     operands, tiling = gemm.operands, gemm.tiling
-    if gemm.problem.batch_invariant and gemm.split_k > 1:
+    if gemm.problem.batch_invariant and gemm.split_k * tiling.cluster_k > 1:
         return "split-K would make a row's bits depend on the size of the batch"
     if reason := operands.a.reject(tiling, operands.main_loop) or operands.b.reject(
         tiling, operands.main_loop
@@ -193,7 +193,7 @@ def _reject_tiling(gemm: Gemm) -> str | None:
             return f"promoted sums take steps that divide {SCALE_BLOCK}, and are not deferred"
         if gemm.splits > 1 and gemm.split_tiles * tiling.block_k % SCALE_BLOCK:
             return f"promoted sums are split only at multiples of {SCALE_BLOCK}"
-    return GENERATIONS[operands.main_loop].reject(gemm)
+    return GENERATIONS[operands.main_loop].reject(gemm) or gemm.spec.conflict
 
 
 def _fitted(gemm: Gemm) -> Gemm:

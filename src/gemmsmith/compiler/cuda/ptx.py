@@ -145,6 +145,11 @@ def _spell_memory(statement: m.Statement, target: Target) -> Instruction | None:
             return _tma_load(statement, target)
         case m.TmaStore():
             return _tma_store(statement)
+        case m.TmaPrefetch(tensor_map, coordinates):
+            template = f"cp.async.bulk.prefetch.tensor.{len(coordinates)}d.L2.global [$map, $at];"
+            return ptx(template, map=MapAddress(tensor_map), at=tuple(map(word, coordinates)))
+        case m.StoreAsync():
+            return _store_async(statement)
         case m.PrefetchTensorMap(tensor_map):
             return ptx("prefetch.tensormap [$map];", map=MapAddress(tensor_map))
     return None
@@ -180,6 +185,16 @@ def _store(store: m.Store) -> Instruction:
     access = _access(store.space, store.order, store.values[0].dtype, len(store.values))
     value = store.values if len(store.values) > 1 else store.values[0]
     return ptx(f"st{access} [$address], $value;", address=_address(store.space, store.address), value=value)
+
+
+def _store_async(store: m.StoreAsync) -> Instruction:
+    vector = f".v{len(store.values)}" if len(store.values) > 1 else ""
+    return ptx(
+        f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes{vector}.b32 [$at], $value, [$barrier];",
+        at=word(store.address),
+        value=store.values if vector else store.values[0],
+        barrier=word(store.barrier),
+    )
 
 
 def guarded_store(store: m.Store, condition: Expr) -> Instruction:

@@ -167,7 +167,11 @@ class Batch:
             elements = [
                 GuardedElement(indices, self.writes_memory) for indices in self._indices(store.indices)
             ]
-            if not (self.whole_warps and store_matrices(context, buffer, elements, values)):
+            if isinstance(store, tile.RemoteStore):
+                rank, *place = self._indices((store.rank, *store.barrier.indices))[0]
+                barrier = context.storage.address(store.barrier.buffer, place)
+                memory.store_remote(context, buffer, elements, values, rank, barrier)
+            elif not (self.whole_warps and store_matrices(context, buffer, elements, values)):
                 memory.store(context, _addressable(buffer, context), elements, values)
 
     def _atomic(self, atomic: tile.Atomic) -> None:

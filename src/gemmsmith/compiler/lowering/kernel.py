@@ -156,6 +156,7 @@ _LOWERINGS: dict[type[tile.Statement], Callable[[LoweringContext, Any], None]] =
     tile.AsyncCopy: loops.lower_async_copy,
     tile.CommitCopies: lambda context, _: context.emit(machine.CommitGroup, "cp.async"),
     tile.TmaCopy: tma.lower_tma_copy,
+    tile.TmaPrefetch: tma.lower_tma_prefetch,
     tile.Gemm: _gemm,
     tile.Reduce: reductions.lower_reduce,
     tile.BarrierWait: synchronisation.lower_barrier_wait,

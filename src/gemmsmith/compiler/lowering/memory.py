@@ -96,6 +96,26 @@ def store(
         done += len(run)
 
 
+def store_remote(
+    context: LoweringContext,
+    buffer: tile.Buffer,
+    elements: Sequence[GuardedElement],
+    values: Sequence[Expr],
+    rank: Expr,
+    barrier: Expr,
+) -> None:
+    """To the shared memory of block `rank`. `barrier` is an address in this block."""
+    base, remote_base = context.storage.shared_base, Var("remote", dtype=dtypes.int32)
+    context.emit(machine.MapShared, remote_base, base, rank)
+    shift, done = arith.sub(remote_base, base), 0
+    for run in _runs(buffer, elements):
+        address = arith.add(context.storage.address(buffer, run[0].indices), shift)
+        words = tuple(arith.bitcast(value, dtypes.uint32) for value in values[done : done + len(run)])
+        with context.only_if(run[0].wanted):
+            context.emit(machine.StoreAsync, address, words, arith.add(barrier, shift))
+        done += len(run)
+
+
 def space(buffer: tile.Buffer) -> machine.Space:
     return "global" if buffer.scope == "global" else "shared"
 

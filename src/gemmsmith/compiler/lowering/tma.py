@@ -87,6 +87,17 @@ def lower_tma_copy(context: LoweringContext, copy: tile.TmaCopy) -> None:
             )
 
 
+def lower_tma_prefetch(context: LoweringContext, prefetch: tile.TmaPrefetch) -> None:
+    group = context.groups[prefetch]
+    require_together(group, "this prefetch", prefetch.location)
+    far, near = evaluate_region(context, prefetch.source), evaluate_region(context, prefetch.destination)
+    box = _box(context, near)
+    tensor_map = _tensor_map(context, far, near, box)
+    with context.elected(group):
+        for _, coordinates in _boxes(context, far, near, box):
+            context.emit(machine.TmaPrefetch, tensor_map, coordinates)
+
+
 def _box(context: LoweringContext, near: tile.Region) -> tuple[int, ...]:
     """The extents of one box along the shared buffer's axes."""
     width = context.storage.layouts[near.buffer.storage].width

@@ -7,12 +7,28 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import gemmsmith.language as T
 from gemmsmith.kernels.gemm.load import Loader, Loaders, TmaLoad
 from gemmsmith.kernels.gemm.schedule import Work
-from gemmsmith.kernels.gemm.spec import Tiling
+from gemmsmith.kernels.gemm.spec import GemmSpec, Tiling
 from gemmsmith.kernels.gemm.transform import SharedTile
+from gemmsmith.language import internal
+
+
+class _Share(NamedTuple):
+    """The part of a load that this block issues, with the keywords that `T.tma_copy` takes for it."""
+
+    source: Any
+    tile: T.Buffer
+    options: dict[str, Any]
+
+
+def declare_prefetch(spec: GemmSpec) -> T.Scalar | None:
+    """Declares `prefetch_tiles`, if the kernel prefetches."""
+    return T.parameter("prefetch_tiles", T.int32) if spec.prefetches else None
 
 
 class PipelineState:
@@ -64,19 +80,49 @@ class Pipeline:
         return SharedTile(a, stage), SharedTile(b, stage)
 
     @T.macro
-    def fill(self, state: PipelineState, work: Work) -> None:
-        """Loads every K tile of one tile of the result. One warp runs it."""
-        tiling = self._tiling
+    def produce(self, state: PipelineState, tiles: Iterator[Work], prefetch: T.Scalar | None) -> None:
+        """The producer warp's whole work. With `prefetch`, memory stays busy from one kernel to the next.
+
+        That many K tiles are asked for while the previous kernel ends, and the next kernel may start once
+        the last load has been issued.
+        """
+        has_waited = T.alloc_var("bool")
+        for work in tiles:
+            # So late that the first tile's place is worked out while the previous kernel ends.
+            if not has_waited:
+                if prefetch is not None:
+                    self._prefetch(work, T.min(prefetch, work.k_tiles))
+                T.pdl_sync()
+                has_waited = True
+            self._fill(state, work)
+        if prefetch is not None:
+            T.pdl_trigger()
+
+    @T.macro
+    def _prefetch(self, work: Work, k_tiles: T.Scalar) -> None:
+        for k_tile in T.serial(k_tiles):
+            for source, tile, _ in self._own_loads(work, k_tile, 0):
+                internal.tma_prefetch(source, tile)
+
+    @T.macro
+    def _fill(self, state: PipelineState, work: Work) -> None:
+        """Loads every K tile of one tile of the result."""
         for k_tile in T.serial(work.k_tiles):
             stage = state.stage
             T.mbarrier_wait_parity(self.empty[stage], state.parity ^ 1)
             if T.shuffle_elect(32):
                 self._announce(self.full[stage], self._stage_bytes)
-            for (loader, number), stages in self._buffers.items():
-                origin = loader.origin(work, (work.first_k_tile + k_tile) * tiling.block_k, number)
-                for load in loader.tma_loads(origin, stages[stage]):
-                    self._load(loader, load, self.full[stage])
+            for source, tile, options in self._own_loads(work, k_tile, stage):
+                T.tma_copy(source, tile, barrier=self.full[stage], announce=False, **options)
             state.advance()
+
+    @T.macro
+    def _own_loads(self, work: Work, k_tile: T.Scalar, stage: T.Scalar) -> Iterator[_Share]:
+        for (loader, number), stages in self._buffers.items():
+            origin = loader.origin(work, work.k(k_tile, self._tiling), number)
+            for load in loader.tma_loads(origin, stages[stage]):
+                for share in self._shares(loader, load):  # noqa: UP028  A macro has no `yield from`.
+                    yield share
 
     @T.macro
     def drain(self, state: PipelineState) -> None:
@@ -91,39 +137,42 @@ class Pipeline:
 
         Any other block would not hold this one back, so arrivals from two rounds could mix there.
         """
-        tiling, rank = self._tiling, T.block_rank_in_cluster()
+        tiling, (y, x, first) = self._tiling, self._place()
         other = T.get_thread_binding() % 32
-        is_partner = other < tiling.cluster_size
-        if tiling.partners < tiling.cluster_size:
-            is_partner = is_partner and (
-                other % tiling.cluster_m == rank % tiling.cluster_m
-                or other // tiling.cluster_m == rank // tiling.cluster_m
-            )
+        is_partner = other < tiling.cluster_tiles
+        if tiling.partners < tiling.cluster_tiles:
+            is_partner = is_partner and (other % tiling.cluster_m == y or other // tiling.cluster_m == x)
         if is_partner:
-            T.mbarrier_arrive(self.empty[stage], other if tiling.cluster_size > 1 else None)
+            T.mbarrier_arrive(self.empty[stage], first + other if tiling.cluster_tiles > 1 else None)
+
+    def _place(self) -> tuple[T.Scalar, T.Scalar, T.Scalar]:
+        """This block's place along M and N, and the first rank that has its share of K."""
+        tiling, rank = self._tiling, T.block_rank_in_cluster()
+        split, place = divmod(rank, tiling.cluster_tiles)
+        return place % tiling.cluster_m, place // tiling.cluster_m, split * tiling.cluster_tiles
 
     def _announce(self, full: T.Value, size: int) -> None:
         T.mbarrier_arrive_expect_tx(full, size)
 
-    def _load(self, loader: Loader, load: TmaLoad, full: T.Value) -> None:
-        """Blocks that need the same tile each fetch a share of its rows, and send it to all."""
-        tiling, rank = self._tiling, T.block_rank_in_cluster()
-        y, x = rank % tiling.cluster_m, rank // tiling.cluster_m
+    @T.macro
+    def _shares(self, loader: Loader, load: TmaLoad) -> Iterator[_Share]:
+        """Blocks that need the same tile each fetch some of its groups of 8 rows, and send them to all."""
+        tiling, (y, x, first) = self._tiling, self._place()
         if loader.side == "a":
             sharers, own = tiling.cluster_n, x
-            mask = sum(1 << tiling.cluster_m * other for other in range(sharers)) << y
+            mask = sum(1 << tiling.cluster_m * other for other in range(sharers)) << first + y
         else:
             sharers, own = tiling.cluster_m, y
-            mask = (1 << sharers) - 1 << tiling.cluster_m * x
+            mask = (1 << sharers) - 1 << first + tiling.cluster_m * x
         tensor, (*batch, row, column), tile = load
-        rows = tile.shape[0] // sharers
-        T.tma_copy(
-            tensor[(*batch, row + own * rows, column)],
-            tile[own * rows : (own + 1) * rows],
-            barrier=full,
-            cluster_mask=mask if sharers > 1 else None,
-            announce=False,
-        )
+        options = {"cluster_mask": mask if sharers > 1 else None}
+        each, more = divmod(tile.shape[0] // 8, sharers)
+        if more and own < more:
+            top, rows = 8 * (each + 1) * own, 8 * (each + 1)
+            yield _Share(tensor[(*batch, row + top, column)], tile[top : top + rows], options)
+        else:
+            top, rows = 8 * (each * own + more), 8 * each
+            yield _Share(tensor[(*batch, row + top, column)], tile[top : top + rows], options)
 
 
 class PairPipeline(Pipeline):
@@ -144,9 +193,8 @@ class PairPipeline(Pipeline):
         else:
             T.mbarrier_arrive(full, 0)
 
-    def _load(self, loader: Loader, load: TmaLoad, full: T.Value) -> None:
+    def _shares(self, loader: Loader, load: TmaLoad) -> Iterator[_Share]:
         tensor, (*batch, row, column), tile = load
         own_half: T.Scalar = T.block_rank_in_cluster() * self._tiling.block_n if loader.side == "b" else 0
         y, x = loader.ordered(own_half, 0)
-        source = tensor[(*batch, row + y, column + x)]
-        T.tma_copy(source, tile, barrier=full, announce=False, use_2cta=True)
+        yield _Share(tensor[(*batch, row + y, column + x)], tile, {"use_2cta": True})

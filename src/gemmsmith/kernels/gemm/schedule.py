@@ -76,8 +76,8 @@ class Scheduler(Protocol):
     def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
         """A run-time loop over the work of block `rank` in one of the clusters.
 
-        All blocks of a cluster get the same number of tiles, with the same K tiles. Block `rank` lies
-        `rank % cluster_m` tiles along M from the cluster's corner, and `rank // cluster_m` along N.
+        All blocks of a cluster get the same number of tiles. Ranks count along M first, then along N, and
+        last along K. Blocks that differ only along M or N get the same K tiles.
 
         The previous kernel may still be running, so a scheduler that reads memory first calls `T.pdl_sync`.
         """
@@ -103,6 +103,8 @@ def scheduler_for(
         scheduler = _RaggedK(scheduler, spec, sizes, layout, period)
     elif schedule.split_k:
         scheduler = _SplitK(scheduler)
+    if tiling.cluster_k > 1:
+        scheduler = _ClusterSplitK(scheduler, tiling, period)
     if guard is not None and guard.is_masked:
         scheduler = _Masked(scheduler, spec, batches, guard.is_fallback)
     return _Grouped(scheduler, schedule.capacity) if schedule.capacity else scheduler
@@ -281,6 +283,23 @@ class _SplitK:
         for work in self._inner.tiles(cluster, clusters, rank):
             first = work.destination[0] * self._split_tiles
             yield work._replace(first_k_tile=first, k_tiles=T.min(self._split_tiles, work.k_tiles - first))
+
+
+class _ClusterSplitK:
+    """Shares the runs of `period` K tiles evenly among a cluster's blocks along K. None may go without."""
+
+    def __init__(self, inner: Scheduler, tiling: Tiling, period: int) -> None:
+        self._inner, self._tiling, self._period = inner, tiling, period
+
+    @T.macro
+    def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
+        blocks, period = self._tiling.cluster_k, self._period
+        split, place = divmod(rank, self._tiling.cluster_tiles)
+        for work in self._inner.tiles(cluster, clusters, place):
+            runs = T.ceildiv(work.k_tiles, period)
+            first = runs * split // blocks * period
+            stop = T.min(runs * (split + 1) // blocks * period, work.k_tiles)
+            yield work._replace(first_k_tile=first, k_tiles=stop - first)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import gemmsmith.language as T
 from gemmsmith.kernels.gemm.accumulate import Promotion, Run
 from gemmsmith.kernels.gemm.load import Loaders
-from gemmsmith.kernels.gemm.pipeline import PairPipeline, Pipeline, PipelineState
+from gemmsmith.kernels.gemm.pipeline import PairPipeline, Pipeline, PipelineState, declare_prefetch
 from gemmsmith.kernels.gemm.schedule import Scheduler, Work
 from gemmsmith.kernels.gemm.spec import WARPGROUP, GemmSpec
 from gemmsmith.kernels.gemm.store import Writer
@@ -40,16 +40,17 @@ def main_loop(
         tiling.cluster_size,
         tiling.num_consumers > 1,
     )
-    threads = writers + (WARPGROUP if moves_registers else 2 * WARP)
+    threads, prefetch = writers + (WARPGROUP if moves_registers else 2 * WARP), declare_prefetch(spec)
     with T.ClusterKernel(clusters * blocks, cluster_dims=blocks, threads=threads) as block:
         pipeline = (PairPipeline if blocks == 2 else Pipeline)(loaders, tiling, releases=1)
         acc = _Accumulators(spec, transform, promotion)
         writer.allocate(1, tiling.block_m, tiling.block_n, tiling.store_buffers)
         thread, rank = T.get_thread_binding(), T.block_rank_in_cluster()
         share = (block // blocks, clusters, rank)
-        T.pdl_sync()
-        T.pdl_trigger()
         if thread < writers:
+            T.pdl_sync()
+            if prefetch is None:
+                T.pdl_trigger()
             if moves_registers:
                 T.inc_max_nreg(_MANY_REGISTERS)
             acc_state = PipelineState(SETS)
@@ -61,8 +62,7 @@ def main_loop(
                 T.dec_max_nreg(_FEW_REGISTERS)
             if thread < writers + WARP:
                 state = PipelineState(tiling.num_stages)
-                for work in scheduler.tiles(*share):
-                    pipeline.fill(state, work)
+                pipeline.produce(state, scheduler.tiles(*share), prefetch)
                 pipeline.drain(state)
             elif thread < writers + 2 * WARP and rank == 0:
                 acc_state, state = PipelineState(SETS), PipelineState(tiling.num_stages)

@@ -12,7 +12,7 @@ from typing import Any
 import gemmsmith.language as T
 from gemmsmith.kernels.gemm.accumulate import Promotion, Run
 from gemmsmith.kernels.gemm.load import Loaders
-from gemmsmith.kernels.gemm.pipeline import Pipeline, PipelineState
+from gemmsmith.kernels.gemm.pipeline import Pipeline, PipelineState, declare_prefetch
 from gemmsmith.kernels.gemm.schedule import Scheduler, Work
 from gemmsmith.kernels.gemm.spec import WARPGROUP, GemmSpec
 from gemmsmith.kernels.gemm.store import Writer
@@ -34,10 +34,13 @@ def main_loop(
 ) -> None:
     """Declares `clusters`, the size of the grid."""
     tiling, clusters = spec.tiling, T.parameter("clusters", T.int32)
-    consumer_threads, registers = tiling.num_consumers * WARPGROUP, _REGISTERS.get(tiling.num_consumers)
-    threads = consumer_threads + (WARPGROUP if registers else 32)
+    consumer_threads, prefetch = tiling.num_consumers * WARPGROUP, declare_prefetch(spec)
+    registers = _REGISTERS.get(tiling.num_consumers) if tiling.occupancy == 1 else None
     with T.ClusterKernel(
-        clusters * tiling.cluster_size, cluster_dims=tiling.cluster_size, threads=threads
+        clusters * tiling.cluster_size,
+        cluster_dims=tiling.cluster_size,
+        threads=consumer_threads + (WARPGROUP if registers else 32),
+        min_blocks=tiling.occupancy,
     ) as block:
         readers = 4 if tiling.ping_pong else 4 * tiling.num_consumers
         pipeline = Pipeline(loaders, tiling, releases=readers * tiling.partners)
@@ -49,19 +52,13 @@ def main_loop(
             if registers:
                 T.dec_max_nreg(registers[0])
             if T.get_thread_binding() < consumer_threads + 32:
-                state = PipelineState(tiling.num_stages)
-                has_waited = T.alloc_var("bool")
-                for work in scheduler.tiles(*share):
-                    # So late that the first tile's place is worked out while the previous kernel ends.
-                    if not has_waited:
-                        T.pdl_sync()
-                        has_waited = True
-                    pipeline.fill(state, work)
+                pipeline.produce(PipelineState(tiling.num_stages), scheduler.tiles(*share), prefetch)
         else:
             if registers:
                 T.inc_max_nreg(registers[1])
             T.pdl_sync()
-            T.pdl_trigger()
+            if prefetch is None:
+                T.pdl_trigger()
             with T.teams(WARPGROUP) as index:
                 consumer = _Consumer(spec, pipeline, transform, promotion, writer, index)
                 for work in scheduler.tiles(*share):

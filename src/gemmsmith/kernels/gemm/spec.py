@@ -15,7 +15,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from gemmsmith.core.dtypes import DType
-from gemmsmith.core.integers import round_up
+from gemmsmith.core.integers import ceildiv, round_up
 from gemmsmith.core.precision import Scheme
 from gemmsmith.core.structure import Pattern, Structure
 from gemmsmith.kernels.slices.spec import NATIVE_DEPTH, SourceSpec
@@ -30,11 +30,15 @@ Route = Literal["tma", "staged", "direct"]
 WARPGROUP = 128
 # The bytes of a row that are stored at a time.
 CHUNK_BYTES = 128
+# The elements of a transposed chunk.
+_TRANSPOSED_CHUNK = 4096
 # The K blocks whose scales a consumer keeps in shared memory.
 TABLE_RUNS = 16
 # The side of the squares in which a tile may arrive transposed. wgmma reads each either way round.
 TRANSPOSED_SQUARE = 64
 _TILE_ALIGNMENT, _BARRIER_BYTES = 1024, 640
+# The shared memory that each block costs beside what it asks for.
+_RESERVED_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -57,9 +61,18 @@ class Tiling:
     store_buffers: int = 2
     # Whether a tile's results leave while the next tile is multiplied.
     defer_store: bool = False
+    # Blocks along K each sum a share of it, and add up their tiles through shared memory.
+    cluster_k: int = 1
+    # The blocks that fit on an SM. With two, the next kernel can start beside this one.
+    occupancy: int = 1
 
     @property
     def cluster_size(self) -> int:
+        return self.cluster_tiles * self.cluster_k
+
+    @property
+    def cluster_tiles(self) -> int:
+        """The tiles of the result that a cluster computes at once."""
         return self.cluster_m * self.cluster_n
 
     @property
@@ -245,15 +258,39 @@ class Store(Part):
     route: Route
     # The epilogue's input that TMA brings into the staging buffers, in ping-pong.
     prefetched: str | None = None
+    # Whether the result's columns are contiguous, so that chunks are transposed on their way to TMA.
+    transposed: bool = False
+
+    def chunks(self, gemm: GemmSpec) -> list[tuple[int, int]]:
+        """The first column and the width of each chunk. Blocks along K get about equal shares of them."""
+        columns, blocks, dtype = gemm.tiling.block_n, gemm.tiling.cluster_k, gemm.epilogue.out.dtype
+        # A transposed chunk of any width has whole rows, so taller ones can be narrower.
+        widest = _TRANSPOSED_CHUNK // gemm.tiling.consumer_rows // 8 * 8 if self.transposed else CHUNK_BYTES
+        if blocks == 1:
+            return chunks(columns, dtype, widest)
+        count = round_up(len(chunks(columns, dtype, widest)), blocks)
+        unit = 8 if self.transposed or self.route == "direct" else max(32 // dtype.itemsize, 8)
+        return chunks(columns, dtype, round_up(ceildiv(columns, count), unit))
+
+    def inbox_shape(self, gemm: GemmSpec) -> tuple[int, int, int, int]:
+        """What other blocks along K send: by consumer, chunk that it finishes, sender and element."""
+        (consumers, rows), pieces, blocks = gemm.epilogue_tiles, self.chunks(gemm), gemm.tiling.cluster_k
+        return consumers, ceildiv(len(pieces), blocks), blocks - 1, rows * pieces[0][1]
 
     def shared_bytes(self, gemm: GemmSpec) -> int:
+        inbox = round_up(4 * math.prod(self.inbox_shape(gemm)), _TILE_ALIGNMENT)
         if self.route == "direct":
-            return 0
+            return inbox
         (consumers, rows), tiling, dtype = gemm.epilogue_tiles, gemm.tiling, gemm.epilogue.out.dtype
-        widths = [width for _, width in chunks(tiling.block_n, dtype)]
-        # A narrower last chunk has a buffer of its own.
-        columns = min(widths.count(widths[0]), tiling.store_buffers) * widths[0] + tiling.block_n % widths[0]
-        return consumers * rows * columns * dtype.itemsize
+        widths = [width for _, width in self.chunks(gemm)]
+        if self.transposed:
+            columns = min(len(widths), tiling.store_buffers) * widths[0]
+        else:
+            # A narrower last chunk has a buffer of its own.
+            columns = (
+                min(widths.count(widths[0]), tiling.store_buffers) * widths[0] + tiling.block_n % widths[0]
+            )
+        return inbox + consumers * rows * columns * dtype.itemsize
 
     def registers(self, gemm: GemmSpec) -> float:
         return gemm.tiling.defer_store * gemm.tile_registers * gemm.epilogue.out.dtype.itemsize / 4
@@ -275,6 +312,8 @@ class GemmSpec:
     transform: Transform = Transform()
     schedule: Schedule = Schedule()
     accumulate: Accumulate = Accumulate()
+    # Whether L2 is asked for the first K tiles while the previous kernel ends. Not under mma.
+    prefetches: bool = False
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -320,6 +359,23 @@ class GemmSpec:
             return "a ragged K takes neither a K-major operand nor block scales"
         if (axis == "n" and store.route != "direct") or (axis in ("m", "n") and store.prefetched):
             return "whole chunks of results or of an epilogue input would reach into the next group"
+        if store.transposed and (store.route != "tma" or store.prefetched or axis or schedule.pattern.gram):
+            return "chunks are transposed only for TMA, and neither clipped, mirrored nor prefetched"
+        if self.prefetches and (self.main_loop == "mma" or schedule.capacity):
+            return "only TMA prefetches, and only for one product"
+        return self._cluster_conflict
+
+    @property
+    def _cluster_conflict(self) -> str | None:
+        tiling, schedule = self.tiling, self.schedule
+        if self.main_loop != "wgmma" and (tiling.cluster_k > 1 or tiling.occupancy > 1):
+            return "only wgmma splits K within a cluster, or sets its occupancy"
+        if tiling.cluster_k == 1:
+            return None
+        if tiling.ping_pong or tiling.defer_store or isinstance(self.accumulate, Guard):
+            return "split-K within a cluster goes with neither ping-pong, deferred stores nor slices"
+        if schedule.split_k or schedule.pattern or schedule.capacity or schedule.ragged_axis == "k":
+            return "split-K within a cluster needs every tile to sum the whole of one K"
         return None
 
     @cached_property
@@ -339,7 +395,9 @@ class GemmSpec:
         return _TILE_ALIGNMENT + _BARRIER_BYTES + sum(part.shared_bytes(self) for part in self.parts)
 
     def stages_within(self, shared_bytes: int) -> int:
-        return (shared_bytes - self.fixed_shared_bytes) // self.stage_bytes
+        """`shared_bytes` is the most that a block may have."""
+        share = (shared_bytes + _RESERVED_BYTES) // self.tiling.occupancy - _RESERVED_BYTES
+        return (share - self.fixed_shared_bytes) // self.stage_bytes
 
 
 def table_pitch(lines: int, span: int) -> int:
@@ -347,7 +405,7 @@ def table_pitch(lines: int, span: int) -> int:
     return lines // math.gcd(lines, span) + 2
 
 
-def chunks(columns: int, dtype: DType) -> list[tuple[int, int]]:
+def chunks(columns: int, dtype: DType, widest: int = CHUNK_BYTES) -> list[tuple[int, int]]:
     """The first column and the width of each chunk that a tile's results are stored in."""
-    width = min(CHUNK_BYTES // dtype.itemsize, columns)
+    width = min(CHUNK_BYTES // dtype.itemsize, columns, widest)
     return [(start, min(width, columns - start)) for start in range(0, columns, width)]

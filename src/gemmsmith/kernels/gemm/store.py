@@ -7,14 +7,18 @@ ragged group, and mirror its tiles.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import gemmsmith.language as T
+from gemmsmith.core import dtypes
 from gemmsmith.core.problem import MAX_ALIGNMENT
 from gemmsmith.kernels.epilogue import Epilogue, Placement
+from gemmsmith.kernels.gemm.exchange import Exchange
 from gemmsmith.kernels.gemm.schedule import Work
-from gemmsmith.kernels.gemm.spec import GemmSpec, Route, chunks
+from gemmsmith.kernels.gemm.spec import GemmSpec, Promote
 from gemmsmith.kernels.ragged import Bounds
+from gemmsmith.kernels.tensors import declare
 
 # Gives the fragment that holds a consumer's accumulators for a chunk, from its first column and its width.
 Accumulators = Callable[[int, int], T.Buffer]
@@ -40,25 +44,53 @@ class _Staging:
     """The shared memory that chunks of results pass through, and their way from there to `out`."""
 
     def __init__(
-        self, epilogue: Epilogue, route: Route, clip: _Clip | None, shape: tuple[int, int, int], buffers: int
+        self,
+        spec: GemmSpec,
+        out: T.Buffer,
+        clip: _Clip | None,
+        consumers: int,
+        rows: int,
+        buffers: int,
     ) -> None:
-        self._out, self._spec, self.route, self._clip = epilogue.out, epilogue.spec.out, route, clip
-        consumers, self._rows, columns = shape
-        widths = [width for _, width in chunks(columns, self._spec.dtype)]
+        self._out, self._spec, self._clip, self._rows = out, spec.epilogue.out, clip, rows
+        self.route, self._transposed = spec.store.route, spec.store.transposed
+        self._widths = widths = [width for _, width in spec.store.chunks(spec)]
+        if self._transposed:
+            # A narrower chunk takes the first rows of a buffer.
+            widths = widths[:1] * len(widths)
         # Each chunk's buffer: its width, and which one of that width.
         self.slots = [(width, n % buffers if width == widths[0] else 0) for n, width in enumerate(widths)]
         self._buffers = {}
-        for width in dict.fromkeys(widths) if route != "direct" else ():
-            count = min(widths.count(width), buffers)
-            staging = T.alloc_shared((consumers, count, self._rows, width), self._spec.dtype)
+        for width in dict.fromkeys(widths) if self.route != "direct" else ():
+            shape = (width, rows) if self._transposed else (rows, width)
+            staging = T.alloc_shared((consumers, min(widths.count(width), buffers), *shape), self._spec.dtype)
             self._buffers[width] = staging
+
+    def finish(self, epilogue: Epilogue, acc: T.Buffer, place: Placement, buffer: T.Buffer) -> None:
+        """Takes a chunk of accumulators through the epilogue into its buffer."""
+        if not self._transposed:
+            epilogue.apply(acc, place, into=buffer)
+            return
+        for start, stop in _stmatrix_pieces(acc.shape[1]):
+            moved = place._replace(column=place.column + start)
+            epilogue.apply(acc[:, start:stop], moved, into=buffer[start:stop], transposed=True)
+
+    def copy(self, results: T.Buffer, buffer: T.Buffer) -> None:
+        """Moves a chunk of finished results into its buffer."""
+        if not self._transposed:
+            T.copy(results, buffer)
+            return
+        for start, stop in _stmatrix_pieces(results.shape[1]):
+            for i, j in T.Parallel(self._rows, stop - start):
+                buffer[start + j, i] = results[i, start + j]
 
     def buffer(self, number: int, consumer: T.Scalar, wait: bool) -> Any:
         """That of a chunk. With `wait`, no store is still reading it."""
         if wait and self.route == "tma":
             T.tma_store_wait(self.stores_since_last_use(number))
         width, slot = self.slots[number]
-        return self._buffers[width][consumer, slot]
+        buffer = self._buffers[width][consumer, slot]
+        return buffer[: self._widths[number]] if self._transposed else buffer
 
     def stores_since_last_use(self, number: int) -> int:
         """How many stores may still be reading when this chunk's buffer is written, counting round tiles."""
@@ -78,7 +110,7 @@ class _Staging:
     def _send_whole(self, staging: T.Buffer, corner: Sequence[T.Scalar]) -> None:
         out, (*matrix, row, column) = self._out, corner
         if self.route == "tma":
-            T.tma_copy(staging, out[tuple(corner)])
+            T.tma_copy(staging, out[(*matrix, column, row) if self._transposed else tuple(corner)])
         elif self._spec.alignment == MAX_ALIGNMENT:
             T.copy(staging, out[tuple(corner)])
         else:
@@ -102,19 +134,32 @@ class _Staging:
                         self._out[*matrix, row + first + i, column + j] = staging[first + i, j]
 
 
+def _stmatrix_pieces(columns: int) -> list[tuple[int, int]]:
+    """stmatrix takes 16 columns at a time, so any 8 that are left go on their own."""
+    whole = columns // 16 * 16
+    return [(start, stop) for start, stop in ((0, whole), (whole, columns)) if start < stop]
+
+
 class Writer:
-    """Writes a tile as soon as it is finished. All but `allocate` are run by one consumer at a time."""
+    """Writes a tile as soon as it is finished. All but `allocate` are run by one consumer at a time.
+
+    For transposed chunks it declares `out_transposed`: the result with its last two axes exchanged.
+    """
 
     def __init__(
         self, spec: GemmSpec, epilogue: Epilogue, clip: _Clip | None, mirror: _Mirror | None
     ) -> None:
         self._spec, self.epilogue, self._clip, self._mirror = spec, epilogue, clip, mirror
+        self._target = epilogue.out
+        if spec.store.transposed:
+            *matrices, rows, columns = epilogue.out.shape
+            layout = replace(epilogue.spec.out, unit_axis=-1)
+            self._target = declare("out_transposed", layout, (*matrices, columns, rows))
 
     def allocate(self, consumers: int, rows: int, columns: int, buffers: int) -> None:
         """Called once inside the kernel, with the size of the tile that each consumer writes."""
-        self._rows, self._chunks = rows, chunks(columns, self.epilogue.spec.out.dtype)
-        shape = (consumers, rows, columns)
-        self._staging = _Staging(self.epilogue, self._spec.store.route, self._clip, shape, buffers)
+        self._rows, self._chunks = rows, self._spec.store.chunks(self._spec)
+        self._staging = _Staging(self._spec, self._target, self._clip, consumers, rows, buffers)
 
     def prefetch(self, work: Work, consumer: T.Scalar, first_row: T.Scalar) -> None:
         """Starts to load epilogue inputs, in ping-pong, before the consumer waits for its turn."""
@@ -151,7 +196,7 @@ class Writer:
                 epilogue.apply(fragment, place)
                 continue
             buffer = staging.buffer(number, consumer, wait=not staging.is_awaited_early(number))
-            epilogue.apply(fragment, place, into=buffer)
+            staging.finish(epilogue, fragment, place, buffer)
             if staging.is_awaited_early(number + 1):
                 T.tma_store_wait(staging.stores_since_last_use(number + 1) - 1)
             staging.send(buffer, (*work.destination, row, column))
@@ -220,12 +265,40 @@ class _DeferringWriter(Writer):
         # The maximum and the rounding change no value. They prove the corner aligned and not negative.
         *matrix, row, column = [T.max(self._corner[axis], 0) for axis in range(self._corner.shape[0])]
         unit = MAX_ALIGNMENT // self.epilogue.spec.out.dtype.itemsize
+        row, column = row // unit * unit if self._spec.store.transposed else row, column // unit * unit
         for number, (start, _) in enumerate(self._chunks):
             if self._sent == number:
                 buffer = self._staging.buffer(number, consumer, wait=True)
-                T.copy(self._held[number], buffer)
-                self._staging.send(buffer, (*matrix, row, column // unit * unit + start))
+                self._staging.copy(self._held[number], buffer)
+                self._staging.send(buffer, (*matrix, row, column + start))
         self._sent += 1
+
+
+class _SummingWriter(Writer):
+    """Adds up the tiles of a cluster's blocks along K, and writes the chunks that fall to this one."""
+
+    def allocate(self, consumers: int, rows: int, columns: int, buffers: int) -> None:
+        super().allocate(consumers, rows, columns, buffers)
+        is_promoted = isinstance(self._spec.accumulate, Promote)
+        self._exchange = Exchange(self._spec, dtypes.float32 if is_promoted else self._spec.accumulator)
+
+    @T.macro
+    def _write(
+        self, epilogue: Epilogue, acc: Accumulators, work: Work, consumer: T.Scalar, first_row: T.Scalar
+    ) -> None:
+        staging, row = self._staging, work.row + first_row
+        for number in self._exchange.own_chunks(acc, consumer):
+            start, width = self._chunks[number]
+            place = Placement(work.destination, row, work.column + start)
+            if staging.route == "direct":
+                epilogue.apply(acc(start, width), place)
+            else:
+                if staging.route == "tma":
+                    # Which chunks were stored before is not known until run time.
+                    T.tma_store_wait(0)
+                buffer = staging.buffer(number, consumer, wait=False)
+                staging.finish(epilogue, acc(start, width), place, buffer)
+                staging.send(buffer, (*work.destination, row, place.column))
 
 
 class _PrefetchingWriter(Writer):
@@ -281,6 +354,8 @@ def writer_for(spec: GemmSpec, epilogue: Epilogue, bounds: Bounds | None) -> Wri
         mirror = _Mirror("conjugate", tiling.in_complex_numbers().square)
     elif spec.schedule.pattern.gram:
         mirror = _Mirror("transpose", tiling.square)
+    if tiling.cluster_k > 1:
+        return _SummingWriter(spec, epilogue, clip, mirror)
     if spec.store.prefetched is not None:
         return _PrefetchingWriter(spec, epilogue, clip, mirror)
     return (_DeferringWriter if tiling.defer_store else Writer)(spec, epilogue, clip, mirror)

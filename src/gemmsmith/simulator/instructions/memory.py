@@ -236,6 +236,7 @@ _COPY = Background("cp.async", "commit the copy and wait for its group, then syn
 _LOAD = Background(
     "a TMA load", "wait on the load's mbarrier, with the right parity and byte count", async_proxy=True
 )
+_SEND = Background("st.async", "wait on the store's mbarrier, with the right parity and byte count")
 _STORE = Background(
     "a TMA store", "commit and wait in the thread that stores, then synchronise", async_proxy=True
 )
@@ -312,7 +313,7 @@ def _fetch(warp: Warp, box: Box, access: Access) -> Array:
     return data.ravel()
 
 
-def _land(barrier: Mbarrier, size: int, clock: Clock, accesses: tuple[Access, Access]) -> None:
+def _land(barrier: Mbarrier, size: int, clock: Clock, accesses: Sequence[Access]) -> None:
     for access in accesses:
         access.marks.append((barrier, barrier.phases + 1))
     barrier.receive(size, clock)
@@ -402,6 +403,41 @@ def tma_store(statement: machine.TmaStore, scope: Expressions) -> Step:
         warp.instructions["cp.reduce.async.bulk.tensor" if statement.add else "cp.async.bulk.tensor"] += 1
         for lane, values in each_lane(warp, operands):
             issue(warp, lane, *values)
+
+    return step
+
+
+@models(machine.StoreAsync, on=since_hopper, background=_SEND)
+def store_async(statement: machine.StoreAsync, scope: Expressions) -> Step:
+    size = _vector_size(statement.values)
+    if statement.values[0].dtype.itemsize != 4:
+        raise SimulationError("st.async moves 32-bit values")
+    address, values = scope.operand(statement.address), scope.operands(statement.values)
+    signalled, unit = scope.operand(statement.barrier), np.dtype(f"V{size}")
+
+    def step(warp: Warp) -> tuple[None]:
+        warp.instructions["st.async"] += 1
+        data, addresses = values(warp).T.ravel().view(unit), address(warp)
+        for where, part in lanes.groups(signalled(warp), warp.mask).items():
+            rank, offset = divmod(where, 1 << RANK_SHIFT)
+            block = warp.block.cluster.block(rank)
+            if block is warp.block:
+                raise SimulationError("st.async goes to another block of the cluster")
+            barrier, write = block.mbarrier(offset), Access(warp, "write", part, marks=[])
+            barrier.use(warp)
+            block.admit(write, key=barrier)
+            sites.in_shared(block, lanes.pick(addresses, part), size).fill(write, data[lanes.numbers(part)])
+            clock = warp.release(part).without_writes()
+            warp.launch.scheduler.post(warp, partial(_land, barrier, size * part.bit_count(), clock, [write]))
+        return GIVE_WAY
+
+    return step
+
+
+@models(machine.TmaPrefetch, on=since_hopper)
+def tma_prefetch(statement: machine.TmaPrefetch, scope: Expressions) -> Step:
+    def step(warp: Warp) -> None:
+        warp.instructions["cp.async.bulk.prefetch.tensor"] += 1
 
     return step
 

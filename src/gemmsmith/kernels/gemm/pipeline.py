@@ -145,7 +145,7 @@ class Pipeline:
         if is_partner:
             T.mbarrier_arrive(self.empty[stage], first + other if tiling.cluster_tiles > 1 else None)
 
-    def _place(self) -> tuple[T.Scalar, T.Scalar, T.Scalar]:
+    def _place(self) -> tuple[Any, Any, Any]:
         """This block's place along M and N, and the first rank that has its share of K."""
         tiling, rank = self._tiling, T.block_rank_in_cluster()
         split, place = divmod(rank, tiling.cluster_tiles)

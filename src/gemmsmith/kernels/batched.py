@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import gemmsmith.language as T
+from gemmsmith.core.promotion import real_part
 from gemmsmith.kernels.epilogue import Epilogue, Placement
-from gemmsmith.kernels.simt import add_product, fetch, zeros
+from gemmsmith.kernels.simt import fetch, zeros
 from gemmsmith.kernels.spec import SmallSpec, TensorSpec, TinySpec
-from gemmsmith.kernels.tensors import batch_sizes, declare, unravel
+from gemmsmith.kernels.tensors import (
+    Number,
+    Tensor,
+    batch_sizes,
+    converted,
+    declare,
+    multiply_add,
+    part_count,
+    unravel,
+    working_type,
+)
 
 
 class _Panel:
@@ -87,14 +98,15 @@ class _Flat:
     def __init__(self, name: str, spec: TensorSpec, shape: Sequence[Any]) -> None:
         self._spec, self._order = spec, 1 if spec.unit_axis == -1 else -1
         self._lines, self._length = shape[-2:][:: self._order]
-        size = _flat_size(name, self._lines * self._length)
-        self._tensor = T.parameter(name, T.Tensor((size,), spec.dtype, spec.alignment))
+        self._parts = part_count(spec.dtype)
+        size = _flat_size(name, self._lines * self._length * self._parts)
+        self._tensor = T.parameter(name, T.Tensor((size,), real_part(spec.dtype), spec.alignment))
 
     @T.macro
     def start(self, first: T.Value, count: int) -> None:
-        size = self._lines * self._length
+        size = self._lines * self._length * self._parts
         # Giving it the matrices' own rows lets the compiler swizzle those that would share a bank.
-        self._shared = T.alloc_shared((count * self._lines, self._length), self._spec.dtype)
+        self._shared = T.alloc_shared((count * self._lines, self._length * self._parts), self._tensor.dtype)
         start, flat = T.int64(first) * size, T.view(self._shared, (count * size,))
         # The array may end inside a piece of `cp.async`, which compute-sanitizer takes for a stray read.
         if self._spec.alignment >= 4 and start + count * size <= self._tensor.shape[0]:
@@ -102,56 +114,71 @@ class _Flat:
         else:
             T.copy(self._tensor[start], flat)
 
-    def read(self, matrix: T.Scalar, row: T.Scalar, column: T.Scalar) -> Any:
+    def read(self, matrix: T.Scalar, row: T.Scalar, column: T.Scalar, part: T.Scalar) -> Any:
         """A row or column past the edge only ever feeds results that are dropped."""
         line, place = (row, column)[:: self._order]
-        return self._shared[
-            matrix * self._lines + T.min(line, self._lines - 1), T.min(place, self._length - 1)
-        ]
+        line, place = T.min(line, self._lines - 1), T.min(place, self._length - 1)
+        return self._shared[matrix * self._lines + line, place * self._parts + part]
 
 
 class _Strided:
     """Declares an operand with any strides."""
 
     def __init__(self, name: str, spec: TensorSpec, shape: Sequence[T.Scalar]) -> None:
-        self._tensor, self._batch = declare(name, spec, shape), shape[:-2]
+        self._tensor, self._batch = Tensor(name, spec, shape), shape[:-2]
 
     def start(self, first: T.Value, count: int) -> None:
         self._first = first
 
-    def read(self, matrix: T.Scalar, row: T.Scalar, column: T.Scalar) -> Any:
-        return self._tensor[*unravel(self._first + matrix, self._batch), row, column]
+    def read(self, matrix: T.Scalar, row: T.Scalar, column: T.Scalar, part: T.Scalar) -> Any:
+        index = (*unravel(self._first + matrix, self._batch), row, column)
+        return self._tensor.buffer[(*index, part) if self._tensor.dtype.is_complex else index]
+
+
+# One row of a thread's results, with the parts of each side by side, and the column that each belongs to.
+_Row = Callable[[T.Scalar], Any]
 
 
 class _FlatResults:
     """Declares results that follow one another. They meet in shared memory, and leave in whole vectors."""
 
     def __init__(self, spec: TinySpec, batch: Sequence[T.Scalar]) -> None:
-        self._spec, self._size = spec, spec.m * spec.n
+        self._spec, self._size, self._parts = spec, spec.m * spec.n, part_count(spec.product.accumulator)
         self._epilogue = Epilogue(spec.product.epilogue, (1, _flat_size("out", self._size)))
 
     def start(self, first: T.Value, count: int) -> None:
         self._offset = T.int64(first) * self._size
-        self._shared = T.alloc_shared(count * self._size, self._spec.product.accumulator)
+        self._count = count * self._size
+        self._shared = T.alloc_shared(self._count * self._parts, real_part(self._spec.product.accumulator))
 
     def each(self, items: int) -> Iterable[T.Scalar]:
         """A parallel loop, which tells the compiler that no two threads write the same place."""
         return T.Parallel(items)
 
+    def write(self, total: _Row, matrix: T.Scalar, row: T.Scalar, column: _Row) -> None:
+        for place in T.vectorized(self._spec.columns * self._parts):
+            self._put(total(place), matrix, row, column(place // self._parts), place % self._parts)
+
     @T.macro
-    def write(self, total: T.Scalar, matrix: T.Scalar, row: T.Scalar, column: T.Scalar) -> None:
+    def _put(
+        self, total: T.Scalar, matrix: T.Scalar, row: T.Scalar, column: T.Scalar, part: T.Scalar
+    ) -> None:
         if row < self._spec.m and column < self._spec.n:
-            self._shared[matrix * self._size + row * self._spec.n + column] = total
+            self._shared[(matrix * self._size + row * self._spec.n + column) * self._parts + part] = total
 
     def finish(self) -> None:
-        for i in T.Parallel(*self._shared.shape):
-            self._epilogue.store(self._shared[i], (0, self._offset + i))
+        for i in T.Parallel(self._count):
+            total = [self._shared[i * self._parts + part] for part in range(self._parts)]
+            # Named, or else each use of a part would load it again.
+            number = tuple(x.named("total") for x in total) if self._parts > 1 else total[0]
+            self._epilogue.store(number, (0, self._offset + i))
 
 
 class _StridedResults:
     """Declares results with any strides, which each thread writes for itself."""
 
     def __init__(self, spec: TinySpec, batch: Sequence[T.Scalar]) -> None:
+        self._columns, self._parts = spec.columns, part_count(spec.product.accumulator)
         self._epilogue, self._batch = Epilogue(spec.product.epilogue, (*batch, spec.m, spec.n)), batch
 
     def start(self, first: T.Value, count: int) -> None:
@@ -165,8 +192,10 @@ class _StridedResults:
             if item < items:
                 yield item
 
-    def write(self, total: T.Scalar, matrix: T.Scalar, row: T.Scalar, column: T.Scalar) -> None:
-        self._epilogue.store(total, (*unravel(self._first + matrix, self._batch), row, column))
+    def write(self, total: _Row, matrix: T.Scalar, row: T.Scalar, column: _Row) -> None:
+        for j in T.vectorized(self._columns):
+            number = tuple(total(j * self._parts + part) for part in range(self._parts))
+            self._epilogue.store(number, (*unravel(self._first + matrix, self._batch), row, column(j)))
 
     def finish(self) -> None:
         """Nothing is held back."""
@@ -176,26 +205,62 @@ _Operand = _Flat | _Strided
 _Results = _FlatResults | _StridedResults
 
 
+class _Held:
+    """A tile of a factor in one thread's registers. Complex parts lie along the contiguous axis."""
+
+    def __init__(self, spec: TensorSpec, rows: int, columns: int, element: Callable[..., Any]) -> None:
+        self._spec, parts = spec, part_count(spec.dtype)
+        self._down, self._across = down, across = (parts, 1) if spec.unit_axis == -2 else (1, parts)
+        self._tile = fetch(
+            dataclasses.replace(spec, dtype=real_part(spec.dtype)),
+            rows * down,
+            columns * across,
+            lambda i, j: element(i // down, j // across, i % down + j % across),
+        )
+
+    def number(self, i: T.Value, j: T.Value) -> Number:
+        down, across = self._down, self._across
+        first = self._tile[i * down, j * across]
+        if not self._spec.dtype.is_complex:
+            return (first,)
+        second = self._tile[i * down + down - 1, j * across + across - 1]
+        return first, -second if self._spec.conjugated else second
+
+
 def _compute(spec: TinySpec, a: _Operand, b: _Operand, results: _Results, item: T.Scalar) -> None:
-    """One thread's results. Its rows lie apart, and so do its columns unless they fill whole runs."""
+    """One thread's results. Its rows lie apart, and so do its columns unless they fill whole vectors."""
     product, (threads_m, threads_n) = spec.product, spec.shares
     matrix, top, left = unravel(item, (spec.matrices, threads_m, threads_n))
-    depth = math.gcd(spec.k, 4, 16 // product.accumulator.itemsize)
-    acc = zeros(product.accumulator, spec.rows, spec.columns)
+    depth, parts = math.gcd(spec.k, 4, 16 // product.accumulator.itemsize), part_count(product.accumulator)
+    acc = zeros(product.accumulator, spec.rows, spec.columns * parts)
+    working = working_type(product.accumulator)
+    # A complex result is stored as a vector of its own.
+    is_spread = spec.n % spec.columns or (parts > 1 and "out" not in spec.flat)
 
     def column(j: T.Scalar) -> Any:
-        return left + j * threads_n if spec.n % spec.columns else left * spec.columns + j
+        return left + j * threads_n if is_spread else left * spec.columns + j
 
     def add_step(start: T.Scalar) -> None:
-        x = fetch(product.a, spec.rows, depth, lambda i, k: a.read(matrix, top + i * threads_m, start + k))
-        y = fetch(product.b, depth, spec.columns, lambda k, j: b.read(matrix, start + k, column(j)))
-        add_product(x, y, acc)
+        x = _Held(
+            product.a, spec.rows, depth, lambda i, k, p: a.read(matrix, top + i * threads_m, start + k, p)
+        )
+        y = _Held(product.b, depth, spec.columns, lambda k, j, p: b.read(matrix, start + k, column(j), p))
+        for k in T.unroll(depth):
+            for i in T.unroll(spec.rows):
+                for j in T.unroll(spec.columns):
+                    p, q = converted(x.number(i, k), working), converted(y.number(k, j), working)
+                    total = tuple(acc[i, j * parts + part] for part in range(parts))
+                    for part, value in enumerate(multiply_add(p, q, total)):
+                        acc[i, j * parts + part] = value
+
+    def write_row(i: T.Value) -> None:
+        part_type = real_part(product.accumulator)
+        results.write(lambda place: T.cast(acc[i, place], part_type), matrix, top + i * threads_m, column)
 
     for start in T.serial(0, spec.k, depth):
         add_step(start)
     for i in T.unroll(spec.rows):
-        for j in T.vectorized(spec.columns):
-            results.write(T.cast(acc[i, j], product.accumulator), matrix, top + i * threads_m, column(j))
+        write_row(i)
 
 
 def tiny(spec: TinySpec) -> T.PrimFunc:

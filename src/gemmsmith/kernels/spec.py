@@ -35,6 +35,8 @@ class TensorSpec:
     # Those of the axes -2 and -1 along which nothing changes. The tensor has a length of one there.
     repeated: tuple[int, ...] = ()
     conjugated: bool = False
+    # Whether complex elements are aligned to their whole size, so that both parts move as one vector.
+    paired: bool = False
 
     def collapsed(self, values: Sequence[S], filler: int) -> tuple[S | int, ...]:
         """A shape or an index, with `filler` on the repeated axes."""

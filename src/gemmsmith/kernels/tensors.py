@@ -96,7 +96,7 @@ class Tensor:
         shape = spec.collapsed(shape, 1)
         if spec.dtype.is_complex:
             part = real_part(spec.dtype)
-            spec, shape = TensorSpec(part, -1, part.itemsize), (*shape, 2)
+            spec, shape = TensorSpec(part, -1, part.itemsize * (1 + spec.paired)), (*shape, 2)
         self.buffer = declare(name, spec, shape)
 
     def read(self, index: Index) -> Number:
@@ -107,7 +107,11 @@ class Tensor:
         return real, -imaginary if self._spec.conjugated else imaginary
 
     def write(self, index: Index, number: Number) -> None:
-        if self.dtype.is_complex:
+        if self._spec.paired:
+            real, imaginary = number[0], number[1] if len(number) > 1 else 0
+            for part in T.vectorized(2):
+                self.buffer[*index, part] = T.if_then_else(part == 0, real, imaginary)
+        elif self.dtype.is_complex:
             self.buffer[*index, 0], self.buffer[*index, 1] = (*number, 0)[:2]
         else:
             self.buffer[tuple(index)] = number[0]

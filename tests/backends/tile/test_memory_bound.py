@@ -80,10 +80,12 @@ def test_integers_wrap(machine, kernel, dtype, result):
     np.testing.assert_array_equal(multiply(machine, pin, a, b), a.astype(result) @ b.astype(result))
 
 
-@each_kernel
 @pytest.mark.parametrize(
-    ("dtype", "options", "reason"),
-    [("float16", {"batch_invariant": True}, "order of summation"), ("complex64", {}, "real|complex64")],
+    ("kernel", "dtype", "options", "reason"),
+    [
+        *((kernel, "float16", {"batch_invariant": True}, "order of summation") for kernel in SAMPLES),
+        *((kernel, "complex64", {}, "real|complex64") for kernel in ("small", "vector")),
+    ],
 )
 def test_problems_are_refused_with_a_reason(kernel, dtype, options, reason):
     problem = problem_of(SAMPLES[kernel], dtype, **options)
@@ -123,6 +125,7 @@ def test_untuned_knobs_fit_whatever_it_takes(kernel):
             for top in {"tiny": (5, 5, 5), "small": (7, 7, 12)}.get(kernel, (3, 20, 24))
         )
         dtype = rng.choice(["float16", "float64", *(() if kernel == "small" else ("float32", "int8"))])
+        dtype = rng.choice([dtype, "complex64", "complex128"]) if kernel == "tiny" else dtype
         sizes = ((int(2 ** rng.uniform(0, 9)),), *((m, n) if rng.integers(2) else (n, m)), k)
         problem = problem_of(sizes, dtype, rng.choice(["nn", "nt", "tn", "tt"]))
         assert isinstance(offered(kernel, problem), Candidate), (problem, offered(kernel, problem))
@@ -135,6 +138,8 @@ def test_untuned_knobs_fit_whatever_it_takes(kernel):
         (((50000,), 7, 9, 8), "float64", "nn", "tiny"),
         (((90001,), 8, 8, 8), "float16", "nn", "tiny"),
         (((), 3000001, 3, 3), "float32", "nn", "tiny"),
+        (((), 3000001, 2, 6), "complex64", "nn", "tiny"),
+        (((9001,), 12, 20, 24), "complex64", "nt", "tiny"),
         (((20000,), 32, 48, 32), "bfloat16", "nt", "small"),
         (((), 1, 11008, 4096), "float32", "nt", "vector"),
         (((), 8191, 2, 8191), "float32", "tn", "vector"),
@@ -166,6 +171,7 @@ def test_new_sizes_need_few_kernels(kernel, sizes):
     [
         ("sm_100a", "tiny", ((1000,), 3, 3, 3), "float32", "nn"),
         ("sm_80", "tiny", ((1000,), 31, 30, 32), "float64", "nt"),
+        ("sm_90a", "tiny", ((1000,), 31, 30, 32), "complex128", "tn"),
         ("sm_90a", "small", ((1000,), 64, 64, 64), "bfloat16", "tn"),
         ("sm_100a", "small", ((1000,), 31, 31, 63), "float16", "nt"),
         ("sm_80", "vector", ((), 4, 4096, 4096), "bfloat16", "nt"),

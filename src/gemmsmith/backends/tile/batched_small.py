@@ -43,7 +43,7 @@ class SmallBatch(Algorithm[Problem]):
             return f"it multiplies float16, bfloat16 or float64, not {problem.a.dtype} by {problem.b.dtype}"
         if max(problem.m, problem.n) > _LONGEST_SIDE:
             return f"it takes results of at most {_LONGEST_SIDE} a side"
-        return memory_bound.reject(problem)
+        return memory_bound.reject_complex(problem) or memory_bound.reject(problem)
 
     def configs(self, problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterable[Knobs]:
         usual = _knobs(_oriented(problem))

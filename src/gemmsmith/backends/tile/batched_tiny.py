@@ -17,6 +17,7 @@ from gemmsmith.backends.tile.arguments import (
 )
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import MAX_ALIGNMENT, RESULT_ROLES, Operand, Problem
+from gemmsmith.core.promotion import real_part
 from gemmsmith.core.view import dense_strides
 from gemmsmith.kernels.spec import TensorSpec, TinySpec
 from gemmsmith.planner.algorithm import Algorithm, Knob, Knobs, Rejected
@@ -43,6 +44,7 @@ _BLOCK_BYTES = 10 << 10
 # With less for each thread, a full SM has too few bytes on their way.
 _THREAD_BYTES = 48
 _MOST_TURNS = 8
+_SECTOR = 32
 _MOST_SUM_BYTES = 128
 
 
@@ -79,7 +81,9 @@ class TinyBatch(Algorithm[Problem]):
             raise Rejected(reason)
         factors = factor_arguments(problem)
         for name in factors.keys() & spec.flat:
-            factors[name] = factors[name]._replace(shape=(math.prod(factors[name].shape),), strides=(1,))
+            whole, part = factors[name], real_part(factors[name].dtype)
+            size = math.prod(whole.shape) * whole.dtype.itemsize // part.itemsize
+            factors[name] = whole._replace(shape=(size,), strides=(1,), dtype=part)
         result = epilogue_arguments(_as_row(problem) if "out" in spec.flat else problem)
         plan.launch(
             "tiny",
@@ -111,12 +115,16 @@ def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
 
 def _flat_spec(operand: Operand, shape: tuple[int, ...]) -> TensorSpec | None:
     """None unless the matrices follow one another with no gaps."""
-    alignment = MAX_ALIGNMENT if operand.alignment == MAX_ALIGNMENT else operand.dtype.itemsize
+    alignment = MAX_ALIGNMENT if operand.alignment == MAX_ALIGNMENT else real_part(operand.dtype).itemsize
     if _is_dense(shape, operand.strides):
-        return TensorSpec(operand.dtype, -1, alignment)
+        return TensorSpec(operand.dtype, -1, alignment, conjugated=operand.conjugated)
     if _is_dense((*shape[:-2], shape[-1], shape[-2]), operand.transposed().strides):
-        return TensorSpec(operand.dtype, -2, alignment)
+        return TensorSpec(operand.dtype, -2, alignment, conjugated=operand.conjugated)
     return None
+
+
+def _paired(spec: TensorSpec, operand: Operand) -> TensorSpec:
+    return replace(spec, paired=operand.dtype.is_complex and operand.alignment >= operand.dtype.itemsize)
 
 
 def _has_flat_results(problem: Problem) -> bool:
@@ -140,10 +148,12 @@ def _spec(problem: Problem, knobs: Knobs) -> TinySpec:
         if (tensor := _flat_spec(*problem.operands()[name])) is not None:
             tensors[name] = tensor
     flat = list(tensors)
-    product = replace(product, a=tensors.get("a", product.a), b=tensors.get("b", product.b))
+    a, b = (tensors.get(x.role) or _paired(y, x) for x, y in ((problem.a, product.a), (problem.b, product.b)))
+    epilogue = product.epilogue
     if knobs["stage_results"] and _has_flat_results(problem):
-        product = replace(product, epilogue=epilogue_spec(_as_row(problem)))
+        epilogue = epilogue_spec(_as_row(problem))
         flat.append("out")
+    product = replace(product, a=a, b=b, epilogue=replace(epilogue, out=_paired(epilogue.out, problem.out)))
     shares = {name: knobs[name] for name in ("threads", "matrices", "rows", "columns")}
     return TinySpec(product, problem.m, problem.n, problem.k, flat=tuple(flat), **shares)
 
@@ -186,6 +196,8 @@ def _share(problem: Problem) -> dict[str, int]:
     if abs(out.batch_strides[-1]) < abs(out.column_stride):
         # Here neighbours in memory belong to different products.
         return {"rows": 1, "columns": _evenly(n, 8), "stage_results": 0}
+    if problem.accumulator.is_complex:
+        return _complex_share(problem)
     if run * out.dtype.itemsize == MAX_ALIGNMENT:
         return {"rows": rows, "columns": run, "stage_results": 0}
     if _has_flat_results(problem):
@@ -193,6 +205,16 @@ def _share(problem: Problem) -> dict[str, int]:
         rows = 1 if k <= 4 <= problem.a.dtype.itemsize else _evenly(m, 4)
         return {"rows": rows, "columns": _evenly(n, 4), "stage_results": 1}
     return {"rows": rows, "columns": run if k <= 8 else _evenly(n, 4), "stage_results": 0}
+
+
+def _complex_share(problem: Problem) -> dict[str, int]:
+    """Threads store their own results if together they fill whole sectors of a row."""
+    sums = _MOST_SUM_BYTES // 2 // problem.accumulator.itemsize
+    columns = _evenly(problem.n, 2 if problem.m > 1 else 4)
+    run = ceildiv(problem.n, columns) * problem.out.dtype.itemsize
+    is_staged = _has_flat_results(problem) and run % _SECTOR != 0
+    rows = _evenly(problem.m, min(max(problem.k // 2, 1), sums // columns))
+    return {"rows": rows, "columns": columns, "stage_results": int(is_staged)}
 
 
 def _knobs(problem: Problem, block_bytes: int = _BLOCK_BYTES, **chosen: int) -> Knobs:
@@ -218,7 +240,9 @@ def _microseconds(problem: Problem, spec: TinySpec, gpu: Gpu) -> float:
     # A load takes the slots of about four multiply-adds, and vectors save half of the loads.
     loads = (rows + columns) * (2 if problem.k % 2 == 0 == problem.n % 2 else 4)
     conversions = (rows + columns) * (problem.a.dtype is not problem.accumulator)
-    each = 30 + 4 * rows * columns + problem.k * weight * max(rows * columns + conversions + loads / 4, loads)
+    # A complex term takes four multiply-adds, of which its weight counts two.
+    terms = rows * columns * (2 if problem.accumulator.is_complex else 1)
+    each = 30 + 4 * terms + problem.k * weight * max(terms + conversions + loads / 4, loads)
     issue = memory_bound.issue_microseconds(count * math.prod(spec.shares) * each, gpu)
     is_wide = spec.flat and min(spec.product.a.alignment, spec.product.b.alignment) >= 4
     memory = roofline.memory_microseconds(problem.bytes_moved, gpu) * (1 if is_wide else 1.15)

@@ -76,7 +76,7 @@ class Gemv(Algorithm[Problem]):
     def reject(self, problem: Problem, gpu: Gpu) -> str | None:
         if min(problem.m, problem.n) > _WIDEST:
             return f"it needs M or N to be at most {_WIDEST}"
-        return memory_bound.reject(problem)
+        return memory_bound.reject_complex(problem) or memory_bound.reject(problem)
 
     def configs(self, problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterable[Knobs]:
         usual = _with_splits(problem, gpu, _shares(problem))

@@ -22,15 +22,12 @@ _INSTRUCTIONS_PER_MICROSECOND = 22e6
 
 
 def reject(problem: Problem) -> str | None:
-    scalar, out = problem.scalar_type, problem.out.dtype
     if problem.k == 0:
         return "there is nothing to multiply"
     if problem.block_scales:
         return "it has no block scales"
     if problem.batch_invariant:
         return "its order of summation depends on the sizes, so a row's bits would depend on the batch"
-    if scalar.is_complex or out.is_complex:
-        return "its results are real"
     if problem.accumulator.itemsize < 4:
         return f"it does not sum in {problem.accumulator}"
     if any(min(operand.strides) < 0 for operand, _ in problem.operands().values()):
@@ -38,6 +35,10 @@ def reject(problem: Problem) -> str | None:
     if max(problem.batch_count * max(problem.m, problem.n), problem.k) > _SIZE_LIMIT:
         return "a size is too large for its 32-bit indices"
     return None
+
+
+def reject_complex(problem: Problem) -> str | None:
+    return "its results are real" if problem.out.dtype.is_complex else None
 
 
 def issue_microseconds(instructions: float, gpu: Gpu) -> float:

@@ -32,6 +32,7 @@ _EXPORTS = {
     "TensorSupplyType": "gemmsmith.tile_jit.profiler",
     "array": ".array",
     "autotune": "gemmsmith.tile_jit.autotune",
+    "batch_invariant": ".precision",
     "capture": ".capture",
     "compile": "gemmsmith.tile_jit.kernel",
     "conj": ".structured",
@@ -48,6 +49,7 @@ _EXPORTS = {
     "ops": ".ops",
     "plan": ".planning",
     "precision": ".precision",
+    "precompile": ".planning",
     "ragged_matmul": ".products",
     "ragged_outer": ".products",
     "simulate": ".simulate",
@@ -74,6 +76,7 @@ __all__ = [
     "UnavailableError",
     "array",
     "autotune",
+    "batch_invariant",
     "capture",
     "compile",
     "conj",
@@ -90,6 +93,7 @@ __all__ = [
     "ops",
     "plan",
     "precision",
+    "precompile",
     "ragged_matmul",
     "ragged_outer",
     "simulate",
@@ -104,8 +108,8 @@ if TYPE_CHECKING:
     from gemmsmith.api.capture import capture
     from gemmsmith.api.gradients import Tape, matmul_backward, sum
     from gemmsmith.api.ops import ops
-    from gemmsmith.api.planning import explain, plan, tune
-    from gemmsmith.api.precision import diagnose, error_bound, precision
+    from gemmsmith.api.planning import explain, plan, precompile, tune
+    from gemmsmith.api.precision import batch_invariant, diagnose, error_bound, precision
     from gemmsmith.api.products import grouped_matmul, matmul, ragged_matmul, ragged_outer
     from gemmsmith.api.simulate import simulate
     from gemmsmith.api.structured import conj, diagonal, gram, hermitian, symmetric, triangular

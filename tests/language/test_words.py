@@ -128,9 +128,7 @@ def test_conversions_to_pairs(machine):
 @on_both
 def test_a_fragment_is_decoded_by_word(machine):
     @T.prim_func
-    def kernel(
-        Q: T.Tensor((64, 2), T.uint32), X: T.Tensor((8, 16), T.float16), Y: T.Tensor((64, 8))
-    ):
+    def kernel(Q: T.Tensor((64, 2), T.uint32), X: T.Tensor((8, 16), T.float16), Y: T.Tensor((64, 8))):
         with T.Kernel(1):
             x, w = T.alloc_shared((8, 16), T.float16), T.alloc_fragment((64, 16), T.float16)
             y = T.alloc_fragment((64, 8), T.float32)

@@ -1,10 +1,10 @@
-"""`gs.explain`, `gs.plan` and `gs.tune`: what can be done with a product short of running it."""
+"""`gs.explain`, `gs.plan`, `gs.precompile` and `gs.tune`: what can be done with a product short of a run."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -108,30 +108,30 @@ class GroupedExplanation(Explanation):
         return "\n".join(lines) or "the list is empty, so nothing runs"
 
 
+def _subject(verb: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> _Subject:
+    """From a product and its arguments, or those of `matmul` alone."""
+    product, *operands = arguments if arguments and callable(arguments[0]) else (matmul, *arguments)
+    about = next((about for known, about in _SUBJECTS.items() if known is product), None)
+    if about is None:
+        raise ArgumentTypeError(
+            f"gs.{verb} takes an array or a product such as gs.matmul first, not {product!r}"
+        )
+    try:
+        inspect.signature(about).bind(verb, *operands, **options)
+    except TypeError as error:
+        raise ArgumentTypeError(f"gs.{verb} of {product.__name__}: {error}") from None
+    pin = None if verb == "tune" else check_pin(options.pop("kernel", None), options.pop("knobs", None))
+    # A plan keeps its numbers.
+    with leaving_unread(scalars=verb == "explain"):
+        return about(verb, *operands, **options).pinned(pin)
+
+
 def _of_any_product(verb: Callable[[_Subject], _Result]) -> Callable[..., _Result]:
-    """The public function takes a product and its arguments, or those of `matmul` alone."""
+    """Makes the public function of a verb."""
 
     @functools.wraps(verb)
     def function(*arguments: Any, **options: Any) -> _Result:
-        product, *operands = arguments if arguments and callable(arguments[0]) else (matmul, *arguments)
-        about = next((about for known, about in _SUBJECTS.items() if known is product), None)
-        if about is None:
-            raise ArgumentTypeError(
-                f"gs.{verb.__name__} takes an array or a product such as gs.matmul first, not {product!r}"
-            )
-        try:
-            inspect.signature(about).bind(verb.__name__, *operands, **options)
-        except TypeError as error:
-            raise ArgumentTypeError(f"gs.{verb.__name__} of {product.__name__}: {error}") from None
-        pin = (
-            None
-            if verb.__name__ == "tune"
-            else check_pin(options.pop("kernel", None), options.pop("knobs", None))
-        )
-        # A plan keeps its numbers.
-        with leaving_unread(scalars=verb.__name__ == "explain"):
-            subject = about(verb.__name__, *operands, **options)
-        return verb(subject.pinned(pin))
+        return verb(_subject(verb.__name__, arguments, options))
 
     # What `help` and `inspect.signature` show.
     usual = inspect.signature(functools.partial(_matmul, verb.__name__))
@@ -173,6 +173,24 @@ def tune(call: _Subject) -> Any:
     for each in products:
         _measure(each)
     return call.plan()
+
+
+def precompile(*arguments: Any, rows: Iterable[int] = range(1, 8193), **options: Any) -> int:
+    """Builds and loads every kernel that `matmul(a, b, c, ...)` needs at these numbers of rows in `a`.
+
+    The arrays only describe the call, and may have any number of rows. A GPU's kernels compile in parallel
+    processes, and their number is returned. A ragged product may come first, and it takes `kernel` and
+    `knobs` as `plan` does.
+    """
+    # The tuner's package is slow to import.
+    from gemmsmith.call import ahead
+    from gemmsmith.dispatch.tuning import progress
+
+    counts, call = ahead.check_rows(rows), _subject("precompile", arguments, options)
+    if call.is_list:
+        raise ArgumentError("gs.precompile varies the rows of one product, and takes no list")
+    with progress.on_terminal("gs.precompile") as show:
+        return ahead.build_for_rows(call.products[0], counts, show)
 
 
 def _explained(product: Adopted) -> Explanation:

@@ -60,6 +60,8 @@ class _Planned(ABC):
 
     def __init__(self, products: list[Adopted], options: Mapping[str, Any], pin: Pin | None) -> None:
         self._fixed = {name: options[name] for name in _FIXED_OPTIONS if name in options}
+        if products:
+            self._fixed["batch_invariant"] = products[0].call.options.batch_invariant
         self._setting, self._stream, self._pin = setting(), options.get("stream"), pin
         self._start()
         self._prepared: Prepared | PreparedList | None = None

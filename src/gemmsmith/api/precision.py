@@ -1,4 +1,4 @@
-"""`gs.precision`, `gs.error_bound` and `gs.diagnose`."""
+"""`gs.precision`, `gs.batch_invariant`, `gs.error_bound` and `gs.diagnose`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from gemmsmith.arrays.numpy import NUMPY
 from gemmsmith.arrays.registry import detached, to_view, understood
 from gemmsmith.arrays.wrappers import computing_once
 from gemmsmith.autodiff.modes import telling_jax
-from gemmsmith.call.adopt import Adopted, adopt_detached
+from gemmsmith.call.adopt import Adopted, adopt_detached, check_batch_invariant
 from gemmsmith.call.call import check_options, parse_call
 from gemmsmith.call.describe import describe
 from gemmsmith.call.shapes import factors
@@ -34,15 +34,20 @@ from gemmsmith.runtime.gpu import defaulting_to
 
 def precision(mode: Mode) -> AbstractContextManager[None]:
     """Within the block, products that name no `precision` use this one, in the current thread or task."""
-    return _defaulting_to(check_mode(mode))
+    return _defaulting_to("precision", check_mode(mode))
+
+
+def batch_invariant(enabled: bool = True) -> AbstractContextManager[None]:
+    """Within the block, products that name no `batch_invariant` use this, in the current thread or task."""
+    return _defaulting_to("batch_invariant", check_batch_invariant(enabled))
 
 
 @block
-def _defaulting_to(mode: Mode) -> Iterator[None]:
+def _defaulting_to(option: str, value: object) -> Iterator[None]:
     if "torch" in sys.modules:
-        # A checkpoint that encloses this block must not take its mode.
+        # A checkpoint that encloses this block must not take its default.
         import gemmsmith.arrays.libraries.torch_checkpoints  # noqa: F401
-    with defaulting_to(mode), telling_jax(mode):
+    with defaulting_to(**{option: value}), telling_jax(option, value):
         yield
 
 

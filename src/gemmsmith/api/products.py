@@ -64,7 +64,7 @@ def matmul(
     out: Any = None,
     out_dtype: Any = None,
     precision: Mode | None = None,
-    batch_invariant: bool = False,
+    batch_invariant: bool | None = None,
     impl: Family | None = None,
     stream: Any = None,
 ) -> Any:
@@ -86,7 +86,8 @@ def matmul(
         out_dtype: The result's type, as a string or any library's object.
         precision: For float32 and complex64: "full", "native", "tf32x3", "tf32" or "bf16". By default that
             of the enclosing `gs.precision`, or else "full".
-        batch_invariant: Makes a row's bits independent of the other rows' values and number.
+        batch_invariant: Makes a row's bits independent of the other rows' values and number. By default as
+            the enclosing `gs.batch_invariant` says, or else False.
         impl: "tile", "cublas" or "blas" forces that family, or raises with the reason that it cannot serve.
         stream: A stream of any of the libraries, or a raw handle. By default, that of `a`'s library.
 

@@ -21,7 +21,7 @@ from gemmsmith.call.caller import Caller
 from gemmsmith.core.errors import ArgumentTypeError
 from gemmsmith.core.precision import Mode, check_mode
 from gemmsmith.dispatch.tuning import store
-from gemmsmith.runtime.gpu import default_precision, setting
+from gemmsmith.runtime.gpu import default_batch_invariant, default_precision, setting
 
 _Product = TypeVar("_Product", bound=Callable[..., Any])
 
@@ -46,7 +46,7 @@ def serve(call: Call) -> Any:
 def operator_product(a: Any, b: Any) -> Any:
     """`a @ b`, with no options."""
     try:
-        return CALLER.bare(a, b, None, (None, False, None, None), setting())
+        return CALLER.bare(a, b, None, (None, None, None, None), setting())
     except WatchedError:
         pass
     return watched(parse_call("matmul", a, b))
@@ -61,20 +61,21 @@ def watched(given: Call) -> Any:
 
 def with_binding(given: Call, other: Any) -> tuple[Call, Any]:
     """The settled call, and the binding for its arrays and one other."""
-    call = settled(given, default_precision())
+    call = settled(given, default_precision(), default_batch_invariant())
     binding = binding_for([*call.arrays.values(), other])
-    if given.options.precision is None and hasattr(binding, "default_mode"):
-        call = call._replace(options=call.options._replace(precision=binding.default_mode()))
+    if hasattr(binding, "defaults"):
+        call = settled(given, *binding.defaults())
     return call, binding
 
 
-def settled(given: Call, default_precision: Mode) -> Call:
+def settled(given: Call, default_precision: Mode, is_invariant: bool) -> Call:
     """A user's call as the rules take it: with no `out` or stream, plain numbers, and marks set apart.
 
-    The precision is settled here, so that a backward pass has that of its forward call.
+    The defaults are settled here, so that a backward pass has those of its forward call.
     """
     precision, batch_invariant, impl, _ = given.options
     mode = default_precision if precision is None else check_mode(precision)
+    batch_invariant = is_invariant if batch_invariant is None else batch_invariant
     terms = {name: x for name, x in given.terms.items() if name != "out"}
     return Call(
         given.kind,

@@ -37,7 +37,7 @@ from gemmsmith.core.precision import Mode
 from gemmsmith.core.view import CPU, View, dense_strides
 from gemmsmith.dispatch.families import misplaced
 from gemmsmith.dispatch.ranking import check_impl
-from gemmsmith.runtime.gpu import default_precision
+from gemmsmith.runtime.gpu import default_batch_invariant, default_precision
 
 _PRODUCT = Primitive("gemmsmith_product")
 _OPERATORS = operator_table(jnp, jax.lax, sigmoid=jax.nn.sigmoid, normal_cdf=ndtr)
@@ -124,8 +124,8 @@ def _placed_alike(arrays: Sequence[Any]) -> list[Any]:
     return [_varying_over(axes, _gathered(x)) for x in arrays]
 
 
-def default_mode() -> Mode:
-    return safe_to_trace(default_precision())
+def defaults() -> tuple[Mode, bool]:
+    return safe_to_trace(default_precision(), default_batch_invariant())
 
 
 def adopted(call: Call) -> Call:

@@ -1,4 +1,4 @@
-"""Makes the default precision part of the key of `jax.jit`'s caches."""
+"""Makes the defaults of `precision` and `batch_invariant` part of the key of `jax.jit`'s caches."""
 
 from __future__ import annotations
 
@@ -8,24 +8,28 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from gemmsmith.core.precision import Mode
+from gemmsmith.runtime.gpu import Setting
 
 
 @functools.cache
-def _jit_context() -> Any:
-    return sys.modules["jax"].make_user_context(default_value="full")
+def _jit_context(option: str) -> Any:
+    return sys.modules["jax"].make_user_context(default_value=getattr(Setting(), option))
 
 
 def _has_jit_context() -> bool:
     return hasattr(sys.modules.get("jax"), "make_user_context")
 
 
-def telling_jax(mode: Mode) -> AbstractContextManager[Any]:
-    return _jit_context()(mode) if _has_jit_context() else nullcontext()
+def telling_jax(option: str, value: object) -> AbstractContextManager[Any]:
+    return _jit_context(option)(value) if _has_jit_context() else nullcontext()
 
 
-def safe_to_trace(mode: Mode) -> Mode:
-    """The default mode, if JAX will file the trace under it. Otherwise the one that keeps every promise.
+def safe_to_trace(mode: Mode, is_invariant: bool) -> tuple[Mode, bool]:
+    """The defaults, if JAX will file the trace under them. Otherwise those that keep every promise.
 
     They differ where JAX was imported inside the block, and between tasks that share a thread.
     """
-    return mode if _has_jit_context() and _jit_context().value == mode else "native"
+    if not _has_jit_context():
+        return "native", is_invariant
+    is_filed = _jit_context("precision").value == mode
+    return mode if is_filed else "native", is_invariant or _jit_context("batch_invariant").value

@@ -21,7 +21,7 @@ from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.precision import check_mode
 from gemmsmith.core.view import CPU, Device, View
 from gemmsmith.dispatch.ranking import check_impl
-from gemmsmith.runtime.gpu import Gpu, default_precision, gpu_for
+from gemmsmith.runtime.gpu import Gpu, default_batch_invariant, default_precision, gpu_for
 
 
 class Adopted(NamedTuple):
@@ -43,11 +43,18 @@ def resolve_stream(stream: Any, device: Device, gpu: Gpu | None) -> int:
     return 0 if gpu.simulated else handle
 
 
+def check_batch_invariant(value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ArgumentTypeError(f"batch_invariant must be True or False, not {value!r}")
+    return bool(value)
+
+
 @computing_once()
 def adopt(call: Call) -> Adopted:
     precision, batch_invariant, impl, _ = call.options
-    if not isinstance(batch_invariant, bool | np.bool_):
-        raise ArgumentTypeError(f"batch_invariant must be True or False, not {batch_invariant!r}")
+    is_invariant = (
+        default_batch_invariant() if batch_invariant is None else check_batch_invariant(batch_invariant)
+    )
     terms, exporters = registry.understood(dict(call.terms), call.function, call.ragged)
     ready_on = None if call.stream is None else stream_handle(call.stream)
     arrays = {"a": registry.adopt(terms["a"], "a", ready_on, is_factor=True)}
@@ -72,7 +79,7 @@ def adopt(call: Call) -> Adopted:
     mode = default_precision() if precision is None else check_mode(precision)
     adopted = call._replace(
         terms=values,
-        options=Options(mode, bool(batch_invariant), check_impl(impl)),
+        options=Options(mode, is_invariant, check_impl(impl)),
         out_dtype=None if call.out_dtype is None else as_dtype(call.out_dtype),
         stream=None if call.stream is None else resolve_stream(call.stream, device, gpu),
     )

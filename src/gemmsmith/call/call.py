@@ -59,9 +59,9 @@ _ONE_OR_A_LIST = ("alpha", "beta", "bias", "scale_a", "scale_b")
 class Options(NamedTuple):
     """How a product is to be computed. Exported graphs store the fields in this order."""
 
-    # None stands for the enclosing mode.
+    # For these two, None stands for the enclosing block's.
     precision: Any = None
-    batch_invariant: bool = False
+    batch_invariant: Any = False
     impl: Any = None
     # Set where the call only rounds a gradient, its `c`, to float8: the parts that must each survive that.
     checked: Lines | None = None
@@ -178,7 +178,7 @@ def parse_call(
     out: Any = None,
     out_dtype: Any = None,
     precision: Any = None,
-    batch_invariant: Any = False,
+    batch_invariant: Any = None,
     impl: Any = None,
     stream: Any = None,
 ) -> Call:

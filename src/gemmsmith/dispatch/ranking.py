@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -151,7 +151,6 @@ def choose(
     """
     ranking = rank(problem, gpu, impl, pin)
     failures: list[Exception] = []
-    over_limit: list[tuple[Candidate, Plan]] = []
 
     def attempt(candidate: Candidate, plan: Plan) -> Bound | None:
         try:
@@ -172,16 +171,22 @@ def choose(
             return Bound(candidate, plan, run)
         return None
 
-    for candidate in ranking.ranked:
-        panels = in_panels(candidate, problem, gpu)
-        if not panels.fits:
-            over_limit.append((candidate, panels.plan))
-        elif bound := attempt(candidate, panels.plan):
-            return bound
-    for candidate, plan in over_limit:
+    for candidate, plan in preferences(ranking, problem, gpu):
         if bound := attempt(candidate, plan):
             return bound
     raise failures[-1]
+
+
+def preferences(ranking: Ranking, problem: Problem, gpu: Gpu | None) -> Iterator[tuple[Candidate, Plan]]:
+    """The candidates with the plans that would run, best first. Those with too much scratch come last."""
+    over_limit = []
+    for candidate in ranking.ranked:
+        panels = in_panels(candidate, problem, gpu)
+        if panels.fits:
+            yield candidate, panels.plan
+        else:
+            over_limit.append((candidate, panels.plan))
+    yield from over_limit
 
 
 def in_panels(candidate: Candidate, problem: Problem, gpu: Gpu | None) -> Panels:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gemmsmith.core.blocks import Assignment, block
 from gemmsmith.core.errors import ArgumentError
@@ -20,6 +20,7 @@ class Setting(NamedTuple):
     simulation: Gpu | None = None
     lowered_to: Target | None = None
     precision: Mode = "full"
+    batch_invariant: bool = False
 
 
 _SETTING: ContextVar[Setting | None] = ContextVar("gemmsmith.setting", default=None)
@@ -38,6 +39,12 @@ def default_precision() -> Mode:
     """The mode of a call that names none."""
     current = setting()
     return "full" if current is None else current.precision
+
+
+def default_batch_invariant() -> bool:
+    """That of a call which does not say."""
+    current = setting()
+    return current is not None and current.batch_invariant
 
 
 def gpu_for(device: Device) -> Gpu | None:
@@ -70,8 +77,9 @@ def lowered_to(target: str) -> Iterator[None]:
 
 
 @block
-def defaulting_to(precision: Mode) -> Iterator[None]:
-    with using((setting() or Setting())._replace(precision=precision)):
+def defaulting_to(**defaults: Any) -> Iterator[None]:
+    """Sets the `precision` or the `batch_invariant` of calls that name none."""
+    with using((setting() or Setting())._replace(**defaults)):
         yield
 
 

@@ -1,14 +1,17 @@
-"""`ambient.precision` is the current default mode.
+"""`ambient.precision` and `ambient.batch_invariant` are the current defaults.
 
-`torch.compile` cannot read a context variable, but it guards on a module's attribute. So it reads this one at
-every call, and code that was traced in one mode never runs in another.
+`torch.compile` cannot read a context variable, but it guards on a module's attribute. So it reads these at
+every call, and code that was traced under one default never runs under another.
 """
 
-from gemmsmith.core.precision import Mode
-from gemmsmith.runtime.gpu import default_precision
+from typing import Any
+
+from gemmsmith.runtime.gpu import default_batch_invariant, default_precision
+
+_DEFAULTS = {"precision": default_precision, "batch_invariant": default_batch_invariant}
 
 
-def __getattr__(name: str) -> Mode:
-    if name != "precision":
+def __getattr__(name: str) -> Any:
+    if name not in _DEFAULTS:
         raise AttributeError(name)
-    return default_precision()
+    return _DEFAULTS[name]()

@@ -47,7 +47,8 @@ def compiled(
         raise ArgumentError("under torch.compile a product runs on the graph's stream, so it takes no stream")
     formula = _formula(epilogue, arguments.get("epilogue_args", ()))
     type_name = None if out_dtype is None else _type_name(out_dtype)
-    call = settled(parse_call(kind, epilogue=formula, out_dtype=type_name, **arguments), ambient.precision)
+    given = parse_call(kind, epilogue=formula, out_dtype=type_name, **arguments)
+    call = settled(given, ambient.precision, ambient.batch_invariant)
     return served(_node, adopted(call, out), out)
 
 

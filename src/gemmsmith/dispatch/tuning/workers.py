@@ -57,10 +57,16 @@ def processors() -> int:
 
 
 def fill_cache(gpu: Gpu | None, candidates: Iterable[Candidate], progress: Progress) -> None:
-    """Compiles the candidates' kernels that are not on disk yet, if there are enough to be worth it."""
+    """`compile_kernels` for the plans of our own candidates."""
+    ours = (each for each in candidates if each.family == "tile")
+    compile_kernels(gpu, (kernel for each in ours for kernel in each.plan.kernels()), progress)
+
+
+def compile_kernels(gpu: Gpu | None, wanted: Iterable[Kernel], progress: Progress) -> None:
+    """Compiles those that are not on disk yet, if there are enough to be worth it."""
     if not isinstance(gpu, Card) or not sys.executable or getattr(sys, "frozen", False):
         return
-    kernels = {x.key: x for each in candidates if each.family == "tile" for x in each.plan.kernels()}
+    kernels = {x.key: x for x in wanted}
     jobs = []
     for done, kernel in enumerate(kernels.values()):
         progress("looking in the cache", done, len(kernels))

@@ -1,0 +1,136 @@
+"""Builds the kernels that a call would need at other numbers of rows."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from gemmsmith.call.adopt import Adopted
+from gemmsmith.call.call import SCALARS, Call
+from gemmsmith.call.describe import describe
+from gemmsmith.call.prepared import Prepared
+from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
+from gemmsmith.core.integers import ceildiv
+from gemmsmith.core.problem import SCALE_BLOCK
+from gemmsmith.core.view import View
+from gemmsmith.dispatch.ranking import preferences, rank
+from gemmsmith.dispatch.tuning import workers
+from gemmsmith.dispatch.tuning.progress import Progress
+from gemmsmith.planner.steps import Kernel, Plan, Step
+
+# Each is planned, which takes about a millisecond.
+_MOST_SIZES = 1 << 17
+
+
+def check_rows(rows: Any) -> list[int]:
+    """The distinct numbers, in order."""
+    try:
+        given = list(itertools.islice(rows, _MOST_SIZES + 1))
+        numbers = sorted(set(map(operator.index, given)))
+    except TypeError:
+        raise ArgumentTypeError(f"rows must hold integers, as range(1, 513) does, but is {rows!r}") from None
+    if len(given) > _MOST_SIZES:
+        raise ArgumentError(f"rows has more than {_MOST_SIZES} numbers, and each of them has to be planned")
+    if numbers and numbers[0] < 0:
+        raise ArgumentError(f"a number of rows cannot be negative, as {numbers[0]} is")
+    return numbers
+
+
+def build_for_rows(adopted: Adopted, rows: Sequence[int], progress: Progress) -> int:
+    """Compiles and loads what the call needs at each number of rows, and gives the number of GPU kernels."""
+    call, _, library, gpu = adopted
+    describe(call, gpu)
+    resized = _Resized(call)
+    # The numbers of rows that run the same things. Code for the CPU is known only once a plan is bound.
+    alike: dict[object, list[int]] = {}
+    kernels: dict[Kernel, None] = {}
+    for done, count in enumerate(rows):
+        progress("planning", done, len(rows))
+        if gpu is None:
+            alike[count] = [count]
+        elif (problem := describe(resized.to(count), gpu).problem) is not None:
+            _, plan = next(preferences(rank(problem, gpu, call.options.impl, call.pin), problem, gpu))
+            alike.setdefault(_work(plan.steps), []).append(count)
+            kernels.update(dict.fromkeys(plan.kernels()))
+    workers.compile_kernels(gpu, kernels, progress)
+    loaded: set[Kernel] = set()
+    for done, (work, counts) in enumerate(alike.items()):
+        progress("loading", done, len(alike))
+        for count in counts:
+            steps = Prepared(resized.to(count), library, gpu).steps
+            loaded.update(Plan(steps).kernels())
+            # Otherwise the first choice could not be bound, and the others may fall back differently.
+            if _work(steps) == work:
+                break
+    return len(loaded)
+
+
+def _work(steps: Iterable[Step]) -> frozenset[object]:
+    return frozenset((step.name, *step.operation.kernels()) for step in steps)
+
+
+class _Resized:
+    """An adopted call at other numbers of rows. Whatever has a row for each of `a`'s follows it."""
+
+    def __init__(self, call: Call) -> None:
+        self._call, a, b = call, call.terms["a"], call.terms["b"]
+        if len(a.shape) < 2:
+            raise ArgumentError(f"a needs an axis of rows to vary, but its shape is {a.shape}")
+        if a.structure or b.mirrors_a:
+            raise ArgumentError("the rows of a structured a cannot vary alone")
+        self._rows = a.shape[-2]
+        if not self._rows:
+            raise ArgumentError("a has no rows, which leaves its layout open: give it a few")
+        # By name, the axis that follows, and how many rows each of its entries stands for.
+        self._axes = {"a": (-2, 1)}
+        if call.ragged == "k":
+            self._axes["b"] = (-2, 1)
+            return
+        for name, view in call.views.items():
+            is_per_group = call.ragged and name == "bias"
+            if name not in ("a", "b", "ends", "scale_b", *SCALARS) and not is_per_group:
+                self._add(name, view, -1 if len(b.shape) == 1 and name != "scale_a" else -2)
+
+    def _add(self, name: str, view: View, axis: int) -> None:
+        if len(view.shape) < -axis:
+            return
+        if self._rows == 1 and name != "out":
+            raise ArgumentError(
+                f"with one row in a, {name} of shape {view.shape} may have a row for each or one for all: "
+                "give a at least two rows"
+            )
+        if view.shape[axis] == self._rows:
+            self._axes[name] = (axis, 1)
+        elif name == "scale_a" and view.shape[-1] > 1:
+            self._axes[name] = (axis, SCALE_BLOCK)
+
+    def to(self, rows: int) -> Call:
+        terms = self._call.terms
+        return self._call.with_terms(
+            {
+                name: _stretched(terms[name], axis, ceildiv(rows, span))
+                for name, (axis, span) in self._axes.items()
+            }
+        )
+
+
+def _stretched(view: View, axis: int, length: int) -> View:
+    """With that length along one axis. Packed axes stay packed, and a slice of a buffer keeps its strides."""
+    shape, strides = list(view.shape), list(view.strides)
+    before, shape[axis] = shape[axis], length
+    if before == 1:
+        # Libraries give such an axis any stride.
+        inner = abs(strides[-1]) * shape[-1] if axis == -2 and shape[-1] > 1 else 1
+        strides[axis] = max(strides[axis], inner)
+    step = abs(strides[axis])
+    others = (x for x in range(-len(shape), 0) if x != axis and shape[x] > 1)
+    outer = [x for x in others if abs(strides[x]) >= step * before > 0]
+    pitch = min((abs(strides[x]) for x in outer), default=0)
+    is_packed = pitch == step * before and all(strides[x] % before == 0 for x in outer)
+    for x in outer:
+        strides[x] = (
+            strides[x] // before * length if is_packed else strides[x] * ceildiv(step * length, pitch)
+        )
+    return view._replace(shape=tuple(shape), strides=tuple(strides))

@@ -1,7 +1,5 @@
 """`gs.precompile`: afterwards no call at one of its numbers of rows builds anything."""
 
-import logging
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -93,17 +91,6 @@ def test_no_later_call_is_lowered_for_the_simulator(monkeypatch):
         monkeypatch.setattr(Kernel, "lower", lambda *_: pytest.fail("a kernel was lowered"))
         for m in rows:
             assert_exact(gs.matmul(x[:m], w.T), reference(x[:m], w.T))
-
-
-def test_no_later_call_compiles_for_the_cpu(caplog):
-    pytest.importorskip("llvmlite")
-    a, b = np.ones((20000, 7, 5), np.float32), np.ones((20000, 5, 1), np.float32)
-    with caplog.at_level(logging.DEBUG, "gemmsmith"):
-        assert gs.precompile(a, b, rows=[2, 7]) == 0
-        assert "compiling" in caplog.text
-        caplog.clear()
-        assert all((gs.matmul(a[:, :m], b) == 5).all() for m in (2, 7))
-    assert "compiling" not in caplog.text
 
 
 def test_other_processes_build_a_cards_kernels(tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ from gemmsmith.dispatch.tuning import workers
 from gemmsmith.dispatch.tuning.progress import Progress
 from gemmsmith.planner.steps import Kernel, Plan, Step
 
-# Each is planned, which takes about a millisecond.
+# Each is planned, which takes milliseconds.
 _MOST_SIZES = 1 << 17
 
 

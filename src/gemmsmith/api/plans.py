@@ -60,8 +60,6 @@ class _Planned(ABC):
 
     def __init__(self, products: list[Adopted], options: Mapping[str, Any], pin: Pin | None) -> None:
         self._fixed = {name: options[name] for name in _FIXED_OPTIONS if name in options}
-        if products:
-            self._fixed["batch_invariant"] = products[0].call.options.batch_invariant
         self._setting, self._stream, self._pin = setting(), options.get("stream"), pin
         self._start()
         self._prepared: Prepared | PreparedList | None = None
@@ -109,12 +107,15 @@ class _Planned(ABC):
                 "a plan that was made with a stream or under gs.simulate cannot be pickled, since those "
                 "exist only in this process"
             )
+        settled = (
+            {"batch_invariant": self._outlines[0].call.options.batch_invariant} if self._outlines else {}
+        )
         return {
             "format": FORMAT,
             "products": [
                 (x.kind, dict(x.terms), x.options[:3], x.function, result) for x, result in self._outlines
             ],
-            "fixed": self._fixed,
+            "fixed": self._fixed | settled,
             "defaults": self._defaults,
             "mode": self._setting and self._setting.precision,
             "pin": self._pin and tuple(self._pin),
@@ -168,7 +169,7 @@ class _Single(_Planned):
 
     def _start(self) -> None:
         fixed, self._caller = self._fixed, Caller(_CAPACITY, self._adopt)
-        self._options = fixed.get("precision"), fixed.get("batch_invariant", False), fixed.get("impl"), None
+        self._options = fixed.get("precision"), fixed.get("batch_invariant"), fixed.get("impl"), None
 
     def _prepare(self, gpu: Gpu | None) -> Prepared:
         return Prepared(self._outlines[0].call, OWN, gpu)

@@ -28,6 +28,7 @@ from gemmsmith.core.version import __version__ as __version__
 _EXPORTS = {
     "Array": ".array",
     "PassConfigKey": "gemmsmith.tile_jit.kernel",
+    "Quantized": ".quantized",
     "Tape": ".gradients",
     "TensorSupplyType": "gemmsmith.tile_jit.profiler",
     "array": ".array",
@@ -50,6 +51,7 @@ _EXPORTS = {
     "plan": ".planning",
     "precision": ".precision",
     "precompile": ".planning",
+    "quantize": ".quantized",
     "ragged_matmul": ".products",
     "ragged_outer": ".products",
     "simulate": ".simulate",
@@ -69,6 +71,7 @@ __all__ = [
     "Error",
     "OutOfMemoryError",
     "PassConfigKey",
+    "Quantized",
     "RaceError",
     "SimulationError",
     "Tape",
@@ -94,6 +97,7 @@ __all__ = [
     "plan",
     "precision",
     "precompile",
+    "quantize",
     "ragged_matmul",
     "ragged_outer",
     "simulate",
@@ -111,6 +115,7 @@ if TYPE_CHECKING:
     from gemmsmith.api.planning import explain, plan, precompile, tune
     from gemmsmith.api.precision import batch_invariant, diagnose, error_bound, precision
     from gemmsmith.api.products import grouped_matmul, matmul, ragged_matmul, ragged_outer
+    from gemmsmith.api.quantized import Quantized, quantize
     from gemmsmith.api.simulate import simulate
     from gemmsmith.api.structured import conj, diagonal, gram, hermitian, symmetric, triangular
     from gemmsmith.tile_jit.autotune import autotune

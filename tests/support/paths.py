@@ -54,6 +54,8 @@ class Path:
     def put(self, value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(map(self.put, value))
+        if isinstance(value, gs.Quantized):
+            return gs.Quantized(self.machine.put(value.array), value.marks)
         return self.machine.put(value) if isinstance(value, np.ndarray) else value
 
 

@@ -11,15 +11,18 @@ import numpy as np
 from gemmsmith.accuracy.reference import Array, Matrices, Panel, Product, widened
 from gemmsmith.arrays.storage import to_host
 from gemmsmith.arrays.types import numpy_dtype
+from gemmsmith.backends.quantized.expansion import multiplies_codes
 from gemmsmith.call.call import Call
 from gemmsmith.call.epilogue import inputs_of
 from gemmsmith.call.scalars import Number, promoting_type
 from gemmsmith.call.shapes import broadcast, factors
+from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.precision import Mode
-from gemmsmith.core.problem import BLOCK_SCALE_ROLES, SCALE_BLOCK, Problem
+from gemmsmith.core.problem import BLOCK_SCALE_ROLES, SCALE_BLOCK, Operand, Problem
 from gemmsmith.core.promotion import integer_range, real_part
 from gemmsmith.core.view import View
+from gemmsmith.quantization import packing
 
 # Covers products of errors, and the roundings in computing the bound itself.
 _MARGIN = 1 + 2.0**-6
@@ -78,6 +81,8 @@ class _Terms:
     def __init__(self, call: Call, problem: Problem) -> None:
         terms, pair = call.terms, factors(call.terms["a"], call.terms["b"])
         self._terms, self._problem, self.product = terms, problem, Product(pair)
+        is_float8 = multiplies_codes(problem) and problem.a.type_name != "int8"
+        self._float8_sizes = Product(pair, _normal_code_sizes) if is_float8 else None
         self._alpha, self._beta = _number(terms.get("alpha")), _number(terms.get("beta"))
         self._inputs = list(
             inputs_of(call._replace(function=None).epilogue_inputs, pair, problem.scalar_type)
@@ -128,6 +133,8 @@ class _Terms:
     def _sums(self, panel: Panel, start: int, length: int) -> Estimate:
         """That stretch of `a @ b`, in the accumulator."""
         problem, limits = self._problem, format_of(self._problem.accumulator)
+        if problem.is_quantized:
+            return self._quantized_sums(panel, start, length)
         input_error = _INPUT_ERROR.get(problem.precision, 0.0)
         # Tensor cores truncate, and treat a subnormal input as if it were of the smallest normal size.
         truncates = not problem.product.is_integer and (
@@ -163,6 +170,46 @@ class _Terms:
         underflow = np.minimum(2 * terms * limits.spacing, size)
         error = parts * (relative * weight + underflow)
         return Estimate(value, error + _infinite_outside(size, error, limits), size)
+
+    def _quantized_sums(self, panel: Panel, start: int, length: int) -> Estimate:
+        """The exact factors are the codes' float32 values, which a path may round to the product's type."""
+        problem, limits = self._problem, format_of(self._problem.accumulator)
+        value, size, moved, weight = (np.zeros(()),) * 4
+        for stretch in self.product.stretches(start, length):
+            a, b = self.product.pieces(panel, stretch)
+            a_error, b_error = _decoding_error(a, problem.a, problem), _decoding_error(b, problem.b, problem)
+            value, size = value + a @ b, size + np.abs(a) @ np.abs(b)
+            moved = moved + a_error @ (np.abs(b) + b_error) + np.abs(a) @ b_error
+            left, right = (
+                _as_tensor_cores_see(x, problem) for x in (np.abs(a) + a_error, np.abs(b) + b_error)
+            )
+            weight = weight + left @ right
+            if self._float8_sizes is not None:
+                cut = (min(self.product.terms, SCALE_BLOCK) + _FLOAT8_RESTARTS) * _FLOAT8_UNIT
+                left, right = self._float8_sizes.pieces(panel, stretch)
+                moved = moved + cut * (np.abs(left) @ np.abs(right))
+        value, size, moved, weight = map(self.product.shaped, (value, size, moved, weight))
+        terms = min(length, self.product.terms - start) * (3 if problem.product.is_complex else 1)
+        grown = (1 + _INPUT_ERROR.get(problem.precision, 0.0)) ** 2
+        # Sums are truncated, and some paths scale those of each group.
+        relative = math.expm1((2 * terms + 16) * limits.unit) * grown + grown - 1
+        error = moved + relative * weight + np.minimum(2 * terms * limits.spacing, size)
+        return Estimate(value, error + _infinite_outside(size, error, limits), size)
+
+
+def _normal_code_sizes(format: str) -> Array:
+    return _at_least_normal(packing.code_values(format), dtypes.named(format))
+
+
+def _decoding_error(values: Array, operand: Operand, problem: Problem) -> Array:
+    """Of each element, as a product reads it. Scales may also be applied in another order than in float32."""
+    if operand.quantization is None:
+        return np.zeros(values.shape)
+    limits, single = format_of(problem.product), format_of(dtypes.float32)
+    error = (limits.unit + 4 * single.unit) * np.abs(values) + max(limits.spacing, single.spacing) * (
+        values != 0
+    )
+    return np.asarray(error + _infinite_outside(values, error, limits))
 
 
 def _number(scalar: Number | View | None) -> Any:

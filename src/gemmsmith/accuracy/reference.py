@@ -16,6 +16,7 @@ from gemmsmith.arrays.storage import to_host
 from gemmsmith.backends.cpu import cutting
 from gemmsmith.call.shapes import Factors
 from gemmsmith.core.view import View
+from gemmsmith.quantization import packing
 
 Array = NDArray[Any]
 # Rows or columns.
@@ -33,11 +34,15 @@ def widened(values: Any) -> Array:
 
 
 class Matrices:
-    """A batch of them, with its structure and its lazy signs."""
+    """A batch of them, with its structure and its lazy signs. `tables` has the values of a format's codes."""
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, tables: Callable[[str], Array] = packing.code_values) -> None:
         self._view, self.structure = view, view.structure
-        self._stored = to_host(view._replace(conjugated=False, negated=False))
+        self._stored = to_host(view.stored._replace(conjugated=False, negated=False))
+        if (matrix := view.quantization) is not None:
+            distinct = self._stored[tuple(slice(None if step else 1) for step in view.strides[:-2])]
+            elements = packing.values(matrix, distinct, table=tables(matrix.format))
+            self._stored = np.broadcast_to(elements.mT if matrix.is_transposed else elements, view.shape)
         self.is_diagonal = view.structure is not None and view.structure.kind == "diagonal"
 
     def piece(self, panel: Panel, convert: Callable[[Array], Array] = widened) -> Array:
@@ -80,8 +85,8 @@ def _numbers(lines: Lines, size: int) -> Array:
 class Product:
     """`a @ b`, as a sum of products of pieces. With a diagonal operand each element is a 1x1 product."""
 
-    def __init__(self, pair: Factors) -> None:
-        self._a, self._b = Matrices(pair.a), Matrices(pair.b)
+    def __init__(self, pair: Factors, tables: Callable[[str], Array] = packing.code_values) -> None:
+        self._a, self._b = Matrices(pair.a, tables), Matrices(pair.b, tables)
         self.shape = (*pair.a.shape[:-1], pair.b.shape[-1])
         self._is_elementwise = self._a.is_diagonal or self._b.is_diagonal
         # How many terms each sum has.

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import re
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gemmsmith.arrays import dlpack
+from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.numpy import NUMPY
 from gemmsmith.arrays.registry import adopt
 from gemmsmith.arrays.storage import OWN, Storage, from_host, to_host
@@ -121,6 +123,19 @@ def _copied(source: Storage, place: Device) -> Storage:
 def public(result: Any) -> Any:
     """Any result as a user gets it: bare storage becomes an `Array`."""
     return Array(result.view, result.stream) if type(result) is Storage else result
+
+
+def uploaded(values: NDArray[Any], library: Library, device: Device, stream: int | None = None) -> Any:
+    """Values on the host, which nothing else holds, as an array of that library."""
+    if library is NUMPY:
+        return values
+    values = np.asarray(values, order="C")
+    result, address = library.empty(values.shape, as_dtype(values.dtype), device, stream)
+    if values.size and device == CPU:
+        ctypes.memmove(address, values.ctypes.data, values.nbytes)
+    elif values.size:
+        memory.upload(device, address, values, library.current_stream(device) if stream is None else stream)
+    return public(library.export(result))
 
 
 def parse_device(name: Any) -> Device:

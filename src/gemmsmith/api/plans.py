@@ -342,6 +342,7 @@ def _mismatch(name: str, there: object, here: object) -> Error:
 
 def _in_words(value: object) -> str:
     if isinstance(value, View):
-        kind = f"{value.structure} {value.dtype}" if value.structure else value.dtype
+        kind: object = f"{value.structure} {value.dtype}" if value.structure else value.dtype
+        kind = value.quantization or kind
         return f"{kind} of shape {value.shape} on {value.device}"
     return "absent" if value is None else "a number"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -13,8 +12,7 @@ import numpy as np
 from gemmsmith.accuracy import bounds, diagnosis
 from gemmsmith.accuracy.diagnosis import Diagnosis
 from gemmsmith.accuracy.reference import Array
-from gemmsmith.api.array import public
-from gemmsmith.arrays.numpy import NUMPY
+from gemmsmith.api.array import uploaded
 from gemmsmith.arrays.registry import detached, to_view, understood
 from gemmsmith.arrays.wrappers import computing_once
 from gemmsmith.autodiff.modes import telling_jax
@@ -27,8 +25,7 @@ from gemmsmith.core.blocks import block
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.precision import Mode, check_mode
 from gemmsmith.core.promotion import resolve_types
-from gemmsmith.core.view import CPU
-from gemmsmith.runtime import memory
+from gemmsmith.core.quantization import factor_types
 from gemmsmith.runtime.gpu import defaulting_to
 
 
@@ -83,7 +80,8 @@ def diagnose(a: Any, b: Any, d: Any) -> Diagnosis:
     pair = factors(left, right)
     if result.shape != pair.result_shape:
         raise ArgumentError(f"d has shape {result.shape}, not {pair.result_shape}")
-    accumulator = resolve_types(left.dtype, right.dtype, {}, None).accumulator
+    kinds = factor_types(left.quantization or left.dtype, right.quantization or right.dtype)
+    accumulator = resolve_types(*kinds, {}, None).accumulator
     with np.errstate(all="ignore"):
         return diagnosis.diagnose(pair, pair.as_matrices(result), accumulator)
 
@@ -96,15 +94,5 @@ def _rounded_up(values: Array) -> Array:
 
 def _as_result(values: Array, adopted: Adopted) -> Any:
     library, device = adopted.library, adopted.call.terms["a"].device
-    if library is NUMPY:
-        return values
-    dtype = dtypes.float64 if library.can_hold(dtypes.float64) else dtypes.float32
-    if dtype is dtypes.float32:
-        values = _rounded_up(values)
-    result, address = library.empty(values.shape, dtype, device, adopted.call.stream)
-    if values.size and device == CPU:
-        ctypes.memmove(address, values.ctypes.data, values.nbytes)
-    elif values.size:
-        stream = library.current_stream(device) if adopted.call.stream is None else adopted.call.stream
-        memory.upload(device, address, values, stream)
-    return public(library.export(result))
+    held = values if library.can_hold(dtypes.float64) else _rounded_up(values)
+    return uploaded(held, library, device, adopted.call.stream)

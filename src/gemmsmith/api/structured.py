@@ -63,7 +63,7 @@ class Operand(Marked):
         return matmul(other, self)
 
     def __repr__(self) -> str:
-        structure, transposed, conjugated, _ = self.marks
+        structure, transposed, conjugated = self.marks[:3]
         words = ["transposed" * transposed, "conjugated" * conjugated, str(structure or "")]
         return f"<gemmsmith operand: {' '.join(filter(None, words)) or 'plain'} {type(self.array).__name__}>"
 
@@ -102,8 +102,8 @@ def gram(a: Any, c: Any = None, **options: Any) -> Any:
 
 def adjoint(a: Any) -> Marked:
     """The `b` of `gram(a)`."""
-    array, (structure, transposed, conjugated, _) = _unwrapped(a)
-    return Marked(array, Marks(structure, not transposed, not conjugated, mirrors_a=True))
+    array, (structure, transposed, conjugated, _, quantization) = _unwrapped(a)
+    return Marked(array, Marks(structure, not transposed, not conjugated, True, quantization))
 
 
 def _unwrapped(a: Any) -> tuple[Any, Marks]:
@@ -127,10 +127,12 @@ def _structured(a: Any, kind: Kind, uplo: Triangle = "lower", unit: bool = False
     array, marks = _unwrapped(a)
     if marks.structure is not None:
         raise ArgumentError(f"a {marks.structure.kind} operand cannot also be {kind}")
+    if marks.quantization is not None:
+        raise ArgumentError(f"a quantised operand cannot also be {kind}")
     if marks.transposed and kind == "diagonal":
         raise ArgumentError("transpose the array itself before taking diagonals from it")
     structure = Structure(kind, uplo, unit)
-    _, transposed, conjugated, mirrors_a = marks
+    _, transposed, conjugated, mirrors_a, _ = marks
     marks = Marks(structure.transposed() if transposed else structure, transposed, conjugated, mirrors_a)
     try:
         # Each element of a Warp array may be a vector or a matrix.

@@ -73,6 +73,8 @@ def _has_names(x: Any) -> bool:
 def _axes(x: Any, name: str) -> tuple[_Axis, ...]:
     if isinstance(x, Marked):
         axes, structure = _axes(x.array, name), x.marks.structure
+        if (matrix := x.marks.quantization) is not None:
+            axes = (*axes[:-1], _Axis(matrix.rows), _Axis(matrix.columns))
         if structure is not None and structure.kind == "diagonal":
             return (*axes, *axes[-1:])
         if structure is not None and structure.kind in ("symmetric", "hermitian") and len(axes) > 1:

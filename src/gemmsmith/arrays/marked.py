@@ -1,24 +1,29 @@
-"""Arrays that are read in a special way: transposed, conjugated, or as a structured matrix."""
+"""Arrays that are read in a special way: transposed, conjugated, or as a structured or quantised matrix."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Self
 
 from gemmsmith.arrays.library import Library
-from gemmsmith.core.dtypes import DType
+from gemmsmith.core.dtypes import DType, uint8
 from gemmsmith.core.errors import ArgumentError
+from gemmsmith.core.problem import MAX_ALIGNMENT
+from gemmsmith.core.quantization import Quantization
 from gemmsmith.core.structure import Structure
 from gemmsmith.core.view import Device, View
 
 
 class Marks(NamedTuple):
-    """The structure is that of the array as it is stored, and the others apply after it."""
+    """The structure or quantisation is that of the array as it is stored, and the others apply after it."""
 
     structure: Structure | None = None
     transposed: bool = False
     conjugated: bool = False
     mirrors_a: bool = False
+    # The array's last axis then has the bytes of one matrix.
+    quantization: Quantization | None = None
 
     def check(self, shape: tuple[int, ...]) -> None:
         if self.structure is None:
@@ -30,6 +35,8 @@ class Marks(NamedTuple):
             raise ArgumentError(f"a {self.structure.kind} matrix is square, but the shape is {shape}")
 
     def applied(self, view: View) -> View:
+        if self.quantization is not None:
+            return _as_quantized(view, self.quantization._replace(is_transposed=self.transposed))
         self.check(view.shape)
         shape, strides, structure = view.shape, view.strides, self.structure
         if structure is not None and structure.kind == "diagonal":
@@ -45,6 +52,20 @@ class Marks(NamedTuple):
         )
 
 
+def _as_quantized(view: View, matrix: Quantization) -> View:
+    if view.dtype is not uint8 or view.shape[-1:] != (matrix.nbytes,):
+        raise ArgumentError(
+            f"its buffer is {view.dtype} of shape {view.shape}, not uint8 with a last axis of {matrix.nbytes}"
+        )
+    steps = [step for size, step in zip(view.shape[:-1], view.strides, strict=False) if size > 1]
+    if 0 not in view.shape and (view.strides[-1] != 1 or math.gcd(view.address, *steps) % MAX_ALIGNMENT):
+        raise ArgumentError(f"its buffer must be contiguous, and aligned to {MAX_ALIGNMENT} bytes")
+    sides = (matrix.rows, matrix.columns)[:: -1 if matrix.is_transposed else 1]
+    return view._replace(
+        shape=(*view.shape[:-1], *sides), strides=(*view.strides[:-1], 0, 0), quantization=matrix
+    )
+
+
 class Marked:
     """An operand of `gs.matmul` that shares its array's memory."""
 
@@ -58,8 +79,8 @@ class Marked:
     @property
     def T(self) -> Self:
         """With the last two axes exchanged."""
-        structure, transposed, conjugated, mirrors_a = self.marks
-        return type(self)(self.array, Marks(structure, not transposed, conjugated, mirrors_a))
+        structure, transposed, conjugated, mirrors_a, quantization = self.marks
+        return type(self)(self.array, Marks(structure, not transposed, conjugated, mirrors_a, quantization))
 
     @property
     def H(self) -> Self:
@@ -67,8 +88,8 @@ class Marked:
         return self.T.conj()
 
     def conj(self) -> Self:
-        structure, transposed, conjugated, mirrors_a = self.marks
-        return type(self)(self.array, Marks(structure, transposed, not conjugated, mirrors_a))
+        structure, transposed, conjugated, mirrors_a, quantization = self.marks
+        return type(self)(self.array, Marks(structure, transposed, not conjugated, mirrors_a, quantization))
 
 
 class MarkedLibrary(Library):

@@ -126,6 +126,8 @@ def adopt(
         view = library.view(adopted)
         if view.structure is not None and not is_factor:
             raise ArgumentTypeError(f"it is {view.structure.kind}, which only a or b of a product may be")
+        if view.quantization is not None and not is_factor:
+            raise ArgumentTypeError("it is quantised, which only a or b of a product may be: dequantize it")
         if view.address % view.dtype.itemsize and 0 not in view.shape:
             raise ArgumentError(f"its address {view.address:#x} is not aligned to its {view.dtype} elements")
     except (ArgumentError, ArgumentTypeError) as error:

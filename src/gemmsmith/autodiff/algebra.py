@@ -7,12 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gemmsmith.call.call import Call, Shape, is_number
+from gemmsmith.call.call import FACTORS, Call, Shape, is_number
 from gemmsmith.call.scalars import promoting_type
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.formula import Formula, integer_table
 from gemmsmith.core.promotion import Types, promote, resolve_types
+from gemmsmith.core.quantization import factor_types
 from gemmsmith.epilogue.tracing import trace
 
 
@@ -92,7 +93,8 @@ class Algebra(ABC):
                 dtype = dtypes.float64
             if dtype is not None and not (name in ("alpha", "beta") and dtype.is_integer):
                 terms[name] = dtype
-        return resolve_types(self.dtype(call.terms["a"]), self.dtype(call.terms["b"]), terms, call.out_dtype)
+        factors = factor_types(*(call.quantization(name) or self.dtype(call.terms[name]) for name in FACTORS))
+        return resolve_types(*factors, terms, call.out_dtype)
 
 
 def operator_table(arrays: Any, special: Any, **others: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
@@ -135,6 +137,8 @@ def joint_shape(*shapes: Sequence[int]) -> Shape:
 def operand_shape(call: Call, name: str) -> Shape:
     """With its marks applied."""
     shape, structure = tuple(call.terms[name].shape), call.structure(name)
+    if (matrix := call.quantization(name)) is not None:
+        shape = (*shape[:-1], matrix.rows, matrix.columns)
     if structure is not None and structure.kind == "diagonal":
         return (*shape, *shape[-1:])
     return (*shape[:-2], *shape[-2:][::-1]) if name in call.marks and call.marks[name].transposed else shape

@@ -1,4 +1,4 @@
-"""Rewrites a call so that the rules see only matrices, with no marks but their structure."""
+"""Rewrites a call so that the rules see only matrices, with no marks but their structure or quantisation."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from gemmsmith.call.call import FACTORS, MULTIPLIERS, Call, Shape
 
 def viewed(ops: Algebra, x: Any, marks: Marks | None) -> Any:
     """Transposed and conjugated as the marks say. This is its own adjoint."""
-    if marks is None:
+    if marks is None or marks.quantization is not None:
         return x
     if marks.transposed and not (marks.structure and marks.structure.kind == "diagonal"):
         x = ops.swap(x)
@@ -55,4 +55,5 @@ def canonical(ops: Algebra, call: Call) -> Call:
         for name, marks in call.marks.items()
         if marks.structure is not None
     }
-    return call.with_terms(terms)._replace(marks=structures)
+    quantized = {name: marks for name, marks in call.marks.items() if marks.quantization is not None}
+    return call.with_terms(terms)._replace(marks=structures | quantized)

@@ -13,11 +13,12 @@ import numpy as np
 
 from gemmsmith.arrays.library import Library, WatchedError
 from gemmsmith.arrays.marked import Marked
-from gemmsmith.arrays.registry import library_of
+from gemmsmith.arrays.registry import detached, library_of
 from gemmsmith.arrays.types import as_dtype
 from gemmsmith.call.adopt import Adopted, adopt
 from gemmsmith.call.call import ARRAYS, Call, Options, parse_call
 from gemmsmith.call.caller import Caller
+from gemmsmith.call.conversion import Conversion, convert, remembered
 from gemmsmith.core.errors import ArgumentTypeError
 from gemmsmith.core.precision import Mode, check_mode
 from gemmsmith.dispatch.tuning import store
@@ -26,8 +27,8 @@ from gemmsmith.runtime.gpu import default_batch_invariant, default_precision, se
 _Product = TypeVar("_Product", bound=Callable[..., Any])
 
 # By the name of the library. Each module has `apply(call, out, stream)`. That of a framework which
-# differentiates by itself also has `ALGEBRA` and `adopted(call)`; that of a tape, `is_recording` and
-# `record`.
+# differentiates by itself also has `ALGEBRA`, `adopted(call)` and `convert(conversion, array)`; that of a
+# tape, `is_recording` and `record`.
 _BINDINGS = {"gemmsmith": "tape", "PyTorch": "torch.binding", "JAX": "jax", "Warp": "warp"}
 
 # The functions that `torch.compile` traces another in place of.
@@ -57,6 +58,16 @@ def watched(given: Call) -> Any:
     out = given.terms.get("out")
     call, binding = with_binding(given, out)
     return binding.apply(call, out, given.stream)
+
+
+def converted(conversion: Conversion, array: Any) -> Any:
+    """Quantises or dequantises. No gradient passes, but a framework that traces has to see it."""
+    if (run := remembered(conversion, array) or remembered(conversion, array := detached(array))) is not None:
+        return run()
+    for _, library in _with_libraries([array]):
+        if library.is_watched(array) and hasattr(binding := _module(library.name), "convert"):
+            return binding.convert(conversion, array)
+    return convert(conversion, array)
 
 
 def with_binding(given: Call, other: Any) -> tuple[Call, Any]:

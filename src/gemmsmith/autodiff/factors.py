@@ -48,7 +48,11 @@ def _dense_gradient(ops: Algebra, call: Call, seed: Any, name: str, template: Ca
     rank = len(seed.shape)
     padded = (1,) * (rank - len(own.shape)) + tuple(own.shape)
     shared = [axis for axis in range(rank - 2) if padded[axis] == 1 and seed.shape[axis] != 1]
-    if shared:
+    codes = call.marks[_OTHER[name]] if call.quantization(_OTHER[name]) else None
+    if shared and codes:
+        # Its matrices cannot be joined, so the caller adds up their gradients.
+        template = template._replace(out_dtype=promote(ops.dtype(seed), dtypes.float32))
+    elif shared:
         # The batch axes that the factor was broadcast along join the sum, so that it is never expanded.
         other, structure = ops.with_rank(dense(ops, other, structure), rank), None
         if _is_long_and_thin([seed.shape[axis] for axis in shared], own.shape[-2:]):
@@ -56,10 +60,16 @@ def _dense_gradient(ops: Algebra, call: Call, seed: Any, name: str, template: Ca
         seed, other = (_merged(ops, x, shared, into_rows=name == "b") for x in (seed, other))
     # A gradient that is laid out like its array needs no copy, and is added to it fastest.
     flipped = ops.is_column_major(own)
-    pair = [(seed, Marks(None, flipped)), (other, Marks(structure, not flipped, conjugated=True))]
+    adjoint = Marks(structure, not flipped, conjugated=True)
+    pair = [
+        (seed, Marks(None, flipped)),
+        (other, codes._replace(transposed=codes.transposed == flipped) if codes else adjoint),
+    ]
     (a, a_marks), (b, b_marks) = pair if (name == "a") != flipped else pair[::-1]
     gradient = ops.product(template.with_terms({"a": a, "b": b})._replace(marks={"a": a_marks, "b": b_marks}))
     gradient = ops.swap(gradient) if flipped else gradient
+    if shared and codes:
+        return ops.sum_to(gradient, tuple(own.shape), ops.dtype(gradient))
     return gradient if len(gradient.shape) == len(own.shape) else ops.reshape(gradient, tuple(own.shape))
 
 

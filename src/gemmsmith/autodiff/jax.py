@@ -28,7 +28,9 @@ from gemmsmith.autodiff.algebra import Algebra, joint_shape, operator_table, res
 from gemmsmith.autodiff.batching import mapped
 from gemmsmith.autodiff.modes import safe_to_trace
 from gemmsmith.autodiff.running import check_call, understood
+from gemmsmith.call import conversion as conversions
 from gemmsmith.call.call import Call, Shape, is_number
+from gemmsmith.call.conversion import Conversion
 from gemmsmith.call.epilogue import number_converter
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
@@ -40,6 +42,7 @@ from gemmsmith.dispatch.ranking import check_impl
 from gemmsmith.runtime.gpu import default_batch_invariant, default_precision
 
 _PRODUCT = Primitive("gemmsmith_product")
+_CONVERSION = Primitive("gemmsmith_conversion")
 _OPERATORS = operator_table(jnp, jax.lax, sigmoid=jax.nn.sigmoid, normal_cdf=ndtr)
 
 
@@ -296,6 +299,42 @@ def _map(arrays: Sequence[Any], axes: Sequence[int | None], *, recipe: str, numb
     named = {name: axis for name, axis in zip(call.arrays, axes, strict=True) if axis is not None}
     return mapped(ALGEBRA, call, named, jax.lax.map), 0
 
+
+def convert(conversion: Conversion, array: Any) -> Any:
+    dtype = numpy_dtype(conversion.result(array.shape)[1])
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ArgumentTypeError(f"JAX would narrow a {dtype} result: set jax_enable_x64")
+    return _CONVERSION.bind(_gathered(jax.lax.stop_gradient(array)), conversion=conversion)
+
+
+def _describe_conversion(array: Any, *, conversion: Conversion) -> Any:
+    shape, dtype = conversion.result(array.shape)
+    return array.update(
+        shape=shape, dtype=numpy_dtype(dtype), weak_type=False, sharding=_whole(array, len(shape))
+    )
+
+
+def _convert_in_xla(array: Any, *, conversion: Conversion) -> Any:
+    def run(context: Any, out: Any, buffer: Any) -> None:
+        target = _storage(out).view
+        stream = None if target.device == CPU else context.stream
+        with _keeping_subnormals():
+            contextvars.Context().run(
+                conversions.convert, conversion, _storage(buffer), target.address, stream
+            )
+
+    shape, dtype = conversion.result(array.shape)
+    return buffer_callback(run, jax.ShapeDtypeStruct(shape, numpy_dtype(dtype)))(array)
+
+
+def _map_conversion(arrays: Sequence[Any], axes: Sequence[int], *, conversion: Conversion) -> tuple[Any, int]:
+    return _CONVERSION.bind(jnp.moveaxis(arrays[0], axes[0], 0), conversion=conversion), 0
+
+
+_CONVERSION.def_impl(lambda array, conversion: conversions.convert(conversion, jnp.asarray(array)))
+_CONVERSION.def_abstract_eval(_describe_conversion)
+mlir.register_lowering(_CONVERSION, mlir.lower_fun(_convert_in_xla, multiple_results=False))
+batching.primitive_batchers[_CONVERSION] = _map_conversion
 
 _PRODUCT.def_impl(_taking_call(_run_eagerly))
 _PRODUCT.def_abstract_eval(_taking_call(_describe_result))

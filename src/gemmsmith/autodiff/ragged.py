@@ -14,17 +14,24 @@ _SHORT = 1 << 15
 
 
 def factor_gradient(ops: Algebra, call: Call, seed: Any, name: str, template: Call) -> Any:
-    a, b = call.terms["a"], call.terms["b"]
-    match call.kind, name:
-        case "ragged_matmul", "a":
-            kind, a, b = "ragged_matmul", seed, ops.conj(ops.swap(b))
-        case "ragged_matmul", "b":
-            kind, a, b = "ragged_outer", ops.conj(a), seed
-        case "ragged_outer", "a":
-            kind, a, b = "ragged_matmul", ops.conj(b), ops.swap(seed)
-        case _:
-            kind, a, b = "ragged_matmul", ops.conj(a), seed
-    return ops.product(template.with_terms({"a": a, "b": b, "ends": call.terms["ends"]})._replace(kind=kind))
+    other, is_outer = "b" if name == "a" else "a", call.kind == "ragged_outer"
+    # The other factor is the adjoint's b only where it is the experts' weights.
+    is_weight, factor, marks = (
+        name == "a" and not is_outer,
+        ops.conj(call.terms[other]),
+        call.marks.get(other),
+    )
+    if is_weight and marks is not None:
+        marks = marks._replace(transposed=not marks.transposed)
+    elif is_weight:
+        factor = ops.swap(factor)
+    a, b = (seed, factor) if is_weight else (factor, ops.swap(seed) if name == "a" else seed)
+    return ops.product(
+        template.with_terms({"a": a, "b": b, "ends": call.terms["ends"]})._replace(
+            kind="ragged_outer" if name == "b" and not is_outer else "ragged_matmul",
+            marks={} if marks is None else {"b" if is_weight else "a": marks},
+        )
+    )
 
 
 def in_groups(ops: Algebra, call: Call, x: Any, name: str = "c", dtype: DType | None = None) -> Any:

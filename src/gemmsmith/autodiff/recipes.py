@@ -9,8 +9,10 @@ from typing import Any
 
 from gemmsmith.arrays.marked import Marks
 from gemmsmith.call.call import Call, Options, arrays_of, is_number
+from gemmsmith.call.conversion import Conversion
 from gemmsmith.core import dtypes
 from gemmsmith.core.formula import Formula, Step
+from gemmsmith.core.quantization import Quantization
 from gemmsmith.core.structure import Structure
 
 _NUMBER_TYPES = {"int": int, "float": float, "complex": complex}
@@ -24,7 +26,7 @@ def encode(call: Call, dumps: Callable[[Any], str] = json.dumps) -> tuple[list[A
         list(arrays_of(call)),
         # Graphs take 1 and 1.0 for the same number, but an integer product does not.
         [(name, _type_name(value)) for name, value in numbers.items()],
-        [(name, _structure_fields(marks.structure), *list(marks)[1:]) for name, marks in call.marks.items()],
+        [(name, *_marks_fields(marks)) for name, marks in call.marks.items()],
         tuple(call.options),
         formula_fields(call.function),
         None if call.out_dtype is None else call.out_dtype.name,
@@ -62,14 +64,48 @@ def _type_name(number: complex) -> str:
     return "int" if isinstance(number, int) else "float" if isinstance(number, float) else "complex"
 
 
-def _structure_fields(structure: Structure | None) -> tuple[str, str, bool] | None:
-    return None if structure is None else (structure.kind, structure.uplo, structure.unit)
+def _marks_fields(marks: Marks) -> tuple[Any, ...]:
+    structure, *flags, matrix = marks
+    stored = None if structure is None else (structure.kind, structure.uplo, structure.unit)
+    return (stored, *flags) if matrix is None else (stored, *flags, _matrix_fields(matrix))
+
+
+def _marks_from(
+    structure: Any, transposed: bool, conjugated: bool, mirrors_a: bool, matrix: Any = None
+) -> Marks:
+    return Marks(
+        structure and Structure(*structure),
+        transposed,
+        conjugated,
+        mirrors_a,
+        matrix and _matrix_from(matrix),
+    )
+
+
+def _matrix_fields(matrix: Any) -> list[Any]:
+    return [field.name if isinstance(field, dtypes.DType) else field for field in matrix]
+
+
+def _matrix_from(fields: Any) -> Quantization:
+    matrix = Quantization(*fields)
+    return matrix._replace(scale_type=dtypes.named(fields[5]), dtype=dtypes.named(fields[6]))
+
+
+def encode_conversion(conversion: Conversion, dumps: Callable[[Any], str] = json.dumps) -> str:
+    matrix, dtype = conversion
+    return dumps((_matrix_fields(matrix), None if dtype is None else dtype.name))
+
+
+@functools.lru_cache(maxsize=1024)
+def decode_conversion(recipe: str) -> Conversion:
+    matrix, dtype = json.loads(recipe)
+    return Conversion(_matrix_from(matrix), dtype and dtypes.named(dtype))
 
 
 @functools.lru_cache(maxsize=1024)
 def _parsed(recipe: str) -> tuple[Call, list[str], list[tuple[str, str]]]:
     kind, names, types, marks, options, function, out_dtype = json.loads(recipe)
-    marks = {name: Marks(structure and Structure(*structure), *rest) for name, structure, *rest in marks}
+    marks = {name: _marks_from(*fields) for name, *fields in marks}
     return (
         Call(
             kind, {}, marks, Options(*options), formula_from(function), out_dtype and dtypes.named(out_dtype)

@@ -99,8 +99,10 @@ class Step(ABC):
 
 class ProductStep(Step):
     def __init__(self, library: Library, call: Call, out: Any, stream: Any) -> None:
-        check_one_library({**call.arrays, **({} if out is None else {"out": out})}, library)
-        super().__init__(library, {name: x for name, x in call.arrays.items() if x.requires_grad})
+        # A quantised operand has no gradient to pass.
+        plain = {name: x for name, x in call.arrays.items() if not call.quantization(name)}
+        check_one_library({**plain, **({} if out is None else {"out": out})}, library)
+        super().__init__(library, {name: x for name, x in plain.items() if x.requires_grad})
         handle = None if stream is None else stream_handle(stream)
         call, target = unwatched(call, handle), None if out is None else bare(out, "out", handle)
         ops = algebra_for(library, bare(call.terms["a"], "a").view, handle)

@@ -15,6 +15,7 @@ from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.formula import Formula
 from gemmsmith.core.precision import check_mode
 from gemmsmith.core.problem import RaggedAxis, Role
+from gemmsmith.core.quantization import Quantization
 from gemmsmith.core.structure import Structure
 from gemmsmith.core.view import View
 from gemmsmith.dispatch.ranking import Pin, check_impl
@@ -110,6 +111,9 @@ class Call(NamedTuple):
 
     def structure(self, name: str) -> Structure | None:
         return self.marks[name].structure if name in self.marks else None
+
+    def quantization(self, name: str) -> Quantization | None:
+        return self.marks[name].quantization if name in self.marks else None
 
     def with_terms(self, terms: Mapping[str, Any]) -> Call:
         kind, own, marks, options, function, out_dtype, stream, pin = self

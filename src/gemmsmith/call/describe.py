@@ -17,6 +17,7 @@ from gemmsmith.core.normalise import normalise
 from gemmsmith.core.precision import TYPES_WITH_MODES
 from gemmsmith.core.problem import BLOCK_SCALE_ROLES, Problem
 from gemmsmith.core.promotion import Types, resolve_types
+from gemmsmith.core.quantization import factor_types
 from gemmsmith.core.view import View, dense_strides
 from gemmsmith.dispatch.families import misplaced
 from gemmsmith.runtime.gpu import Gpu
@@ -104,7 +105,8 @@ def _types(call: Call) -> Types:
         **dict(epilogue.promoting_types(call.epilogue_inputs, call.function)),
     }
     given = {name: dtype for name, dtype in terms.items() if dtype is not None}
-    types = resolve_types(a.dtype, b.dtype, given, call.out_dtype if out is None else out.dtype)
+    kinds = factor_types(a.quantization or a.dtype, b.quantization or b.dtype)
+    types = resolve_types(*kinds, given, call.out_dtype if out is None else out.dtype)
     if call.function and _sums_integers(call) and epilogue.tells_integers_apart(call.function):
         return types._replace(scalar=dtypes.float64)
     return types
@@ -113,7 +115,10 @@ def _types(call: Call) -> Types:
 def _sums_integers(call: Call) -> bool:
     """Whether the value that the epilogue gets is made of integers alone."""
     terms = map(call.terms.get, ("a", "b", "c", *SCALARS, *SCALES, "bias"))
-    return all(x.dtype.is_integer if isinstance(x, View) else isinstance(x, int | None) for x in terms)
+    return all(
+        x.dtype.is_integer and not x.quantization if isinstance(x, View) else isinstance(x, int | None)
+        for x in terms
+    )
 
 
 def _same_elements(c: View, out: View) -> bool:

@@ -245,7 +245,7 @@ def _overwrites(arrays: list[tuple[int, str, View]]) -> bool:
     owners = [place for place, name, _ in arrays if name == "out"]
     results = [view for _, name, view in arrays if name == "out"]
     # An input that products share counts once.
-    inputs = {view[:4]: view for _, name, view in arrays if name != "out"}
+    inputs = {view.stored[:4]: view for _, name, view in arrays if name != "out"}
     if overlapping_pair([*results, *inputs.values()], len(results)) is None:
         return False
     if (pair := overlapping_pair(results, len(results))) is not None:

@@ -18,7 +18,7 @@ _PERIODS = 4
 
 
 def overlap(x: View, y: View) -> bool:
-    return bool(np.may_share_memory(window(x), window(y), _EFFORT))  # type: ignore[arg-type]
+    return bool(np.may_share_memory(window(x.stored), window(y.stored), _EFFORT))  # type: ignore[arg-type]
 
 
 def overlapping_pair(views: Sequence[View], written: int) -> tuple[int, int] | None:
@@ -71,6 +71,7 @@ def _partitions(views: Sequence[View], heap: list[int]) -> Iterator[list[list[in
 
 def _extent(view: View, period: int = 0) -> tuple[int, int]:
     """Its first address and the one after its last, without the axes that move by whole periods."""
+    view = view.stored
     if period:
         strides = tuple(step if step * view.dtype.itemsize % period else 0 for step in view.strides)
         view = view._replace(strides=strides)

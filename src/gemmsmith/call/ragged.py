@@ -29,7 +29,8 @@ class Groups:
                 terms[name] = whole._replace(shape=whole.shape[1:], strides=whole.strides[1:])
                 self._steps[name] = whole.strides[0]
         if self._is_outer:
-            terms["a"] = x._replace(shape=x.shape[::-1], strides=x.strides[::-1])
+            matrix = x.quantization and x.quantization.transposed()
+            terms["a"] = x._replace(shape=x.shape[::-1], strides=x.strides[::-1], quantization=matrix)
         # The ordinary call of the first group, were it as long as all of them.
         self.first = call._replace(kind="matmul", terms=terms)
 

@@ -74,6 +74,13 @@ def alignment_of(address: int) -> int:
     return address & -address
 
 
+def _unread(view: View, types: Types) -> View:
+    dtype = types.product if view.quantization else view.dtype
+    return view._replace(
+        address=0, strides=(0,) * len(view.strides), dtype=dtype, structure=None, quantization=None
+    )
+
+
 def normalise(
     a: View,
     b: View,
@@ -96,7 +103,7 @@ def normalise(
     k = 0 if alpha == "zero" else a.shape[-1]
     if k == 0:
         alpha = "one"
-        a, b = (view._replace(address=0, strides=(0,) * len(view.strides), structure=None) for view in (a, b))
+        a, b = (_unread(view, types) for view in (a, b))
         inputs = [each for each in inputs if each.role in ("bias", "argument")]
     if beta == "zero":
         c = None
@@ -108,11 +115,11 @@ def normalise(
     rows = Axis(out.shape[-2], (a.strides[-2], 0, *(view.strides[-2] for view in views[2:])))
     columns = Axis(out.shape[-1], (0, b.strides[-1], *(view.strides[-1] for view in views[2:])))
     has_blocks = any(each.role in BLOCK_SCALE_ROLES for each in inputs)
-    is_gram = b.mirrors_a and k > 0 and rows.size > 1 and not has_blocks
+    is_gram = b.mirrors_a and k > 0 and rows.size > 1 and not (has_blocks or b.quantization)
     keeps_batch = is_gram or has_blocks
-    if not (a.structure or keeps_batch):
+    if not (a.structure or a.quantization or keeps_batch):
         rows = _absorb(batch, rows, shared=1)
-    if not (batch_invariant or b.structure or keeps_batch):
+    if not (batch_invariant or b.structure or b.quantization or keeps_batch):
         # A kernel may choose its order of summation by N.
         columns = _absorb(batch, columns, shared=0)
 
@@ -121,9 +128,12 @@ def normalise(
         conjugated = view.dtype.is_complex and view.conjugated != out.conjugated
         steps = tuple(axis.strides[index] for axis in batch)
         alignment = alignment_of(view.address)
-        return Operand(view.dtype, steps, down, across, alignment, conjugated, view.structure, name, role)
+        encoding = view.structure or view.quantization
+        return Operand(view.dtype, steps, down, across, alignment, conjugated, encoding, name, role)
 
     def matrix(index: int, role: Role, height: int, width: int, down: int, across: int) -> Operand:
+        if views[index].quantization:
+            return strided(index, role, role, 0, 0)
         return strided(index, role, role, *matrix_strides(height, width, down, across, views[index].dtype))
 
     def further(index: int, name: str, role: Role, view: View | None, span: int) -> Operand:

@@ -29,6 +29,7 @@ from gemmsmith.core.dtypes import DType
 from gemmsmith.core.formula import Formula
 from gemmsmith.core.integers import ceildiv, round_up
 from gemmsmith.core.precision import Mode, Scheme
+from gemmsmith.core.quantization import Quantization
 from gemmsmith.core.structure import Pattern, Structure
 from gemmsmith.core.view import Device
 
@@ -94,7 +95,7 @@ class Slices:
 
 
 # How an operand's values lie in its elements, unless it is dense.
-Encoding = Structure | Slices
+Encoding = Structure | Slices | Quantization
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,6 +138,14 @@ class Operand:
     def structure(self) -> Structure | None:
         return self.encoding if isinstance(self.encoding, Structure) else None
 
+    @property
+    def quantization(self) -> Quantization | None:
+        return self.encoding if isinstance(self.encoding, Quantization) else None
+
+    @property
+    def type_name(self) -> str:
+        return self.quantization.format if self.quantization else self.dtype.name
+
     def transposed(self) -> Operand:
         encoding = self.encoding and self.encoding.transposed()
         return replace(self, row_stride=self.column_stride, column_stride=self.row_stride, encoding=encoding)
@@ -159,6 +168,8 @@ class Operand:
         return count * (self.row_stride if axis == axes[0] else self.column_stride) * self.dtype.itemsize
 
     def __str__(self) -> str:
+        if self.quantization:
+            return f"{self.quantization}, {self.quantization.nbytes:,} bytes for each matrix"
         conjugated = ", conjugated" if self.conjugated else ""
         kind = f"{self.encoding} {self.dtype}" if self.encoding else self.dtype
         return f"{kind}, strides {self.strides}, aligned to {self.alignment} bytes{conjugated}"
@@ -189,7 +200,7 @@ class Problem:
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
     # The type that `a` and `b` promote to. int8 with uint8 gives int16, and the two float8 types give
-    # float16.
+    # float16. The elements of a quantised operand may be rounded once to its real part.
     product: DType
     accumulator: DType
     # The accumulator's type, except where an integer sum continues in a floating or a wider type.
@@ -264,6 +275,10 @@ class Problem:
         return bool(self.a.structure or self.b.structure or self.pattern.gram)
 
     @property
+    def is_quantized(self) -> bool:
+        return bool(self.a.quantization or self.b.quantization)
+
+    @property
     def flops(self) -> int:
         """Real multiplications and additions."""
         matrices = 1 if self.ragged else self.batch_count
@@ -273,7 +288,7 @@ class Problem:
     def bytes_moved(self) -> int:
         """The least traffic to and from memory: each distinct element once."""
         return sum(
-            operand.dtype.itemsize
+            (operand.quantization.nbytes if operand.quantization else operand.dtype.itemsize)
             * math.prod(size for size, step in zip(shape, operand.strides, strict=True) if step or not size)
             for operand, shape in self.operands().values()
         )
@@ -353,7 +368,7 @@ class Problem:
 
         def alone(operand: Operand) -> Operand:
             down, across = operand.row_stride, operand.column_stride
-            if operand.role in _MAIN_ROLES:
+            if operand.role in _MAIN_ROLES and not operand.quantization:
                 rows, columns = (sizes[each] for each in AXES[operand.role])
                 down, across = (down, across) if rows * columns else (0, 0)
                 down, across = matrix_strides(rows, columns, down, across, operand.dtype)
@@ -382,7 +397,7 @@ class Problem:
             sizes += f" with {self.ragged.upper()} in {self.batch_count} groups"
         else:
             sizes = "".join(f"{size} x " for size in self.batch) + sizes
-        return f"{self.a.dtype} @ {self.b.dtype} -> {self.out.dtype}, {sizes} on {self.device}"
+        return f"{self.a.type_name} @ {self.b.type_name} -> {self.out.dtype}, {sizes} on {self.device}"
 
 
 def _as(role: Role, operand: Operand) -> Operand:

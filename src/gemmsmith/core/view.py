@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from gemmsmith.core.dtypes import DType
+from gemmsmith.core.quantization import Quantization
 from gemmsmith.core.structure import Structure
 
 
@@ -37,10 +38,21 @@ class View(NamedTuple):
     structure: Structure | None = None
     # Whether it is the `b` of a product, and known to be the conjugate transpose of `a`.
     mirrors_a: bool = False
+    quantization: Quantization | None = None
+
+    @property
+    def stored(self) -> View:
+        """The memory as a plain array. Of quantised matrices, that is the bytes of each."""
+        if self.quantization is None:
+            return self
+        shape, strides = (*self.shape[:-2], self.quantization.nbytes), (*self.strides[:-2], 1)
+        return self._replace(shape=shape, strides=strides, quantization=None)
 
     @property
     def span(self) -> tuple[int, int]:
         """The offsets from `address` of the first byte in use and of the one after the last."""
+        if self.quantization is not None:
+            return self.stored.span
         if 0 in self.shape:
             return 0, 0
         reaches = [(size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)]

@@ -127,6 +127,7 @@ class Builder:
         self.steps: list[Step] = []
         self._scratch: dict[str, Buffer] = {}
         self._top = 0
+        self._aliases: dict[str, Ref] = {}
 
     @property
     def gpu(self) -> Gpu:
@@ -155,6 +156,15 @@ class Builder:
         self.scratch(name, math.prod(shape) * dtype.itemsize)
         return Tensor(name, shape, dense_strides(shape), dtype)
 
+    def alias(self, name: str, place: Ref) -> None:
+        """Lets later steps call a part of a buffer by a name of its own."""
+        self._aliases[name] = place
+
+    def _resolved(self, ref: Ref | int) -> Ref | int:
+        if not isinstance(ref, Ref) or (place := self._aliases.get(ref.name)) is None:
+            return ref
+        return Ref(place.name, place.offset + ref.offset)
+
     @contextmanager
     def temporarily(self) -> Iterator[None]:
         """Later steps may reuse the scratch that is reserved within the block."""
@@ -171,7 +181,8 @@ class Builder:
         note: str = "",
         copies: Sequence[str] = (),
     ) -> None:
-        self.steps.append(Step(name, microseconds, operation, tuple(refs), note, tuple(copies)))
+        resolved = tuple(map(self._resolved, refs))
+        self.steps.append(Step(name, microseconds, operation, resolved, note, tuple(copies)))
 
     def launch(self, name: str, kernel: Kernel, arguments: KernelArguments, *about: Any, **more: Any) -> None:
         """Adds a launch. The further arguments are those of `add`."""
@@ -192,7 +203,7 @@ class Builder:
                 return ref
             if ref.name in plan.scratch:
                 return ref._replace(name=ref.name + suffix)
-            return ref._replace(offset=ref.offset + offsets.get(ref.name, 0))
+            return self._resolved(ref._replace(offset=ref.offset + offsets.get(ref.name, 0)))
 
         for name, buffer in plan.scratch.items():
             self._scratch[name + suffix] = buffer._replace(offset=self._top + buffer.offset)

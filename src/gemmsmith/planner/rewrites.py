@@ -92,10 +92,10 @@ class Panels:
 
 
 def _axes(problem: Problem) -> list[_Axis]:
-    """Part of a structured matrix has no structure, and a group's start depends on those before it."""
+    """Part of an encoded matrix is not in that encoding, and a group's start depends on those before it."""
     axes: list[_Axis] = [] if problem.ragged else list(range(len(problem.batch)))
     for axis, extent, factor in (("m", problem.m, problem.a), ("n", problem.n, problem.b)):
-        if extent >= 2 * _GRAIN and not (factor.structure or problem.pattern.gram):
+        if extent >= 2 * _GRAIN and not (factor.encoding or problem.pattern.gram):
             axes.append(axis)
     return axes
 

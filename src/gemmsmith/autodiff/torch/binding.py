@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from gemmsmith.arrays.libraries.torch import autocast_type, on_stream
 from gemmsmith.arrays.streams import stream_handle
+from gemmsmith.autodiff import recipes
 from gemmsmith.autodiff.torch.products import TENSORS, product
 from gemmsmith.call.call import FACTORS, Call, arrays_of
+from gemmsmith.call.conversion import Conversion
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 
 ALGEBRA = TENSORS
@@ -30,6 +33,9 @@ def apply(call: Call, out: Any, stream: Any) -> Any:
 
 
 def adopted(call: Call, out: Any = None) -> Call:
+    for name, marks in call.marks.items():
+        if marks.quantization is not None and not isinstance(call.terms[name], torch.Tensor):
+            call = call.with_terms({name: _shared(call.terms[name])})
     factors = {name: call.terms[name] for name in FACTORS}
     for name, x in {**factors, **arrays_of(call), **({} if out is None else {"out": out})}.items():
         if not isinstance(x, torch.Tensor):
@@ -38,6 +44,15 @@ def adopted(call: Call, out: Any = None) -> Call:
                 "pass between libraries: make it a tensor"
             )
     return call
+
+
+def _shared(buffers: Any) -> Any:
+    """A quantised operand has no gradient to pass, so it may be any library's."""
+    return torch.as_tensor(buffers) if isinstance(buffers, np.ndarray) else torch.from_dlpack(buffers)
+
+
+def convert(conversion: Conversion, array: Any) -> Any:
+    return torch.ops.gemmsmith.convert.default(array.detach(), recipes.encode_conversion(conversion))
 
 
 def served(run: Callable[[Call], Any], call: Call, out: Any) -> Any:

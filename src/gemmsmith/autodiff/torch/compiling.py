@@ -26,6 +26,8 @@ from gemmsmith.autodiff.sums import summed
 from gemmsmith.autodiff.torch import ambient, products
 from gemmsmith.autodiff.torch.binding import adopted, served
 from gemmsmith.call.call import Call, parse_call
+from gemmsmith.call.conversion import Conversion
+from gemmsmith.core.dtypes import DType, named
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.epilogue.tracing import record, trace
 from gemmsmith.epilogue.values import Recording, Value
@@ -55,6 +57,21 @@ def compiled(
 def compiled_sum(x: Any, fn: Any) -> Any:
     _prepare(callable(fn))
     return _summed(x, _dumps(recipes.formula_fields(None if fn is None else trace(_formula(fn, ()), 0))))
+
+
+def compiled_conversion(conversion: Conversion, array: Any) -> Any:
+    _prepare(False)
+    return torch.ops.gemmsmith.convert.default(array.detach(), recipes.encode_conversion(conversion, _dumps))
+
+
+def outline(array: Any) -> tuple[list[Any], DType]:
+    """A shape and a type. A matrix's sides are part of its encoding, so the graph fixes them."""
+    shape = list(array.shape)
+    return [*shape[:-2], *[guard_scalar(size) for size in shape[-2:]]], traced_type(array.dtype)
+
+
+def traced_type(dtype: Any) -> DType:
+    return named(_type_name(dtype))
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

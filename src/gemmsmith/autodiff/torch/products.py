@@ -16,6 +16,7 @@ from gemmsmith.autodiff.batching import mapped
 from gemmsmith.autodiff.running import check_call, run
 from gemmsmith.autodiff.torch.algebra import Tensors, loop
 from gemmsmith.call.call import Call
+from gemmsmith.call.conversion import convert, remembered
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -157,6 +158,21 @@ def _map_operator(info: Any, axes: tuple[Any, ...], *inputs: Any) -> tuple[Any, 
     return _mapped(recipes.decode(*inputs), axes[0])
 
 
+def _run_conversion(array: Any, recipe: str) -> Any:
+    conversion = recipes.decode_conversion(recipe)
+    known = remembered(conversion, array)
+    return convert(conversion, array) if known is None else known()
+
+
+def _describe_conversion(array: Any, recipe: str) -> Any:
+    shape, dtype = recipes.decode_conversion(recipe).result(array.shape)
+    return array.new_empty(shape, dtype=TORCH_DTYPES[dtype])
+
+
+def _map_conversion(info: Any, axes: tuple[Any, ...], array: Any, recipe: str) -> tuple[Any, int]:
+    return torch.ops.gemmsmith.convert.default(array.movedim(axes[0], 0), recipe), 0
+
+
 _LIBRARY = torch.library.Library("gemmsmith", "DEF")
 _LIBRARY.define(
     "product(Tensor[] tensors, Scalar[] numbers, str recipe) -> Tensor", tags=torch.Tag.pt2_compliant_tag
@@ -166,5 +182,9 @@ torch.library.register_fake("gemmsmith::product", _describe_result, lib=_LIBRARY
 torch.library.register_autograd(
     "gemmsmith::product", _operator_gradients, setup_context=_set_up_operator, lib=_LIBRARY
 )
+_LIBRARY.define("convert(Tensor array, str recipe) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
+_LIBRARY.impl("convert", _run_conversion, "CompositeExplicitAutograd")
+torch.library.register_fake("gemmsmith::convert", _describe_conversion, lib=_LIBRARY)
 if hasattr(torch.library, "register_vmap"):
     torch.library.register_vmap("gemmsmith::product", _map_operator, lib=_LIBRARY)
+    torch.library.register_vmap("gemmsmith::convert", _map_conversion, lib=_LIBRARY)

@@ -32,8 +32,9 @@ def _cuts(call: Call) -> Iterator[tuple[Any, list[Any]]]:
         return
     shape = result_shape(call)
     labels = {name: _labels(call, name) for name in call.arrays}
-    # A structured matrix is cut only between whole matrices.
-    whole = {axis for name in FACTORS if call.structure(name) for axis in ("m" if name == "a" else "n", "k")}
+    # A structured or quantised matrix is cut only between whole matrices.
+    encoded = [name for name in FACTORS if call.structure(name) or call.quantization(name)]
+    whole = {axis for name in encoded for axis in ("m" if name == "a" else "n", "k")}
     if any(marks.mirrors_a for marks in call.marks.values()):
         whole |= {"m", "n"}
 

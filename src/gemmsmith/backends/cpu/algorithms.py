@@ -11,8 +11,9 @@ import numpy as np
 
 from gemmsmith.arrays.numpy import host_array
 from gemmsmith.arrays.storage import host_memory
-from gemmsmith.backends import structured
+from gemmsmith.backends import quantized, structured
 from gemmsmith.backends.cpu import costs, engines, fixed_order, library, panels, routines
+from gemmsmith.backends.cpu import quantized as quantized_passes
 from gemmsmith.backends.cpu import structured as passes
 from gemmsmith.backends.cpu.elementwise import convert
 from gemmsmith.backends.cpu.engines import Engine
@@ -201,11 +202,11 @@ class Ragged(Algorithm[Problem]):
 
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
         typical = _best(problem.group(ceildiv(problem.ragged_length, problem.batch_count)))
-        (step,) = typical.plan.steps
+        step = typical.plan.steps[-1]
         refs = {each.name: Ref(each.name) for each in (*problem.inputs, *problem.outputs)}
         values = {**refs, "alpha": scalar_ref(problem, "alpha"), "beta": scalar_ref(problem, "beta")}
         note = f"one product for each group; for an average one, {step.note}"
-        time = problem.batch_count * step.microseconds
+        time = problem.batch_count * typical.microseconds
         plan.call(
             self.name,
             lambda: _Groups(problem, list(values)).run,
@@ -274,6 +275,11 @@ EMPTY_SUM, RAGGED = (InPanels("scale", _scale),), (Ragged(),)
 
 
 def algorithms(problem: Problem) -> Sequence[Algorithm[Problem]]:
+    # A group's own product expands only its own weights, and only if it has rows.
+    if problem.ragged == "m" and not problem.a.quantization:
+        return RAGGED
+    if problem.is_quantized:
+        return quantized.general(problem, algorithms, quantized_passes)
     if problem.ragged:
         return RAGGED
     if not problem.is_structured:

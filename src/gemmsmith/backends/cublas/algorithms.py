@@ -9,11 +9,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from gemmsmith.backends import structured
+from gemmsmith.backends import quantized, structured
 from gemmsmith.backends.cublas import costs, library
 from gemmsmith.backends.cublas.calls import INT_LIMIT, GemmCalls, Matrix, arithmetic, call_count, routine_name
 from gemmsmith.backends.cublas.routines import Cublas
 from gemmsmith.backends.tile import copy
+from gemmsmith.backends.tile import quantized as quantized_passes
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
@@ -141,6 +142,8 @@ DENSE = (CublasGemm(),)
 
 
 def algorithms(problem: Problem) -> Sequence[Algorithm[Problem]]:
+    if problem.is_quantized:
+        return quantized.general(problem, algorithms, quantized_passes)
     if not problem.is_structured:
         return DENSE
     expanded = [] if structured.diagonals(problem) else [structured.Expanded(each, copy) for each in DENSE]

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from gemmsmith.backends import structured
+from gemmsmith.backends import quantized, structured
 from gemmsmith.backends.tile import copy
+from gemmsmith.backends.tile import quantized as quantized_passes
 from gemmsmith.backends.tile.batched_small import SmallBatch
 from gemmsmith.backends.tile.batched_tiny import TinyBatch
 from gemmsmith.backends.tile.emulate import Emulated
@@ -35,6 +36,8 @@ STORED = StoredHalves("stored")
 def algorithms(problem: Problem | Group) -> Sequence[Algorithm[Any]]:
     if isinstance(problem, Group):
         return GROUPED
+    if problem.is_quantized:
+        return quantized.general(problem, algorithms, quantized_passes)
     if problem.ragged:
         return RAGGED
     if not problem.is_structured:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from gemmsmith.core.problem import Operand, Problem
+from gemmsmith.core.quantization import Quantization
 from gemmsmith.runtime.gpu import Gpu
 
 Key = dict[str, Any]
@@ -70,6 +71,20 @@ def _operand_key(operand: Operand) -> Key:
             alignment=(operand.alignment, 16),
             conjugated=(operand.conjugated, False),
             structure=(stored, None),
+            quantization=(operand.quantization and _quantization_key(operand.quantization), None),
+        ),
+    }
+
+
+def _quantization_key(matrix: Quantization) -> Key:
+    return {
+        "format": matrix.format,
+        "group": [matrix.group_rows, matrix.group],
+        "scale_type": matrix.scale_type.name,
+        **_unusual(
+            zeros=(matrix.has_zeros, False),
+            order=(matrix.has_order, False),
+            transposed=(matrix.is_transposed, False),
         ),
     }
 

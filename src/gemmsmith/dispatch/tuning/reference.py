@@ -25,6 +25,7 @@ from gemmsmith.core.dtypes import DType
 from gemmsmith.core.precision import INPUT_BITS
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.core.promotion import integer_range
+from gemmsmith.dispatch.tuning.quantized import Tiled
 from gemmsmith.epilogue.evaluation import evaluate
 
 Array = NDArray[Any]
@@ -44,6 +45,10 @@ class Reference:
         self._problem = problem
         inputs = {name: operand for name, (operand, _) in problem.operands().items() if name != "out"}
         self.sequences = _sequences(inputs)
+        self._tiled: dict[str, Tiled] = {
+            x.role: Tiled(x, x.quantization) for x in (problem.a, problem.b) if x.quantization
+        }
+        self.sequences |= {name: each.sequence for name, each in self._tiled.items()}
         if problem.pattern.gram:
             self.sequences["b"] = self.sequences["a"]
         alpha, beta = _scalars(problem.scalar_type)
@@ -72,6 +77,15 @@ class Reference:
     def _terms(self, first: int, k: int) -> tuple[Array, Array]:
         """The distinct rows of `a` and columns of `b`, over `k` terms from the one numbered `first`."""
         problem = self._problem
+        if self._tiled:
+            terms = np.arange(first, first + k)
+            rows, columns = (
+                self._tiled[name].lines(terms)
+                if name in self._tiled
+                else _lines(self._values(name), terms, step)
+                for name, step in (("a", problem.a.column_stride), ("b", problem.b.row_stride))
+            )
+            return rows, columns.T
         a, b = self._values("a"), self._values("b")
         # The terms of a sum repeat as well.
         laps, rest = divmod(k, len(a) * len(b))
@@ -96,6 +110,8 @@ class Reference:
         relative = (math.sqrt(problem.k) + 4) * _epsilon(problem.scalar_type)
         if INPUT_BITS[problem.precision] < INPUT_BITS["full"]:
             relative += 2.0 ** (1 - INPUT_BITS[problem.precision]) * min(1, 4 / math.sqrt(problem.k or 1))
+        if "nf4" in (problem.a.type_name, problem.b.type_name):
+            relative += _epsilon(problem.product) * min(1, 4 / math.sqrt(problem.k))
         relative += _FLOAT8_SUMMING * (problem.a.dtype.itemsize == problem.b.dtype.itemsize == 1)
         return self.alpha * sums, 2 * abs(self.alpha) * relative * (np.abs(rows) @ np.abs(columns))
 
@@ -106,6 +122,8 @@ class Reference:
 
     def _starts(self, name: str, indices: list[Array | int]) -> Any:
         """Where in an operand's sequence these elements lie."""
+        if name in self._tiled:
+            return self._tiled[name].line_numbers(indices[:-2], indices[-2 if name == "a" else -1])
         strides, period = self._problem.operands()[name][0].strides, len(self.sequences[name])
         return (
             sum(i * (step % period) for i, step in zip(indices[-len(strides) :], strides, strict=True))
@@ -169,6 +187,12 @@ class StructuredReference(Reference):
 
     def _matrices(self, name: str) -> Array:
         operand, shape = self._problem.operands()[name]
+        if name in self._tiled:
+            *batch, row, column = np.ogrid[tuple(map(slice, shape))]
+            lines = self._tiled[name].lines(np.arange(self._problem.k))
+            return np.asarray(
+                lines[self._starts(name, [*batch, row, column]), column if name == "a" else row]
+            )
         stored = self._values(name).take(self._starts(name, list(np.ogrid[tuple(map(slice, shape))])))
         return written_out(stored, operand.structure)
 

@@ -70,10 +70,13 @@ class _Slot:
     """Room for one operand between guards, at exactly the alignment that its problem states."""
 
     def __init__(self, operand: Operand, shape: tuple[int, ...]) -> None:
-        self._view = View(0, shape, operand.strides, operand.dtype, CPU)
+        self._view = View(0, shape, operand.strides, operand.dtype, CPU, quantization=operand.quantization)
         low, high = self._view.span
         self.origin = _rounded(_GUARD_BYTES - low) + operand.alignment % MAX_ALIGNMENT
         self.size = _rounded(self.origin + high + _GUARD_BYTES)
+        if operand.quantization:
+            # Every set then starts with a whole buffer.
+            self.size += -self.size % ((1 + any(operand.batch_strides)) * operand.quantization.nbytes)
 
     def pattern(self, sequence: NDArray[Any]) -> NDArray[Any]:
         """What to repeat from the slot's start, for the sequence to begin at the origin."""

@@ -42,6 +42,8 @@ MemberArguments = Callable[["Member"], KernelArguments]
 
 def reject_member(problem: Problem, target: Target) -> str | None:
     """Why a product cannot join others."""
+    if problem.is_quantized:
+        return "it has a quantised operand"
     if len(problem.batch) > 1 or problem.is_structured or problem.block_scales:
         return "it has a structure, block scales, or batch axes that do not merge"
     if max(problem.m, problem.n, problem.k) > _LONGEST or tile_count(problem, (64, 64)) > _MOST_TILES:

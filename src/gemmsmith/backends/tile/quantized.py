@@ -1,0 +1,120 @@
+"""The GPU's passes around quantised operands: into codes, out of them, and into another order of columns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gemmsmith.backends.quantized.operands import matrix_of, section_of
+from gemmsmith.backends.tile import copy
+from gemmsmith.backends.tile.arguments import loose_spec, tensor_spec
+from gemmsmith.core import dtypes
+from gemmsmith.core.integers import ceildiv, round_up
+from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
+from gemmsmith.core.quantization import BLOCK, Quantization
+from gemmsmith.kernels.spec import TensorSpec
+from gemmsmith.planner.builder import Builder, Tensor, staged
+from gemmsmith.planner.rewrites import scratch_limit
+from gemmsmith.planner.steps import Kernel
+
+# Of the limit on scratch, this much is left to the dense product.
+_PRODUCTS_SCRATCH = 32 << 20
+# The elements that a block quantises, and the longest row that it keeps in registers.
+_TILE, _LONGEST_ROW = 8192, 16384
+# The blocks that look for each matrix's largest element.
+_MOST_SEARCHERS = 256
+
+
+def panel_bytes(problem: Problem) -> int:
+    """As much as the limit allows, since each further panel ends in a partly empty wave."""
+    size = problem.bytes_moved
+    if problem.batch_invariant:
+        # A kernel may choose its order of summation by N, so M must not decide the width of a panel.
+        size = problem.b.quantization.nbytes if problem.b.quantization else 0
+    return scratch_limit(size) - _PRODUCTS_SCRATCH
+
+
+def _unsized(matrix: Quantization) -> Quantization:
+    """What a kernel is compiled for. Sizes come with each launch."""
+    return matrix._replace(rows=0, columns=0, has_order=False, is_transposed=False)
+
+
+def _sections(plan: Builder, batch: Sequence[int], operand: Operand) -> dict[str, Tensor]:
+    """8-bit codes come with their padding, which makes every row whole vectors."""
+    matrix = matrix_of(operand)
+    names = [name for name in matrix.sections if name not in ("order", "places")]
+    found = {name: section_of(plan, batch, operand, name) for name in names}
+    if matrix.kind.code_type:
+        codes = found["codes"]
+        found["codes"] = codes._replace(shape=(*codes.shape[:-1], codes.strides[-2]))
+    return found
+
+
+def _rows_spec(operand: Operand, columns: int) -> tuple[TensorSpec, int]:
+    """With what divides the length of a row, if that makes it whole vectors."""
+    spec, vector = tensor_spec(operand), MAX_ALIGNMENT // operand.dtype.itemsize
+    return spec, vector if spec.alignment == MAX_ALIGNMENT and columns % vector == 0 else 1
+
+
+def expand(
+    plan: Builder, batch: Sequence[int], source: Operand, target: Operand, rows: range, columns: range
+) -> None:
+    matrix, shape = matrix_of(source), (*batch, len(rows), len(columns))
+    if matrix.has_order:
+        name = f"{target.name}_as_stored{rows.start}"
+        with plan.temporarily():
+            stored = plan.matrices(staged(name, target.dtype, shape))
+            expand(
+                plan, batch, replace(source, encoding=matrix._replace(has_order=False)), stored, rows, columns
+            )
+            reorder(plan, shape, stored, target, section_of(plan, batch, source, "places"))
+        return
+    specs = _unsized(matrix)._replace(dtype=target.dtype), *_rows_spec(target, len(columns)), len(batch)
+    origin = {"first_row": rows.start, "first_column": columns.start}
+    time = copy.microseconds(math.prod(shape) * (target.dtype.itemsize + matrix.kind.bits / 8), plan.gpu)
+    plan.launch(
+        "dequantize",
+        Kernel("quantized:dequantize", specs),
+        {**_sections(plan, batch, source), "target": Tensor.of(target, shape), **origin},
+        time,
+        copies=[f"expands {source.name} to {target.dtype}"],
+    )
+
+
+def reorder(plan: Builder, shape: Sequence[int], source: Operand, target: Operand, order: Tensor) -> None:
+    size = source.dtype.itemsize
+    # Only bits are moved.
+    source, target = (replace(each, dtype=dtypes.named(f"uint{8 * size}")) for each in (source, target))
+    tensors = {"source": Tensor.of(source, shape), "target": Tensor.of(target, shape)}
+    plan.launch(
+        "reorder",
+        Kernel("quantized:reorder", (loose_spec(source), len(shape) - 2)),
+        {**tensors, "order": order._replace(shape=(*shape[:-2], shape[-1]))},
+        copy.microseconds(4 * size * math.prod(shape), plan.gpu),
+        copies=[f"reorders the columns of {source.name}"],
+    )
+
+
+def quantize(plan: Builder, batch: Sequence[int], source: Operand, target: Operand) -> None:
+    matrix = matrix_of(target)
+    shape = (*batch, matrix.rows, matrix.columns)
+    size, rows = math.prod(shape) * source.dtype.itemsize, (*_rows_spec(source, matrix.columns), len(batch))
+    tensors = {"source": Tensor.of(source, shape)}
+    if matrix.format == "nvfp4":
+        searchers = min(ceildiv(matrix.rows * matrix.columns, _TILE), _MOST_SEARCHERS)
+        tensors["largest"] = plan.array("largest", (*batch, searchers), dtypes.float32)
+        plan.launch("largest", Kernel("quantized:largest", rows), tensors, copy.microseconds(size, plan.gpu))
+    width = BLOCK
+    if not matrix.group:
+        power = 1 << max(matrix.columns - 1, BLOCK - 1).bit_length()
+        width = min(power, round_up(matrix.columns, 2048), _LONGEST_ROW)
+    tile = max(_TILE // (1 << (width - 1).bit_length()), matrix.group_rows), width
+    plan.launch(
+        "quantize",
+        Kernel(
+            "quantized:quantize", (_unsized(matrix), *rows, tile, not matrix.group and matrix.columns > width)
+        ),
+        {**tensors, **_sections(plan, batch, target)},
+        copy.microseconds(size + math.prod(batch) * matrix.nbytes, plan.gpu),
+    )

@@ -41,10 +41,10 @@ def test_a_tuning_record_still_decides(release, name, tmp_path, monkeypatch):
     with gs.simulate(stored.TARGET, multiprocessors=stored.SMS):
         explanation = gs.explain(product, *operands, **options)
     assert explanation.tuning[0].startswith("tuned: your tuning record")
-    assert (explanation.candidates[0].name, explanation.candidates[0].knobs) == (
-        kernel,
-        json.loads(line)["knobs"],
-    )
+    chosen = explanation.candidates[0]
+    assert chosen.name == kernel
+    # Knobs that are newer than the record have their defaults.
+    assert chosen.knobs.items() >= json.loads(line)["knobs"].items()
 
 
 @pytest.mark.parametrize("name", stored.PLANNED)

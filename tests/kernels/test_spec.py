@@ -8,16 +8,19 @@ import pytest
 
 from gemmsmith.compiler.driver import lower
 from gemmsmith.compiler.options import Options
-from gemmsmith.core.dtypes import bfloat16, float8_e4m3fn, float16, float32, int8
+from gemmsmith.core.dtypes import bfloat16, float8_e4m3fn, float16, float32, int8, uint32
 from gemmsmith.core.precision import SCHEMES
+from gemmsmith.core.quantization import NF4_VALUES
 from gemmsmith.core.structure import Pattern, Structure
 from gemmsmith.core.targets import TARGETS
 from gemmsmith.kernels.gemm.kernel import kernel
 from gemmsmith.kernels.gemm.spec import (
-    Convert,
+    Decode,
     GemmSpec,
+    GroupScales,
     Guard,
     Load,
+    LoadCodes,
     LoadMixed,
     LoadRepeatingRows,
     LoadSlices,
@@ -57,7 +60,8 @@ def scaled(dtype, span):
     return {"a": Load(dtype, True), "b": Load(dtype, True), "accumulate": Promote(scales)}
 
 
-CONVERTED = {"a": Load(int8, True), "b": Load(bfloat16, True), "transform": Convert()}
+DECODED = {"a": LoadCodes(int8, True), "b": Load(bfloat16, True), "transform": Decode()}
+NF4 = LoadCodes(uint32, True, NF4_VALUES, GroupScales(float32, 32))
 PREFETCHED = {"store": Store("tma", "c"), "epilogue": EpilogueSpec(HALVES, float32, HALVES, "host", "host")}
 # Each with the generations that have it.
 PARTS = {
@@ -77,7 +81,8 @@ PARTS = {
             "tiling": {"num_stages": 1},
         },
     ),
-    "convert": ([SM80, SM90], CONVERTED),
+    "bytes": ([SM90], DECODED),
+    "nibbles": ([SM80, SM90], {**DECODED, "a": NF4}),
     "mirrored": (ALL, {"schedule": Schedule(pattern=Pattern(gram=True))}),
     "ragged split-K": (
         ALL,
@@ -115,8 +120,8 @@ def test_every_kind_of_part_is_measured():
 @pytest.mark.parametrize(
     ("target", "parts", "cause"),
     [
-        (SM100, CONVERTED, "mma or wgmma"),
-        (SM90, {**CONVERTED, "a": LoadMixed(int8, True, False, True)}, "dense, K-major A"),
+        (SM100, DECODED, "mma or wgmma"),
+        (SM90, {**DECODED, "a": Load(int8, True)}, "only Decode takes codes"),
         (SM90, {"schedule": Schedule(True, Pattern(a="lower"))}, "neither split-K"),
         (SM90, {**sliced("f16"), "schedule": Schedule(capacity=2)}, "fallback mask"),
         (SM90, {"schedule": Schedule(ragged=RaggedSpec("k"))}, "K-major operand"),

@@ -8,13 +8,13 @@ import gemmsmith as gs
 from gemmsmith.bench import contenders
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.results import Measurement
-from gemmsmith.bench.rows import extremes, fused, host_costs, lists, models, ragged, structured
+from gemmsmith.bench.rows import extremes, fused, host_costs, lists, models, ragged, structured, weights
 from gemmsmith.bench.workbench import Checked, Contender, Workbench, describe
 from gemmsmith.bench.workloads import Workload, usual_peers
 from gemmsmith.core.errors import UnavailableError
 from gemmsmith.planner.algorithm import Family
 
-PEERS = contenders.PEERS | fused.PEERS | ragged.PEERS | lists.PEERS
+PEERS = contenders.PEERS | fused.PEERS | ragged.PEERS | lists.PEERS | weights.PEERS
 PROBES = host_costs.PROBES | models.PROBES
 
 
@@ -41,6 +41,8 @@ def measure_rows(bench: Workbench, workload: Workload) -> list[Measurement]:
 def _operands(bench: Workbench, case: Case | lists.ListCase) -> Checked:
     if isinstance(case, lists.ListCase):
         return lists.ListOperands(case, bench.allocate, bench.rotated_bytes)
+    if isinstance(case, weights.WeightsCase):
+        return weights.WeightsOperands(case, bench.allocate, bench.rotated_bytes)
     if isinstance(case, ragged.RaggedCase):
         return ragged.RaggedOperands(case, bench.allocate, bench.rotated_bytes)
     if isinstance(case, fused.FusedCase):
@@ -56,9 +58,13 @@ def _entry(
     """The implementation that serves one set of the operands, and our contender."""
     if isinstance(case, lists.ListCase):
         return lists.served_by(arrays[::3], arrays[1::3], impl), lists.ours(bench, impl)
+    if isinstance(case, weights.WeightsCase):
+        x, weight, _, *ends = arrays
+        server = contenders.served_by(case.product, x, weight.quantized.mT, *ends, impl=impl)
+        return server, weights.ours(bench, case, impl)
     if isinstance(case, ragged.RaggedCase):
-        x, other, _, ends = arrays
-        return contenders.served_by(case.product, x, other, ends, impl=impl), ragged.ours(bench, case, impl)
+        x, other, _, *ends = arrays
+        return contenders.served_by(case.product, x, other, *ends, impl=impl), ragged.ours(bench, case, impl)
     if isinstance(case, fused.FusedCase):
         a, b, out, *extras = arrays
         server = contenders.served_by(a, b, out=out, impl=impl, **case.keywords(*extras))

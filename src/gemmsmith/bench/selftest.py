@@ -11,6 +11,7 @@ from gemmsmith.bench.case import Case
 from gemmsmith.bench.isolation import Place, Worker
 from gemmsmith.bench.problems import problem_of
 from gemmsmith.bench.rows.ragged import RaggedCase
+from gemmsmith.bench.rows.weights import WeightsCase
 from gemmsmith.core.dtypes import bfloat16, complex64, float8_e4m3fn, float16, float32, float64, int8
 from gemmsmith.core.errors import Error
 from gemmsmith.core.problem import Problem
@@ -43,6 +44,7 @@ SMALL: tuple[tuple[Case, dict[str, Any]], ...] = (
     (RaggedCase(50, 24, 256, float32, "nn", groups=2), {}),
     (Case(40, 72, 144, int8, "nt"), {}),
     (Case(40, 72, 144, float8_e4m3fn, "nt"), {}),
+    (WeightsCase(5, 72, 200, bfloat16, "nt"), {}),
 )
 # These fill a card several times over.
 _LARGE = (

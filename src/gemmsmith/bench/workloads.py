@@ -15,6 +15,7 @@ from gemmsmith.bench.rows.extremes import Data, ExtremeCase
 from gemmsmith.bench.rows.fused import FusedCase
 from gemmsmith.bench.rows.lists import ListCase
 from gemmsmith.bench.rows.ragged import RaggedCase
+from gemmsmith.bench.rows.weights import WeightsCase
 from gemmsmith.core.dtypes import (
     DType,
     bfloat16,
@@ -108,6 +109,7 @@ def _card_workloads(draw: Draw | None) -> list[Workload]:
         *_grouped_workloads(),
         *_list_workloads(),
         *_fused_workloads(),
+        *_weight_workloads(),
         Workload("models", GPT2_BFLOAT16, Goal(1.2, 1.35)),
         Workload("models", GPT2_FLOAT32, Goal(1.4, 1.6)),
         Workload("models", BERT_FLOAT32, Goal(1.5, 1.8)),
@@ -257,6 +259,30 @@ def _fused_workloads() -> list[Workload]:
         ),
     )
     return [Workload(group, case, goal, peers=(peer,)) for group, case, goal, peer in rows]
+
+
+def _weight_workloads() -> list[Workload]:
+    def case(m: int, n: int, k: int, name: str = "int4", experts: int = 0) -> WeightsCase:
+        return WeightsCase(m, n, k, bfloat16, "nt", format=name, experts=experts)
+
+    weights, dense = ((28672, 4096), (4096, 14336), (6144, 4096)), ("cuBLAS bfloat16",)
+    aims = {1: 3.4, 16: 3.3, 64: 2.7, 128: 1.8, 2048: 0.97}
+    floors = {"mxfp4": 2.2, "nvfp4": 2.2, "nf4": 1.8, "int8": 1.55, "float8_e4m3fn": 1.55}
+    level = Goal(0.92, 1.1, mean_floor=1.05, mean_aim=1.15)
+    rows = [
+        *((case(m, *weights[0]), Goal(0.85 if m == 2048 else None, aim)) for m, aim in aims.items()),
+        *((case(16, *weights[1], name), Goal(floor)) for name, floor in floors.items()),
+        *((case(2048, *weights[1], name), Goal(0.85)) for name in floors),
+    ]
+    return [
+        *(
+            Workload("weights", case(m, n, k), level, peers=("Humming", "PyTorch int4"))
+            for n, k in weights
+            for m in (1, 16, 64, 128, 256, 2048)
+        ),
+        *(Workload("weight-formats", each, goal, peers=dense) for each, goal in rows),
+        Workload("weight-formats", case(512, 2048, 2048, experts=64), Goal(2.2), peers=("our bfloat16",)),
+    ]
 
 
 def _cpu_workloads() -> list[Workload]:

@@ -264,6 +264,8 @@ def _wgmma_refusal(gemm: tile.Gemm, group: Group, target: Target) -> str | None:
     a, b = operands(gemm)
     if target.tensor_core != "wgmma":
         return f"wgmma needs sm_90a, and the target is {target.name}"
+    if not gemm.by_warpgroups:
+        return "its author asked for mma.sync"
     if not group.is_made_of(WARPGROUP):
         return f"it is reached by {group}, which are not whole warpgroups of 128"
     if a.dtype is dtypes.float64:

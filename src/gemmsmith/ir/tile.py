@@ -256,6 +256,8 @@ class Gemm(Statement):
     instruction: Literal["auto", "wgmma", "tcgen05"] = "auto"
     barrier: Load | None = None
     pair: bool = False
+    # Whether "auto" may pick wgmma.
+    by_warpgroups: bool = True
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ from gemmsmith.backends.tile import copy
 from gemmsmith.backends.tile import quantized as quantized_passes
 from gemmsmith.backends.tile.batched_small import SmallBatch
 from gemmsmith.backends.tile.batched_tiny import TinyBatch
+from gemmsmith.backends.tile.decode import Decoded, weight_of
 from gemmsmith.backends.tile.emulate import Emulated
 from gemmsmith.backends.tile.gemm import MOST_BATCH_AXES
 from gemmsmith.backends.tile.gemv import Gemv
@@ -31,17 +32,23 @@ DENSE: Sequence[Algorithm[Problem]] = (
 )
 RAGGED = (TensorCores("ragged"), Emulated("ragged split"), RaggedSimt())
 STORED = StoredHalves("stored")
+DECODED = quantized.Simplified(BatchLoop(Decoded(), MOST_BATCH_AXES), quantized_passes)
+RAGGED_DECODED = quantized.Simplified(Decoded(), quantized_passes)
 
 
 def algorithms(problem: Problem | Group) -> Sequence[Algorithm[Any]]:
     if isinstance(problem, Group):
         return GROUPED
+    decoded = [RAGGED_DECODED if problem.ragged else DECODED] if weight_of(problem) else []
     if problem.is_quantized:
-        return quantized.general(problem, algorithms, quantized_passes)
+        # M must not choose between two ways of summing.
+        if decoded and problem.batch_invariant and decoded[0].reject(problem, None) is None:
+            return decoded
+        return [*decoded, *quantized.general(problem, algorithms, quantized_passes)]
     if problem.ragged:
-        return RAGGED
+        return [*decoded, *RAGGED]
     if not problem.is_structured:
-        return DENSE
+        return [*decoded, *DENSE]
     if structured.diagonals(problem):
         return [structured.Diagonal("tile", copy)]
     in_place = [STORED] if problem.a.structure or problem.b.structure else []

@@ -20,7 +20,7 @@ from gemmsmith.backends.tile.arguments import (
     epilogue_spec,
     tensor_spec,
 )
-from gemmsmith.backends.tile.stage import SlicedFactor, stage, suits_tma
+from gemmsmith.backends.tile.stage import Factor, Side, SlicedFactor, stage, suits_tma
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.integers import ceildiv, round_up
@@ -29,7 +29,7 @@ from gemmsmith.core.structure import Pattern
 from gemmsmith.core.targets import Target
 from gemmsmith.kernels.gemm.spec import (
     Accumulate,
-    Convert,
+    Decode,
     GemmSpec,
     Guard,
     Promote,
@@ -97,7 +97,8 @@ def reject_sizes(problem: Problem) -> str | None:
     tiles = problem.batch_count * ceildiv(problem.m, 64) * ceildiv(problem.n, 64)
     if max(problem.m, problem.n, problem.k, 8 * tiles) > _SIZE_LIMIT:
         return "a size is too large for its 32-bit indices"
-    if 0 in (*problem.a.strides[-2:], *problem.b.strides[-2:]) and not problem.batch_invariant:
+    repeats = any(0 in each.strides[-2:] for each in (problem.a, problem.b) if not each.quantization)
+    if repeats and not problem.batch_invariant:
         return "an operand repeats a row or column, which a copy would have to expand"
     return None
 
@@ -121,11 +122,10 @@ class Operands:
             a = b = dtypes.float16
         # The type in which the tensor cores multiply, up to its sign or exponent bits.
         self.mma_type = max(b, a, key=lambda dtype: dtype.itemsize)
-        converts = a.itemsize < b.itemsize and self.main_loop != "tcgen05" and problem.ragged != "k"
         if a.itemsize != b.itemsize:
-            a, b = a if converts else self.mma_type, self.mma_type
-        self.a, self.b = stage(problem, "a", a), stage(problem, "b", b)
-        self.transform = Convert() if converts else Transform()
+            a = b = self.mma_type
+        self.a, self.b = self._stage("a", a), self._stage("b", b)
+        self.transform = Transform()
         self.accumulate = Accumulate()
         # Before tcgen05, tensor cores sum float8 products with only about 14 bits.
         is_short = self.mma_type.itemsize == 1 and self.mma_type.is_float and self.main_loop != "tcgen05"
@@ -136,6 +136,9 @@ class Operands:
         self.epilogue = epilogue_spec(problem)
         # The epilogue's inputs that change along both axes, by the names of its parameters.
         self.matrices = {name: x for name, x in epilogue_arrays(problem).items() if all(x.strides[-2:])}
+
+    def _stage(self, side: Side, dtype: DType) -> Factor:
+        return stage(self.problem, side, dtype)
 
     @property
     def is_promoted(self) -> bool:
@@ -378,9 +381,12 @@ class Gemm:
 
     def __str__(self) -> str:
         pattern, tiling = self.pattern, self.tiling
+        transform = self.operands.transform
+        instruction = "mma" if transform == Decode(mma_sync=True) else self.operands.main_loop
         return (
-            f"{self.operands.main_loop} on {tiling.block_m}x{tiling.block_n} tiles"
+            f"{instruction} on {tiling.block_m}x{tiling.block_n} tiles"
             + " of the transposed product" * self.operands.swap
+            + ", decoding the weights in registers" * isinstance(transform, Decode)
             + ", skipping the zero tiles" * bool(pattern.a or pattern.b)
             + ", half of them mirrored" * pattern.gram
             + f", {self.splits}-way split-K" * (self.splits > 1)

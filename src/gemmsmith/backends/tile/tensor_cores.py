@@ -96,12 +96,7 @@ class TensorCores(Algorithm[Problem]):
         return map(Gemm.knobs, list(distinct)[: _MOST_RAGGED_VARIANTS if problem.ragged else _MOST_VARIANTS])
 
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
-        gemm = Operands(problem, plan.gpu.target, knobs["swap"]).tiled(knobs)
-        if (reason := _reject_tiling(gemm)) is not None:
-            raise Rejected(reason)
-        # Stages change no bit, so knobs from another shape get as many of theirs as fit this one.
-        gemm = gemm if gemm.tiling.num_stages <= gemm.most_stages else _fitted(gemm)
-        check_stages(gemm, _MOST_STAGES)
+        gemm = checked(Operands(problem, plan.gpu.target, knobs["swap"]).tiled(knobs))
         plan.knobs |= gemm.knobs()
         gemm.emit(plan, cost(gemm, plan.gpu))
 
@@ -174,6 +169,15 @@ def ranked(gemms: Iterable[Gemm], gpu: Gpu) -> list[Gemm]:
     return sorted(able, key=lambda gemm: microseconds(gemm, gpu))
 
 
+def checked(gemm: Gemm) -> Gemm:
+    """Raises unless it is valid. Stages change no bit, so it keeps as many of its own as fit."""
+    if (reason := _reject_tiling(gemm)) is not None:
+        raise Rejected(reason)
+    gemm = gemm if gemm.tiling.num_stages <= gemm.most_stages else _fitted(gemm)
+    check_stages(gemm, _MOST_STAGES)
+    return gemm
+
+
 def check_stages(gemm: Gemm, most: int) -> None:
     most = min(gemm.most_stages, most)
     if not 2 <= gemm.tiling.num_stages <= most:
@@ -208,9 +212,9 @@ def _fitted(gemm: Gemm) -> Gemm:
 
 
 def _orientations(problem: Problem, gpu: Gpu, tries_both: bool) -> Iterator[Operands]:
-    """First that which stores rows. Only A is converted in registers, so mixed types try both ways."""
-    by_columns, is_mixed = problem.out.is_by_columns, problem.a.dtype.itemsize != problem.b.dtype.itemsize
-    for swap in (by_columns, not by_columns)[: 1 + (tries_both or is_mixed)]:
+    """First that which stores rows."""
+    by_columns = problem.out.is_by_columns
+    for swap in (by_columns, not by_columns)[: 1 + tries_both]:
         yield Operands(problem, gpu.target, swap)
 
 

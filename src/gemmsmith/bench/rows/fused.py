@@ -35,7 +35,7 @@ _SAMPLED_ROWS, _SAMPLED_COLUMNS = 32, 512
 _FLOAT8_SUMMING = 2.0**-12
 # No activation here is steeper.
 _STEEPEST = 1.2
-_BFLOAT16_UNIT = 2.0**-8
+BFLOAT16_UNIT = 2.0**-8
 
 
 def _gated(total: Any, gate: Any) -> Any:
@@ -163,7 +163,7 @@ def summing_error(dtype: DType, terms: int) -> float:
 
 
 def with_rounding(exact: Array, bound: Array) -> Array:
-    return np.asarray(bound + _BFLOAT16_UNIT * (np.abs(exact) + bound))
+    return np.asarray(bound + BFLOAT16_UNIT * (np.abs(exact) + bound))
 
 
 def ours(bench: Workbench, case: FusedCase, impl: Family | None = None) -> Contender:

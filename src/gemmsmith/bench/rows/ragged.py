@@ -33,7 +33,7 @@ _OUTER_ROWS = 8
 _Line = tuple[int, Array, Array]
 
 
-class _Vector(Matrices):
+class Vector(Matrices):
     """A single row, with one axis."""
 
     @property
@@ -71,7 +71,7 @@ class RaggedCase(fused.FusedCase):
         matrices = (x, y, w) if self.is_outer else (x, w, y)
         return [
             *(Input(self.dtype, each) for each in matrices),
-            Input(dtypes.int32, _Vector(1, 1, self.groups)),
+            Input(dtypes.int32, Vector(1, 1, self.groups)),
         ]
 
     def problem(self, device: Device) -> Problem:

@@ -175,7 +175,7 @@ def _box_refusal(near: tile.Region) -> str | None:
         if near.extents[-2] % 8 or not is_multiple(near.origin[-2], 8):
             return f"the tile does not take the rows of `{buffer.name}` in whole groups of 8"
         return None
-    # Each row is then a box of its own, and a box starts on a multiple of 128 bytes.
+    # Each row may then be a box of its own, and a box starts on a multiple of 128 bytes.
     rows_apart = buffer.extents[-1] * item if buffer.size > buffer.extents[-1] else 0
     if rows_apart % 128 or not _spans(near.origin[-1], item, 128):
         return f"`{buffer.name}` has neither a multiple of 8 rows nor rows on multiples of 128 bytes"

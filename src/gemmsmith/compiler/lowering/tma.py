@@ -106,6 +106,11 @@ def _box(context: LoweringContext, near: tile.Region) -> tuple[int, ...]:
         box[-2:] = largest_part(near.extents[-2], 8, TMA_BOX_LIMIT), width // item
     elif near.extents[-1] <= TMA_BOX_LIMIT:
         box[-1] = near.extents[-1]
+        # Whole rows lie one after another, as a box lands.
+        for axis in reversed(range(len(box) - 1)):
+            if box[axis + 1] != near.buffer.extents[axis + 1]:
+                break
+            box[axis] = largest_part(near.extents[axis], 1, TMA_BOX_LIMIT)
     else:
         box[-1] = largest_part(near.extents[-1], 128 // item, TMA_BOX_LIMIT)
     return tuple(box)

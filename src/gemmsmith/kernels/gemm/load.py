@@ -50,6 +50,8 @@ class Loader:
 
     # The tiles that it has in each stage.
     slices = 1
+    # Further tensors that are loaded with each of its tiles.
+    companions: tuple[Loader, ...] = ()
 
     def __init__(self, load: Load, side: Side, spec: GemmSpec, sizes: Sizes) -> None:
         self.side, self.dtype, self.k_major = side, load.dtype, load.k_major
@@ -74,8 +76,12 @@ class Loader:
     def outer(self, work: Work) -> T.Scalar:
         return work.row if self.side == "a" else work.column
 
-    def tile_shape(self, tiling: Tiling) -> tuple[int, int]:
+    def tile_shape(self, tiling: Tiling) -> tuple[int, ...]:
         return self.ordered(tiling.block_m if self.side == "a" else tiling.block_n, tiling.block_k)
+
+    def allocate(self, tiling: Tiling, *stages: int) -> T.Buffer:
+        """The shared memory of one slice."""
+        return T.alloc_shared((*stages, *self.tile_shape(tiling)), self.dtype)
 
     def origin(self, work: Work, k: T.Scalar, number: int) -> Indices:
         """The indices in `tensor` at which slice `number` of the K tile at `k` starts."""
@@ -103,6 +109,10 @@ class Loaders(NamedTuple):
     a: Loader
     b: Loader
 
+    @property
+    def all(self) -> tuple[Loader, ...]:
+        return *self, *self.a.companions
+
 
 @functools.singledispatch
 def loader_for(load: Load, side: Side, spec: GemmSpec, sizes: Sizes) -> Loader:
@@ -111,7 +121,7 @@ def loader_for(load: Load, side: Side, spec: GemmSpec, sizes: Sizes) -> Loader:
 
 def loaders_for(spec: GemmSpec, sizes: Sizes) -> Loaders:
     loaders = Loaders(loader_for(spec.a, "a", spec, sizes), loader_for(spec.b, "b", spec, sizes))
-    for loader in loaders:
+    for loader in loaders.all:
         loader.declare_given()
     for loader in loaders:
         loader.declare_prepared()

@@ -66,10 +66,9 @@ class Pipeline:
         # The stages of each slice of each operand.
         self._buffers: dict[tuple[Loader, int], T.Buffer] = {}
         self._loaders, self._stage_bytes = loaders, 0
-        for loader in loaders:
+        for loader in loaders.all:
             for number in range(loader.slices):
-                stages = T.alloc_shared((tiling.num_stages, *loader.tile_shape(tiling)), loader.dtype)
-                self._buffers[loader, number] = stages
+                self._buffers[loader, number] = loader.allocate(tiling, tiling.num_stages)
                 self._stage_bytes += math.prod(loader.tile_shape(tiling)) * loader.dtype.itemsize
         self.full = T.alloc_barrier([self._PRODUCERS] * tiling.num_stages)
         self.empty = T.alloc_barrier([releases] * tiling.num_stages)
@@ -165,9 +164,11 @@ class Pipeline:
             sharers, own = tiling.cluster_m, y
             mask = (1 << sharers) - 1 << first + tiling.cluster_m * x
         tensor, (*batch, row, column), tile = load
-        options = {"cluster_mask": mask if sharers > 1 else None}
+        options = {"cluster_mask": mask}
         each, more = divmod(tile.shape[0] // 8, sharers)
-        if more and own < more:
+        if sharers == 1:
+            yield _Share(tensor[load.origin], tile, {})
+        elif more and own < more:
             top, rows = 8 * (each + 1) * own, 8 * (each + 1)
             yield _Share(tensor[(*batch, row + top, column)], tile[top : top + rows], options)
         else:

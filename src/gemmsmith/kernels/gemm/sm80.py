@@ -23,7 +23,7 @@ def main_loop(
     """Declares `clusters`, the size of the grid. A cluster is a single block here."""
     tiling, clusters = spec.tiling, T.parameter("clusters", T.int32)
     with T.Kernel(clusters, threads=WARPGROUP * tiling.num_consumers, min_blocks=1) as block:
-        tiles = [[T.alloc_shared(x.tile_shape(tiling), x.dtype) for _ in range(x.slices)] for x in loaders]
+        tiles = [[loader.allocate(tiling) for _ in range(loader.slices)] for loader in loaders.all]
         acc = _Accumulators(spec, promotion)
         transform.allocate(tiling.block_m)
         writer.allocate(1, tiling.block_m, tiling.block_n, tiling.store_buffers)
@@ -32,7 +32,7 @@ def main_loop(
         for work in scheduler.tiles(block, clusters, 0):
             acc.clear()
             for k_tile in T.Pipelined(work.k_tiles, num_stages=tiling.num_stages):
-                for loader, slices in zip(loaders, tiles, strict=True):
+                for loader, slices in zip(loaders.all, tiles, strict=True):
                     for number, tile in enumerate(slices):
                         loader.copy(loader.origin(work, work.k(k_tile, tiling), number), tile)
                 for (i, j), target in zip(spec.products, acc.targets, strict=True):

@@ -17,6 +17,7 @@ from gemmsmith.kernels.gemm.schedule import Scheduler, Work
 from gemmsmith.kernels.gemm.spec import WARPGROUP, GemmSpec
 from gemmsmith.kernels.gemm.store import Writer
 from gemmsmith.kernels.gemm.transform import SharedOperands
+from gemmsmith.language.vocabulary.products import warp_gemm
 
 # The registers of the producer's warpgroup and of each consumer, by their number. One consumer needs no more
 # than its even share.
@@ -142,7 +143,7 @@ class _Consumer:
                 k = (work.first_k_tile + done + k_tile) * self.tiling.block_k
                 rows = slice(self.first_row, self.first_row + self.tiling.consumer_rows)
                 for a, b, starts in self.transform.mmas(*self.pipeline.tiles(product, stage), work, k, rows):
-                    T.wgmma_gemm(
+                    (T.wgmma_gemm if self.transform.is_wgmma else warp_gemm)(
                         a.tile,
                         b.tile,
                         acc[number],
@@ -151,7 +152,7 @@ class _Consumer:
                         clear_accum=is_first and starts and k_tile == 0,
                     )
             # This K tile stays in flight, and the one before it is done with its stage.
-            T.wait_wgmma(len(self.products))
+            self._wait(len(self.products))
             if k_tile > 0:
                 self.pipeline.release(previous)
             self.writer.store_next_chunk(self.index, done + k_tile, work.k_tiles)
@@ -164,8 +165,12 @@ class _Consumer:
         if self.tiling.ping_pong and T.shuffle_elect(32):
             T.mbarrier_arrive(self.may_start[(self.index + 1) % self.tiling.num_consumers])
 
+    def _wait(self, pending: int) -> None:
+        if self.transform.is_wgmma:
+            T.wait_wgmma(pending)
+
     def _await(self, stage: T.Scalar) -> None:
-        T.wait_wgmma(0)
+        self._wait(0)
         self.pipeline.release(stage)
 
     def _write(self, work: Work) -> None:

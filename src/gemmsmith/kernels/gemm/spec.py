@@ -37,6 +37,7 @@ TABLE_RUNS = 16
 # The side of the squares in which a tile may arrive transposed. wgmma reads each either way round.
 TRANSPOSED_SQUARE = 64
 _TILE_ALIGNMENT, _BARRIER_BYTES = 1024, 640
+_TMA_ALIGNMENT = 128
 # The shared memory that each block costs beside what it asks for.
 _RESERVED_BYTES = 1024
 
@@ -161,17 +162,70 @@ class LoadMixed(Load):
 
 
 @dataclass(frozen=True)
+class GroupScales:
+    """The scales of quantised codes, and any zero points: each a row for every group along K."""
+
+    dtype: DType
+    # The length of K that shares a scale, or 0 for all of it, and the rows that do.
+    group: int
+    group_rows: int = 1
+    zeros: DType | None = None
+
+    @property
+    def arrays(self) -> dict[str, DType]:
+        return {"scales": self.dtype} | ({} if self.zeros is None else {"zeros": self.zeros})
+
+    def tile_shape(self, dtype: DType, rows: int, block_k: int) -> tuple[int, int]:
+        """That of one array for a tile of codes. Its rows are widened to where TMA can start the next."""
+        lines = round_up(ceildiv(rows, self.group_rows), _TMA_ALIGNMENT // dtype.itemsize)
+        return max(block_k // (self.group or block_k), 1), lines
+
+
+@dataclass(frozen=True)
+class LoadCodes(Load):
+    """Loads the 8-bit codes of a K-major A, or words of 4-bit ones, and their scales, for `Decode`."""
+
+    # What the 4-bit codes stand for.
+    values: tuple[float, ...] = ()
+    scales: GroupScales | None = None
+
+    def tile_bytes(self, extent: int, block_k: int) -> int:
+        size, scales = extent * block_k // (2 if self.values else 1), self.scales
+        if scales is None:
+            return size
+        types = scales.arrays.values()
+        return size + sum(math.prod(scales.tile_shape(x, extent, block_k)) * x.itemsize for x in types)
+
+
+@dataclass(frozen=True)
 class Transform(Part):
     """Takes A's tile from shared memory to the MMA. This one hands it over where it lies."""
 
 
 @dataclass(frozen=True)
-class Convert(Transform):
-    """Reads A's tile into registers, and converts it to B's type there. Not under tcgen05."""
+class Decode(Transform):
+    """Reads A's codes into registers, and turns them into B's type there. Not under tcgen05."""
+
+    # Whether the main loop of wgmma issues mma.sync instead, which is quicker on the narrowest tiles.
+    mma_sync: bool = False
+
+    def is_wgmma(self, gemm: GemmSpec) -> bool:
+        return gemm.main_loop == "wgmma" and not self.mma_sync
+
+    def depth(self, gemm: GemmSpec) -> int:
+        """The K of one fragment. Under wgmma two take turns, and share 32 registers or fewer."""
+        tiling = gemm.tiling
+        is_roomy = tiling.consumer_rows == 64 and tiling.block_k > 64 and tiling.occupancy == 1
+        return 64 if is_roomy or not self.is_wgmma(gemm) else 32
+
+    def shared_bytes(self, gemm: GemmSpec) -> int:
+        """Room for each consumer's table of 16 values."""
+        return _TMA_ALIGNMENT * gemm.tiling.num_consumers
 
     def registers(self, gemm: GemmSpec) -> float:
-        tiling = gemm.tiling
-        return tiling.consumer_rows * tiling.block_k * gemm.b.dtype.itemsize / 4 / WARPGROUP
+        """mma.sync takes each step of 16 as soon as it is decoded."""
+        depth = 2 * self.depth(gemm) if self.is_wgmma(gemm) else 16
+        return gemm.tiling.consumer_rows * depth * gemm.b.dtype.itemsize / 4 / WARPGROUP
 
 
 @dataclass(frozen=True)
@@ -348,9 +402,9 @@ class GemmSpec:
         schedule, store, axis = self.schedule, self.store, self.schedule.ragged_axis
         is_masked = isinstance(self.accumulate, Guard) and self.accumulate.is_masked
         has_block_scales = isinstance(self.accumulate, Promote) and self.accumulate.scales
-        is_dense_a = type(self.a) in (Load, LoadRepeatingRows) and self.a.k_major
-        if isinstance(self.transform, Convert) and (self.main_loop == "tcgen05" or not is_dense_a):
-            return "Convert takes a dense, K-major A, to mma or wgmma"
+        decodes = isinstance(self.transform, Decode)
+        if decodes != isinstance(self.a, LoadCodes) or (decodes and self.main_loop == "tcgen05"):
+            return "only Decode takes codes, and only as the A of mma or wgmma"
         if schedule.pattern and (schedule.split_k or axis):
             return "a pattern goes with neither split-K nor a ragged axis"
         if schedule.capacity and (axis or is_masked or self.tiling.defer_store):

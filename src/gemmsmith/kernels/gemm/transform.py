@@ -10,14 +10,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import gemmsmith.language as T
-from gemmsmith.core.dtypes import DType
 from gemmsmith.kernels.gemm.load import Loader, Loaders
 from gemmsmith.kernels.gemm.schedule import Work
-from gemmsmith.kernels.gemm.spec import Convert, GemmSpec, Transform
+from gemmsmith.kernels.gemm.spec import GemmSpec, Transform
 from gemmsmith.language import internal
-
-# The float32 whose last place is one, with room for either sign, and its bits.
-_MAGIC, _MAGIC_BITS = 1.5 * 2**23, 0x4B400000
 
 
 class SharedTile(NamedTuple):
@@ -25,6 +21,10 @@ class SharedTile(NamedTuple):
 
     buffer: T.Buffer
     stage: T.Scalar | None = None
+
+    @property
+    def tile(self) -> T.Buffer:
+        return _at(*self)
 
 
 class MmaOperand(NamedTuple):
@@ -51,6 +51,9 @@ class Mma(NamedTuple):
 
 class SharedOperands:
     """Hands both tiles to the MMA where they lie. One of transposed squares is read the other way round."""
+
+    # Whether Hopper's main loop leaves its MMAs in flight as wgmma, or waits for each as mma.sync.
+    is_wgmma = True
 
     def __init__(self, transform: Transform, spec: GemmSpec, loaders: Loaders) -> None:
         self._spec, self._loaders = spec, loaders
@@ -81,42 +84,6 @@ class SharedOperands:
 @functools.singledispatch
 def transform_for(transform: Transform, spec: GemmSpec, loaders: Loaders) -> SharedOperands:
     return SharedOperands(transform, spec, loaders)
-
-
-@transform_for.register(Convert)
-class _ConvertedA(SharedOperands):
-    """Reads A's tile into fragments of B's type, which the MMA takes from registers.
-
-    A wgmma reads its registers until it ends. So a K tile is multiplied in two halves, and each is converted
-    while the other is in flight.
-    """
-
-    def allocate(self, rows: int) -> None:
-        halves = 2 if self._spec.main_loop == "wgmma" else 1
-        shape = (rows, self._spec.tiling.block_k // halves)
-        self._fragments = [T.alloc_fragment(shape, self._loaders.b.dtype) for _ in range(halves)]
-
-    def mmas(
-        self, a: SharedTile, b: SharedTile, work: Work, k: T.Scalar, rows: slice | None = None
-    ) -> Iterator[Mma]:
-        left = _at(*a) if rows is None else _at(*a)[rows, :]
-        for number, fragment in enumerate(self._fragments):
-            start = number * fragment.shape[1]
-            if number:
-                # For the previous K tile's second half. The main loop's own wait has freed the first.
-                T.wait_wgmma(1)
-            for i, j in T.Parallel(*fragment.shape):
-                fragment[i, j] = _widened(left[i, start + j], self._loaders.a.dtype)
-            for right in self._in_place(self._loaders.b, b, work, k):
-                terms = right.terms(slice(start, start + fragment.shape[1]))
-                yield Mma(MmaOperand(fragment, k_major=True), terms, is_first=number == 0)
-
-
-def _widened(element: T.Value, dtype: DType) -> T.Scalar:
-    """An integer goes through the significand of a float32, since conversion instructions are slower."""
-    if not dtype.is_integer:
-        return element
-    return T.reinterpret(T.int32(element) + _MAGIC_BITS, T.float32) - _MAGIC
 
 
 def _at(buffer: T.Buffer, stage: T.Scalar | None) -> T.Buffer:

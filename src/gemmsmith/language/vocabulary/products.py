@@ -50,6 +50,19 @@ def gemm(
     _product("auto", (A, B, C), (transpose_A, transpose_B), policy, clear_accum, mbar)
 
 
+def warp_gemm(
+    A: Buffer,
+    B: Buffer,
+    C: Buffer,
+    transpose_A: bool = False,
+    transpose_B: bool = False,
+    clear_accum: bool | Value = False,
+) -> None:
+    """`gemm` by `mma.sync` even on Hopper, for the library's narrowest tiles."""
+    policy = GemmWarpPolicy.FullRow
+    _product("auto", (A, B, C), (transpose_A, transpose_B), policy, clear_accum, None, by_warpgroups=False)
+
+
 def wgmma_gemm(
     A: Buffer,
     B: Buffer,
@@ -90,6 +103,7 @@ def _product(
     clear: object,
     mbar: Tile | None,
     pair: bool = False,
+    by_warpgroups: bool = True,
 ) -> None:
     operation = "T.gemm" if instruction == "auto" else f"T.{instruction}_gemm"
     builder = current()
@@ -113,6 +127,7 @@ def _product(
         instruction,
         barrier,
         pair,
+        by_warpgroups,
         location=here(),
     )
     static(math.prod(_batch(c)), f"the number of matrices in a batch of {operation}", high=_MOST_IN_A_BATCH)

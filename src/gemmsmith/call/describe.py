@@ -84,7 +84,7 @@ def _dense(call: Call, gpu: Gpu | None) -> Description:
         alpha=kind_of(alpha, signs["alpha"]),
         beta=kind_of(1 if beta is None else beta, signs["beta"]),
         out_is_c=c is not None and _same_elements(c, out),
-        batch_invariant=batch_invariant,
+        batch_invariant=bool(batch_invariant),
         inputs=inputs,
         function=function,
     )

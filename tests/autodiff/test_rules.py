@@ -84,7 +84,6 @@ def test_a_gradient_of_c_is_a_new_array():
     ("options", "words"),
     [
         ({"out_dtype": "int8"}, "a result of int8 has none"),
-        ({"scale_a": np.ones((2, 2), np.float32)}, "no rule for a scale_a of each block"),
         ({"grad_d": np.ones((2, 2))}, r"grad_d has shape \(2, 2\), not the result's \(2, 3\)"),
         ({"out": np.ones((2, 3))}, "takes no out"),
         ({"gamma": 1}, "no option 'gamma'"),

@@ -265,7 +265,7 @@ def test_what_autograd_cannot_record_is_refused():
     for call, words in [
         (lambda: gs.matmul(a, np.ones((256, 2), np.float32)), "cannot pass between libraries"),
         (lambda: gs.matmul(a, a.T, out_dtype="int8"), "int8 has none"),
-        (lambda: gs.matmul(a, a.T, scale_a=torch.ones(2, 2)), "no rule"),
+        (lambda: gs.matmul(a, a.T, scale_a=torch.ones(2, 2, requires_grad=True)), "no rule"),
         (lambda: gs.matmul(a, a), "cannot multiply"),
         (lambda: gs.matmul(a, a.T, stream=0), "host memory"),
         (lambda: gs.plan(a.detach(), a.T.detach())(a, a.T), "needs a gradient.*call gs.matmul"),

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
+from gemmsmith.core.quantization import FORMATS
 from support.fuzz.arena import Layout
 from support.fuzz.cases import EPILOGUES
 from support.fuzz.judge import CASES_IN_A_SETUP, LIBRARIES, Machine, Wrong
@@ -102,6 +103,7 @@ def test_every_call_option_and_type_is_drawn():
     assert drawn - {"gate"} == inspect.signature(gs.matmul).parameters.keys() - others
     assert {each.product for each in setups} == PRODUCTS.keys()
     assert {each.epilogue for each in setups} == EPILOGUES.keys()
+    assert {kind.format for each in setups for kind in each.quantized if kind} == FORMATS.keys()
     assert {how.kind for each in setups for how in each.readings} == set(KINDS)
 
 

@@ -39,7 +39,7 @@ class Kind(NamedTuple):
         return scales.repeat(height, -2).repeat(width, -1)[..., : shape[-2], : shape[-1]]
 
     def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        height, width = self.group if isinstance(self.group, tuple) else (1, self.group or shape[-1])
+        height, width = self.group if isinstance(self.group, tuple) else (1, self.group or shape[-1] or 1)
         return (*shape[:-2], -(-shape[-2] // height), -(-shape[-1] // width))
 
 
@@ -64,7 +64,15 @@ EVERY = (
 )
 
 
-def exact(rng: np.random.Generator, shape: tuple[int, ...], kind: Kind, scale_type: str = "bfloat16"):
+def exact(
+    rng: np.random.Generator,
+    shape: tuple[int, ...],
+    kind: Kind,
+    scale_type: str = "bfloat16",
+    *,
+    nf4_codes: Any = 16,
+    counts_as: str | None = None,
+):
     """An operand and its float32 values. But for nf4's, they are small multiples of 1/8."""
     format, scaled, options = kind.format, kind.scales_shape(shape), {}
     scales = np.exp2(rng.integers(-2, 1, scaled)).astype(np.float32)
@@ -72,7 +80,7 @@ def exact(rng: np.random.Generator, shape: tuple[int, ...], kind: Kind, scale_ty
         format, scale_type
     )
     if format in ("nf4", "mxfp4", "nvfp4"):
-        codes = rng.integers(16, size=shape, dtype=np.uint8)
+        codes = rng.choice(nf4_codes if format == "nf4" else 16, shape).astype(np.uint8)
         levels = (NF4 if format == "nf4" else E2M1)[codes]
     else:
         levels = rng.integers(-8, 8, shape)
@@ -87,6 +95,10 @@ def exact(rng: np.random.Generator, shape: tuple[int, ...], kind: Kind, scale_ty
     if isinstance(kind.group, int):
         options["group"] = kind.group
     operand = gs.Quantized.from_codes(codes, scales.astype(dtype_of(stored)), format, **options)
+    if counts_as is not None:
+        operand = gs.Quantized.from_state_dict(
+            operand.state_dict() | {"dtype": np.frombuffer(counts_as.encode(), np.uint8)}
+        )
     return operand, levels.astype(np.float32) * kind.spread(scales, shape) * factor
 
 

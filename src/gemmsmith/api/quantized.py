@@ -158,27 +158,35 @@ class Quantized(Marked):
             format: As for `gs.quantize`.
             zeros: Integers in the shape of `scales`, or one.
             global_scale: What multiplies the scales of "nvfp4": one float32 for each matrix.
-            group: Needed only where the shapes leave it open.
+            group: A multiple of 16. Without it the shapes decide, and 16, 32, 64 or 128 wins where one fits.
         """
-        if not (group is None or type(group) is int):
-            raise ArgumentTypeError(f"group must be an integer or None, not {group!r}")
         optional = _optional("zeros", zeros), _optional("global_scale", global_scale)
         found = encoded(format, _named("codes", codes), _named("scales", scales), *optional, group=group)
         return cls._imported(found, codes)
 
     @classmethod
     def from_gptq(
-        cls, qweight: Any, qzeros: Any, scales: Any, g_idx: Any = None, *, bits: int = 4, version: int = 1
+        cls,
+        qweight: Any,
+        qzeros: Any,
+        scales: Any,
+        g_idx: Any = None,
+        *,
+        bits: int = 4,
+        version: int = 1,
+        group: int | None = None,
     ) -> Self:
         """`version` is 2 for a `checkpoint_format` of "gptq_v2". The tensors do not tell which it is."""
         tensors = _named("qweight", qweight), _named("qzeros", qzeros), _named("scales", scales)
-        return cls._imported(checkpoints.gptq(*tensors, _optional("g_idx", g_idx), bits, version), qweight)
+        return cls._imported(
+            checkpoints.gptq(*tensors, _optional("g_idx", g_idx), bits, version, group), qweight
+        )
 
     @classmethod
-    def from_awq(cls, qweight: Any, qzeros: Any, scales: Any) -> Self:
+    def from_awq(cls, qweight: Any, qzeros: Any, scales: Any, *, group: int | None = None) -> Self:
         """From AWQ's "gemm" layout."""
         tensors = _named("qweight", qweight), _named("qzeros", qzeros), _named("scales", scales)
-        return cls._imported(checkpoints.awq(*tensors), qweight)
+        return cls._imported(checkpoints.awq(*tensors, group), qweight)
 
     @classmethod
     def from_mxfp4(cls, blocks: Any, scales: Any) -> Self:
@@ -197,9 +205,9 @@ class Quantized(Marked):
         return cls._imported(checkpoints.gguf(_named("data", data), str(getattr(kind, "name", kind))), data)
 
     @classmethod
-    def from_compressed_tensors(cls, tensors: Mapping[str, Any]) -> Self:
+    def from_compressed_tensors(cls, tensors: Mapping[str, Any], *, group: int | None = None) -> Self:
         """From one layer's tensors, by their names within it: "weight_packed", "weight_scale" and so on."""
-        found = checkpoints.compressed_tensors(_all_on_host(tensors, "tensors", "weight"))
+        found = checkpoints.compressed_tensors(_all_on_host(tensors, "tensors", "weight"), group)
         return cls._imported(found, tensors["weight_scale"])
 
     @classmethod

@@ -64,6 +64,10 @@ class Algebra(ABC):
         rank = len(x.shape)
         return x if rank < 2 else self.permute(x, [*range(rank - 2), rank - 1, rank - 2])
 
+    def corner(self, x: Any, rows: int, columns: int) -> Any:
+        """The first rows and columns of each matrix."""
+        return x[..., :rows, :columns]
+
     def with_rank(self, x: Any, rank: int) -> Any:
         added = rank - len(x.shape)
         return self.reshape(x, (1,) * added + tuple(x.shape)) if added else x

@@ -80,7 +80,7 @@ def backward(call: Call, binding: Any, seed: Any, stream: Any) -> dict[str, Any]
 
 def _checked_pullback(ops: Algebra, call: Call, seed: Any) -> dict[str, Any]:
     check_call(ops, call)
-    rules.check_differentiable(ops, call)
+    rules.check_differentiable(ops, call, ("a", "b", "c"))
     if tuple(seed.shape) != result_shape(call):
         raise ArgumentError(f"grad_d has shape {tuple(seed.shape)}, not the result's {result_shape(call)}")
     wanted = [name for name in "abc" if name in call.terms and not ops.dtype(call.terms[name]).is_integer]

@@ -24,12 +24,14 @@ def _conjugate(ops: Algebra, x: Any) -> Any:
     return x.conjugate() if is_number(x) else ops.conj(x)
 
 
-def factor_gradient(ops: Algebra, call: Call, seed: Any, name: str, scalar: DType) -> Any:
-    """It has the factor's shape. Its type is the factor's, or `scalar` if more had to be done to it."""
+def factor_gradient(
+    ops: Algebra, call: Call, seed: Any, name: str, scalar: DType, is_final: bool = True
+) -> Any:
+    """It has the factor's shape. Its type is the factor's, or `scalar` if more is done to it."""
     own, structure = call.terms[name], call.structure(name)
     if structure is not None and structure.kind == "diagonal":
         return _diagonal_gradient(ops, call, seed, name, scalar)
-    is_final = (
+    is_final = is_final and (
         structure is None and ops.dtype(own).is_complex == scalar.is_complex and ops.dtype(own).itemsize > 1
     )
     alpha = _conjugate(ops, call.terms.get("alpha", 1))

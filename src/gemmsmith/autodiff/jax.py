@@ -278,8 +278,8 @@ def _storage(buffer: Any) -> Storage:
 
 def _pushforward(arrays: Sequence[Any], tangents: Sequence[Any], **parameters: Any) -> tuple[Any, Any]:
     call = recipes.decode(arrays, **parameters)
-    rules.check_differentiable(ALGEBRA, call)
     given = {name: x for name, x in zip(call.arrays, tangents, strict=True) if type(x) is not ad.Zero}
+    rules.check_differentiable(ALGEBRA, call, given)
     return _PRODUCT.bind(*arrays, **parameters), rules.pushforward(ALGEBRA, call, given)
 
 

@@ -13,9 +13,9 @@ from dataclasses import replace
 from typing import Any
 
 from gemmsmith.arrays.marked import Marks
-from gemmsmith.autodiff import ragged
+from gemmsmith.autodiff import blocks, ragged
 from gemmsmith.autodiff.algebra import Algebra, operand_shape, result_shape
-from gemmsmith.autodiff.canonical import canonical, matrix_shape, term_shape, viewed
+from gemmsmith.autodiff.canonical import canonical, matrix_shape, viewed
 from gemmsmith.autodiff.factors import factor_gradient
 from gemmsmith.autodiff.narrowing import carrier, converted
 from gemmsmith.autodiff.structure import stored_part
@@ -28,24 +28,18 @@ from gemmsmith.epilogue import derivatives
 from gemmsmith.epilogue.ops import conj
 
 
-def check_differentiable(ops: Algebra, call: Call) -> None:
-    """Refuses a call that has no rule."""
+def check_differentiable(ops: Algebra, call: Call, wanted: Collection[str]) -> None:
+    """Refuses a call that has no rule for the gradients of those arrays."""
     result = ops.types(call).result
     if result.is_integer:
         raise ArgumentTypeError(f"a gradient is needed, but a result of {result} has none")
-    if not any(name in call.terms for name in SCALES):
-        return
-    # A tape asks before the shapes are checked.
-    rows, columns = (1, 1, *matrix_shape(call, result_shape(call)))[-2:]
-    has_experts = call.kind == "ragged_matmul"
-    experts = math.prod(call.terms["ends"].shape) if has_experts else 1
-    for name, line in zip(SCALES, ((rows, 1), (experts, columns)), strict=True):
-        shape = term_shape(call, name, getattr(call.terms.get(name), "shape", ()))
-        is_per_line = all(size in (1, full) for size, full in zip(shape[::-1], line[::-1], strict=False))
-        if not is_per_line or (has_experts and len(shape) > 2):
+    is_encoded = any(call.structure(name) or call.quantization(name) for name in FACTORS)
+    for name in blocks.block_scales(call):
+        if name in wanted or is_encoded:
+            what = "beside a structured or quantised operand" if is_encoded else "that needs one itself"
             raise ArgumentError(
-                f"a gradient is needed, but there is no rule for a {name} of each block: repeat it to the "
-                "operand's shape and multiply the operand by it first, or detach the arrays"
+                f"a gradient is needed, but there is no rule for a {name} of each block {what}: repeat it "
+                "to the operand's shape and multiply the operand by it first, or detach it"
             )
 
 
@@ -125,17 +119,24 @@ def _gradients(
             yield name, ragged.for_each_group(ops, call, name, terms, types.scalar)
     if not any(name in wanted for name in FACTORS):
         return
+    by_blocks = blocks.block_scales(call)
+    # bfloat16 has the range for any scale, and keeps the products with narrow weights on tensor cores.
+    if for_factors is dtypes.bfloat16 and any(ops.dtype(call.terms[name]).itemsize == 1 for name in FACTORS):
+        after_scales = for_factors
+    else:
+        after_scales = types.scalar
     for name in SCALES:
-        if name in call.terms:
+        if name in call.terms and name not in by_blocks:
             scale = ragged.for_each_row(ops, call, name, call.terms[name], types.scalar)
             seed, for_factors = (
                 ops.elementwise(_times_conjugate, seed, scale, dtype=types.scalar),
-                types.scalar,
+                after_scales,
             )
     seed = ops.sum_to(seed, tuple(seed.shape), for_factors)
+    rule = blocks.factor_gradient if by_blocks else factor_gradient
     for name in FACTORS:
         if name in wanted:
-            yield name, factor_gradient(ops, call, seed, name, types.scalar)
+            yield name, rule(ops, call, seed, name, types.scalar)
 
 
 def _through_epilogue(ops: Algebra, call: Call, seed: Any, index: int, types: Types, dtype: DType) -> Any:

@@ -106,7 +106,9 @@ class ProductStep(Step):
         handle = None if stream is None else stream_handle(stream)
         call, target = unwatched(call, handle), None if out is None else bare(out, "out", handle)
         ops = algebra_for(library, bare(call.terms["a"], "a").view, handle)
-        rules.check_differentiable(ops, call._replace(out_dtype=target.view.dtype) if target else call)
+        rules.check_differentiable(
+            ops, call._replace(out_dtype=target.view.dtype) if target else call, self.tracked
+        )
         for name in self.tracked:
             if overlaps_itself(call.terms[name].view):
                 raise ArgumentError(f"{name} needs a gradient, but its elements overlap")

@@ -54,6 +54,9 @@ class Strided(Algebra):
         assert view is not None
         return Storage(view, x.stream)
 
+    def corner(self, x: Storage, rows: int, columns: int) -> Storage:
+        return _changed(x, shape=(*x.shape[:-2], rows, columns))
+
     def conj(self, x: Storage) -> Storage:
         return _changed(x, conjugated=not x.view.conjugated) if x.view.dtype.is_complex else x
 

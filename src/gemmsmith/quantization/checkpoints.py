@@ -42,7 +42,13 @@ def _by_rows(scales: Named, batch: tuple[int, ...], outputs: int) -> Named:
 
 
 def gptq(
-    qweight: Named, qzeros: Named, scales: Named, g_idx: Named | None, bits: int, version: int
+    qweight: Named,
+    qzeros: Named,
+    scales: Named,
+    g_idx: Named | None,
+    bits: int,
+    version: int,
+    group: int | None,
 ) -> Encoded:
     if bits not in (2, 3, 4, 8):
         raise ArgumentError(f"bits must be 2, 3, 4 or 8, not {bits!r}")
@@ -58,16 +64,18 @@ def gptq(
         # Only it can say that the last word is not full.
         codes = codes[..., : g_idx.array.shape[-1]]
     format = "int8" if bits == 8 else "int4"
-    return encoded(format, qweight._replace(array=codes), scales, qzeros._replace(array=zeros), g_idx=g_idx)
+    return encoded(
+        format, qweight._replace(array=codes), scales, qzeros._replace(array=zeros), g_idx=g_idx, group=group
+    )
 
 
-def awq(qweight: Named, qzeros: Named, scales: Named) -> Encoded:
+def awq(qweight: Named, qzeros: Named, scales: Named, group: int | None) -> Encoded:
     *batch, _, words = qweight.of_rank("(K, N / 8)").array.shape
     scales = _by_rows(scales, tuple(batch), 8 * words)
     qzeros.of_shape((*batch, scales.array.shape[-1], words), "it is (groups, N / 8)")
     columns = (8 * np.arange(words)[:, None] + _AWQ_NIBBLES).ravel()
     codes, zeros = (each._replace(array=_fields(each, 4).take(columns, -1).mT) for each in (qweight, qzeros))
-    return encoded("int4", codes, scales, zeros)
+    return encoded("int4", codes, scales, zeros, group=group)
 
 
 def mxfp4(blocks: Named, scales: Named) -> Encoded:
@@ -105,7 +113,7 @@ def _required(tensors: Mapping[str, Array], name: str) -> Named:
     return Named(name, tensors[name])
 
 
-def compressed_tensors(tensors: Mapping[str, Array]) -> Encoded:
+def compressed_tensors(tensors: Mapping[str, Array], group: int | None) -> Encoded:
     """The tensors' names and types tell the format."""
     scales = _required(tensors, "weight_scale")
     zeros, g_idx = (
@@ -118,7 +126,12 @@ def compressed_tensors(tensors: Mapping[str, Array]) -> Encoded:
         if format != "int8" and zeros is not None and not zeros.array.astype(np.float32).any():
             zeros = None
         return encoded(
-            "mxfp8" if scales.array.dtype == np.uint8 else format, weight, scales, zeros, g_idx=g_idx
+            "mxfp8" if scales.array.dtype == np.uint8 else format,
+            weight,
+            scales,
+            zeros,
+            g_idx=g_idx,
+            group=group,
         )
     packed = _required(tensors, "weight_packed").of_rank("(N, words or bytes of a row)")
     if packed.of_type("int32", "uint8").dtype == np.uint8:
@@ -143,7 +156,7 @@ def compressed_tensors(tensors: Mapping[str, Array]) -> Encoded:
     elif zeros is not None:
         points = points + zeros.of_type("int8")
     codes = packed._replace(array=_fields(packed, bits)[..., :columns])
-    return encoded(f"int{bits}", codes, scales, Named("weight_zero_point", points), g_idx=g_idx)
+    return encoded(f"int{bits}", codes, scales, Named("weight_zero_point", points), g_idx=g_idx, group=group)
 
 
 def bitsandbytes(tensors: Mapping[str, Array]) -> Encoded:

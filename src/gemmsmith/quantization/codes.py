@@ -70,12 +70,16 @@ def encoded(
 ) -> Encoded:
     """`codes` are (..., N, K), `scales` and `zeros` (..., N or its blocks, groups), and `g_idx` (..., K)."""
     kind, (*batch, rows, columns) = format_named(format), codes.of_rank("(N, K)").array.shape
+    if not (group is None or type(group) is int):
+        raise ArgumentTypeError(f"group must be an integer or None, not {group!r}")
+    # That is how checkpoints' settings name a whole row.
+    group = max(columns, 1) if group == -1 else group
     if zeros is not None and format not in ("int4", "int8"):
         raise ArgumentError(f"{format} has no zero points, but there is {zeros.name}")
     if global_scale is not None and format != "nvfp4":
         raise ArgumentError(f"only nvfp4 has {global_scale.name}, and this is {format}")
     values, dtype = _scale_values(format, scales)
-    if values.size == 1:
+    if values.size == 1 and rows:
         values = np.broadcast_to(values.reshape(()), (*batch, 1, 1))
     if (
         values.shape[:-2] != tuple(batch)
@@ -95,7 +99,10 @@ def encoded(
 
     order = None
     if g_idx is not None:
-        group, order = _sorted_by_group(g_idx, batch, columns, values.shape[-1])
+        size, order = _sorted_by_group(g_idx, batch, columns, values.shape[-1])
+        if group is not None and min(group, columns) != size:
+            raise ArgumentError(f"{g_idx.name} has groups of {size}, not {group}")
+        group = size
         bits = bits if order is None else np.take_along_axis(bits, order[..., None, :], -1)
     lines = values.shape[-2]
     is_blocks = kind.bits == 8 and not kind.scale_type and lines == ceildiv(rows, BLOCK) != rows

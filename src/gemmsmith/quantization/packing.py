@@ -64,6 +64,8 @@ def write(matrix: Quantization, buffers: Array, parts: Parts, first_row: int = 0
         pairs = (halves[..., 0, :, :, :] | halves[..., 1, :, :, :] << 4).swapaxes(-3, -2)
         target = codes[..., first_row // UNIT_ROWS :, :, :][..., :strips, :, :]
         target[...] = pairs.take(_COLUMN_OF_BYTE, -1).reshape(target.shape)
+    if not parts.codes.size:
+        return
     first = first_row // matrix.group_rows
     for name, values in (("scales", parts.scales), ("zeros", parts.zeros)):
         if values is not None:

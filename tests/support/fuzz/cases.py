@@ -70,7 +70,7 @@ class Case:
     def bound(self, product: Product) -> np.ndarray:
         # Where the product is in double precision too, the reference errs as much as it does.
         slack = 2 if self.setup.result_type in ("float64", "complex128") else 1
-        return slack * self._assembled(product, self._bound).real
+        return slack * self._assembled(product, lambda piece: self._bound(product, piece)).real
 
     def _assembled(self, product: Product, function: Callable[[Piece], Any]) -> np.ndarray:
         whole = np.zeros(product.shape, complex if "complex" in self.setup.result_type else float)
@@ -91,8 +91,11 @@ class Case:
         gates = [terms["gate"]] if "gate" in terms else []
         return np.asarray(EPILOGUES[self.setup.epilogue][1](total + terms.get("bias", 0), *gates))
 
-    def _bound(self, piece: Piece) -> Any:
+    def _bound(self, product: Product, piece: Piece) -> Any:
         options = {**self.setup.options, "impl": None, "out_dtype": self.setup.result_type}
+        if any(self.setup.quantized):
+            (a, b), _ = product.arguments(SimpleNamespace(put=lambda slot: slot.within(self.memory)))
+            return gs.error_bound(a, a.T if self.setup.product == "gram" else b, **piece.terms, **options)
         return gs.error_bound(piece.a.on(_ON_THE_HOST), piece.b.on(_ON_THE_HOST), **piece.terms, **options)
 
 

@@ -153,7 +153,8 @@ class Machine(NamedTuple):
             or setup.number is int
             or any(how.turn for how in setup.readings)
             or dtype_of(setup.result_type).itemsize == 1
-            or min(len(product.a.shape), len(product.b.shape)) < 2
+            or min(len(product.a.shape), len(product.b.shape)) < 2 - any(setup.quantized)
+            or all(setup.quantized)
         ):
             return
         ((_, a, b, terms),) = product.pieces(case.memory)
@@ -166,6 +167,8 @@ class Machine(NamedTuple):
         scaled = np.conj(widened(terms.get("alpha", 1))) * widened(seed)
         wanted = (scaled @ b.dense.mT.conj(), a.dense.mT.conj() @ scaled)
         for name, factor, gradient, whole in zip("ab", (a, b), found, wanted, strict=False):
+            if setup.quantized[name == "b"]:
+                continue
             shape = factor.stored.shape
             padded = (1,) * (whole.ndim - len(shape)) + shape
             summed = whole.sum(tuple(axis for axis, size in enumerate(padded) if size == 1)).reshape(shape)
@@ -174,9 +177,9 @@ class Machine(NamedTuple):
 
     def _check_one_row_alone(self, case: Case, result: np.ndarray) -> None:
         product, setup = case.products[0], case.setup
-        if setup.product != "matmul" or setup.terms.keys() - {"alpha"} or len(product.b.shape) < 2:
+        if setup.product != "matmul" or setup.terms.keys() - {"alpha"} or setup.quantized[0]:
             return
-        if len(product.a.shape) > 1 and product.m > 1:
+        if len(product.a.shape) > 1 and product.m > 1 and (len(product.b.shape) > 1 or setup.quantized[1]):
             a = product.a._replace(shape=(*product.a.shape[:-2], 1, product.k))
             (_, b), given = product.arguments(copy := self._copy(case))
             a = Factor(a, *setup.readings[0]).on(copy)

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+import gemmsmith as gs
 from support.fuzz.arena import Arena, Layout, Slot
-from support.fuzz.setups import Setup, pick
+from support.fuzz.setups import Reading, Setup, pick
 from support.fuzz.values import Values
 from support.products import poisoned
+from support.quantized import Kind
 from support.structured import Factor
 
 Shape = tuple[int, ...]
@@ -32,6 +34,8 @@ class Product:
 
     def __init__(self, setup: Setup, rng: np.random.Generator, arena: Arena, values: Values) -> None:
         self.setup, self._rng, self._arena, self._values = setup, rng, arena, values
+        # By the offset of their buffers, the marks and the values of quantised factors.
+        self._codes: dict[int, tuple[Any, np.ndarray]] = {}
         self._layouts = setup.other_layouts if setup.other_layouts and rng.random() < 0.4 else setup.layouts
         self.m, self.n, self.k = self._squared(*self._sizes())
         a_shape, b_shape, self.shape = self._shapes()
@@ -53,14 +57,26 @@ class Product:
         if self.out is not None:
             given["out"] = place.put(self.out)
         readings = zip((self.a, self.b), self.setup.readings, strict=True)
-        return [Factor(slot, *how).on(place) for slot, how in readings], given
+        return [self.factor_on(place, slot, how) for slot, how in readings], given
+
+    def factor_on(self, place: Any, slot: Slot, how: Reading) -> Any:
+        if slot.offset not in self._codes:
+            return Factor(slot, *how).on(place)
+        operand = gs.Quantized(place.put(slot), self._codes[slot.offset][0])
+        return operand.T if how.turn in ("T", "H") else operand
+
+    def _stored(self, slot: Slot, memory: np.ndarray) -> np.ndarray:
+        return self._codes[slot.offset][1] if slot.offset in self._codes else slot.within(memory)
 
     def pieces(self, memory: np.ndarray) -> Iterator[Piece]:
         """The result is zero outside them."""
         terms = {name: x.within(memory) if isinstance(x, Slot) else x for name, x in self.terms.items()}
         a_reading, b_reading = self.setup.readings
         yield Piece(
-            ..., Factor(self.a.within(memory), *a_reading), Factor(self.b.within(memory), *b_reading), terms
+            ...,
+            Factor(self._stored(self.a, memory), *a_reading),
+            Factor(self._stored(self.b, memory), *b_reading),
+            terms,
         )
 
     def _sizes(self) -> tuple[int, int, int]:
@@ -95,7 +111,9 @@ class Product:
         def shape(axes: tuple[bool, ...], matrix: Shape, side: int) -> Shape:
             if any(axes) or self._rng.random() < 0.5:
                 return (*(size if has else 1 for size, has in zip(batch, axes, strict=True)), *matrix)
-            is_vector = side == 1 and not is_marked and "scale_a" not in setup.terms
+            is_vector = (
+                side == 1 and not is_marked and "scale_a" not in setup.terms and not any(setup.quantized)
+            )
             return (self.k,) if is_vector else matrix
 
         a = shape(setup.batch_axes[0], (self.m, self.k), self.m)
@@ -106,11 +124,24 @@ class Product:
         how, layout = self.setup.readings[side], self._layouts["ab"[side]]
         if how.turn in ("T", "H"):
             shape = (*shape[:-2], shape[-1], shape[-2])
+        if (kind := self.setup.quantized[side]) is not None:
+            return self._quantized(shape, kind, side)
         values = self._values.array(shape[:-1] if how.kind == "diagonal" else shape, self.setup.types[side])
         if how.kind not in ("general", "diagonal") and layout.kind != "repeated":
             used = np.tri(shape[-1], k=-(how.kind == "unit"), dtype=bool)
             values = np.where(used if how.uplo == "lower" else used.T, values, poisoned((), values.dtype))
         return self._arena.place(values, layout)
+
+    def _quantized(self, shape: Shape, kind: Kind, side: int) -> Slot:
+        """Mostly with its groups along K. Rows of bytes lie in the arena, and a batch may have gaps."""
+        is_turned = self.setup.readings[side].turn in ("T", "H")
+        is_transposed = ((side == 1) != is_turned) != (self.setup.sizes[3] % 5 == 0)
+        stored = (*shape[:-2], shape[-1], shape[-2]) if is_transposed else shape
+        operand, values = self._values.quantized(stored, kind, self.setup.types[side])
+        operand, values = (operand.T, values.mT) if is_transposed else (operand, values)
+        slot = self._arena.place(operand.array, Layout("dense" if self.setup.grain > 1 else "aligned"))
+        self._codes[slot.offset] = operand.marks, values
+        return slot
 
     def _term(self, name: str, form: str) -> Any:
         setup, shape = self.setup, self._term_shape(name, form)
@@ -164,7 +195,7 @@ class Ragged(Product):
         most = {"tiny": 300, "small": 40, "medium": 8}.get(setup.size_class, 3)
         self._groups = int(rng.integers(setup.size_class != "edge", most + 1))
         super().__init__(setup, rng, arena, values)
-        rows = self.a.shape[0]
+        rows = self._shapes()[0][0]
         # Coarse ends give groups that are empty, or that end where a tile does.
         ends = np.sort(rng.integers(0, rows + 1, self._groups)) // (unit := pick(rng, (1, 1, 16, 64))) * unit
         ends[-1:] = pick(rng, (rows, ends.max(initial=0)))

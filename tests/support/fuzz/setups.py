@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from support.fuzz.arena import AWKWARD, FRIENDLY, Layout
 from support.products import dtype_of, is_integer
+from support.quantized import EVERY, Kind
 from support.structured import KINDS, TURNS
 
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
@@ -112,6 +113,8 @@ class Setup:
     variant: float | None = None
     # A GPU clamps ends that decrease or pass the last row.
     has_bad_ends: bool = False
+    # For `a` and `b`, how it is quantised, if it is.
+    quantized: tuple[Kind | None, Kind | None] = (None, None)
 
 
 def pick(rng: np.random.Generator, choices: Sequence[Any] | Mapping[Any, float]) -> Any:
@@ -141,7 +144,7 @@ def draw_setup(seed: int, size_classes: Mapping[str, SizeClass], impls: Mapping[
     has_batch = rng.random() < 0.2 if product == "grouped_matmul" else not product.startswith("ragged")
     # Tuning may change the bits of a product, unless it is batch invariant.
     is_tuned = rng.random() < 0.25 and not options.get("batch_invariant")
-    return Setup(
+    setup = Setup(
         product,
         name,
         _sizes(rng, size_classes[name]),
@@ -161,6 +164,24 @@ def draw_setup(seed: int, size_classes: Mapping[str, SizeClass], impls: Mapping[
         rng.random() if is_tuned else None,
         "tile" in impls and product.startswith("ragged") and rng.random() < 0.3,
     )
+    return _with_codes(setup, np.random.default_rng([seed, 3]))
+
+
+def _with_codes(setup: Setup, rng: np.random.Generator) -> Setup:
+    """Some floating products get a quantised operand, or two."""
+    if setup.types[0] != setup.types[1] or "float" not in setup.types[0] or "float8" in setup.types[0]:
+        return setup
+    if rng.random() > 0.25 or setup.size_class == "tiny":
+        return setup
+    sides = "a" if setup.product == "gram" else pick(rng, {"b": 5, "a": 1, "ab": 2})
+    # Two of these multiply their codes.
+    kinds = [each for each in EVERY if each.format.startswith(("int8", "float8"))] if sides == "ab" else EVERY
+    a, b = (
+        pick(rng, kinds) if side in sides and how.kind == "general" else None
+        for side, how in zip("ab", setup.readings, strict=True)
+    )
+    out = "apart" if b and setup.out == "over b" else setup.out
+    return replace(setup, quantized=(a, a if setup.product == "gram" else b), out=out)
 
 
 def _types(rng: np.random.Generator, product: str) -> tuple[str, str, str]:

@@ -217,8 +217,13 @@ def check_transformed(kind: Any, case: Case, device: str, seed: int) -> list[np.
     """Raises for any difference. Gives the eager results, which the caller compares with the reference."""
     trial = Trial(case, device, seed)
     way = kind(trial)
-    if "blocks" in case.setup.terms.values() or case.setup.options["impl"] == "cublas":
-        # Block scales have no rule, and cuBLAS may refuse a product of the backward pass.
+    for product in case.products:
+        # Block scales have no gradient of their own.
+        frozen = [product.terms[name] for name, form in case.setup.terms.items() if form == "blocks"]
+        trial.trained = [n for n in trial.trained if not any(trial.slots[n] is x for x in frozen)]
+    is_encoded = case.setup.quantized != (None, None)
+    if case.setup.options["impl"] == "cublas" or (is_encoded and "blocks" in case.setup.terms.values()):
+        # cuBLAS may refuse a product of the backward pass, and those scales have no rule beside codes.
         trial.trained = []
     if case.values.kind == "random" and isinstance(way, Jax):
         # XLA flushes subnormal numbers in the elementwise steps that it fuses.

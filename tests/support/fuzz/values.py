@@ -7,8 +7,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+import gemmsmith as gs
 from support.fuzz.setups import SMOOTH, Setup, pick
 from support.products import dtype_of, is_integer
+from support.quantized import Kind, exact
 
 
 class Values:
@@ -26,6 +28,9 @@ class Values:
             and dtype_of(setup.result_type).itemsize > 1
             and setup.epilogue not in SMOOTH
         )
+        if any(setup.quantized):
+            # `gs.error_bound` takes whole operands, and a zero code may or may not meet an Inf.
+            is_bounded, takes_specials = is_bounded and not setup.product.startswith("ragged"), False
         # Only Inf or NaN can show that a term with a zero scalar was read.
         special = takes_specials * (10 if "zero" in setup.terms.values() else 1)
         self.kind = pick(rng, {"exact": 3, "special": special, "random": 2 * is_bounded})
@@ -48,6 +53,14 @@ class Values:
         values = np.empty(shape, dtype)
         values.real, values.imag = (self.array(shape, values.real.dtype.name) for _ in range(2))
         return values
+
+    def quantized(self, shape: tuple[int, ...], kind: Kind, name: str) -> tuple[gs.Quantized, np.ndarray]:
+        """With its float32 values."""
+        if self.kind == "random":
+            operand = kind.of(self.array(shape, name))
+            return operand, operand.dequantize("float32")
+        # Only these of nf4's values are exact.
+        return exact(self._rng, shape, kind, name, nf4_codes=(0, 7, 15), counts_as=name)
 
     def _random(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         rng = self._rng

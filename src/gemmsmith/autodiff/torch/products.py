@@ -65,7 +65,7 @@ def _save(context: Any, skeleton: _Skeleton, tensors: Sequence[Any], wanted: Seq
     """Keeps only the tensors that the backward pass reads. Of the others it keeps the layout."""
     call = skeleton.filled(tensors)
     if any(wanted) or internals.has_duals():
-        rules.check_differentiable(TENSORS, call)
+        rules.check_differentiable(TENSORS, call, skeleton.chosen(wanted))
     needed = rules.values_needed(call, skeleton.chosen(wanted))
     context.skeleton = skeleton
     context.layouts = [(x.shape, x.stride(), x.dtype) for x in tensors]
@@ -111,6 +111,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
     def jvp(context: Any, _: None, *tangents: Any) -> Any:
         call = context.skeleton.filled(context.saved_tensors)
         given = {name: x for name, x in zip(call.arrays, tangents, strict=True) if x is not None}
+        rules.check_differentiable(TENSORS, call, given)
         # It may be an input's tangent, or broadcast, and in-place operations on the result write into it.
         return rules.pushforward(TENSORS, call, given).clone(memory_format=torch.contiguous_format)
 

@@ -48,6 +48,8 @@ def random(rng, shape, dtype):
 class Product:
     """`out = alpha * a @ b + beta * c`. `conjugate` names operands, as in "ac"."""
 
+    knobs = None
+
     def __init__(self, a, b, c=None, *, alpha=1, beta=1, out=None, conjugate="", **options):
         self._given = [
             gs.conj(x) if name in conjugate and x is not None else x
@@ -66,7 +68,7 @@ class Product:
         self.candidates = [each.name for each in told.candidates if each.status != "cannot serve"]
 
     def run(self, kernel=None):
-        plan = gs.plan(*self._given, out=self.out, kernel=kernel, **self._options)
+        plan = gs.plan(*self._given, out=self.out, kernel=kernel, knobs=self.knobs, **self._options)
         memory = poisoned([plan.scratch_bytes + 2 * SCRATCH_ALIGNMENT], np.uint8)
         scratch = memory[-memory.ctypes.data % SCRATCH_ALIGNMENT :]
         with mock.patch.object(prepared, "host_memory", lambda size: (None, scratch.ctypes.data)):

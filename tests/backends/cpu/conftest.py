@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from gemmsmith.backends.cpu import panels
+from gemmsmith.backends.cpu import panels, threads
 from gemmsmith.backends.cpu.native import compiler
 
 
@@ -29,6 +29,7 @@ def small_panels(monkeypatch):
 @pytest.fixture
 def four_cores(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3}, raising=False)
+    monkeypatch.setattr(threads, "_blas_libraries", list)
     for name in list(os.environ):
         if name.endswith("_THREADS"):
             monkeypatch.delenv(name)

@@ -8,13 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import threadpoolctl
 
 import gemmsmith as gs
 from gemmsmith.backends.cpu import threads
-from gemmsmith.backends.cpu.native import blocked, compiler, narrow, tiny
 from support.cpu import Product, assert_close, laid_out, random
+from support.processors import emulating
 
 pytestmark = pytest.mark.usefixtures("four_cores")
+BLAS_LIBRARIES = threads._blas_libraries
 
 
 @pytest.mark.usefixtures("llvmlite")
@@ -54,11 +56,10 @@ def test_a_new_batch_or_scalar_compiles_nothing(caplog):
 
 
 @pytest.fixture
-def oldest_processor(llvmlite, monkeypatch):
-    """The least that this architecture guarantees: short vectors, and on x86 no FMA or F16C."""
-    monkeypatch.setattr(compiler, "processor", lambda: compiler.Processor("generic", "", 16, 16, False))
-    for module in (blocked, narrow, tiny):
-        monkeypatch.setattr(module, "_kernel", module._kernel.__wrapped__)
+def oldest_processor(llvmlite):
+    """The least that x86 guarantees: short vectors, and no F16C."""
+    with emulating("x86-64"):
+        yield
 
 
 @pytest.mark.usefixtures("oldest_processor")
@@ -96,6 +97,13 @@ def test_thread_count(environment, expected, monkeypatch):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     assert threads.count() == expected
+
+
+def test_threadpoolctl_limits_the_threads(monkeypatch):
+    monkeypatch.setattr(threads, "_blas_libraries", BLAS_LIBRARIES)
+    for limit in (3, 1):
+        with threadpoolctl.threadpool_limits(limit):
+            assert threads.count() == limit
 
 
 def test_a_helper_takes_part_and_its_error_is_raised():

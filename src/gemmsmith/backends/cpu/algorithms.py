@@ -12,7 +12,7 @@ import numpy as np
 from gemmsmith.arrays.numpy import host_array
 from gemmsmith.arrays.storage import host_memory
 from gemmsmith.backends import quantized, structured
-from gemmsmith.backends.cpu import costs, engines, fixed_order, library, panels, routines
+from gemmsmith.backends.cpu import costs, engines, fixed_order, generated, library, panels, routines
 from gemmsmith.backends.cpu import quantized as quantized_passes
 from gemmsmith.backends.cpu import structured as passes
 from gemmsmith.backends.cpu.elementwise import convert
@@ -27,7 +27,6 @@ from gemmsmith.planner.algorithm import Algorithm, Candidate, Knobs, Rejected, o
 from gemmsmith.planner.builder import Builder, scalar_ref
 from gemmsmith.planner.steps import Ref, Run, bind
 
-_UNORDERED = "its order of summation is not fixed, as batch_invariant=True asks"
 _MOST_GROUP_PLANS = 512
 
 
@@ -37,7 +36,7 @@ class Direct(Algorithm[Problem]):
     family, name = "blas", "direct"
 
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
-        call = _UNORDERED if _needs_order(problem) else _direct_call(problem)
+        call = fixed_order.UNORDERED if fixed_order.is_needed(problem) else _direct_call(problem)
         if isinstance(call, str):
             raise Rejected(call)
         copied = ["out"] if problem.c and not problem.out_is_c else []
@@ -114,18 +113,11 @@ class InPanels(Algorithm[Problem]):
 
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
         engine, cost, temporary = self._way(problem)
-        if problem.k and _multiplies_bytes(problem):
+        if problem.k and engines.multiplies_bytes(problem):
             engine = engines.exact(engine, problem)
-        staged = {
-            role: dtype for role, dtype in panels.staged_types(problem, engine).items() if role != "sum"
-        }
-        copies = [
-            f"forms out in {dtype} panels" if role == "out" else f"copies {role} to {dtype} panels"
-            for role, dtype in staged.items()
-        ]
-        copies_c = problem.c is not None and not problem.out_is_c
-        copies += ["scales the product in a temporary"] * temporary + ["copies c"] * copies_c
-        time = costs.estimate(problem, cost, engine.dtype, [*staged, *["out"] * (temporary + copies_c)])
+        copied, copies = panels.copies(problem, engine)
+        copies += ["scales the product in a temporary"] * temporary
+        time = costs.estimate(problem, cost, engine.dtype, [*copied, *["out"] * temporary])
         panels.emit(plan, self.name, problem, engine, time, engine.description, copies)
 
 
@@ -138,8 +130,8 @@ def _scale(problem: Problem) -> _Way:
 
 def _gemm(problem: Problem) -> _Way:
     dtype = _working_type(problem)
-    if _needs_order(problem):
-        raise Rejected(_UNORDERED)
+    if fixed_order.is_needed(problem):
+        raise Rejected(fixed_order.UNORDERED)
     if dtype.name not in routines.PREFIXES:
         raise Rejected(f"BLAS has no {dtype} product")
     return _Way(engines.gemm(dtype), costs.GEMM)
@@ -147,8 +139,8 @@ def _gemm(problem: Problem) -> _Way:
 
 def _numpy(problem: Problem) -> _Way:
     dtype = _working_type(problem)
-    if _needs_order(problem):
-        raise Rejected(_UNORDERED)
+    if fixed_order.is_needed(problem):
+        raise Rejected(fixed_order.UNORDERED)
     cost = costs.NUMPY_INTEGERS if dtype.is_integer else costs.NUMPY
     scales = problem.alpha != "one" or problem.c is not None
     return _Way(engines.numpy(dtype), cost, temporary=scales)
@@ -156,8 +148,8 @@ def _numpy(problem: Problem) -> _Way:
 
 def _tiny(problem: Problem) -> _Way:
     dtype = _working_type(problem)
-    if _needs_order(problem):
-        raise Rejected(_UNORDERED)
+    if fixed_order.is_needed(problem):
+        raise Rejected(fixed_order.UNORDERED)
     if dtype.is_integer:
         raise Rejected(f"it has no {dtype} product")
     if not tiny.fits(problem.m, problem.n, problem.k):
@@ -167,32 +159,15 @@ def _tiny(problem: Problem) -> _Way:
     return _Way(engines.tiny(dtype), costs.TINY)
 
 
-def _blocked(problem: Problem) -> _Way:
-    if not _needs_order(problem):
-        raise Rejected("it is for floating products with batch_invariant=True")
-    if not compiler.available():
-        raise Rejected(compiler.MISSING)
-    return _Way(fixed_order.blocked(problem.accumulator), costs.BLOCKED)
-
-
 def _pairwise(problem: Problem) -> _Way:
     # Offering both would let M, or a tuning record, choose between two orders.
-    if not _needs_order(problem) or compiler.available():
+    if not fixed_order.is_needed(problem) or compiler.available():
         raise Rejected("it stands in for `blocked` only where llvmlite is missing")
     return _Way(fixed_order.pairwise(problem.accumulator), costs.PAIRWISE)
 
 
-def _needs_order(problem: Problem) -> bool:
-    """An integer sum is the same in any order."""
-    return problem.batch_invariant and not problem.accumulator.is_integer
-
-
-def _multiplies_bytes(problem: Problem) -> bool:
-    return all(x.dtype.is_integer and x.dtype.itemsize == 1 for x in (problem.a, problem.b))
-
-
 def _working_type(problem: Problem) -> DType:
-    return engines.exact_type(problem) if _multiplies_bytes(problem) else problem.accumulator
+    return engines.exact_type(problem) if engines.multiplies_bytes(problem) else problem.accumulator
 
 
 class Ragged(Algorithm[Problem]):
@@ -268,9 +243,11 @@ DENSE: Sequence[Algorithm[Problem]] = (
     InPanels("gemm", _gemm),
     InPanels("numpy", _numpy),
     InPanels("tiny", _tiny),
-    InPanels("blocked", _blocked),
+    generated.Blocked(),
+    generated.Streamed(),
     InPanels("pairwise", _pairwise),
 )
+GRAM: Sequence[Algorithm[Problem]] = (generated.Gram(),)
 EMPTY_SUM, RAGGED = (InPanels("scale", _scale),), (Ragged(),)
 
 
@@ -287,4 +264,6 @@ def algorithms(problem: Problem) -> Sequence[Algorithm[Problem]]:
     own = structured.routines(problem, passes.Blas(), passes)
     if structured.diagonals(problem):
         return [*own, structured.Diagonal("blas", passes)]
+    if problem.pattern.gram and not problem.a.structure:
+        own += GRAM
     return [*own, *(structured.Expanded(each, passes) for each in DENSE)]

@@ -30,21 +30,29 @@ NUMPY = Cost(10, 0.05, 99_000)
 NUMPY_INTEGERS = Cost(10, 0.01, 2_000)
 # Its time per run includes a share of compiling, so that a short batch compiles nothing.
 TINY = Cost(150, 0.002, 100_000, per_row=0)
-BLOCKED = Cost(50, 0.1, 80_000)
 PAIRWISE = Cost(50, 0.1, 2_000)
 
 
-def estimate(problem: Problem, cost: Cost, dtype: DType, copied: Iterable[str]) -> float:
+def memory(problem: Problem) -> float:
+    return problem.bytes_moved / _BYTES_PER_MICROSECOND
+
+
+def passes(problem: Problem, copied: Iterable[str]) -> float:
     """`copied` names each operand once for every extra pass over it."""
-    part_size = dtype.itemsize // (2 if dtype.is_complex else 1)
-    arithmetic = problem.flops * part_size / 4 / cost.flops_per_microsecond
     operands = problem.operands()
     elements = sum(
         math.prod(size for size, step in zip(shape, operand.strides, strict=True) if step)
         for operand, shape in (operands[name] for name in copied)
     )
-    memory = problem.bytes_moved / _BYTES_PER_MICROSECOND + elements / _CONVERSIONS_PER_MICROSECOND
+    return elements / _CONVERSIONS_PER_MICROSECOND
+
+
+def estimate(problem: Problem, cost: Cost, dtype: DType, copied: Iterable[str]) -> float:
+    part_size = dtype.itemsize // (2 if dtype.is_complex else 1)
+    arithmetic = problem.flops * part_size / 4 / cost.flops_per_microsecond
     shorter, longer = sorted((problem.m, problem.n))
     streams = shorter == 1 and problem.k > 8  # gemv then keeps up with memory.
     overhead = cost.per_matrix + (0 if streams else cost.per_row * longer)
-    return cost.per_run + overhead * problem.batch_count + arithmetic + memory
+    return (
+        cost.per_run + overhead * problem.batch_count + arithmetic + memory(problem) + passes(problem, copied)
+    )

@@ -30,12 +30,16 @@ _FEW_OUTPUTS = 64 * 64
 class Engine:
     description: str
     multiply: Multiply
-    # The type of `a` and `b`.
+    # The type that it multiplies in.
     dtype: DType
     # For `a`, `b` and `out`.
     access: tuple[Access, Access, Access]
     # Where K is always cut, if the engine needs that.
     depth: int | None = None
+    # Those of `a` and `b`, if it widens them itself.
+    factor_types: tuple[DType, DType] | None = None
+    # Compiles ahead of the first panel.
+    load: Callable[[], object] = lambda: None
 
 
 def gemm(dtype: DType) -> Engine:
@@ -76,6 +80,10 @@ def _numpy(a: Array, b: Array, out: Array, alpha: Scalar, beta: Scalar) -> None:
 def tiny(dtype: DType) -> Engine:
     description = f"generated {dtype} vector code for this size, on all cores"
     return Engine(description, tiny_kernel.multiply, dtype, ("any",) * 3)
+
+
+def multiplies_bytes(problem: Problem) -> bool:
+    return all(x.dtype.is_integer and x.dtype.itemsize == 1 for x in (problem.a, problem.b))
 
 
 def exact_type(problem: Problem) -> DType:

@@ -11,27 +11,27 @@ from gemmsmith.backends.cpu import cutting
 from gemmsmith.backends.cpu.elementwise import combine
 from gemmsmith.backends.cpu.engines import Engine, Multiply
 from gemmsmith.backends.cpu.memory import Array, Scalar, log_call
-from gemmsmith.backends.cpu.native import blocked as blocked_kernel
+from gemmsmith.backends.cpu.native.blocked import CHUNK
 from gemmsmith.core.dtypes import DType
+from gemmsmith.core.problem import Problem
 
+UNORDERED = "its order of summation is not fixed, as batch_invariant=True asks"
 # Fixed, because panels sized to the problem would cut K at places that depend on M.
-_DEPTH = 4 * blocked_kernel.BLOCK
+DEPTH = 4 * CHUNK
 _TERMS_IN_CACHE = 2**17
 
 
-def blocked(dtype: DType) -> Engine:
-    description = f"generated register-blocked {dtype} code, summing each {blocked_kernel.BLOCK} of K in turn"
-    return Engine(
-        description, _for_type(blocked_kernel.multiply, dtype), dtype, ("rows", "any", "rows"), _DEPTH
-    )
+def is_needed(problem: Problem) -> bool:
+    """An integer sum is the same in any order."""
+    return problem.batch_invariant and not problem.accumulator.is_integer
 
 
 def pairwise(dtype: DType) -> Engine:
-    description = f"elementwise NumPy in {dtype}, summing each {_DEPTH} of K in a fixed tree"
-    return Engine(description, _for_type(_pairwise, dtype), dtype, ("rows",) * 3, _DEPTH)
+    description = f"elementwise NumPy in {dtype}, summing each {DEPTH} of K in a fixed tree"
+    return Engine(description, for_type(_pairwise, dtype), dtype, ("rows",) * 3, DEPTH)
 
 
-def _for_type(real: Multiply, dtype: DType) -> Multiply:
+def for_type(real: Multiply, dtype: DType) -> Multiply:
     return functools.partial(_complex, real) if dtype.is_complex else real
 
 

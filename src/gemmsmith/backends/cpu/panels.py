@@ -51,9 +51,10 @@ def staged_types(problem: Problem, engine: Engine) -> dict[str, DType]:
     """What passes through scratch, and as which type. "sum" is one that is scaled or changes its type."""
     is_scaled = problem.block_scales or any(each.role == "scale" for each in problem.inputs)
     continues = is_scaled or problem.scalar_type is not problem.accumulator
+    a_type, b_type = engine.factor_types or (engine.dtype, engine.dtype)
     needs: dict[str, tuple[DType, Access]] = {
-        "a": (engine.dtype, engine.access[0]),
-        "b": (engine.dtype, engine.access[1]),
+        "a": (a_type, engine.access[0]),
+        "b": (b_type, engine.access[1]),
         "out": (problem.scalar_type, "any" if continues else engine.access[2]),
     }
     operands = problem.operands()
@@ -63,6 +64,17 @@ def staged_types(problem: Problem, engine: Engine) -> dict[str, DType]:
         if (problem.k or name == "out") and not _usable(*operands[name], dtype, access)
     }
     return staged | {"sum": problem.accumulator} if continues and problem.k else staged
+
+
+def copies(problem: Problem, engine: Engine) -> tuple[list[str], list[str]]:
+    """An operand's name for each extra pass over it, and those passes as phrases of `gs.explain`."""
+    staged = {role: dtype for role, dtype in staged_types(problem, engine).items() if role != "sum"}
+    phrases = [
+        f"forms out in {dtype} panels" if role == "out" else f"copies {role} to {dtype} panels"
+        for role, dtype in staged.items()
+    ]
+    copies_c = problem.c is not None and not problem.out_is_c
+    return [*staged, *["out"] * copies_c], phrases + ["copies c"] * copies_c
 
 
 def _usable(operand: Operand, shape: tuple[int, ...], dtype: DType, access: Access) -> bool:
@@ -132,6 +144,7 @@ class PanelProduct:
     def prepare(self) -> Callable[..., None]:
         """Does what only the chosen candidate needs."""
         problem = self.problem
+        self.engine.load()
         self.layouts = {name: Layout.of(*described) for name, described in problem.operands().items()}
         self.panels = list(cutting.pieces(problem.result_shape, self.extents[:-1]))
         # Small calls feel the cost of slicing, so one that needs no cut and no copy goes straight through.

@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 _Item = TypeVar("_Item")
 
@@ -21,15 +21,24 @@ def cores() -> int:
 
 
 def count() -> int:
-    """The cores, or the first limit that the environment sets, if smaller."""
+    """The cores, within BLAS's present limit and the first one that the environment sets."""
+    most = min([cores(), *(each.num_threads or cores() for each in _blas_libraries())])
     for name in _LIMITS:
         limit = os.environ.get(name, "").partition(",")[0].strip()  # OpenMP allows one count per level.
         if limit.isdecimal() and int(limit) > 0:
-            return min(cores(), int(limit))
-    return cores()
+            return min(most, int(limit))
+    return most
 
 
-def for_each(task: Callable[[_Item], None], items: Sequence[_Item], *, alone: bool = False) -> None:
+@functools.cache
+def _blas_libraries() -> list[Any]:
+    """`threadpoolctl` limits a library by setting its count, so reading that follows every such limit."""
+    from threadpoolctl import ThreadpoolController
+
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+def for_each(task: Callable[[_Item], object], items: Sequence[_Item], *, alone: bool = False) -> None:
     """Runs `task` on every item. The caller works too, so a busy pool delays nothing."""
     waiting = list(reversed(items))
     errors: list[Exception] = []

@@ -1,150 +1,160 @@
-"""A register-blocked real product in which every element is summed in the same order.
+"""The register-blocked sweep: outer products of a few rows of `a` with a strip of `b` (Goto's method).
 
-K is cut into blocks of `BLOCK`. Each block is one chain of multiply-adds from zero, which is scaled by alpha
-and added to the result. Every element goes through the same instructions: at an edge the last row or column
-is repeated and the surplus is dropped. So how the work is shared out cannot change a bit.
+K is cut into chunks of `CHUNK` words. Each is one chain of multiply-adds from zero, which is then added to
+the sum. Padding sends every element through the same instructions, so with plain multiply-adds neither the
+tile, nor the strides, nor the sharing of the work can change a bit.
 """
 
 from __future__ import annotations
 
-import functools
-import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
 
-import numpy as np
+from gemmsmith.backends.cpu.memory import CACHE_LINE
+from gemmsmith.backends.cpu.native.arithmetic import Arithmetic, add_widened_products, may_underflow
+from gemmsmith.backends.cpu.native.builder import Builder, Type, Value
+from gemmsmith.backends.cpu.native.compiler import Processor
+from gemmsmith.backends.cpu.native.job import SWEEP, Block, Job, Matrix
 
-from gemmsmith.backends.cpu import threads
-from gemmsmith.backends.cpu.memory import CACHE_LINE, Array, log_call
-from gemmsmith.backends.cpu.native import compiler
-from gemmsmith.backends.cpu.native.builder import DOUBLE, INDEX, POINTER, REAL_OF_SIZE, Builder, Value, zero
-from gemmsmith.backends.cpu.native.walk import Walk, merged_axes, walk
-from gemmsmith.core.integers import ceildiv
-
-BLOCK = 256
-_ROWS_IN_REGISTERS = 6
-_GATHERED_COLUMNS = 8  # Few enough streams for one set of the first-level cache.
-# One block of a task's rows of `a` stays in the second-level cache.
-_TASK_COLUMN_BYTES = 1536
-_TASK_COLUMNS = 256
-_TASK_PRODUCTS = 2**23
+CHUNK = 256
+# The rows of `a` that are packed at once into a strip. Every tile's height and vector's length divides it.
+STRIP_ROWS = 48
+# The words from one packed line of `a` to the next, which keeps them in different sets of the cache.
+_LINE_PITCH = CHUNK + 16
+# The words that a sweep keeps in its spare memory, beside one for each column.
+SPARE_WORDS = STRIP_ROWS * CHUNK
 
 
-def multiply(a: Array, b: Array, out: Array, alpha: float, beta: float) -> None:
-    """The rows of `a` and `out` must be contiguous."""
-    log_call("blocked", a, b, out, alpha, beta)
-    (m, n), k, size = out.shape[-2:], a.shape[-1], out.itemsize
-    host = compiler.processor()
-    lanes = host.vector_bytes // size
-    vectors = min(host.vector_registers // 8, ceildiv(n, lanes))
-    kernel = _kernel(size, lanes, vectors)
-    batch = Walk((a, b, out), merged_axes((a, b, out), out.shape[:-2]))
-    height = min(m, _TASK_COLUMN_BYTES // size)
-    products = max(height, _ROWS_IN_REGISTERS) * max(min(n, _TASK_COLUMNS), lanes) * k
-    length = max(1, _TASK_PRODUCTS // products)
-    strides = a_row, _, b_column, out_row = a.strides[-2], *b.strides[-2:], out.strides[-2]
-
-    def task(corner: tuple[int, int, int]) -> None:
-        start, row, column = corner
-        offsets = row * a_row, column * b_column, row * out_row + column * size
-        addresses = map(sum, zip(batch.addresses, offsets, strict=True))
-        sizes = min(height, m - row), min(_TASK_COLUMNS, n - column), k
-        strip = np.empty(BLOCK * vectors * host.vector_bytes + CACHE_LINE, np.uint8)
-        aligned = strip.ctypes.data + -strip.ctypes.data % CACHE_LINE
-        kernel(*batch.span(start, length), *addresses, *sizes, *strides, aligned, alpha, beta)
-
-    corners = range(0, batch.count, length), range(0, m, height), range(0, n, _TASK_COLUMNS)
-    threads.for_each(task, list(itertools.product(*corners)), alone=batch.count * m * n * k < _TASK_PRODUCTS)
+def tiles(processor: Processor) -> dict[int, int]:
+    """The height of the tile for each width in vectors, widest first."""
+    return {4: 6, 3: 8, 2: 12, 1: 12} if processor.vector_registers == 32 else {2: 6, 1: 12}
 
 
-@functools.lru_cache(maxsize=16)
-def _kernel(size: int, lanes: int, vectors: int) -> compiler.Kernel:
-    code = Builder()
-    with walk(code, 3) as pointers:
-        _Product(code, size, lanes, vectors).write(*pointers)
-    return compiler.compile_kernel(code, f"a blocked float{8 * size} product {lanes * vectors} columns wide")
+@dataclass(frozen=True)
+class Blocked:
+    arithmetic: Arithmetic
+    # The tile of sums in registers.
+    rows: int
+    vectors: int
+    a_in_strips: bool
+
+    SIGNATURE: ClassVar[tuple[Type, ...]] = SWEEP
+
+    def write(self, code: Builder, processor: Processor) -> None:
+        _Sweep(code, self, self.arithmetic.lanes(processor)).write()
 
 
-class _Product:
-    """Writes the code for one matrix: a strip of `b` is packed, then passed by every group of rows of `a`."""
+class _Sweep:
+    def __init__(self, code: Builder, spec: Blocked, lanes: int) -> None:
+        self.code, self.spec, self.lanes, self.arithmetic = code, spec, lanes, spec.arithmetic
+        self.job, self.block = Job.read(code.parameters[0]), Block(*code.parameters[1:])
+        self.a = Matrix.read(self.block.a)
+        self.vector, self.size = spec.arithmetic.word.vector(lanes), spec.arithmetic.word.size
+        self.width, self.unroll = spec.vectors * lanes, min(4, lanes)
+        # Where VNNI's sums start, for each column.
+        self.starts = self.block.spare + SPARE_WORDS * self.size
 
-    def __init__(self, code: Builder, size: int, lanes: int, vectors: int) -> None:
-        self.code, self.size, self.lanes, self.width = code, size, lanes, lanes * vectors
-        self.real = REAL_OF_SIZE[size]
-        self.m, self.n, self.k = (code.parameter(INDEX) for _ in range(3))
-        self.a_row, self.b_row, self.b_column, self.out_row = (code.parameter(INDEX) for _ in range(4))
-        self.strip = code.parameter(POINTER)
-        self.alpha, self.beta = (code.cast("fptrunc", code.parameter(DOUBLE), self.real) for _ in range(2))
+    def write(self) -> None:
+        code, spec, job, block = self.code, self.spec, self.job, self.block
+        panel, chunk = STRIP_ROWS if spec.a_in_strips else spec.rows, CHUNK * self.arithmetic.depth
+        if self.arithmetic.flips_a:
+            self._find_starts()
+        with (
+            code.loop(block.rows, panel) as first,
+            code.when(block.reach + first + panel > 0),
+            code.loop(block.depth, chunk) as k,
+        ):
+            rows, depth = code.minimum(block.rows - first, panel), code.minimum(block.depth - k, chunk)
+            corner = block.row + first, block.k + k
+            layout = block.spare, panel, _LINE_PITCH * self.size
+            exponent = code.call(job.pack_a, block.a, *corner, rows, depth, *layout)
+            is_last = block.depth - k < chunk + 1
+            next_row = corner[0] + code.select(is_last, code.index(panel), 0)
+            next_k = code.select(is_last, block.k, corner[1] + chunk)
+            ahead = self.a.address + (next_row * self.a.line_stride + (next_k * job.a_bits >> 3))
+            with (
+                code.loop(code.minimum(block.columns, block.reach + first + panel), self.width) as column,
+                code.loop(rows if spec.a_in_strips else 1, spec.rows) as row,
+            ):
+                a, b = block.spare + row * self.size, self._b(column, k)
+                sums = block.sums + ((first + row) * job.sums_row + column * self.size)
+                arguments = a, b, sums, column, k, depth, ahead
+                if self.arithmetic.flushes:
+                    is_tiny = may_underflow(exponent, block.b_exponent)
+                    with code.when(is_tiny, likely=False):
+                        self._tile(add_widened_products, 1, *arguments)
+                    with code.when(~is_tiny):
+                        self._tile(self.arithmetic.add_products, self.unroll, *arguments)
+                else:
+                    self._tile(self.arithmetic.add_products, self.unroll, *arguments)
 
-    def write(self, a: Value, b: Value, out: Value) -> None:
-        code = self.code
-        with code.loop(self.k, BLOCK) as k, code.loop(self.n, self.width) as column:
-            depth = code.minimum(code.apply("sub", self.k, k), BLOCK)
-            columns = code.minimum(code.apply("sub", self.n, column), self.width)
-            beta = code.select(code.compare("icmp eq", k, 0), self.beta, Value(self.real, "1.0"))
-            self._pack(code.offset(code.offset(b, k, self.b_row), column, self.b_column), depth, columns)
-            with code.loop(self.m, _ROWS_IN_REGISTERS) as row:
-                rows = code.minimum(code.apply("sub", self.m, row), _ROWS_IN_REGISTERS)
-                sums = self._sum(code.offset(code.offset(a, row, self.a_row), k, self.size), rows, depth)
-                corner = code.offset(code.offset(out, row, self.out_row), column, self.size)
-                self._add_to(corner, sums, rows, columns, beta)
+    def _b(self, column: Value, k: Value) -> Value:
+        strip = column // self.width * self.job.b_pitch
+        return self.block.b + (strip + k * (self.width * self.arithmetic.element.size))
 
-    def _element(self, block: Value, row: Value | int, column: Value | int) -> Value:
-        """In the strip or the sums, whose rows are `width` long."""
-        return self.code.offset(self.code.offset(block, row, self.width * self.size), column, self.size)
+    def _b_vectors(self, b: Value, word: Value) -> list[Value]:
+        start = b + word * (self.width * self.size)
+        return [self.code.load(self.vector, start + i * self.vector.size) for i in range(self.spec.vectors)]
 
-    def _clamped(self, base: Value, first: Value, count: int, limit: Value, stride: Value) -> list[Value]:
-        """Pointers to `count` rows or columns from `first` on, with the last one standing for any beyond."""
-        code, last = self.code, self.code.apply("sub", limit, 1)
-        return [
-            code.offset(base, code.minimum(code.apply("add", first, i), last), stride) for i in range(count)
+    def _words(self, depth: Value) -> Value:
+        return (depth + (self.arithmetic.depth - 1)) // self.arithmetic.depth
+
+    def _find_starts(self) -> None:
+        code, zeros = self.code, self.arithmetic.flipped_zeros(self.code, self.lanes)
+        with code.loop(self.block.columns, self.width) as column:
+            totals = [code.variable(code.constant(self.vector, 0)) for _ in range(self.spec.vectors)]
+            b = self._b(column, code.index(0))
+            with code.loop(self._words(self.block.depth)) as word:
+                for total, words in zip(totals, self._b_vectors(b, word), strict=True):
+                    total.set(self.arithmetic.add_products(total.get(), zeros, words))
+            for i, total in enumerate(totals):
+                code.store(-total.get(), self.starts + (column + i * self.lanes) * self.size)
+
+    def _tile(
+        self,
+        add_products: Callable[[Value, Value, Value], Value],
+        unroll: int,
+        *arguments: Value,
+    ) -> None:
+        code, spec, job = self.code, self.spec, self.job
+        a, b, sums, column, k, depth, ahead = arguments
+        starts = [code.constant(self.vector, 0)] * spec.vectors
+        if self.arithmetic.flips_a:
+            found = (self.starts + (column + i * self.lanes) * self.size for i in range(spec.vectors))
+            starts = [code.select(k.equals(0), code.load(self.vector, each), 0) for each in found]
+        chains = [[code.variable(start) for start in starts] for _ in range(spec.rows)]
+        with code.loop(spec.rows) as row:
+            for offset in range(0, self.width * self.size, CACHE_LINE):
+                code.prefetch(sums + (row * job.sums_row + offset))
+        down, along = (1, STRIP_ROWS) if spec.a_in_strips else (_LINE_PITCH, 1)
+        with code.loop(self._words(depth), unroll) as first:
+            if not spec.a_in_strips and unroll > 1:
+                self._prefetch(ahead, first)
+            a, b = a + first * (along * self.size), b + first * (self.width * self.size)
+            for word in range(unroll):
+                terms, factors = self._b_vectors(b, code.index(word)), a + word * along * self.size
+                for i, row_chains in enumerate(chains):
+                    factor = code.load(self.arithmetic.word, factors + i * down * self.size).splat(self.lanes)
+                    for term, chain in zip(terms, row_chains, strict=True):
+                        chain.set(add_products(chain.get(), factor, term))
+        places = [
+            (chain, sums + (job.sums_row * i + j * self.vector.size))
+            for i, row_chains in enumerate(chains)
+            for j, chain in enumerate(row_chains)
         ]
+        with code.when(self.block.k + k > 0):
+            for chain, place in places:
+                chain.set(code.load(self.vector, place) + chain.get())
+        for chain, place in places:
+            code.store(chain.get(), place)
 
-    def _pack(self, b: Value, depth: Value, columns: Value) -> None:
-        code, group = self.code, min(_GATHERED_COLUMNS, self.lanes)
-        contiguous = code.compare("icmp eq", self.b_column, self.size)
-        whole = code.apply("and", contiguous, code.compare("icmp eq", columns, self.width))
-        with code.when(whole), code.loop(depth) as k:
-            row = code.load(self.real.vector(self.width), code.offset(b, k, self.b_row))
-            code.store(row, self._element(self.strip, k, 0))
-        with code.when(code.apply("xor", whole, 1)), code.loop(self.width, group) as first:
-            sources = self._clamped(b, first, group, columns, self.b_column)
-            with code.loop(depth) as k:
-                scalars = [code.load(self.real, code.offset(source, k, self.b_row)) for source in sources]
-                code.store(code.vector(scalars), self._element(self.strip, k, first))
-
-    def _sum(self, a: Value, rows: Value, depth: Value) -> Value:
-        """One block's chains for a group of rows. Returns where the sums are."""
-        code, vector = self.code, self.real.vector(self.lanes)
-        columns = range(0, self.width, self.lanes)
-        sources = self._clamped(a, zero(INDEX), _ROWS_IN_REGISTERS, rows, self.a_row)
-        chains = [[code.variable(zero(vector)) for _ in columns] for _ in sources]
-        with code.loop(depth) as k:
-            terms = [code.load(vector, self._element(self.strip, k, column)) for column in columns]
-            for source, row_chains in zip(sources, chains, strict=True):
-                factor = code.splat(code.load(self.real, code.offset(source, k, self.size)), self.lanes)
-                for term, chain in zip(terms, row_chains, strict=True):
-                    chain.set(code.multiply_add(factor, term, chain.get()))
-        sums = code.slot(self.real.vector(_ROWS_IN_REGISTERS * self.width))
-        for row, row_chains in enumerate(chains):
-            for column, chain in zip(columns, row_chains, strict=True):
-                code.store(chain.get(), self._element(sums, row, column))
-        return sums
-
-    def _add_to(self, out: Value, sums: Value, rows: Value, columns: Value, beta: Value) -> None:
-        code = self.code
-        in_vectors = code.apply("and", columns, -self.lanes)
-        with code.loop(rows) as row:
-            source, target = self._element(sums, row, 0), code.offset(out, row, self.out_row)
-            with code.loop(in_vectors, self.lanes) as column:
-                self._update(source, target, column, self.lanes, beta)
-            with code.loop(code.apply("sub", columns, in_vectors)) as extra:
-                self._update(source, target, code.apply("add", in_vectors, extra), 1, beta)
-
-    def _update(self, sums: Value, out: Value, column: Value, lanes: int, beta: Value) -> None:
-        code, vector = self.code, self.real.vector(lanes)
-        target = code.offset(out, column, self.size)
-        block = code.load(vector, code.offset(sums, column, self.size))
-        total = code.variable(code.apply("fmul", code.splat(self.alpha, lanes), block))
-        with code.when(code.compare("fcmp une", beta, zero(self.real))):
-            earlier = code.apply("fmul", code.splat(beta, lanes), code.load(vector, target))
-            total.set(code.apply("fadd", earlier, total.get()))
-        code.store(total.get(), target)
+    def _prefetch(self, ahead: Value, word: Value) -> None:
+        """A share of the next chunk of `a`. Each cache line's worth of words goes through all of its rows."""
+        per_line = CACHE_LINE // self.size
+        turns = per_line // self.unroll
+        rows = -(-self.spec.rows // turns)
+        row = word // self.unroll % turns * rows
+        along = (word & -per_line) * (self.job.a_bits * self.arithmetic.depth) >> 3
+        for i in range(rows):
+            self.code.prefetch(ahead + ((row + i) * self.a.line_stride + along), 2)

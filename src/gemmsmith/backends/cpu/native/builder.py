@@ -1,172 +1,319 @@
-"""Writes one function as LLVM IR text. Mutable values live in stack slots, which become registers."""
+"""Writes one function with `llvmlite.ir`, through Python's operators and `with` blocks.
+
+Mutable values live in stack slots, which LLVM turns into registers. Offsets count bytes, and no access
+assumes alignment.
+"""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+ENTRY = "kernel"
 
 
 class Type(NamedTuple):
-    element: str
+    """A scalar, or with `lanes` a vector. `kind` is "i", "f" or "p", for a pointer."""
+
+    kind: str
+    bits: int
     lanes: int | None = None
 
-    def __str__(self) -> str:
-        return self.element if self.lanes is None else f"<{self.lanes} x {self.element}>"
+    @property
+    def size(self) -> int:
+        return self.bits * (self.lanes or 1) // 8
 
-    def vector(self, lanes: int) -> Type:
-        return Type(self.element, lanes)
+    def vector(self, lanes: int | None) -> Type:
+        return Type(self.kind, self.bits, lanes)
 
 
-BOOL, INT8, INT16, INT32, INDEX, POINTER = map(Type, ("i1", "i8", "i16", "i32", "i64", "ptr"))
-HALF, FLOAT, DOUBLE = map(Type, ("half", "float", "double"))
+BOOL, INT8, INT16, INT32, INDEX = (Type("i", bits) for bits in (1, 8, 16, 32, 64))
+HALF, FLOAT, DOUBLE = (Type("f", bits) for bits in (16, 32, 64))
+POINTER = Type("p", 64)
 REAL_OF_SIZE = {4: FLOAT, 8: DOUBLE}
 
 
-class Value(NamedTuple):
-    type: Type
-    name: str
+class Value:
+    """A value of the function. Integers compare as signed, and divide and shift as unsigned."""
 
-    def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+    __slots__ = ("code", "node", "type")
+
+    def __init__(self, code: Builder, type: Type, node: Any) -> None:
+        self.code, self.type, self.node = code, type, node
+
+    def __add__(self, other: Operand) -> Value:
+        if self.type != POINTER:
+            return self._arithmetic("add", other)
+        code = self.code
+        offset = [code.typed(other, INDEX).node]
+        return Value(code, POINTER, code.ir.gep(self.node, offset, source_etype=code.lowered(INT8)))
+
+    def __sub__(self, other: Operand) -> Value:
+        return self._arithmetic("sub", other)
+
+    def __mul__(self, other: Operand) -> Value:
+        return self._arithmetic("mul", other)
+
+    def __neg__(self) -> Value:
+        return Value(self.code, self.type, self._instruction("neg")(self.node))
+
+    def __floordiv__(self, other: Operand) -> Value:
+        return self.apply("udiv", other)
+
+    def __mod__(self, other: Operand) -> Value:
+        return self.apply("urem", other)
+
+    def __and__(self, other: Operand) -> Value:
+        return self.apply("and_", other)
+
+    def __or__(self, other: Operand) -> Value:
+        return self.apply("or_", other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return self.apply("xor", other)
+
+    def __invert__(self) -> Value:
+        return Value(self.code, self.type, self.code.ir.not_(self.node))
+
+    def __lshift__(self, other: Operand) -> Value:
+        return self.apply("shl", other)
+
+    def __rshift__(self, other: Operand) -> Value:
+        return self.apply("lshr", other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return self._compare("<", other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self._compare(">", other)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a generated value is known only when the code runs")
+
+    def equals(self, other: Operand) -> Value:
+        return self._compare("==", other)
+
+    def apply(self, operation: str, other: Operand) -> Value:
+        """A binary instruction, by its name in `llvmlite.ir.IRBuilder`."""
+        code = self.code
+        return Value(
+            code, self.type, getattr(code.ir, operation)(self.node, code.typed(other, self.type).node)
+        )
+
+    def cast(self, operation: str, element: Type) -> Value:
+        """Converts each lane."""
+        code, type = self.code, element.vector(self.type.lanes)
+        if type == self.type:
+            return self
+        return Value(code, type, getattr(code.ir, operation)(self.node, code.lowered(type)))
+
+    def viewed(self, element: Type) -> Value:
+        """The same bits, as a vector of other elements."""
+        code, type = self.code, element.vector(self.type.size // element.size)
+        return Value(code, type, code.ir.bitcast(self.node, code.lowered(type)))
+
+    def lane(self, index: int) -> Value:
+        code = self.code
+        node = code.ir.extract_element(self.node, code.constant(INT32, index).node)
+        return Value(code, self.type.vector(None), node)
+
+    def shuffled(self, lanes: Sequence[int], second: Value | None = None) -> Value:
+        """Picks `lanes` out of this vector and the second, laid end to end."""
+        code, other = self.code, self if second is None else second
+        mask = code.constant(INT32.vector(len(lanes)), list(lanes))
+        node = code.ir.shuffle_vector(self.node, other.node, mask.node)
+        return Value(code, self.type.vector(len(lanes)), node)
+
+    def splat(self, lanes: int) -> Value:
+        return self.code.vector([self]).shuffled([0] * lanes)
+
+    def pinned(self) -> Value:
+        """The same x86 vector, which LLVM must compute here. It would regroup integer sums, and spill."""
+        code, type = self.code, self.code.function_type(self.type, [self.type])
+        return Value(code, self.type, code.ir.asm(type, "", "=v,0", [self.node], True))
+
+    def round_up(self, multiple: Operand) -> Value:
+        return (self + multiple - 1) // multiple * multiple
+
+    def _instruction(self, name: str) -> Any:
+        return getattr(self.code.ir, "f" * (self.type.kind == "f") + name)
+
+    def _arithmetic(self, name: str, other: Operand) -> Value:
+        code = self.code
+        return Value(code, self.type, self._instruction(name)(self.node, code.typed(other, self.type).node))
+
+    def _compare(self, relation: str, other: Operand) -> Value:
+        code = self.code
+        compare = code.ir.fcmp_ordered if self.type.kind == "f" else code.ir.icmp_signed
+        node = compare(relation, self.node, code.typed(other, self.type).node)
+        return Value(code, BOOL.vector(self.type.lanes), node)
 
 
-def zero(type: Type) -> Value:
-    return Value(type, "zeroinitializer")
-
-
-def _typed(value: Value | int, type: Type = INDEX) -> Value:
-    return Value(type, str(value)) if isinstance(value, int) else value
+# A number takes the type of the value beside it.
+Operand = Value | int | float
 
 
 class Variable(NamedTuple):
-    code: Builder
     type: Type
     slot: Value
 
     def get(self) -> Value:
-        return self.code.load(self.type, self.slot)
+        return self.slot.code.load(self.type, self.slot)
 
     def set(self, value: Value) -> None:
-        self.code.store(value, self.slot)
+        self.slot.code.store(value, self.slot)
 
 
 class Builder:
-    """The function `kernel`, which returns nothing. Offsets count bytes, and no access assumes alignment."""
+    """The function `ENTRY` of a new module. It returns the integer in `result`, which starts as zero."""
 
-    def __init__(self) -> None:
-        self.parameters: list[Value] = []
-        self._slots: list[str] = []
-        self._lines: list[str] = []
-        self._declarations: set[str] = set()
-        self._numbers = itertools.count()
+    def __init__(self, signature: Sequence[Type]) -> None:
+        from llvmlite import ir
 
-    def text(self) -> str:
-        header = f"define void @kernel({', '.join(map(str, self.parameters))}) nounwind #0 {{"
-        # Without the attribute, LLVM may split 512-bit vectors in two.
-        attributes = 'attributes #0 = { "min-legal-vector-width"="512" }'
-        body = [*self._slots, *self._lines, "ret void"]
-        return "\n".join([*sorted(self._declarations), header, *body, "}", attributes])
+        self._llvm, self.module = ir, ir.Module()
+        function = ir.Function(self.module, self.function_type(INDEX, signature), ENTRY)
+        # Without the second, LLVM may split 512-bit vectors in two. llvmlite admits no quoted attribute.
+        set.update(function.attributes, ["nounwind", '"min-legal-vector-width"="512"'])
+        self._slots = ir.IRBuilder(function.append_basic_block())
+        self._first = function.append_basic_block()
+        self.ir = ir.IRBuilder(self._first)
+        self.parameters = [Value(self, *pair) for pair in zip(signature, function.args, strict=True)]
+        self.result = self.variable(self.index(0))
 
-    def parameter(self, type: Type) -> Value:
-        self.parameters.append(self._fresh(type))
-        return self.parameters[-1]
+    def finish(self) -> str:
+        """The module's assembly."""
+        self.ir.ret(self.result.get().node)
+        self._slots.branch(self._first)
+        return str(self.module)
 
-    def slot(self, type: Type) -> Value:
-        pointer = self._fresh(POINTER)
-        self._slots.append(f"{pointer.name} = alloca {type}")
-        return pointer
+    def lowered(self, type: Type) -> Any:
+        ir = self._llvm
+        if type.kind == "f":
+            element = {16: ir.HalfType, 32: ir.FloatType, 64: ir.DoubleType}[type.bits]()
+        else:
+            element = ir.PointerType() if type.kind == "p" else ir.IntType(type.bits)
+        return element if type.lanes is None else ir.VectorType(element, type.lanes)
+
+    def constant(self, type: Type, value: float | Sequence[float]) -> Value:
+        return Value(self, type, self._llvm.Constant(self.lowered(type), value or None))
+
+    def index(self, value: int) -> Value:
+        return self.constant(INDEX, value)
+
+    def typed(self, value: Operand, type: Type) -> Value:
+        return value if isinstance(value, Value) else self.constant(type, value)
+
+    def slot(self, size: int, alignment: int = 64) -> Value:
+        """Bytes on the stack."""
+        node = self._slots.alloca(self._llvm.ArrayType(self.lowered(INT8), size))
+        node.align, node.type = alignment, self.lowered(POINTER)
+        return Value(self, POINTER, node)
 
     def variable(self, initial: Value) -> Variable:
-        variable = Variable(self, initial.type, self.slot(initial.type))
+        node = self._slots.alloca(self.lowered(initial.type))
+        variable = Variable(initial.type, Value(self, POINTER, node))
         variable.set(initial)
         return variable
 
-    def offset(self, pointer: Value, count: Value | int, stride: Value | int = 1) -> Value:
-        return self._emit(POINTER, f"getelementptr i8, {pointer}, {self.apply('mul', _typed(count), stride)}")
-
     def load(self, type: Type, pointer: Value) -> Value:
-        return self._emit(type, f"load {type}, {pointer}, align 1")
+        return Value(self, type, self.ir.load(pointer.node, align=1, typ=self.lowered(type)))
 
     def store(self, value: Value, pointer: Value) -> None:
-        self._lines.append(f"store {value}, {pointer}, align 1")
+        self.ir.store(value.node, pointer.node, align=1)
 
-    def apply(self, operation: str, left: Value, right: Value | int) -> Value:
-        return self._emit(left.type, f"{operation} {left}, {_typed(right, left.type).name}")
+    def integers(self, pointer: Value, count: int) -> list[Value]:
+        """The first entries of a table of 64-bit integers."""
+        return [self.load(INDEX, pointer + 8 * entry) for entry in range(count)]
 
-    def compare(self, predicate: str, left: Value, right: Value | int) -> Value:
-        return self._emit(BOOL, f"{predicate} {left}, {_typed(right, left.type).name}")
+    def gather(self, type: Type, pointer: Value, stride: Value | int) -> Value:
+        element = type.vector(None)
+        return self.vector([self.load(element, pointer + stride * lane) for lane in range(type.lanes or 1)])
 
-    def select(self, condition: Value, chosen: Value, otherwise: Value) -> Value:
-        return self._emit(chosen.type, f"select {condition}, {chosen}, {otherwise}")
+    def take_next(self, counter: Value) -> Value:
+        """Increments a counter that threads share, and gives its earlier value."""
+        return Value(self, INDEX, self.ir.atomic_rmw("add", counter.node, self.index(1).node, "monotonic"))
 
-    def minimum(self, left: Value, right: Value | int) -> Value:
-        return self.select(self.compare("icmp slt", left, right), left, _typed(right, left.type))
+    def prefetch(self, pointer: Value, level: int = 1) -> None:
+        """Into that level of cache. Any address is allowed."""
+        flags = (self.constant(INT32, flag) for flag in (0, 4 - level, 1))
+        self.intrinsic("llvm.prefetch.p0", None, pointer, *flags)
 
-    def cast(self, operation: str, value: Value, type: Type) -> Value:
-        return value if value.type == type else self._emit(type, f"{operation} {value} to {type}")
+    def copy(self, source: Value, target: Value, size: Value) -> None:
+        self.intrinsic("llvm.memcpy.p0.p0.i64", None, target, source, size, self.constant(BOOL, 0))
 
-    def negate(self, value: Value) -> Value:
-        return self._emit(value.type, f"fneg {value}")
+    def clear(self, target: Value, size: Value | int) -> None:
+        arguments = self.constant(INT8, 0), self.typed(size, INDEX), self.constant(BOOL, 0)
+        self.intrinsic("llvm.memset.p0.i64", None, target, *arguments)
+
+    def select(self, condition: Value, chosen: Value, otherwise: Operand) -> Value:
+        node = self.ir.select(condition.node, chosen.node, self.typed(otherwise, chosen.type).node)
+        return Value(self, chosen.type, node)
+
+    def minimum(self, left: Value, right: Operand) -> Value:
+        return self.select(left < right, left, right)
+
+    def maximum(self, left: Value, right: Operand) -> Value:
+        return self.select(left > right, left, right)
 
     def multiply_add(self, left: Value, right: Value, addend: Value) -> Value:
         """Of vectors. Fused wherever the processor can, alike in every lane."""
-        type = left.type
-        name = f"@llvm.fmuladd.v{type.lanes}f{32 if type.element == FLOAT.element else 64}"
-        self._declarations.add(f"declare {type} {name}({type}, {type}, {type})")
-        return self._emit(type, f"call {type} {name}({left}, {right}, {addend})")
+        if left.type.kind != "f":
+            return left * right + addend
+        return self.overloaded("fmuladd", left, right, addend)
 
     def vector(self, scalars: Sequence[Value]) -> Value:
-        vector = zero(scalars[0].type.vector(len(scalars)))
+        type = scalars[0].type.vector(len(scalars))
+        node = self.constant(type, 0).node
         for lane, scalar in enumerate(scalars):
-            vector = self._emit(vector.type, f"insertelement {vector}, {scalar}, i32 {lane}")
-        return vector
+            node = self.ir.insert_element(node, scalar.node, self.constant(INT32, lane).node)
+        return Value(self, type, node)
 
-    def lane(self, vector: Value, lane: int) -> Value:
-        return self._emit(Type(vector.type.element), f"extractelement {vector}, i32 {lane}")
+    def overloaded(self, name: str, *arguments: Value) -> Value:
+        """One of LLVM's portable intrinsics on vectors of one type."""
+        type = arguments[0].type
+        return self.intrinsic(f"llvm.{name}.v{type.lanes}{type.kind}{type.bits}", type, *arguments)
 
-    def shuffle(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
-        """Picks `lanes` out of the two vectors laid end to end."""
-        mask = f"{INT32.vector(len(lanes))} <{', '.join(f'i32 {lane}' for lane in lanes)}>"
-        return self._emit(first.type.vector(len(lanes)), f"shufflevector {first}, {second}, {mask}")
+    def intrinsic(self, name: str, result: Type | None, *arguments: Value) -> Value:
+        declared = self.module.globals.get(name) or self._llvm.Function(
+            self.module, self.function_type(result, [each.type for each in arguments]), name
+        )
+        return Value(self, result or BOOL, self.ir.call(declared, [each.node for each in arguments]))
 
-    def splat(self, scalar: Value, lanes: int) -> Value:
-        single = self.vector([scalar])
-        return self.shuffle(single, single, [0] * lanes)
+    def call(self, address: Value, *arguments: Value | int) -> Value:
+        """Another generated function."""
+        values = [self.typed(each, INDEX) for each in arguments]
+        type = self.function_type(INDEX, [each.type for each in values])
+        function = self.ir.inttoptr(address.node, type.as_pointer())
+        return Value(self, INDEX, self.ir.call(function, [each.node for each in values]))
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        body, end = self._label(), self._label()
-        self._lines += [f"br {condition}, label %{body}, label %{end}", f"{body}:"]
-        yield
-        self._lines += [f"br label %{end}", f"{end}:"]
+    def when(self, condition: Value, *, likely: bool | None = None) -> Iterator[None]:
+        with self.ir.if_then(condition.node, likely):
+            yield
 
     @contextmanager
     def while_below(self, counter: Variable, stop: Value | int) -> Iterator[Value]:
         """Repeats the block, which must advance `counter`, and gives it the counter's value."""
-        test = self._label()
-        self._lines += [f"br label %{test}", f"{test}:"]
+        test, body, end = (self.ir.append_basic_block() for _ in range(3))
+        self.ir.branch(test)
+        self.ir.position_at_end(test)
         value = counter.get()
-        with self.when(self.compare("icmp slt", value, stop)):
-            yield value
-            self._lines += [f"br label %{test}", f"{self._label()}:"]
+        self.ir.cbranch((value < stop).node, body, end)
+        self.ir.position_at_end(body)
+        yield value
+        self.ir.branch(test)
+        self.ir.position_at_end(end)
 
     @contextmanager
-    def loop(self, stop: Value | int, step: int = 1) -> Iterator[Value]:
-        """`for index in range(0, stop, step)`."""
-        counter = self.variable(zero(INDEX))
+    def loop(self, stop: Value | int, step: Value | int = 1, start: Value | int = 0) -> Iterator[Value]:
+        """`for index in range(start, stop, step)`."""
+        counter = self.variable(self.typed(start, INDEX))
         with self.while_below(counter, stop) as index:
             yield index
-            counter.set(self.apply("add nsw", index, step))
+            following = self.ir.add(index.node, self.typed(step, INDEX).node, flags=["nsw"])
+            counter.set(Value(self, INDEX, following))
 
-    def _label(self) -> str:
-        return f"block{next(self._numbers)}"
-
-    def _fresh(self, type: Type) -> Value:
-        return Value(type, f"%v{next(self._numbers)}")
-
-    def _emit(self, type: Type, instruction: str) -> Value:
-        value = self._fresh(type)
-        self._lines.append(f"{value.name} = {instruction}")
-        return value
+    def function_type(self, result: Type | None, parameters: Sequence[Type]) -> Any:
+        returned = self._llvm.VoidType() if result is None else self.lowered(result)
+        return self._llvm.FunctionType(returned, [self.lowered(each) for each in parameters])

@@ -6,15 +6,15 @@ a vector and multiplied in. A complex row is its real and imaginary parts in tur
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import ClassVar
 
 from gemmsmith.backends.cpu import threads
 from gemmsmith.backends.cpu.memory import Array, log_call
 from gemmsmith.backends.cpu.native import compiler
-from gemmsmith.backends.cpu.native.builder import DOUBLE, INDEX, REAL_OF_SIZE, Builder, Value, zero
-from gemmsmith.backends.cpu.native.walk import Walk, merged_axes, walk
+from gemmsmith.backends.cpu.native.builder import DOUBLE, INDEX, POINTER, REAL_OF_SIZE, Builder, Type, Value
+from gemmsmith.backends.cpu.native.walk import SPAN, Walk, merged_axes, walk
 
 # Beyond this, `b` overflows the registers and BLAS catches up.
 MOST_IN_REGISTERS = 16
@@ -24,8 +24,9 @@ _UNROLLED_PRODUCTS = 64
 _BYTES_PER_TASK = 2**21
 
 
-class _Spec(NamedTuple):
-    """What a kernel is compiled for."""
+@dataclass(frozen=True)
+class Tiny:
+    """Takes `a`, `b` and `out`, their strides, and the parts of alpha and beta."""
 
     m: int
     n: int
@@ -37,6 +38,12 @@ class _Spec(NamedTuple):
     strides: tuple[int | None, ...]
     alpha_parts: int  # 0 where alpha is 1
     beta_parts: int  # 0 where beta is 0
+
+    SIGNATURE: ClassVar[tuple[Type, ...]] = (*SPAN, *[POINTER] * 3, *[INDEX] * 6, *[DOUBLE] * 4)
+
+    def write(self, code: Builder, processor: compiler.Processor) -> None:
+        with walk(code, 3) as pointers:
+            _Product(code, self).write(*pointers)
 
 
 def fits(m: int, n: int, k: int) -> bool:
@@ -75,12 +82,12 @@ def _run(a: Array, b: Array, out: Array, alpha: complex, beta: complex) -> None:
     (m, n), k = out.shape[-2:], a.shape[-1]
     strides = *_strides(a), *_strides(b), *_strides(out)
     known = tuple(stride if abs(stride) <= MOST_IN_REGISTERS * size else None for stride in strides)
-    kernel = _kernel(_Spec(m, n, k, size // parts, parts, known, _parts(alpha, 1), _parts(beta, 0)))
+    kernel = compiler.load(Tiny(m, n, k, size // parts, parts, known, _parts(alpha, 1), _parts(beta, 0)))
     batch = Walk((a, b, out), merged_axes((a, b, out), out.shape[:-2]))
     length = _BYTES_PER_TASK // (size * (m * k + k * n + m * n))
     arguments = *batch.addresses, *strides, alpha.real, alpha.imag, beta.real, beta.imag
     threads.for_each(
-        lambda start: kernel(*batch.span(start, length), *arguments), range(0, batch.count, length)
+        lambda start: kernel.call(*batch.span(start, length), *arguments), range(0, batch.count, length)
     )
 
 
@@ -92,26 +99,18 @@ def _parts(scalar: complex, neutral: int) -> int:
     return 0 if scalar == neutral else 2 if scalar.imag else 1
 
 
-@functools.lru_cache(maxsize=128)
-def _kernel(spec: _Spec) -> compiler.Kernel:
-    code = Builder()
-    with walk(code, 3) as pointers:
-        _Product(code, spec).write(*pointers)
-    return compiler.compile_kernel(code, f"a tiny {spec.m}x{spec.n}x{spec.k} product")
-
-
 class _Product:
     """Writes the code for one matrix of the batch."""
 
-    def __init__(self, code: Builder, spec: _Spec) -> None:
+    def __init__(self, code: Builder, spec: Tiny) -> None:
         self.code, self.spec = code, spec
         self.real = REAL_OF_SIZE[spec.part_size]
         self.lanes = spec.n * spec.parts
-        late = [code.parameter(INDEX) for _ in spec.strides]
+        late = code.parameters[-10:-4]
         self.strides = [
             value if known is None else known for known, value in zip(spec.strides, late, strict=True)
         ]
-        scalars = [code.cast("fptrunc", code.parameter(DOUBLE), self.real) for _ in range(4)]
+        scalars = [each.cast("fptrunc", self.real) for each in code.parameters[-4:]]
         self.alpha, self.beta = scalars[: spec.alpha_parts], scalars[2:][: spec.beta_parts]
 
     def write(self, a: Value, b: Value, out: Value) -> None:
@@ -119,24 +118,24 @@ class _Product:
         a_row_stride, a_column_stride, b_row_stride, b_column_stride, out_row_stride, out_column_stride = (
             self.strides
         )
-        b_rows = [self._load(code.offset(b, k, b_row_stride), b_column_stride) for k in range(spec.k)]
+        b_rows = [self._load(b + b_row_stride * k, b_column_stride) for k in range(spec.k)]
 
-        def write_row(row: Value | int) -> None:
-            a_row, out_row = code.offset(a, row, a_row_stride), code.offset(out, row, out_row_stride)
-            total = zero(self.real.vector(self.lanes))
+        def write_row(row: Value) -> None:
+            a_row, out_row = a + row * a_row_stride, out + row * out_row_stride
+            total = code.constant(self.real.vector(self.lanes), 0)
             for k, b_row in enumerate(b_rows):
                 total = self._add_multiple(
                     total, self._scalars(self._pointers(a_row, [k], a_column_stride)), b_row
                 )
             if self.alpha:
-                total = self._add_multiple(zero(total.type), self.alpha, total)
+                total = self._add_multiple(code.constant(total.type, 0), self.alpha, total)
             if self.beta:
                 total = self._add_multiple(total, self.beta, self._load(out_row, out_column_stride))
             self._store(total, out_row, out_column_stride)
 
         if spec.m * spec.k <= _UNROLLED_PRODUCTS:
             for row in range(spec.m):
-                write_row(row)
+                write_row(code.index(row))
         else:
             with code.loop(spec.m) as index:
                 write_row(index)
@@ -145,20 +144,18 @@ class _Product:
         """`total + factor * row`, where `factor` is a real part and perhaps an imaginary one."""
         for part, scalar in enumerate(factor):
             term = self._times_i(row) if part else row
-            total = self.code.multiply_add(self.code.splat(scalar, self.lanes), term, total)
+            total = self.code.multiply_add(scalar.splat(self.lanes), term, total)
         return total
 
     def _times_i(self, row: Value) -> Value:
         lanes = [lane - 1 if lane % 2 else self.lanes + lane + 1 for lane in range(self.lanes)]
-        return self.code.shuffle(row, self.code.negate(row), lanes)
+        return row.shuffled(lanes, -row)
 
     def _pointers(self, row: Value, columns: Iterable[int], stride: Value | int) -> list[Value]:
         """Pointers to the real numbers that make up these elements of a row."""
-        code, spec = self.code, self.spec
-        elements = [code.offset(row, column, stride) for column in columns]
-        return [
-            code.offset(element, part, spec.part_size) for element in elements for part in range(spec.parts)
-        ]
+        spec = self.spec
+        elements = [row + stride * column for column in columns]
+        return [element + part * spec.part_size for element in elements for part in range(spec.parts)]
 
     def _scalars(self, pointers: list[Value]) -> list[Value]:
         return [self.code.load(self.real, pointer) for pointer in pointers]
@@ -173,4 +170,4 @@ class _Product:
             self.code.store(value, row)
             return
         for lane, pointer in enumerate(self._pointers(row, range(self.spec.n), stride)):
-            self.code.store(self.code.lane(value, lane), pointer)
+            self.code.store(value.lane(lane), pointer)

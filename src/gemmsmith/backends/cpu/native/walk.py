@@ -1,4 +1,4 @@
-"""The outer loop of every kernel: a range of positions along any number of strided axes.
+"""The outer loop of the elementwise and tiny kernels: a range of positions along any number of strided axes.
 
 The kernel reads the axes from a table, innermost first, with one row `extent, stride of each array` for each.
 Only the innermost axis is a loop; the others are decoded from the position whenever that loop starts anew.
@@ -14,6 +14,9 @@ from contextlib import contextmanager
 from gemmsmith.backends.cpu.memory import Array
 from gemmsmith.backends.cpu.native.builder import INDEX, POINTER, Builder, Value
 from gemmsmith.core.normalise import Axis, merge_axes
+
+# A kernel's first parameters: the table, its rank, and the range. One pointer for each array follows them.
+SPAN = (POINTER, INDEX, INDEX, INDEX)
 
 
 def merged_axes(arrays: Sequence[Array], shape: Sequence[int]) -> list[Axis]:
@@ -37,34 +40,26 @@ class Walk:
         self.addresses: list[int] = [array.ctypes.data for array in arrays]
 
     def span(self, start: int, length: int) -> tuple[int, int, int, int]:
-        """A kernel's first arguments. One address for each array follows them."""
+        """The arguments for `SPAN`."""
         return ctypes.addressof(self._table), self._rank, start, min(start + length, self.count)
 
 
 @contextmanager
 def walk(code: Builder, arrays: int) -> Iterator[list[Value]]:
-    """Declares the kernel's first parameters, and runs the block with each position's pointers."""
-    table = code.parameter(POINTER)
-    rank, start, stop = (code.parameter(INDEX) for _ in range(3))
-    bases = [code.parameter(POINTER) for _ in range(arrays)]
-
-    def row(axis: Value | int) -> list[Value]:
-        first = code.offset(table, axis, 8 * (1 + arrays))
-        return [code.load(INDEX, code.offset(first, entry, 8)) for entry in range(1 + arrays)]
-
-    inner_extent, *inner_strides = row(0)
+    """Runs the block with each position's pointers."""
+    table, rank, start, stop, *bases = code.parameters[: len(SPAN) + arrays]
+    inner_extent, *inner_strides = code.integers(table, 1 + arrays)
     counter = code.variable(start)
     with code.while_below(counter, stop) as position:
         origins = [code.variable(base) for base in bases]
         rest = code.variable(position)
         with code.loop(rank) as axis:
-            extent, *strides = row(axis)
-            index = code.apply("urem", rest.get(), extent)
-            rest.set(code.apply("udiv", rest.get(), extent))
+            extent, *strides = code.integers(table + axis * (8 + 8 * arrays), 1 + arrays)
+            index = rest.get() % extent
+            rest.set(rest.get() // extent)
             for origin, stride in zip(origins, strides, strict=True):
-                origin.set(code.offset(origin.get(), index, stride))
-        to_end = code.apply("sub", inner_extent, code.apply("urem", position, inner_extent))
-        length = code.minimum(to_end, code.apply("sub", stop, position))
+                origin.set(origin.get() + index * stride)
+        length = code.minimum(inner_extent - position % inner_extent, stop - position)
         with code.loop(length) as step:
-            yield [code.offset(o.get(), step, s) for o, s in zip(origins, inner_strides, strict=True)]
-        counter.set(code.apply("add", position, length))
+            yield [origin.get() + step * x for origin, x in zip(origins, inner_strides, strict=True)]
+        counter.set(position + length)

@@ -1,0 +1,85 @@
+"""Scales a task's sums, adds `c` and a bias, and rounds them into the result.
+
+It runs along the lines in which `out` is contiguous, and rounds each step as `fusion` does in NumPy.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple
+
+from gemmsmith.backends.cpu.native import narrow
+from gemmsmith.backends.cpu.native.builder import Builder, Type, Value
+from gemmsmith.backends.cpu.native.compiler import Processor
+from gemmsmith.backends.cpu.native.job import FINISH, Matrix
+from gemmsmith.core.dtypes import DType
+from gemmsmith.core.problem import Role
+
+# Sums that lie across the lines are gathered from this many cache lines at a time.
+_GATHERED = 128
+
+
+class Term(NamedTuple):
+    """An array with a value for each element of the result, and how those lie along a line."""
+
+    role: Role
+    dtype: DType
+    access: Literal["contiguous", "constant", "strided"]
+
+
+@dataclass(frozen=True)
+class Finish:
+    accumulator: DType
+    scalar_type: DType
+    # `out`, the scales, `c` and the bias.
+    terms: tuple[Term, ...]
+
+    SIGNATURE: ClassVar[tuple[Type, ...]] = FINISH
+
+    def write(self, code: Builder, processor: Processor) -> None:
+        table, sums, sums_line, sums_stride, line0, place0, lines, length, low, high, *given = code.parameters
+        scalar, accumulator = narrow.stored(self.scalar_type), narrow.stored(self.accumulator)
+        alpha, beta = (each.cast("fptrunc" if scalar.kind == "f" else "fptosi", scalar) for each in given)
+        out, *matrices = (Matrix.read(table, place) for place in range(len(self.terms)))
+        lanes = processor.vector_bytes // scalar.size if self.terms[0].access == "contiguous" else 1
+        is_dense = sums_stride.equals(accumulator.size)
+
+        def finish(value: Value, line: Value, place: Value) -> None:
+            count = value.type.lanes or 1
+            value = narrow.widened(value, self.accumulator, scalar)
+            terms = [
+                (term.role, narrow.widened(_load(term, matrix, line, place, count), term.dtype, scalar))
+                for term, matrix in zip(self.terms[1:], matrices, strict=True)
+            ]
+            for role, term in terms:
+                value = value * term if role == "scale" else value
+            value = value * alpha.splat(count)
+            for role, term in terms:
+                if role != "scale":
+                    value = value + (term * beta.splat(count) if role == "c" else term)
+            code.store(narrow.rounded(value, self.terms[0].dtype), out.at(line, place))
+
+        span = code.select(is_dense, length, _GATHERED)
+        with code.loop(length, span) as first, code.loop(lines) as line:
+            start = code.maximum(first, line + low)
+            stop = code.minimum(code.minimum(first + span, length), line + high)
+            whole = start + (code.maximum(stop - start, 0) & -lanes)
+            source = sums + line * sums_line
+            with code.when(is_dense), code.loop(whole, lanes, start) as place:
+                value = code.load(accumulator.vector(lanes), source + place * accumulator.size)
+                finish(value, line0 + line, place0 + place)
+            with code.when(~is_dense), code.loop(whole, lanes, start) as place:
+                value = code.gather(accumulator.vector(lanes), source + place * sums_stride, sums_stride)
+                finish(value, line0 + line, place0 + place)
+            with code.loop(stop, 1, whole) as place:
+                value = code.load(accumulator.vector(1), source + place * sums_stride)
+                finish(value, line0 + line, place0 + place)
+
+
+def _load(term: Term, matrix: Matrix, line: Value, place: Value, lanes: int) -> Value:
+    code, element, pointer = line.code, narrow.stored(term.dtype), matrix.at(line, place)
+    if term.access == "constant":
+        return code.load(element, pointer).splat(lanes)
+    if term.access == "contiguous":
+        return code.load(element.vector(lanes), pointer)
+    return code.gather(element.vector(lanes), pointer, matrix.stride)

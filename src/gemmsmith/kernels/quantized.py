@@ -30,6 +30,7 @@ from gemmsmith.kernels.tensors import batch_sizes, declare, decoded, sizes, unra
 # A thread of `dequantize` writes this many neighbours in two rows of each of so many units.
 _RUN, _STRIPS = 8, 4
 _HALF = UNIT_ROWS // 2
+_WARP_PIECE = 32 * _RUN
 _INFINITY_BITS = 0x7F800000
 # Adding this rounds a small float32 to an integer, which is then in its low bits.
 _ROUNDER = 1.5 * 2**23
@@ -185,6 +186,7 @@ def quantize(
     multiple: int,
     batch_axes: int,
     tile: tuple[int, int],
+    threads: int,
     is_long: bool,
 ) -> T.PrimFunc:
     """`quantization.rounding`, bit for bit. A tile is whole groups, and stays in registers.
@@ -194,6 +196,15 @@ def quantize(
     (height, width), kind = tile, matrix.kind
     group = matrix.group or width
     count, is_capped = width // group, matrix.has_zeros or matrix.format == "mxfp8"
+    # A fragment's last axis lies within a warp, so a long group has an axis of pieces too.
+    piece = min(group, _WARP_PIECE)
+    shape = height, count, group // piece, piece
+
+    @T.macro
+    def raise_to_greatest(bits: T.Buffer, greatest: T.Buffer) -> None:
+        of_pieces = T.alloc_fragment(shape[:-1], T.int32)
+        T.reduce_max(bits, of_pieces)
+        T.reduce_max(of_pieces, greatest, clear=False)
 
     @T.macro
     def each_tile(columns: T.Scalar, x: T.Scalar) -> Iterator[T.Scalar]:
@@ -211,10 +222,10 @@ def quantize(
         if matrix.format == "nvfp4":
             found = declare("largest", TensorSpec(dtypes.float32, -1, 4), (*batch, T.dynamic("searchers")))
         tiles = (*batch, T.ceildiv(rows, height), T.ceildiv(columns, width) if matrix.group else 1)
-        with T.Kernel(math.prod(tiles), threads=THREADS) as block:
+        with T.Kernel(math.prod(tiles), threads=threads) as block:
             *index, y, x = unravel(block, tiles)
-            elements = T.alloc_fragment((height, count, group), spec.dtype)
-            bits = T.alloc_fragment((height, count, group), T.int32)
+            elements = T.alloc_fragment(shape, spec.dtype)
+            bits = T.alloc_fragment(shape, T.int32)
             size, high, low = (T.alloc_fragment((height, count), T.int32) for _ in range(3))
             steps, inverses, zeros, most = (T.alloc_fragment((height, count), T.float32) for _ in range(4))
             T.clear(size)
@@ -226,16 +237,17 @@ def quantize(
                 if T.get_thread_binding() == 0 and x == 0 and y == 0:
                     stored.global_scale[*index, 0] = factor
             for left in each_tile(columns, x):
-                for i, g, j in T.Parallel(height, count, group):
-                    elements[i, g, j] = source[*index, y * height + i, left + g * group + j]
-                for i, g, j in T.Parallel(height, count, group):
-                    bits[i, g, j] = _size_bits(elements[i, g, j])
-                T.reduce_max(bits, size, clear=False)
+                for i, g, p, j in T.Parallel(*shape):
+                    elements[i, g, p, j] = source[*index, y * height + i, left + g * group + p * piece + j]
+                for i, g, p, j in T.Parallel(*shape):
+                    bits[i, g, p, j] = _size_bits(elements[i, g, p, j])
+                raise_to_greatest(bits, size)
             if matrix.has_zeros:
                 for extreme, sign in ((high, 1), (low, -1)):
-                    for i, g, j in T.Parallel(height, count, group):
-                        bits[i, g, j] = _size_bits(T.max(sign * T.float32(elements[i, g, j]), 0))
-                    T.reduce_max(bits, extreme)
+                    for i, g, p, j in T.Parallel(*shape):
+                        bits[i, g, p, j] = _size_bits(T.max(sign * T.float32(elements[i, g, p, j]), 0))
+                    T.clear(extreme)
+                    raise_to_greatest(bits, extreme)
             if matrix.group_rows > 1:
                 of_block = T.alloc_fragment(count, T.int32)
                 T.reduce_max(size, of_block, dim=0)
@@ -263,11 +275,13 @@ def quantize(
             nibbles = None if kind.code_type else T.alloc_shared((height, width), T.uint8)
             for left in each_tile(columns, x):
                 if is_long:
-                    for i, g, j in T.Parallel(height, count, group):
-                        elements[i, g, j] = source[*index, y * height + i, left + g * group + j]
-                for i, g, j in T.Parallel(height, count, group):
-                    row, column = y * height + i, left + g * group + j
-                    value = T.float32(elements[i, g, j]) if size[i, g] < _INFINITY_BITS else 0
+                    for i, g, p, j in T.Parallel(*shape):
+                        elements[i, g, p, j] = source[
+                            *index, y * height + i, left + g * group + p * piece + j
+                        ]
+                for i, g, p, j in T.Parallel(*shape):
+                    row, column = y * height + i, left + g * group + p * piece + j
+                    value = T.float32(elements[i, g, p, j]) if size[i, g] < _INFINITY_BITS else 0
                     level = _quotient(value, steps[i, g], inverses[i, g])
                     code = _code(
                         matrix, T.clamp(level, -most[i, g], most[i, g]) if is_capped else level, zeros[i, g]
@@ -275,7 +289,7 @@ def quantize(
                     if nibbles is None:
                         stored.codes[*index, row, column] = code
                     else:
-                        nibbles[i, g * group + j] = code if row < rows and column < columns else 0
+                        nibbles[i, g * group + p * piece + j] = code if row < rows and column < columns else 0
             if nibbles is not None:
                 strips, units = height // UNIT_ROWS, width // UNIT_COLUMNS
                 for strip, unit, word in T.Parallel(strips, units, UNIT_WORDS):

@@ -20,8 +20,8 @@ from gemmsmith.planner.steps import Kernel
 
 # Of the limit on scratch, this much is left to the dense product.
 _PRODUCTS_SCRATCH = 32 << 20
-# The elements that a block quantises, and the longest row that it keeps in registers.
-_TILE, _LONGEST_ROW = 8192, 16384
+# The elements that a block quantises, the longest row that it keeps in registers, and its usual threads.
+_TILE, _LONGEST_ROW, _THREADS = 8192, 16384, 256
 # The blocks that look for each matrix's largest element.
 _MOST_SEARCHERS = 256
 
@@ -109,12 +109,12 @@ def quantize(plan: Builder, batch: Sequence[int], source: Operand, target: Opera
     if not matrix.group:
         power = 1 << max(matrix.columns - 1, BLOCK - 1).bit_length()
         width = min(power, round_up(matrix.columns, 2048), _LONGEST_ROW)
-    tile = max(_TILE // (1 << (width - 1).bit_length()), matrix.group_rows), width
+    height = max(_TILE // (1 << (width - 1).bit_length()), matrix.group_rows)
+    threads = _THREADS * (1 if height * width <= _TILE else 2)
+    is_long = not matrix.group and matrix.columns > width
     plan.launch(
         "quantize",
-        Kernel(
-            "quantized:quantize", (_unsized(matrix), *rows, tile, not matrix.group and matrix.columns > width)
-        ),
+        Kernel("quantized:quantize", (_unsized(matrix), *rows, (height, width), threads, is_long)),
         {**tensors, **_sections(plan, batch, target)},
         copy.microseconds(size + math.prod(batch) * matrix.nbytes, plan.gpu),
     )

@@ -84,6 +84,21 @@ def test_a_pin_that_cannot_serve_is_refused(pin, error, message):
         gs.plan(LARGE, LARGE, **pin)
 
 
+@on_paths("sm_90a", "card-tile")
+def test_a_pinned_plan_takes_an_alpha_of_zero(path):
+    def call(a, b, c):
+        return gs.plan(a, b, c, alpha=2, kernel="gemm")(a, b, c, alpha=0)
+
+    assert_exact(path.matmul(A * np.nan, B, A[:, :48], call=call), A[:, :48])
+
+
+def test_a_list_takes_the_name_that_explain_shows():
+    lists = [[LARGE[:64, :64]] * 2] * 2
+    with idle_gpu():
+        assert str(gs.explain(gs.grouped_matmul, *lists)).endswith("(grouped)")
+        assert names(gs.plan(gs.grouped_matmul, *lists, kernel="grouped")) == ["grouped gemm"]
+
+
 def test_other_products_take_pins():
     x, ends = np.empty((512, 512), np.float32), np.zeros(2, np.int32)
     with idle_gpu():

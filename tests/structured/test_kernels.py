@@ -6,7 +6,14 @@ import pytest
 import gemmsmith as gs
 from support.paths import Path
 from support.pinning import Pin
-from support.products import assert_exact, assert_surroundings_intact, poisoned, reference, small_integers
+from support.products import (
+    assert_exact,
+    assert_surroundings_intact,
+    laid_out,
+    poisoned,
+    reference,
+    small_integers,
+)
 from support.structured import factor, multiply
 from support.tensor_cores import guarded, with_knobs
 
@@ -168,3 +175,13 @@ def test_a_stored_half_is_chosen_only_where_it_can_be_read():
     assert "copies only the diagonal blocks of a" in aligned.candidates[0].reason
     assert "copies a with its other triangle filled in" in shifted.candidates[0].reason
     assert "stored: cannot serve: a stored half needs aligned rows" in str(shifted)
+
+
+@pytest.mark.targets("sm_80", "sm_90a")
+@pytest.mark.parametrize("layout", ["dense", "transposed"])
+def test_an_unaligned_gram_operand_is_copied_once(machine, layout):
+    values = small_integers(np.random.default_rng(0), (2, 75, 43), "float16")
+    a, out = machine.put(laid_out(values, layout)), machine.put(poisoned((2, 75, 75), "float32"))
+    plan = gs.plan(gs.gram, a, out=out, kernel="gemm")
+    assert [step.name for step in plan.steps] == ["repack", "gemm"]
+    assert_exact(machine.get(plan(a, out=out)), reference(values, values.mT))

@@ -211,7 +211,9 @@ def _explained_list(products: list[Adopted]) -> Explanation:
         copies = dict.fromkeys(copy for step in candidate.plan.steps for copy in step.copies)
         for step in candidate.plan.steps:
             if isinstance(step.operation, GroupedLaunch) and not step.copies:
-                launches.append((step.operation.places, "; ".join([step.note, *copies])))
+                launches.append(
+                    (step.operation.places, "; ".join([step.note, *copies]) + f" ({candidate.name})")
+                )
     return GroupedExplanation(
         "tile" if groups else others[0][2].impl,
         precision=products[0].call.options.precision,

@@ -52,7 +52,10 @@ class _Outline(NamedTuple):
             )
             if is_array and name not in SCALARS and _in_words(there) != _in_words(here):
                 raise _mismatch(name, there, here)
-        return adopted._replace(call=adopted.call._replace(out_dtype=self.result.dtype, pin=self.call.pin))
+        # A zero drops the product, and with it the kernel that was pinned for it.
+        is_dropped = given["alpha"] == 0 and planned["alpha"] != 0
+        pin = None if is_dropped else self.call.pin
+        return adopted._replace(call=adopted.call._replace(out_dtype=self.result.dtype, pin=pin))
 
 
 class _Planned(ABC):

@@ -89,6 +89,21 @@ class Factor:
 
 
 @dataclass(frozen=True)
+class TwinFactor(Factor):
+    """The B of a gram product, which is loaded from A's copy."""
+
+    @cached_property
+    def copy(self) -> Staged:
+        return staged("a_aligned", self.dtype, self.shape)
+
+    def microseconds(self, gpu: Gpu) -> float:
+        return 0
+
+    def emit(self, plan: Builder) -> dict[str, Tensor | float]:
+        return {self.side: self.copy.tensor}
+
+
+@dataclass(frozen=True)
 class TriangleFactor(Factor):
     """A stored triangle, read in place but for its diagonal blocks, which are written out whole."""
 
@@ -218,4 +233,10 @@ def stage(problem: Problem, side: Side, dtype: DType) -> Factor:
         k_major = dtype.itemsize == 1 or not operand.is_by_columns
     shape = distinct_shape(operand, (*problem.batch, *(extent, problem.k)[:: 1 if k_major else -1]))
     kind = _BY_ENCODING[type(operand.encoding)]
-    return kind(side, operand if k_major else operand.transposed(), shape, k_major, dtype)
+    factor = kind(side, operand if k_major else operand.transposed(), shape, k_major, dtype)
+    if side == "b" and problem.pattern.gram and kind is Factor and factor.copy is not None:
+        a = stage(problem, "a", dtype)
+        is_alike = (type(a), a.given.dtype, a.shape, a.k_major) == (Factor, operand.dtype, shape, k_major)
+        if is_alike and a.copy is not None:
+            return TwinFactor(side, factor.given, shape, k_major, dtype)
+    return factor

@@ -227,7 +227,7 @@ class Group:
         return replace(bare, function=first.function, precision=first.precision)
 
     def __str__(self) -> str:
-        return f"a list of {len(self.members)} products"
+        return f"a list of {len(self.members)} product{'s' * (len(self.members) > 1)}"
 
 
 def _rounded(size: int) -> int:

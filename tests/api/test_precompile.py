@@ -70,6 +70,19 @@ def test_it_loads_exactly_the_kernels_that_later_calls_load(name, example):
     assert count == len(later.keys) > 1
 
 
+@pytest.mark.parametrize("format", [None, "int8", "mxfp4"])
+def test_operands_may_be_quantised(format):
+    rows, w = [1, 2, 7, 16, 33, 130], gs.quantize(np.ones((256, 256), np.float16), format or "int4")
+    inputs = [np.ones((m, 256), np.float16) for m in (5, *rows)]
+    example, *others = [gs.quantize(x, format) for x in inputs] if format else inputs
+    with idle_gpu() as ahead:
+        gs.precompile(example, w.T, rows=rows)
+    with idle_gpu() as later:
+        for x in others:
+            gs.plan(x, w.T)
+    assert ahead.keys == later.keys
+
+
 @pytest.mark.parametrize("library", ["torch", "jax.numpy", "gemmsmith"])
 def test_any_librarys_arrays_describe_the_call(library):
     module = pytest.importorskip(library)

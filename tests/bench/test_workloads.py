@@ -1,10 +1,13 @@
 import pytest
 
 from gemmsmith.bench import layers, measure, workloads
-from gemmsmith.bench.case import LAYOUTS
+from gemmsmith.bench.case import LAYOUTS, Case
+from gemmsmith.bench.problems import problem_of
 from gemmsmith.bench.rows import structured
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.view import CPU, Device
+from gemmsmith.dispatch.ranking import rank
+from support.planning import IdleGpu
 
 CARD = Device("cuda")
 
@@ -21,6 +24,12 @@ def test_every_row_names_what_exists(device):
             structured.PEERS if getattr(row.subject, "structure", "") else measure.PEERS
         )
         assert row.goal.floor is None or row.goal.allowance is None
+
+
+def test_every_kind_of_case_can_be_planned_without_its_arrays():
+    cases = (row.subject for row in workloads.select(CARD) if isinstance(row.subject, Case))
+    for case in {(type(x), x.dtype, x.structure): x for x in cases}.values():
+        assert rank(problem_of(case, CPU), IdleGpu(), None).ranked
 
 
 def test_groups_come_once_and_in_the_order_asked():

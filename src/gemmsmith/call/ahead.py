@@ -120,6 +120,10 @@ def _stretched(view: View, axis: int, length: int) -> View:
     """With that length along one axis. Packed axes stay packed, and a slice of a buffer keeps its strides."""
     shape, strides = list(view.shape), list(view.strides)
     before, shape[axis] = shape[axis], length
+    if (stored := view.quantization) is not None:
+        matrix = stored._replace(columns=length) if stored.is_transposed else stored._replace(rows=length)
+        steps = tuple(step // stored.nbytes * matrix.nbytes for step in strides)
+        return view._replace(shape=tuple(shape), strides=steps, quantization=matrix)
     if before == 1:
         # Libraries give such an axis any stride.
         inner = abs(strides[-1]) * shape[-1] if axis == -2 and shape[-1] > 1 else 1

@@ -1,10 +1,12 @@
 """`gs.precompile`: afterwards no call at one of its numbers of rows builds anything."""
 
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import gemmsmith as gs
+from gemmsmith.backends.cpu.native import compiler
 from gemmsmith.dispatch.tuning import workers
 from gemmsmith.planner.steps import Kernel
 from gemmsmith.runtime import nvrtc, simulated
@@ -104,6 +106,19 @@ def test_no_later_call_is_lowered_for_the_simulator(monkeypatch):
         monkeypatch.setattr(Kernel, "lower", lambda *_: pytest.fail("a kernel was lowered"))
         for m in rows:
             assert_exact(gs.matmul(x[:m], w.T), reference(x[:m], w.T))
+
+
+@pytest.mark.parametrize(("dtype", "options"), [("bfloat16", {}), ("float32", {"batch_invariant": True})])
+def test_no_later_call_compiles_for_the_cpu(dtype, options):
+    pytest.importorskip("llvmlite")
+    rng, rows = np.random.default_rng(0), (1, 3, 70)
+    x, w = small_integers(rng, (70, 256), dtype), small_integers(rng, (192, 256), dtype)
+    compiler._load.cache_clear()
+    assert gs.precompile(x[:2], w.T, rows=rows, out_dtype="float32", **options) == 0
+    loaded = compiler._load.cache_info().misses
+    for m in rows:
+        assert_exact(gs.matmul(x[:m], w.T, out_dtype="float32", **options), reference(x[:m], w.T))
+    assert compiler._load.cache_info().misses == loaded > 0
 
 
 def test_other_processes_build_a_cards_kernels(tmp_path, monkeypatch):

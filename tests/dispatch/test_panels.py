@@ -92,7 +92,14 @@ def ends(*values):
 COPYING = {"batch_invariant": True}
 # A product, its type, the shapes of its factors, and what follows them.
 KINDS = {
-    "split": (gs.matmul, "float32", (520, 256), (256, 32), (), {"kernel": "split"}),
+    "split": (
+        gs.matmul,
+        "float32",
+        (520, 256),
+        (256, 32),
+        (),
+        {"kernel": "split", "knobs": {"fused": "none"}},
+    ),
     "ragged rows": (
         gs.ragged_matmul,
         "float16",

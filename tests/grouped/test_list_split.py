@@ -150,7 +150,7 @@ def test_a_huge_list_stays_on_tensor_cores_within_the_limit_on_scratch():
 
 def test_a_short_sum_does_not_keep_the_others_off_the_tensor_cores():
     with idle_gpu():
-        told = gs.explain(gs.grouped_matmul, *squares(*[768] * 8, 100))
+        told = gs.explain(gs.grouped_matmul, *squares(*[768] * 8, 60))
     assert [(places, "tensor cores" in how) for places, how in told.launches] == [
         (tuple(range(8)), True),
         ((8,), False),
@@ -159,14 +159,14 @@ def test_a_short_sum_does_not_keep_the_others_off_the_tensor_cores():
 
 def test_a_large_product_that_cannot_be_split_in_a_list_runs_on_its_own():
     with idle_gpu("sm_89"):
-        told = gs.explain(gs.grouped_matmul, *squares(768, 100))
+        told = gs.explain(gs.grouped_matmul, *squares(768, 60))
     assert [place for place, *_ in told.alone] == [0]
 
 
 @pytest.mark.parametrize(
     ("side", "options", "words"),
     [
-        (100, {}, "below K = 256"),
+        (60, {}, "below K = 64"),
         (256, {"precision": "native"}, "rules out tensor cores"),
         (256, {"knobs": {"scheme": "bf16"}}, "too few bits"),
     ],

@@ -25,9 +25,11 @@ from gemmsmith.kernels.gemm.spec import (
     LoadRepeatingRows,
     LoadSlices,
     LoadTriangle,
+    LoadUnsplit,
     Part,
     Promote,
     Schedule,
+    Split,
     Store,
     Tiling,
 )
@@ -53,6 +55,17 @@ def sliced(name):
     scheme = SCHEMES[name]
     load = LoadSlices(scheme.dtype, True, scheme, SourceSpec(FLOATS, k_major=True))
     return {"a": load, "b": load, "accumulate": Guard(scheme), "tiling": {"block_k": 32}}
+
+
+def unsplit():
+    load = LoadUnsplit(float32, True, SCHEMES["bf16x6"], SourceSpec(FLOATS, k_major=True), has_ranges=True)
+    return {
+        **sliced("bf16x6"),
+        "a": load,
+        "b": load,
+        "transform": Split(),
+        "tiling": {"block_k": 32, "block_n": 32},
+    }
 
 
 def scaled(dtype, span):
@@ -91,6 +104,7 @@ PARTS = {
     "block scales": ([SM90, SM100], scaled(float8_e4m3fn, 128)),
     "column scales": (ALL, scaled(float16, 1)),
     **{name: (ALL, sliced(name)) for name in ("bf16x6", "f16x3")},
+    "split in the kernel": ([SM80, SM90], unsplit()),
     "direct": (ALL, {"store": Store("direct")}),
     "narrow last chunk": ([SM90, SM100], {"tiling": {"block_n": 160}}),
     "deferred": ([SM90], {"tiling": {"defer_store": True}}),
@@ -122,6 +136,7 @@ def test_every_kind_of_part_is_measured():
     [
         (SM100, DECODED, "mma or wgmma"),
         (SM90, {**DECODED, "a": Load(int8, True)}, "only Decode takes codes"),
+        (SM100, unsplit(), "mma or wgmma"),
         (SM90, {"schedule": Schedule(True, Pattern(a="lower"))}, "neither split-K"),
         (SM90, {**sliced("f16"), "schedule": Schedule(capacity=2)}, "fallback mask"),
         (SM90, {"schedule": Schedule(ragged=RaggedSpec("k"))}, "K-major operand"),

@@ -15,8 +15,8 @@ TYPES_WITH_MODES = (dtypes.float32, dtypes.complex64)
 
 # The leading bits of each input that a mode promises to use.
 INPUT_BITS: dict[Mode, int] = {"full": 24, "native": 24, "tf32x3": 21, "tf32": 11, "bf16": 8}
-# A shorter native sum makes so few roundings that six truncating products might not beat it.
-SHORTEST_FULL_SPLIT = 256
+# The bound on a shorter native sum is tighter than that on six truncating products.
+SHORTEST_FULL_SPLIT = 64
 
 
 def check_mode(mode: object) -> Mode:

@@ -86,12 +86,19 @@ class Slices:
     stride: int
     # What was split.
     source: Operand
+    # Whether each block has a range, with which bfloat16 slices hold every float32.
+    has_ranges: bool = False
 
     def transposed(self) -> Slices:
         return replace(self, source=self.source.transposed())
 
     def __str__(self) -> str:
         return f"{self.scheme.pieces} slices of"
+
+
+@dataclass(frozen=True, slots=True)
+class FusedSlices(Slices):
+    """Slices that exist only inside the kernel that multiplies them. The operand has its source's strides."""
 
 
 # How an operand's values lie in its elements, unless it is dense.

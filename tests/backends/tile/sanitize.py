@@ -156,6 +156,7 @@ CASES = (
     Case("stored", (328, 72, 328), make=Maker.symmetric),
     Case("diagonal", (77, 131, 77), "float32", "nn", Maker.diagonal),
     Case("split", (131, 77, 520), "float32", "nn"),
+    Case("split", (132, 76, 100), "float32", "tn", knobs={"fused": "both"}),
     Case("split", (131, 77, 200), "float32", make=Maker.three_products, knobs={"scheme": "f16x3"}),
     Case("split", (70, 45, 260), "complex64", make=Maker.update),
     Case("ragged", (7, 300, 72, 136), make=Maker.ragged_rows),

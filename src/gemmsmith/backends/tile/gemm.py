@@ -20,7 +20,7 @@ from gemmsmith.backends.tile.arguments import (
     epilogue_spec,
     tensor_spec,
 )
-from gemmsmith.backends.tile.stage import Factor, Side, SlicedFactor, stage, suits_tma
+from gemmsmith.backends.tile.stage import Factor, FusedFactor, Side, SlicedFactor, stage, suits_tma
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.integers import ceildiv, round_up
@@ -35,6 +35,7 @@ from gemmsmith.kernels.gemm.spec import (
     Promote,
     Route,
     Schedule,
+    Split,
     Store,
     Tiling,
     Transform,
@@ -71,7 +72,7 @@ _TILING_KNOBS = {
     "store_buffers": ("store_buffers", Knob(int, _COUNT, 2)),
     "defer": ("defer_store", Knob(bool, _FLAG, False)),
     "cluster_k": ("cluster_k", Knob(int, _COUNT, 1)),
-    "occupancy": ("occupancy", Knob(int, (1, 2), 1)),
+    "occupancy": ("occupancy", Knob(int, (1, 2, 3), 1)),
 }
 KNOBS = {
     **{name: knob for name, (_, knob) in _TILING_KNOBS.items()},
@@ -111,7 +112,13 @@ class Operands:
     """
 
     def __init__(
-        self, given: Problem, target: Target, swap: bool = False, *, is_fallback: bool = False
+        self,
+        given: Problem,
+        target: Target,
+        swap: bool = False,
+        *,
+        is_fallback: bool = False,
+        is_short_sum: bool = False,
     ) -> None:
         self.target, self.main_loop, self.swap = target, target.tensor_core, swap
         self.problem = problem = (given.transposed() if swap else given).with_batch_axis()
@@ -125,12 +132,12 @@ class Operands:
         if a.itemsize != b.itemsize:
             a = b = self.mma_type
         self.a, self.b = self._stage("a", a), self._stage("b", b)
-        self.transform = Transform()
+        self.transform = Split() if isinstance(self.a, FusedFactor) else Transform()
         self.accumulate = Accumulate()
         # Before tcgen05, tensor cores sum float8 products with only about 14 bits.
         is_short = self.mma_type.itemsize == 1 and self.mma_type.is_float and self.main_loop != "tcgen05"
         if isinstance(self.a, SlicedFactor):
-            self.accumulate = Guard(self.a.encoding.scheme, is_fallback)
+            self.accumulate = Guard(self.a.encoding.scheme, is_fallback, is_short_sum)
         elif is_short or problem.block_scales:
             self.accumulate = Promote(block_scale_specs(problem))
         self.epilogue = epilogue_spec(problem)

@@ -21,7 +21,7 @@ from gemmsmith.backends.tile.gemm import reject_sizes
 from gemmsmith.backends.tile.tensor_cores import TensorCores, reject_types
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.integers import ceildiv, round_up
-from gemmsmith.core.precision import SHORTEST_FULL_SPLIT, TYPES_WITH_MODES
+from gemmsmith.core.precision import TYPES_WITH_MODES
 from gemmsmith.core.problem import SCALE_BLOCK, Operand, Problem
 from gemmsmith.core.view import dense_strides
 from gemmsmith.kernels.spec import RaggedSpec, SimtSpec
@@ -64,6 +64,8 @@ _INVARIANT_LENGTH, _INVARIANT_SUMS = 1024, 1 << 14
 _MOST_SCRATCH_BYTES = 64 << 20
 # With fewer terms for each SM, and a K this long, cuBLAS sums only 32 or 64 of them at a time.
 _FINELY_SPLIT_TERMS, _FINELY_SPLIT_K = 64**3, 64
+# A shorter K counts as this long.
+_SHORT_K = 256
 
 
 def widths(problem: Problem) -> list[int]:
@@ -159,7 +161,7 @@ def _split_counts(problem: Problem, gpu: Gpu, width: int) -> list[int]:
     if problem.batch_invariant:
         return [invariant_splits(problem)]
     # Somewhat larger products may be emulated, and longer splits must not outrun that with more error.
-    if needs_short_sums(problem, gpu, 4 if problem.k >= SHORTEST_FULL_SPLIT else 1):
+    if needs_short_sums(problem, gpu, 4 if problem.k >= _SHORT_K else 1):
         return [_SplitK(problem, _MOST_SPLITS).splits]
     room = _MOST_SCRATCH_BYTES // (_tile_count(problem, 1) * _SplitK(problem, 1).dtype.itemsize)
     fills = (
@@ -174,7 +176,7 @@ def needs_short_sums(problem: Problem, gpu: Gpu, margin: int = 1) -> bool:
     On dense data `precision="full"` aims for no more error than that kernel's, and emulation has more.
     """
     is_full = problem.product in TYPES_WITH_MODES and problem.precision == "full"
-    terms = problem.m * problem.n * max(problem.k, SHORTEST_FULL_SPLIT)
+    terms = problem.m * problem.n * max(problem.k, _SHORT_K)
     is_small = terms < margin * _FINELY_SPLIT_TERMS * gpu.multiprocessors
     return is_full and is_small and not problem.batch and problem.k >= _FINELY_SPLIT_K
 

@@ -20,8 +20,9 @@ MOST_STAGES = 16
 # The registers that one thread can give to fragments without spilling, by the number of consumers.
 _MOST_ACCUMULATORS = {1: 208, 2: 208, 3: 104}
 _MOST_PROMOTED = {1: 192, 2: 208, 3: 128}
-_MOST_GUARDED = 192
+_MOST_GUARDED = 216
 _MOST_BESIDE_ANOTHER = {1: 128, 2: 56, 3: 16}
+_MOST_BESIDE_TWO = 72
 _LARGEST_CLUSTER = 8
 # The tiles along N that give nearly every SM one.
 _WAVE = 128
@@ -100,6 +101,8 @@ def reject(gemm: Gemm) -> str | None:
 
 
 def _most_registers(gemm: Gemm) -> int:
+    if gemm.tiling.occupancy > 2:
+        return _MOST_BESIDE_TWO * (gemm.tiling.num_consumers == 1)
     if gemm.tiling.occupancy > 1:
         return _MOST_BESIDE_ANOTHER[gemm.tiling.num_consumers]
     if isinstance(gemm.operands.accumulate, Guard):

@@ -13,7 +13,7 @@ from gemmsmith.backends.tile.arguments import tensor_spec
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.integers import ceildiv, round_up
-from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem, Slices
+from gemmsmith.core.problem import MAX_ALIGNMENT, FusedSlices, Operand, Problem, Slices
 from gemmsmith.core.structure import Structure
 from gemmsmith.kernels.gemm.spec import (
     DIAGONAL_BLOCK,
@@ -22,10 +22,11 @@ from gemmsmith.kernels.gemm.spec import (
     LoadRepeatingRows,
     LoadSlices,
     LoadTriangle,
+    LoadUnsplit,
     MainLoop,
     Tiling,
 )
-from gemmsmith.kernels.slices.spec import BLOCK, RUN, STRIP, ComplexAs, SourceSpec
+from gemmsmith.kernels.slices.spec import BLOCK, RANGE_DEPTH, RUN, STRIP, ComplexAs, SourceSpec
 from gemmsmith.kernels.spec import TensorSpec
 from gemmsmith.planner.builder import Builder, Staged, Tensor, distinct_shape, staged
 from gemmsmith.runtime.gpu import Gpu
@@ -185,23 +186,43 @@ class SlicedFactor(Factor):
         return (*self.shape[:-2], *(ceildiv(size, BLOCK) for size in self.shape[-2:]))
 
     @property
+    def ranges_shape(self) -> tuple[int, ...]:
+        lines, k = self.shape[-2:][:: 1 if self.k_major else -1]
+        return (*self.shape[:-2], ceildiv(lines, BLOCK), ceildiv(k, RANGE_DEPTH))
+
+    @property
     def mask_shape(self) -> tuple[int, ...]:
         """The fallback mask has an entry for each strip of M or N."""
         return (*self.shape[:-2], ceildiv(self.shape[-2 if self.k_major else -1], STRIP))
 
     @property
     def scratch_sizes(self) -> list[int]:
-        """The bytes of the slices, and of any scales."""
-        return [self.size, 4 * math.prod(self.scales_shape) * self.encoding.scheme.is_scaled]
+        """The bytes of the slices, and of any scales or ranges."""
+        scales = math.prod(self.scales_shape) * self.encoding.scheme.is_scaled
+        return [self.size, 4 * scales, 4 * math.prod(self.ranges_shape) * self.encoding.has_ranges]
 
     def load(self, tiling: Tiling, main_loop: MainLoop) -> Load:
-        return LoadSlices(self.dtype, self.k_major, self.encoding.scheme, self.source_spec)
+        return LoadSlices(
+            self.dtype, self.k_major, self.encoding.scheme, self.source_spec, self.encoding.has_ranges
+        )
 
     def emit(self, plan: Builder) -> dict[str, Tensor | float]:
         return self.arguments()
 
     def arguments(self) -> dict[str, Tensor | float]:
         return {self.side: self.slices(), **self.source_arguments(f"{self.side}_source")}
+
+
+@dataclass(frozen=True)
+class FusedFactor(SlicedFactor):
+    """A float32 operand that is read where it lies, and split by the product's own kernel."""
+
+    def load(self, tiling: Tiling, main_loop: MainLoop) -> Load:
+        return LoadUnsplit(dtypes.float32, self.k_major, self.encoding.scheme, self.source_spec, True)
+
+    def arguments(self) -> dict[str, Tensor | float]:
+        source = Tensor.of(self.encoding.source, self.shape)
+        return {self.side: source, f"{self.side}_source": source}
 
 
 def complex_as(side: Side, source: Operand) -> ComplexAs:
@@ -213,7 +234,12 @@ def real_factors(side: Side, source: Operand) -> tuple[int, int]:
     return {None: (1, 1), "pair": (1, 2), "square": (2, 2)}[complex_as(side, source)]
 
 
-_BY_ENCODING: dict[type, type[Factor]] = {type(None): Factor, Structure: TriangleFactor, Slices: SlicedFactor}
+_BY_ENCODING: dict[type, type[Factor]] = {
+    type(None): Factor,
+    Structure: TriangleFactor,
+    Slices: SlicedFactor,
+    FusedSlices: FusedFactor,
+}
 
 
 def required_major(problem: Problem, side: Side) -> bool | None:

@@ -21,11 +21,13 @@ from gemmsmith.kernels.gemm.spec import (
     LoadRepeatingRows,
     LoadSlices,
     LoadTriangle,
+    LoadUnsplit,
     Tiling,
 )
-from gemmsmith.kernels.slices.split import Source
+from gemmsmith.kernels.slices.spec import BLOCK, RANGE_DEPTH
+from gemmsmith.kernels.slices.split import Source, declare_scales
 from gemmsmith.kernels.spec import DIAGONAL_BLOCK, TensorSpec
-from gemmsmith.kernels.tensors import batch_sizes, broadcast, declare
+from gemmsmith.kernels.tensors import batch_sizes, broadcast, clamped, declare
 
 Side = Literal["a", "b"]
 _Along = TypeVar("_Along")
@@ -195,21 +197,45 @@ class _TriangleLoader(Loader):
 class SliceLoader(Loader):
     """Loads the slices of a float32 operand, which lie along the first axis of `a` or `b`.
 
-    Also declares the operand itself, as `a_source` or `b_source`.
+    Also declares the operand itself, as `a_source` or `b_source`, and any `a_ranges` or `b_ranges`.
     """
+
+    # One float32 in each thread, which the guard allocates: the range of the K tile that is being multiplied.
+    range: T.Buffer
 
     def __init__(self, load: LoadSlices, side: Side, spec: GemmSpec, sizes: Sizes) -> None:
         super().__init__(load, side, spec, sizes)
-        self.slices, self._source_spec = load.scheme.pieces, load.source
+        self.scheme, self.slices, self._source_spec = load.scheme, load.scheme.pieces, load.source
+        self.has_ranges = load.has_ranges
 
     def declare_given(self) -> None:
         self.source = Source(f"{self.side}_source", self._source_spec, self.batch)
 
     def declare_prepared(self) -> None:
         self.tensor = self._declare(self.side, (self.slices, *self._shape))
+        if self.has_ranges:
+            self._ranges = declare_scales(f"{self.side}_ranges", self.batch)
 
     def origin(self, work: Work, k: T.Scalar, number: int) -> Indices:
         return number, *super().origin(work, k, number)
+
+    def fetch_range(self, work: Work, k: T.Scalar) -> None:
+        self.range[0] = clamped(self._ranges, (*work.batch, self.outer(work) // BLOCK, k // RANGE_DEPTH))
+
+
+@loader_for.register(LoadUnsplit)
+class _UnsplitLoader(SliceLoader):
+    """Loads a float32 operand as a dense one. The transform makes its slices, and sets its `range`."""
+
+    def __init__(self, load: LoadUnsplit, side: Side, spec: GemmSpec, sizes: Sizes) -> None:
+        super().__init__(load, side, spec, sizes)
+        self.slices = 1
+
+    def declare_prepared(self) -> None:
+        self.tensor = self._declare(self.side, self._shape)
+
+    def origin(self, work: Work, k: T.Scalar, number: int) -> Indices:
+        return Loader.origin(self, work, k, number)
 
 
 @loader_for.register(LoadMixed)

@@ -73,10 +73,10 @@ class Pipeline:
         self.full = T.alloc_barrier([self._PRODUCERS] * tiling.num_stages)
         self.empty = T.alloc_barrier([releases] * tiling.num_stages)
 
-    def tiles(self, product: tuple[int, int], stage: T.Scalar) -> tuple[SharedTile, SharedTile]:
-        """Those of a pair of slices, A's first."""
-        a, b = (self._buffers[key] for key in zip(self._loaders, product, strict=True))
-        return SharedTile(a, stage), SharedTile(b, stage)
+    def tiles(self, stage: T.Scalar) -> tuple[list[SharedTile], list[SharedTile]]:
+        """Those of each slice of A, and of B."""
+        a, b = ([SharedTile(self._buffers[x, n], stage) for n in range(x.slices)] for x in self._loaders)
+        return a, b
 
     @T.macro
     def produce(self, state: PipelineState, tiles: Iterator[Work], prefetch: T.Scalar | None) -> None:

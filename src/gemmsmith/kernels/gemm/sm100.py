@@ -147,9 +147,10 @@ class _Accumulators:
         k_tile: T.Scalar,
         is_first: T.Value,
     ) -> None:
-        for number, (product, chain) in enumerate(zip(self._spec.products, self._chains, strict=True)):
-            tiles = pipeline.tiles(product, stage)
-            for a, b, starts in self._transform.mmas(*tiles, work, k_tile * self._spec.tiling.block_k):
+        k = k_tile * self._spec.tiling.block_k
+        left, right = self._transform.slices(*pipeline.tiles(stage), work, k, None)
+        for number, ((i, j), chain) in enumerate(zip(self._spec.products, self._chains, strict=True)):
+            for a, b, starts in self._transform.mmas(left[i], right[j], work, k):
                 T.tcgen05_gemm(
                     a.tile,
                     b.tile,

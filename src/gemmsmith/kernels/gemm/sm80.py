@@ -35,9 +35,10 @@ def main_loop(
                 for loader, slices in zip(loaders.all, tiles, strict=True):
                     for number, tile in enumerate(slices):
                         loader.copy(loader.origin(work, work.k(k_tile, tiling), number), tile)
+                k, loaded = work.k(k_tile, tiling), [[*map(SharedTile, slices)] for slices in tiles]
+                left, right = transform.slices(loaded[0], loaded[1], work, k, None)
                 for (i, j), target in zip(spec.products, acc.targets, strict=True):
-                    pair = SharedTile(tiles[0][i]), SharedTile(tiles[1][j])
-                    for a, b, _ in transform.mmas(*pair, work, work.k(k_tile, tiling)):
+                    for a, b, _ in transform.mmas(left[i], right[j], work, k):
                         T.gemm(a.tile, b.tile, target, not a.k_major, b.k_major)
                 acc.after_k_tile(work, k_tile)
             acc.finish(work)

@@ -138,11 +138,12 @@ class _Consumer:
         for k_tile in T.serial(k_tiles):
             stage = self.state.stage
             T.mbarrier_wait_parity(self.pipeline.full[stage], self.state.parity)
-            for number, product in enumerate(self.products):
+            k = (work.first_k_tile + done + k_tile) * self.tiling.block_k
+            rows = slice(self.first_row, self.first_row + self.tiling.consumer_rows)
+            left, right = self.transform.slices(*self.pipeline.tiles(stage), work, k, rows)
+            for number, (i, j) in enumerate(self.products):
                 is_first = not any(earlier is acc[number] for earlier in acc[:number])
-                k = (work.first_k_tile + done + k_tile) * self.tiling.block_k
-                rows = slice(self.first_row, self.first_row + self.tiling.consumer_rows)
-                for a, b, starts in self.transform.mmas(*self.pipeline.tiles(product, stage), work, k, rows):
+                for a, b, starts in self.transform.mmas(left[i], right[j], work, k, rows):
                     (T.wgmma_gemm if self.transform.is_wgmma else warp_gemm)(
                         a.tile,
                         b.tile,

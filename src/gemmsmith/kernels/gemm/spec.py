@@ -36,7 +36,7 @@ _TRANSPOSED_CHUNK = 4096
 TABLE_RUNS = 16
 # The side of the squares in which a tile may arrive transposed. wgmma reads each either way round.
 TRANSPOSED_SQUARE = 64
-_TILE_ALIGNMENT, _BARRIER_BYTES = 1024, 640
+_TILE_ALIGNMENT, _BARRIER_BYTES, _VOTE_BYTES = 1024, 640, 256
 _TMA_ALIGNMENT = 128
 # The shared memory that each block costs beside what it asks for.
 _RESERVED_BYTES = 1024
@@ -146,9 +146,19 @@ class LoadSlices(Load):
     scheme: Scheme
     # The operand itself, which the guard reads.
     source: SourceSpec
+    # Whether each block has a range, as `slices/ranges.py` describes.
+    has_ranges: bool = False
 
     def tile_bytes(self, extent: int, block_k: int) -> int:
         return self.scheme.pieces * super().tile_bytes(extent, block_k)
+
+
+@dataclass(frozen=True)
+class LoadUnsplit(LoadSlices):
+    """Loads a float32 operand as it is, for `Split` to make its slices."""
+
+    def tile_bytes(self, extent: int, block_k: int) -> int:
+        return Load.tile_bytes(self, extent, block_k)
 
 
 @dataclass(frozen=True)
@@ -229,6 +239,21 @@ class Decode(Transform):
 
 
 @dataclass(frozen=True)
+class Split(Transform):
+    """Splits A's float32 tile in registers, and an unsplit B's in shared memory. Not under tcgen05."""
+
+    def shared_bytes(self, gemm: GemmSpec) -> int:
+        tiling, b = gemm.tiling, gemm.b
+        per_element = b.scheme.pieces * b.scheme.dtype.itemsize if isinstance(b, LoadUnsplit) else 0
+        return gemm.epilogue_tiles[0] * tiling.block_n * tiling.block_k * per_element + _VOTE_BYTES
+
+    def registers(self, gemm: GemmSpec) -> float:
+        assert isinstance(gemm.a, LoadSlices)
+        tiling, scheme = gemm.tiling, gemm.a.scheme
+        return tiling.consumer_rows * tiling.block_k * scheme.pieces * scheme.dtype.itemsize / 4 / WARPGROUP
+
+
+@dataclass(frozen=True)
 class Schedule(Part):
     """Deals out the tiles of a batch of matrices."""
 
@@ -285,6 +310,8 @@ class Guard(Accumulate):
     scheme: Scheme
     # Whether it takes only the tiles that a product of float16 slices has left.
     is_fallback: bool = False
+    # Whether K is so short that a compensated total would never be folded. Only with ranges.
+    is_short: bool = False
 
     @property
     def is_masked(self) -> bool:
@@ -297,12 +324,14 @@ class Guard(Accumulate):
         if self.scheme.is_scaled:
             return native
         # The warps add up a tile to see whether it is finite. With mma.sync several of them hold parts of
-        # one row, and a thread has up to eight rows.
-        return native + 4 * WARPGROUP * tiling.num_consumers * (1 + 8 * (gemm.main_loop == "mma"))
+        # one row, and a thread has up to eight rows. An A in registers gives each warp whole rows if it can.
+        has_whole_rows = isinstance(gemm.transform, Split) and tiling.consumer_rows % 64 == 0
+        shares_rows = gemm.main_loop == "mma" and not has_whole_rows
+        return native + 4 * WARPGROUP * tiling.num_consumers * (1 + 8 * shares_rows)
 
     def registers(self, gemm: GemmSpec) -> float:
         """The total, a partial sum, and with several slices one more."""
-        return (3 if self.scheme.pieces > 1 else 2) * gemm.tile_registers
+        return (3 if self.scheme.pieces > 1 and not self.is_short else 2) * gemm.tile_registers
 
 
 @dataclass(frozen=True)
@@ -405,6 +434,8 @@ class GemmSpec:
         decodes = isinstance(self.transform, Decode)
         if decodes != isinstance(self.a, LoadCodes) or (decodes and self.main_loop == "tcgen05"):
             return "only Decode takes codes, and only as the A of mma or wgmma"
+        if isinstance(self.transform, Split) and (self.main_loop == "tcgen05" or axis or schedule.capacity):
+            return "Split takes one dense product, to mma or wgmma"
         if schedule.pattern and (schedule.split_k or axis):
             return "a pattern goes with neither split-K nor a ragged axis"
         if schedule.capacity and (axis or is_masked or self.tiling.defer_store):

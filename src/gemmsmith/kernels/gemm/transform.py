@@ -6,7 +6,7 @@ Each kind of `Transform` has one implementation, which registers itself with `tr
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import gemmsmith.language as T
@@ -60,6 +60,12 @@ class SharedOperands:
 
     def allocate(self, rows: int) -> None:
         """Called once by the threads that issue MMAs, with the rows of A that they multiply."""
+
+    def slices(
+        self, a: Sequence[SharedTile], b: Sequence[SharedTile], work: Work, k: T.Scalar, rows: slice | None
+    ) -> tuple[Sequence[SharedTile], Sequence[SharedTile]]:
+        """Called once for each K tile, with what was loaded. `mmas` then gets pairs of what this returns."""
+        return a, b
 
     @T.macro
     def mmas(

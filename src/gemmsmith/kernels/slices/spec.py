@@ -7,10 +7,13 @@ from typing import Literal
 
 from gemmsmith.kernels.spec import TensorSpec
 
-# bfloat16 slices are those of the operand times this, which makes even a subnormal's last bit normal.
+# Lifting an operand by this makes even a subnormal's last bit normal in bfloat16.
 LIFT = 2.0**23
-# No product of two inputs below this overflows float32. Larger ones are left to the native sum.
+# No product of two inputs below this overflows float32. Slices without ranges are always lifted, and leave
+# larger inputs to the native sum.
 TOO_LARGE = 2.0**60
+# The K of a block that has one range. It has `BLOCK` rows of `a`, or columns of `b`.
+RANGE_DEPTH = 64
 
 # float16 slices have a scale for each square block of this side, which takes its largest element to this
 # binade.

@@ -7,21 +7,29 @@ that of Ootomo and Yokota (2022).
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import gemmsmith.language as T
 from gemmsmith.core import dtypes
 from gemmsmith.core.precision import Scheme
 from gemmsmith.kernels.grouped import GroupedTiles
+from gemmsmith.kernels.slices import ranges
 from gemmsmith.kernels.slices.fallback import declare_flag
-from gemmsmith.kernels.slices.spec import BLOCK, LIFT, RUN, SECOND_LIFT, TOO_LARGE, TOP_EXPONENT, SourceSpec
+from gemmsmith.kernels.slices.spec import (
+    BLOCK,
+    LIFT,
+    RANGE_DEPTH,
+    RUN,
+    SECOND_LIFT,
+    TOO_LARGE,
+    TOP_EXPONENT,
+    SourceSpec,
+)
 from gemmsmith.kernels.spec import TensorSpec
 from gemmsmith.kernels.tensors import batch_sizes, broadcast, declare, unravel
 
-_LANES = BLOCK // RUN
 _TRANSPOSED_LANES = 8
-_INFINITY_BITS = 0x7F800000
 _SMALLEST_NORMAL_FLOAT16 = 2.0**-14
 # Between these, the product of two scales is a normal number, and no term of a block comes near overflow.
 _LOWEST_EXPONENT, _HIGHEST_EXPONENT = -63, 40
@@ -61,15 +69,24 @@ class Source:
 
 
 def kernel(
-    scheme: Scheme, source_spec: SourceSpec, batch_axes: int, is_fallback: bool, capacity: int = 0
+    scheme: Scheme,
+    source_spec: SourceSpec,
+    batch_axes: int,
+    is_fallback: bool,
+    capacity: int = 0,
+    has_ranges: bool = False,
 ) -> T.PrimFunc:
     """`slices` is (slice, *batch, rows, columns), and `scales` has an entry for each block of a matrix.
 
+    So has `ranges`, whose last axis runs along K.
     Slicing into float16 clears `fallback_flag`, and its fallback runs only if that has been raised since.
     With `capacity`, a launch slices that many operands into bfloat16, and declares what `GroupedTiles` does.
     """
-    height, threads = (BLOCK, 512) if scheme.is_scaled else (32, 256)
-    steps = height * _LANES // threads
+    height, width, threads = (BLOCK, BLOCK, 512) if scheme.is_scaled else (32, BLOCK, 256)
+    order = 1 if source_spec.k_major else -1
+    if has_ranges:
+        (height, width), threads = (BLOCK, RANGE_DEPTH)[::order], 512
+    steps = height * width // RUN // threads
 
     @T.prim_func
     def split() -> None:
@@ -78,13 +95,14 @@ def kernel(
         rows, columns = T.dynamic("rows"), T.dynamic("columns", multiple_of=RUN)
         slices = declare("slices", TensorSpec(scheme.dtype, -1, 16), (scheme.pieces, *batch, rows, columns))
         scales = declare_scales("scales", batch) if scheme.is_scaled else None
+        block_ranges = declare_scales("ranges", batch) if has_ranges else None
         flag: Any = declare_flag() if scheme.is_scaled or is_fallback else None
-        tiles = (*batch, T.ceildiv(rows, height), T.ceildiv(columns, BLOCK))
+        tiles = (*batch, T.ceildiv(rows, height), T.ceildiv(columns, width))
         grouped = GroupedTiles(capacity) if capacity else None
         count = math.prod(tiles) if grouped is None else grouped.count
         blocks = T.min(count, _FALLBACK_BLOCKS) if is_fallback else count
         with T.Kernel(blocks, threads=threads, min_blocks=2) as block:
-            share = _Share(source_spec, threads)
+            share = _Share(source_spec, threads, width // RUN)
             values = T.alloc_local((steps, RUN), T.float32)
             T.pdl_sync()
             T.pdl_trigger()
@@ -92,15 +110,18 @@ def kernel(
                 flag[0] = 0
             for tile in _raised(flag, block, count) if is_fallback else _own(grouped, block):
                 *matrix, y, x = (T.max(index, 0) for index in unravel(tile, tiles))
-                top, column = y * height, x * BLOCK + share.column
+                top, column = y * height, x * width + share.column
                 for step, j in share.in_order_of_memory(steps):
                     values[step, j] = source.read(matrix, top + share.row(step), column + j)
-                if scales is None:
+                lift = None
+                if block_ranges is not None:
+                    lift = _measure(values, block_ranges, (*matrix, *(y, x)[::order]))
+                elif scales is None:
                     _lift(values)
                 else:
                     _scale(values, scales, (*matrix, y, x))
                 for step in T.unroll(steps):
-                    _store(scheme, values[step], slices, (*matrix, top + share.row(step)), column)
+                    _store(scheme, values[step], lift, slices, (*matrix, top + share.row(step), column))
 
     return split
 
@@ -111,13 +132,13 @@ class _Share:
     If the operand is transposed, its rows come in runs too, so that it transposes squares in its registers.
     """
 
-    def __init__(self, spec: SourceSpec, threads: int) -> None:
-        self._run, self._thread_rows = RUN if spec.is_transposed else 1, threads // _LANES
+    def __init__(self, spec: SourceSpec, threads: int, lanes: int) -> None:
+        self._run, self._thread_rows = RUN if spec.is_transposed else 1, threads // lanes
         # The lanes of a warp along a row and down a column. Either way they cover whole sectors.
-        wide = _TRANSPOSED_LANES if spec.is_transposed else _LANES
+        wide = _TRANSPOSED_LANES if spec.is_transposed else lanes
         tall = 32 // wide
         y, x, lane_y, lane_x = unravel(
-            T.get_thread_binding(), (self._thread_rows // tall, _LANES // wide, tall, wide)
+            T.get_thread_binding(), (self._thread_rows // tall, lanes // wide, tall, wide)
         )
         self._thread_row: T.Value = y * tall + lane_y
         self.column = (x * wide + lane_x) * RUN
@@ -146,13 +167,21 @@ def _raised(flag: Any, block: T.Scalar, count: T.Scalar) -> Iterator[T.Scalar]:
 
 
 def _store(
-    scheme: Scheme, rest: T.Buffer, slices: T.Buffer, row: tuple[T.Scalar, ...], column: T.Scalar
+    scheme: Scheme, given: T.Buffer, lift: T.Value | None, slices: T.Buffer, place: tuple[T.Scalar, ...]
 ) -> None:
-    """Each slice is the rounding of what the earlier ones left, and that subtraction is exact."""
-    narrow = T.alloc_local(RUN, scheme.dtype)
+    """Each slice is the rounding of what the earlier ones left, and that subtraction is exact.
+
+    `lift` is that of a block with a range.
+    """
+    (*row, column), rest, narrow = place, T.alloc_local(RUN, T.float32), T.alloc_local(RUN, scheme.dtype)
+    for j in T.unroll(RUN):
+        rest[j] = given[j] if lift is None else ranges.lifted(given[j], lift)
     for number in range(scheme.pieces):
+        keeps_special = lift is not None and number == scheme.pieces - 1
         for j in T.unroll(RUN):
-            narrow[j] = rest[j]
+            narrow[j] = (
+                T.if_then_else(ranges.is_finite(given[j]), rest[j], given[j]) if keeps_special else rest[j]
+            )
             left = rest[j] - T.float32(narrow[j])
             rest[j] = left * SECOND_LIFT if scheme.is_scaled else left
         for j in T.vectorized(RUN):
@@ -177,9 +206,18 @@ def _lift(values: T.Buffer) -> None:
 
 
 @T.macro
+def _measure(values: T.Buffer, block_ranges: T.Buffer, place: tuple[T.Scalar, ...]) -> Any:
+    """Stores the block's range, and gives its lift."""
+    found = _extremes(ranges.finite_part(values[index]) for index in _each(values))
+    if T.get_thread_binding() == 0:
+        block_ranges[place] = found.range
+    return found.lift.named("lift")
+
+
+@T.macro
 def _scale(values: T.Buffer, scales: T.Buffer, place: tuple[T.Scalar, ...]) -> None:
     """Stores the power of two that undoes the scaling, or infinity if the slices cannot hold the block."""
-    largest, smallest = _extremes(values)
+    largest, smallest = _extremes(values[index] for index in _each(values))
     exponent = T.if_then_else(largest == 0, 0, T.max((largest >> 23) - 127 - TOP_EXPONENT, _LOWEST_EXPONENT))
     scale = _power_of_two(-exponent)
     for index in _each(values):
@@ -192,23 +230,8 @@ def _scale(values: T.Buffer, scales: T.Buffer, place: tuple[T.Scalar, ...]) -> N
         scales[place] = T.if_then_else(fits, _power_of_two(exponent), T.infinity(T.float32))
 
 
-@T.macro
-def _extremes(values: T.Buffer) -> tuple[T.Value, T.Value]:
-    """The bits of the block's largest magnitude, NaN included, and of its smallest other than zero."""
-    shared = T.alloc_shared(2, T.int32)
-    largest, smallest = T.alloc_var(T.int32), T.alloc_var(T.int32, init=_INFINITY_BITS)
-    if T.get_thread_binding() == 0:
-        shared[0] = largest
-        shared[1] = smallest
-    T.sync_threads()
-    for index in _each(values):
-        bits = T.reinterpret(values[index], T.int32) & 0x7FFFFFFF
-        largest = T.max(largest, bits)
-        smallest = T.if_then_else(bits == 0, smallest, T.min(smallest, bits))
-    T.atomic_max(shared[0], largest)
-    T.atomic_min(shared[1], smallest)
-    T.sync_threads()
-    return T.int32(shared[0]), T.int32(shared[1])
+def _extremes(values: Iterable[T.Value]) -> ranges.Extremes:
+    return ranges.extremes(values, T.alloc_shared(2, T.int32), T.get_thread_extent())
 
 
 def _power_of_two(exponent: T.Value) -> T.Scalar:

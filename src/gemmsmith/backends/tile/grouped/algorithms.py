@@ -6,9 +6,8 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from gemmsmith.backends.tile import emulate, simt, tensor_cores
+from gemmsmith.backends.tile import emulate, simt, slicing_costs, tensor_cores
 from gemmsmith.backends.tile.arguments import loose_spec
-from gemmsmith.backends.tile.emulate import Slicing
 from gemmsmith.backends.tile.gemm import Gemm, Operands
 from gemmsmith.backends.tile.grouped.entries import (
     Common,
@@ -31,6 +30,7 @@ from gemmsmith.backends.tile.grouped.members import (
     MemberArguments,
     tile_count,
 )
+from gemmsmith.backends.tile.slicing import Slicing
 from gemmsmith.backends.tile.stage import Side
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.memo import Memo
@@ -141,7 +141,8 @@ class GroupedEmulated(Algorithm[Group]):
         if reason := next(filter(None, (slicing.reject() for slicing in slicings.values())), None):
             raise Rejected(reason)
         common = Common.of([Gemm(slicing.operands, SMALL_TILES) for slicing in slicings.values()])
-        gemm, time = _on_slices(Slicing(typical, scheme, gpu.target, k_major=k_major), common.route, gpu)
+        usual_slicing = Slicing(typical, scheme, gpu.target, k_major=k_major, has_ranges=False)
+        gemm, time = _on_slices(usual_slicing, common.route, gpu)
         loads = []
         for side, usual in zip(SIDES, (gemm.spec.a, gemm.spec.b), strict=True):
             # Only the guard's native sum reads the operand itself.
@@ -153,7 +154,7 @@ class GroupedEmulated(Algorithm[Group]):
             a, b = member.slicing(scheme, k_major).factors.values()
             return {**a.arguments(), **b.arguments(), **entry_epilogue_arguments(member, spec)}
 
-        fold = emulate.guard_arguments(scheme, emulate.usual_fold(typical))
+        fold = usual_slicing.guard_arguments
         note = (
             f"{emulate.describe(scheme)} on {spec.tiling.block_m}x{spec.tiling.block_n} tiles on tensor cores"
         )
@@ -208,7 +209,7 @@ def _on_slices(typical: Slicing, route: Route, gpu: Gpu) -> tuple[Gemm, float]:
         gemms = emulate.valid(
             typical, (Gemm(typical.operands, tiling, common_route=route) for tiling in tilings)
         )
-        timed = [(gemm, emulate.cost(typical, gemm, gpu).product) for gemm in gemms]
+        timed = [(gemm, slicing_costs.cost(typical, gemm, gpu).product) for gemm in gemms]
         if not timed:
             raise Rejected("no tiling fits")
         known = _chosen.keep(key, min(timed, key=lambda pair: pair[1]))
@@ -319,7 +320,7 @@ def _emit_slices(plan: Builder, group: Group, slicings: Mapping[int, Slicing], s
     for source, places in by_source.items():
         kernel = Kernel("slices.split", (scheme, source, 1, False, _SPLIT_CAPACITY))
         for tiles in split_into_launches(places, _SPLIT_CAPACITY):
-            time = emulate.slicing_microseconds(
+            time = slicing_costs.slicing_microseconds(
                 sum(slicings[x].factors[side].size for x in tiles), scheme, plan.gpu
             )
             add_launch(

@@ -7,10 +7,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from gemmsmith.backends.tile import emulate, simt, tensor_cores
+from gemmsmith.backends.tile import simt, tensor_cores
 from gemmsmith.backends.tile.arguments import epilogue_spec, loose_spec
-from gemmsmith.backends.tile.emulate import Slicing
 from gemmsmith.backends.tile.gemm import Gemm, Operands
+from gemmsmith.backends.tile.slicing import Slicing, reject_problem
 from gemmsmith.backends.tile.stage import Factor, Side
 from gemmsmith.core.integers import ceildiv, round_up
 from gemmsmith.core.memo import Memo
@@ -108,7 +108,7 @@ class Member:
     def slicing(self, scheme: Scheme, k_major: tuple[bool, bool]) -> Slicing:
         key = scheme, k_major
         return self._slicings.get(key) or self._slicings.keep(
-            key, Slicing(self.problem, scheme, self._target, k_major=k_major)
+            key, Slicing(self.problem, scheme, self._target, k_major=k_major, has_ranges=False)
         )
 
     def factor(self, side: Side) -> Factor:
@@ -122,7 +122,7 @@ class Member:
 
     @cached_property
     def reason_not_to_split(self) -> str | None:
-        if reason := emulate.reject_problem(self.problem):
+        if reason := reject_problem(self.problem):
             return reason
         if self.problem.product.is_complex:
             return "it takes real products"

@@ -64,6 +64,24 @@ def test_quantising_normal_weights_loses_what_their_bits_say(run, device, tmp_pa
     assert all(4 < error < 7 for error in errors[3:])
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_language_model_strays_further_with_fewer_bits(run, device, tmp_path):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    from tokenizers import Tokenizer, models
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=128, initializer_range=0.2, pad_token_id=0, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    letters = Tokenizer(models.BPE({chr(code): code for code in range(128)}, []))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(tmp_path)
+    options = "--device", device, "--model", tmp_path, "--tokens", 64, "--formats", "int8", "nf4"
+    rows = [line.split() for line in run("quantized_smollm.py", *options)[1:]]
+    assert [row[0] for row in rows] == ["bfloat16", "int8", "nf4"]
+    exact, eight, four = (float(row[3]) for row in rows)
+    assert exact == 0 < eight < four / 10 < 0.1
+
+
 @pytest.mark.skipif(not os.environ.get("GEMMSMITH_TEST_DOWNLOADS"), reason="set GEMMSMITH_TEST_DOWNLOADS=1")
 def test_the_errors_on_gpt2_are_those_in_the_docs(run):
     rows = re.findall(r"([\d.]+)% \| ([\d.]+)%", (EXAMPLES.parent / "docs" / "quantized.md").read_text())

@@ -104,7 +104,10 @@ def _codes(matrix: Quantization, buffers: Array, rows: range, columns: range) ->
 
 def nibbles(octets: Array) -> Array:
     """Two for each byte along the last axis, the low one first."""
-    return np.stack([octets & 15, octets >> 4], -1).reshape(*octets.shape[:-1], 2 * octets.shape[-1])
+    pairs = octets.astype("<u2", order="C")
+    pairs |= pairs << 4
+    pairs &= 0x0F0F
+    return pairs.view(np.uint8)
 
 
 def _covering(span: range, size: int) -> slice:

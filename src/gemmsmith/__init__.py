@@ -1,6 +1,7 @@
 """Matrix multiplication for Python, and the tile language its kernels are written in.
 
-The names in `__all__` and those of `gemmsmith.language` are public. Each is imported on first use.
+The names in `__all__` and those of `gemmsmith.language` are public, as are TileLang's in `compat`. Each
+is imported on first use.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
+from gemmsmith import compat as _compat
 from gemmsmith.core import forks as _forks  # noqa: F401  It must watch the first import on use.
 from gemmsmith.core import moved as _moved  # noqa: F401  Old pickles look for its modules.
 from gemmsmith.core.errors import (
@@ -126,6 +128,8 @@ else:
 
     def __getattr__(name: str) -> object:
         if name not in _EXPORTS:
+            if (ported := _compat.lookup("", name)) is not None:
+                return ported
             raise AttributeError(f"module 'gemmsmith' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module(_EXPORTS[name], "gemmsmith.api"), name)
         return value

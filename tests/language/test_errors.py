@@ -110,7 +110,7 @@ A[0, 0] = undefined  # ! NameError ... undefined
 
 T.aloc_shared(4, "float32")  # ! no attribute 'aloc_shared' ... use T.alloc_shared
 
-T.annotate_layout({})  # ! has no such name
+T.rng_rand()  # ! has no such name
 
 for i in T.grid():  # ! T.grid has no extent
     pass
@@ -173,7 +173,7 @@ T.copy(T.alloc_shared(1024, "float32")[0], F)  # ! too few axes
 
 S[32, 0] = 1  # ! index 32 is out of range for axis 0 of `S`
 
-S[0, -1] = 1  # ! negative indices do not count from the end
+S[0, 1 - 2] = 1  # ! only an index that is written as a negative number counts from the end
 
 S[0, 0, 0] = 1  # ! is given 3 indices
 
@@ -301,7 +301,7 @@ T.empty((4,), "float32")  # ! T.empty is inside T.Kernel
 
 A[0, 0] = T.dynamic("other")  # ! no argument gives `other` a value
 
-with T.Kernel(1):  # ! launches only one kernel
+with T.Kernel(1):  # ! T.Kernel is inside another
     pass
 """
 
@@ -409,7 +409,7 @@ def test_a_mistake_around_the_kernel(monkeypatch, case):
         ("def f(A):\n    pass", "`A` has no tensor or scalar type"),
         ("def f(A: T.Tensor(4)):\n    pass", "`f` launches no kernel"),
         ("def f(A: T.Tensor('A')):\n    with T.Kernel(1): pass", "`A` names more than one"),
-        ("def f(A: T.Tensor(2 * T.dynamic('K'))):\n    with T.Kernel(1): pass", "no argument gives `K`"),
+        ("def f(A: T.Tensor(T.dynamic('K') // 2)):\n    with T.Kernel(1): pass", "no argument gives `K`"),
         ("def f(A: T.Tensor(4)):\n    with T.Kernel(1): pass\n    return 1", "returns something other"),
     ],
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,7 @@ from gemmsmith.compiler.analysis import effects
 from gemmsmith.compiler.analysis.groups import WARPGROUP, Group, Groups
 from gemmsmith.compiler.desugar import counters, indices_in
 from gemmsmith.compiler.layouts.inference import Fragments
+from gemmsmith.compiler.options import Options
 from gemmsmith.compiler.products import is_paired
 from gemmsmith.core.errors import CompileError
 from gemmsmith.ir import arith, linear, tile, walk
@@ -83,6 +85,11 @@ class Hazards:
             for access in effects.own_accesses(statement)
             if access.storage.scope != "tmem"
         }
+        # The threads that have TMA or a tensor core read each buffer.
+        self.async_readers: dict[tile.Buffer, frozenset[int]] = defaultdict(frozenset)
+        for statement in filter(self._is_async, self._statements):
+            for buffer in effects.read([statement]):
+                self.async_readers[buffer] |= groups[statement].members
         self._committed = {b.buffer for statement in self._statements if (b := _commit_barrier(statement))}
 
     def touches(self, statement: tile.Statement, role: Role) -> list[Touch]:
@@ -211,7 +218,7 @@ class Hazards:
     def _is_async(self, statement: tile.Statement) -> bool:
         if isinstance(statement, tile.Gemm):
             return statement not in self._products or self._products[statement].instruction == "wgmma"
-        return isinstance(statement, tile.TmaCopy)
+        return isinstance(statement, tile.TmaCopy | tile.CopyScales)
 
 
 def _anywhere(region: tile.Region) -> tuple[Expr, ...]:
@@ -241,6 +248,20 @@ def _are_atomics_in_any_order(earlier: Touch, later: Touch) -> bool:
 
 def _either_is_a_tile(earlier: Touch, later: Touch) -> bool:
     return isinstance(earlier.statement, tile.Parallel) or isinstance(later.statement, tile.Parallel)
+
+
+def _are_by_single_threads(*touches: Touch) -> bool:
+    """Whether the author chose which thread makes each access, and which memory it goes to."""
+    shared_out = (
+        tile.Parallel,
+        tile.Copy,
+        tile.AsyncCopy,
+        tile.TmaCopy,
+        tile.CopyScales,
+        tile.Gemm,
+        tile.Wait,
+    )
+    return not any(isinstance(t.statement, shared_out) or t.buffer.storage.moved for t in touches)
 
 
 def _are_in_order(earlier: Touch, later: Touch) -> bool:
@@ -317,14 +338,15 @@ class _OpenLoop:
     jumps: _State
 
 
-def insert_barriers(program: tile.Program, fragments: Fragments) -> tile.Program:
-    inserter = _Inserter(program, fragments)
+def insert_barriers(program: tile.Program, fragments: Fragments, options: Options) -> tile.Program:
+    inserter = _Inserter(program, fragments, options)
     while True:
         try:
             inserter.order(program.body, {}, None, None)
         except _UnorderedError as error:
             is_up_to_data = inserter.hazards.is_apart_in_each_thread(error.earlier, error.later)
-            if error.later.must_be_ordered and not is_up_to_data:
+            is_authors = not options.orders_threads and error.later.buffer.storage.moved is None
+            if error.later.must_be_ordered and not is_up_to_data and not is_authors:
                 raise _refusal(error.earlier, error.later) from None
             inserter.excused.add((error.earlier, error.later))
         else:
@@ -332,8 +354,8 @@ def insert_barriers(program: tile.Program, fragments: Fragments) -> tile.Program
 
 
 class _Inserter:
-    def __init__(self, program: tile.Program, fragments: Fragments) -> None:
-        self.groups = Groups(program)
+    def __init__(self, program: tile.Program, fragments: Fragments, options: Options) -> None:
+        self.groups, self.orders_threads = Groups(program), options.orders_threads
         self.hazards = Hazards(program, fragments, self.groups)
         # The statements that get a barrier before them, and whether it needs a proxy fence too.
         self.barriers: dict[tile.Statement, bool] = {}
@@ -345,15 +367,24 @@ class _Inserter:
             if (barrier := effects.barrier_of(statement)) is not None and statement in self.groups:
                 self.signallers[barrier.buffer] |= self.groups[statement].members
         self.excused: set[tuple[Touch, Touch]] = set()
+        # For each barrier that `cp.async` signals, the threads whose tensor cores then read what was copied.
+        self.after_copies: dict[tile.Buffer, frozenset[int]] = defaultdict(frozenset)
+        reached = [statement for statement in walk.statements(program.body) if statement in self.groups]
+        copied = {s.destination.buffer.storage for s in reached if isinstance(s, tile.AsyncCopy)}
+        for statement in reached:
+            if isinstance(statement, tile.AsyncArrive) and statement.work == "copy":
+                readers = (self.hazards.async_readers.get(buffer, ()) for buffer in copied)
+                self.after_copies[statement.barrier.buffer] = frozenset().union(*readers)
 
     def apply(self, body: tile.Body) -> Iterator[tile.Statement]:
-        for statement in body:
+        for statement, following in itertools.zip_longest(body, body[1:]):
             if self.barriers.get(statement) or statement in self.fenced_syncs:
                 yield tile.Fence("proxy.async", location=statement.location)
             if statement in self.barriers:
                 yield tile.Sync("threads", location=statement.location)
             yield walk.map_bodies(statement, self.apply)
-            if statement in self.fenced_waits:
+            has_fence = isinstance(statement, tile.BarrierWait) and _is_proxy_fence(following)
+            if statement in self.fenced_waits and not has_fence:
                 yield tile.Fence("proxy.async", location=statement.location)
 
     def order(self, body: tile.Body, state: _State, role: Role, loop: _OpenLoop | None) -> _State:
@@ -405,6 +436,15 @@ class _Inserter:
                 # Fencing here lets the author's own barrier after the wait serve tensor cores as well.
                 self.fenced_waits.add(statement)
                 return _fence(state, group)
+            case tile.BarrierArrive() | tile.AsyncArrive("copy") if any(
+                self._hands_over(p.touch, group) and not p.fenced for p in state
+            ):
+                self.fenced_syncs.add(statement)
+                return _fence(state, group)
+            case tile.BarrierWait(barrier) if barrier.buffer in self.after_copies and (
+                group.members & self.after_copies[barrier.buffer]
+            ):
+                self.fenced_waits.add(statement)
             case tile.Break() | tile.Continue() if loop is not None:
                 loop.jumps.update(state)
             case tile.If(_, then, otherwise):
@@ -426,6 +466,7 @@ class _Inserter:
                     not (seen_by is not None and seen_by.covers(later.group))
                     and self.hazards.may_clash(earlier, later, pending.stale)
                     and (earlier, later) not in self.excused
+                    and (self.orders_threads or not _are_by_single_threads(earlier, later))
                 ):
                     raise _UnorderedError(earlier, later)
         return state | {_Pending(touch): None for touch in touches if not touch.is_load_in_flight}
@@ -462,8 +503,20 @@ class _Inserter:
                 result[pending] = None
         return result
 
+    def _hands_over(self, touch: Touch, group: Group) -> bool:
+        """Whether an arrival of the group may pass this write to another role's TMA or tensor cores."""
+        readers = self.hazards.async_readers.get(touch.buffer.storage, frozenset())
+        is_ordinary_write = touch.writes and not touch.is_async and touch.buffer.scope == "shared"
+        return is_ordinary_write and bool(
+            group.members & touch.group.members and readers - touch.group.members
+        )
+
     def _owes_fence(self, touch: Touch) -> bool:
         return touch.writes and touch.buffer.storage in self.hazards.used_async
+
+
+def _is_proxy_fence(statement: tile.Statement | None) -> bool:
+    return isinstance(statement, tile.Fence) and statement.kind == "proxy.async"
 
 
 def _carried(pending: _Pending, rebound: frozenset[Var]) -> _Pending:

@@ -31,7 +31,7 @@ _SUM_CODES = {dtypes.float16: 0, dtypes.float32: 1, dtypes.int32: 2}
 
 
 class Kind(NamedTuple):
-    name: Literal["f16", "tf32", "f8f6f4", "i8"]
+    name: Literal["f16", "tf32", "f8f6f4", "i8", "mxf8f6f4"]
     # The descriptor's code for each operand type. They may mix.
     operands: dict[DType, int]
     sums: tuple[DType, ...]
@@ -44,6 +44,7 @@ KINDS = (
     Kind("f8f6f4", {dtypes.float8_e4m3fn: 0, dtypes.float8_e5m2: 1}, (dtypes.float32, dtypes.float16)),
     Kind("i8", {dtypes.uint8: 0, dtypes.int8: 1}, (dtypes.int32,)),
 )
+_SCALED = Kind("mxf8f6f4", {dtypes.float8_e4m3fn: 0, dtypes.float8_e5m2: 1}, (dtypes.float32,))
 
 
 @dataclass(frozen=True)
@@ -54,15 +55,17 @@ class Form:
     b: GemmOperand
     total: DType
     blocks: int
+    is_scaled: bool = False
 
     @staticmethod
     def of(gemm: tile.Gemm) -> Form:
-        return Form(*operands(gemm), gemm.c.buffer.dtype, 2 if gemm.pair else 1)
+        return Form(*operands(gemm), gemm.c.buffer.dtype, 2 if gemm.pair else 1, bool(gemm.scales))
 
     @property
     def kind(self) -> Kind | None:
         types = {self.a.dtype, self.b.dtype}
-        return next((kind for kind in KINDS if types <= set(kind.operands) and self.total in kind.sums), None)
+        kinds = (_SCALED,) if self.is_scaled else KINDS
+        return next((kind for kind in kinds if types <= set(kind.operands) and self.total in kind.sums), None)
 
     @property
     def rows(self) -> int:
@@ -94,7 +97,8 @@ class Form:
     def descriptor(self) -> int:
         assert self.kind is not None
         fields = {
-            4: _SUM_CODES[self.total],
+            # Bit 23 says that scales are e8m0. Their sums have no code.
+            **({23: 1} if self.is_scaled else {4: _SUM_CODES[self.total]}),
             7: self.kind.operands[self.a.dtype],
             10: self.kind.operands[self.b.dtype],
             15: not self.a.k_major,
@@ -119,8 +123,17 @@ def check(program: tile.Program, target: Target) -> None:
     statements = list(walk.statements(program.body))
     gemms = [s for s in statements if isinstance(s, tile.Gemm) and is_tensor_product(s)]
     for statement in (*gemms, *statements):
-        if isinstance(statement, tile.Gemm | tile.AsyncArrive | tile.TmaCopy) and statement.pair:
+        if (
+            isinstance(statement, tile.Gemm | tile.AsyncArrive | tile.TmaCopy | tile.CopyScales)
+            and statement.pair
+        ):
             _check_pair(statement, program)
+        if isinstance(statement, tile.CopyScales) and statement.pair != is_paired(program):
+            raise CompileError(
+                "this copy differs in `use_2cta` from the kernel's products",
+                statement.location,
+                remedy="set it on all products and copies of scales, or on none",
+            )
     for gemm in gemms:
         if (fault := _placement_fault(gemm, target) or _product_fault(gemm, gemms)) is not None:
             raise _refusal(gemm, target, fault)
@@ -196,6 +209,8 @@ def _placement_fault(gemm: tile.Gemm, target: Target) -> _Fault | None:
 
 def _product_fault(gemm: tile.Gemm, others: list[tile.Gemm]) -> _Fault | None:
     form = Form.of(gemm)
+    if gemm.scales and (fault := _scales_fault(gemm, form)) is not None:
+        return fault
     if form.kind is None:
         return (
             f"it does not sum {form.a.dtype} times {form.b.dtype} in {form.total}",
@@ -217,6 +232,27 @@ def _product_fault(gemm: tile.Gemm, others: list[tile.Gemm]) -> _Fault | None:
     if not is_multiple(gemm.c.origin[-1], ALIGNMENT):
         return f"the slice of C is not known to start on a multiple of {ALIGNMENT}", "slice it in such steps"
     return _shape_fault(form)
+
+
+def _scales_fault(gemm: tile.Gemm, form: Form) -> _Fault | None:
+    if form.kind is None or gemm.a.buffer.scope != "shared":
+        return "block scales go with float8 operands in shared memory and float32 sums", "use those"
+    columns = form.b.extent * form.blocks
+    if form.a.extent % LANES or columns > MAX_COLUMNS:
+        return (
+            f"with block scales M is a multiple of {LANES}, and N at most {MAX_COLUMNS}",
+            "change the tiles",
+        )
+    for region, count in zip(gemm.scales, (form.a.extent, columns), strict=True):
+        if region.extents[-1] * WARP < count or not is_multiple(region.origin[-1], 4):
+            return (
+                f"`{region.buffer.name}` has too few columns for {count} scales, or they start off a "
+                "multiple of 4",
+                f"give it 4 columns for every {LANES} scales",
+            )
+    if gemm.k_start is None or not is_multiple(gemm.k_start, form.a.step):
+        return f"`k_start` is not known to be a multiple of {form.a.step}", "count it in whole tiles of K"
+    return None
 
 
 def _shape_fault(form: Form) -> _Fault | None:
@@ -250,7 +286,7 @@ def _buffer_fault(buffer: tile.Buffer, program: tile.Program) -> _Fault | None:
 
 def _use_fault(statement: tile.Statement, region: tile.Region) -> _Fault | None:
     buffer = region.buffer
-    if not isinstance(statement, tile.Copy | tile.Gemm):
+    if not isinstance(statement, tile.Copy | tile.CopyScales | tile.Gemm):
         return (
             f"`{buffer.name}` is in tensor memory, which only copies and products use",
             "copy it to a fragment",

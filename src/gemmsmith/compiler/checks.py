@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from gemmsmith.compiler import blackwell as blackwell
 from gemmsmith.compiler import products
-from gemmsmith.compiler.analysis.groups import Groups
+from gemmsmith.compiler.analysis import effects
+from gemmsmith.compiler.analysis.groups import WARP, Groups
 from gemmsmith.compiler.lowering import tma
+from gemmsmith.compiler.simplify import trips
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.targets import Target
-from gemmsmith.ir import arith, tile, walk
+from gemmsmith.ir import arith, linear, tile, walk
 from gemmsmith.ir.expr import Expr, Var
 
-_TILE_OPERATIONS = (tile.Parallel, tile.Copy, tile.AsyncCopy, tile.TmaCopy, tile.Gemm, tile.Reduce)
+_TILE_OPERATIONS = (
+    tile.Parallel,
+    tile.Copy,
+    tile.AsyncCopy,
+    tile.TmaCopy,
+    tile.CopyScales,
+    tile.Gemm,
+    tile.Reduce,
+)
 
 
 def check_operations(program: tile.Program, target: Target) -> None:
@@ -32,6 +42,25 @@ def check_operations(program: tile.Program, target: Target) -> None:
     # One elected thread makes this arrival for all.
     arrivals = (s for s in walk.statements(program.body) if isinstance(s, tile.AsyncArrive))
     _check_agreement(program, [*operations, *(s for s in arrivals if s.work == "tcgen05")])
+    _check_lanes(program)
+
+
+def _check_lanes(program: tile.Program) -> None:
+    """A shuffle or a vote waits for every lane of its mask."""
+    exchanges = [s for s in walk.statements(program.body) if isinstance(s, tile.Shuffle | tile.Vote)]
+    if not exchanges:
+        return
+    groups = Groups(program)
+    for exchange in (exchange for exchange in exchanges if exchange in groups):
+        members = groups[exchange].members
+        for first in {thread - thread % WARP for thread in members}:
+            named = {first + lane for lane in range(WARP) if exchange.mask >> lane & 1}
+            if not named & groups.block.members <= members:
+                raise CompileError(
+                    f"this needs every lane of the mask {exchange.mask:#x}, but {groups[exchange]} reach it",
+                    exchange.location,
+                    remedy="move it out of the condition, or name the lanes that are here with `mask=`",
+                )
 
 
 def _check_pairs(program: tile.Program) -> None:
@@ -106,3 +135,79 @@ def _uses(expr: Expr, own: set[Var]) -> bool:
         else isinstance(node, tile.Load) and node.buffer.scope in ("local", "fragment")
         for node in expr.walk()
     )
+
+
+# Refuses a loop that is certain to run off the end of a buffer. Only global memory gives that a meaning.
+
+
+def check_indices(program: tile.Program) -> None:
+    _check_ranges(program.body, {}, {})
+
+
+def _check_ranges(body: tile.Body, ranges: Mapping[Var, range], outer: Mapping[Var, Expr]) -> None:
+    """`ranges` has the loops of which every iteration reaches `body`, and `outer` the names of their sums."""
+    names = dict(outer)
+    for statement in body:
+        for region in _certain_accesses(statement) if ranges else ():
+            for axis, start in enumerate(region.origin):
+                _check_axis(statement, region, axis, arith.substitute(start, names), ranges)
+        if (
+            isinstance(statement, tile.Let)
+            and ranges
+            and set(arith.variables(statement.value)) <= {*ranges, *names}
+        ):
+            names[statement.var] = arith.substitute(statement.value, names)
+        inner: dict[Var, range] = {}
+        if (own := _loop_ranges(statement)) is not None:
+            inner = {**ranges, **own}
+        for nested in walk.bodies(statement):
+            _check_ranges(nested, inner, names)
+
+
+def _loop_ranges(statement: tile.Statement) -> dict[Var, range] | None:
+    """Those of a loop that is sure to run, and to run to its end."""
+    if isinstance(statement, tile.Parallel):
+        own = {
+            var: range(arith.constant(n) or 0)
+            for var, n in zip(statement.vars, statement.extents, strict=True)
+        }
+    elif isinstance(statement, tile.For):
+        own = {statement.var: trips(statement) or range(0)}
+    else:
+        return None
+    ends = (tile.Break, tile.Continue, tile.Trap)
+    return (
+        own
+        if all(own.values()) and not any(isinstance(s, ends) for s in walk.statements(statement.body))
+        else None
+    )
+
+
+def _certain_accesses(statement: tile.Statement) -> Iterator[tile.Region]:
+    regions = [
+        r for r, _ in effects.own_accesses(statement) if r.buffer.scope in ("shared", "fragment", "local")
+    ]
+    nodes = (node for expr in walk.expressions(statement) for node in expr.walk())
+    if regions and all(effects.guard(node, 1) is None for node in nodes):
+        yield from regions
+
+
+def _check_axis(
+    statement: tile.Statement, region: tile.Region, axis: int, start: Expr, ranges: Mapping[Var, range]
+) -> None:
+    terms, low = linear.linear(start)
+    high = low + region.extents[axis] - 1
+    for atom, weight in terms.items():
+        if not isinstance(atom, Var) or atom not in ranges:
+            return
+        ends = weight * ranges[atom][0], weight * ranges[atom][-1]
+        low, high = low + min(ends), high + max(ends)
+    buffer = region.buffer
+    if low < 0 or high >= buffer.extents[axis]:
+        raise CompileError(
+            f"this loop reaches outside `{buffer.name}`, whose shape is {buffer.extents}: the index of axis "
+            f"{axis} runs from {low} to {high}",
+            statement.location,
+            notes=[("it is allocated here", buffer.location)],
+            remedy="shorten the loop, or guard the access with `if`",
+        )

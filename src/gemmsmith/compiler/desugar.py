@@ -14,9 +14,9 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.location import Location
-from gemmsmith.ir import arith, tile, walk
-from gemmsmith.ir.expr import STORAGE_TYPES, Expr, Var
-from gemmsmith.ir.facts import var_like
+from gemmsmith.ir import arith, linear, tile, walk
+from gemmsmith.ir.expr import STORAGE_TYPES, Expr, Op, Var
+from gemmsmith.ir.facts import limits, var_like
 
 FOLDS = {"sum": "add", "max": "max", "min": "min", "absmax": "max"}
 # A fragment with this mark exists to hold one layout, so it is never moved to shared memory.
@@ -33,7 +33,10 @@ def desugar(program: tile.Program) -> tile.Program:
             case tile.Reduce():
                 return _reduce_through_temporaries(statement)
             case tile.Parallel():
-                _check_independent(statement)
+                steps = _through_terms(statement)
+                for loop in (step for step in steps if isinstance(step, tile.Parallel)):
+                    _check_independent(loop)
+                return steps
         return [statement]
 
     return dataclasses.replace(program, body=walk.rewrite(program.body, rule))
@@ -179,6 +182,97 @@ def _reduce_through_temporaries(reduce: tile.Reduce) -> list[tile.Statement]:
     ]
 
 
+def identity(operator: str, dtype: DType) -> Expr:
+    """The value that "add", "max" or "min" starts from."""
+    low, high = (-math.inf, math.inf) if dtype.is_float else limits(dtype)[:2]
+    return arith.const({"add": 0, "max": low, "min": high}[operator], dtype)
+
+
+def _through_terms(loop: tile.Parallel) -> list[tile.Statement]:
+    """Gives each iteration that updates a reducer a term of its own, and then folds the terms."""
+    for store in walk.statements(loop.body):
+        if isinstance(store, tile.Store) and store.buffer.reducer and store.buffer in effects.read([store]):
+            used = {var for index in store.indices for var in arith.variables(index)}
+            if not used.issuperset(loop.vars):
+                before, loop, after = _split_reducer(loop, store)
+                return [before, *_through_terms(loop), *after]
+    return [loop]
+
+
+def _split_reducer(
+    loop: tile.Parallel, first: tile.Store
+) -> tuple[tile.Statement, tile.Parallel, list[tile.Statement]]:
+    reducer, at, extents = first.buffer, first.location, [arith.constant(n) or 0 for n in loop.extents]
+    assert reducer.reducer is not None
+    own, fold = tile.Load(reducer, first.indices, dtype=reducer.dtype), FOLDS[reducer.reducer]
+    inner = {var for statement in walk.statements([loop]) for var in walk.bound(statement)}
+    # For each axis of the reducer, the loop's variable that runs along it, and where it starts.
+    along = [next((v for v in loop.vars if linear.linear(i).terms.get(v) == 1), None) for i in first.indices]
+    origin = tuple(
+        i if var is None else arith.sub(i, var) for i, var in zip(first.indices, along, strict=True)
+    )
+    kept = [var for var in along if var is not None]
+    is_box = len(set(kept)) == len(kept) and all(inner.isdisjoint(arith.variables(i)) for i in origin)
+    if (
+        not is_box
+        or min(extents) <= 0
+        or not all(_is_update(s, own, fold) for s in walk.statements(loop.body))
+    ):
+        raise CompileError(
+            f"this loop cannot update the reducer `{reducer.name}`",
+            at,
+            remedy=f"in a loop of constant extents, only fold terms into it by {reducer.reducer}, at one "
+            "index "
+            "made of the loop's own variables; or use `T.atomic_add` on shared memory",
+        )
+    order = [*kept, *(var for var in loop.vars if var not in kept)]
+    sizes = [extents[loop.vars.index(var)] for var in order]
+    terms = temporary(reducer, reducer.dtype, sizes)
+
+    def in_terms(statement: tile.Statement) -> list[tile.Statement]:
+        if not isinstance(statement, tile.Store) or statement.buffer is not reducer:
+            return [statement]
+        term = tile.Load(terms, tuple(order), dtype=terms.dtype)
+        value = arith.transform(statement.value, lambda node: term if node == own else node)
+        return [tile.Store(terms, term.indices, value, location=statement.location)]
+
+    folds: list[tile.Statement] = []
+    source = effects.whole(terms)
+    for axis in reversed(range(len(kept), len(order))):
+        box = tile.Region(
+            reducer, origin, tuple(1 if var is None else sizes[kept.index(var)] for var in along)
+        )
+        result = (
+            box
+            if axis == len(kept)
+            else effects.whole(temporary(reducer, _working_type(terms.dtype), sizes[:axis]))
+        )
+        reduce = tile.Reduce(reducer.reducer, source, result, axis, result is not box, location=at)
+        folds, source = [*folds, *_reduce_through_temporaries(reduce)], result
+    start = for_each(effects.whole(terms), lambda _: identity(fold, terms.dtype), at)
+    return start, dataclasses.replace(loop, body=walk.rewrite(loop.body, in_terms)), folds
+
+
+def _is_update(statement: tile.Statement, own: tile.Load, fold: str) -> bool:
+    """Whether the statement leaves the reducer alone, or only folds a term into its element `own`."""
+    if all(access.storage is not own.buffer for access in effects.own_accesses(statement)):
+        return True
+    if not isinstance(statement, tile.Store) or (statement.buffer, statement.indices) != (
+        own.buffer,
+        own.indices,
+    ):
+        return False
+
+    def folds(value: Expr) -> bool:
+        if not isinstance(value, Op):
+            return value == own
+        holders = [a for a in value.arguments if any(load.buffer is own.buffer for load in effects.loads(a))]
+        subtracts = (value.operator, fold) == ("sub", "add") and holders == [value.arguments[0]]
+        return len(holders) == 1 and (value.operator in (fold, "cast") or subtracts) and folds(holders[0])
+
+    return folds(statement.value)
+
+
 def _check_independent(loop: tile.Parallel) -> None:
     """Refuses `total[i] += x[i, j]`, where the iterations over `j` would overwrite one another."""
     computed = {var for statement in walk.statements(loop.body) for var in walk.bound(statement)}
@@ -194,5 +288,6 @@ def _check_independent(loop: tile.Parallel) -> None:
                     f"every iteration over `{var.name}` updates the same element of `{store.buffer.name}`, "
                     "but the iterations of `T.Parallel` run at once",
                     store.location,
-                    remedy="use `T.reduce_sum` or `T.atomic_add`, or make that loop `T.serial`",
+                    remedy="use `T.reduce_sum`, `T.alloc_reducer` or `T.atomic_add`, or make that loop "
+                    "`T.serial`",
                 )

@@ -9,12 +9,13 @@ from contextlib import contextmanager
 
 from gemmsmith.compiler.barriers import insert_barriers
 from gemmsmith.compiler.blackwell import expand
-from gemmsmith.compiler.checks import check_operations
+from gemmsmith.compiler.checks import check_indices, check_operations
 from gemmsmith.compiler.desugar import desugar
 from gemmsmith.compiler.fragments import InFlightError, settle_fragments
 from gemmsmith.compiler.limits import check_limits
 from gemmsmith.compiler.lowering.kernel import lower_program
 from gemmsmith.compiler.lowering.storage import SharedOverflowError
+from gemmsmith.compiler.multicast import mark_multicasts
 from gemmsmith.compiler.options import Options
 from gemmsmith.compiler.overlay import overlay
 from gemmsmith.compiler.pipelining.apply import pipeline
@@ -57,8 +58,10 @@ def reporting_failures(program: tile.Program) -> Iterator[None]:
 def _lower(program: tile.Program, target: Target, options: Options) -> machine.Kernel:
     verify_program(program)
     check_limits(program)
+    check_indices(program)
     program = simplify(program)
     check_operations(program, target)
+    program = mark_multicasts(program)
     try:
         return _fit(pipeline(program, target, options, run_on=True), target, options)
     except InFlightError:
@@ -77,7 +80,7 @@ def _finish(
     program: tile.Program, overlaid: dict[tile.Buffer, int], target: Target, options: Options
 ) -> machine.Kernel:
     program, fragments = settle_fragments(simplify(desugar(expand(program))), target, options)
-    kernel = lower_program(insert_barriers(program, fragments), fragments, target, overlaid, options)
+    kernel = lower_program(insert_barriers(program, fragments, options), fragments, target, overlaid, options)
     verify_kernel(kernel)
     return kernel
 

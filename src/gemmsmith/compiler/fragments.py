@@ -86,7 +86,7 @@ def _choose_products(
             # Each thread needs whole rows and columns of the operands, which others hold.
             held = [buffer for buffer in inputs if buffer.scope == "fragment"]
             if held and groups[gemm].size > 1:
-                raise ConflictError(gemm.location, *held)
+                raise ConflictError(gemm.location, *held, reason="is a product that no tensor core can run")
             _log.debug(
                 "%s: no tensor-core instruction fits this product, so it uses multiply-adds", gemm.location
             )
@@ -120,13 +120,16 @@ def _hand_to_owners(program: tile.Program, groups: Groups) -> dict[tile.Statemen
     users: dict[tile.Buffer, list[tuple[tile.Statement, effects.BufferAccess]]] = defaultdict(list)
     for statement, access in _users(program.body, groups):
         if access.region.buffer.base is not None or not isinstance(statement, _TILE_OPERATIONS):
-            raise ConflictError(statement.location, access.storage)
+            use = (
+                "through a view" if access.region.buffer.base else "one element at a time, outside T.Parallel"
+            )
+            raise ConflictError(statement.location, access.storage, reason=f"uses it {use}")
         groups.working(statement, f"this use of `{access.storage.name}`")
         users[access.storage].append((statement, access))
     for buffer, uses in users.items():
         owners = _owners([statement for statement, _ in uses], groups)
         if not _are_separate(owners, [groups[statement] for statement, access in uses if access.writes]):
-            raise ConflictError(uses[-1][0].location, buffer)
+            raise ConflictError(uses[-1][0].location, buffer, reason="is run by other threads than fill it")
         for statement, _ in uses:
             if all(team in owners for team in groups[statement].teams):
                 continue
@@ -136,7 +139,7 @@ def _hand_to_owners(program: tile.Program, groups: Groups) -> dict[tile.Statemen
                 or len(owners[0]) < WARP
                 or not _can_hand(statement, len(inside))
             ):
-                raise ConflictError(statement.location, buffer)
+                raise ConflictError(statement.location, buffer, reason="is run by more threads than hold it")
             return {statement: [_only_in(team, program.thread, statement) for team in inside]}
     return {}
 
@@ -177,7 +180,7 @@ def _move_out(program: tile.Program, groups: Groups, conflict: ConflictError) ->
         for index in access.region.origin
     )
     if not owners and not picks_by_thread:
-        return _rehouse(program, buffer, "local", ())
+        return _rehouse(program, buffer, dataclasses.replace(buffer, scope="local"), ())
     _log.debug(
         "%s: `%s` is kept in shared memory, as no layout suits this use", conflict.location, buffer.name
     )
@@ -201,11 +204,12 @@ def _move_out(program: tile.Program, groups: Groups, conflict: ConflictError) ->
     is_own = all(
         any(Group((owner,)).covers(Group((t,))) for owner in owners) for s, _ in uses for t in groups[s].teams
     )
-    return _rehouse(program, buffer, "shared", owners if is_own and _are_separate(owners, writers) else ())
+    shared = dataclasses.replace(buffer, scope="shared", moved=(conflict.location, conflict.reason))
+    return _rehouse(program, buffer, shared, owners if is_own and _are_separate(owners, writers) else ())
 
 
 def _rehouse(
-    program: tile.Program, buffer: tile.Buffer, scope: tile.Scope, owners: Sequence[_Team]
+    program: tile.Program, buffer: tile.Buffer, home: tile.Buffer, owners: Sequence[_Team]
 ) -> tile.Body:
     """With several owners, the buffer gains a leading axis that keeps them apart."""
     copies: tuple[Expr, ...] = ()
@@ -213,11 +217,11 @@ def _rehouse(
     if len(owners) > 1:
         group = Group(tuple(owners), period=len(owners[0]))
         copies, leading = (arith.const(group.team_count),), (group.team_of(program.thread),)
-    moved = {buffer: dataclasses.replace(buffer, scope=scope, shape=(*copies, *buffer.shape))}
+    moved = {buffer: dataclasses.replace(home, shape=(*copies, *buffer.shape))}
     for view in effects.buffers(program.body):
         if view.base is buffer:
             moved[view] = dataclasses.replace(
-                view, scope=scope, shape=(*copies, *view.shape), base=moved[buffer]
+                view, scope=home.scope, shape=(*copies, *view.shape), base=moved[buffer]
             )
     return walk.replace_buffers(program.body, moved, leading)
 

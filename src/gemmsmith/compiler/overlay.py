@@ -15,7 +15,7 @@ from typing import NamedTuple
 from gemmsmith.compiler.analysis import effects
 from gemmsmith.compiler.analysis.groups import Groups
 from gemmsmith.core.integers import round_up
-from gemmsmith.ir import tile, walk
+from gemmsmith.ir import arith, tile, walk
 from gemmsmith.ir.signature import SHARED_ALIGNMENT
 
 # The statements that lead to one, outermost first and ending with itself.
@@ -77,6 +77,8 @@ class _Lives:
 
     def handovers(self, a: tile.Buffer, b: tile.Buffer) -> list[tile.Statement] | None:
         """The statements that need a barrier before them if the two overlap, or None if they must not."""
+        if self._follows_products(a, b) or self._follows_products(b, a):
+            return []
         lives = [life for life in map(self._life, (a, b)) if life is not None]
         if len(lives) < 2:
             return None
@@ -87,6 +89,71 @@ class _Lives:
             return None
         repeats = any(isinstance(statement, _LOOPS) for statement in later.first[:depth])
         return [start, restart] if repeats else [restart]
+
+    def _users(self, buffer: tile.Buffer) -> list[tile.Statement]:
+        return [s for s in self._paths if any(access.storage is buffer for access in effects.own_accesses(s))]
+
+    def _follows_products(self, stages: tile.Buffer, later: tile.Buffer) -> bool:
+        """Whether each use of `later` comes after a wait for the last tcgen05 product that reads `stages`.
+
+        Whatever fills a stage precedes a product, so that wait ends the stages' life in every role.
+        """
+        readers = [
+            s
+            for s in self._users(stages)
+            if any(not a.writes and a.storage is stages for a in effects.own_accesses(s))
+        ]
+        if not readers or not all(isinstance(s, tile.Gemm) and s.instruction == "tcgen05" for s in readers):
+            return False
+        ends = self._last_barriers(readers)
+        writers = [s for s in self._users(stages) if s not in readers]
+
+        def is_after_the_end(use: tile.Statement) -> bool:
+            before = (
+                s for step in self._paths[use] for s in self._bodies[step][: self._bodies[step].index(step)]
+            )
+            waits = (s for s in before if isinstance(s, tile.BarrierWait) and s.parity == arith.const(0))
+            return any(wait.barrier in ends and not self._may_precede(wait, writers) for wait in waits)
+
+        users = self._users(later)
+        is_remote = any(isinstance(s, tile.TmaCopy) and s.cluster_mask is not None for s in users)
+        return not is_remote and all(map(is_after_the_end, users))
+
+    def _may_precede(self, wait: tile.Statement, others: Sequence[tile.Statement]) -> bool:
+        """Whether some thread may run one of `others` after the wait."""
+        repeats = {step for step in self._paths[wait] if isinstance(step, _LOOPS)}
+        return wait not in self._groups or any(
+            (self._order[other] > self._order[wait] or repeats.intersection(self._paths[other]))
+            and self._groups[other].members & self._groups[wait].members
+            for other in others
+            if other in self._groups
+        )
+
+    def _last_barriers(self, products: Sequence[tile.Statement]) -> set[tile.Load]:
+        """The barriers whose only signal is one arrival, by the issuer of these products, after them all."""
+        found = set()
+        for arrive in (s for s in self._paths if isinstance(s, tile.AsyncArrive) and s.work == "tcgen05"):
+            barrier = arrive.barrier
+            signals = [
+                s
+                for s in self._paths
+                if not isinstance(s, tile.BarrierWait)
+                and (b := effects.barrier_of(s))
+                and b.buffer is barrier.buffer
+            ]
+            runs_once = signals == [arrive] and not any(isinstance(s, _LOOPS) for s in self._paths[arrive])
+            if (
+                runs_once
+                and arrive in self._groups
+                and all(
+                    self._order[product] < self._order[arrive]
+                    and product in self._groups
+                    and [team[0] for team in self._groups[product].teams] == [self._groups[arrive].first]
+                    for product in products
+                )
+            ):
+                found.add(barrier)
+        return found
 
     def _index(self, body: tile.Body, outer: _Path) -> None:
         for statement in body:
@@ -120,9 +187,7 @@ class _Lives:
         return self._lives[buffer]
 
     def _find_life(self, buffer: tile.Buffer) -> _Life | None:
-        users = [
-            s for s in self._paths if any(access.storage is buffer for access in effects.own_accesses(s))
-        ]
+        users = self._users(buffer)
         loads = [s for s in users if isinstance(s, tile.TmaCopy) and s.destination.buffer.storage is buffer]
         full = {load.barrier.buffer for load in loads if load.barrier is not None}
         # What ends a load is the wait for it.

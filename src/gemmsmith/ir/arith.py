@@ -232,7 +232,7 @@ def extract(word: Expr, place: Expr, dtype: DType) -> Expr:
 
 
 def on_words(operator: str, *words: Expr) -> Expr:
-    """`lop3` or `prmt`."""
+    """`lop3`, `prmt` or `dp4a`."""
     return Op(operator, words, dtype=dtypes.uint32)
 
 
@@ -260,7 +260,7 @@ def rebuild(node: Expr, operands: tuple[Expr, ...]) -> Expr:
             return pack(operands)
         case "extract":
             return extract(operands[0], operands[1], node.dtype)
-        case "lop3" | "prmt":
+        case "lop3" | "prmt" | "dp4a":
             return on_words(node.operator, *operands)
     return apply(node.operator, *operands)
 

@@ -17,6 +17,7 @@ Build operations with `gemmsmith.ir.arith`, which folds and simplifies. `==` com
 | `extract` | uint32, position | the inverse of `pack` |
 | `lop3` | three uint32, constant table | PTX's `lop3.b32` |
 | `prmt` | three uint32 | PTX's `prmt.b32`, in its default mode |
+| `dp4a` | three uint32 | the products of the first two's signed bytes, summed with the third; it wraps |
 | `fma`, and `MATH_OPERATORS` | float32 or float64 | |
 | `FAST_OPERATORS` | float32 | within 2 units in the last place; subnormals count as zero |
 

@@ -15,6 +15,7 @@ from typing import Literal
 
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.location import Location
+from gemmsmith.ir import tile
 from gemmsmith.ir.expr import Expr, Var
 from gemmsmith.ir.signature import Signature, TensorMap
 
@@ -112,6 +113,20 @@ class Continue(Statement):
     pass
 
 
+@dataclass(frozen=True, eq=False)
+class Print(Statement):
+    """`printf` of one line. A float32 shows 9 digits and a float64 17; integers have 64 bits."""
+
+    parts: tuple[str | Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Trap(Statement):
+    """A failed `assert`, which ends the launch."""
+
+    message: str
+
+
 # Memory
 
 
@@ -150,7 +165,10 @@ class Store(Statement):
 
 @dataclass(frozen=True, eq=False)
 class Atomic(Statement):
-    """`atom`, or `red` without a result, at GPU scope, on a 32- or 64-bit number or a 16-bit float."""
+    """`atom`, or `red` without a result, at GPU scope, on a 32- or 64-bit number or a 16-bit float.
+
+    `further` makes it an aligned vector of floats: a relaxed `red.add` of up to 16 bytes in global memory.
+    """
 
     space: Space
     operator: Literal["add", "min", "max"]
@@ -158,6 +176,7 @@ class Atomic(Statement):
     value: Expr
     result: Var | None = None
     order: Order = "relaxed"
+    further: tuple[Expr, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -271,12 +290,22 @@ class WaitGroup(Statement):
 
 @dataclass(frozen=True, eq=False)
 class Shuffle(Statement):
-    """`shfl.sync` of a 32-bit value over a whole warp: from lane `operand`, or lane `own ^ operand`."""
+    """`shfl.sync` of a 32-bit value among the lanes in `mask`: from lane `operand`, or `own ^ operand`."""
 
     result: Var
     value: Expr
     mode: Literal["idx", "bfly"]
     operand: Expr
+    mask: int = 0xFFFFFFFF
+
+
+@dataclass(frozen=True, eq=False)
+class Vote(Statement):
+    """`vote.sync.ballot`: a uint32 with a bit for each lane in `mask` where `condition` holds."""
+
+    result: Var
+    condition: Expr
+    mask: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -299,6 +328,16 @@ class SyncThreads(Statement):
 
     barrier: Expr
     threads: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class SyncGrid(Statement):
+    """Adds the uint32 `weight` to the counter of a cooperative launch, and waits for its top bit to flip.
+
+    It releases and acquires at GPU scope. One thread of each block runs it, and their weights sum to 2^31.
+    """
+
+    weight: Expr
 
 
 @dataclass(frozen=True, eq=False)
@@ -442,15 +481,29 @@ class TmemFree(Statement):
 
 @dataclass(frozen=True, eq=False)
 class Tcgen05Mma(Statement):
-    """`tcgen05.mma`. `d` is a tensor-memory address; so is `a` if `a_in_tmem`, and else a descriptor."""
+    """`tcgen05.mma`. `d` is a tensor-memory address; so is `a` if `a_in_tmem`, and else a descriptor.
 
-    kind: Literal["f16", "tf32", "f8f6f4", "i8"]
+    A block-scaled one has `scales`: the tensor-memory addresses of A's and B's, then a uint32 to add to the
+    instruction descriptor, whose fields pick one byte of each word there.
+    """
+
+    kind: Literal["f16", "tf32", "f8f6f4", "i8", "mxf8f6f4"]
     d: Expr
     a: Expr
     b: Expr
     instruction_descriptor: int
     accumulate: Expr
     a_in_tmem: bool
+    pair: bool
+    scales: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Tcgen05Copy(Statement):
+    """`tcgen05.cp.32x128b.warpx4`: 32 described rows of 16 bytes, to every 32 lanes from `address`."""
+
+    address: Expr
+    descriptor: Expr
     pair: bool
 
 
@@ -502,6 +555,16 @@ class Allocation:
     location: Location
 
 
+@dataclass(frozen=True)
+class Placement:
+    """Where the compiler has put a buffer, for reports. `layout` is its own description, if there is one."""
+
+    buffer: tile.Buffer
+    layout: object
+    # Bytes of each thread's registers.
+    register_bytes: int
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     signature: Signature
@@ -519,3 +582,4 @@ class Kernel:
     location: Location
     # The author's promise that its integers stay clear of their limits, as in the compiler's `Options`.
     strict_overflow: bool = False
+    placements: tuple[Placement, ...] = ()

@@ -75,6 +75,8 @@ class Signature:
     dependent_launch: bool = False
     # If not 0, a launch passes a list of up to so many entries, each with all parameters and tensor maps.
     capacity: int = 0
+    # Its blocks wait for one another, so all must run at once.
+    cooperative: bool = False
 
     @property
     def entry_fields(self) -> list[Var]:

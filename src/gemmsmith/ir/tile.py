@@ -41,6 +41,10 @@ class Buffer:
     # The shared buffer in whose bytes this one lies, with the last two axes exchanged and a layout of its
     # own.
     turns: Buffer | None = None
+    # A fragment that several iterations of one `Parallel` loop may update, each with this operator.
+    reducer: Literal["sum", "max", "min"] | None = None
+    # For a fragment that the compiler has moved to shared memory: the line that made it do so, and why.
+    moved: tuple[Location, str] | None = None
 
     @property
     def extents(self) -> tuple[int, ...]:
@@ -137,6 +141,20 @@ class Atomic(Statement):
 
 
 @dataclass(frozen=True, eq=False)
+class Print(Statement):
+    """One line of text and numbers. Each number is a float32, float64, int64 or uint64."""
+
+    parts: tuple[str | Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Trap(Statement):
+    """A failed assertion, which ends the launch."""
+
+    message: str
+
+
+@dataclass(frozen=True, eq=False)
 class If(Statement):
     condition: Expr
     then: Body
@@ -188,6 +206,26 @@ class Parallel(Statement):
 
 
 @dataclass(frozen=True, eq=False)
+class Shuffle(Statement):
+    """Among the lanes in `mask`, the 32-bit `value` of lane `operand`, or of lane `own ^ operand`."""
+
+    result: Var
+    value: Expr
+    mode: Literal["idx", "bfly"]
+    operand: Expr
+    mask: int
+
+
+@dataclass(frozen=True, eq=False)
+class Vote(Statement):
+    """A uint32 with a bit for each lane in `mask` where `condition` holds."""
+
+    result: Var
+    condition: Expr
+    mask: int
+
+
+@dataclass(frozen=True, eq=False)
 class Teams(Statement):
     """Splits the threads into teams of `size`, numbered by `var`, that each run the body on their own."""
 
@@ -219,6 +257,9 @@ class TmaCopy(Statement):
     With `cluster_mask` the tile lands in each of those blocks, and only the sender's barrier is told to
     expect it. Without `announce` no barrier is, and the kernel announces the bytes itself. With `pair`, bytes
     and completion both go to the barrier in the even block of the pair.
+
+    `once` marks a copy that the blocks of its mask all make alike. The lowest issues it for them all, and
+    blocks outside the mask load their own tile.
     """
 
     source: Region
@@ -229,6 +270,19 @@ class TmaCopy(Statement):
     pair: bool = False
     add: bool = False
     eviction: Literal["first", "last"] | None = None
+    once: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class CopyScales(Statement):
+    """`tcgen05.cp`: each 128 words of a shared row become 4 columns, in every 32 lanes of tensor memory.
+
+    Later products of the same thread come after it. With `pair`, each block copies its own row.
+    """
+
+    source: Region
+    destination: Region
+    pair: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -258,6 +312,10 @@ class Gemm(Statement):
     pair: bool = False
     # Whether "auto" may pick wgmma.
     by_warpgroups: bool = True
+    # Block scales in tensor memory. A word has four e8m0 scales, each for `granularity` of K from `k_start`.
+    scales: tuple[Region, ...] = ()
+    granularity: tuple[int, ...] = ()
+    k_start: Expr | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -308,9 +366,9 @@ class AsyncArrive(Statement):
 
 @dataclass(frozen=True, eq=False)
 class Sync(Statement):
-    """A barrier among the threads that reach it, or among all threads of the cluster."""
+    """A barrier among the threads that reach it, or among all threads of the cluster or the grid."""
 
-    scope: Literal["threads", "cluster"]
+    scope: Literal["threads", "cluster", "grid"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -327,11 +385,12 @@ class CommitCopies(Statement):
 class Wait(Statement):
     """Waits until at most `pending` groups are unfinished.
 
-    A TMA store is finished once its source is read.
+    A TMA store is finished once its source is read, or with `written` once its destination is written.
     """
 
     work: Literal["copy", "tma_store", "wgmma"]
     pending: int
+    written: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -157,29 +157,30 @@ def restated(program: tile.Program, values: Mapping[Var, Expr]) -> tile.Program:
     def each(exprs: Sequence[Expr]) -> tuple[Expr, ...]:
         return tuple(arith.substitute(expr, values) for expr in exprs)
 
-    buffers: dict[tile.Buffer, tile.Buffer] = {}
-    for old in (*program.parameters, *_buffers(program.body)):
-        if isinstance(old, tile.Buffer) and old.scope == "global" and old not in buffers:
-            buffers[old] = dataclasses.replace(
+    tensors: dict[tile.Buffer, tile.Buffer] = {}
+    for old in (*program.parameters, *buffers(program.body)):
+        if isinstance(old, tile.Buffer) and old.scope == "global" and old not in tensors:
+            tensors[old] = dataclasses.replace(
                 old,
                 shape=each(old.shape),
                 strides=each(old.strides),
                 address=old.address and refined.get(old.address, old.address),
-                base=old.base and buffers[old.base],
+                base=old.base and tensors[old.base],
             )
     # What has become a fact folds to true here. A launch checks facts as well.
     conditions = [(each([item.condition])[0], item.description) for item in program.requirements]
     x, y, z = each(program.grid)
     return dataclasses.replace(
         program,
-        parameters=tuple(refined.get(p, p) if isinstance(p, Var) else buffers[p] for p in program.parameters),
+        parameters=tuple(refined.get(p, p) if isinstance(p, Var) else tensors[p] for p in program.parameters),
         requirements=tuple(Requirement(*item) for item in conditions if item[0] != arith.TRUE),
         grid=(x, y, z),
-        body=replace_buffers(substitute(program.body, values), buffers),
+        body=replace_buffers(substitute(program.body, values), tensors),
     )
 
 
-def _buffers(body: tile.Body) -> Iterator[tile.Buffer]:
+def buffers(body: tile.Body) -> Iterator[tile.Buffer]:
+    """Each use of a buffer, at any depth."""
     for statement in statements(body):
         parts = [node for expr in expressions(statement) for node in expr.walk()]
         for part in (statement, *vars(statement).values(), *parts):

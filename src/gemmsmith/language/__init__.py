@@ -4,37 +4,79 @@
 add statements to the trace that `tracing/` keeps.
 """
 
+import sys
+from typing import TYPE_CHECKING
+
 from gemmsmith.language.python.functions import PrimFunc, Ref, macro, prim_func
 from gemmsmith.language.tracing.buffers import Buffer
+from gemmsmith.language.tracing.source import left_out
+from gemmsmith.language.tracing.tensors import dynamic
 from gemmsmith.language.tracing.values import Dtype, Scalar, Value
+from gemmsmith.language.vocabulary.collectives import (
+    all_sync,
+    any_sync,
+    ballot_sync,
+    cummax,
+    cumsum,
+    finalize_reducer,
+    reduce_absmax,
+    reduce_max,
+    reduce_min,
+    reduce_sum,
+    reducer_init,
+    reducer_update,
+    shfl_down,
+    shfl_sync,
+    shfl_up,
+    shfl_xor,
+    tvm_warp_shuffle,
+    warp_reduce_max,
+    warp_reduce_min,
+    warp_reduce_sum,
+)
+from gemmsmith.language.vocabulary.debugging import device_assert, print_value
+from gemmsmith.language.vocabulary.hints import (
+    Layout,
+    annotate_consumer_reg_alloc,
+    annotate_layout,
+    no_set_max_nreg,
+)
 from gemmsmith.language.vocabulary.launch import (
     ClusterKernel,
     Kernel,
     block_rank_in_cluster,
     get_block_binding,
     get_block_extent,
+    get_lane_idx,
     get_thread_binding,
     get_thread_bindings,
     get_thread_extent,
+    get_warp_group_idx,
+    get_warp_idx,
     shuffle_elect,
     teams,
+    thread_binding,
     use_swizzle,
     ws,
 )
 from gemmsmith.language.vocabulary.loops import (
     Parallel,
     Persistent,
+    PersistentTileScheduler,
     Pipelined,
     grid,
+    parallel_range,
     serial,
     unroll,
     vectorized,
 )
 from gemmsmith.language.vocabulary.memory import (
     alloc_barrier,
+    alloc_buffer,
     alloc_cluster_barrier,
     alloc_fragment,
     alloc_local,
+    alloc_reducer,
     alloc_shared,
     alloc_tmem,
     alloc_var,
@@ -42,27 +84,27 @@ from gemmsmith.language.vocabulary.memory import (
     clear,
     copy,
     fill,
-    reshape,
+    im2col,
     tma_copy,
-    view,
 )
 from gemmsmith.language.vocabulary.parameters import (
     StridedTensor,
     Tensor,
+    alloc_global,
     assume,
     const,
-    dynamic,
     empty,
     parameter,
+    reshape,
+    view,
 )
 from gemmsmith.language.vocabulary.products import (
     GemmWarpPolicy,
     gemm,
-    reduce_absmax,
-    reduce_max,
-    reduce_min,
-    reduce_sum,
+    tcgen05_cp_warpx4,
     tcgen05_gemm,
+    tcgen05_gemm_blockscaled,
+    tcgen05_sf_warp_transpose,
     wgmma_gemm,
 )
 from gemmsmith.language.vocabulary.scalars import (
@@ -83,6 +125,7 @@ from gemmsmith.language.vocabulary.scalars import (
     floormod,
     fma,
     if_then_else,
+    index_to_coordinates,
     infinity,
     log,
     log2,
@@ -100,6 +143,8 @@ from gemmsmith.language.vocabulary.scalars import (
 )
 from gemmsmith.language.vocabulary.synchronisation import (
     atomic_add,
+    atomic_addx2,
+    atomic_addx4,
     atomic_load,
     atomic_max,
     atomic_min,
@@ -118,7 +163,9 @@ from gemmsmith.language.vocabulary.synchronisation import (
     ptx_commit_group,
     ptx_wait_group,
     set_max_nreg,
+    sync_grid,
     sync_threads,
+    sync_warp,
     tcgen05_after_thread_sync,
     tcgen05_before_thread_sync,
     tcgen05_mma_arrive,
@@ -126,9 +173,9 @@ from gemmsmith.language.vocabulary.synchronisation import (
     tma_store_wait,
     wait_wgmma,
 )
-from gemmsmith.language.vocabulary.words import extract, lop3, pack, prmt, shift_left, shift_right
+from gemmsmith.language.vocabulary.words import dp4a, extract, lop3, pack, prmt, shift_left, shift_right
 
-dtype = Dtype
+dtype = DataType = Dtype
 bool = Dtype("bool")
 int8, int16, int32, int64 = map(Dtype, ("int8", "int16", "int32", "int64"))
 uint8, uint16, uint32, uint64 = map(Dtype, ("uint8", "uint16", "uint32", "uint64"))
@@ -137,12 +184,15 @@ float16, bfloat16, tfloat32 = map(Dtype, ("float16", "bfloat16", "tfloat32"))
 float32, float64 = map(Dtype, ("float32", "float64"))
 float16x2, bfloat16x2 = map(Dtype, ("float16x2", "bfloat16x2"))
 abs, min, max, pow = absolute, minimum, maximum, power
+print, parallel = print_value, parallel_range
 
 # Other spellings that TileLang has.
 half, float, double, int, float8_e4m3 = float16, float32, float64, int32, float8_e4m3fn
 range = Serial = serial
 Unroll, Vectorized, symbolic = unroll, vectorized, dynamic
 barrier_wait, barrier_arrive = mbarrier_wait_parity, mbarrier_arrive
+ballot, disable_warp_group_reg_alloc = ballot_sync, no_set_max_nreg
+annotate_producer_reg_dealloc = annotate_consumer_reg_alloc
 # These only ever annotate a macro's parameters, where annotations have no effect.
 SharedBuffer = FragmentBuffer = LocalBuffer = SharedTensor = LocalTensor = Tensor
 
@@ -150,14 +200,17 @@ __all__ = [
     "Buffer",
     "Cast",
     "ClusterKernel",
+    "DataType",
     "Dtype",
     "FragmentBuffer",
     "GemmWarpPolicy",
     "Kernel",
+    "Layout",
     "LocalBuffer",
     "LocalTensor",
     "Parallel",
     "Persistent",
+    "PersistentTileScheduler",
     "Pipelined",
     "PrimFunc",
     "Ref",
@@ -171,20 +224,32 @@ __all__ = [
     "Value",
     "Vectorized",
     "abs",
+    "all_sync",
     "alloc_barrier",
+    "alloc_buffer",
     "alloc_cluster_barrier",
     "alloc_fragment",
+    "alloc_global",
     "alloc_local",
+    "alloc_reducer",
     "alloc_shared",
     "alloc_tmem",
     "alloc_var",
+    "annotate_consumer_reg_alloc",
+    "annotate_layout",
+    "annotate_producer_reg_dealloc",
+    "any_sync",
     "assume",
     "async_copy",
     "atomic_add",
+    "atomic_addx2",
+    "atomic_addx4",
     "atomic_load",
     "atomic_max",
     "atomic_min",
     "atomic_store",
+    "ballot",
+    "ballot_sync",
     "barrier_arrive",
     "barrier_wait",
     "bfloat16",
@@ -201,8 +266,13 @@ __all__ = [
     "copy",
     "cos",
     "cp_async_barrier_noinc",
+    "cummax",
+    "cumsum",
     "dec_max_nreg",
+    "device_assert",
+    "disable_warp_group_reg_alloc",
     "double",
+    "dp4a",
     "dtype",
     "dynamic",
     "empty",
@@ -214,6 +284,7 @@ __all__ = [
     "fast_reciprocal",
     "fence_proxy_async",
     "fill",
+    "finalize_reducer",
     "float",
     "float8_e4m3",
     "float8_e4m3fn",
@@ -229,13 +300,18 @@ __all__ = [
     "gemm",
     "get_block_binding",
     "get_block_extent",
+    "get_lane_idx",
     "get_thread_binding",
     "get_thread_bindings",
     "get_thread_extent",
+    "get_warp_group_idx",
+    "get_warp_idx",
     "grid",
     "half",
     "if_then_else",
+    "im2col",
     "inc_max_nreg",
+    "index_to_coordinates",
     "infinity",
     "int",
     "int8",
@@ -254,12 +330,15 @@ __all__ = [
     "mbarrier_wait_parity",
     "min",
     "min_value",
+    "no_set_max_nreg",
     "pack",
+    "parallel",
     "parameter",
     "pdl_sync",
     "pdl_trigger",
     "pow",
     "prim_func",
+    "print",
     "prmt",
     "ptx_commit_group",
     "ptx_wait_group",
@@ -268,11 +347,17 @@ __all__ = [
     "reduce_max",
     "reduce_min",
     "reduce_sum",
+    "reducer_init",
+    "reducer_update",
     "reinterpret",
     "reshape",
     "rsqrt",
     "serial",
     "set_max_nreg",
+    "shfl_down",
+    "shfl_sync",
+    "shfl_up",
+    "shfl_xor",
     "shift_left",
     "shift_right",
     "shuffle_elect",
@@ -280,17 +365,24 @@ __all__ = [
     "sin",
     "sqrt",
     "symbolic",
+    "sync_grid",
     "sync_threads",
+    "sync_warp",
     "tanh",
     "tcgen05_after_thread_sync",
     "tcgen05_before_thread_sync",
+    "tcgen05_cp_warpx4",
     "tcgen05_gemm",
+    "tcgen05_gemm_blockscaled",
     "tcgen05_mma_arrive",
+    "tcgen05_sf_warp_transpose",
     "teams",
     "tfloat32",
+    "thread_binding",
     "threadfence",
     "tma_copy",
     "tma_store_wait",
+    "tvm_warp_shuffle",
     "uint8",
     "uint16",
     "uint32",
@@ -300,6 +392,16 @@ __all__ = [
     "vectorized",
     "view",
     "wait_wgmma",
+    "warp_reduce_max",
+    "warp_reduce_min",
+    "warp_reduce_sum",
     "wgmma_gemm",
     "ws",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "fp8":
+            return sys.modules["gemmsmith.language.fp8"]
+        raise AttributeError(left_out(name) or f"module {__name__!r} has no attribute {name!r}")

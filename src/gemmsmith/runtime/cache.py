@@ -17,6 +17,8 @@ from types import ModuleType
 from typing import NamedTuple
 
 LIMIT_BYTES = 512 << 20
+# Without it nothing is read or written.
+enabled = True
 
 _SUFFIX = ".kernel"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -50,6 +52,8 @@ def _platformdirs() -> ModuleType | None:
 
 
 def read(name: str) -> bytes | None:
+    if not enabled:
+        return None
     path = _kernels() / f"{name}{_SUFFIX}"
     try:
         _check_private(path.parent.stat())
@@ -69,6 +73,8 @@ def read(name: str) -> bytes | None:
 
 def write(name: str, content: bytes) -> None:
     """Stores an entry. If the folder cannot take it, warns once for that folder."""
+    if not enabled:
+        return
     kernels, mine = _kernels(), object()
     try:
         _publish(kernels, name, content)

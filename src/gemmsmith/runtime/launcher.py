@@ -30,7 +30,7 @@ C_TYPES: dict[dtypes.DType, Any] = {
     dtypes.float64: ctypes.c_double,
     **{d: getattr(ctypes, f"c_{d.name}") for d in dtypes.BY_NAME.values() if d.is_integer},
 }
-_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+_COOPERATIVE, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 6
 
 
 class _Attribute(ctypes.Structure):
@@ -53,6 +53,7 @@ class _Config(ctypes.Structure):
 
 
 _MAY_START_EARLY = _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))
+_RUNS_AT_ONCE = _Attribute(_COOPERATIVE, 0, (1,))
 
 
 @dataclass(frozen=True)
@@ -174,7 +175,10 @@ def _cell(var: Var, value: int | float) -> Any:
 def configuration(signature: Signature, grid: tuple[int, ...]) -> _Config:
     """The cluster's shape is not in it, since the kernel declares that itself."""
     config = _Config(grid, (signature.threads, 1, 1), signature.launch_shared_bytes)
-    if signature.dependent_launch:
+    if signature.cooperative:
+        # Starting early is only a permission, which such a launch does without.
+        config.attributes, config.attribute_count = ctypes.pointer(_RUNS_AT_ONCE), 1
+    elif signature.dependent_launch:
         config.attributes, config.attribute_count = ctypes.pointer(_MAY_START_EARLY), 1
     return config
 

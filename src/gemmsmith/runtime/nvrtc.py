@@ -31,6 +31,7 @@ class Build(NamedTuple):
     spill_bytes: int
     # The lines in which ptxas says that it repaired or serialised `wgmma`, or ignored `setmaxnreg`.
     serialised: tuple[str, ...]
+    ptx: str = ""
 
 
 def found() -> libraries.Found:
@@ -90,7 +91,7 @@ def build(source: str, target_name: str) -> Build:
             raise CompileError(
                 f"NVRTC could not build the kernel for {target_name}:\n{log or f'error {status}'}"
             )
-        cubin = _output(program, "nvrtcGetCUBIN")
+        cubin, ptx = _output(program, "nvrtcGetCUBIN"), _output(program, "nvrtcGetPTX")
     finally:
         _call("nvrtcDestroyProgram", ctypes.byref(program))
     return Build(
@@ -99,6 +100,7 @@ def build(source: str, target_name: str) -> Build:
         registers=max(map(int, re.findall(r"Used (\d+) registers", log)), default=0),
         spill_bytes=sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
         serialised=tuple(re.findall(r"^.*\(C75\d\d\).*$", log, re.MULTILINE)),
+        ptx=ptx.rstrip(b"\0").decode(),
     )
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from gemmsmith.core.location import Location
 from gemmsmith.core.targets import Target
 from gemmsmith.core.view import CPU, Device
 from gemmsmith.runtime.architectures import check_runs_on
@@ -60,6 +61,8 @@ class SimulatedFunction:
     gpu: SimulatedGpu
     kernel: machine.Kernel
     spill_bytes: int = field(default=0, init=False)
+    # What each source line issued in the latest launch.
+    by_line: dict[Location, Counter[str]] = field(default_factory=dict, init=False)
 
     @property
     def signature(self) -> Signature:
@@ -97,6 +100,7 @@ class SimulatedFunction:
     def _simulate(self, entries: Sequence[Binding]) -> None:
         from gemmsmith.simulator.launch import run
 
+        self.by_line.clear()
         if not entries[0].is_empty:
             run(
                 self.kernel,
@@ -104,4 +108,5 @@ class SimulatedFunction:
                 seed=self.gpu.seed,
                 resident_blocks=self.resident_blocks(),
                 instructions=self.gpu.instructions,
+                by_line=self.by_line,
             )

@@ -127,7 +127,8 @@ class Mbarrier:
             raise RaceError(
                 f"race on the mbarrier {self.name}: nothing orders this use after its initialisation",
                 notes=[(f"{first.warp.name} initialises it here:", first.statement.location)],
-                remedy=f"synchronise the {'block' if warp.block is self.block else 'cluster'} in between",
+                remedy=f"call T.{'sync_threads' if warp.block is self.block else 'cluster_sync'}() in "
+                "between",
             )
         self._users.add(warp)
 

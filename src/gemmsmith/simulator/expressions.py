@@ -112,6 +112,13 @@ def _lop3(a: Array, b: Array, c: Array, table: Array) -> Value:
     return result
 
 
+def _dp4a(a: Array, b: Array, total: Array) -> Value:
+    for shift in range(0, 32, 8):
+        x, y = ((word >> shift).astype(np.int8).astype(np.int32) for word in (a, b))
+        total = total + (x * y).astype(np.uint32)
+    return total
+
+
 def _prmt(a: Array, b: Array, selector: Array) -> Value:
     result = a & 0
     for place in range(4):
@@ -157,8 +164,9 @@ def function_for(operator: str, result: DType, source: DType) -> Function:
             )
         case "not" if source is dtypes.bool_:
             return lambda a: a ^ True
-        case "lop3" | "prmt":
-            return _on_arrays(_lop3 if operator == "lop3" else _prmt, result, source)
+        case "lop3" | "prmt" | "dp4a":
+            on_words: dict[str, Function] = {"lop3": _lop3, "prmt": _prmt, "dp4a": _dp4a}
+            return _on_arrays(on_words[operator], result, source)
         case _ if source.is_pair and operator in _PAIR:
             return _on_arrays(_on_halves(_PAIR[operator], dtypes.HALVES[source]), result, source)
     table = _FLOAT if source.is_float else _INTEGER

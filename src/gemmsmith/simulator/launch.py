@@ -11,6 +11,7 @@ import numpy as np
 
 from gemmsmith.core.errors import SimulationError
 from gemmsmith.core.integers import ceildiv
+from gemmsmith.core.location import Location
 from gemmsmith.core.targets import TARGETS, Target
 from gemmsmith.ir import machine
 from gemmsmith.ir.evaluate import evaluate
@@ -68,8 +69,9 @@ def run(
     seed: int,
     resident_blocks: int,
     instructions: Counter[str],
+    by_line: dict[Location, Counter[str]] | None = None,
 ) -> None:
-    """Runs `kernel` on host memory and adds what it issued to `instructions`.
+    """Runs `kernel` on host memory and adds what it issued to `instructions`, and to `by_line`.
 
     `resident_blocks` blocks run at once, in whole clusters, interleaved as `seed` decides.
     """
@@ -80,6 +82,13 @@ def run(
         try:
             grid = _sizes(signature.grid, arguments)
             check_launch(signature, grid, target)
+            if signature.cooperative and math.prod(grid) > resident_blocks:
+                raise SimulationError(
+                    f"invalid launch: `{signature.name}` waits for all of its {math.prod(grid)} blocks, "
+                    "but only "
+                    f"{resident_blocks} run at once",
+                    remedy="launch one block for each multiprocessor, or raise `min_blocks` of `T.Kernel`",
+                )
             program = translate(kernel)
             if not all(grid):
                 return
@@ -87,11 +96,17 @@ def run(
             memory = GlobalMemory([tensor for each in entries for tensor in _tensors(signature, each)])
             listed = [_entry(signature, each) for each in entries]
             budget = Budget(math.prod(grid) * ceildiv(signature.threads, 32))
-            launch = Grid(kernel, program.layout, memory, listed, Scheduler(seed), budget, instructions)
+            launch = Grid(kernel, program.layout, memory, listed, Scheduler(seed), budget)
             dispatcher = _Dispatcher(launch, program, _clusters(grid, signature.cluster))
             for _ in range(max(1, resident_blocks // math.prod(signature.cluster))):
                 dispatcher.start_cluster()
-            launch.scheduler.run()
+            try:
+                launch.scheduler.run()
+            finally:
+                for statement, counts in launch.issued.items():
+                    instructions.update(counts)
+                    if by_line is not None:
+                        by_line.setdefault(statement.location, Counter()).update(counts)
         except SimulationError as error:
             error.location = error.location or kernel.location
             raise

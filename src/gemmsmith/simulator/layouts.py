@@ -81,6 +81,7 @@ _INPUT_TYPES = {
     "f16": {0: dtypes.float16, 1: dtypes.bfloat16},
     "tf32": {2: dtypes.tfloat32},
     "f8f6f4": {0: dtypes.float8_e4m3fn, 1: dtypes.float8_e5m2},
+    "mxf8f6f4": {0: dtypes.float8_e4m3fn, 1: dtypes.float8_e5m2},
     "i8": {0: dtypes.uint8, 1: dtypes.int8},
 }
 _RESULT_TYPES = {
@@ -88,6 +89,8 @@ _RESULT_TYPES = {
     "tf32": {1: dtypes.float32},
     "f8f6f4": {0: dtypes.float16, 1: dtypes.float32},
     "i8": {2: dtypes.int32},
+    # Its bits 4 and 5 pick B's scales instead.
+    "mxf8f6f4": {0: dtypes.float32},
 }
 
 
@@ -119,6 +122,17 @@ def operand(descriptor: int, rows: range, itemsize: int, mn_major: bool, tcgen05
     addresses = swizzle(start + offsets, width, atom)
     chunks = addresses[:: 16 // itemsize] if mn_major else addresses[:, :: 16 // itemsize]
     return DescribedOperand(addresses // itemsize, chunks.ravel())
+
+
+def rows_of_16_bytes(descriptor: int, count: int) -> Array:
+    """The addresses of the rows that `tcgen05.cp` reads."""
+    if _mode(descriptor, tcgen05=True, needs_wide_atoms=False)[0] != 16:
+        raise SimulationError(
+            f"invalid descriptor: {descriptor:#018x} is swizzled, which is not modelled for a copy"
+        )
+    start, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 32))
+    rows = np.arange(count)
+    return start + rows // 8 * stride + rows % 8 * 16
 
 
 def _mode(descriptor: int, tcgen05: bool, needs_wide_atoms: bool) -> tuple[int, int]:
@@ -165,9 +179,12 @@ def instruction(bits: int, kind: str, pair: bool, a_in_tmem: bool) -> Instructio
     wide_steps = (
         (kind == "i8" and n != 8) or (b_mn and b_type.itemsize == 1) or (a_in_tmem and (pair or m == 128))
     )
+    # Bit 23 says that its scales are e8m0.
+    scaled = kind == "mxf8f6f4"
     n_step = (16 if wide_steps else 8) << pair
     rules = {
-        "sets a reserved, sparsity or weight-stationary bit": bits & ~0x1F7FFFB8,
+        "sets a reserved, sparsity or weight-stationary bit": bits & ~0x1F7FFFB8 != scaled << 23,
+        "has block scales, but not 128 rows in each block": scaled and m != 128 << pair,
         "sets a flag that its kind lacks": (negate_a or negate_b) if kind == "i8" else saturating,
         "mixes float16 and bfloat16": kind == "f16" and a_type is not b_type,
         "accumulates bfloat16 in float16": a_type is dtypes.bfloat16 and d_type is dtypes.float16,

@@ -80,7 +80,7 @@ class Bank:
                     f"{'written' if writing else 'read'} while a {instruction} that "
                     f"{'writes' if claim.writes else 'reads'} it is in flight",
                     notes=[(f"the {instruction} was issued here:", claim.statement.location)],
-                    remedy=f"wait for the {instruction} first",
+                    remedy="call T.wait_wgmma first" if instruction == "wgmma" else "let T.copy end first",
                 )
 
     def note_write(self, statement: machine.Statement, registers: int, lanes: int = ALL) -> None:

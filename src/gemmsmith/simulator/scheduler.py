@@ -90,6 +90,8 @@ class Scheduler:
         # How readily a warp that could go on gives way. Low values let one run far ahead.
         self._politeness = self._random.choice((0.05, 0.3, 0.9))
         self._runnable: list[WarpContext] = []
+        # The warp whose statement is running.
+        self.running: WarpContext | None = None
         self._warps: dict[WarpContext, Pauses] = {}
         self._waits: dict[WarpContext, Sleep] = {}
         self._channels: dict[object, deque[Signal]] = {}
@@ -116,6 +118,7 @@ class Scheduler:
             raise self._deadlock()
 
     def _advance(self, warp: WarpContext) -> None:
+        self.running = warp
         try:
             for wait in self._warps[warp]:
                 if wait is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -56,11 +56,16 @@ class Grid:
     entries: list[ListEntry]
     scheduler: Scheduler
     budget: Budget
-    instructions: Counter[str]
+    # What each statement has issued, by PTX mnemonic.
+    issued: defaultdict[machine.Statement, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     words: dict[tuple[object, int], Word] = field(default_factory=dict)
     # How often an atomic operation has changed memory, and the warps that spin until one does.
     changes: int = 0
     spinners: list[WarpContext] = field(default_factory=list)
+    # The barrier of a cooperative launch: its counter, what its arrivals have released, and who waits at it.
+    arrivals: int = 0
+    arrived: Clock = NOTHING
+    waiters: list[WarpContext] = field(default_factory=list)
 
     def entry(self, number: int) -> ListEntry:
         if not 0 <= number < len(self.entries):
@@ -148,7 +153,6 @@ class Warp(WarpContext):
     def __init__(self, block: Block, number: int, width: int) -> None:
         super().__init__(block, number, width, block.launch.kernel.location)
         self.launch = block.launch
-        self.instructions = block.launch.instructions
         # The lanes that have left the innermost loop.
         self.broken = 0
 
@@ -168,6 +172,11 @@ class Warp(WarpContext):
         self.tensor_accesses: dict[str, list[Access]] = {"ld": [], "st": []}
         self.tensor_claims: list[tuple[Bank, Claim]] = []
 
+    @property
+    def instructions(self) -> Counter[str]:
+        """The counts of the statement that it is running."""
+        return self.launch.issued[self.statement]
+
     def own_mbarrier(self, address: int) -> Mbarrier:
         """One in this warp's block, which the warp is about to use."""
         barrier = self.block.mbarrier(self.block.offset(address))
@@ -183,6 +192,18 @@ class Warp(WarpContext):
             )
         self.instructions[instruction] += count
         self.converge()
+
+    def collective_of(self, instruction: str, mask: int) -> None:
+        """Issues an instruction that the lanes in `mask` run together."""
+        if mask & self.everyone == self.everyone:
+            self.collective(instruction)
+        elif mask & self.everyone == self.mask:
+            self.instructions[instruction] += 1
+        else:
+            raise SimulationError(
+                f"{instruction} names {lanes.describe(mask)}, but {lanes.describe(self.mask)} reached it",
+                remedy="make its `mask` name just the lanes that run it",
+            )
 
     def matrix_collective(self, instruction: str, count: int = 1) -> None:
         """As `collective`, where each of 32 lanes holds a part of the data."""

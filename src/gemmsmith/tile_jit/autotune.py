@@ -26,10 +26,23 @@ from gemmsmith.tile_jit.interface import Parameter
 from gemmsmith.tile_jit.jit import DirectJit, Jit
 from gemmsmith.tile_jit.kernel import Kernel
 from gemmsmith.tile_jit.keys import Surroundings
-from gemmsmith.tile_jit.profiler import KernelTrial, MismatchError, Results, compare, poison_byte
+from gemmsmith.tile_jit.profiler import (
+    KernelTrial,
+    MismatchError,
+    Results,
+    TensorSupplyType,
+    compare,
+    poison_byte,
+)
 
 _LOGGER = logging.getLogger("gemmsmith")
 Config = Mapping[str, Any]
+# In a configuration, this key holds switches of the compiler.
+_SWITCHES = "pass_configs"
+# What `set_autotune_inputs` has set.
+INPUTS: contextvars.ContextVar[Sequence[Any] | None] = contextvars.ContextVar(
+    "gemmsmith inputs", default=None
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,9 @@ class _Rules:
     supply_prog: Callable[[Sequence[Any]], Sequence[Any]] | None
     rtol: float
     atol: float
+    supply_type: TensorSupplyType = TensorSupplyType.Auto
+    max_mismatched_ratio: float = 0
+    manual_check_prog: Callable[[Any, Any], object] | None = None
 
 
 @dataclass
@@ -92,7 +108,7 @@ class Autotuned:
         fixed = {*list(parameters)[: len(arguments)], *named}
         distinct: dict[Hashable, dict[str, Any]] = {}
         for config in configs(*arguments, **named) if callable(configs) else configs:
-            if not isinstance(config, Mapping) or not set(config) <= set(parameters):
+            if not isinstance(config, Mapping) or not set(config) <= {*parameters, _SWITCHES}:
                 raise ArgumentError(f"{config!r} is not a dictionary of parameters of {self._jit.name}")
             free = {name: value for name, value in config.items() if name not in fixed}
             distinct.setdefault(self._jit.surroundings.key(sorted(free.items()))[1], free)
@@ -136,7 +152,10 @@ class Autotuned:
         inputs: dict[Hashable, Sequence[Any]] = {}
 
         def build(config: dict[str, Any]) -> _Candidate:
-            kernel = self._jit.compile(*arguments, **named, **config)
+            own, function = dict(config), self._jit
+            if _SWITCHES not in function.signature.parameters and (switches := own.pop(_SWITCHES, None)):
+                function = function.with_pass_configs(switches)
+            kernel = function.compile(*arguments, **named, **own)
             key = tuple(map(_description, kernel.interface.inputs))
             given = inputs.get(key) or inputs.setdefault(key, self._inputs(kernel, arguments, named))
             return _Candidate(config, kernel, kernel.get_profiler().trial(given))
@@ -156,11 +175,13 @@ class Autotuned:
         given = self._jit.by_name(arguments, named) if isinstance(self._jit, DirectJit) else {}
         if given and all(name in given for name in kernel.interface.names):
             return [given[name] for name in kernel.interface.names]
+        if (inputs := INPUTS.get()) is not None:
+            return inputs
         if self._rules.supply_prog is not None:
             tensors = [item for item in kernel.interface.inputs if not isinstance(item, Var)]
             return self._rules.supply_prog([Buffer(tensor) for tensor in tensors])
         scalars = {name: given[name] for name in kernel.interface.names if name in given}
-        return kernel.get_profiler(**scalars).made_up_inputs()
+        return kernel.get_profiler(self._rules.supply_type, **scalars).made_up_inputs()
 
     def _measured(
         self, candidates: list[_Candidate], failures: list[tuple[Config, Error]]
@@ -174,7 +195,7 @@ class Autotuned:
                 if rules.ref_prog is not None:
                     if trial.identity not in references:
                         references[trial.identity] = trial.expected(rules.ref_prog)
-                    compare(results, references[trial.identity], rules.atol, rules.rtol)
+                    _check(rules, trial, results, references[trial.identity])
             except (MismatchError, ArgumentError) as error:
                 failures.append((candidate.config, error))
                 continue
@@ -184,6 +205,18 @@ class Autotuned:
                 candidate.cost = trial.milliseconds(None, rules.warmup, rules.rep)
             right.append(candidate)
         return right
+
+
+def _check(rules: _Rules, trial: KernelTrial, results: Results, expected: Sequence[Any]) -> None:
+    if rules.manual_check_prog is None or rules.ref_prog is None:
+        compare(results, expected, rules.atol, rules.rtol, rules.max_mismatched_ratio)
+        return
+    try:
+        rules.manual_check_prog(
+            *(trial.in_library_of(rules.ref_prog, x) for x in (results.values(), expected))
+        )
+    except AssertionError as error:
+        raise MismatchError(f"manual_check_prog failed: {error}") from error
 
 
 def _description(parameter: Parameter) -> Hashable:
@@ -221,6 +254,13 @@ def autotune(
     rtol: float = 1e-2,
     atol: float = 1e-2,
     skip_check: bool = False,
+    supply_type: TensorSupplyType = TensorSupplyType.Auto,
+    max_mismatched_ratio: float = 0,
+    manual_check_prog: Callable[[Any, Any], object] | None = None,
+    cache_input_tensors: bool = True,
+    early_stop: bool = False,
+    early_stop_factor: float = 2.0,
+    timeout: float | None = None,
 ) -> Callable[[Jit], Autotuned]:
     """Stacks above `gs.jit`, and chooses among configurations once for each set of arguments and shapes.
 
@@ -231,9 +271,25 @@ def autotune(
         ref_prog: A function of the inputs. Unless `skip_check`, a configuration is skipped if any element
             of its results is further from this function's than `rtol` and `atol` allow.
         supply_prog: Makes the inputs where the call has none, from each tensor's `shape` and `dtype`.
+        supply_type: The values of inputs that nothing else gives.
+        max_mismatched_ratio: The share of a result's elements that may be further off.
+        manual_check_prog: Takes the place of that check. It gets a list of results and one of the
+            reference's, and raises `AssertionError`.
+        cache_input_tensors, early_stop, early_stop_factor, timeout: TileLang's hints, which change nothing.
     """
     listed = configs if callable(configs) else list(configs)
-    rules = _Rules(listed, warmup, rep, None if skip_check else ref_prog, supply_prog, rtol, atol)
+    rules = _Rules(
+        listed,
+        warmup,
+        rep,
+        None if skip_check else ref_prog,
+        supply_prog,
+        rtol,
+        atol,
+        supply_type,
+        max_mismatched_ratio,
+        manual_check_prog,
+    )
 
     def decorate(function: Jit) -> Autotuned:
         if not isinstance(function, Jit):

@@ -9,7 +9,7 @@ from typing import Any
 
 from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.numpy import NUMPY
-from gemmsmith.arrays.registry import library_for
+from gemmsmith.arrays.registry import library_for, to_view
 from gemmsmith.arrays.storage import OWN
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
@@ -33,10 +33,11 @@ OutIndex = int | Sequence[int] | None
 class Interface:
     def __init__(self, function: PrimFunc, out_idx: OutIndex) -> None:
         self.name, self.parameters = function.program.name, function.program.parameters
-        chosen = self._positions(out_idx)
+        declared = len(self.parameters) - function.workspaces
+        chosen = self._positions(out_idx, declared)
         if chosen and (function.allocated or function.returned is not None):
             raise ArgumentError(f"{self.name} returns its own results, so it takes no out_idx")
-        allocated = sorted({*chosen, *function.allocated})
+        allocated = sorted({*chosen, *function.allocated, *range(declared, len(self.parameters))})
         self.inputs = [item for place, item in enumerate(self.parameters) if place not in allocated]
         self.outputs = [
             item for place in allocated if isinstance(item := self.parameters[place], tile.Buffer)
@@ -79,14 +80,15 @@ class Interface:
         signature = Signature(self.name, "", scalars, tensors, (), (), (one, one, one), 1, (1, 1, 1), 0)
         return binding.bind(signature, arguments, device).values
 
-    def _positions(self, out_idx: OutIndex) -> list[int]:
-        count = len(self.parameters)
+    def _positions(self, out_idx: OutIndex, count: int) -> list[int]:
         given = list(out_idx) if isinstance(out_idx, Sequence) else [] if out_idx is None else [out_idx]
         for place in given:
             if not isinstance(place, Integral) or not -count <= place < count:
                 raise ArgumentError(f"out_idx has {place!r}, but {self.name} has {count} parameters")
-            if isinstance(self.parameters[place], Var):
-                raise ArgumentError(f"out_idx names {self.parameters[place].name}, which is not a tensor")
+            if isinstance(self.parameters[place % count], Var):
+                raise ArgumentError(
+                    f"out_idx names {self.parameters[place % count].name}, which is not a tensor"
+                )
         return [place % count for place in given]
 
     def _check_sizes(self) -> None:
@@ -96,6 +98,12 @@ class Interface:
                 raise ArgumentError(
                     f"{self.name} cannot allocate {tensor.name}, since no input gives its size {var.name}"
                 )
+
+
+def view_of(array: Any, name: str, stream: int | None = None) -> View:
+    """The memory of an argument. Autograd does not follow a kernel, so it may be a model's parameter."""
+    wants_gradient = getattr(array, "requires_grad", None) is True and hasattr(array, "detach")
+    return to_view(array.detach() if wants_gradient else array, name, stream)
 
 
 def variables_of(parameter: Parameter) -> list[Var]:

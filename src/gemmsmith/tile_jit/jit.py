@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple, Self, overload
 
@@ -16,9 +16,9 @@ from gemmsmith.core.memo import Memo
 from gemmsmith.core.view import View
 from gemmsmith.language import PrimFunc
 from gemmsmith.language.python.functions import SizeSource, Template, TraceKey, plain_function
-from gemmsmith.language.vocabulary.parameters import TensorType
+from gemmsmith.language.tracing.tensors import TensorType
 from gemmsmith.tile_jit import kernel as kernels
-from gemmsmith.tile_jit.interface import OutIndex
+from gemmsmith.tile_jit.interface import OutIndex, view_of
 from gemmsmith.tile_jit.kernel import Kernel, options_from
 from gemmsmith.tile_jit.keys import Surroundings
 
@@ -62,6 +62,15 @@ class Jit:
     def __deepcopy__(self, copies: dict[int, Any]) -> Self:
         """Like a function, it is shared by the copies of whatever holds it."""
         return self
+
+    def with_pass_configs(self, pass_configs: Mapping[Any, Any]) -> Jit:
+        """The same function, with these switches over its own."""
+        merged = {**(self._settings.pass_configs or {}), **pass_configs}
+        return type(self)(self._function, self._template, self._settings._replace(pass_configs=merged))
+
+    def get_tir(self, *arguments: Any, **named: Any) -> PrimFunc:
+        """The traced kernel for these arguments, for `gs.compile`."""
+        return self.compile(*arguments, **named).prim_func
 
     def get_kernel_source(self, *arguments: Any, **named: Any) -> str:
         return self.compile(*arguments, **named).get_kernel_source()
@@ -135,7 +144,7 @@ class DirectJit(Jit):
         return key if address else self._view(name, value)[1:4]
 
     def _view(self, name: str, value: Any) -> View:
-        return registry.to_view(value, f"{self.name}: {name}")
+        return view_of(value, f"{self.name}: {name}")
 
     def _kernel(self, given: dict[str, Any], make: Callable[..., Kernel]) -> Kernel:
         views = {
@@ -191,7 +200,14 @@ class DirectJit(Jit):
             raise ArgumentError(
                 f"{self.name}: {source.parameter} must have {source.rank} axes, but its shape is {view.shape}"
             )
-        return int(getattr(view, source.field)[source.axis])
+        size = int(getattr(view, source.field)[source.axis])
+        value, rest = divmod(size - source.offset, source.factor)
+        if rest:
+            form = f"{source.factor} * {name}" + f" + {source.offset}" * (source.offset != 0)
+            raise ArgumentError(
+                f"{self.name}: axis {source.axis} of {source.parameter} must be {form}, but is {size}"
+            )
+        return value
 
 
 def _is_array(value: Any) -> bool:
@@ -204,7 +220,13 @@ def jit(func: Callable[..., Any], /) -> Jit: ...
 
 @overload
 def jit(
-    *, out_idx: OutIndex = None, target: str | None = None, pass_configs: Mapping[Any, Any] | None = None
+    *,
+    out_idx: OutIndex = None,
+    target: str | None = None,
+    pass_configs: Mapping[Any, Any] | None = None,
+    execution_backend: str | None = None,
+    compile_flags: Sequence[str] | str | None = None,
+    verbose: bool | None = None,
 ) -> Callable[[Callable[..., Any]], Jit]: ...
 
 
@@ -215,6 +237,9 @@ def jit(
     out_idx: OutIndex = None,
     target: str | None = None,
     pass_configs: Mapping[Any, Any] | None = None,
+    execution_backend: str | None = None,
+    compile_flags: Sequence[str] | str | None = None,
+    verbose: bool | None = None,
 ) -> Any:
     """Compiles a function's kernels on demand, with the options of `gs.compile`.
 

@@ -1,12 +1,12 @@
-"""`gs.compile`: its switches, the kernel that it gives, and the variants that the kernel is lowered to."""
+"""`gs.compile`: its switches, and the kernel that it gives."""
 
 from __future__ import annotations
 
 import contextlib
 import enum
-import warnings
-from collections import defaultdict
+import re
 from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from gemmsmith.api.array import public
@@ -15,22 +15,30 @@ from gemmsmith.arrays.foreign import hold_until_read
 from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.streams import stream_handle
 from gemmsmith.compiler.cuda.printer import print_kernel
-from gemmsmith.compiler.driver import lower, reporting_failures, specialise
 from gemmsmith.compiler.options import Options
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, UnavailableError
 from gemmsmith.core.memo import Memo
-from gemmsmith.core.targets import Target
+from gemmsmith.core.targets import TARGETS, Target
 from gemmsmith.core.view import CPU, Device, View
-from gemmsmith.ir import arith, machine, tile
+from gemmsmith.ir import machine, tile
 from gemmsmith.ir.expr import Var
-from gemmsmith.ir.facts import facts
-from gemmsmith.ir.walk import restated
 from gemmsmith.language import PrimFunc
-from gemmsmith.runtime import binaries
+from gemmsmith.runtime import nvrtc
 from gemmsmith.runtime.gpu import gpu_for, setting, target_named
 from gemmsmith.runtime.protocols import Arguments, Function, Gpu, Launch
-from gemmsmith.tile_jit.interface import Interface, OutIndex, default_library, present_gpu, variables_of
+from gemmsmith.runtime.simulated import SimulatedFunction
+from gemmsmith.tile_jit.interface import (
+    Interface,
+    OutIndex,
+    default_library,
+    present_gpu,
+    variables_of,
+    view_of,
+)
 from gemmsmith.tile_jit.profiler import Profiler, TensorSupplyType
+from gemmsmith.tile_jit.report import Report, report_on
+from gemmsmith.tile_jit.variants import VECTOR_BYTES, Variants
+from gemmsmith.tile_jit.variants import Variant as Variant  # Pickled kernels look for it here.
 
 # `gs.PassConfigKey`: the compiler's switches, under TileLang's names.
 
@@ -41,8 +49,17 @@ class PassConfigKey(enum.StrEnum):
     TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
     TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
     TL_DISABLE_WGMMA = "tl.disable_wgmma"
-    # A permission to be less accurate, which this compiler does not use.
+    # Leaves it to the author to order the accesses of single threads.
+    TL_DISABLE_THREAD_STORAGE_SYNC = "tl.disable_thread_storage_sync"
+    # Hints, which change nothing: this compiler takes no permission to be less accurate, shares bytes between
+    # buffers whenever it must, and tells what ptxas said in `Kernel.report`.
     TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
+    TL_DISABLE_FAST_MATH = "tl.disable_fast_math"
+    TL_ENABLE_AGGRESSIVE_SHARED_MEMORY_MERGE = "tl.enable_aggressive_shared_memory_merge"
+    TL_PTXAS_REGISTER_USAGE_LEVEL = "tl.ptxas_register_usage_level"
+    TL_ENABLE_PTXAS_VERBOSE_OUTPUT = "tl.enable_ptxas_verbose_output"
+    TL_DISABLE_DATA_RACE_CHECK = "tl.disable_data_race_check"
+    TL_DISABLE_SAFE_MEMORY_ACCESS = "tl.disable_safe_memory_legalize"
 
 
 def options_from(pass_configs: Mapping[Any, Any] | None) -> Options:
@@ -55,111 +72,8 @@ def options_from(pass_configs: Mapping[Any, Any] | None) -> Options:
         warp_specialise=not given.get(PassConfigKey.TL_DISABLE_WARP_SPECIALIZED),
         tma=not given.get(PassConfigKey.TL_DISABLE_TMA_LOWER),
         wgmma=not given.get(PassConfigKey.TL_DISABLE_WGMMA),
+        orders_threads=not given.get(PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC),
     )
-
-
-# One kernel, lowered for each target and for what a call's arrays offer.
-#
-# Wide accesses and TMA need addresses and rows on 16-byte boundaries. A kernel that assumed so would be wrong
-# on a sliced array, so each call finds out what holds, and gets the variant that relies on just that.
-
-VECTOR_BYTES = 16
-
-
-class Variant(NamedTuple):
-    multiples: frozenset[tuple[Var, int]]
-    # The symbolic strides that are one.
-    units: frozenset[Var]
-
-
-class Variants:
-    def __init__(self, program: tile.Program, options: Options) -> None:
-        self._program, self._options = program, options
-        self._factors: dict[Var, set[int]] = defaultdict(set)
-        self._strides: set[Var] = set()
-        innermost: set[Var] = set()
-        for tensor in (item for item in program.parameters if isinstance(item, tile.Buffer)):
-            assert tensor.address is not None
-            self._factors[tensor.address].add(VECTOR_BYTES)
-            strides = [
-                step for step in tensor.strides if isinstance(step, Var) and _may_be_one(step, program)
-            ]
-            self._strides.update(strides)
-            innermost.update(step for step in strides if step is tensor.strides[-1])
-            for var in _run_lengths(tensor):
-                self._factors[var].add(VECTOR_BYTES // tensor.dtype.itemsize)
-        best = {var: 1 if var in innermost else VECTOR_BYTES for var in self._factors}
-        # The variant for row-major arrays with every alignment.
-        self.aligned = self.offered_by(best)
-        self._lowered: Memo[tuple[Target, Variant], machine.Kernel] = Memo(64)
-        self._loaded: Memo[tuple[Gpu, Target, Variant], Function] = Memo(64)
-        self._has_warned = False
-
-    def offered_by(self, values: Mapping[Var, int | float]) -> Variant:
-        """The best variant for these addresses, sizes and strides."""
-        units = frozenset(var for var in self._strides if values[var] == 1)
-        multiples = {
-            var: max((factor for factor in factors if _offers(values[var], factor)), default=1)
-            for var, factors in self._factors.items()
-        }
-        return Variant(frozenset((var, n) for var, n in multiples.items() if var.multiple % n), units)
-
-    def lowered(self, target: Target, variant: Variant) -> machine.Kernel:
-        kernel = self._lowered.get((target, variant))
-        if kernel is None:
-            kernel = lower(_specialised(self._program, variant), target, self._options)
-            kernel = self._lowered.keep((target, variant), kernel)
-        return kernel
-
-    def loaded(self, gpu: Gpu, target: Target, variant: Variant) -> Function:
-        function = self._loaded.get((gpu, target, variant))
-        if function is None:
-            function = gpu.load(None, lambda: self.lowered(target, variant))
-            self._warn_of_spills(function.spill_bytes)
-            self._loaded.keep((gpu, target, variant), function)
-        return function
-
-    def cubin(self, target: Target) -> bytes:
-        binary = binaries.obtain(None, lambda: self.lowered(target, self.aligned), target.name, target.name)
-        self._warn_of_spills(binary.spill_bytes)
-        return binary.cubin
-
-    def _warn_of_spills(self, spill_bytes: int) -> None:
-        if spill_bytes and not self._has_warned:
-            self._has_warned, location = True, self._program.location
-            warnings.warn_explicit(
-                f"{self._program.name} spills {spill_bytes} bytes of registers in each thread, which slows "
-                "it: use smaller fragments or more threads",
-                RuntimeWarning,
-                location.file,
-                location.line,
-            )
-
-
-def _specialised(program: tile.Program, variant: Variant) -> tile.Program:
-    with reporting_failures(program):
-        if variant.units:
-            program = restated(program, {var: arith.const(1, var.dtype) for var in variant.units})
-        return specialise(program, dict(variant.multiples))
-
-
-def _offers(value: int | float, factor: int) -> bool:
-    """A negative stride counts as unaligned, since TMA cannot take one."""
-    return value >= 0 and value % factor == 0
-
-
-def _may_be_one(stride: Var, program: tile.Program) -> bool:
-    low, high, multiple = facts(stride)
-    return multiple == 1 and low <= 1 <= high and stride not in program.parameters
-
-
-def _run_lengths(tensor: tile.Buffer) -> list[Var]:
-    """The variables that decide where rows start and end."""
-    steps = [step for step in tensor.strides if isinstance(step, Var)]
-    axes = list(zip(tensor.shape, tensor.strides, strict=True))
-    # Where no stride is declared to be one, any of them may be.
-    rows = [size for size, step in axes if arith.constant(step) == 1] or tensor.shape
-    return [*steps, *(var for size in rows for var in arith.variables(size))]
 
 
 # `gs.compile`, and the kernel that it gives.
@@ -183,12 +97,14 @@ class Kernel:
     config: dict[str, Any] | None = None
     latency: float | None = None
     ref_latency: float | None = None
+    # Those of each `T.Kernel` after the first.
+    _following: tuple[Variants, ...] = ()
 
     def __init__(
-        self, function: PrimFunc, interface: Interface, variants: Variants, target: Target | None
+        self, function: PrimFunc, interface: Interface, variants: Sequence[Variants], target: Target | None
     ) -> None:
         self.prim_func, self.interface = function, interface
-        self._variants, self._target = variants, target
+        self._variants, self._following, self._target = variants[0], tuple(variants[1:]), target
         self._prepared: Memo[Hashable, _Prepared] = Memo(1024)
         sizes = {var for p in interface.parameters if isinstance(p, tile.Buffer) for var in variables_of(p)}
         # For each input, what its key holds beyond its usual description: an alignment that a probe does not
@@ -208,6 +124,10 @@ class Kernel:
         return self
 
     @property
+    def _launches(self) -> tuple[Variants, ...]:
+        return self._variants, *self._following
+
+    @property
     def target(self) -> str:
         """The GPU generation: the one that was named, or else that of the simulated or current device."""
         return self._present_target().name
@@ -215,22 +135,51 @@ class Kernel:
     @property
     def cubin(self) -> bytes:
         """The binary for aligned arrays. With a named target it is built without a GPU."""
-        return self._variants.cubin(self._present_target())
+        if self._following:
+            raise ArgumentError(f"{self.interface.name} launches {len(self._launches)} kernels: use `cubins`")
+        return self.cubins[0]
+
+    @property
+    def cubins(self) -> tuple[bytes, ...]:
+        """One for each `T.Kernel`."""
+        return tuple(variants.cubin(self._present_target()) for variants in self._launches)
 
     def get_kernel_source(self) -> str:
-        """The CUDA source for aligned arrays."""
-        return print_kernel(self.lowered())
+        """The CUDA source for aligned arrays: that of each `T.Kernel` in turn."""
+        return "\n".join(map(print_kernel, self._all_lowered()))
 
-    def lowered(self) -> machine.Kernel:
-        """The Machine IR for aligned arrays."""
-        return self._variants.lowered(self._present_target(), self._variants.aligned)
+    def get_ptx(self) -> str:
+        """The PTX that NVRTC makes of that source."""
+        return "\n".join(nvrtc.build(print_kernel(each), self.target).ptx for each in self._all_lowered())
+
+    def export_sources(self, kernel_path: str | Path) -> None:
+        Path(kernel_path).write_text(self.get_kernel_source())
+
+    def export_ptx(self, path: str | Path) -> None:
+        Path(path).write_text(self.get_ptx())
+
+    def report(self) -> Report:
+        """Where each buffer lives, and what the kernel takes of a multiprocessor.
+
+        After a call in the simulator it describes the variant which that call ran, and what each line issued.
+        """
+        if simulated := self._variants.simulated:
+            return Report(tuple(report_on(each.kernel, each.by_line) for each in simulated))
+        return Report(tuple(report_on(each, {}) for each in self._all_lowered()))
+
+    def lowered(self, launch: int = 0) -> machine.Kernel:
+        """The Machine IR of one `T.Kernel`, for aligned arrays."""
+        return self._launches[launch].lowered(self._present_target(), self._launches[launch].aligned)
+
+    def _all_lowered(self) -> list[machine.Kernel]:
+        return [self.lowered(launch) for launch in range(len(self._launches))]
 
     def get_profiler(
         self, tensor_supply_type: TensorSupplyType = TensorSupplyType.Auto, **values: Any
     ) -> Profiler:
         """`values` gives the dynamic sizes and scalars of the inputs that the profiler makes up."""
-        whole = Interface(PrimFunc(self.prim_func.program), None)
-        in_place = Kernel(self.prim_func, whole, self._variants, self._target)
+        whole = Interface(PrimFunc(self.prim_func.program, workspaces=self.prim_func.workspaces), None)
+        in_place = Kernel(self.prim_func, whole, self._launches, self._target)
         return Profiler(self.interface, in_place, tensor_supply_type, values)
 
     def __call__(self, *arguments: Any, stream: Any = None, **named: Any) -> Any:
@@ -248,8 +197,12 @@ class Kernel:
         return self._start(prepared, arguments, late, stream)
 
     def load(self, arguments: Sequence[Any]) -> Function:
-        """Checks a call's arguments and compiles for them, but runs nothing."""
-        return self._load(self._views(arguments, None))[0]
+        """Checks a call's arguments and compiles for them, but runs nothing. Gives the first `T.Kernel`."""
+        return self._load(self._views(arguments, None))[0][0]
+
+    def written(self, arguments: Sequence[Any]) -> set[str]:
+        """As `load`, but gives the names of the tensors that the call would write."""
+        return _written(self._load(self._views(arguments, None))[0])
 
     def _probe(self, arguments: Sequence[Any]) -> tuple[Hashable, list[Any]]:
         keys: list[Any] = [setting()]
@@ -287,11 +240,11 @@ class Kernel:
         inputs = self._views(arguments, handle)
         views = [value for value in inputs.values() if isinstance(value, View)]
         arrays = [item for item, (is_tensor, _) in zip(arguments, self._kinds, strict=True) if is_tensor]
-        function, everything, device = self._load(inputs)
+        functions, everything, device = self._load(inputs)
         library = registry.maker_of(arrays[0]).placed(views) if arrays else default_library(device)
-        written = {tensor.name for tensor in function.signature.tensors if tensor.written}
+        written = _written(functions)
         prepared = _Prepared(
-            function.prepare(everything, self._late),
+            self._in_turn(functions, everything),
             library,
             device,
             [view for name, view in everything.items() if name not in inputs and isinstance(view, View)],
@@ -307,21 +260,35 @@ class Kernel:
             hold_until_read(views, library, handle)
         return result
 
+    def _in_turn(self, functions: Sequence[Function], everything: Arguments) -> Launch:
+        launches = [function.prepare(everything, self._late) for function in functions]
+        simulated = tuple(function for function in functions if isinstance(function, SimulatedFunction))
+        if len(launches) == 1 and not simulated:
+            return launches[0]
+
+        first = self._variants
+
+        def launch(stream: int, /, *late_values: int | float) -> None:
+            first.simulated = simulated
+            for each in launches:
+                each(stream, *late_values)
+
+        return launch
+
     def _views(self, arguments: Sequence[Any], stream: int | None) -> Arguments:
         return {
-            name: registry.to_view(argument, f"{self.interface.name}: {name}", stream)
-            if is_tensor
-            else argument
+            name: view_of(argument, f"{self.interface.name}: {name}", stream) if is_tensor else argument
             for name, argument, (is_tensor, _) in zip(
                 self.interface.names, arguments, self._kinds, strict=True
             )
         }
 
-    def _load(self, inputs: Arguments) -> tuple[Function, Arguments, Device]:
+    def _load(self, inputs: Arguments) -> tuple[list[Function], Arguments, Device]:
         gpu = self.gpu_for(inputs)
         everything, values = self.interface.with_outputs(inputs, gpu.device)
-        function = self._variants.loaded(gpu, self._target or gpu.target, self._variants.offered_by(values))
-        return function, everything, gpu.device
+        target = self._target or gpu.target
+        functions = [each.loaded(gpu, target, each.offered_by(values)) for each in self._launches]
+        return functions, everything, gpu.device
 
     def gpu_for(self, inputs: Arguments) -> Gpu:
         devices = {name: value.device for name, value in inputs.items() if isinstance(value, View)}
@@ -339,12 +306,24 @@ class Kernel:
         return self._target or present_gpu().target
 
 
+def _written(functions: Sequence[Function]) -> set[str]:
+    return {tensor.name for function in functions for tensor in function.signature.tensors if tensor.written}
+
+
 def _extra_alignment(tensor: tile.Buffer) -> int:
     return tensor.address.multiple if tensor.address and tensor.address.multiple > VECTOR_BYTES else 0
 
 
 def named_target(target: str | None) -> Target | None:
-    return None if target in (None, "cuda", "auto") else target_named(target)
+    """TileLang's "sm_90" and "cuda -arch=sm_90" name "sm_90a" too."""
+    if target in (None, "cuda", "auto"):
+        return None
+    if isinstance(target, str):
+        if re.match(r"hip|rocm|metal|webgpu|llvm|c$|cpu", target):
+            raise ArgumentError(f"the target {target!r} is left out: tile kernels run on NVIDIA's GPUs only")
+        target = target.removeprefix("cuda -arch=")
+        target += "a" * (f"{target}a" in TARGETS)
+    return target_named(target)
 
 
 def compile(
@@ -352,6 +331,10 @@ def compile(
     out_idx: OutIndex = None,
     target: str | None = None,
     pass_configs: Mapping[Any, Any] | None = None,
+    *,
+    execution_backend: str | None = None,
+    compile_flags: Sequence[str] | str | None = None,
+    verbose: bool | None = None,
 ) -> Kernel:
     """Compiles a `@T.prim_func`.
 
@@ -360,11 +343,12 @@ def compile(
         target: "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a" or "sm_120". With None or "cuda", each call
             uses that of its arrays' device, real or simulated.
         pass_configs: Values for the members of `gs.PassConfigKey`.
+        execution_backend, compile_flags, verbose: TileLang's hints, which change nothing.
     """
     kernel = unlowered(func, out_idx, target, pass_configs)
     # Lowering now reports mistakes here. Without a device to lower for, that waits for the first call.
     with contextlib.suppress(UnavailableError):
-        kernel.lowered()
+        kernel._all_lowered()
     return kernel
 
 
@@ -373,5 +357,5 @@ def unlowered(
 ) -> Kernel:
     if not isinstance(func, PrimFunc):
         raise ArgumentTypeError(f"a kernel is made from a function marked @T.prim_func, not from {func!r}")
-    variants = Variants(func.program, options_from(pass_configs))
+    variants = [Variants(program, options_from(pass_configs)) for program in (func.program, *func.following)]
     return Kernel(func, Interface(func, out_idx), variants, named_target(target))

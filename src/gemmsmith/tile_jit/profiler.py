@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import enum
 import functools
 import inspect
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,8 +29,8 @@ from gemmsmith.ir import arith, tile
 from gemmsmith.ir.evaluate import can_evaluate, evaluate
 from gemmsmith.ir.expr import Var
 from gemmsmith.runtime import driver, memory, streams
-from gemmsmith.runtime.protocols import Function, Gpu
-from gemmsmith.tile_jit.interface import Interface, present_gpu, stored_type, torch_library
+from gemmsmith.runtime.protocols import Gpu
+from gemmsmith.tile_jit.interface import Interface, present_gpu, stored_type, torch_library, view_of
 
 # Arrays for trial runs: made-up inputs, private copies of the user's, and poisoned outputs.
 
@@ -61,12 +62,12 @@ def made_up(
         )
     sizes, random = {var: values[var.name] for var in needed}, np.random.default_rng(0)
     return [
-        sizes[item] if isinstance(item, Var) else _made_up_tensor(item, sizes, supply, random, device)
+        sizes[item] if isinstance(item, Var) else made_up_tensor(item, sizes, supply, random, device)
         for item in interface.inputs
     ]
 
 
-def _made_up_tensor(
+def made_up_tensor(
     tensor: tile.Buffer,
     sizes: Mapping[Var, Any],
     supply: TensorSupplyType,
@@ -163,7 +164,7 @@ class Launchable(Protocol):
 
     def gpu_for(self, inputs: Mapping[str, Any], /) -> Gpu: ...
 
-    def load(self, arguments: Sequence[Any], /) -> Function: ...
+    def written(self, arguments: Sequence[Any], /) -> set[str]: ...
 
 
 class KernelTrial:
@@ -173,15 +174,16 @@ class KernelTrial:
         self._interface, self._kernel = interface, in_place
         self._given = dict(zip(interface.names, interface.ordered(inputs, {}), strict=True))
         self._inputs = {
-            item.name: value if isinstance(item, Var) else registry.to_view(value, item.name)
+            item.name: value if isinstance(item, Var) else view_of(value, item.name)
             for item, value in zip(interface.inputs, self._given.values(), strict=True)
         }
         # Equal for trials on the very same arguments.
         self.identity = tuple(map(id, inputs))
         self.device = in_place.gpu_for(self._inputs).device
         self._everything = interface.with_outputs(self._inputs, self.device)[0]
-        function = in_place.load([self._argument(name, copied=False) for name in in_place.interface.names])
-        self._written = [tensor.name for tensor in function.signature.tensors if tensor.written]
+        names = in_place.interface.names
+        written = in_place.written([self._argument(name, copied=False) for name in names])
+        self._written = [name for name in names if name in written]
 
     def results(self) -> Results:
         """What the kernel returns, or if it returns nothing, what it writes."""
@@ -191,24 +193,28 @@ class KernelTrial:
 
     def expected(self, reference: Callable[..., Any]) -> list[NDArray[Any]]:
         """What `reference` returns, or if it returns nothing, the arrays that it changes in place."""
-        *preferred, last = self._libraries()
+        *preferred, last = self._libraries(reference)
         for library in preferred:
-            try:
-                return self._expected(reference, library)
-            except (AttributeError, TypeError):
-                # It was written for the arrays of the other library.
-                continue
+            # If it fails, it was written for the arrays of the other library.
+            with contextlib.suppress(AttributeError, TypeError, ValueError, RuntimeError):
+                expected = self._expected(reference, library)
+                if len(expected) == len(self._interface.returned or self._written):
+                    return expected
         return self._expected(reference, last)
 
+    def in_library_of(self, reference: Callable[..., Any], results: Iterable[NDArray[Any]]) -> list[Any]:
+        """Results as arrays of the kind that `reference` gets."""
+        return [in_library(result, self._libraries(reference)[0], self.device) for result in results]
+
     def milliseconds(self, function: Callable[..., Any] | None, warmup: float, rep: float) -> float:
-        if self.device == CPU:
-            raise UnavailableError(
-                "the simulator has no notion of time: use do_bench on a GPU, or compare `sim.instructions`"
-            )
-        library = OWN if function is None else self._libraries()[0]
+        return statistics.median(self.timings(function, Effort(warmup, rep)))
+
+    def timings(self, function: Callable[..., Any] | None, effort: Effort) -> list[float]:
+        require_clock(self.device)
+        library = OWN if function is None else self._libraries(function)[0]
         arguments = self._arguments() if function is None else self._for_reference(function, library)
         call = functools.partial(function or self._kernel, *arguments.values())
-        return _time(call, self.device, library.current_stream(self.device), warmup, rep)
+        return time_calls(call, self.device, library.current_stream(self.device), effort)
 
     def _argument(self, name: str, copied: bool) -> Any:
         value = self._everything[name]
@@ -227,13 +233,20 @@ class KernelTrial:
             name: self._argument(name, name in self._written or name not in self._inputs) for name in names
         }
 
-    def _libraries(self) -> list[Library]:
+    def _libraries(self, reference: Callable[..., Any]) -> list[Library]:
         """Whose arrays a reference may want: those of the user's own inputs, or else PyTorch's or NumPy's."""
         arrays = [value for name, value in self._given.items() if isinstance(self._inputs[name], View)]
         if arrays and type(arrays[0]) is not Storage:
             return [registry.maker_of(arrays[0])]
         torch = torch_library()
-        return [NUMPY] if torch is None else [NUMPY, torch] if self.device == CPU else [torch, NUMPY]
+        # `x.transpose(0, 1)` means something to both, so PyTorch goes first unless the code names only NumPy.
+        return (
+            [NUMPY]
+            if torch is None
+            else [NUMPY, torch]
+            if _modules_named(reference) == {"numpy"}
+            else [torch, NUMPY]
+        )
 
     def _for_reference(self, reference: Callable[..., Any], library: Library) -> dict[str, Any]:
         names = self._interface.names
@@ -252,7 +265,7 @@ class KernelTrial:
         if results is None:
             results = [arguments[name] for name in self._written if name in arguments]
         listed = results if isinstance(results, tuple | list) else [results]
-        return [to_host(registry.to_view(result, "the reference's result")) for result in listed]
+        return [to_host(view_of(result, "the reference's result")) for result in listed]
 
 
 class Profiler:
@@ -275,10 +288,14 @@ class Profiler:
         input_tensors: Sequence[Any] | None = None,
         atol: float = 1e-2,
         rtol: float = 1e-2,
+        max_mismatched_ratio: float = 0,
     ) -> None:
-        """Raises `AssertionError` unless every element of every result is close to the reference's."""
+        """Raises `AssertionError` unless every element of every result, but for that share, is close."""
         trial = self.trial(input_tensors)
-        compare(trial.results(), trial.expected(reference_program), atol, rtol)
+        compare(trial.results(), trial.expected(reference_program), atol, rtol, max_mismatched_ratio)
+
+    def run_once(self) -> None:
+        self.trial().results()
 
     def do_bench(
         self,
@@ -286,15 +303,35 @@ class Profiler:
         warmup: float = 25,
         rep: float = 100,
         input_tensors: Sequence[Any] | None = None,
-    ) -> float:
+        *,
+        n_warmup: int = 0,
+        n_repeat: int = 0,
+        backend: str = "event",
+        quantiles: Sequence[float] | None = None,
+        return_mode: str = "median",
+        dynamic_symbolic_constraints: Mapping[str, int] | None = None,
+    ) -> Any:
         """The median milliseconds of the kernel, or of `func` on the same inputs, with a cold L2 cache.
 
-        It warms up for about `warmup` milliseconds, and measures for about `rep`.
+        It warms up for about `warmup` milliseconds, and measures for about `rep`, unless `n_warmup` and
+        `n_repeat` count the calls. Every `backend` is timed by events. The constraints give dynamic sizes.
         """
-        return self.trial(input_tensors).milliseconds(func, warmup, rep)
+        sized = Profiler(
+            self._interface,
+            self._kernel,
+            self._supply,
+            {**self._values, **(dynamic_symbolic_constraints or {})},
+        )
+        return summary(
+            sized.trial(input_tensors).timings(func, Effort(warmup, rep, n_warmup, n_repeat)),
+            quantiles,
+            return_mode,
+        )
 
 
-def compare(results: Results, expected: Sequence[NDArray[Any]], atol: float, rtol: float) -> None:
+def compare(
+    results: Results, expected: Sequence[NDArray[Any]], atol: float, rtol: float, share: float = 0
+) -> None:
     if not results or len(results) != len(expected):
         raise ArgumentError(f"the kernel has {len(results)} results, but the reference gave {len(expected)}")
     for (name, result), wanted in zip(results.items(), expected, strict=True):
@@ -304,7 +341,7 @@ def compare(results: Results, expected: Sequence[NDArray[Any]], atol: float, rto
             close = np.isclose(
                 result.astype(np.float64), wanted.astype(np.float64), rtol, atol, equal_nan=True
             )
-        if not close.all():
+        if np.count_nonzero(~close) > share * close.size:
             first = tuple(map(int, np.argwhere(~close)[0]))
             raise MismatchError(
                 f"{np.count_nonzero(~close)} of {close.size} elements of {name} differ from the reference "
@@ -320,7 +357,48 @@ def _accepts(function: Callable[..., Any], count: int) -> bool:
     return True
 
 
-def _time(call: Callable[[], object], device: Device, stream: int, warmup: float, rep: float) -> float:
+def _modules_named(function: Callable[..., Any]) -> set[str]:
+    """Which of NumPy and PyTorch the function's own code reads."""
+    if not inspect.isfunction(function) and not inspect.ismethod(function):
+        return set()
+    scope = inspect.getclosurevars(function)
+    values = (*scope.globals.values(), *scope.nonlocals.values())
+    return {value.__name__.partition(".")[0] for value in values if inspect.ismodule(value)} & {
+        "numpy",
+        "torch",
+    }
+
+
+# Timing.
+
+
+class Effort(NamedTuple):
+    """Milliseconds to warm up and to measure. A count of calls that is not 0 stands in for either."""
+
+    warmup: float
+    rep: float
+    warmup_calls: int = 0
+    calls: int = 0
+
+
+def require_clock(device: Device) -> None:
+    if device == CPU:
+        raise UnavailableError(
+            "the simulator has no notion of time: use do_bench on a GPU, or compare `sim.instructions`"
+        )
+
+
+def summary(timings: Sequence[float], quantiles: Sequence[float] | None, mode: str) -> Any:
+    if quantiles is not None:
+        found = np.quantile(timings, quantiles).tolist()
+        return found if len(found) > 1 else found[0]
+    if mode not in ("min", "max", "mean", "median"):
+        raise ArgumentError(f'return_mode is {mode!r}: use "min", "max", "mean" or "median"')
+    return float(getattr(np, mode)(timings))
+
+
+def time_calls(call: Callable[[], object], device: Device, stream: int, effort: Effort) -> list[float]:
+    """The milliseconds of each of many calls, with a cold L2 cache."""
     # Filling this evicts the inputs, and keeps the device busy while the host makes the next call.
     size = 4 * driver.context(device.ordinal).attribute("L2_CACHE_SIZE")
     flush = memory.Allocation(device, size, stream)
@@ -340,5 +418,5 @@ def _time(call: Callable[[], object], device: Device, stream: int, warmup: float
 
     call()
     lap = measure(3)[1]
-    measure(min(max(math.ceil(warmup / lap), 1), _MOST_CALLS))
-    return statistics.median(measure(min(max(math.ceil(rep / lap), 3), _MOST_CALLS))[0])
+    measure(effort.warmup_calls or min(max(math.ceil(effort.warmup / lap), 1), _MOST_CALLS))
+    return measure(effort.calls or min(max(math.ceil(effort.rep / lap), 3), _MOST_CALLS))[0]

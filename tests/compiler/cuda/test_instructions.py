@@ -43,6 +43,8 @@ class Catalogue(Skeleton):
             stop = const(16) if unroll else half
             skip = do(m.If, self.flag, (do(m.Continue),), (do(m.Assign, register(file, i), i),))
             yield do(m.For, i, const(0), stop, step, (skip,), unroll)
+        numbers = (arith.cast(self.number, dtype) for dtype in (t.float32, t.float64, t.int64, t.uint64))
+        yield do(m.If, self.flag, (do(m.Print, ("%n", *numbers)), do(m.Trap, '"')))
         yield do(m.Loop, (do(m.If, self.flag, (do(m.Break),)), do(m.SyncWarp)))
 
     def accesses(self):
@@ -68,7 +70,17 @@ class Catalogue(Skeleton):
                 yield do(m.Atomic, space, operator, address, value, result, next(orders))
             yield do(m.Atomic, space, "max", address, value, Var("old", dtype=dtype))
 
+    def vector_sums(self):
+        forms = [(t.float16, 2)]
+        if TARGETS[self.target].capability >= 90:
+            forms += [(t.float16, 8), (t.bfloat16, 2), (t.bfloat16, 4), (t.float32, 2), (t.float32, 4)]
+        for dtype, count in forms:
+            value = arith.cast(self.number, dtype)
+            yield do(m.Atomic, "global", "add", self.pointer, value, further=(value,) * (count - 1))
+
     def ampere(self):
+        yield do(m.Vote, Var("votes", dtype=t.uint32), self.flag, 0xFFFF)
+        yield do(m.SyncGrid, self.word)
         for count, transposed in itertools.product((1, 2, 4), BOTH):
             yield do(
                 m.LoadMatrix, tuple(Var("part", dtype=t.uint32) for _ in range(count)), self.at, transposed
@@ -182,6 +194,9 @@ class Catalogue(Skeleton):
             yield do(
                 m.Tcgen05Mma, kind, self.number, a, self.descriptor, 0x08200010, self.flag, in_tmem, pair
             )
+        operands = self.number, self.descriptor, self.descriptor, 0x08A00000, self.flag, False, pair
+        yield do(m.Tcgen05Mma, "mxf8f6f4", *operands, (self.number, self.number, self.word))
+        yield do(m.Tcgen05Copy, self.number, self.descriptor, pair)
         yield from (do(m.Tcgen05Commit, self.at, pair, mask) for mask in (None, const(3)))
         for shape, packed in itertools.product(("32x32b", "16x64b", "16x128b", "16x256b"), BOTH):
             registers = self.registers(t.uint32 if packed else t.float32, 8)
@@ -195,7 +210,7 @@ def everything(target, pair=False, listed=False):
     k = Catalogue(target)
     if listed:
         return k.kernel([*k.entries()], shared_bytes=1024, capacity=4)
-    families = [] if pair else [k.control(), k.accesses(), k.atomics(), k.ampere(), k.mma()]
+    families = [] if pair else [k.control(), k.accesses(), k.atomics(), k.vector_sums(), k.ampere(), k.mma()]
     if TARGETS[target].has_tma and (pair or target != "sm_100a"):
         families += [k.tma(), k.clusters()]
     families += {"sm_90a": [k.wgmma()], "sm_100a": [k.tcgen05(pair)]}.get(target, [])

@@ -152,3 +152,81 @@ def through_functions(X: Operand, Y: Result):
             for _ in T.serial(0, 4, 2):
                 c[i, j] *= ones[i]
         T.copy(c, Y)
+
+
+@gs.jit(target="sm_100a")
+def with_block_scales(X: Operand, Y: Result):
+    with T.Kernel(1):
+        x, words = T.alloc_shared((ROWS, DEPTH), T.float8_e4m3fn), T.alloc_shared(ROWS, T.uint32)
+        c, scales = T.alloc_tmem((ROWS, ROWS), T.float32), T.alloc_tmem((ROWS, 4), T.uint32)
+        done = T.alloc_barrier(1)
+        T.copy(X, x)
+        T.fill(words, 0x807E)
+        T.tcgen05_sf_warp_transpose(words)
+        T.tcgen05_cp_warpx4(words, scales)
+        T.tcgen05_gemm_blockscaled(
+            *(x, x, c, scales, scales, False, True, True, 0, done),
+            k_start=32,
+            sf_a_granularity_k=32,
+            sf_b_granularity_k=64,
+        )
+        T.mbarrier_wait_parity(done, 0)
+        T.copy(c, Y)
+
+
+@gs.jit(target="sm_80")
+def in_two_kernels(X: Operand, Y: Result):
+    held = T.alloc_global((1, ROWS, 1, DEPTH), T.float16)
+    with T.Kernel(2) as block:
+        T.no_set_max_nreg()
+        T.annotate_consumer_reg_alloc()
+        x = T.alloc_buffer((64, DEPTH), T.float16, "shared")
+        T.annotate_layout({x: T.Layout(x.shape, lambda i, j: (j, i))})
+        T.im2col(T.reshape(X, held.shape), x, block, 0, 1, 1, 1, 0)
+        T.sync_grid()
+        T.copy(x, held[0, block * 64 : (block + 1) * 64, 0, :])
+    with T.Kernel(2) as block:
+        a, b = T.alloc_shared((64, DEPTH), T.float16), T.alloc_shared((64, DEPTH), T.float16)
+        c, tiles = T.alloc_fragment((64, 64), T.float32), T.PersistentTileScheduler(2, 2, swizzle_size=2)
+        tiles.init(block)
+        while tiles.valid():
+            top, left = tiles.m_idx * 64, tiles.n_idx * 64
+            T.copy(held[0, top : top + 64, 0, :], a)
+            T.copy(X[left, 0], b)
+            T.gemm(a, b, c, transpose_B=True, clear_accum=True)
+            T.copy(c, Y[top, left])
+            tiles.next_tile()
+
+
+@gs.jit(target="sm_90a")
+def through_collectives(X: Operand, Y: Result):
+    with T.Kernel(1):
+        x, c = T.alloc_shared((ROWS, DEPTH), T.float16), T.alloc_fragment((ROWS, ROWS), T.float32)
+        counts, total = T.alloc_shared(4, T.int32), T.alloc_reducer(1, T.int32)
+        T.copy(X, x)
+        T.gemm(x, x, c, transpose_B=True, clear_accum=True)
+        T.copy(c, Y)
+        T.fill(counts, 1)
+        T.cumsum(counts)
+        T.cummax(counts, reverse=True)
+        T.reducer_init(total, -16)
+        for i in T.parallel(4):
+            T.reducer_update(total[0], counts[i])
+        T.finalize_reducer(total, counts[:1])
+        lane, thread = T.get_lane_idx(), T.thread_binding(128, thread="threadIdx.x")
+        near = T.shfl_down(T.shfl_up(T.shfl_xor(lane, 1), 1), 1)
+        ends = T.warp_reduce_max(lane) + T.warp_reduce_min(near) + T.warp_reduce_sum(1)
+        votes = T.any_sync(lane == 3) + T.all_sync(lane > 0) + T.ballot_sync(lane < 2)
+        ones, sums = T.alloc_local(4, T.int8), T.alloc_local(4, T.int32)
+        T.fill(ones, T.tvm_warp_shuffle(-1, lane, 1, 32, 32))
+        T.fill(sums, 0)
+        T.dp4a(ones, ones, sums[0])
+        T.sync_warp()
+        # Each term is zero.
+        sums[0] += counts[0] + T.shfl_sync(ends, 0) - 63 - T.int32(votes)
+        sums[1] = T.index_to_coordinates(thread, (4, 32))[0] - T.get_warp_idx() + T.get_warp_group_idx()
+        T.device_assert(sums[1] == 0, "a warp has 32 threads")
+        if sums[0]:
+            T.print(sums)
+        T.atomic_addx4(Y[thread, 0], sums)
+        T.atomic_addx2(Y[thread, 4], sums[2])

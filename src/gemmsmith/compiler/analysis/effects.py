@@ -56,12 +56,12 @@ def own_accesses(statement: tile.Statement) -> Iterator[BufferAccess]:
                 yield BufferAccess(element(buffer, indices), writes=False)
             if operator != "load":
                 yield BufferAccess(element(buffer, indices), writes=True)
-        case tile.Copy() | tile.AsyncCopy() | tile.TmaCopy():
+        case tile.Copy() | tile.AsyncCopy() | tile.TmaCopy() | tile.CopyScales():
             yield BufferAccess(statement.source, writes=False)
             yield BufferAccess(statement.destination, writes=True)
         case tile.Gemm(a, b, c):
-            yield BufferAccess(a, writes=False)
-            yield BufferAccess(b, writes=False)
+            for operand in (a, b, *statement.scales):
+                yield BufferAccess(operand, writes=False)
             if statement.clear != arith.TRUE:
                 yield BufferAccess(c, writes=False)
             yield BufferAccess(c, writes=True)
@@ -110,7 +110,7 @@ def overwrites(statement: tile.Statement, buffer: tile.Buffer) -> bool:
 def runs_in_background(statement: tile.Statement) -> bool:
     if isinstance(statement, tile.Gemm):
         return statement.instruction != "auto"
-    return isinstance(statement, tile.TmaCopy | tile.AsyncCopy)
+    return isinstance(statement, tile.TmaCopy | tile.AsyncCopy | tile.CopyScales)
 
 
 def awaits(statement: tile.Statement, work: tile.Statement) -> bool:

@@ -116,6 +116,7 @@ class Groups:
         self.block = Group((tuple(range(program.threads)),), is_block=True)
         self._each = np.arange(program.threads)
         self._all_differ = tuple(range(program.threads))
+        self._by_warp = _join(tuple(thread // WARP for thread in self._all_differ))
         self._groups: dict[tile.Statement, Group] = {}
         # The variables that are functions of the thread alone, with their value in each thread.
         self._exact: dict[Var, Any] = {program.thread: self._each}
@@ -180,6 +181,11 @@ class Groups:
                     self._widen(destination.buffer.storage, self._all_differ)
                 case tile.Atomic(result=Var() as result):
                     self._widen(result, self._all_differ)
+                case tile.Shuffle(result, value, mode, lane) if self._label(value) is not None:
+                    by_source = _join(self._by_warp, self._label(lane))
+                    self._widen(result, by_source if mode == "idx" else self._all_differ)
+                case tile.Vote(result):
+                    self._widen(result, self._by_warp)
                 case tile.Break() | tile.Continue() if loop is not None:
                     self._widen(loop, control)
                 case tile.If(condition, then, otherwise):

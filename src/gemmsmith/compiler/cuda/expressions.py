@@ -336,6 +336,8 @@ class _Printer:
                 shift = arith.mul(node.arguments[1], node.dtype.bits)
                 word = operands[0] if constant(shift) == 0 else _infix(operands[0], ">>", self.code(shift))
                 return _call(type_name(node.dtype), _converted(word, source, UNSIGNED[node.dtype.itemsize]))
+            case "dp4a":
+                return _Code(self._conversions.on_words("dp4a.s32.s32", source, [x.text for x in operands]))
             case "lop3" | "prmt":
                 words = [operand.text for operand in operands[:3]]
                 table = "".join(f", {constant(entries)}" for entries in node.arguments[3:])

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 
 from gemmsmith.compiler.cuda import ptx
 from gemmsmith.compiler.cuda.expressions import expression
@@ -22,6 +24,7 @@ from gemmsmith.ir.signature import SHARED_ALIGNMENT, Signature
 
 # Statements as C++: control flow here, and each instruction from the module that spells it.
 
+_FORMATS = {dtypes.float32: "%.9g", dtypes.float64: "%.17g", dtypes.int64: "%lld", dtypes.uint64: "%llu"}
 # A step of a 64-bit counter, which stops at the end of its range.
 _ADVANCE = """
     s64 $name(s64 counter, s64 stop, s64 step) {
@@ -67,10 +70,33 @@ def _write(source: CudaSource, statement: m.Statement) -> None:
             source.line("break;")
         case m.Continue():
             source.line("continue;")
+        case m.Print(parts):
+            _write_print(source, parts)
+        case m.Trap(message):
+            file, line = _string(PurePath(statement.location.file).name), statement.location.line
+            source.line(f'::__assertfail({_string(message)}, {file}, {line}, "T.device_assert", 1);')
         case m.Atomic() if not ptx.has_instruction(statement, source.target):
             ptx.compare_and_swap_loop(source, statement)
         case _:
             _write_instruction(source, statement)
+
+
+def _write_print(source: CudaSource, parts: Sequence[str | Expr]) -> None:
+    form = "".join(
+        part.replace("%", "%%") if isinstance(part, str) else _FORMATS[part.dtype] for part in parts
+    )
+    values = [expression(source, part) for part in parts if not isinstance(part, str)]
+    arguments = ", ".join([_string(form + "\n"), *values])
+    source.line(f"::printf({arguments});")
+
+
+def _string(text: str) -> str:
+    """A C++ literal. Anything that could mean something there is an octal escape."""
+    return (
+        '"'
+        + re.sub(rb"[^\w %.,:=()\[\]-]", lambda match: b"\\%03o" % match[0][0], text.encode()).decode()
+        + '"'
+    )
 
 
 def _indexes_registers(statement: m.Statement) -> bool:

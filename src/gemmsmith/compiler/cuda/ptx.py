@@ -125,7 +125,7 @@ def _spell_memory(statement: m.Statement, target: Target) -> Instruction | None:
         case m.Store():
             return _store(statement)
         case m.Atomic() if has_instruction(statement, target):
-            return _atomic(statement)
+            return _add_vector(statement) if statement.further else _atomic(statement)
         case m.LoadMatrix(results, address, transposed):
             form = _matrix_form(len(results), transposed)
             return ptx(f"ldmatrix{form} $d, [$address];", d=Results(results), address=word(address))
@@ -208,6 +208,15 @@ def has_instruction(atomic: m.Atomic, target: Target) -> bool:
         return True
     is_lacking = dtype is dtypes.tfloat32 or (dtype is dtypes.bfloat16 and target.capability < 90)
     return atomic.operator == "add" and not is_lacking
+
+
+def _add_vector(atomic: m.Atomic) -> Instruction:
+    values, kind = (atomic.value, *atomic.further), type_name(atomic.value.dtype)
+    if atomic.value.dtype.itemsize == 2:
+        values, kind = tuple(arith.pack(values[at : at + 2]) for at in range(0, len(values), 2)), f"{kind}x2"
+    form = f"{'.noftz' if kind != 'f32' else ''}{f'.v{len(values)}' if values[1:] else ''}.{kind}"
+    template = f"red.relaxed.gpu.global.add{form} [$address], $value;"
+    return ptx(template, address=atomic.address, value=values if values[1:] else values[0])
 
 
 def _atomic(atomic: m.Atomic) -> Instruction:
@@ -324,6 +333,14 @@ _WAITS = {
     "wgmma": "wgmma.wait_group.sync.aligned",
 }
 _ELECT = ".reg .pred elected;\nelect.sync _|elected, 0xffffffff;\nselp.u16 $d, 1, 0, elected;"
+# The driver passes the workspace of a cooperative launch in two registers. Its second word is the counter.
+_SYNC_GRID = """\
+.reg .b32 high, low, before, now; .reg .b64 workspace; .reg .pred waits;
+mov.u32 high, %%envreg1; mov.u32 low, %%envreg2; mov.b64 workspace, {low, high};
+atom.release.gpu.add.u32 before, [workspace+4], $weight;
+again: ld.acquire.gpu.u32 now, [workspace+4];
+xor.b32 now, now, before; setp.ge.s32 waits, now, 0;
+@waits bra again;"""
 
 
 def _spell_synchronisation(statement: m.Statement, target: Target) -> Instruction | None:
@@ -334,11 +351,14 @@ def _spell_synchronisation(statement: m.Statement, target: Target) -> Instructio
             return ptx(f"{_COMMITS[queue]};")
         case m.WaitGroup(queue, pending):
             return ptx(f"{_WAITS[queue]} {pending};")
-        case m.Shuffle(result, value, mode, lane):
+        case m.Shuffle(result, value, mode, lane, mask):
             operands: dict[str, Operand] = {"d": Results(result), "value": value, "lane": word(lane)}
-            return Instruction(
-                f"shfl.sync.{mode}.b32 $d, $value, $lane, 31, 0xffffffff;", operands, "ordered"
-            )
+            return Instruction(f"shfl.sync.{mode}.b32 $d, $value, $lane, 31, {mask:#x};", operands, "ordered")
+        case m.Vote(result, condition, mask):
+            operands = {"d": Results(result), "holds": Predicate(condition)}
+            return Instruction(f"vote.sync.ballot.b32 $d, $holds, {mask:#x};", operands, "ordered")
+        case m.SyncGrid(weight):
+            return Instruction(_SYNC_GRID, {"weight": weight}, name="sync_grid")
         case m.Elect(result):
             return Instruction(_ELECT, {"d": Results(result)}, "ordered", name="elect_sync")
         case m.SyncWarp(mask):
@@ -467,6 +487,10 @@ def _spell_tcgen05(statement: m.Statement, target: Target) -> Instruction | None
             return ptx(f"tcgen05.dealloc{_group(pair)}.sync.aligned.b32 $at, {columns};", at=word(address))
         case m.Tcgen05Mma():
             return _tcgen05_mma(statement)
+        case m.Tcgen05Copy(address, source, pair):
+            return ptx(
+                f"tcgen05.cp{_group(pair)}.32x128b.warpx4 [$at], $rows;", at=word(address), rows=source
+            )
         case m.Tcgen05Commit():
             return _commit(statement)
         case m.TmemLoad(shape, registers, address, packed):
@@ -492,12 +516,22 @@ def _transfer_form(shape: m.TmemShape, registers: m.Registers, packing: str) -> 
 
 def _tcgen05_mma(product: m.Tcgen05Mma) -> Instruction:
     a = "[$a]" if product.a_in_tmem else "$a"
+    shape, form, scaled = arith.const(product.instruction_descriptor, dtypes.uint32), str(product.kind), ""
+    scales: dict[str, Operand] = {}
+    if product.scales:
+        scales = {"scale_a": word(product.scales[0]), "scale_b": word(product.scales[1])}
+        shape, form, scaled = (
+            arith.add(shape, product.scales[2]),
+            f"{form}.block_scale",
+            " [$scale_a], [$scale_b],",
+        )
     return ptx(
-        f"tcgen05.mma{_group(product.pair)}.kind::{product.kind} [$d], {a}, $b, $shape, $accumulate;",
+        f"tcgen05.mma{_group(product.pair)}.kind::{form} [$d], {a}, $b, $shape,{scaled} $accumulate;",
         d=word(product.d),
         a=word(product.a) if product.a_in_tmem else product.a,
         b=product.b,
-        shape=arith.const(product.instruction_descriptor, dtypes.uint32),
+        shape=shape,
+        **scales,
         accumulate=Predicate(product.accumulate),
     )
 

@@ -28,8 +28,15 @@ from gemmsmith.ir.expr import Var
 class ConflictError(Exception):
     """A statement cannot find its elements in its threads' registers. Moving any suspect out may help."""
 
-    def __init__(self, location: Location, *suspects: tile.Buffer) -> None:
+    def __init__(
+        self,
+        location: Location,
+        *suspects: tile.Buffer,
+        reason: str = "needs elements that other threads hold",
+    ) -> None:
         super().__init__()
+        # Completes "this line ...".
+        self.reason = reason
         self.location = location
         self.suspects = suspects
 
@@ -55,14 +62,16 @@ def place(loop: tile.Parallel, plan: LoopPlan, layouts: Mapping[tile.Buffer, Fra
     for region, writes in accesses:
         wanted = _wanted(loop, plan, region)
         if wanted is None:
-            raise ConflictError(loop.location, region.buffer)
+            raise ConflictError(loop.location, region.buffer, reason="picks its elements at run time")
         found = _locate(loop, plan, region, wanted, layouts[region.buffer], writes)
         if found is None:
             raise ConflictError(loop.location, region.buffer, *([plan.source] if plan.source else []))
         plan.registers[region] = found
     written = [access.region.buffer for access in accesses if access.writes]
     if plan.layout.is_replicated and written and _cannot_repeat(loop):
-        raise ConflictError(loop.location, *written)
+        raise ConflictError(
+            loop.location, *written, reason="would run in several threads that each hold a copy"
+        )
 
 
 def _wanted(loop: tile.Parallel, plan: LoopPlan, region: tile.Region) -> NDArray[np.int64] | None:
@@ -218,7 +227,7 @@ def require(
         fragments.layouts[buffer] = layout.repeated(buffer.extents)
     found = fragments.registers(region, layout) if buffer in fragments.layouts else None
     if found is None or (consecutive and found != list(range(found[0], found[0] + len(found)))):
-        raise ConflictError(user.location, buffer)
+        raise ConflictError(user.location, buffer, reason="needs it in another layout than its other uses")
 
 
 class _Propagation:
@@ -235,7 +244,8 @@ class _Propagation:
             # A thread's iterations are unrolled, so they must be known and few.
             most = MOST_REGISTERS * self.groups[loop].size
             if None in map(arith.constant, loop.extents) or math.prod(_extents(loop)) > most:
-                raise ConflictError(loop.location, self.accesses[loop][0].region.buffer)
+                buffer = self.accesses[loop][0].region.buffer
+                raise ConflictError(loop.location, buffer, reason="is a loop too long, or of run-time length")
         while True:
             while self._spread_once():
                 pass

@@ -96,6 +96,8 @@ class Demand(NamedTuple):
     buffer: tile.Buffer
     width: int
     location: Location
+    # It needs the elements in row-major order instead.
+    is_plain: bool = False
 
 
 def choose_shared_layouts(
@@ -105,6 +107,14 @@ def choose_shared_layouts(
     met: dict[tile.Buffer, Demand] = {}
     for demand in demands:
         earlier = met.setdefault(demand.buffer.storage, demand)
+        if earlier.is_plain != demand.is_plain and has_panels(demand.buffer):
+            raise CompileError(
+                f"`{demand.buffer.name}` holds scales, which lie in row-major order, but also tiles, "
+                "which do not",
+                demand.location,
+                notes=[("the other use is here", earlier.location)],
+                remedy="give it an axis of length one before its last",
+            )
         if _geometry(earlier.buffer) != _geometry(demand.buffer):
             raise CompileError(
                 f"`{demand.buffer.name}` shares its memory with `{earlier.buffer.name}`, and TMA or a tensor "
@@ -136,9 +146,8 @@ def _geometry(buffer: tile.Buffer) -> tuple[int, int]:
 
 def _for_instructions(demand: Demand) -> SharedLayout:
     rows, row_bytes = _geometry(demand.buffer)
-    return SharedLayout(
-        rows, row_bytes, math.gcd(128, row_bytes, demand.width) if has_panels(demand.buffer) else 0
-    )
+    in_panels = has_panels(demand.buffer) and not demand.is_plain
+    return SharedLayout(rows, row_bytes, math.gcd(128, row_bytes, demand.width) if in_panels else 0)
 
 
 def _for_threads(buffer: tile.Buffer, is_transposed: bool) -> SharedLayout:

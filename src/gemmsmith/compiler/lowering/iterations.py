@@ -86,6 +86,10 @@ class Batch:
                 self._store(statement)
             case tile.Atomic():
                 self._atomic(statement)
+            case tile.Print():
+                self._print(statement)
+            case tile.Trap(message):
+                context.emit(machine.Trap, message)
             case tile.If():
                 self._if(statement, run)
             case tile.For(var) if (steps := _independent_steps(statement)) is not None:
@@ -177,13 +181,24 @@ class Batch:
     def _atomic(self, atomic: tile.Atomic) -> None:
         context, buffer = self.context, _addressable(atomic.buffer, self.context)
         values = self.evaluate(atomic.value if atomic.value is not None else arith.const(0))
-        for iteration, indices, value in zip(
-            self.iterations, self._indices(atomic.indices), values, strict=True
-        ):
+        rows = self._indices(atomic.indices)
+        if memory.adds_vectors(atomic, context.target):
+            memory.add(
+                context, atomic, [GuardedElement(indices, self.writes_memory) for indices in rows], values
+            )
+            return
+        for iteration, indices, value in zip(self.iterations, rows, values, strict=True):
             condition = arith.all_of([self.writes_memory, memory.in_bounds(context, buffer, indices)])
             old = memory.atomic(context, atomic, indices, value, condition)
             if atomic.result is not None and old is not None:
                 iteration.values[atomic.result] = old
+
+    def _print(self, line: tile.Print) -> None:
+        count = len(self.iterations)
+        columns = [[part] * count if isinstance(part, str) else self.evaluate(part) for part in line.parts]
+        with self.context.only_if(self.writes_memory):
+            for parts in zip(*columns, strict=True):
+                self.context.emit(machine.Print, parts)
 
     def _if(self, statement: tile.If, run: Callable[[Batch, tile.Body], None]) -> None:
         pairs = zip(self.evaluate(statement.condition), self.iterations, strict=True)
@@ -228,10 +243,13 @@ def _independent_steps(loop: tile.For) -> range | None:
     steps = trips(loop)
     if not loop.unroll or not steps or len(steps) > BATCH:
         return None
-    stores = [statement for statement in loop.body if isinstance(statement, tile.Store)]
-    if len(stores) != 1 or not all(isinstance(statement, tile.Let | tile.Store) for statement in loop.body):
-        return None
-    return None if stores[0].buffer.storage in effects.read(loop.body) else steps
+    stores = [statement for statement in loop.body if not isinstance(statement, tile.Let)]
+    match stores:
+        case [tile.Store(buffer) | tile.Atomic("add", buffer, result=None, order="relaxed")]:
+            operands = (expr for statement in loop.body for expr in walk.expressions(statement))
+            loaded = {load.buffer.storage for expr in operands for load in effects.loads(expr)}
+            return None if buffer.storage in loaded else steps
+    return None
 
 
 def _unrolling(loop: tile.For, body: Sequence[machine.Statement]) -> bool | None:

@@ -139,7 +139,9 @@ def _wait(context: LoweringContext, wait: tile.Wait) -> None:
     elif wait.work == "copy":
         context.emit(machine.WaitGroup, "cp.async", wait.pending)
     elif context.target.has_tma:
-        context.emit(machine.WaitGroup, "cp.async.bulk.read", wait.pending)
+        context.emit(
+            machine.WaitGroup, "cp.async.bulk" if wait.written else "cp.async.bulk.read", wait.pending
+        )
 
 
 def _async_arrive(context: LoweringContext, arrive: tile.AsyncArrive) -> None:
@@ -157,7 +159,10 @@ _LOWERINGS: dict[type[tile.Statement], Callable[[LoweringContext, Any], None]] =
     tile.CommitCopies: lambda context, _: context.emit(machine.CommitGroup, "cp.async"),
     tile.TmaCopy: tma.lower_tma_copy,
     tile.TmaPrefetch: tma.lower_tma_prefetch,
+    tile.CopyScales: tcgen05.lower_copy_scales,
     tile.Gemm: _gemm,
+    tile.Shuffle: synchronisation.lower_shuffle,
+    tile.Vote: synchronisation.lower_vote,
     tile.Reduce: reductions.lower_reduce,
     tile.BarrierWait: synchronisation.lower_barrier_wait,
     tile.BarrierArrive: synchronisation.lower_barrier_arrive,
@@ -207,6 +212,7 @@ def lower_program(
         share_expressions(read_entries(context, signature)),
         program.location,
         options.strict_overflow,
+        storage.placements(fragments),
     )
 
 
@@ -217,6 +223,8 @@ def _demands(program: tile.Program, fragments: Fragments) -> Iterator[Demand]:
     for statement in walk.statements(program.body):
         if isinstance(statement, tile.TmaCopy):
             yield from tma.demands(statement)
+        elif isinstance(statement, tile.CopyScales):
+            yield Demand(statement.source.buffer, 0, statement.location, is_plain=True)
         elif isinstance(statement, tile.Gemm) and statement.instruction == "tcgen05":
             form = Form.of(statement)
             yield from mma.demands(form.a, form.b, form.rows, form.columns, statement.location)
@@ -298,6 +306,7 @@ def _signature(context: LoweringContext) -> Signature:
         _claimed_registers(context),
         any(wait.action == "wait" for wait in waits),
         program.capacity,
+        any(isinstance(s, machine.SyncGrid) for s in walk.statements(context.body)),
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from gemmsmith.compiler.lowering.context import LoweringContext
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import CompileError
+from gemmsmith.core.targets import Target
 from gemmsmith.ir import arith, linear, machine, tile
 from gemmsmith.ir.expr import Const, Expr, Op, Var
 from gemmsmith.ir.facts import fits, is_multiple, term_facts
@@ -144,13 +146,15 @@ def distance(a: Expr, b: Expr) -> int | None:
     return second.constant - first.constant if first.terms == second.terms else None
 
 
-def _runs(buffer: tile.Buffer, elements: Sequence[GuardedElement]) -> Iterator[Sequence[GuardedElement]]:
+def _runs(
+    buffer: tile.Buffer, elements: Sequence[GuardedElement], most: int = 16
+) -> Iterator[Sequence[GuardedElement]]:
     """Cuts the elements into the longest aligned vectors."""
     axis, start = contiguous_axis(buffer), 0
     while start < len(elements):
         length = 1
         if axis is not None:
-            longest = min(aligned_length(buffer, elements[start].indices), len(elements) - start)
+            longest = min(aligned_length(buffer, elements[start].indices), len(elements) - start, most)
             while length < longest and _follows(elements[start], elements[start + length], axis, length):
                 length += 1
             length = 1 << length.bit_length() - 1
@@ -258,6 +262,36 @@ def _store_run(
             with context.only_if(condition):
                 put(element, [value])
     context.emit(machine.If, _all_hold(context, buffer, run), tuple(whole), tuple(singly))
+
+
+def adds_vectors(operation: tile.Atomic, target: Target) -> bool:
+    """Whether one instruction can make this atomic on neighbouring elements."""
+    buffer, types = operation.buffer, (dtypes.float16, dtypes.bfloat16, dtypes.float32)
+    is_plain_sum = (operation.operator, operation.order, operation.result) == ("add", "relaxed", None)
+    return (
+        is_plain_sum
+        and buffer.scope == "global"
+        and buffer.dtype in types[: 3 if target.capability >= 90 else 1]
+    )
+
+
+def add(
+    context: LoweringContext,
+    operation: tile.Atomic,
+    elements: Sequence[GuardedElement],
+    values: Sequence[Expr],
+) -> None:
+    """Atomic sums for which `adds_vectors` holds."""
+    buffer, rest = operation.buffer, iter(values)
+    for run in _runs(buffer, elements, 8 if context.target.capability >= 90 else 2):
+        conditions, (first, *further) = _conditions(context, buffer, run), itertools.islice(rest, len(run))
+        if len(set(conditions)) > 1:
+            for element, value, condition in zip(run, (first, *further), conditions, strict=True):
+                atomic(context, operation, element.indices, value, condition)
+            continue
+        with context.only_if(conditions[0]):
+            address = context.storage.address(buffer, run[0].indices)
+            context.emit(machine.Atomic, "global", "add", address, first, further=tuple(further))
 
 
 def atomic(

@@ -60,11 +60,15 @@ def descriptor(
     """For the part of the operand from row or column `outer` and from `k`. Its origin is lowered already."""
     storage = context.storage
     offset = storage.shared_offset(operand.buffer, operand.indices(outer, k), swizzled=False)
+    bits = fixed_bits(storage.layouts[operand.buffer.storage], operand.k_major) | extra_bits
+    return descriptor_at(context, offset, bits)
+
+
+def descriptor_at(context: LoweringContext, offset: Expr, bits: int) -> Expr:
+    """The descriptor with these fields, for the bytes from `offset` in shared memory."""
     # In a cluster, the bits of a shared address above the field carry the block's rank.
-    base = arith.mod(arith.floordiv(storage.shared_base, PIECE), _FIELD_LIMIT)
-    high, low = divmod(
-        fixed_bits(storage.layouts[operand.buffer.storage], operand.k_major) | extra_bits, 1 << 32
-    )
+    base = arith.mod(arith.floordiv(context.storage.shared_base, PIECE), _FIELD_LIMIT)
+    high, low = divmod(bits, 1 << 32)
     word = arith.cast(arith.add(base, arith.floordiv(offset, PIECE), low), dtypes.uint32)
     return arith.apply("or", arith.cast(word, dtypes.uint64), arith.const(high << 32, dtypes.uint64))
 

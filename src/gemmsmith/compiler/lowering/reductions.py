@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from functools import reduce
 
 from gemmsmith.compiler.analysis.groups import WARP, Group
-from gemmsmith.compiler.desugar import FOLDS
+from gemmsmith.compiler.desugar import FOLDS, identity
 from gemmsmith.compiler.lowering.context import LoweringContext
 from gemmsmith.compiler.lowering.memory import register
 from gemmsmith.core import dtypes
-from gemmsmith.core.dtypes import DType
 from gemmsmith.ir import arith, machine, tile
 from gemmsmith.ir.expr import Expr, Var
-from gemmsmith.ir.facts import limits
 
 # A digit of the thread's rank along the folded axis: its size, and the distance between threads.
 _Span = tuple[int, int]
@@ -40,18 +37,13 @@ def lower_reduce(context: LoweringContext, statement: tile.Reduce) -> None:
         _fold_through_memory(context, group, results, operator, far, layout.threads)
 
 
-def _identity(operator: str, dtype: DType) -> Expr:
-    low, high = (-math.inf, math.inf) if dtype.is_float else limits(dtype)[:2]
-    return arith.const({"add": 0, "max": low, "min": high}[operator], dtype)
-
-
 def _fold_in_thread(context: LoweringContext, statement: tile.Reduce, rank: Expr) -> None:
     source, destination = statement.source.buffer, statement.destination.buffer
     layout, folded = context.fragments.layouts[source], context.fragments.layouts[destination]
     terms, results = context.storage.file(source), context.storage.file(destination)
     operator, axis, offset = FOLDS[statement.operator], statement.axis, layout.offset(rank)
     for number in range(results.size):
-        context.emit(machine.Assign, register(results, number), _identity(operator, results.dtype))
+        context.emit(machine.Assign, register(results, number), identity(operator, results.dtype))
     with context.only_if(arith.lt(rank, layout.threads)):
         for number, slot in enumerate(layout.slots):
             total = register(results, folded.slot_numbers[slot[:axis] + slot[axis + 1 :]])

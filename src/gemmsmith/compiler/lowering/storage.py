@@ -36,7 +36,7 @@ class BufferStorage:
         demands: Iterable[Demand],
         overlaid: Mapping[tile.Buffer, int],
     ) -> None:
-        buffers = effects.buffers(program.body)
+        self._buffers = buffers = effects.buffers(program.body)
         self.shared_base = Var("shared", 0, None, SHARED_ALIGNMENT, dtype=dtypes.int32)
         shared = [buffer for buffer in buffers if buffer.scope == "shared"]
         self.layouts = choose_shared_layouts(shared, demands, set(_transposed(program, fragments)))
@@ -99,6 +99,12 @@ class BufferStorage:
             for index, stride in zip((*varying, *fixed), buffer.strides * 2, strict=True)
         )
         return arith.add(buffer.address, *(arith.mul(step, buffer.dtype.itemsize) for step in steps))
+
+    def placements(self, fragments: Fragments) -> tuple[machine.Placement, ...]:
+        layouts = {**self.layouts, **fragments.layouts}
+        sizes = {buffer: file.size * file.dtype.itemsize for buffer, file in self._files.items()}
+        buffers = dict.fromkeys(buffer.storage for buffer in self._buffers)
+        return tuple(machine.Placement(b, layouts.get(b), sizes.get(b, 0)) for b in buffers)
 
     def check_fits(self, target: Target, location: Location) -> None:
         available = target.shared_limit - SHARED_ALIGNMENT

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gemmsmith.compiler.analysis.groups import WARPGROUP, require_together
+from gemmsmith.compiler.analysis.groups import WARPGROUP, Group, require_together
 from gemmsmith.compiler.lowering.context import LoweringContext
 from gemmsmith.compiler.lowering.loops import evaluate
 from gemmsmith.core import dtypes
@@ -58,8 +58,37 @@ def lower_sync(context: LoweringContext, sync: tile.Sync) -> None:
     require_together(group, "this barrier", sync.location)
     if sync.scope == "cluster" and is_clustered(context):
         synchronise_cluster(context)
+    elif sync.scope == "grid":
+        _synchronise_grid(context, group)
     else:
         context.synchronise(group)
+
+
+def _synchronise_grid(context: LoweringContext, group: Group) -> None:
+    """The barrier of CUDA's cooperative groups. The first block's weight makes up the rest of 2^31."""
+    if not group.is_block:
+        raise CompileError(
+            f"`sync_grid` waits for every thread, but {group} reach it",
+            context.location,
+            remedy="move it out of the role",
+        )
+    program = context.program
+    x, y, z = (arith.cast(size, dtypes.uint32) for size in program.grid)
+    rest = arith.sub(arith.const((1 << 31) + 1, dtypes.uint32), arith.mul(arith.mul(x, y), z))
+    is_first = arith.all_of(arith.eq(index, 0) for index in program.block)
+    context.synchronise(group)
+    with context.only_if(arith.eq(context.thread, 0)):
+        context.emit(machine.SyncGrid, arith.select(is_first, rest, 1))
+    context.synchronise(group)
+
+
+def lower_shuffle(context: LoweringContext, shuffle: tile.Shuffle) -> None:
+    value, lane = evaluate(context, shuffle.value), evaluate(context, shuffle.operand)
+    context.emit(machine.Shuffle, shuffle.result, value, shuffle.mode, lane, shuffle.mask)
+
+
+def lower_vote(context: LoweringContext, vote: tile.Vote) -> None:
+    context.emit(machine.Vote, vote.result, evaluate(context, vote.condition), vote.mask)
 
 
 def lower_barrier_wait(context: LoweringContext, wait: tile.BarrierWait) -> None:

@@ -99,6 +99,8 @@ def _runs(columns: list[Expr], step: int, longest: int) -> Iterator[tuple[int, i
 # All that tells a tcgen05 descriptor from one of wgmma.
 _VERSION = 1 << 46
 _BOTH_BLOCKS = 0b11
+# Unswizzled rows of 16 bytes, whose groups of eight are 128 bytes apart.
+_ROWS_OF_SCALES = _VERSION | 128 // 16 << 32
 
 
 def lower_product(context: LoweringContext, gemm: tile.Gemm) -> None:
@@ -112,6 +114,7 @@ def lower_product(context: LoweringContext, gemm: tile.Gemm) -> None:
         return arith.add(memory.base, memory.column(region.buffer, matrix_indices(region, row, column)))
 
     a_in_tmem = a.buffer.scope == "tmem"
+    k_start = evaluate(context, gemm.k_start or arith.const(0))
     with _issuer(context, gemm):
         context.emit(machine.Fence, "tcgen05.after_thread_sync")
         for k, row, column in itertools.product(
@@ -125,9 +128,33 @@ def lower_product(context: LoweringContext, gemm: tile.Gemm) -> None:
                 machine.Tcgen05Mma,
                 *(form.kind.name, address(c, row, column), left, right, form.descriptor),
                 *(arith.TRUE if k else keeps, a_in_tmem, gemm.pair),
+                _scales(context, gemm, k_start, k, row) if gemm.scales else (),
             )
         if barrier is not None:
             _commit(context, barrier, gemm.pair)
+
+
+def _scales(context: LoweringContext, gemm: tile.Gemm, k_start: Expr, k: int, row: int) -> tuple[Expr, ...]:
+    """The `scales` of the instruction at this row and this step of K. A column serves 32 rows."""
+    memory, (a, b) = context.storage.tensor_memory, (evaluate_region(context, r) for r in gemm.scales)
+    a_byte, b_byte = (arith.mod(arith.floordiv(arith.add(k_start, k), n), 4) for n in gemm.granularity)
+    return (
+        arith.add(memory.base, memory.column(a.buffer, a.origin), row // WARP),
+        arith.add(memory.base, memory.column(b.buffer, b.origin)),
+        arith.cast(arith.add(arith.mul(a_byte, 1 << 29), arith.mul(b_byte, 1 << 4)), dtypes.uint32),
+    )
+
+
+def lower_copy_scales(context: LoweringContext, copy: tile.CopyScales) -> None:
+    source, destination = (evaluate_region(context, region) for region in (copy.source, copy.destination))
+    memory, (*leading, first) = context.storage.tensor_memory, source.origin
+    corner = arith.add(memory.base, memory.column(destination.buffer, destination.origin))
+    with _issuer(context, copy):
+        context.emit(machine.Fence, "tcgen05.after_thread_sync")
+        for word in range(0, source.extents[-1], tensor_memory.LANES):
+            offset = context.storage.shared_offset(source.buffer, (*leading, arith.add(first, word)))
+            described = mma.descriptor_at(context, offset, _ROWS_OF_SCALES)
+            context.emit(machine.Tcgen05Copy, arith.add(corner, word // WARP), described, copy.pair)
 
 
 def lower_arrive(context: LoweringContext, arrive: tile.AsyncArrive) -> None:
@@ -151,7 +178,9 @@ def lower_arrive(context: LoweringContext, arrive: tile.AsyncArrive) -> None:
 
 
 @contextmanager
-def _issuer(context: LoweringContext, statement: tile.Gemm | tile.AsyncArrive) -> Iterator[None]:
+def _issuer(
+    context: LoweringContext, statement: tile.Gemm | tile.AsyncArrive | tile.CopyScales
+) -> Iterator[None]:
     """One thread, and for a pair only in its even block."""
     group = context.groups[statement]
     require_together(group, "this use of tcgen05", statement.location)

@@ -71,20 +71,34 @@ def lower_tma_copy(context: LoweringContext, copy: tile.TmaCopy) -> None:
         return
     barrier = barrier_address(context, copy.barrier)
     mask = copy.cluster_mask and evaluate(context, copy.cluster_mask)
+    rank = context.program.cluster_rank
     with context.elected(group):
         if copy.announce:
             # The leader of a pair speaks for both blocks.
             size = math.prod(near.extents) * near.buffer.dtype.itemsize * (2 if copy.pair else 1)
-            with context.only_if(arith.eq(context.program.cluster_rank, 0) if copy.pair else arith.TRUE):
+            with context.only_if(arith.eq(rank, 0) if copy.pair else arith.TRUE):
                 context.emit(machine.MbarrierExpect, barrier, arith.const(size))
         if copy.pair:
             barrier = in_block(context, barrier, arith.const(0))
-        for address, coordinates in _boxes(context, far, near, box):
-            context.emit(
-                machine.TmaLoad,
-                *(address, tensor_map, coordinates, barrier),
-                *(mask, copy.pair, copy.eviction, context.entry),
-            )
+        for condition, ranks in _senders(mask, rank) if mask and copy.once else [(arith.TRUE, mask)]:
+            with context.only_if(condition):
+                for address, coordinates in _boxes(context, far, near, box):
+                    context.emit(
+                        machine.TmaLoad,
+                        *(address, tensor_map, coordinates, barrier),
+                        *(ranks, copy.pair, copy.eviction, context.entry),
+                    )
+
+
+def _senders(mask: Expr, rank: Expr) -> list[tuple[Expr, Expr | None]]:
+    """Which blocks issue a load that all of them reach, and with which mask."""
+    own = arith.apply("shl", 1, rank)
+    is_lowest = arith.eq(arith.apply("and", mask, arith.sub(arith.mul(own, 2), 1)), own)
+    everyone = (2 << facts(rank).high) - 1
+    is_outside = (
+        arith.FALSE if arith.constant(mask) == everyone else arith.eq(arith.apply("and", mask, own), 0)
+    )
+    return [(is_lowest, mask), (is_outside, None)]
 
 
 def lower_tma_prefetch(context: LoweringContext, prefetch: tile.TmaPrefetch) -> None:

@@ -250,8 +250,8 @@ def refusal(program: tile.Program, target: Target) -> str | None:
     for statement in walk.statements(program.body):
         if isinstance(statement, tile.SetMaxRegisters):
             return f"line {statement.location.line} shares out the registers itself"
-        if isinstance(statement, tile.Sync) and statement.scope == "cluster":
-            return f"line {statement.location.line} waits for every thread of the cluster"
+        if isinstance(statement, tile.Sync) and statement.scope != "threads":
+            return f"line {statement.location.line} waits for every thread of the {statement.scope}"
     return None
 
 

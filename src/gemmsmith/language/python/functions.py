@@ -21,43 +21,77 @@ from gemmsmith.core.errors import ArgumentTypeError, CompileError
 from gemmsmith.core.location import Location
 from gemmsmith.ir import arith, tile, walk
 from gemmsmith.ir.evaluate import can_launch
-from gemmsmith.ir.expr import Var
+from gemmsmith.ir.expr import Expr, Op, Var
+from gemmsmith.ir.facts import INDEX_TYPES
+from gemmsmith.ir.linear import linear
 from gemmsmith.ir.walk import restated
 from gemmsmith.language.python.rewrite import is_rewritten, own_nodes, rewritten
 from gemmsmith.language.tracing import source
 from gemmsmith.language.tracing.builder import TraceBuilder, active, building
+from gemmsmith.language.tracing.tensors import TensorType
 from gemmsmith.language.tracing.values import TYPES, Dtype
-from gemmsmith.language.vocabulary.parameters import AllDeclared, TensorType, Undeclared, parameter
+from gemmsmith.language.vocabulary.parameters import AllDeclared, Undeclared, parameter
 
 # Makes a finished trace into a `Program`.
 
 
-def assemble(builder: TraceBuilder, name: str, order: Sequence[str]) -> tile.Program:
-    """`order` names the parameters that come first."""
-    launch, location = builder.launch, builder.top.location
-    if launch is None:
+def assemble(builder: TraceBuilder, name: str, order: Sequence[str]) -> list[tile.Program]:
+    """One program for each `T.Kernel`. `order` names the parameters that come first; workspaces come last."""
+    location = builder.top.location
+    if not builder.launches:
         raise CompileError(
             f"`{name}` launches no kernel", location, remedy="put its work inside `with T.Kernel(...)`"
         )
     first = [key for key in order if key in builder.parameters]
-    program = tile.Program(
-        name,
-        tuple(builder.parameters[key] for key in dict.fromkeys((*first, *builder.parameters))),
-        tuple(builder.requirements),
-        launch.grid,
-        math.prod(launch.threads),
-        launch.cluster,
-        launch.thread,
-        launch.block,
-        launch.cluster_rank,
-        launch.frame.body(),
-        location,
-        launch.block_order,
-        launch.min_blocks,
-        builder.capacity,
-    )
-    _check_sizes(program, builder, launch.frame.location)
-    return restated(program, builder.refined) if builder.refined else program
+    parameters = [builder.parameters[key] for key in dict.fromkeys((*first, *builder.parameters))]
+    parameters.sort(key=lambda item: item in builder.workspaces)
+    programs = []
+    for number, launch in enumerate(builder.launches):
+        program = tile.Program(
+            f"{name}_{number}" if number else name,
+            tuple(parameters),
+            tuple(builder.requirements),
+            launch.grid,
+            math.prod(launch.threads),
+            launch.cluster,
+            launch.thread,
+            launch.block,
+            launch.cluster_rank,
+            launch.frame.body(),
+            launch.frame.location if number else location,
+            launch.block_order,
+            launch.min_blocks,
+            builder.capacity,
+        )
+        _check_sizes(program, builder, launch.frame.location)
+        programs.append(program)
+    if len(programs) > 1:
+        _check_apart(programs)
+    return [restated(program, builder.refined) if builder.refined else program for program in programs]
+
+
+def _check_apart(programs: Sequence[tile.Program]) -> None:
+    owners: dict[tile.Buffer, tile.Program] = {}
+    for program in programs:
+        for buffer in walk.buffers(program.body):
+            if buffer.scope != "global" and owners.setdefault(buffer.storage, program) is not program:
+                raise CompileError(
+                    f"this kernel uses `{buffer.name}`, which ends with the kernel before",
+                    program.location,
+                    notes=[("it is allocated here:", buffer.location)],
+                    remedy="allocate another, and pass data on through a tensor from T.alloc_global",
+                )
+
+
+def _linear_in(size: Expr) -> tuple[Var, int, int] | None:
+    """The variable, factor and offset of a size such as `4 * n + 1`, from which a launch can find `n`."""
+    terms, offset = linear(size)
+    if len(terms) != 1:
+        return None
+    ((atom, factor),) = terms.items()
+    if isinstance(atom, Op) and atom.operator == "cast" and atom.arguments[0].dtype in INDEX_TYPES:
+        atom = atom.arguments[0]
+    return (atom, factor, offset) if isinstance(atom, Var) else None
 
 
 def _check_sizes(program: tile.Program, builder: TraceBuilder, launch: Location) -> None:
@@ -65,8 +99,8 @@ def _check_sizes(program: tile.Program, builder: TraceBuilder, launch: Location)
     tensors = [item for item in program.parameters if isinstance(item, tile.Buffer)]
     known = {item for item in program.parameters if isinstance(item, Var)}
     for tensor in tensors:
-        if tensor not in builder.results:
-            known |= {size for size in (*tensor.shape, *tensor.strides) if isinstance(size, Var)}
+        if tensor not in (*builder.results, *builder.workspaces):
+            known |= {form[0] for size in (*tensor.shape, *tensor.strides) if (form := _linear_in(size))}
     uses = [(size, tensor.location) for tensor in tensors for size in (*tensor.shape, *tensor.strides)]
     uses += [(size, launch) for size in program.grid]
     for size, location in uses:
@@ -87,7 +121,8 @@ def _check_sizes(program: tile.Program, builder: TraceBuilder, launch: Location)
                 raise CompileError(
                     f"no argument gives `{var.name}` a value",
                     location,
-                    remedy="use it on its own as a size or stride of an input, or make it a scalar parameter",
+                    remedy="use it, or a multiple of it, as a size or stride of an input, or make it a "
+                    "scalar parameter",
                 )
     for name, count in Counter([*(item.name for item in tensors), *(var.name for var in known)]).items():
         if count > 1:
@@ -114,6 +149,10 @@ class PrimFunc:
     # The positions of the parameters that each call allocates, and of those that it returns.
     allocated: tuple[int, ...] = ()
     returned: int | tuple[int, ...] | None = None
+    # The programs of its further `T.Kernel` blocks, which have the same parameters.
+    following: tuple[tile.Program, ...] = ()
+    # How many of the last parameters are workspaces, which each call allocates too.
+    workspaces: int = 0
 
 
 def prim_func(function: Callable[..., Any]) -> PrimFunc:
@@ -173,11 +212,12 @@ def traceable(function: FunctionType, lines: Sequence[str]) -> FunctionType:
 
 def finish(builder: TraceBuilder, name: str, order: Sequence[str], result: object) -> PrimFunc:
     """The kernel that has been traced. `result` is what its function returned."""
-    program = assemble(builder, name, order)
+    program, *following = assemble(builder, name, order)
+    finished = functools.partial(PrimFunc, following=tuple(following), workspaces=len(builder.workspaces))
     places = {item.name: place for place, item in enumerate(program.parameters)}
     allocated = tuple(places[node.name] for node in builder.results)
     if result is None:
-        return PrimFunc(program, allocated)
+        return finished(program, allocated)
     nodes = [
         getattr(item, "node", None) for item in (result if isinstance(result, tuple | list) else [result])
     ]
@@ -188,7 +228,7 @@ def finish(builder: TraceBuilder, name: str, order: Sequence[str], result: objec
             remedy="return nothing, or whole tensors that are parameters or come from T.empty",
         )
     returned = tuple(places[node.name] for node in nodes if node is not None)
-    return PrimFunc(program, allocated, returned if isinstance(result, tuple | list) else returned[0])
+    return finished(program, allocated, returned if isinstance(result, tuple | list) else returned[0])
 
 
 def is_parameter_type(value: object) -> bool:
@@ -245,6 +285,9 @@ class SizeSource(NamedTuple):
     field: Literal["shape", "strides"]
     axis: int
     rank: int
+    # That size or stride is `factor` times the value, plus `offset`.
+    factor: int = 1
+    offset: int = 0
 
 
 class TraceKey(NamedTuple):
@@ -332,10 +375,15 @@ class Template:
 
 def _axes(builder: TraceBuilder) -> dict[str, SizeSource]:
     found: dict[str, SizeSource] = {}
+    multiples: dict[str, SizeSource] = {}
     tensors = [item for item in builder.parameters.values() if isinstance(item, tile.Buffer)]
     for field in ("shape", "strides"):
-        for tensor in (tensor for tensor in tensors if tensor not in builder.results):
+        for tensor in (tensor for tensor in tensors if tensor not in (*builder.results, *builder.workspaces)):
             for axis, size in enumerate(getattr(tensor, field)):
-                if isinstance(size, Var):
-                    found.setdefault(size.name, SizeSource(tensor.name, field, axis, len(tensor.shape)))
-    return found
+                if (form := _linear_in(size)) is not None:
+                    where = SizeSource(tensor.name, field, axis, len(tensor.shape), *form[1:])
+                    if isinstance(size, Var):
+                        found.setdefault(size.name, where)
+                    elif field == "shape":
+                        multiples.setdefault(form[0].name, where)
+    return multiples | found

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, NoReturn
 from gemmsmith.ir import arith, tile
 from gemmsmith.ir.expr import Expr
 from gemmsmith.language.tracing.builder import current
-from gemmsmith.language.tracing.source import error, here
+from gemmsmith.language.tracing.source import error, here, literals_in_subscript
+from gemmsmith.language.tracing.tensors import TensorType, tensor_type
 from gemmsmith.language.tracing.values import Dtype, Scalar, Value, int32, integer, plain, static, typed
 
 # Buffers as the kernel's author holds them: whole, sliced, one element, or a mutable scalar.
@@ -22,10 +23,26 @@ class SlicedAxis(NamedTuple):
     origin: Any
     extent: Any
     kept: bool = True
+    # If the index was written as a negative number: that number, and the origin if it counts from the start.
+    negative: tuple[int, Any] | None = None
+
+
+class Data(NamedTuple):
+    """A buffer's bytes, of which `T.Tensor` makes a view."""
+
+    buffer: Buffer
 
 
 class Buffer:
-    """A buffer, or a box inside one. Indexing gives an element, or a smaller box."""
+    """A buffer, or a box inside one. Indexing gives an element, or a smaller box.
+
+    `Buffer(shape, dtype)` is TileLang's older spelling of `T.Tensor(shape, dtype)`.
+    """
+
+    def __new__(cls, *arguments: Any, **named: Any) -> Any:
+        if not (arguments or named) or (arguments and isinstance(arguments[0], tile.Buffer)):
+            return super().__new__(cls)
+        return _declared(*arguments, **named)
 
     def __init__(self, node: tile.Buffer, axes: Sequence[SlicedAxis] | None = None) -> None:
         self.node = node
@@ -39,6 +56,10 @@ class Buffer:
     @property
     def dtype(self) -> Dtype:
         return Dtype(self.node.dtype)
+
+    @property
+    def data(self) -> Data:
+        return Data(self)
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -77,12 +98,12 @@ class Buffer:
         return self.is_whole or self._as_number()
 
     def __getitem__(self, key: Any) -> Any:
-        keys = iter(self._one_for_each_axis(key))
+        keys = iter(self._one_for_each_axis(_with_literals_marked(key)))
         axes = [self._narrow(axis, next(keys)) if axis.kept else axis for axis in self.axes]
         check_bounds(self.node, axes)
         if any(axis.kept for axis in axes):
             return Buffer(self.node, axes)
-        return Element(self.node, [axis.origin for axis in axes])
+        return Element(self.node, [axis.origin for axis in axes], axes)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         target = self[key]
@@ -102,6 +123,10 @@ class Buffer:
         return [*keys[:gap], *[slice(None)] * (len(self.shape) - given), *keys[gap + 1 :]]
 
     def _narrow(self, axis: SlicedAxis, key: Any) -> SlicedAxis:
+        if isinstance(key, _FromTheEnd):
+            return SlicedAxis(
+                axis.origin + axis.extent + key.position, 1, False, (key.position, axis.origin + key.position)
+            )
         if not isinstance(key, slice):
             return SlicedAxis(axis.origin + self._position(key), 1, kept=False)
         if key.step is not None and arith.constant(integer(key.step, "a slice's step")) != 1:
@@ -115,7 +140,7 @@ class Buffer:
         if isinstance(extent, int) and extent <= 0:
             raise error(
                 f"a slice of `{self.name}` has length {extent}",
-                "make its end greater than its start; negative indices do not count from the end",
+                "make its end greater than its start; in a slice, negative indices do not count from the end",
             )
         return SlicedAxis(axis.origin + start, extent if isinstance(extent, int) else stop - start)
 
@@ -123,16 +148,50 @@ class Buffer:
         return plain(integer(index, f"an index into `{self.name}`"))
 
 
+def _declared(shape: Any, dtype: object = "float32") -> TensorType:
+    return tensor_type(shape, None, dtype, None)
+
+
+class _FromTheEnd(NamedTuple):
+    position: int
+
+
+def _with_literals_marked(key: Any) -> Any:
+    """An index that is written as a negative number counts from the end. One that is computed does not."""
+    keys = list(key) if isinstance(key, tuple | list) else [key]
+    if not any(type(item) is int and item < 0 for item in keys) or len(
+        written := literals_in_subscript()
+    ) != len(keys):
+        return key
+    return [
+        _FromTheEnd(item) if type(item) is int and item == literal and item < 0 else item
+        for item, literal in zip(keys, written, strict=True)
+    ]
+
+
 class Element(Value):
     """One element: its value, and also the place that atomics, barriers and tile origins need."""
 
-    def __init__(self, node: tile.Buffer, indices: Sequence[Scalar]) -> None:
+    def __init__(self, node: tile.Buffer, indices: Sequence[Scalar], axes: Sequence[SlicedAxis] = ()) -> None:
         current().kernel(f"an element of `{node.name}`")
+        self._negatives = {number: axis.negative for number, axis in enumerate(axes) if axis.negative}
         self.node, self.indices = node, tuple(indices)
         super().__init__(self.place())
 
+    def origin(self, number: int, extent: int) -> Scalar:
+        """Where a tile starts along an axis. One that would run past the end overhangs the start instead."""
+        index, from_start = self._negatives.get(number, (-extent, 0))
+        origin: Scalar = from_start if extent > -index else self.indices[number]
+        return origin
+
     def place(self) -> tile.Load:
-        return tile.Load(self.node, index_exprs(self.node, self.indices), dtype=self.node.dtype)
+        indices = index_exprs(self.node, self.indices)
+        if self.node.scope == "global":
+            launch = current().kernel(f"an element of `{self.node.name}`")
+            if self.node in launch.layouts:
+                return launch.layouts[self.node](indices)
+            _access_as_it_lies(self.node)
+        return tile.Load(self.node, indices, dtype=self.node.dtype)
 
     @property
     def expr(self) -> Expr:
@@ -147,7 +206,8 @@ class Element(Value):
     def store(self, value: object) -> None:
         self._check_addressable()
         stored = typed(value, self.node.dtype)
-        current().emit(tile.Store(self.node, self.place().indices, stored, location=here()))
+        place = self.place()
+        current().emit(tile.Store(place.buffer, place.indices, stored, location=here()))
 
     def _check_addressable(self) -> None:
         if self.node.scope == "tmem":
@@ -227,6 +287,17 @@ class Variable(Value):
     __ilshift__, __irshift__, __ipow__ = map(_in_place, ("__lshift__", "__rshift__", "__pow__"))
 
 
+def _access_as_it_lies(node: tile.Buffer) -> None:
+    launch = current().kernel(f"a use of `{node.name}`")
+    for other in launch.layouts:
+        if other.storage is node.storage:
+            raise error(
+                f"`{other.name}` has a layout, which only its own elements, T.copy and atomics follow",
+                "use those, or leave it out of T.annotate_layout",
+            )
+    launch.accessed.add(node.storage)
+
+
 def index_exprs(node: tile.Buffer, indices: Sequence[object]) -> tuple[Expr, ...]:
     convert = integer if node.scope == "global" else int32
     return tuple(convert(index, f"an index into `{node.name}`") for index in indices)
@@ -244,7 +315,8 @@ def check_bounds(node: tile.Buffer, axes: Sequence[SlicedAxis]) -> None:
             raise error(
                 f"{f'a length of {extent}' if known is None else span} is out of range for axis {number} "
                 f"of `{node.name}`, whose shape is {node.extents}",
-                f"stay within 0:{size}; negative indices do not count from the end",
+                f"stay within 0:{size}; only an index that is written as a negative number counts from "
+                "the end",
                 (f"`{node.name}` is allocated here:", node.location),
             )
 
@@ -282,6 +354,13 @@ def check_scope(node: tile.Buffer, what: str, scopes: Collection[str]) -> None:
 
 
 def region(value: Buffer) -> tile.Region:
+    """The operand of a tile operation."""
+    if value.node.scope == "global":
+        _access_as_it_lies(value.node)
+    return _covered(value)
+
+
+def _covered(value: Buffer) -> tile.Region:
     if not all(isinstance(axis.extent, int) for axis in value.axes):
         raise error(
             f"the size of this tile of `{value.name}` is known only when the kernel runs",
@@ -300,7 +379,7 @@ def pair(source: object, destination: object, operation: str) -> tuple[Buffer, B
         else:
             box(side, f"the {name} of {operation}")
     first, second = _sized(source, destination), _sized(destination, source)
-    if region(first).shape != region(second).shape:
+    if _covered(first).shape != _covered(second).shape:
         raise error(
             f"{operation} from `{first.name}` to `{second.name}` has unequal shapes, "
             f"{first.shape} and {second.shape}",
@@ -316,7 +395,7 @@ def _sized(side: object, other: object) -> Buffer:
     rank = len(side.indices)
     extents: Sequence[int] = ()
     if isinstance(other, Buffer):
-        choices = (region(other).extents, other.shape, region(other).shape)
+        choices = (_covered(other).extents, other.shape, _covered(other).shape)
         extents = next((choice for choice in choices if len(choice) <= rank), choices[-1])
         if len(extents) > rank:
             raise error(
@@ -325,10 +404,25 @@ def _sized(side: object, other: object) -> Buffer:
             )
     padded = [1] * (rank - len(extents)) + list(extents)
     axes = [
-        SlicedAxis(origin, extent, extent != 1) for origin, extent in zip(side.indices, padded, strict=True)
+        SlicedAxis(side.origin(number, extent), extent, extent != 1) for number, extent in enumerate(padded)
     ]
     check_bounds(side.node, axes)
     return Buffer(side.node, axes)
+
+
+def run(start: object, length: int, operation: str) -> Buffer:
+    """Neighbours along the last axis, from an element on or from the start of a row."""
+    if isinstance(start, Buffer) and len(squeezed(start).shape) == 1:
+        row: Buffer = squeezed(start)[:length]
+        return row
+    if not isinstance(start, Element) or not start.indices:
+        raise error(
+            f"{operation} needs {length} neighbouring elements, not {start!r}", "index the first of them"
+        )
+    *leading, first = start.indices
+    axes = [*(SlicedAxis(index, 1, kept=False) for index in leading), SlicedAxis(first, length)]
+    check_bounds(start.node, axes)
+    return Buffer(start.node, axes)
 
 
 def squeezed(value: Buffer) -> Buffer:

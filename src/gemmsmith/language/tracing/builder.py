@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -15,7 +15,7 @@ from gemmsmith.ir import arith, tile
 from gemmsmith.ir.expr import Expr, Var
 from gemmsmith.ir.facts import var_like
 from gemmsmith.ir.signature import Requirement
-from gemmsmith.language.tracing.source import error, here, names_bound_at
+from gemmsmith.language.tracing.source import allocated_at, error, here
 
 # A "block" runs exactly once. A "branch" may not run, and the other two may run many times.
 Kind = Literal["block", "branch", "loop", "parallel"]
@@ -32,6 +32,8 @@ class Frame:
     condition: Expr | None = None
     # The `else` of this branch, once it has begun.
     alternative: Frame | None = None
+    # The number of the team, in the body of `T.teams`.
+    team: Var | None = None
     statements: list[tile.Statement] = field(default_factory=list)
     # Reads of memory that were used only later, by the index of the statement that they precede.
     reads: dict[int, list[tile.Let]] = field(default_factory=dict)
@@ -71,6 +73,10 @@ class LaunchConfig:
     cluster_rank: Var
     frame: Frame
     block_order: tile.BlockOrder | None = None
+    # For a tensor with a layout: the place of the element with these indices.
+    layouts: dict[tile.Buffer, Callable[[tuple[Expr, ...]], tile.Load]] = field(default_factory=dict)
+    # The tensors that have been accessed as they lie.
+    accessed: set[tile.Buffer] = field(default_factory=set)
 
 
 class TraceBuilder:
@@ -78,9 +84,11 @@ class TraceBuilder:
 
     def __init__(self, location: Location) -> None:
         self.top = Frame("block", location)
-        self.launch: LaunchConfig | None = None
+        # Each `T.Kernel` so far.
+        self.launches: list[LaunchConfig] = []
         self.parameters: dict[str, tile.Buffer | Var] = {}
         self.results: list[tile.Buffer] = []
+        self.workspaces: list[tile.Buffer] = []
         self.requirements: list[Requirement] = []
         # Parameters and sizes, each with a variable that also holds what has been assumed of it.
         self.refined: dict[Var, Var] = {}
@@ -107,12 +115,16 @@ class TraceBuilder:
 
     @property
     def in_kernel(self) -> bool:
-        return self.launch is not None and self.launch.frame.is_open
+        return bool(self.launches) and self.launches[-1].frame.is_open
+
+    @property
+    def in_parallel(self) -> bool:
+        return any(frame.kind == "parallel" for frame in self.top.outwards())
 
     def kernel(self, what: str) -> LaunchConfig:
-        if self.launch is None or not self.in_kernel:
+        if not self.in_kernel:
             raise error(f"{what} is outside T.Kernel", "move it into the `with T.Kernel(...)` block")
-        return self.launch
+        return self.launches[-1]
 
     def emit(self, statement: tile.Statement) -> None:
         if not self.in_kernel:
@@ -178,7 +190,7 @@ class TraceBuilder:
     def label(self, fallback: str) -> str:
         """A distinct name for a new buffer: the one that the present line assigns it to, if any."""
         location = here()
-        names = names_bound_at(location) or [fallback]
+        names = allocated_at(location) or [fallback]
         name = names[self._labelled[location] % len(names)]
         self._labelled[location] += 1
         while name in self.parameters or self._labels[name]:

@@ -6,6 +6,7 @@ import ast
 import contextlib
 import difflib
 import functools
+import itertools
 import linecache
 import os
 import re
@@ -25,6 +26,7 @@ _LANGUAGE = "gemmsmith.language"
 _TARGETS = re.compile(r"\s*(?:for\s+([\w\s,()]+?)\s+in\b|([\w\s.,()]+?)\s*(?::[^=]+)?=(?!=))")
 # The start of a call or of another statement, whose `=` is that of a keyword argument.
 _NOT_TARGETS = re.compile(r"\w\s*\(|\w\s+\w")
+_ALLOCATES = re.compile(r"alloc|empty\(|view\(|reshape\(|Tensor\(")
 
 
 class CompileTypeError(CompileError, TypeError):
@@ -33,10 +35,32 @@ class CompileTypeError(CompileError, TypeError):
 
 def here() -> Location:
     """The innermost line being run that is not the language's own."""
-    frame: FrameType = sys._getframe(1)
+    frame = _authors_frame()
+    return Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def literals_in_subscript() -> list[int | None]:
+    """Each index of the subscript that the author's code is evaluating, if it is written as an integer."""
+    frame = _authors_frame()
+    first, last, start, end = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+    lines = linecache.getlines(frame.f_code.co_filename, frame.f_globals)
+    try:
+        text = [line.encode() for line in lines[(first or 1) - 1 : last]]
+        text[-1] = text[-1][:end]
+        node = ast.parse(b"(" + b"".join(text)[start:] + b")", mode="eval").body
+    except (IndexError, SyntaxError):
+        return []
+    if not isinstance(node, ast.Subscript):
+        return []
+    spelt = map(ast.unparse, node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice])
+    return [int(index) if re.fullmatch(r"-?\d+", index) else None for index in spelt]
+
+
+def _authors_frame() -> FrameType:
+    frame: FrameType = sys._getframe(2)
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_INTERNAL):
         frame = frame.f_back
-    return Location(frame.f_code.co_filename, frame.f_lineno)
+    return frame
 
 
 def error(message: str, remedy: str, *notes: tuple[str, Location]) -> CompileError:
@@ -49,6 +73,17 @@ def names_bound_at(location: Location) -> list[str]:
     match = _TARGETS.match(linecache.getline(location.file, location.line))
     targets = match[1] or match[2] if match else ""
     return [] if _NOT_TARGETS.search(targets) else re.findall(r"\b([^\W\d]\w*)\b(?!\.)", targets)
+
+
+def allocated_at(location: Location) -> list[str]:
+    """The names that a line gives to buffers. Of `i, S = T.get_lane_idx(), T.alloc_shared(...)`, `S`."""
+    names = names_bound_at(location)
+    with contextlib.suppress(SyntaxError):
+        match ast.parse(linecache.getline(location.file, location.line).strip()).body if names[1:] else []:
+            case [ast.Assign(value=ast.Tuple(values))] if len(values) == len(names):
+                pairs = zip(names, map(ast.unparse, values), strict=True)
+                return [name for name, value in pairs if _ALLOCATES.search(value)] or names
+    return names
 
 
 def start_of(function: FunctionType) -> Location:
@@ -106,9 +141,29 @@ def blaming(kernel: Location) -> Iterator[None]:
         ) from cause
 
 
+# TileLang's names that the language does without, each with what to use.
+_LEFT_OUT = {
+    r"call_extern|import_source|call_intrin|call_pure_extern": "write it in the language, as a @T.macro",
+    r"access_ptr|address_of|ptr|make_tensor|ptx_cp_async": "there are no pointers: use tensors and tiles",
+    r"attr|evaluate|comm_reducer|tvm_\w+|s?block\w*|Let\w*|IntImm|FloatImm": "so are all of TVM's objects",
+    r"\w*gemm_sp\w*": "there are no sparse products: expand the operand, and use T.gemm",
+    r"\w*(mfma|fnuz|rocm)\w*": "kernels run on NVIDIA's GPUs only",
+}
+
+
+def left_out(name: str) -> str | None:
+    """Why the language lacks this name of TileLang's, if that is on purpose."""
+    return next(
+        (f"T.{name} is left out; {why}" for names, why in _LEFT_OUT.items() if re.fullmatch(names, name)),
+        None,
+    )
+
+
 def _remedy(cause: Exception) -> str:
     language = sys.modules[_LANGUAGE]
     if isinstance(cause, AttributeError) and cause.obj is language:
+        if (instead := left_out(cause.name or "")) is not None:
+            return instead
         near = difflib.get_close_matches(cause.name or "", language.__all__, n=1, cutoff=0.8)
         return f"use T.{near[0]}" if near else "the language has no such name: see docs/language.md"
     return "this line runs as Python while the kernel is compiled: correct it or its inputs"

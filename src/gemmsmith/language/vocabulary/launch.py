@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gemmsmith.core import dtypes
 from gemmsmith.ir import arith, tile
 from gemmsmith.ir.evaluate import tabulate
-from gemmsmith.ir.expr import Expr, Var
+from gemmsmith.ir.expr import Expr, Op, Var
 from gemmsmith.ir.facts import facts
 from gemmsmith.ir.signature import Requirement
 from gemmsmith.language.tracing.builder import LaunchConfig, current
 from gemmsmith.language.tracing.control import Branch
 from gemmsmith.language.tracing.source import error
-from gemmsmith.language.tracing.values import Scalar, Value, int32, plain, static
+from gemmsmith.language.tracing.values import Scalar, Value, condition, int32, plain, static
+from gemmsmith.language.vocabulary.hints import Annotations, check_annotations
 from gemmsmith.language.vocabulary.parameters import AllDeclared
 
 # The grid of blocks, and the indices of blocks and threads.
@@ -31,20 +34,25 @@ _MOST_RESIDENT_THREADS = 2048
 
 
 class _OnlyIndex(Value):
-    """The block index of a grid with one axis, which `as (bx,)` may also unpack."""
+    """An index that `as (bx,)` may also unpack, and a `for` statement run over."""
 
     def __iter__(self) -> Iterator[Value]:
         yield self
 
 
 def Kernel(
-    *blocks: Scalar, threads: int | Sequence[int] = 128, min_blocks: int = 1
+    *blocks: Scalar,
+    threads: int | Sequence[int] | None = 128,
+    min_blocks: int = 1,
+    prelude: str | None = None,
 ) -> AbstractContextManager[Any]:
     """The part of a function that runs on the device. Gives the block's index along each axis of the grid.
 
     `min_blocks` is how many blocks must fit on an SM, which caps each thread's registers.
     """
-    return _launch(blocks, 1, threads, min_blocks)
+    if prelude:
+        raise error("T.Kernel has a `prelude`, but external source is left out", "write it as a @T.macro")
+    return _launch(blocks, 1, 128 if threads is None else threads, min_blocks)
 
 
 def ClusterKernel(
@@ -64,11 +72,11 @@ def _launch(
     builder = current()
     if builder.sought is not None:
         raise AllDeclared
-    if builder.launch is not None:
+    if builder.in_kernel:
         raise error(
-            "a function launches only one kernel",
-            "move this T.Kernel into a function of its own",
-            ("the first is here:", builder.launch.frame.location),
+            "T.Kernel is inside another",
+            "end the first one before: a function's kernels run one after another",
+            ("the first is here:", builder.launches[-1].frame.location),
         )
     if builder.top.parent is not None:
         raise error(
@@ -92,7 +100,9 @@ def _launch(
         # NVRTC too ignores a wish that no SM can meet.
         resident = 1
     thread, rank = _index("thread", count), _index("cluster_rank", math.prod(cluster))
-    builder.launch = LaunchConfig((x, y, z), shape, cluster, resident, thread, (bx, by, bz), rank, frame)
+    builder.launches.append(
+        LaunchConfig((x, y, z), shape, cluster, resident, thread, (bx, by, bz), rank, frame)
+    )
     yield tuple(map(Value, (bx, by, bz)[: len(blocks)])) if len(blocks) > 1 else _OnlyIndex(bx)
     builder.close(frame)
 
@@ -136,6 +146,45 @@ def get_thread_bindings() -> list[Value]:
     return [get_thread_binding(dim) for dim in range(3)]
 
 
+def thread_binding(
+    start: Scalar,
+    stop: Scalar | str | None = None,
+    thread: str | None = None,
+    *,
+    annotations: Annotations = None,
+) -> Any:
+    """The index that CUDA calls `thread`, such as "threadIdx.x". Its range must be the launch's own."""
+    check_annotations(annotations)
+    if isinstance(stop, str):
+        stop, thread = None, stop
+    first, last = (0, start) if stop is None else (start, stop)
+    named = re.fullmatch(r"(thread|block)Idx\.([xyz])", thread or "")
+    if named is None:
+        raise error(
+            f"T.thread_binding names {thread!r}", 'name an index such as "threadIdx.x" or "blockIdx.y"'
+        )
+    dim, is_thread = "xyz".index(named[2]), named[1] == "thread"
+    extent = (get_thread_extent if is_thread else get_block_extent)(dim)
+    if condition(last - first == extent) != arith.TRUE:
+        raise error(
+            f"T.thread_binding covers {last - first} values, but {thread} has {extent}",
+            "give T.Kernel that size",
+        )
+    return _OnlyIndex((first + (get_thread_binding if is_thread else get_block_binding)(dim)).expr)
+
+
+def get_lane_idx() -> Value:
+    return Value(current().kernel("T.get_lane_idx").thread) % WARP
+
+
+def get_warp_idx() -> Value:
+    return Value(current().kernel("T.get_warp_idx").thread) // WARP
+
+
+def get_warp_group_idx() -> Value:
+    return Value(current().kernel("T.get_warp_group_idx").thread) // _WARP_GROUP
+
+
 def get_thread_extent(dim: int = 0) -> int:
     return current().kernel("T.get_thread_extent").threads[_axis(dim)]
 
@@ -166,7 +215,7 @@ def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> Non
 
 # Gives parts of a block's threads different work.
 
-_WARP_GROUP = 128
+WARP, _WARP_GROUP = 32, 128
 
 
 @contextlib.contextmanager
@@ -201,7 +250,7 @@ def teams(size: int) -> Iterator[Value]:
             f"{reaching} threads do not form whole teams of {size}", "choose a size that divides them"
         )
     frame = builder.open("block")
-    team = builder.define(Var("team", 0, reaching // size - 1, dtype=dtypes.int32))
+    team = frame.team = builder.define(Var("team", 0, reaching // size - 1, dtype=dtypes.int32))
     yield Value(team)
     builder.close(frame)
     builder.emit(tile.Teams(team, size, frame.body(), location=frame.location))
@@ -220,13 +269,28 @@ def threads_here() -> int | None:
     builder = current()
     launch = builder.kernel("this")
     threads = np.arange(math.prod(launch.threads))
-    reach = np.ones(len(threads), bool)
+    reach, doubts = np.ones(len(threads), bool), []
     for frame in builder.top.outwards(launch.frame):
         if frame.kind == "block":
             return None
         test = arith.TRUE if frame.condition is None else builder.expand(frame.condition)
-        if (passes := tabulate(test, {launch.thread: threads})) is not None:
-            reach &= passes
-        elif launch.thread in arith.variables(test):
-            return None
-    return int(reach.sum())
+        may_pass, must_pass, is_even = _outcomes(test, launch.thread, threads)
+        reach &= may_pass
+        doubts.append((must_pass, is_even))
+    # Where other values decide, they must do so for all of these threads alike.
+    is_settled = all(sure[reach].all() or (is_even and not sure[reach].any()) for sure, is_even in doubts)
+    return int(reach.sum()) if is_settled else None
+
+
+def _outcomes(test: Expr, thread: Var, threads: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any], bool]:
+    """Which threads may pass a test, which must, and whether the thread's index plays no further part."""
+    if (passes := tabulate(test, {thread: threads})) is not None:
+        passes = np.broadcast_to(passes, threads.shape)
+        return passes, passes, True
+    if isinstance(test, Op) and test.operator in ("and", "or", "not"):
+        may, must, even = zip(*(_outcomes(part, thread, threads) for part in test.arguments), strict=True)
+        if test.operator == "not":
+            return ~must[0], ~may[0], even[0]
+        join = np.logical_and if test.operator == "and" else np.logical_or
+        return join(*may), join(*must), all(even)
+    return np.ones(len(threads), bool), np.zeros(len(threads), bool), thread not in arith.variables(test)

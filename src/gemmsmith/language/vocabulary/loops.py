@@ -13,9 +13,12 @@ from gemmsmith.ir import arith, tile
 from gemmsmith.ir.expr import Expr, Var
 from gemmsmith.ir.facts import facts, limits, loop_var
 from gemmsmith.ir.linear import linear
+from gemmsmith.language.tracing.buffers import Variable
 from gemmsmith.language.tracing.builder import TraceBuilder, current, reads_memory
 from gemmsmith.language.tracing.source import error, here, names_bound_at
 from gemmsmith.language.tracing.values import Scalar, Value, int32, integer, operate, plain, static
+from gemmsmith.language.vocabulary import scalars
+from gemmsmith.language.vocabulary.hints import Annotations
 
 P = ParamSpec("P")
 
@@ -39,7 +42,9 @@ def _reusable(function: Callable[P, Iterator[Any]]) -> Callable[P, Iterable[Any]
 
 
 @_reusable
-def serial(start: Scalar, stop: Scalar | None = None, step: Scalar | None = None) -> Iterator[Any]:
+def serial(
+    start: Scalar, stop: Scalar | None = None, step: Scalar | None = None, *, annotations: Annotations = None
+) -> Iterator[Any]:
     """Python's `range`, run by each thread. If the step is zero when the kernel runs, it is empty."""
     return _counted(start, stop, step)
 
@@ -52,13 +57,16 @@ def unroll(
     *,
     explicit: bool = False,
     unroll_factor: int | None = None,
+    annotations: Annotations = None,
 ) -> Iterator[Any]:
-    """A serial loop that is unrolled if its length is a constant. TileLang's two hints change nothing."""
+    """A serial loop that is unrolled if its length is a constant. TileLang's hints change nothing."""
     return _counted(start, stop, step, unrolled=True)
 
 
 @_reusable
-def vectorized(start: Scalar, stop: Scalar | None = None) -> Iterator[Any]:
+def vectorized(
+    start: Scalar, stop: Scalar | None = None, *, annotations: Annotations = None
+) -> Iterator[Any]:
     """A short loop of one thread over neighbouring elements."""
     return _counted(start, stop, None, unrolled=True)
 
@@ -71,10 +79,13 @@ def Pipelined(
     order: object = None,
     stage: object = None,
     group: object = None,
+    *,
+    sync: object = None,
+    annotations: Annotations = None,
 ) -> Iterator[Any]:
     """A serial loop whose copies into shared memory run up to `num_stages` iterations ahead.
 
-    The compiler finds the schedule, so TileLang's `order`, `stage` and `group` change nothing.
+    The compiler finds the schedule, so TileLang's other arguments change nothing.
     """
     current().together("T.Pipelined")
     return _counted(start, stop, None, stages=static(num_stages, "num_stages", low=0))
@@ -106,9 +117,24 @@ def nested(extents: Sequence[Scalar], unrolled: bool = False) -> Iterator[tuple[
 
 
 @_reusable
-def Parallel(*extents: Scalar, coalesced_width: int | None = None) -> Iterator[Any]:
-    """Independent iterations, shared out among the threads. The compiler chooses `coalesced_width` itself."""
+def Parallel(
+    *extents: Scalar,
+    coalesced_width: int | None = None,
+    loop_layout: object = None,
+    prefer_async: bool | None = None,
+    annotations: Annotations = None,
+) -> Iterator[Any]:
+    """Independent iterations, shared out among the threads. TileLang's hints change nothing."""
     return _over("T.Parallel", extents, parallel)
+
+
+@_reusable
+def parallel_range(
+    start: Scalar, stop: Scalar | None = None, *, annotations: Annotations = None
+) -> Iterator[Any]:
+    """`T.Parallel` over one range."""
+    first, last = (0, start) if stop is None else (start, stop)
+    return (first + index for (index,) in parallel([last - first]))
 
 
 def parallel(extents: Sequence[Scalar], is_operation: bool = False) -> Iterator[tuple[Value, ...]]:
@@ -188,6 +214,75 @@ def _below(builder: TraceBuilder, position: int, value: Value, size: Scalar) -> 
     var = builder.define(Var(_name(position), 0, high, dtype=dtypes.int32))
     builder.emit(tile.Let(var, int32(value, "a coordinate"), location=here()))
     return Value(var)
+
+
+class PersistentTileScheduler:
+    """Deals the tiles of a matrix to the persistent blocks or clusters of a grid. Each role may have its own.
+
+    `m_idx` counts clusters of `cluster_size` rows. It moves fastest if `column_major`, across panels that are
+    `swizzle_size` tiles wide. There are as many workers as clusters in the grid, unless `num_workers` says.
+    """
+
+    def __init__(
+        self,
+        num_m_tiles: Scalar,
+        num_n_tiles: Scalar,
+        num_workers: Scalar | None = None,
+        swizzle_size: int = 1,
+        column_major: bool = True,
+        cluster_size: int = 1,
+        stateful: bool = True,
+        name: str | None = None,
+    ) -> None:
+        self.cluster_size, self.swizzle_size = (
+            static(cluster_size, "cluster_size"),
+            static(swizzle_size, "swizzle_size"),
+        )
+        self._sizes = (num_m_tiles + (cluster_size - 1)) // cluster_size, num_n_tiles
+        self._order, self._workers = 1 if column_major else -1, num_workers
+        self._state: dict[str, Variable] = {}
+        for part in ("linear_idx", "current_iter", "m_idx", "n_idx") if stateful else ():
+            node = tile.Buffer(current().label(f"{name or 'tile'}_{part}"), "local", dtypes.int32, (), here())
+            self._state[part] = Variable(node)
+
+    @property
+    def num_workers(self) -> Any:
+        if self._workers is not None:
+            return self._workers
+        return math.prod(map(plain, current().kernel("a tile scheduler").grid)) // self.cluster_size
+
+    linear_idx = property(lambda self: self._variable("linear_idx").read())
+    current_iter = property(lambda self: self._variable("current_iter").read())
+    m_idx = property(lambda self: self._variable("m_idx").read())
+    n_idx = property(lambda self: self._variable("n_idx").read())
+
+    def coord(self, tile_id: Any) -> tuple[Any, ...]:
+        """The `m_idx` and `n_idx` of the tile with this number."""
+        length, breadth = self._sizes[:: self._order]
+        panel, within = divmod(tile_id, scalars.maximum(length, 1) * self.swizzle_size)
+        first = panel * self.swizzle_size
+        along, across = divmod(within, scalars.clamp(breadth - first, 1, self.swizzle_size))
+        return (along, first + across)[:: self._order]
+
+    def init(self, worker_id: Scalar) -> None:
+        self._go_to(worker_id, 0)
+
+    def next_tile(self) -> None:
+        self._go_to(self.linear_idx + self.num_workers, self.current_iter + 1)
+
+    def valid(self) -> Any:
+        return self.linear_idx < math.prod(self._sizes)
+
+    def _go_to(self, number: Scalar, count: Scalar) -> None:
+        self._variable("linear_idx").store(number)
+        self._variable("current_iter").store(count)
+        for part, index in zip(("m_idx", "n_idx"), self.coord(self.linear_idx), strict=True):
+            self._variable(part).store(index)
+
+    def _variable(self, part: str) -> Variable:
+        if part not in self._state:
+            raise error("this scheduler keeps no state", "use its `coord`, or leave `stateful=False` out")
+        return self._state[part]
 
 
 def _counted(

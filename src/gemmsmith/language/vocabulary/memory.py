@@ -1,22 +1,20 @@
-"""Buffer allocation and views, and the copies and fills between buffers."""
+"""Buffer allocation, and the copies and fills between buffers."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from gemmsmith.core import dtypes
-from gemmsmith.core.dtypes import DType
 from gemmsmith.ir import arith, tile
 from gemmsmith.ir.expr import Expr
 from gemmsmith.language.tracing import buffers
 from gemmsmith.language.tracing.buffers import (
     Buffer,
     Element,
-    Reading,
+    SlicedAxis,
     Variable,
     box,
     check_scope,
@@ -25,11 +23,14 @@ from gemmsmith.language.tracing.buffers import (
 )
 from gemmsmith.language.tracing.builder import current
 from gemmsmith.language.tracing.source import error, here
-from gemmsmith.language.tracing.values import Scalar, Value, int32, integer, resolve, static
+from gemmsmith.language.tracing.tensors import as_shape
+from gemmsmith.language.tracing.values import Scalar, Value, int32, resolve, static
 from gemmsmith.language.vocabulary import loops
-from gemmsmith.language.vocabulary.parameters import as_shape, require, row_major
+from gemmsmith.language.vocabulary.hints import Annotations, check_annotations
+from gemmsmith.language.vocabulary.parameters import alloc_global
+from gemmsmith.language.vocabulary.scalars import if_then_else, index_to_coordinates
 
-# Allocates buffers, and sees them in other shapes and types.
+# Allocates buffers.
 
 Shape = Scalar | Sequence[Scalar]
 # An mbarrier counts arrivals in 20 bits.
@@ -61,8 +62,10 @@ def alloc_fragment(shape: Shape, dtype: object, scope: str = "local.fragment") -
     return Buffer(_allocate("local" if scope == "local" else "fragment", shape, dtype))
 
 
-def alloc_local(shape: Shape, dtype: object) -> Buffer:
+def alloc_local(shape: Shape, dtype: object, scope: str = "local") -> Buffer:
     """An array of which each thread has its own."""
+    if scope != "local":
+        raise error(f"T.alloc_local has scope {scope!r}", "leave the scope out")
     return Buffer(_allocate("local", shape, dtype))
 
 
@@ -71,6 +74,34 @@ def alloc_var(dtype: object, init: Scalar | None = None) -> Any:
     variable = Variable(_allocate("local", (), dtype))
     variable.store(0 if init is None else init)
     return variable
+
+
+def alloc_reducer(shape: Shape, dtype: object, op: str = "sum", replication: str | None = None) -> Buffer:
+    """A fragment that many iterations of a `T.Parallel` loop may update by `op`, as in `r[i] += x[i, j]`."""
+    kinds: dict[str, Literal["sum", "max", "min"]] = {"sum": "sum", "max": "max", "min": "min"}
+    if op not in kinds:
+        raise error(f"T.alloc_reducer has op {op!r}", 'use "sum", "max" or "min"')
+    return Buffer(dataclasses.replace(_allocate("fragment", shape, dtype), reducer=kinds[op]))
+
+
+def alloc_buffer(shape: Shape, dtype: object = "float32", scope: str = "global") -> Buffer:
+    """The allocation of TileLang's `scope`."""
+    if scope == "global":
+        return alloc_global(shape, dtype)
+    if scope.startswith("shared"):
+        return alloc_shared(shape, dtype, scope)
+    return alloc_fragment(shape, dtype, scope)
+
+
+def alloc_scratch(shape: Sequence[int], dtype: object, name: str) -> Buffer:
+    """Shared memory for the threads that are here. Each team has its own."""
+    builder = current()
+    teams = [frame.team for frame in builder.top.outwards() if frame.team is not None]
+    extents = _extents([*((team.high or 0) + 1 for team in teams), *shape], f"a size of {name}")
+    scratch: Buffer = Buffer(tile.Buffer(name, "shared", resolve(dtype), extents, here()))[
+        tuple(map(Value, teams))
+    ]
+    return scratch
 
 
 def alloc_tmem(shape: Shape, dtype: object) -> Buffer:
@@ -91,59 +122,6 @@ def alloc_barrier(arrive_count: int | Sequence[int]) -> Buffer:
 def alloc_cluster_barrier(arrive_count: int | Sequence[int]) -> Buffer:
     """Barriers at which the other blocks of the cluster also arrive."""
     return Buffer(dataclasses.replace(alloc_barrier(arrive_count).node, cluster_wide=True))
-
-
-def view(src: Buffer, shape: Shape | None = None, dtype: object = None) -> Buffer:
-    """The same bytes, in row-major order, as another shape or type."""
-    node = box(src, "the source of a view").node
-    if not src.is_whole or (node.scope == "global" and not _is_row_major(node)):
-        raise error(
-            f"a view needs all of a row-major buffer, which this part of `{node.name}` is not",
-            "view the whole buffer, and slice the view",
-        )
-    element = node.dtype if dtype is None else resolve(dtype)
-    sizes: tuple[Expr, ...]
-    if shape is None:
-        last = [
-            arith.floordiv(arith.mul(size, node.dtype.itemsize), element.itemsize) for size in node.shape[-1:]
-        ]
-        sizes = (*node.shape[:-1], *last)
-    elif node.scope == "global":
-        sizes = tuple(current().expand(integer(size, "a size of a view")) for size in as_shape(shape))
-    else:
-        sizes = _extents(shape, "a size of a view")
-    _check_bytes(node, sizes, element)
-    strides = row_major(sizes) if node.scope == "global" else ()
-    name = current().label(f"{node.name}_view")
-    return Buffer(
-        tile.Buffer(name, node.scope, element, sizes, here(), node.address, strides, base=node.storage)
-    )
-
-
-def reshape(src: Buffer, shape: Shape) -> Buffer:
-    """The same elements, in row-major order, as another shape."""
-    return view(src, shape)
-
-
-def _is_row_major(node: tile.Buffer) -> bool:
-    return all(
-        arith.eq(*pair) == arith.TRUE for pair in zip(node.strides, row_major(node.shape), strict=True)
-    )
-
-
-def _check_bytes(node: tile.Buffer, sizes: Sequence[Expr], element: DType) -> None:
-    def count(shape: Sequence[Expr], dtype: DType) -> Expr:
-        return functools.reduce(arith.mul, shape, arith.const(dtype.itemsize, dtypes.int64))
-
-    builder, equal = current(), arith.eq(count(sizes, element), count(node.shape, node.dtype))
-    if node.address is not None:
-        equal = arith.all_of([equal, arith.eq(arith.mod(node.address, element.itemsize), 0)])
-    if equal == arith.FALSE or (equal != arith.TRUE and not require(builder, equal)):
-        raise error(
-            f"this view does not have as many bytes as `{node.name}`",
-            "make the product of its sizes and its item size the same",
-            (f"`{node.name}` comes from here:", node.location),
-        )
 
 
 # Copies and fills tiles.
@@ -182,19 +160,25 @@ def copy(
     coalesced_width: int | None = None,
     disable_tma: bool = False,
     eviction_policy: str | None = None,
+    *,
+    prefer_instruction: str | None = None,
+    loop_layout: object = None,
+    annotations: Annotations = None,
 ) -> None:
     """Copies a tile, converting its type. An element stands for the tile that starts there.
 
-    The compiler chooses the instructions, so the last three arguments, TileLang's hints, change nothing.
+    The compiler chooses the instructions, so the other arguments, TileLang's hints, change nothing.
     """
+    check_annotations(annotations)
     if isinstance(src, Element) and isinstance(dst, Element):
         dst.store(src)
         return
     source, destination = buffers.pair(src, dst, "T.copy")
-    if "local" in (source.node.scope, destination.node.scope):
+    has_layout = not current().kernel("T.copy").layouts.keys().isdisjoint((source.node, destination.node))
+    if "local" in (source.node.scope, destination.node.scope) or has_layout:
         if source.node.storage is destination.node.storage:
             # The two may overlap, so every element is read before any is written.
-            held = alloc_local(region(source).shape or 1, source.dtype)
+            held = (alloc_fragment if has_layout else alloc_local)(squeezed(source).shape or 1, source.dtype)
             copy(source, held)
             source = held
         for old, new in each_element("T.copy", source, destination):
@@ -205,9 +189,11 @@ def copy(
     builder.emit(tile.Copy(region(source), region(destination), location=here()))
 
 
-def fill(buffer: Tile, value: Scalar) -> None:
-    """Sets every element of a tile."""
-    if isinstance(buffer, Variable | Reading):
+def fill(buffer: Tile, value: Scalar, annotations: Annotations = None) -> None:
+    """Sets every element of a tile, or one element."""
+    if isinstance(buffer, Element) and buffer.node.scope == "fragment" and not current().in_parallel:
+        buffer = Buffer(buffer.node, [SlicedAxis(index, 1) for index in buffer.indices])
+    if isinstance(buffer, Variable | Element):
         buffer.store(value)
         return
     target = buffers.box(buffer, "what T.fill or T.clear sets")
@@ -222,8 +208,42 @@ def fill(buffer: Tile, value: Scalar) -> None:
         element.store(value)
 
 
-def clear(buffer: Tile) -> None:
+def clear(buffer: Tile, annotations: Annotations = None) -> None:
     fill(buffer, 0)
+
+
+def im2col(
+    img: Buffer,
+    col: Buffer,
+    nhw_step: Scalar,
+    c_step: Scalar,
+    kernel: int,
+    stride: int,
+    dilation: int,
+    pad: int,
+    eviction_policy: str | None = None,
+    annotations: Annotations = None,
+) -> None:
+    """Fills `col` with tile (`nhw_step`, `c_step`) of the matrix of patches of an NHWC image.
+
+    That matrix has a row for each output pixel, and a column for each tap of the square `kernel` and channel.
+    """
+    image, patches = box(img, "the image of T.im2col", ["global"]), box(col, "the tile of T.im2col")
+    if not image.is_whole or len(image.shape) != 4 or len(patches.shape) != 2:
+        raise error(
+            f"T.im2col is given {image!r} and {patches!r}", "pass a whole (N, H, W, C) tensor and a matrix"
+        )
+    current().together("T.im2col")
+    taps, stride, dilation = static(kernel, "kernel"), static(stride, "stride"), static(dilation, "dilation")
+    _, height, width, channels = image.shape
+    margin = 2 * static(pad, "pad", low=0) - dilation * (taps - 1) - 1
+    rows, columns = (height + margin) // stride + 1, (width + margin) // stride + 1
+    for i, j in loops.parallel(patches.shape, is_operation=True):
+        n, y, x = index_to_coordinates(nhw_step * patches.shape[0] + i, (None, rows, columns))
+        down, across, channel = index_to_coordinates(c_step * patches.shape[1] + j, (None, taps, channels))
+        # Padding lies outside the image, where reads give zero. So do the columns past the last tap.
+        y = if_then_else(down < taps, y * stride + down * dilation - pad, -1)
+        patches[i, j] = image[n, y, x * stride + across * dilation - pad, channel]
 
 
 def _unconverted(src: Tile, dst: Tile, operation: str) -> tuple[tile.Region, tile.Region]:
@@ -237,7 +257,15 @@ def _unconverted(src: Tile, dst: Tile, operation: str) -> tuple[tile.Region, til
     return region(source), region(destination)
 
 
-def async_copy(src: Tile, dst: Tile, *, commit: bool = True) -> None:
+def async_copy(
+    src: Tile,
+    dst: Tile,
+    *,
+    commit: bool = True,
+    coalesced_width: int | None = None,
+    loop_layout: object = None,
+    annotations: Annotations = None,
+) -> None:
     """Starts a copy from global to shared memory with `cp.async`. With `commit` it closes a group."""
     source, destination = _unconverted(src, dst, "T.async_copy")
     check_scope(source.buffer, "the source of T.async_copy", ["global"])
@@ -258,6 +286,8 @@ def tma_copy(
     eviction_policy: str | None = None,
     use_2cta: bool = False,
     add: bool = False,
+    leader_scope_threads: int | None = None,
+    annotations: Annotations = None,
 ) -> None:
     """Starts a copy between global and shared memory with TMA. It does not wait.
 
@@ -266,6 +296,7 @@ def tma_copy(
     commits, and with `add` it adds to global memory. `eviction` is "first" or "last", and `eviction_policy`
     is TileLang's name for it.
     """
+    check_annotations(annotations)
     source, destination = _unconverted(src, dst, "T.tma_copy")
     check_scope(source.buffer, "the source of T.tma_copy", ["global", "shared"])
     loading = source.buffer.scope == "global"

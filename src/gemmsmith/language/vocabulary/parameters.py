@@ -1,17 +1,16 @@
-"""A kernel's parameters, and the assumptions that a launch must meet."""
+"""A kernel's parameters and workspaces, views of buffers, and the assumptions that a launch must meet."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import linecache
 import math
 import numbers
-import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from gemmsmith.core import dtypes, forks
+from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.location import Location
 from gemmsmith.ir import arith, tile
@@ -20,32 +19,34 @@ from gemmsmith.ir.expr import Const, Expr, Op, Var
 from gemmsmith.ir.facts import INDEX_TYPES, facts
 from gemmsmith.ir.linear import linear
 from gemmsmith.ir.signature import Requirement
-from gemmsmith.language.tracing.buffers import Buffer
+from gemmsmith.language.tracing.buffers import Buffer, Data, box
 from gemmsmith.language.tracing.builder import TraceBuilder, current
 from gemmsmith.language.tracing.source import error, here
+from gemmsmith.language.tracing.tensors import TensorType, as_shape, dynamic, split_names, tensor_type
 from gemmsmith.language.tracing.values import Dtype, Value, condition, integer, resolve, static
 
 # A kernel's parameters: tensors, scalars and their sizes.
 
-# Sizes that are declared alike are one size, wherever they are declared.
-_sizes: weakref.WeakValueDictionary[tuple[str, DType, int], Var] = weakref.WeakValueDictionary()
-_sizes_lock = forks.lock()
-
-
-@dataclass(frozen=True)
-class TensorType:
-    shape: tuple[Expr, ...]
-    # None for a row-major tensor. A string names a stride that a launch reads off the array.
-    strides: tuple[Expr | str | None, ...] | None
-    dtype: DType
-    alignment: int
-
 
 class _Contiguous:
-    """The type of a row-major tensor. `alignment` is that of its address, in bytes."""
+    """The type of a row-major tensor. `alignment` is that of its address, in bytes.
 
-    def __call__(self, shape: Any, dtype: object = "float32", alignment: int | None = None) -> Any:
-        return _tensor_type(shape, None, dtype, alignment)
+    Given a buffer's `data` in its place, the result is a view of that buffer.
+    """
+
+    def __call__(
+        self,
+        shape: Any,
+        dtype: object = "float32",
+        alignment: int | Data | None = None,
+        *,
+        data: Data | None = None,
+    ) -> Any:
+        if isinstance(alignment, Data):
+            return view(alignment.buffer, shape, dtype)
+        if data is not None:
+            return view(data.buffer, shape, dtype)
+        return tensor_type(shape, None, dtype, alignment)
 
     def __getitem__(self, arguments: Any) -> Any:
         return self(*arguments) if isinstance(arguments, tuple) else self(arguments)
@@ -60,47 +61,13 @@ class _StridedTensor:
     def __call__(
         self, shape: Any, strides: Sequence[Any], dtype: object = "float32", alignment: int | None = None
     ) -> Any:
-        return _tensor_type(shape, strides, dtype, alignment)
+        return tensor_type(shape, strides, dtype, alignment)
 
     def __getitem__(self, arguments: tuple[Any, ...]) -> Any:
         return self(*arguments)
 
 
 Tensor, StridedTensor = _Contiguous(), _StridedTensor()
-
-
-def as_shape(shape: object) -> list[Any]:
-    return list(shape) if isinstance(shape, tuple | list) else [shape]
-
-
-def _tensor_type(
-    shape: object, strides: Sequence[Any] | None, dtype: object, alignment: int | None
-) -> TensorType:
-    element = resolve(dtype)
-    sizes = tuple(
-        integer(dynamic(size) if isinstance(size, str) else size, "a size") for size in as_shape(shape)
-    )
-    if any(facts(size).high < 0 for size in sizes):
-        raise error(
-            f"the shape {shape} has a negative size", "use T.dynamic for a size that the call decides"
-        )
-    boundary = element.itemsize if alignment is None else static(alignment, "alignment", element.itemsize)
-    if boundary & (boundary - 1):
-        raise error(f"the alignment is {boundary} bytes", "make it a power of two")
-    if strides is None:
-        return TensorType(sizes, None, element, boundary)
-    strides = as_shape(strides)
-    if len(strides) != len(sizes):
-        raise error(
-            f"a shape of {len(sizes)} axes has {len(strides)} strides", "give one stride for each axis"
-        )
-    steps = tuple(step if step is None or isinstance(step, str) else _fixed_stride(step) for step in strides)
-    return TensorType(sizes, steps, element, boundary)
-
-
-def _fixed_stride(step: object) -> Expr:
-    expr = integer(step, "a stride")
-    return expr if isinstance(expr, Var) else arith.cast(expr, dtypes.int64)
 
 
 def row_major(shape: Sequence[Expr]) -> tuple[Expr, ...]:
@@ -110,30 +77,9 @@ def row_major(shape: Sequence[Expr]) -> tuple[Expr, ...]:
     return tuple(strides[: len(shape)])
 
 
-def _split(names: str) -> list[str]:
-    parts = names.replace(",", " ").split() if isinstance(names, str) else []
-    if not parts or not all(part.isidentifier() for part in parts):
-        raise error(f"{names!r} is not a list of names", 'write it as in "M, N, K"')
-    return parts
-
-
-def _size(name: str, dtype: DType, multiple: int) -> Var:
-    with _sizes_lock:
-        return _sizes.setdefault((name, dtype, multiple), Var(name, 0, None, multiple, dtype=dtype))
-
-
-def dynamic(names: str, dtype: object = "int32", multiple_of: int = 1) -> Any:
-    """Sizes or strides that each launch reads off its arrays. Several names give a tuple."""
-    element = resolve(dtype)
-    if element not in INDEX_TYPES:
-        raise error(f"a size cannot be {element}", "use int32 or int64")
-    sizes = [Value(_size(name, element, static(multiple_of, "multiple_of"))) for name in _split(names)]
-    return tuple(sizes) if len(sizes) > 1 else sizes[0]
-
-
 def const(names: str) -> Any:
     """Sizes or strides that `gs.jit` reads off the arrays and compiles in. Several names give a tuple."""
-    sizes = [_constant(current(), name) for name in _split(names)]
+    sizes = [_constant(current(), name) for name in split_names(names)]
     return tuple(sizes) if len(sizes) > 1 else sizes[0]
 
 
@@ -196,6 +142,18 @@ def empty(*shape: Any, dtype: object = "float32") -> Buffer:
     return result
 
 
+def alloc_global(shape: Any, dtype: object, scope: str = "global") -> Buffer:
+    """A workspace in global memory that each call allocates, for all blocks of all its kernels."""
+    builder = current()
+    if scope != "global":
+        raise error(f"T.alloc_global has scope {scope!r}", "leave the scope out")
+    if builder.in_kernel:
+        raise error("T.alloc_global is inside T.Kernel", "allocate it before the kernels that share it")
+    workspace: Buffer = parameter(builder.label("workspace"), Tensor(shape, dtype))
+    builder.workspaces.append(workspace.node)
+    return workspace
+
+
 class AllDeclared(BaseException):
     """Ends the trace that only finds out which arrays give the `T.const` sizes."""
 
@@ -236,6 +194,62 @@ class Undeclared:
 
     def __repr__(self) -> str:
         return f"the parameter `{self.name}`, which has no annotation yet,"
+
+
+# The same bytes in other shapes and types.
+
+
+def view(src: Buffer, shape: Any = None, dtype: object = None) -> Buffer:
+    """The same bytes, in row-major order, as another shape or type."""
+    node = box(src, "the source of a view").node
+    if not src.is_whole or (node.scope == "global" and not _is_row_major(node)):
+        raise error(
+            f"a view needs all of a row-major buffer, which this part of `{node.name}` is not",
+            "view the whole buffer, and slice the view",
+        )
+    element = node.dtype if dtype is None else resolve(dtype)
+    sizes: tuple[Expr, ...]
+    if shape is None:
+        last = [
+            arith.floordiv(arith.mul(size, node.dtype.itemsize), element.itemsize) for size in node.shape[-1:]
+        ]
+        sizes = (*node.shape[:-1], *last)
+    elif node.scope == "global":
+        sizes = tuple(current().expand(integer(size, "a size of a view")) for size in as_shape(shape))
+    else:
+        sizes = tuple(arith.const(static(size, "a size of a view")) for size in as_shape(shape))
+    _check_bytes(node, sizes, element)
+    strides = row_major(sizes) if node.scope == "global" else ()
+    name = current().label(f"{node.name}_view")
+    return Buffer(
+        tile.Buffer(name, node.scope, element, sizes, here(), node.address, strides, base=node.storage)
+    )
+
+
+def reshape(src: Buffer, shape: Any) -> Buffer:
+    """The same elements, in row-major order, as another shape."""
+    return view(src, shape)
+
+
+def _is_row_major(node: tile.Buffer) -> bool:
+    return all(
+        arith.eq(*pair) == arith.TRUE for pair in zip(node.strides, row_major(node.shape), strict=True)
+    )
+
+
+def _check_bytes(node: tile.Buffer, sizes: Sequence[Expr], element: DType) -> None:
+    def count(shape: Sequence[Expr], dtype: DType) -> Expr:
+        return functools.reduce(arith.mul, shape, arith.const(dtype.itemsize, dtypes.int64))
+
+    builder, equal = current(), arith.eq(count(sizes, element), count(node.shape, node.dtype))
+    if node.address is not None:
+        equal = arith.all_of([equal, arith.eq(arith.mod(node.address, element.itemsize), 0)])
+    if equal == arith.FALSE or (equal != arith.TRUE and not require(builder, equal)):
+        raise error(
+            f"this view does not have as many bytes as `{node.name}`",
+            "make the product of its sizes and its item size the same",
+            (f"`{node.name}` comes from here:", node.location),
+        )
 
 
 # What a launch must ensure of its arguments, and what the compiler may learn from that.

@@ -1,4 +1,4 @@
-"""Matrix products and reductions of tiles."""
+"""Matrix products of tiles, and Blackwell's block scales."""
 
 from __future__ import annotations
 
@@ -6,17 +6,19 @@ import dataclasses
 import enum
 import itertools
 import math
-from typing import Literal
+from typing import Any, Literal
 
 from gemmsmith.ir import arith, tile
+from gemmsmith.ir.facts import is_multiple
 from gemmsmith.language.tracing import buffers
 from gemmsmith.language.tracing.buffers import Buffer
 from gemmsmith.language.tracing.builder import current
 from gemmsmith.language.tracing.source import error, here
-from gemmsmith.language.tracing.values import Value, condition, static
-from gemmsmith.language.vocabulary.memory import Tile
-
-# Matrix products of tiles.
+from gemmsmith.language.tracing.values import Scalar, Value, condition, int32, static
+from gemmsmith.language.vocabulary.hints import Annotations, check_annotations
+from gemmsmith.language.vocabulary.launch import WARP
+from gemmsmith.language.vocabulary.loops import parallel
+from gemmsmith.language.vocabulary.memory import Tile, alloc_fragment
 
 
 class GemmWarpPolicy(enum.IntEnum):
@@ -30,6 +32,8 @@ class GemmWarpPolicy(enum.IntEnum):
 _POLICIES: tuple[Literal["square", "full_row", "full_col"], ...] = ("square", "full_row", "full_col")
 # Each product of a batch becomes a statement of its own.
 _MOST_IN_A_BATCH = 1024
+# The K of one block-scaled instruction, and the words that one copy moves.
+_SCALED_STEP, _SCALES_IN_A_COPY = 32, 128
 
 
 def gemm(
@@ -42,11 +46,13 @@ def gemm(
     clear_accum: bool | Value = False,
     k_pack: int = 1,
     mbar: Tile | None = None,
+    annotations: Annotations = None,
 ) -> None:
     """`C += A @ B`, with the best instruction of the target. It has ended when the next line runs.
 
     A product into tensor memory signals `mbar`. `k_pack`, TileLang's hint for AMD, changes nothing.
     """
+    check_annotations(annotations)
     _product("auto", (A, B, C), (transpose_A, transpose_B), policy, clear_accum, mbar)
 
 
@@ -71,6 +77,7 @@ def wgmma_gemm(
     transpose_B: bool = False,
     policy: GemmWarpPolicy = GemmWarpPolicy.Square,
     clear_accum: bool | Value = False,
+    annotations: Annotations = None,
 ) -> None:
     """Starts `C += A @ B` with Hopper's `wgmma`, as one group for `T.wait_wgmma`."""
     _product("wgmma", (A, B, C), (transpose_A, transpose_B), policy, clear_accum, None)
@@ -87,12 +94,106 @@ def tcgen05_gemm(
     *,
     mbar: Tile | None,
     use_2cta: bool = False,
+    annotations: Annotations = None,
 ) -> None:
     """Starts `C += A @ B` with Blackwell's `tcgen05.mma`. Its end arrives at `mbar`, if there is one.
 
     With `use_2cta` each block of a pair holds half of A's rows, half of B's columns, and its own rows of C.
     """
+    check_annotations(annotations)
     _product("tcgen05", (A, B, C), (transpose_A, transpose_B), policy, clear_accum, mbar, bool(use_2cta))
+
+
+def tcgen05_gemm_blockscaled(
+    A: Buffer,
+    B: Buffer,
+    C: Buffer,
+    SFA_tmem: Buffer,
+    SFB_tmem: Buffer,
+    transpose_A: bool = False,
+    transpose_B: bool = False,
+    clear_accum: bool | Value = False,
+    wg_wait: int = 0,
+    mbar: Tile | None = None,
+    *,
+    k_start: Scalar,
+    sf_a_granularity_k: int,
+    sf_b_granularity_k: int,
+    use_2cta: bool = False,
+    annotations: Annotations = None,
+) -> None:
+    """`T.tcgen05_gemm` of float8 operands, with an e8m0 scale for each row of A and each column of B.
+
+    A word holds four scales, lowest first. Element `k` takes number `(k_start + k) // granularity % 4`.
+    """
+    check_annotations(annotations)
+    granularity = tuple(
+        static(n, "the granularity of scales") for n in (sf_a_granularity_k, sf_b_granularity_k)
+    )
+    if any(n % _SCALED_STEP for n in granularity):
+        raise error(f"the scales' granularities are {granularity}", f"make them multiples of {_SCALED_STEP}")
+    scales = tuple(map(_held_scales, (SFA_tmem, SFB_tmem)))
+    scaling = {"scales": scales, "granularity": granularity, "k_start": int32(k_start, "k_start", low=0)}
+    flips = transpose_A, transpose_B
+    _product("tcgen05", (A, B, C), flips, GemmWarpPolicy.Square, clear_accum, mbar, bool(use_2cta), **scaling)
+
+
+def tcgen05_sf_warp_transpose(smem_src: Buffer, annotations: Annotations = None) -> None:
+    """Reorders each 128 words of scales for `T.tcgen05_cp_warpx4`: word `32 * i + j` moves to `4 * j + i`."""
+    words = _shared_scales(smem_src, "T.tcgen05_sf_warp_transpose")
+    shape = words.shape[0] // _SCALES_IN_A_COPY, WARP, _SCALES_IN_A_COPY // WARP
+    held = alloc_fragment(shape, words.dtype)
+    for run, j, i in parallel(shape, is_operation=True):
+        held[run, j, i] = words[run * _SCALES_IN_A_COPY + i * WARP + j]
+    for run, j, i in parallel(shape, is_operation=True):
+        words[run * _SCALES_IN_A_COPY + j * shape[2] + i] = held[run, j, i]
+
+
+def tcgen05_cp_warpx4(
+    smem_src: Buffer,
+    tmem_dst: Buffer,
+    tmem_col_offset: Scalar = 0,
+    *,
+    use_2cta: bool = False,
+    annotations: Annotations = None,
+) -> None:
+    """Starts a copy of reordered scales to tensor memory, 4 columns for each 128. Products follow it."""
+    check_annotations(annotations)
+    words = _shared_scales(smem_src, "T.tcgen05_cp_warpx4")
+    columns = buffers.box(tmem_dst, "a tile of scales", ["tmem"])[
+        ..., tmem_col_offset : tmem_col_offset + words.shape[0] // WARP
+    ]
+    source, destination = buffers.region(words), _held_scales(columns)
+    if not all(is_multiple(region.origin[-1], 4) for region in (source, destination)):
+        raise error(
+            "these scales are not known to start on a multiple of 4 words", "slice them in such steps"
+        )
+    current().emit(tile.CopyScales(source, destination, bool(use_2cta), location=here()))
+
+
+def _shared_scales(operand: Buffer, operation: str) -> Buffer:
+    current().together(operation)
+    words = buffers.squeezed(buffers.box(operand, f"the source of {operation}", ["shared"]))
+    region = buffers.region(words)
+    if (
+        len(region.shape) != 1
+        or region.extents[-1] % _SCALES_IN_A_COPY
+        or words.dtype not in ("int32", "uint32")
+    ):
+        raise error(
+            f"{operation} is given {operand!r} of {words.dtype}",
+            f"pass one row of uint32 whose length is a multiple of {_SCALES_IN_A_COPY}",
+        )
+    return words
+
+
+def _held_scales(operand: Buffer) -> tile.Region:
+    region = buffers.region(buffers.box(operand, "a tile of scales", ["tmem"]))
+    if operand.dtype not in ("int32", "uint32") or region.extents[-2] % _SCALES_IN_A_COPY or _batch(region):
+        raise error(
+            f"{operand!r} of {operand.dtype} cannot hold scales", "allocate one tile of 128 rows of uint32"
+        )
+    return region
 
 
 def _product(
@@ -104,6 +205,7 @@ def _product(
     mbar: Tile | None,
     pair: bool = False,
     by_warpgroups: bool = True,
+    **scaling: Any,
 ) -> None:
     operation = "T.gemm" if instruction == "auto" else f"T.{instruction}_gemm"
     builder = current()
@@ -128,6 +230,7 @@ def _product(
         barrier,
         pair,
         by_warpgroups,
+        **scaling,
         location=here(),
     )
     static(math.prod(_batch(c)), f"the number of matrices in a batch of {operation}", high=_MOST_IN_A_BATCH)
@@ -189,42 +292,3 @@ def _entry_of(product: tile.Gemm, entry: tuple[int, ...]) -> tile.Gemm:
         )
 
     return dataclasses.replace(product, a=one(product.a), b=one(product.b), c=one(product.c))
-
-
-# Reductions along an axis of a tile.
-
-
-def reduce_sum(buffer: Buffer, out: Buffer, dim: int = -1, clear: bool = True) -> None:
-    """Sums along `dim`. Without `clear`, what `out` holds takes part."""
-    _reduce("sum", buffer, out, dim, clear)
-
-
-def reduce_max(buffer: Buffer, out: Buffer, dim: int = -1, clear: bool = True) -> None:
-    _reduce("max", buffer, out, dim, clear)
-
-
-def reduce_min(buffer: Buffer, out: Buffer, dim: int = -1, clear: bool = True) -> None:
-    _reduce("min", buffer, out, dim, clear)
-
-
-def reduce_absmax(buffer: Buffer, out: Buffer, dim: int = -1, clear: bool = True) -> None:
-    _reduce("absmax", buffer, out, dim, clear)
-
-
-def _reduce(
-    operator: Literal["sum", "max", "min", "absmax"], buffer: Buffer, out: Buffer, dim: int, clear: bool
-) -> None:
-    operation, builder = f"T.reduce_{operator}", current()
-    builder.together(operation)
-    source = buffers.region(buffers.box(buffer, f"the source of {operation}", ["fragment", "shared"]))
-    destination = buffers.region(buffers.box(out, f"the result of {operation}", ["fragment", "shared"]))
-    kept = [number for number, axis in enumerate(buffer.axes) if axis.kept]
-    axis = kept[static(dim, f"dim, for `{buffer.name}`,", -len(kept), len(kept) - 1)]
-    rest = tuple(source.extents[number] for number in source.axes if number != axis)
-    if rest != destination.shape:
-        raise error(
-            f"{operation} of {buffer!r} along dim {dim} does not fit {out!r}",
-            f"give the result the shape {rest or (1,)}",
-            (f"`{out.name}` is allocated here:", out.node.location),
-        )
-    builder.emit(tile.Reduce(operator, source, destination, axis, bool(clear), location=here()))

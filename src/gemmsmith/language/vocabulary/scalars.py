@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import reduce
 from typing import Any
@@ -146,6 +146,15 @@ def floordiv(a: Scalar, b: Scalar) -> Any:
 
 def floormod(a: Scalar, b: Scalar) -> Any:
     return a % b
+
+
+def index_to_coordinates(index: Any, shape: Sequence[Any]) -> list[Any]:
+    """The indices of element number `index` of a row-major array. A first size of None has no end."""
+    coordinates = []
+    for size in reversed(shape):
+        index, coordinate = (0, index) if size is None else divmod(index, size)
+        coordinates.append(coordinate)
+    return coordinates[::-1]
 
 
 def if_then_else(cond: object, t: Scalar, f: Scalar) -> Any:

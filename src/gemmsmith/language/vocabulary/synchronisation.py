@@ -13,7 +13,9 @@ from gemmsmith.language.tracing.buffers import Buffer, Element, barrier
 from gemmsmith.language.tracing.builder import current
 from gemmsmith.language.tracing.source import error, here
 from gemmsmith.language.tracing.values import Scalar, Value, int32, static, typed
-from gemmsmith.language.vocabulary.launch import threads_here
+from gemmsmith.language.vocabulary.hints import Annotations, check_annotations
+from gemmsmith.language.vocabulary.launch import WARP, teams, threads_here
+from gemmsmith.language.vocabulary.loops import nested
 from gemmsmith.language.vocabulary.memory import Tile, each_element
 
 # Barriers, fences and waits.
@@ -96,6 +98,17 @@ def cluster_sync() -> None:
     _emit("T.cluster_sync", tile.Sync, "cluster")
 
 
+def sync_grid() -> None:
+    """A barrier among all the threads of the grid, whose blocks must all fit on the GPU at once."""
+    _emit("T.sync_grid", tile.Sync, "grid")
+
+
+def sync_warp() -> None:
+    """A barrier within each warp."""
+    with teams(min(WARP, math.prod(current().kernel("T.sync_warp").threads))):
+        sync_threads()
+
+
 def threadfence() -> None:
     """Orders the thread's earlier accesses before its later ones, as the whole device sees them."""
     current().emit(tile.Fence("gpu", location=here()))
@@ -126,9 +139,9 @@ def ptx_wait_group(num: int) -> None:
     _emit("T.ptx_wait_group", tile.Wait, "copy", _pending(num, "groups"))
 
 
-def tma_store_wait(count: int = 0) -> None:
-    """Waits until at most `count` TMA stores have yet to read their source."""
-    _emit("T.tma_store_wait", tile.Wait, "tma_store", _pending(count, "stores"))
+def tma_store_wait(count: int = 0, read: bool = True) -> None:
+    """Waits until at most `count` TMA stores have yet to read their source, or without `read`, to end."""
+    _emit("T.tma_store_wait", tile.Wait, "tma_store", _pending(count, "stores"), not read)
 
 
 def wait_wgmma(id: int = 0) -> None:
@@ -171,10 +184,35 @@ _ALL_ORDERS: tuple[tile.Order, ...] = ("relaxed", "acquire", "release", "acq_rel
 
 
 def atomic_add(
-    dst: Tile, value: Tile | Scalar, memory_order: str | None = None, return_prev: bool = False
+    dst: Tile,
+    value: Tile | Scalar,
+    memory_order: str | None = None,
+    return_prev: bool = False,
+    use_tma: bool = False,
+    annotations: Annotations = None,
 ) -> Any:
-    """Adds to an element or a tile of global or shared memory. An element can give its old value."""
+    """Adds to an element or a tile of global or shared memory. An element can give its old value.
+
+    The compiler adds neighbouring elements as vectors, and `use_tma`, TileLang's hint, changes nothing.
+    """
+    check_annotations(annotations)
     return _update("add", dst, value, memory_order, return_prev)
+
+
+def atomic_addx2(dst: Tile, value: Tile) -> None:
+    """Adds the two elements from `value` on to the two from `dst` on."""
+    _add_run(dst, value, 2)
+
+
+def atomic_addx4(dst: Tile, value: Tile) -> None:
+    """Adds the four elements from `value` on to the four from `dst` on."""
+    _add_run(dst, value, 4)
+
+
+def _add_run(dst: Tile, value: Tile, length: int) -> None:
+    targets, addends = (buffers.run(side, length, f"T.atomic_addx{length}") for side in (dst, value))
+    for (step,) in nested([length], unrolled=True):
+        _atomic("add", targets[step], addends[step], None, returns=False)
 
 
 def atomic_max(
@@ -237,7 +275,6 @@ def _atomic(operator: Atomic, place: object, value: object, order: str | None, r
         threadfence()
     stored = None if operator == "load" else typed(value, node.dtype)
     result = builder.define(Var(f"{node.name}_before", dtype=node.dtype)) if returns else None
-    builder.emit(
-        tile.Atomic(operator, node, element.place().indices, stored, result, chosen, location=here())
-    )
+    at = element.place()
+    builder.emit(tile.Atomic(operator, at.buffer, at.indices, stored, result, chosen, location=here()))
     return None if result is None else Value(result)

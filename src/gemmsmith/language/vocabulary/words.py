@@ -6,6 +6,7 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.ir import arith
 from gemmsmith.ir.expr import Expr
+from gemmsmith.language.tracing.buffers import Buffer, Element, box, run
 from gemmsmith.language.tracing.source import error
 from gemmsmith.language.tracing.values import Scalar, Value, int32, operand, operate, resolve, static
 
@@ -64,6 +65,16 @@ def prmt(a: Scalar, b: Scalar, selector: Scalar) -> Value:
     A nibble's top bit fills its byte with the sign of the one that it picks.
     """
     return Value(arith.on_words("prmt", *(_word(each, "an operand of T.prmt") for each in (a, b, selector))))
+
+
+def dp4a(A: Buffer | Element, B: Buffer | Element, C: Buffer | Element) -> None:
+    """Adds to the int32 element `C` the products of the four int8 elements from `A` on and from `B` on."""
+    a, b = (run(side, 4, "T.dp4a") for side in (A, B))
+    total = C if isinstance(C, Element) else box(C, "C of T.dp4a")[(0,) * len(C.shape)]
+    if (a.dtype, b.dtype, total.dtype) != ("int8", "int8", "int32"):
+        raise error(f"T.dp4a is given {a.dtype}, {b.dtype} and {total.dtype}", "sum int8 times int8 in int32")
+    words = [pack(*(side[place] for place in range(4))).expr for side in (a, b)]
+    total.store(Value(arith.bitcast(arith.on_words("dp4a", *words, _word(total, "the sum")), dtypes.int32)))
 
 
 def shift_left(x: Scalar, distance: Scalar) -> Scalar:

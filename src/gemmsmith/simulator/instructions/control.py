@@ -290,14 +290,25 @@ def shuffle(statement: machine.Shuffle, scope: Expressions) -> Step:
     own = lanes.LANE if statement.mode == "bfly" else np.zeros_like(lanes.LANE)
 
     def step(warp: Warp) -> None:
-        warp.collective("shfl.sync")
+        warp.collective_of("shfl.sync", statement.mask)
         sources, missing = (own ^ operand(warp)) & 31, ALL & ~warp.mask
         if inspect(warp) or missing:
-            warp.last_undefined = "(of a lane that the warp lacks)"
+            warp.last_undefined = "(of a lane that takes no part)"
             missing |= undefined_lanes(value, warp, {})
             _mark_undefined(warp, variable, lanes.mask_of(lanes.flags(missing)[sources]) & warp.mask)
         held = value.evaluate(warp)
         warp.scopes[variable.depth][variable] = held[sources] if np.size(held) == 32 else held
+
+    return step
+
+
+@models(machine.Vote, may_poll=True)
+def vote(statement: machine.Vote, scope: Expressions) -> Step:
+    condition, variable = scope.operand(statement.condition), scope.bind(statement.result)
+
+    def step(warp: Warp) -> None:
+        warp.collective_of("vote.sync", statement.mask)
+        warp.scopes[variable.depth][variable] = lanes.mask_of(condition(warp)) & warp.mask
 
     return step
 
@@ -322,5 +333,34 @@ def map_shared(statement: machine.MapShared, scope: Expressions) -> Step:
         warp.instructions["mapa"] += 1
         offset = address(warp) & (1 << RANK_SHIFT) - 1
         warp.scopes[variable.depth][variable] = offset | (rank(warp) & 127) << RANK_SHIFT
+
+    return step
+
+
+# Printing and assertions.
+
+
+@models(machine.Print)
+def print_line(statement: machine.Print, scope: Expressions) -> Step:
+    parts = [part if isinstance(part, str) else scope.operands([part]) for part in statement.parts]
+
+    def step(warp: Warp) -> None:
+        warp.instructions["printf"] += 1
+        columns = [[part] * 32 if isinstance(part, str) else _spelt(part(warp)[0]) for part in parts]
+        for lane in lanes.numbers(warp.mask).tolist():
+            print("".join(column[lane] for column in columns))
+
+    return step
+
+
+def _spelt(values: lanes.Array) -> list[str]:
+    form = {"float32": ".9g", "float64": ".17g"}.get(values.dtype.name, "d")
+    return [format(value, form) for value in values.tolist()]
+
+
+@models(machine.Trap)
+def trap(statement: machine.Trap, scope: Expressions) -> Step:
+    def step(warp: Warp) -> None:
+        raise SimulationError(f"assertion failed in {lanes.describe(warp.mask)}: {statement.message}")
 
     return step

@@ -143,21 +143,30 @@ def _add_flushing(old: Array, value: Array) -> Array:
     return formats.flushed(formats.flushed(old) + formats.flushed(value))
 
 
-@models(machine.Atomic, on=_has_space, may_poll=True)
+def _has_atomic(statement: machine.Atomic, target: Target) -> bool:
+    if not statement.further:
+        return _has_space(statement, target)
+    dtype, count = statement.value.dtype, 1 + len(statement.further)
+    is_sum = (statement.space, statement.operator, statement.result) == ("global", "add", None)
+    counts = {dtypes.float32: (2, 4), dtypes.float16: (2, 4, 8), dtypes.bfloat16: (2, 4, 8)}.get(dtype, ())
+    return is_sum and count in counts and (target.capability >= 90 or (dtype, count) == (dtypes.float16, 2))
+
+
+@models(machine.Atomic, on=_has_atomic, may_poll=True)
 def atomic(statement: machine.Atomic, scope: Expressions) -> Step:
     dtype, order = statement.value.dtype, statement.order
     if dtype.itemsize < (2 if dtype.is_float else 4):
         raise SimulationError(f"there is no atomic operation on {dtype}")
-    address, value = scope.operand(statement.address), scope.operands([statement.value])
+    address, value = scope.operand(statement.address), scope.operands([statement.value, *statement.further])
     result = None if statement.result is None else scope.bind(statement.result)
     name = f"{'red' if result is None else 'atom'}.{_SPACE_NAMES[statement.space]}"
-    held = formats.storage(dtype)
+    held, count = formats.storage(dtype), 1 + len(statement.further)
     flushes = (statement.space, statement.operator, dtype) == ("global", "add", dtypes.float32)
     operate = _add_flushing if flushes else partial(combine, statement.operator, dtype)
     observes = result is not None or order in ("acquire", "acq_rel")
 
     def update(warp: Warp, site: Site, values: Array) -> Array:
-        memory, index = site.units.view(held), site.indices
+        memory, index = site.units.view(held).reshape(-1, count), site.indices
         first = memory[index]
         old = first.copy()
         distinct = len(set(index.tolist())) == len(index)
@@ -170,14 +179,14 @@ def atomic(statement: machine.Atomic, scope: Expressions) -> Step:
 
     def step(warp: Warp) -> tuple[None] | None:
         warp.instructions[name] += 1
-        values, old = value(warp)[0], np.zeros(32, held)
-        for part, site in sites.resolve(warp, statement.space, address(warp), warp.mask, held.itemsize, True):
+        values, old, size = value(warp).T, np.zeros(32, held), count * held.itemsize
+        for part, site in sites.resolve(warp, statement.space, address(warp), warp.mask, size, True):
             access, active = Access(warp, "atomic", part, site.place), lanes.numbers(part)
             # Tiles of sums would fill the table of words, and publish nothing.
             if observes or order != "relaxed" or dtype.is_integer or warp.fenced is not NOTHING:
                 _synchronise(warp, site, access, order, observes)
             site.read(access)
-            old[active] = update(warp, site, values[active])
+            old[active] = update(warp, site, values[active])[:, 0]
         if result is None:
             return None
         warp.scopes[result.depth][result] = lanes.simplest(old, warp.mask) if dtype.is_integer else old
@@ -232,13 +241,17 @@ def store_matrix(statement: machine.StoreMatrix, scope: Expressions) -> Step:
 _CHUNK_TYPE = np.dtype(f"V{CHUNK}")
 # The entry of a launch that passes no list.
 _FIRST = Const(0, dtype=dtypes.int32)
-_COPY = Background("cp.async", "commit the copy and wait for its group, then synchronise the threads")
+_COPY = Background("cp.async", "commit the copy, then call T.ptx_wait_group and T.sync_threads")
 _LOAD = Background(
-    "a TMA load", "wait on the load's mbarrier, with the right parity and byte count", async_proxy=True
+    "a TMA load",
+    "call T.mbarrier_wait_parity on the load's barrier, with the right parity and byte count",
+    async_proxy=True,
 )
-_SEND = Background("st.async", "wait on the store's mbarrier, with the right parity and byte count")
+_SEND = Background(
+    "st.async", "call T.mbarrier_wait_parity on the store's barrier, with the right parity and byte count"
+)
 _STORE = Background(
-    "a TMA store", "commit and wait in the thread that stores, then synchronise", async_proxy=True
+    "a TMA store", "call T.tma_store_wait in the threads that store, then T.sync_threads", async_proxy=True
 )
 
 

@@ -146,7 +146,7 @@ class Products(FusedSteps):
 FLOAT8_ACCUMULATOR_BITS = 14
 DESCRIPTOR_BITS = (1 << 64) - 1
 _ROWS = 16
-_PRODUCT = Background("wgmma", "wait for the wgmma, and only then release its operands", async_proxy=True)
+_PRODUCT = Background("wgmma", "call T.wait_wgmma, and only then release the operands", async_proxy=True)
 
 
 def read_operand(
@@ -165,7 +165,8 @@ def _check_fenced(warp: Warp, bank: Bank, registers: int) -> None:
         raise RaceError(
             f"missing wgmma fence: none separates this wgmma from earlier uses of {bank.name(registers)}",
             notes=[(f"`{bank.file.name}` was last used here:", use.location)] if use else [],
-            remedy="run wgmma.fence after the last other access to its registers",
+            remedy="call T.wait_wgmma before any other use of these registers, and start the next "
+            "product after it",
         )
 
 

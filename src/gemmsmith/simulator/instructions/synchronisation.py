@@ -75,6 +75,29 @@ def cluster_wait(statement: machine.ClusterWait, scope: Expressions) -> Step:
     return step
 
 
+@models(machine.SyncGrid)
+def sync_grid(statement: machine.SyncGrid, scope: Expressions) -> Step:
+    weight = scope.operand(statement.weight)
+
+    def step(warp: Warp) -> Pauses:
+        launch = warp.launch
+        if not launch.kernel.signature.cooperative:
+            raise SimulationError("invalid launch: only a cooperative one has a barrier for its grid")
+        warp.instructions["grid.sync"] += 1
+        phase = launch.arrivals >> 31
+        launch.arrivals += sum(lanes.pick(weight(warp), warp.mask).tolist())
+        launch.arrived = launch.arrived.join(warp.release(warp.mask))
+        if launch.arrivals >> 31 == phase:
+            yield Sleep(launch.waiters, lambda: "at T.sync_grid, which some blocks have not reached")
+        else:
+            # A block that wakes late learns nothing from arrivals at the next barrier.
+            for waiter in (*launch.waiters, warp):
+                waiter.acquire(launch.arrived)
+            launch.scheduler.wake(launch.waiters)
+
+    return step
+
+
 def _has_queue(statement: machine.CommitGroup | machine.WaitGroup, target: Target) -> bool:
     if statement.queue == "wgmma":
         return target.tensor_core == "wgmma"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from gemmsmith.core.errors import SimulationError
+from gemmsmith.core.integers import ceildiv
 from gemmsmith.ir import machine
 from gemmsmith.simulator import formats, lanes, layouts
 from gemmsmith.simulator.expressions import Expressions
@@ -28,9 +29,17 @@ if TYPE_CHECKING:
 
 _A_COLUMNS = layouts.K_BYTES // 4
 _REGISTERS_PER_REPEAT = {"32x32b": 1, "16x64b": 1, "16x128b": 2, "16x256b": 4}
-_PRODUCT = Background("tcgen05.mma", "commit the product to an mbarrier and wait on that", async_proxy=True)
-_LOAD = Background("tcgen05.ld", "wait for the load, then fence and synchronise")
-_STORE = Background("tcgen05.st", "wait for the store, then fence and synchronise")
+_AFTER_PRODUCTS = "signal a barrier with `mbar=` or T.tcgen05_mma_arrive, and wait at it"
+_PRODUCT = Background("tcgen05.mma", _AFTER_PRODUCTS, async_proxy=True)
+_COPY = Background("tcgen05.cp", _AFTER_PRODUCTS, async_proxy=True)
+# The fields of a block-scaled instruction's descriptor that pick a byte of A's and of B's scales.
+_BYTE_FIELDS = 29, 4
+_LOAD = Background(
+    "tcgen05.ld", "wait for the load as T.copy does, then T.mbarrier_arrive or T.sync_threads()"
+)
+_STORE = Background(
+    "tcgen05.st", "wait for the store as T.copy does, then T.mbarrier_arrive or T.sync_threads()"
+)
 
 
 def _split(address: int) -> tuple[int, int]:
@@ -124,6 +133,26 @@ class _Issue(NamedTuple):
         memory.shadow.share(memory.locate(access, rows[::BAND] // BAND, column, _A_COLUMNS), access)
         return formats.multiplicand(memory.cells[rows, column : column + _A_COLUMNS], self.form.a_type)
 
+    def scales(self, block: Block, address: int, count: int, byte: int) -> Array:
+        """e8m0 scales, by the quarter of the lanes that holds a copy. Scale `n` is in column `n // 32`."""
+        memory, (lane, column), columns = block.tensor_memory, _split(address), ceildiv(count, 32)
+        if lane or column % 4:
+            raise SimulationError(f"misaligned access: scales are at lane {lane} and column {column}")
+        access = self.access("read", self.warp.tensor_core)
+        memory.shadow.share(memory.locate(access, range(LANES // BAND), column, columns), access)
+        words = memory.cells[:, column : column + columns].reshape(4, 32, columns).transpose(0, 2, 1)
+        codes = (words.reshape(4, -1)[:, :count] >> 8 * byte & 255).astype(np.int64)
+        return np.where(codes == 255, np.nan, np.exp2(codes - 127.0))
+
+    def factors(self, block: Block, a: int, b: int, fields: int) -> Array:
+        """What scales each of a block's sums. A row takes them from its own quarter of the lanes."""
+        if fields & ~sum(3 << field for field in _BYTE_FIELDS):
+            raise SimulationError(f"invalid descriptor: {fields:#010x} does more than pick scales")
+        a_byte, b_byte = (fields >> field & 3 for field in _BYTE_FIELDS)
+        rows = np.arange(LANES)
+        left = self.scales(block, a, LANES, a_byte)[rows // 32, rows]
+        return np.asarray(left[:, None] * self.scales(block, b, self.form.n, b_byte)[rows // 32])
+
     def add_into(self, block: Block, address: int, products: Array, accumulate: bool) -> None:
         form, memory = self.form, block.tensor_memory
         rows, column, width = self.lanes_of(address), _split(address)[1], products.shape[1]
@@ -149,10 +178,17 @@ def multiply(statement: machine.Tcgen05Mma, scope: Translator) -> Step:
     form = layouts.instruction(
         statement.instruction_descriptor, statement.kind, statement.pair, statement.a_in_tmem
     )
-    operands = [scope.operand(expr) for expr in (statement.d, statement.a, statement.b, statement.accumulate)]
+    operands = [
+        scope.operand(expr)
+        for expr in (statement.d, statement.a, statement.b, statement.accumulate, *statement.scales)
+    ]
+    if len(statement.scales) != 3 * (statement.kind == "mxf8f6f4"):
+        raise SimulationError(
+            f"kind::{statement.kind} does not go with {len(statement.scales)} operands for scales"
+        )
     m, n = form.m >> statement.pair, form.n >> statement.pair
 
-    def issue(warp: Warp, lane: int, d: int, a: int, b: int, accumulate: int) -> None:
+    def issue(warp: Warp, lane: int, d: int, a: int, b: int, accumulate: int, *scales: int) -> None:
         warp.tensor_core_time += 1
         marks: list[Mark] = [((warp.tensor_core, lane), warp.tensor_core_time)]
         product = _Issue(warp, lane, form, _pair(warp) if statement.pair else [warp.block], marks)
@@ -170,10 +206,42 @@ def multiply(statement: machine.Tcgen05Mma, scope: Translator) -> Step:
                 products = np.concatenate([left[:m] @ right[0].T, left[-m:] @ right[1].T])
             else:
                 products = left @ np.concatenate(right).T
+            if scales:
+                products *= product.factors(block, *scales)
             product.add_into(block, d, -products if form.negated else products, bool(accumulate))
 
     def step(warp: Warp) -> None:
         warp.instructions["tcgen05.mma"] += 1
+        for lane, values in each_lane(warp, operands):
+            issue(warp, lane, *values)
+
+    return step
+
+
+@models(machine.Tcgen05Copy, on=with_tcgen05, background=_COPY)
+def copy(statement: machine.Tcgen05Copy, scope: Translator) -> Step:
+    scope.agree_on_pairing(statement.pair)
+    operands = [scope.operand(statement.address), scope.operand(statement.descriptor)]
+
+    def issue(warp: Warp, lane: int, address: int, descriptor: int) -> None:
+        warp.tensor_core_time += 1
+        marks: list[Mark] = [((warp.tensor_core, lane), warp.tensor_core_time)]
+        rows, (first, column) = layouts.rows_of_16_bytes(descriptor & DESCRIPTOR_BITS, 32), _split(address)
+        if first:
+            raise SimulationError(f"misaligned access: a tcgen05.cp to all lanes starts at lane {first}")
+        for block in _pair(warp) if statement.pair else [warp.block]:
+            read, write = (
+                Access(warp, kind, 1 << lane, agent=warp.tensor_core, marks=marks)
+                for kind in ("read", "write")
+            )
+            block.admit(read)
+            words = sites.in_shared(block, rows + (block.rank << RANK_SHIFT), 16).read(read).view(np.uint32)
+            memory = block.tensor_memory
+            memory.shadow.write(memory.locate(write, range(LANES // BAND), column, 4), write)
+            memory.cells[:, column : column + 4] = np.tile(words.reshape(32, 4), (4, 1))
+
+    def step(warp: Warp) -> None:
+        warp.instructions["tcgen05.cp"] += 1
         for lane, values in each_lane(warp, operands):
             issue(warp, lane, *values)
 

@@ -160,17 +160,23 @@ class Access:
         if earlier.background:
             remedy = earlier.background.remedy
         elif earlier.warp is self.warp:
-            remedy = "different lanes of one warp make these accesses: synchronise the warp between them"
+            remedy = "different lanes of one warp make these accesses: call T.sync_warp() between them"
         elif earlier.warp.block is self.warp.block:
-            remedy = "put a barrier between the two accesses"
+            remedy = (
+                "put a barrier between the two accesses: T.sync_threads(), or between roles T.alloc_barrier"
+            )
         else:
-            remedy = "order the two blocks with a release and an acquire whose scope covers both"
+            remedy = (
+                "order the two blocks with a barrier or atomics whose scope covers both: "
+                "T.alloc_cluster_barrier, T.atomic_store and T.atomic_load, T.cluster_sync() or "
+                "T.sync_grid()"
+            )
         return self.conflict(earlier, "race", buffer, remedy)
 
     def outlives(self, block: BlockContext) -> RaceError:
         means, remedy, _ = self.background or Background("an access", "")
         if self.warp.block is not block:
-            remedy = "end the kernel with a cluster barrier, or wait for everything that other blocks send"
+            remedy = "end the kernel with T.cluster_sync(), or wait for everything that other blocks send"
         return RaceError(
             f"early exit: {block.name} can exit while {means} by {self.warp.name} "
             "still uses its shared memory",
@@ -299,8 +305,9 @@ class Shadow:
             return
         clock = access.warp.clock
         if not earlier.is_over(clock.global_fenced if self._space == "global" else clock.shared_fenced):
-            fence = "fence.proxy.async" + ".global" * (self._space == "global")
-            remedy = f"each thread that writes must run {fence}, and then reach the barrier"
+            remedy = "each thread that writes must call T.fence_proxy_async(), and then reach the barrier"
+            if self._space == "global":
+                remedy = "use T.copy for global memory that threads of the same kernel have written"
             raise access.conflict(earlier, "missing proxy fence", place.name, remedy)
 
     def _uninitialised(self, place: Footprint, access: Access) -> SimulationError:

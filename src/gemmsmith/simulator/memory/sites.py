@@ -59,8 +59,8 @@ class Site(NamedTuple):
 def in_shared(block: Block, starts: Array, size: int, mask: int = 0) -> Site:
     """With `mask`, the lanes that own `starts`, bank conflicts are counted."""
     pattern = block.launch.layout.pattern(starts, size, mask, block.rank)
-    if pattern.bank_conflicts:
-        block.launch.instructions["shared.bank_conflicts"] += pattern.bank_conflicts
+    if pattern.bank_conflicts and (warp := block.launch.scheduler.running):
+        block.launch.issued[warp.statement]["shared.bank_conflicts"] += pattern.bank_conflicts
     return Site(
         block.shared.units[size], pattern.indices, pattern.place, block.shared.shadows[pattern.region], block
     )
@@ -71,7 +71,7 @@ def in_global(warp: Warp, starts: Array, size: int, unit: int, writing: bool) ->
     if warp.launch.kernel.signature.dependent_launch and warp.launch not in warp.clock.done:
         raise RaceError(
             "race with the previous kernel: this launch may start early, and touches global memory at once",
-            remedy="run griddepcontrol.wait before the first global read or write",
+            remedy="call T.pdl_sync() before the first global read or write",
         )
     region = warp.launch.memory.locate(starts, size, unit, writing)
     place = Footprint(region.name, starts, size, unit)
@@ -96,7 +96,7 @@ def check_started(warp: Warp, block: Block) -> None:
     if not any(other.progress(warp.clock.done) for other in block.warps):
         raise RaceError(
             f"race on the memory of {block.name}, which may not have started yet",
-            remedy="put a cluster barrier before the first remote access",
+            remedy="call T.cluster_sync() before the first remote access",
         )
 
 

@@ -252,8 +252,8 @@ BAND = 16
 class _TensorShadow(Shadow):
     def check(self, earlier: Access, access: Access, place: Footprint) -> None:
         warp = access.warp
-        if isinstance(earlier.statement, machine.Tcgen05Mma):
-            # A thread's products into one accumulator run in order.
+        if isinstance(earlier.statement, machine.Tcgen05Mma | machine.Tcgen05Copy):
+            # A thread's products into one accumulator run in order, as do they and its copies of scales.
             if earlier.agent == access.agent:
                 return
             handover = earlier.marks
@@ -268,10 +268,10 @@ class _TensorShadow(Shadow):
         if isinstance(access.statement, machine.TmemFree):
             return
         if any(warp.clock.done.get(source, 0) >= time for source, time in handover):
-            remedy = "run tcgen05.fence::after_thread_sync between the wait and this access"
+            remedy = "call T.tcgen05_after_thread_sync() between the wait and this access"
         else:
             remedy = (
-                "the earlier warp must run tcgen05.fence::before_thread_sync after its wait, and then arrive"
+                "the earlier warp must call T.tcgen05_before_thread_sync() after its wait, and then arrive"
             )
         raise access.conflict(earlier, "missing tcgen05 fence", place.name, remedy)
 

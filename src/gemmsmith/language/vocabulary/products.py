@@ -133,7 +133,11 @@ def tcgen05_gemm_blockscaled(
     if any(n % _SCALED_STEP for n in granularity):
         raise error(f"the scales' granularities are {granularity}", f"make them multiples of {_SCALED_STEP}")
     scales = tuple(map(_held_scales, (SFA_tmem, SFB_tmem)))
-    scaling = {"scales": scales, "granularity": granularity, "k_start": int32(k_start, "k_start", low=0)}
+    scaling: dict[str, Any] = {
+        "scales": scales,
+        "granularity": granularity,
+        "k_start": int32(k_start, "k_start", low=0),
+    }
     flips = transpose_A, transpose_B
     _product("tcgen05", (A, B, C), flips, GemmWarpPolicy.Square, clear_accum, mbar, bool(use_2cta), **scaling)
 

@@ -1,6 +1,5 @@
 """`gs.precompile`: afterwards no call at one of its numbers of rows builds anything."""
 
-
 import ml_dtypes
 import numpy as np
 import pytest

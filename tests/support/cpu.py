@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 from collections.abc import Iterator
 from unittest import mock
 
@@ -35,6 +37,16 @@ def laid_out(values, layout):
     view = poisoned((*batch, *shape), values.dtype)[..., *index]
     view[...] = values
     return view
+
+
+def at_the_end_of_memory(values):
+    """A copy that the next page, which may not be touched, follows at once."""
+    size = -(-values.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0)
+    copy = memory[size - values.nbytes : size].view(values.dtype).reshape(values.shape)
+    copy[...] = values
+    return copy
 
 
 def random(rng, shape, dtype):

@@ -1,16 +1,19 @@
 """Runs the code of other processors on this one.
 
-The generators see the other's features. Its x86 instructions are replaced by portable models, written from
+The generators see the other's features. Its own instructions are replaced by portable models, written from
 Intel's descriptions, and LLVM splits the vectors that are too long.
 """
 
 import functools
+import itertools
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from unittest import mock
 
+import pytest
+
 from gemmsmith.backends.cpu.native import compiler
-from gemmsmith.backends.cpu.native.builder import FLOAT, INT8, INT16, INT32, POINTER, Builder, Value
+from gemmsmith.backends.cpu.native.builder import FLOAT, INDEX, INT8, INT16, INT32, POINTER, Builder, Value
 from gemmsmith.backends.cpu.native.compiler import Processor
 
 _X86, _AVX2 = "x86_64-unknown-linux-gnu", "sse2 ssse3 avx avx2 fma f16c"
@@ -52,7 +55,21 @@ def _pmaddwd(a, b):
     return _in_words(a.cast("sext", INT32) * b.cast("sext", INT32), 2)
 
 
-_MODELS = {"dpbf16ps": _dpbf16ps, "vpdpbusd": _vpdpbusd, "pmadd": _pmaddwd}
+def _lookup(table, indices):
+    """Each 16 bytes have a table of their own. Every index is below 16."""
+    code, lanes = table.code, range(table.type.lanes)
+    code.store(table, memory := code.slot(64))
+    places = (indices.lane(i).cast("zext", INDEX) + i // 16 * 16 for i in lanes)
+    return code.vector([code.load(INT8, memory + place) for place in places])
+
+
+# With the elements of each one's operands.
+_MODELS = {
+    "dpbf16ps": (_dpbf16ps, (FLOAT, INT32, INT32)),
+    "vpdpbusd": (_vpdpbusd, (INT32,) * 3),
+    "pmadd": (_pmaddwd, (INT16,) * 2),
+    "pshuf": (_lookup, (INT8,) * 2),
+}
 
 
 @dataclass(frozen=True)
@@ -65,7 +82,7 @@ class _Model:
     SIGNATURE = (POINTER,)
 
     def write(self, code, processor):
-        model, (memory,) = _MODELS[self.name], code.parameters
+        model, (memory,) = _MODELS[self.name][0], code.parameters
         code.store(model(*(code.load(x, memory + 64 * i) for i, x in enumerate(self.types))), memory)
 
 
@@ -73,13 +90,10 @@ class _Model:
 def _link_models():
     """Cached kernels call them by name. The result keeps them alive."""
     linked = {}
-    for lanes in (4, 8, 16):
-        words, halves = INT32.vector(lanes), INT16.vector(2 * lanes)
-        for word, types in zip(
-            _MODELS, ((FLOAT.vector(lanes), words, words), (words,) * 3, (halves,) * 2), strict=True
-        ):
-            linked[word, lanes] = kernel = compiler.load(_Model(word, types))
-            compiler._llvm().add_symbol(f"model_{word}_{lanes}", kernel.address)
+    for size, (word, (_, elements)) in itertools.product((16, 32, 64), _MODELS.items()):
+        types = tuple(each.vector(size // each.size) for each in elements)
+        linked[word, size] = kernel = compiler.load(_Model(word, types))
+        compiler._llvm().add_symbol(f"model_{word}_{size}", kernel.address)
     return linked
 
 
@@ -89,15 +103,16 @@ def emulating(name):
     host, machine, intrinsic = compiler.processor(), compiler._machine, Builder.intrinsic
 
     def modelled(code, name, result, *arguments):
-        if not name.startswith("llvm.x86."):
+        if not name.startswith(("llvm.x86.", "llvm.aarch64.")):
             return intrinsic(code, name, result, *arguments)
+        name = name.replace("tbl1", "pshuf")
         (word,), memory = (
             (word for word in _MODELS if word in name),
             vars(code).setdefault("memory", code.slot(192)),
         )
         for i, argument in enumerate(arguments):
             code.store(argument, memory + 64 * i)
-        intrinsic(code, f"model_{word}_{result.lanes}", None, memory)
+        intrinsic(code, f"model_{word}_{result.size}", None, memory)
         return code.load(result, memory)
 
     with ExitStack() as patches:
@@ -109,3 +124,8 @@ def emulating(name):
             patches.enter_context(mock.patch.object(Builder, "intrinsic", modelled))
             patches.enter_context(mock.patch.object(Value, "pinned", lambda value: value))
         yield
+
+
+def on(*names):
+    """Runs a test with the `processor` fixture on each of those."""
+    return pytest.mark.parametrize("processor", names, indirect=True)

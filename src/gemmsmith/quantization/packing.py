@@ -17,8 +17,8 @@ Array = NDArray[Any]
 
 _HALF = UNIT_ROWS // 2
 # Each byte of a unit holds one column of the rows n and n + 8. These are the columns of 64 such bytes.
-_COLUMN_OF_BYTE = np.arange(UNIT_COLUMNS).reshape(4, 2, 4, 2).transpose(2, 0, 3, 1).ravel()
-_BYTE_OF_COLUMN = np.argsort(_COLUMN_OF_BYTE)
+COLUMN_OF_BYTE = np.arange(UNIT_COLUMNS).reshape(4, 2, 4, 2).transpose(2, 0, 3, 1).ravel()
+_BYTE_OF_COLUMN = np.argsort(COLUMN_OF_BYTE)
 
 
 class Parts(NamedTuple):
@@ -63,7 +63,7 @@ def write(matrix: Quantization, buffers: Array, parts: Parts, first_row: int = 0
         halves = np.pad(parts.codes, padding).reshape(*batch, strips, 2, _HALF, units, UNIT_COLUMNS)
         pairs = (halves[..., 0, :, :, :] | halves[..., 1, :, :, :] << 4).swapaxes(-3, -2)
         target = codes[..., first_row // UNIT_ROWS :, :, :][..., :strips, :, :]
-        target[...] = pairs.take(_COLUMN_OF_BYTE, -1).reshape(target.shape)
+        target[...] = pairs.take(COLUMN_OF_BYTE, -1).reshape(target.shape)
     if not parts.codes.size:
         return
     first = first_row // matrix.group_rows

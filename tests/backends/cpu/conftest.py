@@ -3,7 +3,8 @@ import os
 import pytest
 
 from gemmsmith.backends.cpu import panels, threads
-from gemmsmith.backends.cpu.native import compiler
+from gemmsmith.backends.cpu.native import compiler, product
+from support.processors import emulating
 
 
 @pytest.fixture
@@ -33,3 +34,16 @@ def four_cores(monkeypatch):
     for name in list(os.environ):
         if name.endswith("_THREADS"):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def processor(request):
+    with emulating(request.param):
+        yield compiler.processor()
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Even a small product has several tasks, and several blocks of K."""
+    monkeypatch.setattr(product, "block_bytes", lambda _: 2**16)
+    monkeypatch.setattr(product, "_MICROSECONDS_PER_THREAD", 1)

@@ -1,8 +1,6 @@
 """The generated products, on this processor and on models of others."""
 
-import ctypes
 import itertools
-import mmap
 import os
 
 import ml_dtypes
@@ -10,29 +8,12 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.cpu.native import arithmetic, blocked, compiler, product, streamed
+from gemmsmith.backends.cpu.native import arithmetic, blocked, compiler, streamed
 from gemmsmith.core import dtypes
-from support.cpu import LAYOUTS, Product, assert_close, laid_out, random
-from support.processors import PROCESSORS, emulating
+from support.cpu import LAYOUTS, Product, assert_close, at_the_end_of_memory, laid_out, random
+from support.processors import PROCESSORS, on
 
 pytestmark = pytest.mark.usefixtures("llvmlite")
-
-
-@pytest.fixture
-def processor(request):
-    with emulating(request.param):
-        yield compiler.processor()
-
-
-@pytest.fixture
-def small_blocks(monkeypatch):
-    """Even a small product has several tasks, and several blocks of K."""
-    monkeypatch.setattr(product, "block_bytes", lambda _: 2**16)
-    monkeypatch.setattr(product, "_MICROSECONDS_PER_THREAD", 1)
-
-
-def on(*names):
-    return pytest.mark.parametrize("processor", names, indirect=True)
 
 
 def check(a, b, *arguments, kernel, knobs=None, **options):
@@ -97,16 +78,6 @@ def test_random_shapes_and_batches():
         check(a, b, kernel="blocked", knobs={"transposed": bool(rng.integers(2))})
         if min(m, n) <= 4:
             check(a, b, kernel="streamed")
-
-
-def at_the_end_of_memory(values):
-    """A copy that the next page, which may not be touched, follows at once."""
-    size = -(-values.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0)
-    copy = memory[size - values.nbytes : size].view(values.dtype).reshape(values.shape)
-    copy[...] = values
-    return copy
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs mprotect")

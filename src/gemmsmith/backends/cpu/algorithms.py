@@ -11,9 +11,8 @@ import numpy as np
 
 from gemmsmith.arrays.numpy import host_array
 from gemmsmith.arrays.storage import host_memory
-from gemmsmith.backends import quantized, structured
-from gemmsmith.backends.cpu import costs, engines, fixed_order, generated, library, panels, routines
-from gemmsmith.backends.cpu import quantized as quantized_passes
+from gemmsmith.backends import structured
+from gemmsmith.backends.cpu import costs, decoding, engines, fixed_order, generated, library, panels, routines
 from gemmsmith.backends.cpu import structured as passes
 from gemmsmith.backends.cpu.elementwise import convert
 from gemmsmith.backends.cpu.engines import Engine
@@ -256,7 +255,7 @@ def algorithms(problem: Problem) -> Sequence[Algorithm[Problem]]:
     if problem.ragged == "m" and not problem.a.quantization:
         return RAGGED
     if problem.is_quantized:
-        return quantized.general(problem, algorithms, quantized_passes)
+        return decoding.algorithms(problem, algorithms)
     if problem.ragged:
         return RAGGED
     if not problem.is_structured:

@@ -35,7 +35,7 @@ from gemmsmith.planner.steps import Ref
 _LEAST_WORK, _WORK_PER_ELEMENT = 2**17, 16
 # In BLAS's own types, generated code wins only where BLAS spends its time on packing a large factor.
 _MOST_LINES_BESIDE_BLAS, _LEAST_ELEMENTS_BESIDE_BLAS, _LEAST_DEPTH_BESIDE_BLAS = 96, 2**18, 64
-_MOST_STREAMED_COLUMNS = 32
+MOST_STREAMED_COLUMNS = 32
 _TASK_ROWS = 11 * blocked.STRIP_ROWS
 # The sums of an `Axpy` stay in the first-level cache.
 _AXPY_SUMS_BYTES = 2**14
@@ -71,8 +71,8 @@ class Generated(Algorithm[Problem]):
         if fixed_order.is_needed(problem):
             return None
         m, n, k = problem.m, problem.n, problem.k
-        if problem.batch_count * k * (m * n + _WORK_PER_ELEMENT * (m + n)) < _LEAST_WORK:
-            return "so small a product would not repay compiling"
+        if reason := too_small(problem):
+            return reason
         is_thin = 1 < min(m, n) <= _MOST_LINES_BESIDE_BLAS and max(m, n) * k >= _LEAST_ELEMENTS_BESIDE_BLAS
         if problem.a.dtype is problem.b.dtype is problem.accumulator and not (
             is_thin and k >= _LEAST_DEPTH_BESIDE_BLAS
@@ -124,7 +124,7 @@ class Blocked(Generated):
 
     def methods(self, problem: Problem, processor: Processor) -> Iterator[tuple[Knobs, Method]]:
         for vectors in blocked.tiles(processor):
-            yield {"vectors": vectors}, _blocked(problem, processor, vectors)
+            yield {"vectors": vectors}, tiled(problem, _arithmetic(problem, processor), vectors)
 
 
 class Streamed(Generated):
@@ -136,12 +136,12 @@ class Streamed(Generated):
     def reject(self, problem: Problem, gpu: Any) -> str | None:
         if fixed_order.is_needed(problem):
             return fixed_order.UNORDERED
-        if min(problem.m, problem.n) > _MOST_STREAMED_COLUMNS:
-            return f"M or N must be at most {_MOST_STREAMED_COLUMNS}"
+        if min(problem.m, problem.n) > MOST_STREAMED_COLUMNS:
+            return f"M or N must be at most {MOST_STREAMED_COLUMNS}"
         return super().reject(problem, gpu)
 
     def methods(self, problem: Problem, processor: Processor) -> Iterator[tuple[Knobs, Method]]:
-        if problem.n <= _MOST_STREAMED_COLUMNS:
+        if problem.n <= MOST_STREAMED_COLUMNS:
             is_dot = problem.a.column_stride == 1 and not (problem.k == 1 and problem.m > 1)
             yield {}, (_dot if is_dot else _axpy)(problem, processor)
 
@@ -159,17 +159,22 @@ class Gram(Blocked):
         return None if _summed(problem) is problem else "it cannot finish these sums itself"
 
     def avoid(self, problem: Problem, gpu: Any) -> str | None:
-        is_small = problem.batch_count * problem.m**2 * problem.k < 32 * _LEAST_WORK
-        return "so small a product would not repay compiling" if is_small else None
+        return too_small(problem, 32 * _LEAST_WORK)
 
     def methods(self, problem: Problem, processor: Processor) -> Iterator[tuple[Knobs, Method]]:
         for vectors in blocked.tiles(processor):
-            yield {"vectors": vectors}, _blocked(problem, processor, vectors, mirrors=True)
+            yield {"vectors": vectors}, tiled(problem, _arithmetic(problem, processor), vectors, mirrors=True)
+
+
+def too_small(problem: Problem, least: int = _LEAST_WORK) -> str | None:
+    m, n = problem.m, problem.n
+    work = problem.batch_count * problem.k * (m * n + _WORK_PER_ELEMENT * (m + n))
+    return "so small a product would not repay compiling" if work < least else None
 
 
 def emit_method(plan: Builder, name: str, method: Method) -> None:
     problem = method.problem
-    refs = [Ref(each.name) for each in Product.operands(problem)]
+    refs = [Ref(each.name, offset) for each, offset in product.arrays(problem)]
     scalars = scalar_ref(problem, "alpha"), scalar_ref(problem, "beta")
     plan.call(name, lambda: Product(method).run, [*refs, *scalars], method.microseconds, method.description)
 
@@ -219,7 +224,7 @@ def _panel_product(
     if adds:
         problem = replace(problem, inputs=(*problem.inputs, replace(out, role="c")), beta="host")
     method = algorithm.ranked(problem, dict(knobs))[0][1]
-    return Product(method), [each.name for each in Product.operands(method.problem)]
+    return Product(method), [each.name for each, _ in product.arrays(method.problem)]
 
 
 def _arithmetic(problem: Problem, processor: Processor) -> Arithmetic:
@@ -241,20 +246,27 @@ def _pack_cycles(pack: Pack, lines: Operand) -> float:
     )
 
 
-def _blocked(problem: Problem, processor: Processor, vectors: int, mirrors: bool = False) -> Method:
-    arithmetic, rows = _arithmetic(problem, processor), blocked.tiles(processor)[vectors]
-    (m, n), a, b = (problem.m, problem.n), problem.a, problem.b.transposed()
+def tiled(
+    problem: Problem,
+    arithmetic: Arithmetic,
+    vectors: int,
+    decoding: tuple[compiler.Function, float] | None = None,
+    mirrors: bool = False,
+) -> Method:
+    """The register-blocked method. `decoding` is a quantised `a`'s pack, with its cycles for each word."""
+    processor, (m, n), a, b = compiler.processor(), (problem.m, problem.n), problem.a, problem.b.transposed()
+    rows, in_strips = blocked.tiles(processor)[vectors], not (decoding or _is_along_k(a))
     width, words = vectors * arithmetic.lanes(processor), ceildiv(problem.k, arithmetic.depth)
-    pack_a = Pack(a.dtype, arithmetic, "copy" if _is_along_k(a) else "interleave", is_a=True)
+    plain = Pack(a.dtype, arithmetic, "interleave" if in_strips else "copy", is_a=True)
+    pack_a, a_cycles = decoding or (plain, _pack_cycles(plain, a) * (1 + in_strips))
     pack_b = Pack(b.dtype, arithmetic, "transpose" if _is_along_k(b) else "interleave")
-    in_strips = pack_a.method == "interleave"
     most_columns = product.block_bytes(processor) // (blocked.CHUNK * arithmetic.word.size) // width * width
     # A narrow tile loads more for each multiply-add.
-    tile = _multiply_add_cycles(arithmetic) * max(1, 0.8 + 0.3 * (rows + vectors) / (rows * vectors))
+    tile = multiply_add_cycles(arithmetic) * max(1, 0.8 + 0.3 * (rows + vectors) / (rows * vectors))
     packed_rows = round_up(m, blocked.STRIP_ROWS if in_strips else rows)
     cycles = words * (
         round_up(m, rows) * round_up(n, width) * tile
-        + packed_rows * ceildiv(n, most_columns) * _pack_cycles(pack_a, a) * (1 + in_strips)
+        + packed_rows * ceildiv(n, most_columns) * a_cycles
         + round_up(n, width) * ceildiv(m, _TASK_ROWS) * _pack_cycles(pack_b, b)
     )
     cycles += _EDGE * (m + n) * bool(words % arithmetic.lanes(processor))
@@ -285,20 +297,20 @@ def _dot(problem: Problem, processor: Processor) -> Method:
     columns, rows = passes * sweep.columns, sweep.rows(processor)
     words = round_up(ceildiv(problem.k, arithmetic.depth), 2 * arithmetic.lanes(processor))
     cycles = round_up(m, rows) * (
-        words * (1.2 * columns + passes) * _multiply_add_cycles(arithmetic)
+        words * (1.2 * columns + passes) * multiply_add_cycles(arithmetic)
         + columns * _LANE_SUM
         + _EDGE * (words * arithmetic.depth > problem.k)
     )
-    return streaming(problem, arithmetic, sweep, (rows, sweep.columns), _TASK_ROWS, cycles)
+    return streaming(problem, arithmetic, sweep, (rows, sweep.columns), cycles)
 
 
 def _axpy(problem: Problem, processor: Processor) -> Method:
     arithmetic, n = instructions.plainest(problem.accumulator, processor), problem.n
     rows, words = streamed.AXPY_VECTORS * arithmetic.lanes(processor), ceildiv(problem.k, arithmetic.depth)
-    each = (1.5 * n + 1) * _multiply_add_cycles(arithmetic) + _STRIDED * (problem.a.row_stride != 1)
+    each = (1.5 * n + 1) * multiply_add_cycles(arithmetic) + _STRIDED * (problem.a.row_stride != 1)
     most = max(_AXPY_SUMS_BYTES // (n * arithmetic.word.size), 256)
     sweep = streamed.Axpy(problem.a.dtype, arithmetic)
-    return streaming(problem, arithmetic, sweep, (rows, 1), most, round_up(problem.m, rows) * words * each)
+    return streaming(problem, arithmetic, sweep, (rows, 1), round_up(problem.m, rows) * words * each, most)
 
 
 def streaming(
@@ -306,8 +318,8 @@ def streaming(
     arithmetic: Arithmetic,
     sweep: compiler.Function,
     grain: tuple[int, int],
-    most_rows: int,
     cycles: float,
+    most_rows: int = _TASK_ROWS,
 ) -> Method:
     """The method of a sweep that reads `a` where it lies, and takes those cycles for each matrix."""
     b = problem.b.transposed()
@@ -315,11 +327,11 @@ def streaming(
     cycles += problem.n * ceildiv(problem.k, arithmetic.depth) * _pack_cycles(pack, b)
     cycles += problem.m * problem.n * (_FINISH + _GATHER * (not product.finishes_by_columns(problem)))
     description = f"generated code with {arithmetic}, which streams {problem.a.name} once"
-    most, time = (most_rows, _MOST_STREAMED_COLUMNS), _microseconds(problem, cycles, True)
+    most, time = (most_rows, MOST_STREAMED_COLUMNS), _microseconds(problem, cycles, True)
     return Method(problem, arithmetic, sweep, None, pack, False, grain, most, time, description)
 
 
-def _multiply_add_cycles(arithmetic: Arithmetic) -> float:
+def multiply_add_cycles(arithmetic: Arithmetic) -> float:
     return _MULTIPLY_ADD * arithmetic.word.size / 4
 
 

@@ -1,7 +1,9 @@
-"""The CPU's passes around quantised operands, in NumPy."""
+"""The CPU's passes around quantised operands."""
 
 from __future__ import annotations
 
+import array
+import functools
 import math
 from collections.abc import Sequence
 
@@ -10,18 +12,23 @@ import numpy as np
 from gemmsmith.arrays.types import numpy_dtype
 from gemmsmith.backends.cpu import elementwise, threads
 from gemmsmith.backends.cpu.memory import Array, Layout
+from gemmsmith.backends.cpu.native import compiler, narrow, product
+from gemmsmith.backends.cpu.native.decode import Codes, Decode
+from gemmsmith.backends.cpu.routines import batch_offsets
 from gemmsmith.backends.quantized.operands import matrix_of
+from gemmsmith.core.dtypes import float32
 from gemmsmith.core.integers import ceildiv, round_up
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.core.quantization import UNIT_ROWS, Quantization
 from gemmsmith.planner.builder import Builder, Tensor
-from gemmsmith.planner.steps import Ref
+from gemmsmith.planner.steps import Ref, Start
 from gemmsmith.quantization import packing, rounding
 
 _PANEL_BYTES = 16 << 20
 # NumPy's temporaries for so many elements stay in the second-level cache.
 _PIECE_ELEMENTS = 1 << 17
 _PASS_MICROSECONDS, _ELEMENTS_PER_MICROSECOND = 30, 300
+_GENERATED_SPEEDUP, _TASK_ELEMENTS = 16, 1 << 20
 
 
 def panel_bytes(problem: Problem) -> int:
@@ -70,9 +77,45 @@ def expand(
 
         threads.for_each(fill, _pieces(batch, rows, len(columns), UNIT_ROWS))
 
-    copies = [f"expands {source.name} to {target.dtype}"]
+    copies, count = [f"expands {source.name} to {target.dtype}"], math.prod(shape)
     refs = [Ref(source.name), Ref(target.name)]
-    plan.call("dequantize", lambda: run, refs, _microseconds(math.prod(shape)), copies=copies)
+    if _can_generate(matrix, target, count):
+        prepare = functools.partial(_generated_expansion, batch, source, target, rows, columns)
+        plan.call("dequantize", prepare, refs, _microseconds(count // _GENERATED_SPEEDUP), copies=copies)
+    else:
+        plan.call("dequantize", lambda: run, refs, _microseconds(count), copies=copies)
+
+
+def _can_generate(matrix: Quantization, target: Operand, elements: int) -> bool:
+    if elements < _PIECE_ELEMENTS or matrix.has_order or not compiler.available():
+        return False
+    processor = compiler.processor()
+    return Codes.of(matrix).can_decode(processor) and narrow.can_round(float32, target.dtype, processor)
+
+
+def _generated_expansion(
+    batch: Sequence[int], source: Operand, target: Operand, rows: range, columns: range
+) -> Start:
+    kernel = compiler.load(Decode(Codes.of(matrix_of(source)), target.dtype, pads=False))
+    *steps, pitch, _ = (step * target.dtype.itemsize for step in target.strides)
+    height, parts = round_up(ceildiv(_TASK_ELEMENTS, len(columns)), UNIT_ROWS), product.sections(source)
+    offsets = batch_offsets(batch, [source.batch_strides, steps])
+    tasks = [(*each, first) for each in offsets for first in range(0, len(rows), height)]
+
+    def run(stream: int, source: int, target: int) -> None:
+        def fill(task: tuple[int, ...]) -> None:
+            at_source, at_target, first = task
+            table = array.array("q")
+            for part, offset in parts:
+                table.extend(
+                    [source + at_source + offset, *(x * part.dtype.itemsize for x in part.strides[-2:])]
+                )
+            sizes = rows.start + first, columns.start, min(height, len(rows) - first), len(columns)
+            kernel.call(table.buffer_info()[0], *sizes, target + at_target + first * pitch, 1, pitch)
+
+        threads.for_each(fill, tasks)
+
+    return run
 
 
 def reorder(plan: Builder, shape: Sequence[int], source: Operand, target: Operand, order: Tensor) -> None:

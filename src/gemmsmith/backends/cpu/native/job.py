@@ -39,7 +39,8 @@ class Job(NamedTuple, Generic[T]):
     """What stays the same in every run. Strides and offsets count bytes.
 
     In memory it is followed by the two strides of each array, and then by a row `extent, stride of each
-    array` for each batch axis. The arrays are `b`, `a`, `out`, and the other terms of the finish.
+    array` for each batch axis. The arrays are `b`, `a`, whatever else `a` is decoded with, `out`, and the
+    other terms of the finish.
     """
 
     m: T
@@ -51,11 +52,14 @@ class Job(NamedTuple, Generic[T]):
     tasks: T
     arrays: T
     rank: T
+    # Which array `out` is.
+    out: T
     # The addresses of the parts.
     pack_a: T
     pack_b: T
     sweep: T
     finish: T
+    # Of an element of `a`, or 0 if its pack does its own prefetching.
     a_bits: T
     # Of packed `b`, which starts the workspace.
     b_width: T
@@ -155,7 +159,7 @@ class Driver:
                     ]
                     low = code.select(crosswise, is_mirrored - reach, -UNLIMITED)
                     high = code.select(~crosswise, reach + 1 - is_mirrored, UNLIMITED)
-                    out = matrices + 2 * MATRIX_BYTES
+                    out = matrices + job.out * MATRIX_BYTES
                     code.call(job.finish, out, sums, *oriented, low, high, alpha, beta)
             counter.set(code.take_next(run))
 

@@ -36,7 +36,7 @@ def stored(dtype: DType) -> Type:
 def can_widen(dtype: DType, processor: Processor) -> bool:
     if dtype in _THROUGH_FLOAT16:
         return processor.converts_float16
-    return not dtype.is_complex and dtype not in (dtypes.float8_e8m0fnu, dtypes.bool_)
+    return not dtype.is_complex and dtype is not dtypes.bool_
 
 
 def can_round(source: DType, target: DType, processor: Processor) -> bool:
@@ -56,6 +56,10 @@ def widened(value: Value, dtype: DType, element: Type) -> Value:
         value = (value.cast("zext", INT32) << 16).viewed(FLOAT)
     elif dtype is dtypes.float16:
         value = _from_float16(value)
+    elif dtype is dtypes.float8_e8m0fnu:
+        # The least is a subnormal, and the greatest a NaN.
+        bits = value.cast("zext", INT32) << 23
+        value = value.code.select((value + 1 & 0xFE).equals(0), bits | 1 << 22, bits).viewed(FLOAT)
     elif dtype is dtypes.float8_e5m2:
         # It is the top byte of a float16.
         value = _from_float16(value.cast("zext", INT16) << 8)

@@ -96,6 +96,8 @@ class Pack:
     # makes strips from one that is best read across its lines.
     method: Literal["copy", "transpose", "interleave"]
     is_a: bool = False
+    # A permutation that "copy" applies to each stretch of K of its length.
+    order: tuple[int, ...] = ()
 
     SIGNATURE: ClassVar[tuple[Type, ...]] = PACK
 
@@ -118,20 +120,24 @@ class _Packer:
         self.watch = ExponentWatch(code, lanes)
 
     def copy(self) -> None:
-        code, source, vector = self.code, self.source, self.stored.vector(self.per_vector)
-        whole = code.select(source.stride.equals(self.stored.size), self.depth & -self.per_vector, 0)
+        code, source, order = self.code, self.source, self.spec.order or range(self.per_vector)
+        step = len(order)
+        whole = code.select(source.stride.equals(self.stored.size), self.depth & -step, 0)
+
+        def move(start: Value, target: Value, k: Value) -> None:
+            stored = code.load(self.stored.vector(step), start)
+            for first in range(0, step, self.per_vector):
+                words = self._words(stored.shuffled(order[first : first + self.per_vector]))
+                code.store(words, target + (k + first) * self.spec.arithmetic.element.size)
+
         with code.loop(self.lines.round_up(self.width)) as line:
             start, target = source.address + line * source.line_stride, self.target + line * self.pitch
             in_place = code.select(line < self.lines, whole, 0)
-            with code.loop(in_place, self.per_vector) as k:
-                words = self._words(code.load(vector, start + k * self.stored.size))
-                code.store(words, target + k * self.spec.arithmetic.element.size)
-            with code.loop(self.depth, self.per_vector, in_place) as k:
+            with code.loop(in_place, step) as k:
+                move(start + k * self.stored.size, target, k)
+            with code.loop(self.depth, step, in_place) as k:
                 extents = self.lines - line, self.depth - k
-                rest = padded_copy(source.at(line, k), source[1:], extents, self.stored, (1, self.per_vector))
-                code.store(
-                    self._words(code.load(vector, rest)), target + k * self.spec.arithmetic.element.size
-                )
+                move(padded_copy(source.at(line, k), source[1:], extents, self.stored, (1, step)), target, k)
 
     def transpose(self) -> None:
         """Loads put each line's 16 bytes into their part of a vector, so that no shuffle crosses parts."""

@@ -17,8 +17,10 @@ from gemmsmith.backends.cpu.native.blocked import CHUNK, SPARE_WORDS, STRIP_ROWS
 from gemmsmith.backends.cpu.native.compiler import Function, Processor
 from gemmsmith.backends.cpu.native.finish import Finish, Term
 from gemmsmith.backends.cpu.native.job import MOST_ARRAYS, Driver, Job
+from gemmsmith.core.dtypes import uint8
 from gemmsmith.core.integers import ceildiv, round_up
 from gemmsmith.core.problem import Operand, Problem
+from gemmsmith.core.quantization import UNIT_ROWS
 from gemmsmith.planner.algorithm import log
 
 # Waking a thread takes about as long as this much work.
@@ -59,11 +61,32 @@ def finish_terms(problem: Problem) -> list[Operand]:
     return [problem.out, *(each for role in ("scale", "c", "bias") for each in inputs if each.role == role)]
 
 
+def sections(operand: Operand) -> list[tuple[Operand, int]]:
+    """A factor as the matrices that generated code reads, each with its offset in the operand's buffer."""
+    if (matrix := operand.quantization) is None:
+        return [(operand, 0)]
+    found = []
+    for name in ("codes", "scales", "zeros", "global_scale"):
+        if section := matrix.sections.get(name):
+            dtype, pitch = section.dtype, section.strides[0]
+            if name == "codes":
+                dtype, pitch = uint8, pitch * dtype.itemsize // (UNIT_ROWS if matrix.kind.bits == 4 else 1)
+            batch = tuple(step // dtype.itemsize for step in operand.batch_strides)
+            strides = (pitch, 1) if name == "codes" else (1, pitch)
+            found.append((Operand(dtype, batch, *strides, name=operand.name), section.offset))
+    return found
+
+
+def arrays(problem: Problem) -> list[tuple[Operand, int]]:
+    """Those of a `Job`, with their offsets."""
+    return [(problem.b.transposed(), 0), *sections(problem.a), *((each, 0) for each in finish_terms(problem))]
+
+
 def can_finish(problem: Problem, processor: Processor) -> bool:
     """Whether generated code can take the sums all the way to `out`."""
     out, *terms = finish_terms(problem)
     scalar = problem.scalar_type
-    if problem.function or problem.block_scales or problem.has_device_scalar or len(terms) > MOST_ARRAYS - 3:
+    if problem.function or problem.block_scales or problem.has_device_scalar or len(terms) > MOST_ARRAYS - 5:
         return False
     # An integer alpha passes as a double.
     if scalar.is_complex or (scalar.is_integer and scalar is not problem.accumulator):
@@ -95,13 +118,14 @@ def task_shape(method: Method, thread_count: int) -> tuple[int, int]:
 
 
 class Product:
-    """A method with its code loaded. `run` takes the addresses of `operands`, and then alpha and beta."""
+    """A method with its code loaded. `run` takes the addresses of its `arrays`, and then alpha and beta."""
 
     def __init__(self, method: Method) -> None:
         self._method, problem = method, method.problem
         self._by_columns = finishes_by_columns(problem)
         terms = [each.transposed() if self._by_columns else each for each in finish_terms(problem)]
-        self._arrays = [problem.b.transposed(), problem.a, *terms]
+        factors = [each for each, _ in arrays(problem)[: -len(terms)]]
+        self._arrays, self._out = [*factors, *terms], len(factors)
         described = tuple(Term(each.role, each.dtype, _access(each)) for each in terms)
         parts = (
             method.pack_a,
@@ -115,10 +139,6 @@ class Product:
         self._shared = ctypes.c_int64 * (1 + len(self._arrays))
         self._most_threads = int(method.microseconds // _MICROSECONDS_PER_THREAD)
         self._job = functools.cache(self._lay_out)
-
-    @staticmethod
-    def operands(problem: Problem) -> list[Operand]:
-        return [problem.b, problem.a, *finish_terms(problem)]
 
     def run(self, stream: int, *values: Any) -> None:
         *addresses, alpha, beta = values
@@ -164,11 +184,12 @@ class Product:
             tasks=tasks,
             arrays=len(self._arrays),
             rank=len(problem.batch),
+            out=self._out,
             pack_a=pack_a,
             pack_b=pack_b,
             sweep=sweep,
             finish=finish,
-            a_bits=problem.a.dtype.bits,
+            a_bits=problem.a.dtype.bits * (not problem.a.quantization),
             b_width=width,
             b_pitch=b_pitch,
             spare=spare,

@@ -54,6 +54,8 @@ def test_gradients_past_experts_a_batch_and_a_reordered_weight(framework, rng):
     np.testing.assert_array_equal(gradient(gs.ragged_matmul, q.mT, ENDS), by_expert)
     np.testing.assert_array_equal(gradient(gs.matmul, q.mT), np.tile(w.sum((0, 1)), (6, 1)))
     np.testing.assert_array_equal(gradient(lambda x, p: gs.matmul(p, x.T), p), np.tile(v.sum(0), (6, 1)))
+    x = x[0, :8]
+    np.testing.assert_array_equal(gradient(lambda x, p: gs.matmul(gs.diagonal(x), p), p), v.sum(1))
 
 
 def spread(scale, shape):
@@ -138,7 +140,13 @@ def test_pytorch(rng):
     for function in (layer, compiled, torch.vmap(lambda x, _=q: layer(x[None], q)[0], (0, None))):
         for rows in (3, 2):
             torch.testing.assert_close(function(torch.tensor(x[:rows]), q), torch.tensor(expected[:rows]))
+    narrow = gs.quantize(torch.tensor(w[:, :64]), "float8_e4m3fn")
+    torch.testing.assert_close(
+        compiled(torch.tensor(x[:, :64]), narrow), layer(torch.tensor(x[:, :64]), narrow)
+    )
+    stored = gs.Quantized.from_state_dict({name: torch.from_numpy(x) for name, x in q.state_dict().items()})
     for twin in (
+        stored,
         pickle.loads(pickle.dumps(q)),
         copy.deepcopy(q),
         q.to("cpu"),

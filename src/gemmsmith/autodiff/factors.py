@@ -91,6 +91,10 @@ def _merged(ops: Algebra, x: Any, axes: Sequence[int], *, into_rows: bool) -> An
 
 def _diagonal_gradient(ops: Algebra, call: Call, seed: Any, name: str, scalar: DType) -> Any:
     other = dense(ops, call.terms[_OTHER[name]], call.structure(_OTHER[name]))
+    if call.quantization(_OTHER[name]):
+        # A product with the identity gives its values.
+        ones = ops.ones(tuple(call.terms[name].shape[-1:]), scalar, seed)
+        other = ops.product(Call("matmul", {"a": other, "b": other} | {name: ones}, call.marks, call.options))
     alpha = call.terms.get("alpha", 1)
     terms = ops.elementwise(lambda g, x, alpha: g * conj(alpha * x), seed, other, alpha, dtype=scalar)
     *batch, size, _ = operand_shape(call, name)

@@ -61,7 +61,9 @@ def compiled_sum(x: Any, fn: Any) -> Any:
 
 def compiled_conversion(conversion: Conversion, array: Any) -> Any:
     _prepare(False)
-    return torch.ops.gemmsmith.convert.default(array.detach(), recipes.encode_conversion(conversion, _dumps))
+    return torch.ops.gemmsmith.convert.default(
+        array.detach(), recipes.encode_conversion(conversion, _specialised_dumps)
+    )
 
 
 def outline(array: Any) -> tuple[list[Any], DType]:
@@ -81,7 +83,19 @@ def _summed(x: Any, function: str) -> Any:
 
 def _node(call: Call) -> Any:
     function = _transformed if is_transforming() else torch.ops.gemmsmith.product.default
-    return function(*recipes.encode(call, _dumps))
+    has_codes = any(marks.quantization is not None for marks in call.marks.values())
+    return function(*recipes.encode(call, _specialised_dumps if has_codes else _dumps))
+
+
+def _specialised_dumps(fields: Any) -> Any:
+    """The compiler may make an encoding's sizes symbolic, but a recipe needs their values."""
+
+    def known(x: Any) -> Any:
+        if isinstance(x, (tuple, list)):
+            return [known(each) for each in x]
+        return guard_scalar(x) if isinstance(x, int) else x
+
+    return _dumps(known(fields))
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

@@ -17,6 +17,7 @@ from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import SCALE_BLOCK
 from gemmsmith.core.promotion import real_part, stored_as
 from gemmsmith.kernels.spec import BlockScaleSpec, TensorSpec
+from gemmsmith.language.tracing import codes
 
 Number = tuple[T.Value, ...]
 Index = Sequence[T.Scalar]
@@ -76,12 +77,10 @@ def converted(number: Sequence[T.Scalar], dtype: DType) -> Number:
 
 
 def decoded(stored: T.Value, dtype: DType) -> T.Value:
-    """An element of `dtype` as a value of the language, which has no float8_e8m0fnu."""
+    """An element of `dtype`, which kernels declare as bytes if it is float8_e8m0fnu."""
     if dtype is not dtypes.float8_e8m0fnu:
         return stored
-    # The byte is float32's exponent, but 0 stands for the subnormal 2**-127, and 255 for NaN.
-    code = T.uint32(stored).named("exponent")
-    return T.reinterpret(code << 23 | T.uint32((code == 0) | (code == 255)) << 22, T.float32)
+    return codes.decoded(T.uint32(stored).named("exponent"), T.float8_e8m0fnu)
 
 
 def sizes(prefix: str, count: int) -> tuple[T.Value, ...]:

@@ -183,6 +183,8 @@ float8_e4m3fn, float8_e5m2 = map(Dtype, ("float8_e4m3fn", "float8_e5m2"))
 float16, bfloat16, tfloat32 = map(Dtype, ("float16", "bfloat16", "tfloat32"))
 float32, float64 = map(Dtype, ("float32", "float64"))
 float16x2, bfloat16x2 = map(Dtype, ("float16x2", "bfloat16x2"))
+int4, uint4 = map(Dtype, ("int4", "uint4"))
+float4_e2m1fn, float8_e8m0fnu = map(Dtype, ("float4_e2m1fn", "float8_e8m0fnu"))
 abs, min, max, pow = absolute, minimum, maximum, power
 print, parallel = print_value, parallel_range
 
@@ -286,9 +288,11 @@ __all__ = [
     "fill",
     "finalize_reducer",
     "float",
+    "float4_e2m1fn",
     "float8_e4m3",
     "float8_e4m3fn",
     "float8_e5m2",
+    "float8_e8m0fnu",
     "float16",
     "float16x2",
     "float32",
@@ -314,6 +318,7 @@ __all__ = [
     "index_to_coordinates",
     "infinity",
     "int",
+    "int4",
     "int8",
     "int16",
     "int32",
@@ -383,6 +388,7 @@ __all__ = [
     "tma_copy",
     "tma_store_wait",
     "tvm_warp_shuffle",
+    "uint4",
     "uint8",
     "uint16",
     "uint32",

@@ -12,6 +12,7 @@ import numpy as np
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.integers import round_up
+from gemmsmith.core.promotion import stored_as
 from gemmsmith.core.view import Device, View
 from gemmsmith.ir.arith import variables
 from gemmsmith.ir.evaluate import evaluate
@@ -146,7 +147,7 @@ def _view(tensor: TensorParameter, arguments: Arguments, device: Device) -> View
     if not isinstance(view, View):
         raise ArgumentTypeError(f"{name} must be an array, not {type(view).__name__}")
     stored = dtypes.float32 if tensor.dtype is dtypes.tfloat32 else tensor.dtype
-    if view.dtype not in (stored, tensor.dtype):
+    if stored_as(view.dtype) not in (stored, tensor.dtype):
         raise ArgumentTypeError(f"{name} must hold {stored}, not {view.dtype}")
     if view.device != device:
         raise ArgumentError(f"{name} is on {view.device}, but the kernel runs on {device}")

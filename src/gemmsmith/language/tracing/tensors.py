@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gemmsmith.core import dtypes, forks
 from gemmsmith.core.dtypes import DType
 from gemmsmith.ir import arith
 from gemmsmith.ir.expr import Expr, Var
-from gemmsmith.ir.facts import INDEX_TYPES, facts
+from gemmsmith.ir.facts import INDEX_TYPES, facts, is_multiple
 from gemmsmith.language.tracing.source import error
-from gemmsmith.language.tracing.values import Value, integer, resolve, static
+from gemmsmith.language.tracing.values import Dtype, Value, code_type, integer, resolve, static
 
 # Sizes that are declared alike are one size, wherever they are declared.
 _sizes: weakref.WeakValueDictionary[tuple[str, DType, int], Var] = weakref.WeakValueDictionary()
@@ -27,15 +27,36 @@ class TensorType:
     strides: tuple[Expr | str | None, ...] | None
     dtype: DType
     alignment: int
+    # The type of the codes that it holds, in which case the other fields describe its bytes.
+    codes: Dtype | None = None
 
 
 def as_shape(shape: object) -> list[Any]:
     return list(shape) if isinstance(shape, tuple | list) else [shape]
 
 
+def in_bytes(count: Any, dtype: Dtype) -> Any:
+    """A number of codes along the last axis."""
+    if not is_multiple(integer(count, "a size"), 8 // dtype.bits):
+        raise error(
+            f"a row of {dtype} starts or ends at {count}, which is not known to be even",
+            "two elements share a byte: use an even number, or a T.dynamic with `multiple_of=2`",
+        )
+    return count // (8 // dtype.bits)
+
+
+def storage_of(shape: object, codes: Dtype) -> tuple[list[Any], DType]:
+    """The shape and the type of the bytes that hold these codes."""
+    *leading, last = as_shape(shape) or [1]
+    return [*leading, in_bytes(last, codes)], dtypes.int8 if codes == "int4" else dtypes.uint8
+
+
 def tensor_type(
     shape: object, strides: Sequence[Any] | None, dtype: object, alignment: int | None
 ) -> TensorType:
+    if codes := code_type(dtype):
+        size, byte = storage_of(shape, codes)
+        return replace(tensor_type(size, strides, byte, alignment), codes=codes)
     element = resolve(dtype)
     sizes = tuple(
         integer(dynamic(size) if isinstance(size, str) else size, "a size") for size in as_shape(shape)

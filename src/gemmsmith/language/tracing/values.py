@@ -26,6 +26,8 @@ TYPES = {
     for name, dtype in (dtypes.BY_NAME | dtypes.PAIRS_BY_NAME).items()
     if not dtype.is_complex and dtype is not dtypes.float8_e8m0fnu
 }
+# Types that only memory holds, with their bits.
+_CODE_TYPES = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "float8_e8m0fnu": 8}
 _ALIASES = {
     "half": "float16",
     "float": "float32",
@@ -42,9 +44,21 @@ NARROW_RANGES = {
 }
 
 
+def _name_of(dtype: object) -> str:
+    return (dtype.__name__ if isinstance(dtype, type) else str(dtype)).removeprefix("torch.")
+
+
+def code_type(dtype: object) -> Dtype | None:
+    return Dtype(dtype) if _name_of(dtype) in _CODE_TYPES else None
+
+
 def resolve(dtype: object) -> DType:
     """The type that a string, or a type object of ours, NumPy's or PyTorch's, names."""
-    name = (dtype.__name__ if isinstance(dtype, type) else str(dtype)).removeprefix("torch.")
+    if (name := _name_of(dtype)) in _CODE_TYPES:
+        raise error(
+            f"no register holds {name}: only tensors, shared buffers and T.extract take it",
+            "use int8 or a floating type here, to which T.copy converts it",
+        )
     found = TYPES.get(_ALIASES.get(name, name))
     if found is None:
         raise error(
@@ -136,7 +150,7 @@ class Dtype(str):
     __slots__ = ()
 
     def __new__(cls, name: object) -> Dtype:
-        return super().__new__(cls, resolve(name).name)
+        return super().__new__(cls, _name_of(name) if _name_of(name) in _CODE_TYPES else resolve(name).name)
 
     def __call__(self, value: Scalar, second: Scalar | None = None) -> Value:
         """A pair's type also takes a value for each half."""
@@ -154,7 +168,7 @@ class Dtype(str):
 
     @property
     def bits(self) -> int:
-        return resolve(self).bits
+        return _CODE_TYPES.get(self) or resolve(self).bits
 
     def as_torch(self) -> Any:
         return getattr(importlib.import_module("torch"), "float32" if self == "tfloat32" else self)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from gemmsmith.core import dtypes
 from gemmsmith.ir import arith, tile
@@ -22,9 +22,10 @@ from gemmsmith.language.tracing.buffers import (
     squeezed,
 )
 from gemmsmith.language.tracing.builder import current
+from gemmsmith.language.tracing.codes import Codes, encoded, taken_apart
 from gemmsmith.language.tracing.source import error, here
-from gemmsmith.language.tracing.tensors import as_shape
-from gemmsmith.language.tracing.values import Scalar, Value, int32, resolve, static
+from gemmsmith.language.tracing.tensors import as_shape, storage_of
+from gemmsmith.language.tracing.values import Scalar, Value, code_type, int32, resolve, static
 from gemmsmith.language.vocabulary import loops
 from gemmsmith.language.vocabulary.hints import Annotations, check_annotations
 from gemmsmith.language.vocabulary.parameters import alloc_global
@@ -52,6 +53,8 @@ def alloc_shared(shape: Shape, dtype: object, scope: str = "shared") -> Buffer:
     """A tile in the block's shared memory. The compiler chooses its layout."""
     if scope not in ("shared", "shared.dyn"):
         raise error(f"T.alloc_shared has scope {scope!r}", "leave the scope out")
+    if codes := code_type(dtype):
+        return cast("Buffer", Codes(alloc_shared(*storage_of(shape, codes)), codes))
     return Buffer(_allocate("shared", shape, dtype))
 
 
@@ -170,6 +173,10 @@ def copy(
     The compiler chooses the instructions, so the other arguments, TileLang's hints, change nothing.
     """
     check_annotations(annotations)
+    src, dst = _as_bytes(src, dst, "T.copy")
+    if taken_apart(src)[0] or taken_apart(dst)[0]:
+        _convert_codes(src, dst)
+        return
     if isinstance(src, Element) and isinstance(dst, Element):
         dst.store(src)
         return
@@ -187,6 +194,34 @@ def copy(
     builder = current()
     builder.together("T.copy")
     builder.emit(tile.Copy(region(source), region(destination), location=here()))
+
+
+def _as_bytes(src: Tile, dst: Tile, operation: str) -> tuple[Tile, Tile]:
+    """Between two buffers of one type of codes, a copy moves their bytes."""
+    (old, source), (new, destination) = taken_apart(src), taken_apart(dst)
+    if old is None or new is None or old.dtype != new.dtype:
+        return src, dst
+    source, destination = buffers.pair(source, destination, operation)
+    return old.bytes_of(source), new.bytes_of(destination)
+
+
+def _convert_codes(src: Tile, dst: Tile) -> None:
+    (old, source), (new, destination) = taken_apart(src), taken_apart(dst)
+    source, destination = buffers.pair(source, destination, "T.copy")
+    if old and new:
+        raise error(f"T.copy goes from {old.dtype} to {new.dtype}", "copy through a tile of a wider type")
+    if old:
+        for code, element in each_element("T.copy", source, destination):
+            element.store(old.read(code))
+    elif new:
+        octets, values = new.bytes_of(destination), squeezed(source)
+        *rows, columns = values.shape
+        if source.node.scope != "local":
+            current().together("T.copy")
+        halved = (*rows, columns // 2)
+        for *row, j in loops.nested(halved, True) if source.node.scope == "local" else loops.parallel(halved):
+            low, high = (encoded(values[*row, 2 * j + half], new.dtype) for half in (0, 1))
+            squeezed(octets)[(*row, j)[: len(squeezed(octets).shape)]] = low | high << 4
 
 
 def fill(buffer: Tile, value: Scalar, annotations: Annotations = None) -> None:
@@ -248,7 +283,7 @@ def im2col(
 
 def _unconverted(src: Tile, dst: Tile, operation: str) -> tuple[tile.Region, tile.Region]:
     current().together(operation)
-    source, destination = buffers.pair(src, dst, operation)
+    source, destination = buffers.pair(*_as_bytes(src, dst, operation), operation)
     if source.dtype != destination.dtype and {source.dtype, destination.dtype} != {"float32", "tfloat32"}:
         raise error(
             f"{operation} cannot convert `{source.name}` from {source.dtype} to {destination.dtype}",

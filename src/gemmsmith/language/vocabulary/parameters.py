@@ -21,9 +21,17 @@ from gemmsmith.ir.linear import linear
 from gemmsmith.ir.signature import Requirement
 from gemmsmith.language.tracing.buffers import Buffer, Data, box
 from gemmsmith.language.tracing.builder import TraceBuilder, current
+from gemmsmith.language.tracing.codes import Codes
 from gemmsmith.language.tracing.source import error, here
-from gemmsmith.language.tracing.tensors import TensorType, as_shape, dynamic, split_names, tensor_type
-from gemmsmith.language.tracing.values import Dtype, Value, condition, integer, resolve, static
+from gemmsmith.language.tracing.tensors import (
+    TensorType,
+    as_shape,
+    dynamic,
+    split_names,
+    storage_of,
+    tensor_type,
+)
+from gemmsmith.language.tracing.values import Dtype, Value, code_type, condition, integer, resolve, static
 
 # A kernel's parameters: tensors, scalars and their sizes.
 
@@ -118,7 +126,7 @@ def parameter(name: str, annotation: object) -> Any:
     address = Var(name, 0, None, annotation.alignment, dtype=dtypes.int64)
     node = tile.Buffer(name, "global", annotation.dtype, annotation.shape, _place(builder), address, strides)
     builder.parameters[name] = node
-    return Buffer(node)
+    return Codes(Buffer(node), annotation.codes) if annotation.codes else Buffer(node)
 
 
 def _place(builder: TraceBuilder) -> Location:
@@ -130,6 +138,10 @@ def _stride(builder: TraceBuilder, name: str) -> Var:
     return builder.strides.setdefault(name, Var(name, dtype=dtypes.int64))
 
 
+def _node_of(tensor: Buffer | Codes) -> tile.Buffer:
+    return (tensor.octets if isinstance(tensor, Codes) else tensor).node
+
+
 def empty(*shape: Any, dtype: object = "float32") -> Buffer:
     """A new tensor that each call allocates, for a `gs.jit` function to return."""
     if shape and not isinstance(shape[-1], Value | numbers.Real | tuple | list):
@@ -138,7 +150,7 @@ def empty(*shape: Any, dtype: object = "float32") -> Buffer:
     if builder.in_kernel:
         raise error("T.empty is inside T.Kernel", "make results before the kernel, and tiles with T.alloc_*")
     result: Buffer = parameter(builder.label("result"), Tensor(shape[0] if len(shape) == 1 else shape, dtype))
-    builder.results.append(result.node)
+    builder.results.append(_node_of(result))
     return result
 
 
@@ -150,7 +162,7 @@ def alloc_global(shape: Any, dtype: object, scope: str = "global") -> Buffer:
     if builder.in_kernel:
         raise error("T.alloc_global is inside T.Kernel", "allocate it before the kernels that share it")
     workspace: Buffer = parameter(builder.label("workspace"), Tensor(shape, dtype))
-    builder.workspaces.append(workspace.node)
+    builder.workspaces.append(_node_of(workspace))
     return workspace
 
 
@@ -199,8 +211,14 @@ class Undeclared:
 # The same bytes in other shapes and types.
 
 
-def view(src: Buffer, shape: Any = None, dtype: object = None) -> Buffer:
+def view(src: Buffer | Codes, shape: Any = None, dtype: object = None) -> Any:
     """The same bytes, in row-major order, as another shape or type."""
+    if isinstance(src, Codes):
+        octets = src.octets if src.elements.is_whole else src.bytes_of(src.elements)
+        return view(octets, shape, src.dtype if dtype is None else dtype)
+    if codes := code_type(dtype):
+        size, byte = storage_of(2 if shape is None else shape, codes)
+        return Codes(view(src, None if shape is None else size, byte), codes)
     node = box(src, "the source of a view").node
     if not src.is_whole or (node.scope == "global" and not _is_row_major(node)):
         raise error(
@@ -226,7 +244,7 @@ def view(src: Buffer, shape: Any = None, dtype: object = None) -> Buffer:
     )
 
 
-def reshape(src: Buffer, shape: Any) -> Buffer:
+def reshape(src: Buffer | Codes, shape: Any) -> Any:
     """The same elements, in row-major order, as another shape."""
     return view(src, shape)
 

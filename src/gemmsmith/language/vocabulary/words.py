@@ -7,8 +7,18 @@ from gemmsmith.core.dtypes import DType
 from gemmsmith.ir import arith
 from gemmsmith.ir.expr import Expr
 from gemmsmith.language.tracing.buffers import Buffer, Element, box, run
+from gemmsmith.language.tracing.codes import decoded
 from gemmsmith.language.tracing.source import error
-from gemmsmith.language.tracing.values import Scalar, Value, int32, operand, operate, resolve, static
+from gemmsmith.language.tracing.values import (
+    Scalar,
+    Value,
+    code_type,
+    int32,
+    operand,
+    operate,
+    resolve,
+    static,
+)
 
 
 def _word(value: Scalar, what: str) -> Expr:
@@ -44,12 +54,16 @@ def extract(word: Scalar, index: Scalar, dtype: object = None) -> Value:
     A pair needs no `dtype`. Where a loop takes out every element of a word in its order and stores them side
     by side, the word is stored as it is.
     """
+    if codes := code_type(dtype):
+        place = Value(int32(index, "the index of T.extract")) % (32 // codes.bits)
+        bits = Value(_word(word, "the source of T.extract")) >> place * codes.bits
+        return decoded(bits & (1 << codes.bits) - 1, codes)
     if dtype is None and isinstance(word, Value):
         dtype = dtypes.HALVES.get(resolve(word.dtype))
     if dtype is None or not _is_part(element := resolve(dtype)):
         raise error(f"T.extract cannot take {dtype} out of a word", "name a type of 16 bits or fewer")
-    place = arith.mod(int32(index, "the index of T.extract"), 4 // element.itemsize)
-    return Value(arith.extract(_word(word, "the source of T.extract"), place, element))
+    number = arith.mod(int32(index, "the index of T.extract"), 4 // element.itemsize)
+    return Value(arith.extract(_word(word, "the source of T.extract"), number, element))
 
 
 def lop3(a: Scalar, b: Scalar, c: Scalar, table: int) -> Value:

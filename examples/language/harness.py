@@ -2,6 +2,8 @@
 
 python 01_plain.py          # on the card, or in the simulator if there is none
 python 01_plain.py sm_80    # in the simulator, as that generation
+
+The examples for Blackwell use the simulator, unless the argument is `cuda`.
 """
 
 import sys
@@ -36,9 +38,9 @@ def check(result, expected):
     return error.max()
 
 
-def run(demo):
+def run(demo, target="cuda"):
     """Runs `demo(put)`, which returns a result and what it should be. `put` moves an array to the device."""
-    target = sys.argv[1] if len(sys.argv) > 1 else "cuda"
+    target = sys.argv[1] if len(sys.argv) > 1 else target
     if target == "cuda":
         try:
             result, expected = demo(lambda array: gs.array(array, device="cuda"))

@@ -31,6 +31,12 @@ EXAMPLES = {
     "07_float8_block_scales": ("matmul", SQUARE),
     "08_warp_specialised": ("matmul", {**SQUARE, "clusters": 66}),
     "09_attention": ("attention", {"H": 32, "L": 4096, "D": 128}),
+    "10_int4": ("matmul", {**SQUARE, "M": 16}),
+    "11_attention_backward": ("gradients", {"H": 32, "L": 4096, "D": 64}),
+    "12_split_decoder": ("decode", {"H": 8, "G": 8, "L": 32768, "D": 128}),
+    "13_convolution": ("convolve", {"N": 32, "H": 56, "W": 56, "C": 128, "R": 3, "F": 128}),
+    "14_blackwell_persistent": ("matmul", {**SQUARE, "pairs": 74}),
+    "15_blackwell_block_scales": ("matmul", SQUARE),
 }
 
 
@@ -62,11 +68,12 @@ def steps(multiprocessors):
 
 
 def print_compile_times():
-    print("| Example | Cold compile for sm_90a, s |\n|---|---:|")
+    print("| Example | Cold compile, s |\n|---|---:|")
     for example, (_, sizes) in EXAMPLES.items():
         start = time.perf_counter()
         try:
-            _ = kernel_of(example, target="sm_90a").compile(**sizes).cubin
+            target = "sm_100a" if "blackwell" in example else "sm_90a"
+            _ = kernel_of(example, target=target).compile(**sizes).cubins
             print(f"| `{example}.py` | {time.perf_counter() - start:.2f} |")
         except Exception as error:
             print(f"| `{example}.py` | failed |")

@@ -12,12 +12,16 @@ from support import machines
 from support.cubins import assert_clean_build
 
 FOLDER = Path(__file__).parents[2] / "examples" / "language"
-EXAMPLES = sorted(path.stem for path in FOLDER.glob("0*.py"))
+EXAMPLES = sorted(path.stem for path in FOLDER.glob("[0-9]*.py"))
 TARGETS = {
     **dict.fromkeys(EXAMPLES, ("sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120")),
     "07_float8_block_scales": ("sm_89", "sm_90a", "sm_100a", "sm_120"),
     "08_warp_specialised": ("sm_90a",),
+    **dict.fromkeys(EXAMPLES[9:13], ("sm_90a",)),
+    **dict.fromkeys(EXAMPLES[13:], ("sm_100a",)),
 }
+# The decoder's 16 rows are too few for `wgmma`.
+PRODUCTS = {"12_split_decoder": "mma.sync", **dict.fromkeys(EXAMPLES[13:], "tcgen05.mma")}
 # Ampere and Ada get the same source, so only the older of them is built.
 BUILDS = [
     (example, name)
@@ -49,14 +53,17 @@ def test_the_result_matches_float64(harness, example, name):
     if machine.simulated:
         by_tma = machine.instructions["cp.async.bulk.tensor"]
         assert by_tma or (machine.instructions["cp.async"] and machine.target not in ("sm_90a", "sm_100a"))
-        assert machine.instructions["wgmma.mma_async" if machine.target == "sm_90a" else "mma.sync"]
+        product = "wgmma.mma_async" if machine.target == "sm_90a" else "mma.sync"
+        assert machine.instructions[PRODUCTS.get(example, product)]
 
 
 @pytest.mark.parametrize(("example", "target"), BUILDS)
 def test_a_full_size_build_is_clean(example, target):
     tutorial = importlib.import_module("tutorial")
     _, sizes = tutorial.EXAMPLES[example]
-    assert_clean_build(tutorial.kernel_of(example, target=target).compile(**sizes).lowered())
+    kernel = tutorial.kernel_of(example, target=target).compile(**sizes)
+    for launch in range(len(kernel.cubins)):
+        assert_clean_build(kernel.lowered(launch))
 
 
 @pytest.mark.targets("sm_90a")

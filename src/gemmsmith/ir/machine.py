@@ -342,7 +342,9 @@ class SyncGrid(Statement):
 
 @dataclass(frozen=True, eq=False)
 class ClusterArrive(Statement):
-    """`barrier.cluster.arrive.release.aligned`."""
+    """`barrier.cluster.arrive.aligned`. A relaxed one publishes no writes, and so waits for none."""
+
+    order: Literal["release", "relaxed"] = "release"
 
 
 @dataclass(frozen=True, eq=False)

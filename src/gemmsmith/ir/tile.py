@@ -444,3 +444,5 @@ class Program:
     min_resident_blocks: int = 1
     # See `Signature`.
     capacity: int = 0
+    # Whether each block itself waits for all that other blocks send to it, so that none need wait at the end.
+    drains: bool = False

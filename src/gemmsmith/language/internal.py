@@ -17,6 +17,11 @@ def take_list(capacity: int) -> None:
     current().capacity = static(capacity, "the number of entries")
 
 
+def promise_to_drain() -> None:
+    """Says that each block waits for all that others send to it, so the cluster need not meet at the end."""
+    current().drains = True
+
+
 def enter(entry: Scalar) -> None:
     """Until the end of the enclosing loop or branch, parameters have the values that they have in `entry`.
 

@@ -42,7 +42,7 @@ class Barriers:
         self._rounds: dict[str, _Round] = {}
         self._joined: dict[WarpContext, _Round] = {}
 
-    def arrive(self, warp: WarpContext, name: str, expected: int | None) -> None:
+    def arrive(self, warp: WarpContext, name: str, expected: int | None, releases: bool = True) -> None:
         if warp in self._joined:
             raise SimulationError(f"a second arrival at {name} before waiting for the first")
         if name not in self._rounds:
@@ -56,7 +56,8 @@ class Barriers:
                 remedy="give each set of threads a barrier of its own",
             )
         current.arrived.add(warp)
-        current.clock = current.clock.join(warp.release(warp.everyone))
+        clock = warp.release(warp.everyone)
+        current.clock = current.clock.join(clock if releases else clock.without_writes())
         current.fenced, current.observed = (
             current.fenced.join(warp.fenced),
             current.observed.join(warp.observed),

@@ -100,7 +100,7 @@ def test_a_transposed_product_leaves_through_tma(machine, knobs):
 
 
 @pytest.mark.targets("sm_90a", "sm_100a")
-@pytest.mark.parametrize(("prefetch", "k_tiles"), [(2, 2), (8, 3)])
+@pytest.mark.parametrize(("prefetch", "k_tiles"), [(0, 0), (2, 2), (8, 3)])
 def test_the_first_k_tiles_are_prefetched(machine, prefetch, k_tiles):
     check(machine, with_knobs(prefetch=prefetch), ((), 64, 32, 88))
     if machine.simulated:

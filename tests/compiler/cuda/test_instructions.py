@@ -128,6 +128,7 @@ class Catalogue(Skeleton):
             tensor = self.tensor(f"tensor{rank}", t.float16, [size(f"n{rank}")] * rank, aligned=16)
             tensor_map, at = self.tensor_map(tensor, (8,) * rank), (self.number,) * rank
             yield do(m.PrefetchTensorMap, tensor_map)
+            yield do(m.ClusterArrive, "relaxed")
             yield do(m.TmaPrefetch, tensor_map, at)
             yield do(m.StoreAsync, self.at, (self.word,) * min(rank, 4), self.shared())
             for mask, pair, eviction in itertools.product((None, const(3)), pairs, (None, "first")):

@@ -120,6 +120,7 @@ class Operands:
         is_fallback: bool = False,
         is_short_sum: bool = False,
     ) -> None:
+        self._given = given
         self.target, self.main_loop, self.swap = target, target.tensor_core, swap
         self.problem = problem = (given.transposed() if swap else given).with_batch_axis()
         self.bytes_moved = problem.bytes_moved
@@ -146,6 +147,17 @@ class Operands:
 
     def _stage(self, side: Side, dtype: DType) -> Factor:
         return stage(self.problem, side, dtype)
+
+    @cached_property
+    def transposed(self) -> Operands:
+        """The other orientation of a plain product."""
+        return Operands(self._given, self.target, not self.swap)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a dense product of operands that the tensor cores take as they are loaded."""
+        problem, is_dense = self.problem, type(self.a) is type(self.b) is Factor
+        return is_dense and self.transform == Transform() and not (problem.ragged or problem.pattern)
 
     @property
     def is_promoted(self) -> bool:
@@ -379,7 +391,9 @@ class Gemm:
             operands.transform,
             Schedule(self.splits > 1, self.pattern, operands.ragged),
             operands.accumulate,
-            self.prefetch > 0,
+            # One kernel then serves with and without.
+            self.prefetch > 0
+            or (operands.is_plain and operands.main_loop == "wgmma" and not self.common_route),
         )
 
     @property
@@ -424,7 +438,7 @@ class Gemm:
         problem = self.problem
         grid = Resident(self._cluster_tiles(ragged.most_tiles), self.tiling.cluster_size)
         arguments = {**given, **block_scale_arguments(problem), "clusters": grid, "group_m": self.group_m}
-        if self.prefetch:
+        if self.spec.prefetches:
             arguments["prefetch_tiles"] = self.prefetch
         if self.partials is None:
             arguments |= epilogue_arguments(problem)

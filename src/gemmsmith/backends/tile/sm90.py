@@ -8,6 +8,9 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from gemmsmith.backends.roofline import slowest
 from gemmsmith.backends.tile import epilogue_costs
 from gemmsmith.backends.tile.gemm import Gemm
@@ -24,6 +27,8 @@ _MOST_GUARDED = 216
 _MOST_BESIDE_ANOTHER = {1: 128, 2: 56, 3: 16}
 _MOST_BESIDE_TWO = 72
 _LARGEST_CLUSTER = 8
+# A cluster stays inside a group of SMs. These give what an H100 with 132 SMs reports for each size above two.
+_GROUPS = (18, 18, 16, 16, 16, 16, 16, 8)
 # The tiles along N that give nearly every SM one.
 _WAVE = 128
 _STEP_BYTES = 128
@@ -186,11 +191,22 @@ def _all_tilings(gemm: Gemm) -> Iterator[Tiling]:
             yield dataclasses.replace(tiling, block_k=2 * tiling.block_k)
 
 
+def most_registers(is_promoted: bool) -> NDArray[np.int_]:
+    """Those that a thread can give to fragments, by occupancy and number of consumers."""
+    limits = (_MOST_PROMOTED if is_promoted else _MOST_ACCUMULATORS, _MOST_BESIDE_ANOTHER)
+    return np.array([[0] * 4, *([0, *each.values()] for each in limits)])
+
+
+def resident_clusters(size: int, occupancy: int, num_sms: int) -> int:
+    """How many clusters of that many blocks run at once."""
+    if size <= 2 or num_sms < 64:
+        return max(num_sms * occupancy // size, 1)
+    return sum(group * occupancy // size for group in _GROUPS) * num_sms // 132
+
+
 def resident_blocks(gemm: Gemm, num_sms: int) -> int:
-    # A cluster stays inside a group of 16 or 18 SMs.
     size = gemm.tiling.cluster_size
-    usable = num_sms if size <= 2 or num_sms < 64 else num_sms * 10 // 11
-    return max(usable // size, 1) * size
+    return resident_clusters(size, gemm.tiling.occupancy, num_sms) * size
 
 
 def microseconds(gemm: Gemm, num_sms: int) -> float:
@@ -198,7 +214,7 @@ def microseconds(gemm: Gemm, num_sms: int) -> float:
     tiling, rates, resident = gemm.tiling, RATES, resident_blocks(gemm, num_sms)
     blocks = gemm.cluster_tiles * tiling.cluster_size
     waves = ceildiv(blocks, resident)
-    loop = gemm.split_tiles * _k_tile(gemm, blocks / waves, num_sms)
+    loop = ceildiv(gemm.split_tiles, tiling.cluster_k) * _k_tile(gemm, blocks / waves, num_sms)
     row_bytes = tiling.block_n * gemm.epilogue.out.dtype.itemsize
     size = tiling.block_m * row_bytes
     speed = (

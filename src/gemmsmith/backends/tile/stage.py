@@ -36,6 +36,8 @@ Side = Literal["a", "b"]
 # In microseconds, between kernels that may start early.
 GAP = 1.5
 _TMA_STRIDE_LIMIT = 1 << 40
+# Beyond this many rows, few products take tiles of one consumer.
+_MOST_TOKENS = 512
 
 
 def suits_tma(operand: Operand) -> bool:
@@ -71,7 +73,9 @@ class Factor:
         """The kernel's part that loads it."""
         # Beside several consumers, the producer has too few registers to repeat rows.
         can_repeat = main_loop == "wgmma" and tiling.num_consumers == 1 and tiling.cluster_n <= 2
-        repeats = can_repeat and self.side == "a" and self.k_major
+        # The test slows the producer down, so it is left out for what are surely weights of whole tiles.
+        is_whole = self.shape[-2] > _MOST_TOKENS and self.shape[-2] % tiling.block_m == 0
+        repeats = can_repeat and self.side == "a" and self.k_major and not is_whole
         return (LoadRepeatingRows if repeats else Load)(self.dtype, self.k_major)
 
     def reject(self, tiling: Tiling, main_loop: MainLoop) -> str | None:

@@ -365,8 +365,8 @@ def _spell_synchronisation(statement: m.Statement, target: Target) -> Instructio
             return ptx(f"bar.warp.sync {mask:#x};")
         case m.SyncThreads():
             return _sync_threads(statement)
-        case m.ClusterArrive():
-            return ptx("barrier.cluster.arrive.release.aligned;")
+        case m.ClusterArrive(order):
+            return ptx(f"barrier.cluster.arrive.{order}.aligned;")
         case m.ClusterWait():
             return ptx("barrier.cluster.wait.acquire.aligned;")
         case m.SetMaxRegisters(count, increase):

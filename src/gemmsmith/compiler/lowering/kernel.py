@@ -264,7 +264,8 @@ def _begin(context: LoweringContext) -> None:
         synchronisation.initialise_barriers(context)
     # Nothing may touch a barrier before all blocks that could do so have seen it initialised.
     if storage.barriers or slot is not None:
-        synchronisation.synchronise_all(context)
+        # Their own fence publishes the barriers, so only the slot needs a release.
+        synchronisation.synchronise_all(context, "relaxed" if slot is None else "release")
     if slot is not None:
         context.emit(machine.Load, "shared", (storage.tensor_memory.base,), slot)
     for file in context.zeroed_files:
@@ -277,7 +278,8 @@ def _end(context: LoweringContext) -> None:
     if any(isinstance(statement, machine.TmaStore) for statement in walk.statements(context.body)):
         context.emit(machine.WaitGroup, "cp.async.bulk.read", 0)
     has_tensor_memory = context.storage.tensor_memory.columns > 0
-    if has_tensor_memory or (synchronisation.is_clustered(context) and context.storage.barriers):
+    is_visited = synchronisation.is_clustered(context) and context.storage.barriers
+    if has_tensor_memory or (is_visited and not context.program.drains):
         synchronisation.synchronise_all(context)
     if has_tensor_memory:
         tcgen05.free(context)

@@ -39,17 +39,17 @@ def initialise_barriers(context: LoweringContext) -> None:
     context.location = context.program.location
 
 
-def synchronise_all(context: LoweringContext) -> None:
+def synchronise_all(context: LoweringContext, order: str = "release") -> None:
     if is_clustered(context):
-        synchronise_cluster(context)
+        synchronise_cluster(context, order)
     else:
         context.synchronise(context.groups.block)
 
 
-def synchronise_cluster(context: LoweringContext) -> None:
+def synchronise_cluster(context: LoweringContext, order: str = "release") -> None:
     # The instructions need whole warps, and a role may have left one split.
     context.emit(machine.SyncWarp)
-    context.emit(machine.ClusterArrive)
+    context.emit(machine.ClusterArrive, order)
     context.emit(machine.ClusterWait)
 
 

@@ -33,7 +33,7 @@ class Exchange:
         self._inbox = T.alloc_shared(math.prod(self._shape), dtype)
         self._full = T.alloc_barrier([_WARPS] * self._shape[0])
         self._empty = T.alloc_barrier([_WARPS * min(self._blocks, len(self._chunks))] * self._shape[0])
-        self._parity = T.alloc_var("int32")
+        self._tiles = T.alloc_var("int32")
 
     @T.macro
     def own_chunks(self, acc: Callable[[int, int], T.Buffer], consumer: T.Scalar) -> Iterator[int]:
@@ -49,22 +49,24 @@ class Exchange:
         if lane == 0:
             share = 4 * (self._blocks - 1) * self._tiling.consumer_rows // _WARPS
             T.mbarrier_arrive_expect_tx(self._full[consumer], columns * share)
-        T.mbarrier_wait_parity(self._empty[consumer], self._parity ^ 1)
+        if self._tiles > 0:
+            # Not sooner, since after the last tile the others may have gone. A block that finishes nothing
+            # could run a whole tile ahead, so it takes no part.
+            if lane < self._blocks and columns > 0:
+                T.mbarrier_arrive(self._empty[consumer], lane * self._tiling.cluster_tiles + place)
+            T.mbarrier_wait_parity(self._empty[consumer], (self._tiles & 1) ^ 1)
         for number, owner in enumerate(owners):
             if owner != split:
                 self._send(
                     acc(*self._chunks[number]), number, consumer, self._sender(split, owner), owner, place
                 )
-        T.mbarrier_wait_parity(self._full[consumer], self._parity)
+        T.mbarrier_wait_parity(self._full[consumer], self._tiles & 1)
         for number, owner in enumerate(owners):
             if owner == split:
                 self._add(acc(*self._chunks[number]), number, consumer, split)
                 yield number
         T.sync_threads()
-        # A block that waited for nothing could run a whole tile ahead, so it takes no part.
-        if lane < self._blocks and columns > 0:
-            T.mbarrier_arrive(self._empty[consumer], lane * self._tiling.cluster_tiles + place)
-        self._parity = self._parity ^ 1
+        self._tiles += 1
 
     def _send(
         self,

@@ -80,10 +80,10 @@ class Pipeline:
 
     @T.macro
     def produce(self, state: PipelineState, tiles: Iterator[Work], prefetch: T.Scalar | None) -> None:
-        """The producer warp's whole work. With `prefetch`, memory stays busy from one kernel to the next.
+        """The producer warp's whole work. With `prefetch` it also lets the next kernel start.
 
-        That many K tiles are asked for while the previous kernel ends, and the next kernel may start once
-        the last load has been issued.
+        L2 is asked for that many K tiles while the previous kernel ends. If there are any, the next kernel
+        starts only after the last load, so that its own requests do not delay this one's.
         """
         has_waited = T.alloc_var("bool")
         for work in tiles:
@@ -92,6 +92,8 @@ class Pipeline:
                 if prefetch is not None:
                     self._prefetch(work, T.min(prefetch, work.k_tiles))
                 T.pdl_sync()
+                if prefetch is not None and prefetch == 0:
+                    T.pdl_trigger()
                 has_waited = True
             self._fill(state, work)
         if prefetch is not None:

@@ -17,6 +17,7 @@ from gemmsmith.kernels.gemm.schedule import Scheduler, Work
 from gemmsmith.kernels.gemm.spec import WARPGROUP, GemmSpec
 from gemmsmith.kernels.gemm.store import Writer
 from gemmsmith.kernels.gemm.transform import SharedOperands
+from gemmsmith.language import internal
 from gemmsmith.language.vocabulary.products import warp_gemm
 
 # The registers of the producer's warpgroup and of each consumer, by their number. One consumer needs no more
@@ -43,6 +44,7 @@ def main_loop(
         threads=consumer_threads + (WARPGROUP if registers else 32),
         min_blocks=tiling.occupancy,
     ) as block:
+        internal.promise_to_drain()
         readers = 4 if tiling.ping_pong else 4 * tiling.num_consumers
         pipeline = Pipeline(loaders, tiling, releases=readers * tiling.partners)
         writer.allocate(tiling.num_consumers, tiling.consumer_rows, tiling.block_n, tiling.store_buffers)
@@ -53,7 +55,10 @@ def main_loop(
             if registers:
                 T.dec_max_nreg(registers[0])
             if T.get_thread_binding() < consumer_threads + 32:
-                pipeline.produce(PipelineState(tiling.num_stages), scheduler.tiles(*share), prefetch)
+                state = PipelineState(tiling.num_stages)
+                pipeline.produce(state, scheduler.tiles(*share), prefetch)
+                if tiling.cluster_tiles > 1:
+                    pipeline.drain(state)
         else:
             if registers:
                 T.inc_max_nreg(registers[1])

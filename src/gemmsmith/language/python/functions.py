@@ -62,6 +62,7 @@ def assemble(builder: TraceBuilder, name: str, order: Sequence[str]) -> list[til
             launch.block_order,
             launch.min_blocks,
             builder.capacity,
+            builder.drains,
         )
         _check_sizes(program, builder, launch.frame.location)
         programs.append(program)

@@ -99,6 +99,7 @@ class TraceBuilder:
         self.undeclared: set[str] = set()
         self.strides: dict[str, Var] = {}
         self.capacity = 0
+        self.drains = False
         # False until the function's body begins.
         self.is_running = False
         # Counts the statements that may change memory. A read stays good for as long as `clock` stands still.

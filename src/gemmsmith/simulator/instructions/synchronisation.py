@@ -61,7 +61,7 @@ def sync_threads(statement: machine.SyncThreads, scope: Expressions) -> Step:
 def cluster_arrive(statement: machine.ClusterArrive, scope: Expressions) -> Step:
     def step(warp: Warp) -> None:
         warp.collective("barrier.cluster.arrive")
-        warp.block.cluster.barriers.arrive(warp, "the cluster barrier", None)
+        warp.block.cluster.barriers.arrive(warp, "the cluster barrier", None, statement.order == "release")
 
     return step
 

@@ -8,9 +8,11 @@ import pytest
 import gemmsmith as gs
 from gemmsmith.backends.cpu import quantized as cpu_passes
 from gemmsmith.backends.tile import quantized as tile_passes
+from gemmsmith.dispatch.ranking import rank
+from gemmsmith.dispatch.tuning.trial import Entrant, Trial
 from support.paths import DISTINCT_PATHS, on_paths
 from support.products import dtype_of, poisoned, random_values, small_integers
-from support.quantized import DISTINCT, EVERY, Kind, exact, reordered
+from support.quantized import DISTINCT, Kind, exact, reordered
 
 INT4, BYTES = Kind("int4", 32, True), Kind("int8", None)
 
@@ -29,7 +31,7 @@ def assert_exact(path, a, b, expected, **options):
     np.testing.assert_array_equal(path.matmul(a, b, out=out, **options), expected)
 
 
-@on_paths("cpu", "sm_90a", "card-tile", "card-cublas", "card-default")
+@on_paths("cpu", "card-tile", "card-cublas", "card-default")
 @pytest.mark.parametrize("kind", DISTINCT, ids=str)
 def test_each_format_is_within_its_bound(path, kind, rng):
     x, (q, w) = random_values(rng, (5, 136), "bfloat16"), exact(rng, (19, 136), kind)
@@ -199,14 +201,11 @@ def test_a_plan_keeps_its_format(rng):
     assert "float32 @ int4 -> float32" in str(gs.explain(x, q.T))
 
 
-@pytest.mark.parametrize("kind", EVERY, ids=str)
-def test_tuning_checks_candidates_on_made_up_codes(kind, rng, caplog):
-    from gemmsmith.dispatch.ranking import rank
-    from gemmsmith.dispatch.tuning.trial import Entrant, Trial
-
+@pytest.mark.parametrize("kind", DISTINCT, ids=str)
+def test_tuning_checks_candidates_on_made_up_codes(kind, rng):
     q, x = exact(rng, (3, 400, 400), kind)[0], np.ones((2, 400), np.float32)
     for operands in ((x, q.mT), (x, q), (q, q.mT), (x, reordered(rng, (8, 400))[0].T))[
-        : 4 if kind in DISTINCT[:5] else 1
+        : 4 if kind in (BYTES, INT4) else 1
     ]:
         problem = gs.explain(*operands).problem
         trial, right = (

@@ -220,9 +220,12 @@ def thresholds(values: Sequence[float]) -> list[tuple[float, bool]]:
 
 def ceiling(matrix: Quantization) -> float:
     """The size that no rounded element may pass, lest it overflow the type that it had."""
-    if matrix.format == "mxfp8":
-        return 1.875 * 2.0 ** (15 if matrix.dtype is dtypes.float16 else 127)
     return 65504.0 if matrix.dtype is dtypes.float16 else 2.0**128 - 2.0**120
+
+
+def greatest_exponent(matrix: Quantization) -> int:
+    """The greatest e8m0 scale to choose, as its byte."""
+    return 127 + math.floor(math.log2(ceiling(matrix) / matrix.kind.largest))
 
 
 def scale_range(matrix: Quantization) -> tuple[float, float]:

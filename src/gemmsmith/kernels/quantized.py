@@ -11,7 +11,6 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.promotion import stored_as
 from gemmsmith.core.quantization import (
-    E2M1_VALUES,
     LEAST_GLOBAL_SCALE,
     LEAST_NVFP4_SCALE,
     NF4_VALUES,
@@ -20,6 +19,7 @@ from gemmsmith.core.quantization import (
     UNIT_WORDS,
     Quantization,
     ceiling,
+    greatest_exponent,
     scale_range,
     thresholds,
 )
@@ -30,7 +30,6 @@ from gemmsmith.kernels.tensors import batch_sizes, declare, decoded, sizes, unra
 # A thread of `dequantize` writes this many neighbours in two rows of each of so many units.
 _RUN, _STRIPS = 8, 4
 _HALF = UNIT_ROWS // 2
-_WARP_PIECE = 32 * _RUN
 _INFINITY_BITS = 0x7F800000
 # Adding this rounds a small float32 to an integer, which is then in its low bits.
 _ROUNDER = 1.5 * 2**23
@@ -195,16 +194,12 @@ def quantize(
     """
     (height, width), kind = tile, matrix.kind
     group = matrix.group or width
-    count, is_capped = width // group, matrix.has_zeros or matrix.format == "mxfp8"
-    # A fragment's last axis lies within a warp, so a long group has an axis of pieces too.
-    piece = min(group, _WARP_PIECE)
-    shape = height, count, group // piece, piece
-
-    @T.macro
-    def raise_to_greatest(bits: T.Buffer, greatest: T.Buffer) -> None:
-        of_pieces = T.alloc_fragment(shape[:-1], T.int32)
-        T.reduce_max(bits, of_pieces)
-        T.reduce_max(of_pieces, greatest, clear=False)
+    count = width // group
+    # Every thread that holds a part of a group works out its scale, so few threads share one: threads lie
+    # along a fragment's last axes, and the first one here is left to each thread's own registers.
+    piece = min(group, 4 * _RUN if group <= 128 and matrix.group_rows == 1 else 32 * _RUN)
+    warps = math.gcd(group // piece, max(threads // 32 // height, 1))
+    shape = group // (warps * piece), height, count, warps, piece
 
     @T.macro
     def each_tile(columns: T.Scalar, x: T.Scalar) -> Iterator[T.Scalar]:
@@ -213,6 +208,19 @@ def quantize(
                 yield part * width
         else:
             yield x * width
+
+    @T.macro
+    def each_place() -> Iterator[tuple[tuple[T.Value, ...], T.Value, T.Value, T.Value]]:
+        """An element's index in a fragment, and its row, its group and its column in the tile."""
+        for turn, i, g, warp, j in T.Parallel(*shape):
+            yield (turn, i, g, warp, j), i, g, g * group + (turn * warps + warp) * piece + j
+
+    @T.macro
+    def raise_to_greatest(bits: T.Buffer, greatest: T.Buffer) -> None:
+        of_threads, of_warps = T.alloc_fragment(shape[1:], T.int32), T.alloc_fragment(shape[1:-1], T.int32)
+        T.reduce_max(bits, of_threads, dim=0)
+        T.reduce_max(of_threads, of_warps)
+        T.reduce_max(of_warps, greatest, clear=False)
 
     @T.prim_func
     def quantize() -> None:
@@ -224,28 +232,22 @@ def quantize(
         tiles = (*batch, T.ceildiv(rows, height), T.ceildiv(columns, width) if matrix.group else 1)
         with T.Kernel(math.prod(tiles), threads=threads) as block:
             *index, y, x = unravel(block, tiles)
-            elements = T.alloc_fragment(shape, spec.dtype)
-            bits = T.alloc_fragment(shape, T.int32)
+            elements, bits = T.alloc_fragment(shape, spec.dtype), T.alloc_fragment(shape, T.int32)
             size, high, low = (T.alloc_fragment((height, count), T.int32) for _ in range(3))
             steps, inverses, zeros, most = (T.alloc_fragment((height, count), T.float32) for _ in range(4))
             T.clear(size)
             T.pdl_sync()
             T.pdl_trigger()
-            factor: T.Scalar = 1
-            if matrix.format == "nvfp4":
-                factor = _global_scale(found, index)
-                if T.get_thread_binding() == 0 and x == 0 and y == 0:
-                    stored.global_scale[*index, 0] = factor
             for left in each_tile(columns, x):
-                for i, g, p, j in T.Parallel(*shape):
-                    elements[i, g, p, j] = source[*index, y * height + i, left + g * group + p * piece + j]
-                for i, g, p, j in T.Parallel(*shape):
-                    bits[i, g, p, j] = _size_bits(elements[i, g, p, j])
+                for at, i, _, j in each_place():
+                    elements[at] = source[*index, y * height + i, left + j]
+                for at, *_ in each_place():
+                    bits[at] = _size_bits(elements[at])
                 raise_to_greatest(bits, size)
             if matrix.has_zeros:
                 for extreme, sign in ((high, 1), (low, -1)):
-                    for i, g, p, j in T.Parallel(*shape):
-                        bits[i, g, p, j] = _size_bits(T.max(sign * T.float32(elements[i, g, p, j]), 0))
+                    for at, *_ in each_place():
+                        bits[at] = _size_bits(T.max(sign * T.float32(elements[at]), 0))
                     T.clear(extreme)
                     raise_to_greatest(bits, extreme)
             if matrix.group_rows > 1:
@@ -253,43 +255,44 @@ def quantize(
                 T.reduce_max(size, of_block, dim=0)
                 for i, g in T.Parallel(height, count):
                     size[i, g] = of_block[g]
+            factor: T.Scalar = 1
+            if matrix.format == "nvfp4":
+                factor = _global_scale(found, index)
+                if T.get_thread_binding() == 0 and x == 0 and y == 0:
+                    stored.global_scale[*index, 0] = factor
             for i, g in T.Parallel(height, count):
                 is_finite = size[i, g] < _INFINITY_BITS
                 extremes = (high[i, g], low[i, g]) if matrix.has_zeros else (size[i, g],)
                 reach = [T.reinterpret(T.if_then_else(is_finite, each, 0), T.float32) for each in extremes]
                 scale = _scale(matrix, reach, factor)
                 steps[i, g] = T.float32(decoded(scale, matrix.scale_type)) * factor
-                inverses[i, g] = 1 / steps[i, g]
-                if is_capped:
-                    most[i, g] = (
-                        T.floor(ceiling(matrix) / steps[i, g])
-                        if matrix.has_zeros
-                        else ceiling(matrix) * inverses[i, g]
-                    )
+                if matrix.scale_type is dtypes.float8_e8m0fnu:
+                    inverses[i, g] = T.reinterpret(254 - T.int32(scale) << 23, T.float32)
+                else:
+                    inverses[i, g] = 1 / steps[i, g]
                 place = (*index, x * count + g, (y * height + i) // matrix.group_rows)
                 if i % matrix.group_rows == 0:
                     stored.scales[place] = scale if is_finite else _not_a_number(matrix.scale_type)
-                zeros[i, g] = T.min(_nearest(reach[-1] / steps[i, g]), 15) if matrix.has_zeros else kind.zero
                 if matrix.has_zeros:
+                    zeros[i, g] = T.min(_nearest(reach[-1] / steps[i, g]), 15)
+                    most[i, g] = T.floor(ceiling(matrix) / steps[i, g])
                     stored.zeros[place] = zeros[i, g]
             nibbles = None if kind.code_type else T.alloc_shared((height, width), T.uint8)
             for left in each_tile(columns, x):
                 if is_long:
-                    for i, g, p, j in T.Parallel(*shape):
-                        elements[i, g, p, j] = source[
-                            *index, y * height + i, left + g * group + p * piece + j
-                        ]
-                for i, g, p, j in T.Parallel(*shape):
-                    row, column = y * height + i, left + g * group + p * piece + j
-                    value = T.float32(elements[i, g, p, j]) if size[i, g] < _INFINITY_BITS else 0
-                    level = _quotient(value, steps[i, g], inverses[i, g])
-                    code = _code(
-                        matrix, T.clamp(level, -most[i, g], most[i, g]) if is_capped else level, zeros[i, g]
-                    )
-                    if nibbles is None:
-                        stored.codes[*index, row, column] = code
+                    for at, i, _, j in each_place():
+                        elements[at] = source[*index, y * height + i, left + j]
+                for at, i, g, j in each_place():
+                    value = T.float32(elements[at]) if size[i, g] < _INFINITY_BITS else 0
+                    level = _quotient(matrix, value, steps[i, g], inverses[i, g])
+                    if matrix.has_zeros:
+                        code = _code(matrix, T.clamp(level, -most[i, g], most[i, g]), zeros[i, g])
                     else:
-                        nibbles[i, g * group + p * piece + j] = code if row < rows and column < columns else 0
+                        code = _code(matrix, level, kind.zero)
+                    if nibbles is None:
+                        stored.codes[*index, y * height + i, left + j] = code
+                    else:
+                        nibbles[i, j] = code if y * height + i < rows and left + j < columns else 0
             if nibbles is not None:
                 strips, units = height // UNIT_ROWS, width // UNIT_COLUMNS
                 for strip, unit, word in T.Parallel(strips, units, UNIT_WORDS):
@@ -320,9 +323,8 @@ def _scale(matrix: Quantization, reach: Sequence[T.Value], factor: T.Scalar) -> 
     """As it is stored. `reach` is a group's largest size, or with zero points that on each side of zero."""
     if matrix.scale_type is dtypes.float8_e8m0fnu:
         bits = T.reinterpret(reach[0], T.int32)
-        return T.uint8(
-            T.max((bits >> 23) - 2 if matrix.format == "mxfp4" else (bits + 0x1FFFFF >> 23) - 8, 0)
-        )
+        exponent = (bits >> 23) - 2 if matrix.format == "mxfp4" else (bits + 0x1FFFFF >> 23) - 8
+        return T.uint8(T.clamp(exponent, 0, greatest_exponent(matrix)))
     wanted = reach[0] / 15 + reach[1] / 15 if matrix.has_zeros else reach[0] / matrix.kind.largest
     if matrix.format == "nvfp4":
         return T.cast(T.clamp(wanted / factor, LEAST_NVFP4_SCALE, 448), matrix.scale_type)
@@ -335,8 +337,10 @@ def _not_a_number(dtype: DType) -> T.Value:
     return T.uint8(255) if stored_as(dtype) is dtypes.uint8 else T.cast(math.nan, dtype)
 
 
-def _quotient(x: T.Scalar, step: T.Value, inverse: T.Value) -> T.Value:
+def _quotient(matrix: Quantization, x: T.Scalar, step: T.Value, inverse: T.Value) -> Any:
     """`x / step` in three instructions: Markstein's correction of a product with the reciprocal."""
+    if matrix.scale_type is dtypes.float8_e8m0fnu:
+        return T.fma(x, inverse, 0)
     estimate = x * inverse
     return T.fma(T.fma(-estimate, step, x), inverse, estimate)
 
@@ -346,17 +350,18 @@ def _nearest(x: T.Value) -> T.Value:
     return whole
 
 
-def _code(matrix: Quantization, level: T.Value, zero: T.Value) -> Any:
+def _code(matrix: Quantization, level: T.Value, zero: T.Scalar) -> Any:
     if matrix.format == "int4":
         return T.clamp(_nearest(level) + T.int32(zero), 0, 15) ^ 8
     if matrix.format == "int8":
         return T.int8(T.clamp(_nearest(level), -127, 127))
     if matrix.kind.code_type:
         return T.cast(level, matrix.kind.code_type)
-    is_nf4 = matrix.format == "nf4"
-    size = level if is_nf4 else T.abs(level)
-    steps = thresholds(NF4_VALUES if is_nf4 else E2M1_VALUES[:8])
-    code = sum(
-        T.int32(size >= threshold if is_included else size > threshold) for threshold, is_included in steps
-    )
-    return code if is_nf4 else code + 8 * T.int32(level < 0)
+    if matrix.format == "nf4":
+        steps = thresholds(NF4_VALUES)
+        return sum(T.int32(level >= middle if rounds_up else level > middle) for middle, rounds_up in steps)
+    # Adding 2**22 times a size's power of two, or at least 2**22, rounds it to e2m1's one bit of mantissa.
+    power = T.max(T.reinterpret(level, T.int32) & _INFINITY_BITS, 127 << 23)
+    rounder = power + (22 << 23)
+    mantissa = T.reinterpret(T.abs(level) + T.reinterpret(rounder, T.float32), T.int32) - rounder
+    return T.min(mantissa + (power >> 22) - 254, 7) + 8 * T.int32(level < 0)

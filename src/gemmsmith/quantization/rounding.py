@@ -13,6 +13,7 @@ from gemmsmith.core.quantization import (
     NF4_VALUES,
     Quantization,
     ceiling,
+    greatest_exponent,
     scale_range,
     thresholds,
 )
@@ -49,9 +50,8 @@ def rounded(matrix: Quantization, elements: Array, largest: Array | None = None)
         zeros = np.rint(-low / steps).clip(0, 15) if matrix.has_zeros else None
         # Adding zero makes a negative zero positive.
         levels = groups / steps + _SINGLE(0)
-        if matrix.has_zeros or matrix.format == "mxfp8":
-            most = _SINGLE(ceiling(matrix)) / steps
-            most = np.floor(most) if matrix.has_zeros else most
+        if matrix.has_zeros:
+            most = np.floor(_SINGLE(ceiling(matrix)) / steps)
             levels = levels.clip(-most, most)
         codes = _codes(matrix, levels, zeros)
         scales[~is_finite] = np.nan
@@ -69,7 +69,7 @@ def _scales(matrix: Quantization, high: Array, low: Array, factor: Array | np.fl
         # mxfp4 follows the OCP Microscaling specification, which clips sizes from 6 to 8. mxfp8 rounds up.
         bits = np.abs(size).view(np.int32)
         exponents = (bits >> 23) - 2 if matrix.format == "mxfp4" else (bits + 0x1FFFFF >> 23) - 8
-        return np.asarray(np.maximum(exponents, 0).astype(np.uint8).view(stored))
+        return np.asarray(exponents.clip(0, greatest_exponent(matrix)).astype(np.uint8).view(stored))
     wanted = (
         high / _SINGLE(15) - low / _SINGLE(15) if matrix.has_zeros else size / _SINGLE(matrix.kind.largest)
     )

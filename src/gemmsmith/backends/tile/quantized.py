@@ -21,7 +21,7 @@ from gemmsmith.planner.steps import Kernel
 # Of the limit on scratch, this much is left to the dense product.
 _PRODUCTS_SCRATCH = 32 << 20
 # The elements that a block quantises, the longest row that it keeps in registers, and its usual threads.
-_TILE, _LONGEST_ROW, _THREADS = 8192, 16384, 256
+_TILE, _LONGEST_ROW, _THREADS = 4096, 16384, 128
 # The blocks that look for each matrix's largest element.
 _MOST_SEARCHERS = 256
 
@@ -108,9 +108,9 @@ def quantize(plan: Builder, batch: Sequence[int], source: Operand, target: Opera
     width = BLOCK
     if not matrix.group:
         power = 1 << max(matrix.columns - 1, BLOCK - 1).bit_length()
-        width = min(power, round_up(matrix.columns, 2048), _LONGEST_ROW)
+        width = min(power, round_up(matrix.columns, 1024 if power <= 2 * _TILE else 2048), _LONGEST_ROW)
     height = max(_TILE // (1 << (width - 1).bit_length()), matrix.group_rows)
-    threads = _THREADS * (1 if height * width <= _TILE else 2)
+    threads = _THREADS * (1 if height * width <= 2 * _TILE else 2)
     is_long = not matrix.group and matrix.columns > width
     plan.launch(
         "quantize",

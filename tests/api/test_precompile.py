@@ -8,7 +8,7 @@ import gemmsmith as gs
 from gemmsmith.backends.cpu.native import compiler
 from gemmsmith.dispatch.tuning import workers
 from gemmsmith.planner.steps import Kernel
-from gemmsmith.runtime import nvrtc, simulated
+from gemmsmith.runtime import binaries, nvrtc, simulated
 from support import fake_driver
 from support.planning import idle_gpu
 from support.products import assert_exact, reference, small_integers
@@ -127,6 +127,18 @@ def test_other_processes_build_a_cards_kernels(tmp_path, monkeypatch):
     with fake_driver.installed():
         x, w = (gs.array(np.ones(shape, np.float32), device="cuda") for shape in ((2, 64), (64, 64)))
         assert gs.precompile(x, w, rows=range(1, 5), kernel="vector") == 4
+
+
+@pytest.mark.gpu
+def test_no_later_call_on_a_card_needs_a_binary(monkeypatch):
+    rng, rows = np.random.default_rng(0), (1, 5, 40, 300, 1100)
+    x, w = small_integers(rng, (1100, 328), "float16"), small_integers(rng, (328, 712), "float16")
+    weights, options = gs.array(w, device="cuda"), {"impl": "tile", "out_dtype": "float32"}
+    assert gs.precompile(gs.array(x[:2], device="cuda"), weights, rows=rows, **options) > 1
+    monkeypatch.setattr(binaries, "obtain", lambda *_: pytest.fail("a kernel was built or read"))
+    for m in rows:
+        result = gs.matmul(gs.array(x[:m], device="cuda"), weights, **options)
+        assert_exact(result.numpy(), reference(x[:m], w))
 
 
 @pytest.mark.parametrize(

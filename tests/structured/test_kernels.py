@@ -6,6 +6,7 @@ import pytest
 import gemmsmith as gs
 from support.paths import Path
 from support.pinning import Pin
+from support.planning import idle_gpu
 from support.products import (
     assert_exact,
     assert_surroundings_intact,
@@ -185,3 +186,15 @@ def test_an_unaligned_gram_operand_is_copied_once(machine, layout):
     plan = gs.plan(gs.gram, a, out=out, kernel="gemm")
     assert [step.name for step in plan.steps] == ["repack", "gemm"]
     assert_exact(machine.get(plan(a, out=out)), reference(values, values.mT))
+
+
+@on_hopper
+@pytest.mark.parametrize(("side", "tile"), [(2304, (128, 192)), (3000, (128, 128)), (6000, (192, 192))])
+def test_gram_takes_a_tile_that_fills_its_last_wave(machine, side, tile):
+    with idle_gpu():
+        knobs = gs.explain(gs.gram, np.empty((side, side), np.float16)).candidates[0].knobs
+    assert (knobs["block_m"], knobs["block_n"]) == tile
+    values = small_integers(np.random.default_rng(0), (392, 64), "float16")
+    a, out = machine.put(values), machine.put(poisoned((392, 392), "float16"))
+    gs.plan(gs.gram, a, out=out, kernel="gemm", knobs=knobs)(a, out=out)
+    assert_exact(machine.get(out), reference(values, values.T))

@@ -168,6 +168,11 @@ def _usual_tilings(gemm: Gemm) -> Iterator[Tiling]:
     else:
         for limit, cluster_m in ((min(sums, 128), 1), (sums, 2)):
             yield tiling(128, even(limit), 2, ping_pong=True, cluster_m=cluster_m)
+    if gemm.problem.pattern.gram and sums >= 192:
+        # Half as many tiles fill their last wave less well, so it helps to have more sizes.
+        yield tiling(128, 128, 2, ping_pong=True, cluster_m=2, cluster_n=2)
+        yield tiling(128, 192, 2)
+        yield tiling(192, 192, 3)
     for defer in (True, False) if sums >= 192 else (False,):
         yield tiling(128, even(256), 2, cluster_m=2, defer_store=defer)
 
@@ -270,8 +275,9 @@ def _fetched(side: Factor, extent: int, depth: int, sharers: int) -> float:
     TMA spends as long on a short row as on a cache line.
     """
     rows, length = (extent, depth) if side.k_major else (depth, extent)
-    size = rows * max(length * side.loaded.dtype.itemsize, 128) * _straddling(side.loaded)
-    return size * (1 + RATES.multicast_cost * (sharers - 1)) / sharers
+    size = rows * max(length * side.loaded.dtype.itemsize, 128)
+    # A row that straddles lines is slow only for the block that fetches it.
+    return size * max(1 + RATES.multicast_cost * (sharers - 1), _straddling(side.loaded)) / sharers
 
 
 def _straddling(operand: Operand) -> float:

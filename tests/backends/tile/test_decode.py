@@ -27,7 +27,7 @@ def decoding(machine, **changed):
     return Pin("decode", defaults | SMALL | {"mma_sync": machine.target == "sm_100a"} | changed)
 
 
-def weights(name, shape, group, scale_type, zeros=False, exact=False):
+def weights(name, shape, group, scale_type, zeros=False, exact=False, table=NF4_VALUES):
     """Random codes and scales as a `gs.Quantized`, and their float32 values by the format's own definition.
 
     With `exact`, scales are powers of two and codes are small, so that sums are exact in any order.
@@ -43,7 +43,7 @@ def weights(name, shape, group, scale_type, zeros=False, exact=False):
         points = rng.integers(0, size, grid) if zeros else None
     elif name in ("nf4", "mxfp4", "nvfp4"):
         codes = rng.integers(0, 16, shape, np.uint8)
-        values = np.array(NF4_VALUES)[codes] if name == "nf4" else codes.view(products.dtype_of(E2))
+        values = np.array(table)[codes] if name == "nf4" else codes.view(products.dtype_of(E2))
     else:
         drawn = products.small_integers(rng, shape, F32) if exact else rng.standard_normal(shape) ** 3
         values = codes = drawn.astype(products.dtype_of(E5 if name == E5 else E4))
@@ -61,7 +61,7 @@ def run(machine, pin, x, q, *more, product=gs.matmul, **options):
     """`x @ q.T`, into a poisoned result whose surroundings must stay."""
     result_type = options.pop("out_dtype", F32)
     host = guarded(products.poisoned((*x.shape[:-1], q.shape[-2]), result_type), "n")
-    placed = {name: machine.put(x) if isinstance(x, np.ndarray) else x for name, x in options.items()}
+    placed = {name: machine.put(y) if isinstance(y, np.ndarray) else y for name, y in options.items()}
     out, weight = machine.put(host), q.to(str(machine.device)).mT
     pin.on(product)(machine.put(x), weight, *map(machine.put, more), out=out, impl="tile", **placed)
     host.base[...] = machine.get_base(out)
@@ -95,13 +95,14 @@ FORMATS = [
 ]
 
 
-def check_rounding(machine, name, group, scale_type, zeros, dtype, **knobs):
+def check_rounding(machine, name, group, scale_type, zeros, dtype, scales_sums=False, **knobs):
     """Each row of `x` picks one column, so the result shows the decoded weights themselves."""
     q, values = weights(name, (150 if isinstance(group, tuple) else 40, 280), group, scale_type, zeros)
     columns = np.arange(16) * 17 + 24
     x = guarded(np.eye(280, dtype=products.dtype_of(dtype))[columns], "n")
-    rounded = products.widened(values.astype(x.dtype)).T[columns]
-    products.assert_exact(run(machine, decoding(machine, **knobs), x, q), rounded / (1 + (name == "nvfp4")))
+    wanted = products.widened(values if scales_sums else values.astype(x.dtype)).T[columns]
+    result = run(machine, decoding(machine, **knobs), x, q, batch_invariant=not scales_sums)
+    products.assert_exact(result, wanted / (1 + (name == "nvfp4")))
 
 
 @on_hopper
@@ -115,6 +116,20 @@ def test_each_weight_is_rounded_once(machine, case):
 def test_the_other_generations(machine, case):
     check_rounding(machine, *case, block_k=128)
     assert not machine.simulated or machine.instructions["mma.sync"]
+
+
+@pytest.mark.parametrize(
+    "case", [("int4", 128, F16, True, BF16), (E4, (128, 128), F32, False, F16)], ids=lambda case: case[0]
+)
+def test_narrow_tiles_scale_their_sums_and_round_no_weight(machine, case):
+    check_rounding(machine, *case, scales_sums=True, block_k=128, mma_sync=machine.target != "sm_80")
+
+
+@on_hopper
+def test_scaled_sums_of_nf4_round_only_its_table(machine):
+    (q, _), x = weights("nf4", (40, 280), 64, F32), activations((9, 280))
+    _, values = weights("nf4", (40, 280), 64, F32, table=np.array(NF4_VALUES, products.dtype_of(BF16)))
+    products.assert_accurate(run(machine, decoding(machine, mma_sync=True, block_k=256), x, q), x, values.T)
 
 
 @on_hopper

@@ -91,7 +91,7 @@ class _Operands(Operands):
     def __init__(self, given: Problem, target: Target, mma_sync: bool) -> None:
         super().__init__(given, target, swap=weight_of(given) is given.b)
         self.main_loop = "mma" if target.tensor_core == "mma" else "wgmma"
-        self.transform = Decode(mma_sync)
+        self.transform = Decode(mma_sync, rounds_weights=given.batch_invariant)
 
     def _stage(self, side: Side, dtype: DType) -> Factor:
         problem, weight = self.problem, self.problem.a
@@ -139,7 +139,7 @@ class Decoded(Algorithm[Problem]):
         gemm.emit(plan, decode_costs.cost(gemm, plan.gpu))
 
     def _knobs(self, gemm: Gemm) -> Knobs:
-        knobs = {**gemm.knobs(), "mma_sync": gemm.operands.transform == Decode(mma_sync=True)}
+        knobs = {**gemm.knobs(), "mma_sync": gemm.operands.transform.mma_sync}
         return {name: knobs[name] for name in self.knobs}
 
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from gemmsmith.backends import roofline
-from gemmsmith.backends.tile import epilogue_costs, ragged, sm80
+from gemmsmith.backends.tile import epilogue_costs, ragged, sm80, sm90
 from gemmsmith.backends.tile.gemm import Cost, Gemm, Operands
 from gemmsmith.backends.tile.stage import GAP
 from gemmsmith.backends.tile.tensor_cores import filling_splits
@@ -25,9 +25,11 @@ _MOST_STAGES = 16
 # Beyond this width wgmma beats mma.sync.
 _WIDEST_SYNC = 16
 _CLUSTERS_ALONG_K = (1, 2, 3, 4, 8)
-# What a thread issues for each weight, from the machine code: to decode it, and to scale it in float32.
-_INSTRUCTIONS = {INT4_VALUES: 1.5, E2M1_VALUES: 2.5, dtypes.float8_e4m3fn: 3.6}
-_OTHER_BYTES, _BY_TABLE, _FLOAT32_SCALE, _EACH_SCALE = 2.6, 2.2, 2.5, 4.0
+# Instructions, counted in the machine code: to decode a weight, and to scale one in float32.
+_INSTRUCTIONS = {INT4_VALUES: 1.45, E2M1_VALUES: 2.45, dtypes.float8_e4m3fn: 3.5}
+_OTHER_BYTES, _BY_TABLE, _FLOAT32_SCALE = 2.5, 3.5, 2.5
+# And to load and convert a scale of one byte, or a wider one.
+_EACH_SCALE = (5, 1)
 
 
 class _Shape(NamedTuple):
@@ -41,31 +43,43 @@ class _Shape(NamedTuple):
 
 
 _SHAPES = (
+    _Shape(64, 256, 1, 2, 32),
+    _Shape(64, 256, 1, 1, 64),
     _Shape(64, 128, 1, 2, 64),
-    _Shape(128, 128, 2, 2, 32),
-    _Shape(128, 256, 2, 1, 32),
+    _Shape(128, 256, 2, 2, 16),
+    _Shape(128, 256, 2, 1, 64),
     _Shape(128, 128, 2, 1, 128),
-    _Shape(256, 128, 2, 1, 128),
     _Shape(128, 64, 2, 1, 256),
+    _Shape(192, 128, 3, 1, 128),
+    _Shape(192, 128, 3, 1, 64),
+    _Shape(256, 128, 2, 1, 128),
 )
 _AMPERE_SHAPES = (_Shape(64, 128, 1, 1, 64), _Shape(128, 64, 1, 1, 96), _Shape(256, 64, 2, 1, 96))
 
 
 class Rates(NamedTuple):
-    """Times are in microseconds, and speeds in bytes or cycles in one."""
+    """Fitted to timings of many tilings. Times are in microseconds, and speeds in bytes or cycles in one."""
 
-    clock: float = 1750
+    clock: float = 2270
     # The cycles of the shortest wgmma, and of mma.sync for each column.
-    shortest_wgmma: float = 24
-    sync_column: float = 0.9
+    shortest_wgmma: float = 14
+    sync_column: float = 1.1
     # The cycles for which a scheduler is busy with an instruction, and those that its warp also waits.
-    issue: float = 1.1
-    stall: float = 0.9
-    k_tile_instructions: float = 30
-    sm_intake: float = 45e3
-    tile_start: float = 0.6
-    written_bytes: float = 40e3
-    exchange: float = 0.6
+    issue: float = 1.33
+    stall: float = 1.08
+    # The share of those that the tensor cores lose, even where they are the limit.
+    contention: float = 0.524
+    # Beside decoding: a warp's instructions for each K tile, and for each step of the MMA.
+    k_tile_instructions: float = 58.1
+    wgmma_instructions: float = 2.62
+    sync_instructions: float = 0.233
+    sm_intake: float = 181e3
+    load_latency: float = 0.924
+    start: float = 2.47
+    tile_start: float = 0.292
+    written_bytes: float = 42.6e3
+    exchange: float = 0.1
+    exchanged_bytes: float = 49.1e3
 
 
 RATES = Rates()
@@ -76,7 +90,7 @@ def gemms(operands: Operands, gpu: Gpu, exhaustive: bool) -> Iterator[Gemm]:
     problem = operands.problem
     # A group that outgrows its tile reads its weights again.
     tokens = 2 * ragged.average_length(problem) if problem.ragged else problem.n
-    is_ampere, is_sync = operands.main_loop == "mma", operands.transform == Decode(mma_sync=True)
+    is_ampere, is_sync = operands.main_loop == "mma", operands.transform.mma_sync
     if is_sync and tokens > _WIDEST_SYNC and gpu.target.tensor_core == "wgmma" and not exhaustive:
         return
     for block_m, block_k, consumers, occupancy, widest in _AMPERE_SHAPES if is_ampere else _SHAPES:
@@ -88,7 +102,7 @@ def gemms(operands: Operands, gpu: Gpu, exhaustive: bool) -> Iterator[Gemm]:
             yield replace(whole, split_k=filling_splits(whole, resident))
             continue
         tiling = Tiling(block_m, width, block_k, _MOST_STAGES, consumers, occupancy=occupancy)
-        whole = Gemm(operands, tiling, prefetch=0 if problem.ragged else 8)
+        whole = Gemm(operands, tiling)
         for blocks in _CLUSTERS_ALONG_K:
             if blocks == 1 or whole.cluster_tiles * blocks <= occupancy * gpu.multiprocessors:
                 yield whole.with_tiling(cluster_k=blocks)
@@ -97,7 +111,9 @@ def gemms(operands: Operands, gpu: Gpu, exhaustive: bool) -> Iterator[Gemm]:
 def cost(gemm: Gemm, gpu: Gpu) -> Cost:
     loop = _by_cp_async(gemm, gpu) if gemm.operands.main_loop == "mma" else _by_tma(gemm, gpu)
     loop += roofline.tensor_delay(gemm.problem.flops, gemm.operands.mma_type.itemsize, gpu)
-    product = GAP + roofline.slowest(loop, roofline.memory_microseconds(gemm.operands.bytes_moved, gpu))
+    product = RATES.start + roofline.slowest(
+        loop, roofline.memory_microseconds(gemm.operands.bytes_moved, gpu)
+    )
     return Cost(product, GAP + roofline.memory_microseconds(gemm.partials.size, gpu) if gemm.partials else 0)
 
 
@@ -108,24 +124,33 @@ def _by_cp_async(gemm: Gemm, gpu: Gpu) -> float:
 
 def _by_tma(gemm: Gemm, gpu: Gpu) -> float:
     """That of the SM with the most tiles."""
-    tiling, spec, rates = gemm.tiling, gemm.spec, RATES
-    usable = gpu.multiprocessors if tiling.cluster_size <= 2 else max(gpu.multiprocessors * 10 // 11, 1)
+    tiling, rates = gemm.tiling, RATES
+    usable = sm90.resident_blocks(gemm.with_tiling(occupancy=1), gpu.multiprocessors)
     tiles = ceildiv(gemm.cluster_tiles * tiling.cluster_size, usable)
     together = min(tiles, tiling.occupancy)
-    warps = (1 if tiling.ping_pong else tiling.num_consumers) * together
-    instructions = (
-        _strip_steps(tiling) * _step_instructions(spec) + rates.k_tile_instructions * warps / together
-    )
-    if spec.transform == Decode(mma_sync=True):
-        step = rates.sync_column * tiling.block_n
-    else:
-        step = max(tiling.block_n / 2, rates.shortest_wgmma)
-    cycles = roofline.slowest(instructions * (rates.issue + rates.stall / warps), _strip_steps(tiling) * step)
-    k_tile = roofline.slowest(cycles / rates.clock, spec.stage_bytes / rates.sm_intake)
-    written = tiling.block_m * tiling.block_n * gemm.epilogue.out.dtype.itemsize
+    area = tiling.block_m * tiling.block_n
+    written = area * gemm.epilogue.out.dtype.itemsize / tiling.cluster_k
     ending = rates.tile_start + written / rates.written_bytes + epilogue_costs.microseconds(gemm)
-    ending += rates.exchange * (tiling.cluster_k > 1)
-    return tiles * ceildiv(gemm.split_tiles, tiling.cluster_k) * k_tile + ceildiv(tiles, together) * ending
+    if tiling.cluster_k > 1:
+        ending += rates.exchange + 4 * area * (1 - 1 / tiling.cluster_k) / rates.exchanged_bytes
+    k_tiles = ceildiv(gemm.split_tiles, tiling.cluster_k)
+    return tiles * k_tiles * _k_tile(gemm.spec, together) + ceildiv(tiles, together) * ending
+
+
+def _k_tile(spec: GemmSpec, together: int) -> float:
+    """What each K tile takes of an SM that holds `together` blocks."""
+    tiling, rates, steps = spec.tiling, RATES, _strip_steps(spec.tiling)
+    consumers = 1 if tiling.ping_pong else tiling.num_consumers
+    if spec.transform.mma_sync:
+        tensor, overhead = rates.sync_column * tiling.block_n, rates.sync_instructions * tiling.block_n
+    else:
+        tensor, overhead = max(tiling.block_n / 2, rates.shortest_wgmma), rates.wgmma_instructions
+    instructions = _step_instructions(spec) + overhead + rates.k_tile_instructions * consumers / steps
+    issue = instructions * (rates.issue + rates.stall / (consumers * together))
+    multiply = steps * roofline.slowest(issue, tensor + rates.contention * issue) / rates.clock
+    # A stage is released one K tile late.
+    round_trip = (rates.load_latency + 2 * multiply * together) / (tiling.num_stages * together)
+    return roofline.slowest(multiply, spec.stage_bytes / rates.sm_intake, round_trip)
 
 
 def _strip_steps(tiling: Tiling) -> int:
@@ -135,11 +160,14 @@ def _strip_steps(tiling: Tiling) -> int:
 
 def _step_instructions(spec: GemmSpec) -> float:
     """What a warp issues to decode its share of one such piece: eight weights in each thread."""
-    load = spec.a
+    load, transform = spec.a, spec.transform
+    assert isinstance(transform, Decode)
     assert isinstance(load, LoadCodes)
     each = _INSTRUCTIONS.get(load.values or load.dtype, _BY_TABLE if load.values else _OTHER_BYTES)
     if load.scales is not None:
-        is_wide = load.scales.dtype is dtypes.float32 or each == _BY_TABLE
-        each += _FLOAT32_SCALE if is_wide else 0.5 + 0.5 * (load.scales.dtype is not spec.b.dtype)
-        each += 4 * _EACH_SCALE / (load.scales.group or spec.tiling.block_k)
+        if not transform.scales_sums(spec):
+            is_wide = load.scales.dtype is dtypes.float32
+            is_split = load.scales.dtype is dtypes.float16 and spec.b.dtype is dtypes.bfloat16
+            each += 1 if each == _BY_TABLE else _FLOAT32_SCALE if is_wide else 0.5 + 0.5 * is_split
+        each += 4 * _EACH_SCALE[load.scales.dtype.itemsize > 1] / (load.scales.group or spec.tiling.block_k)
     return 8 * each

@@ -403,7 +403,7 @@ class Gemm:
     def __str__(self) -> str:
         pattern, tiling = self.pattern, self.tiling
         transform = self.operands.transform
-        instruction = "mma" if transform == Decode(mma_sync=True) else self.operands.main_loop
+        instruction = "mma" if transform.mma_sync else self.operands.main_loop
         return (
             f"{instruction} on {tiling.block_m}x{tiling.block_n} tiles"
             + " of the transposed product" * self.operands.swap

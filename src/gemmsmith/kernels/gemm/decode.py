@@ -14,12 +14,13 @@ from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import MAX_ALIGNMENT
 from gemmsmith.core.promotion import stored_as
 from gemmsmith.core.quantization import UNIT_COLUMNS, UNIT_ROWS, UNIT_WORDS
-from gemmsmith.kernels.codes import Decoder
+from gemmsmith.kernels.gemm.codes import Decoder
 from gemmsmith.kernels.gemm.load import Loader, Loaders, Side, loader_for
 from gemmsmith.kernels.gemm.schedule import Indices, Sizes, Work
 from gemmsmith.kernels.gemm.spec import WARPGROUP, Decode, GemmSpec, GroupScales, Load, LoadCodes, Tiling
 from gemmsmith.kernels.gemm.transform import Mma, MmaOperand, SharedOperands, SharedTile, transform_for
 from gemmsmith.kernels.tensors import broadcast
+from gemmsmith.language.vocabulary.products import warp_gemm
 
 _WARP = 32
 
@@ -98,7 +99,7 @@ class _DecodedA(SharedOperands):
         assert isinstance(loaders.a, _CodeLoader)
         super().__init__(transform, spec, loaders)
         self._load, self._codes, self._depth = spec.a, loaders.a, transform.depth(spec)
-        self.is_wgmma = transform.is_wgmma(spec)
+        self.is_wgmma, self._scales_sums = transform.is_wgmma(spec), transform.scales_sums(spec)
 
     def allocate(self, rows: int) -> None:
         spec, load = self._spec, self._load
@@ -106,10 +107,7 @@ class _DecodedA(SharedOperands):
         self._fragments = [T.alloc_fragment((rows, self._depth), spec.b.dtype) for _ in range(count)]
         consumers = spec.epilogue_tiles[0]
         self._warps = WARPGROUP * spec.tiling.num_consumers // consumers // _WARP
-        scale_type, zero_type = (
-            (None, None) if load.scales is None else (load.scales.dtype, load.scales.zeros)
-        )
-        self._decoder = Decoder(load.values or load.dtype, spec.b.dtype, scale_type, zero_type)
+        self._decoder = Decoder(load.values or load.dtype, spec.b.dtype, load.scales, self._scales_sums)
         self._decoder.allocate(consumers, T.get_thread_binding() // (self._warps * _WARP))
 
     def mmas(
@@ -136,7 +134,20 @@ class _DecodedA(SharedOperands):
                         fragment[i, left + j] = self._decoder.from_nibbles(word, nibble, column % 2, own)
             for right in self._in_place(self._loaders.b, b, work, k):
                 terms = right.terms(slice(start, start + depth))
-                yield Mma(MmaOperand(fragment, k_major=True), terms, is_first=number == 0)
+                scales = factors[start // group][0] if self._scales_sums else None
+                yield Mma(MmaOperand(fragment, k_major=True), terms, number == 0, scales)
+
+    @T.macro
+    def multiply(self, mma: Mma, acc: T.Buffer, clear: T.Value | bool = False) -> None:
+        if self.is_wgmma:
+            super().multiply(mma, acc, clear)
+        elif mma.scales is None:
+            warp_gemm(mma.a.tile, mma.b.tile, acc, transpose_B=mma.b.k_major, clear_accum=clear)
+        else:
+            sums = T.alloc_fragment(acc.shape, acc.dtype)
+            warp_gemm(mma.a.tile, mma.b.tile, sums, transpose_B=mma.b.k_major, clear_accum=True)
+            for i, j in T.Parallel(*acc.shape):
+                acc[i, j] = T.fma(sums[i, j], mma.scales[i], T.if_then_else(clear, 0, acc[i, j]))
 
     def _words(self, tile: T.Buffer, first_row: T.Scalar) -> T.Buffer:
         """This thread's 4-bit codes, by unit, strip, warp and word. Each unit is one 16-byte load."""

@@ -150,7 +150,7 @@ class _Accumulators:
         k = k_tile * self._spec.tiling.block_k
         left, right = self._transform.slices(*pipeline.tiles(stage), work, k, None)
         for number, ((i, j), chain) in enumerate(zip(self._spec.products, self._chains, strict=True)):
-            for a, b, starts in self._transform.mmas(left[i], right[j], work, k):
+            for a, b, starts, _ in self._transform.mmas(left[i], right[j], work, k):
                 T.tcgen05_gemm(
                     a.tile,
                     b.tile,

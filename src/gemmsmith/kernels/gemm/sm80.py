@@ -38,8 +38,8 @@ def main_loop(
                 k, loaded = work.k(k_tile, tiling), [[*map(SharedTile, slices)] for slices in tiles]
                 left, right = transform.slices(loaded[0], loaded[1], work, k, None)
                 for (i, j), target in zip(spec.products, acc.targets, strict=True):
-                    for a, b, _ in transform.mmas(left[i], right[j], work, k):
-                        T.gemm(a.tile, b.tile, target, not a.k_major, b.k_major)
+                    for mma in transform.mmas(left[i], right[j], work, k):
+                        transform.multiply(mma, target)
                 acc.after_k_tile(work, k_tile)
             acc.finish(work)
             writer.write(lambda start, width: acc.total[:, start : start + width], work, 0, 0)

@@ -18,7 +18,6 @@ from gemmsmith.kernels.gemm.spec import WARPGROUP, GemmSpec
 from gemmsmith.kernels.gemm.store import Writer
 from gemmsmith.kernels.gemm.transform import SharedOperands
 from gemmsmith.language import internal
-from gemmsmith.language.vocabulary.products import warp_gemm
 
 # The registers of the producer's warpgroup and of each consumer, by their number. One consumer needs no more
 # than its even share.
@@ -148,15 +147,8 @@ class _Consumer:
             left, right = self.transform.slices(*self.pipeline.tiles(stage), work, k, rows)
             for number, (i, j) in enumerate(self.products):
                 is_first = not any(earlier is acc[number] for earlier in acc[:number])
-                for a, b, starts in self.transform.mmas(left[i], right[j], work, k, rows):
-                    (T.wgmma_gemm if self.transform.is_wgmma else warp_gemm)(
-                        a.tile,
-                        b.tile,
-                        acc[number],
-                        transpose_A=not a.k_major,
-                        transpose_B=b.k_major,
-                        clear_accum=is_first and starts and k_tile == 0,
-                    )
+                for mma in self.transform.mmas(left[i], right[j], work, k, rows):
+                    self.transform.multiply(mma, acc[number], is_first and mma.is_first and k_tile == 0)
             # This K tile stays in flight, and the one before it is done with its stage.
             self._wait(len(self.products))
             if k_tile > 0:

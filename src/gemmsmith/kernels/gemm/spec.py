@@ -38,6 +38,7 @@ TABLE_RUNS = 16
 TRANSPOSED_SQUARE = 64
 _TILE_ALIGNMENT, _BARRIER_BYTES, _VOTE_BYTES = 1024, 640, 256
 _TMA_ALIGNMENT = 128
+_WIDEST_SCALED_SUMS = 32
 # The shared memory that each block costs beside what it asks for.
 _RESERVED_BYTES = 1024
 
@@ -211,22 +212,40 @@ class LoadCodes(Load):
 class Transform(Part):
     """Takes A's tile from shared memory to the MMA. This one hands it over where it lies."""
 
+    # Whether the main loop of wgmma issues mma.sync instead, which is quicker on the narrowest tiles. Only
+    # `Decode` can.
+    mma_sync: bool = False
+
 
 @dataclass(frozen=True)
 class Decode(Transform):
     """Reads A's codes into registers, and turns them into B's type there. Not under tcgen05."""
 
-    # Whether the main loop of wgmma issues mma.sync instead, which is quicker on the narrowest tiles.
-    mma_sync: bool = False
+    # Whether every weight must be rounded with its scale, so that no tiling changes a bit.
+    rounds_weights: bool = True
 
     def is_wgmma(self, gemm: GemmSpec) -> bool:
         return gemm.main_loop == "wgmma" and not self.mma_sync
 
+    def scales_sums(self, gemm: GemmSpec) -> bool:
+        """Whether each group's sums are scaled in place of its weights: where a thread has fewer of them."""
+        assert isinstance(gemm.a, LoadCodes)
+        tiling, scales = gemm.tiling, gemm.a.scales
+        if scales is None or self.rounds_weights or self.is_wgmma(gemm):
+            return False
+        # Scaling two weights takes one instruction, or five in float32.
+        saved = (scales.group or tiling.block_k) / 4 * (5 if scales.dtype.itemsize == 4 else 1)
+        return tiling.block_n < saved and tiling.block_n <= _WIDEST_SCALED_SUMS
+
     def depth(self, gemm: GemmSpec) -> int:
         """The K of one fragment. Under wgmma two take turns, and share 32 registers or fewer."""
-        tiling = gemm.tiling
-        is_roomy = tiling.consumer_rows == 64 and tiling.block_k > 64 and tiling.occupancy == 1
-        return 64 if is_roomy or not self.is_wgmma(gemm) else 32
+        assert isinstance(gemm.a, LoadCodes)
+        tiling, scales = gemm.tiling, gemm.a.scales
+        if scales is not None and self.scales_sums(gemm):
+            return min(scales.group or 128, tiling.block_k, 128)
+        is_roomy = tiling.consumer_rows == 64 and tiling.block_k > 64
+        is_crowded = tiling.occupancy > 1 and tiling.num_consumers > 1
+        return 32 if self.is_wgmma(gemm) and (is_crowded or not is_roomy) else 64
 
     def shared_bytes(self, gemm: GemmSpec) -> int:
         """Room for each consumer's table of 16 values."""
@@ -235,7 +254,8 @@ class Decode(Transform):
     def registers(self, gemm: GemmSpec) -> float:
         """mma.sync takes each step of 16 as soon as it is decoded."""
         depth = 2 * self.depth(gemm) if self.is_wgmma(gemm) else 16
-        return gemm.tiling.consumer_rows * depth * gemm.b.dtype.itemsize / 4 / WARPGROUP
+        fragments = gemm.tiling.consumer_rows * depth * gemm.b.dtype.itemsize / 4 / WARPGROUP
+        return fragments + self.scales_sums(gemm) * gemm.tile_registers
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,8 @@ class Mma(NamedTuple):
     b: MmaOperand
     # Whether it starts its K tile, and so may be the one that clears the accumulator.
     is_first: bool = True
+    # A factor for each row of its sum. Only a transform whose `multiply` applies it gives one.
+    scales: T.Buffer | None = None
 
 
 class SharedOperands:
@@ -78,6 +80,11 @@ class SharedOperands:
         for left in self._in_place(self._loaders.a, a, work, k):
             for right in self._in_place(self._loaders.b, b, work, k):
                 yield Mma(left if rows is None else left.lines(rows), right)
+
+    def multiply(self, mma: Mma, acc: T.Buffer, clear: T.Value | bool = False) -> None:
+        """Issues one of `mmas`, into registers."""
+        a, b, issue = mma.a, mma.b, T.gemm if self._spec.main_loop == "mma" else T.wgmma_gemm
+        issue(a.tile, b.tile, acc, not a.k_major, b.k_major, clear_accum=clear)
 
     @T.macro
     def _in_place(self, loader: Loader, tile: SharedTile, work: Work, k: T.Scalar) -> Iterator[MmaOperand]:

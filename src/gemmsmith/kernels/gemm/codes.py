@@ -21,6 +21,7 @@ import gemmsmith.language as T
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.quantization import E2M1_VALUES, INT4_VALUES
+from gemmsmith.kernels.gemm.spec import GroupScales
 from gemmsmith.kernels.tensors import decoded
 
 # Tables of `lop3`.
@@ -52,28 +53,26 @@ class Decoder:
     """
 
     def __init__(
-        self, code: DType | tuple[float, ...], dtype: DType, scale: DType | None, zero: DType | None
+        self, code: DType | tuple[float, ...], dtype: DType, scales: GroupScales | None, scales_sums: bool
     ) -> None:
-        self._code, self._dtype, self._half, self._scale, self._zero = (
-            code,
-            dtype,
-            _HALVES[dtype],
-            scale,
-            zero,
-        )
+        """With `scales_sums` the weights stay unscaled, and the first factor is the caller's to apply."""
+        self._code, self._dtype, self._half, self._scales_sums = code, dtype, _HALVES[dtype], scales_sums
+        self._scale, self._zero = (None, None) if scales is None else (scales.dtype, scales.zeros)
         self._is_table = isinstance(code, tuple) and code not in (INT4_VALUES, E2M1_VALUES)
-        is_bfloat16, pair = dtype is dtypes.bfloat16, self._half.pair
-        self._scale_types: tuple[DType, ...] = (dtypes.float32,)
+        self._scale_types = self._types_of_scale()
+        self.factor_types = self._scale_types + (self._half.pair,) * (self._zero is not None)
+
+    def _types_of_scale(self) -> tuple[DType, ...]:
+        scale, is_bfloat16, pair = self._scale, self._dtype is dtypes.bfloat16, self._half.pair
         if scale is None:
-            self._scale_types = ()
-        elif self._is_table:
-            pass
-        elif scale in (dtype, dtypes.float8_e4m3fn) or (is_bfloat16 and scale is dtypes.float8_e8m0fnu):
-            self._scale_types = (pair,)
-        elif is_bfloat16 and scale is dtypes.float16 and isinstance(code, tuple):
-            # The scale's last three bits times a 4-bit code are exact, so a multiply-add rounds only once.
-            self._scale_types = (pair, pair)
-        self.factor_types = self._scale_types + (pair,) * (zero is not None)
+            return ()
+        if self._is_table or self._scales_sums:
+            return (dtypes.float32,)
+        if scale in (self._dtype, dtypes.float8_e4m3fn) or (is_bfloat16 and scale is dtypes.float8_e8m0fnu):
+            return (pair,)
+        # The scale's last three bits times a 4-bit code are exact, so a multiply-add rounds only once.
+        is_split = is_bfloat16 and scale is dtypes.float16 and isinstance(self._code, tuple)
+        return (pair, pair) if is_split else (dtypes.float32,)
 
     def allocate(self, copies: int, own: T.Scalar) -> None:
         """Values with no pattern in their bits are looked up. Each team of threads fills its `own` table."""
@@ -114,7 +113,8 @@ class Decoder:
         half = self._half
         if self._is_table:
             code = T.int32(word >> 4 * nibble + 16 * slot & 15)
-            return self._table[self._first + code] * factors[0]
+            value = self._table[self._first + code]
+            return value if self._scales_sums else value * factors[0]
         if self._code == INT4_VALUES:
             biased = T.lop3(word >> 4 * nibble, 15 * _BOTH_HALVES, half.magic | 8 * _BOTH_HALVES, _AND_XOR)
             # Subtracting and scaling in one multiply-add would round the offset.
@@ -159,11 +159,13 @@ class Decoder:
         return result
 
     def _scaled(self, exact: T.Value, slot: T.Value, factors: Sequence[T.Value]) -> Any:
+        if self._scales_sums or not self._scale_types:
+            return T.extract(exact, slot)
         if self._scale_types == (dtypes.float32,):
             return T.extract(exact, slot) * factors[0]
         if len(self._scale_types) == 2:
             return T.extract(T.fma(exact, factors[0], exact * factors[1]), slot)
-        return T.extract(exact * factors[0] if self._scale_types else exact, slot)
+        return T.extract(exact * factors[0], slot)
 
     def _as_pair(self, bits: T.Value) -> T.Value:
         return T.reinterpret(bits, self._half.pair)

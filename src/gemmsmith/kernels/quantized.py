@@ -342,7 +342,8 @@ def _quotient(matrix: Quantization, x: T.Scalar, step: T.Value, inverse: T.Value
     if matrix.scale_type is dtypes.float8_e8m0fnu:
         return T.fma(x, inverse, 0)
     estimate = x * inverse
-    return T.fma(T.fma(-estimate, step, x), inverse, estimate)
+    quotient: T.Value = T.fma(T.fma(-estimate, step, x), inverse, estimate)
+    return quotient
 
 
 def _nearest(x: T.Value) -> T.Value:

@@ -57,7 +57,8 @@ class Decoder:
     ) -> None:
         """With `scales_sums` the weights stay unscaled, and the first factor is the caller's to apply."""
         self._code, self._dtype, self._half, self._scales_sums = code, dtype, _HALVES[dtype], scales_sums
-        self._scale, self._zero = (None, None) if scales is None else (scales.dtype, scales.zeros)
+        self._scale: DType | None = scales.dtype if scales else None
+        self._zero: DType | None = scales.zeros if scales else None
         self._is_table = isinstance(code, tuple) and code not in (INT4_VALUES, E2M1_VALUES)
         self._scale_types = self._types_of_scale()
         self.factor_types = self._scale_types + (self._half.pair,) * (self._zero is not None)

@@ -342,3 +342,41 @@ def test_a_store_can_be_awaited_to_its_end(machine):
 
     a = integers((8, 32))
     assert_equal(run(machine, kernel, a), [a, a])
+
+
+def test_a_tma_load_may_start_where_a_tensor_says(machine):
+    @T.prim_func
+    def kernel(A: T.Tensor(96, T.float32), Start: T.Tensor(1, T.int32), B: T.Tensor(32, T.float32)):
+        with T.Kernel(1):
+            a, full = T.alloc_shared(32, T.float32), T.alloc_barrier(128)
+            first = Start[0]
+            start = 2 * first
+            T.tma_copy(A[start], a, barrier=full)
+            T.mbarrier_arrive(full)
+            T.mbarrier_wait_parity(full, 0)
+            T.copy(a, B)
+
+    a = integers(96, "float32")
+    assert_equal(run(machine, kernel, a, np.int32([6])), a[12:44])
+    if machine.simulated:
+        with pytest.raises(gs.SimulationError, match="starts at element 14"):
+            run(machine, kernel, a, np.int32([7]))
+
+
+def test_a_guarded_loop_takes_part_of_a_fragment_from_its_registers(machine):
+    @T.prim_func
+    def kernel(A: T.Tensor((32, 16), T.float16), C: T.Tensor((2, 16, 32), T.float32)):
+        with T.Kernel(1):
+            a, c = T.alloc_shared((32, 16), T.float16), T.alloc_fragment((32, 32), T.float32)
+            T.copy(A, a)
+            T.gemm(a, a, c, transpose_B=True, clear_accum=True, policy=T.GemmWarpPolicy.FullCol)
+            for half in range(2):
+                for i, j in T.Parallel(32, 32):
+                    if i < 16:
+                        C[half, i, j] = c[half * 16 + i, j]
+
+    a = integers((32, 16), "float16")
+    assert_equal(run(machine, kernel, a), product(a, a.T).reshape(2, 16, 32))
+    compiled = gs.compile(kernel, target=machine.target)
+    assert compiled.report().buffers["c"].home == "registers"
+    assert compiled.get_profiler().func is compiled

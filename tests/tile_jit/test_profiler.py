@@ -1,6 +1,7 @@
 """The profiler and `gs.autotune`."""
 
 import logging
+import threading
 
 import numpy as np
 import pytest
@@ -115,6 +116,7 @@ def test_arguments_that_the_caller_gives_are_not_tuned(machine):
 
 def test_supplied_inputs_give_dynamic_sizes(machine):
     def supply(tensors):
+        assert threading.current_thread() is threading.main_thread()
         return [machine.put(integers((192,), tensor.dtype)) for tensor in tensors]
 
     assert tuned([{"block": 128}, {"block": 64}], supply_prog=supply)(T.dynamic("n")).config == {"block": 64}

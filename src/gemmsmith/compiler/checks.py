@@ -34,11 +34,15 @@ def check_operations(program: tile.Program, target: Target) -> None:
     _check_pairs(program)
     blackwell.check(program, target)
     operations = [s for s in walk.statements(program.body) if isinstance(s, _TILE_OPERATIONS)]
+    loaded: set[Var] = set()
+    for let in walk.statements(program.body):
+        if isinstance(let, tile.Let) and effects.is_loaded(let.value, loaded):
+            loaded.add(let.var)
     for operation in operations:
         if isinstance(operation, tile.Gemm) and not blackwell.is_tensor_product(operation):
             products.check(operation)
         elif isinstance(operation, tile.TmaCopy):
-            tma.check(operation, target)
+            tma.check(operation, target, loaded)
     # One elected thread makes this arrival for all.
     arrivals = (s for s in walk.statements(program.body) if isinstance(s, tile.AsyncArrive))
     _check_agreement(program, [*operations, *(s for s in arrivals if s.work == "tcgen05")])

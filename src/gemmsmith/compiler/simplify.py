@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from gemmsmith.compiler.analysis import effects
 from gemmsmith.ir import arith, tile, walk
-from gemmsmith.ir.expr import Const, Expr, Var
+from gemmsmith.ir.expr import Const, Expr, Op, Var
 from gemmsmith.ir.facts import facts, loop_var
 
 UNROLL_LIMIT = 256
@@ -42,7 +42,7 @@ def trips(loop: tile.For) -> range | None:
 def _simplify(body: tile.Body, outer: dict[Var, Expr], per_thread: set[Var]) -> Iterator[tile.Statement]:
     values = dict(outer)
     for old in body:
-        statement = walk.map_expressions(old, lambda expr: arith.substitute(expr, values))
+        statement = walk.map_expressions(_shortened(old), lambda expr: arith.substitute(expr, values))
         match statement:
             case tile.Let(var, value) if _is_inlined(value, per_thread):
                 values[var] = value
@@ -59,6 +59,20 @@ def _simplify(body: tile.Body, outer: dict[Var, Expr], per_thread: set[Var]) -> 
                     per_thread.update(fresh.values())
                 statement = dataclasses.replace(walk.map_bound(statement, fresh.__getitem__))
                 yield walk.map_bodies(statement, lambda inner: _simplify(inner, values, per_thread))
+
+
+def _shortened(loop: tile.Statement) -> tile.Statement:
+    """A loop over fragments that is all under `if i < n` stops at `n`, so it can take that part's layout."""
+    match loop:
+        case tile.Parallel(variables, extents, (tile.If(Op("lt", (var, Const() as stop)), body, ()),)) if (
+            stop.value > 0
+            and any(own is var for own in variables)
+            and any(buffer.scope == "fragment" for buffer in effects.buffers(body))
+        ):
+            pairs = zip(variables, extents, strict=True)
+            limits = tuple(arith.minimum(extent, stop) if own is var else extent for own, extent in pairs)
+            return dataclasses.replace(loop, extents=limits, body=body)
+    return loop
 
 
 def _rebound(statement: tile.Statement, var: Var) -> Var:

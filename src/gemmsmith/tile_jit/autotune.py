@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import copy
 import functools
 import logging
 import os
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from types import FunctionType
@@ -151,24 +152,28 @@ class Autotuned:
         # Kernels with the same parameters share one set of inputs.
         inputs: dict[Hashable, Sequence[Any]] = {}
 
-        def build(config: dict[str, Any]) -> _Candidate:
+        def trace(config: dict[str, Any]) -> Kernel:
             own, function = dict(config), self._jit
             if _SWITCHES not in function.signature.parameters and (switches := own.pop(_SWITCHES, None)):
                 function = function.with_pass_configs(switches)
-            kernel = function.compile(*arguments, **named, **own)
-            key = tuple(map(_description, kernel.interface.inputs))
-            given = inputs.get(key) or inputs.setdefault(key, self._inputs(kernel, arguments, named))
-            return _Candidate(config, kernel, kernel.get_profiler().trial(given))
+            return function.compile(*arguments, **named, **own)
 
-        candidates = []
+        builds, candidates = [], []
         # NVRTC runs without the interpreter's lock, so the builds overlap.
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "gemmsmith-autotune") as pool:
-            builds = [pool.submit(contextvars.copy_context().run, build, config) for config in configs]
-            for config, future in zip(configs, builds, strict=True):
-                try:
-                    candidates.append(future.result())
-                except (CompileError, ArgumentError) as error:
-                    failures.append((config, error))
+            traces = [pool.submit(contextvars.copy_context().run, trace, config) for config in configs]
+            for config, traced in zip(configs, traces, strict=True):
+                with _noting(failures, config):
+                    kernel = traced.result()
+                    key = tuple(map(_description, kernel.interface.inputs))
+                    # In the caller's thread, whose device, stream and modes the user's supplier expects.
+                    given = inputs.get(key) or inputs.setdefault(key, self._inputs(kernel, arguments, named))
+                    build = pool.submit(contextvars.copy_context().run, kernel.get_profiler().trial, given)
+                    builds.append((config, kernel, build))
+            for config, kernel, build in builds:
+                with _noting(failures, config):
+                    candidates.append(_Candidate(config, kernel, build.result()))
+        failures.sort(key=lambda failure: configs.index(dict(failure[0])))
         return candidates
 
     def _inputs(self, kernel: Kernel, arguments: tuple[Any, ...], named: dict[str, Any]) -> Sequence[Any]:
@@ -222,6 +227,14 @@ def _check(rules: _Rules, trial: KernelTrial, results: Results, expected: Sequen
 def _description(parameter: Parameter) -> Hashable:
     layout = () if isinstance(parameter, Var) else (parameter.shape, parameter.strides)
     return parameter.name, parameter.dtype, *layout
+
+
+@contextlib.contextmanager
+def _noting(failures: list[tuple[Config, Error]], config: Config) -> Iterator[None]:
+    try:
+        yield
+    except (CompileError, ArgumentError) as error:
+        failures.append((config, error))
 
 
 def _run(trial: KernelTrial) -> tuple[Results, int]:

@@ -180,7 +180,7 @@ class Kernel:
         """`values` gives the dynamic sizes and scalars of the inputs that the profiler makes up."""
         whole = Interface(PrimFunc(self.prim_func.program, workspaces=self.prim_func.workspaces), None)
         in_place = Kernel(self.prim_func, whole, self._launches, self._target)
-        return Profiler(self.interface, in_place, tensor_supply_type, values)
+        return Profiler(self, in_place, tensor_supply_type, values)
 
     def __call__(self, *arguments: Any, stream: Any = None, **named: Any) -> Any:
         """Starts the kernel on `stream`, or on the current stream of the first array's library."""

@@ -270,9 +270,10 @@ class KernelTrial:
 
 class Profiler:
     def __init__(
-        self, interface: Interface, in_place: Launchable, supply: TensorSupplyType, values: Mapping[str, Any]
+        self, func: Launchable, in_place: Launchable, supply: TensorSupplyType, values: Mapping[str, Any]
     ) -> None:
-        self._interface, self._kernel, self._supply, self._values = interface, in_place, supply, values
+        self.func = func
+        self._interface, self._kernel, self._supply, self._values = func.interface, in_place, supply, values
 
     def made_up_inputs(self) -> list[Any]:
         """Seeded random inputs, on the simulated or current device."""
@@ -317,7 +318,7 @@ class Profiler:
         `n_repeat` count the calls. Every `backend` is timed by events. The constraints give dynamic sizes.
         """
         sized = Profiler(
-            self._interface,
+            self.func,
             self._kernel,
             self._supply,
             {**self._values, **(dynamic_symbolic_constraints or {})},

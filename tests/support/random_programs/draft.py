@@ -115,9 +115,11 @@ class Draft:
         name = self.declare(scope, f"T.alloc_{scope}({(2,) * len(leading) + shape}, {dtype!r})")
         return Tile(name, scope, dtype, shape, wide, leading)
 
-    def tensor(self, stem: str, array: np.ndarray, dtype: str) -> str:
+    def tensor(self, stem: str, array: np.ndarray, dtype: str, *, dynamic: bool = True) -> str:
         name = self.name(stem)
-        sizes = [f"T.dynamic({self.name('n')!r})" if self.chance(0.25) else str(n) for n in array.shape]
+        sizes = [
+            f"T.dynamic({self.name('n')!r})" if dynamic and self.chance(0.25) else str(n) for n in array.shape
+        ]
         self._parameters.append(f"{name}: T.Tensor(({', '.join(sizes)}), {dtype!r})")
         self.arrays[name] = array
         return name

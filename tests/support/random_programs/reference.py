@@ -63,6 +63,44 @@ def _update(fold):
     return lambda destination, source: _copy(fold(destination, source), destination)
 
 
+def _scan(fold):
+    def scan(source, out, dim, reverse):
+        flip = (lambda array: np.flip(array, dim)) if reverse else np.asarray
+        out[...] = flip(fold.accumulate(flip(source), dim))
+
+    return scan
+
+
+def _shuffle(source_of):
+    """Values come as a row for each warp. A lane whose source lies outside its group keeps its own."""
+
+    def shuffle(values, distance, width):
+        lane = np.arange(32)
+        source = source_of(lane % width, distance)
+        return np.where(
+            (source >= 0) & (source < width), values[:, lane - lane % width + source % width], values
+        )
+
+    return shuffle
+
+
+def _over_warp(fold):
+    return lambda values: fold(values, axis=1, keepdims=True)
+
+
+def _im2col(images, tile, row, column, kernel, stride, dilation, pad):
+    padded, reach = np.pad(images, [(0, 0), (pad, pad), (pad, pad), (0, 0)]), (kernel - 1) * dilation + 1
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (reach, reach), axis=(1, 2))
+    taps = windows[:, ::stride, ::stride, :, ::dilation, ::dilation].transpose(0, 1, 2, 4, 5, 3)
+    m, n = tile.shape
+    matrix = Global(taps.reshape(-1, kernel * kernel * images.shape[-1]))
+    tile[...] = matrix[row * m : row * m + m, column * n : column * n + n]
+
+
+def _assert(condition):
+    assert condition
+
+
 def _parallel(*extents):
     return itertools.product(*map(range, extents)) if len(extents) > 1 else range(*extents)
 
@@ -100,5 +138,22 @@ def language(block: int) -> SimpleNamespace:
         atomic_min=_update(np.minimum),
         cast=lambda value, dtype: int(value),
         max=max,
+        min=min,
+        alloc_reducer=lambda shape, dtype, fold: np.full(shape, np.nan),
+        cumsum=_scan(np.add),
+        cummax=_scan(np.maximum),
+        shfl_sync=_shuffle(lambda lane, source: 0 * lane + source),
+        shfl_xor=_shuffle(np.bitwise_xor),
+        shfl_up=_shuffle(np.subtract),
+        shfl_down=_shuffle(np.add),
+        warp_reduce_sum=_over_warp(np.sum),
+        warp_reduce_max=_over_warp(np.max),
+        warp_reduce_min=_over_warp(np.min),
+        any_sync=_over_warp(np.any),
+        all_sync=_over_warp(np.all),
+        ballot_sync=lambda tests: (tests << np.arange(32)).sum(axis=1, keepdims=True),
+        reshape=lambda tensor, shape: tensor.content().reshape(shape),
+        im2col=_im2col,
+        device_assert=_assert,
         if_then_else=lambda condition, a, b: a if condition else b,
     )

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from gemmsmith.core.targets import Target
 from support.random_programs.draft import WIDE_TYPES, Draft, Tile
+from support.tile_kernels import integers
 
 _PRODUCT_TYPES = (
     *[("float16", "float32"), ("bfloat16", "float32")] * 2,
@@ -32,6 +33,7 @@ def generate(seed: int, target: Target) -> Draft:
 
 def _steps(draft: Draft, count: int) -> None:
     plain = (load, copy, paste, compute, compute, compute, reduce, reduce, multiply, multiply, by_thread)
+    plain += (scan, accumulate, across_lanes, add_vectors, patches, dot, take_rows)
     nested = (repeat, branch, roles, teams, hand_over) if draft.depth < 2 else ()
     for _ in range(count):
         draft.pick(plain + nested)(draft)
@@ -197,6 +199,110 @@ def reduce(draft: Draft) -> None:
     draft.line(
         f"T.reduce_{draft.pick(('sum', 'sum', 'max', 'min', 'absmax'))}({part}, {tile}, {axis}, {clear})"
     )
+    draft.tiles.append(tile)
+
+
+def scan(draft: Draft) -> None:
+    source = _read(draft)
+    shape = _part_of(draft, source.shape) if draft.chance(0.3) else source.shape
+    tile = draft.allocate(shape, draft.pick(WIDE_TYPES), wide=True)
+    part = source.box(_origin_in(draft, source, shape), shape)
+    if draft.chance(0.3):
+        draft.line(f"T.copy({part}, {tile})")
+        part = str(tile)
+    name = "cummax" if source.wide or draft.chance(0.3) else "cumsum"
+    draft.line(f"T.{name}({part}, {tile}, {draft.random.randrange(len(shape))}, {draft.chance(0.4)})")
+    draft.tiles.append(tile)
+
+
+def accumulate(draft: Draft) -> None:
+    """A reducer, which one or two loops update."""
+    source, kept, dtype = _read(draft, [2]), draft.pick((0, 0, 1)), draft.pick(WIDE_TYPES)
+    fold, shape = draft.pick(("sum", "sum", "max", "min")), (source.shape[kept],)
+    reducer = draft.declare("reducer", f"T.alloc_reducer({shape}, {dtype!r}, {fold!r})")
+    draft.line(f"T.reducer_init({reducer}, 1)", f"{reducer}.fill(1)")
+    for _ in range(draft.pick((1, 2))):
+        with draft.under(f"for i, j in T.Parallel(*{source.shape}):"):
+            term = f"T.cast({_element(draft, source, dict(zip('ij', source.shape, strict=True)))}, {dtype!r})"
+            place = f"{reducer}[{'ij'[kept]}]"
+            plainly = f"{place} += {term}" if fold == "sum" else f"{place} = T.{fold}({place}, {term})"
+            with draft.under(f"if {draft.pick(('True', 'True', '(i + j) % 4 < three'))}:"):
+                draft.line(draft.pick((plainly, f"T.reducer_update({place}, {term})")), plainly)
+    tile = draft.allocate(shape, dtype, wide=True)
+    draft.line(f"T.finalize_reducer({reducer}, {tile})", f"T.copy({reducer}, {tile})")
+    draft.tiles.append(tile)
+
+
+def across_lanes(draft: Draft) -> None:
+    if len(draft.role) % 32 or draft.team != "0":
+        return scan(draft)
+    tile = draft.allocate((len(draft.role) // 32, 32), "int32", "shared", wide=True)
+    source, distance, width = _read(draft), draft.pick((1, 5, *draft.counters)), draft.pick((8, 32))
+    held = draft.allocate(source.shape, draft.pick(WIDE_TYPES), "shared")
+    draft.line(f"T.copy({source}, {held})")
+    value = held.at(*(f"ONE * {axis + 3} % {extent}" for axis, extent in enumerate(held.shape)))
+    form = draft.pick(
+        (
+            *(f"T.shfl_{kind}(VALUE, {distance}, width={width})" for kind in ("sync", "xor", "up", "down")),
+            *(f"T.warp_reduce_{fold}(VALUE)" for fold in ("sum", "max", "min")),
+            *(f"T.{vote}_sync(VALUE > 1)" for vote in ("any", "all")),
+            "T.ballot_sync(VALUE > 0) % 251",
+        )
+    )
+    draft.line(f"rank = thread - {draft.role.start}", f"rank = np.arange({len(draft.role)}).reshape(-1, 32)")
+    result = form.replace("VALUE", value.replace("ONE", "rank"))
+    draft.line(f"{tile.at('rank // 32', 'rank % 32')} = {result}")
+    return draft.tiles.append(tile)
+
+
+def add_vectors(draft: Draft) -> None:
+    """Rows of a tile are added to half as many rows, some of them past an edge."""
+    source, width = _read(draft, [2]), draft.pick((2, 4))
+    if source.shape[1] < width:
+        return load(draft)
+    out, start = draft.output(source.shape, "float32"), draft.pick((0, 0, 1, -4, "three"))
+    with draft.under(f"for i, j in T.Parallel({source.shape[0]}, {source.shape[1] // width}):"):
+        to, at = f"j * {width} + {start}", f"j * {width}"
+        return draft.line(
+            f"T.atomic_addx{width}({out.at('i // 2', to)}, {source.at('i', at)})",
+            f"{out.at('i // 2', f'{to} : {to} + {width}')} += {source.at('i', f'{at} : {at} + {width}')}",
+        )
+
+
+def patches(draft: Draft) -> None:
+    tile = draft.allocate(draft.shape(), draft.pick(draft.narrow_types))
+    shape = 2, draft.pick((5, 8)), draft.pick((5, 7)), draft.pick((1, 3, 8, 16))
+    images = integers((math.prod(shape[:3]), shape[3]), tile.dtype, draft.random.randrange(1 << 30))
+    name = draft.tensor("images", images, tile.dtype, dynamic=False)
+    place = [draft.pick((0, 0, 1, *draft.counters)) for _ in "ij"]
+    window = draft.pick((1, 2, 3)), draft.pick((1, 2)), draft.pick((1, 2)), draft.pick((0, 1, 2))
+    draft.line(f"T.im2col(T.reshape({name}, {shape}), {tile}, {', '.join(map(str, (*place, *window)))})")
+    draft.tiles.append(tile)
+
+
+def dot(draft: Draft) -> None:
+    rows = draft.shape()[0]
+    a, b = (draft.allocate((rows, 8), "int8") for _ in "ab")
+    tile, start = draft.allocate((rows,), "int32", wide=True), draft.pick((0, 4, 1))
+    _fetch(draft, a)
+    _fetch(draft, b)
+    draft.line(f"T.fill({tile}, 1)")
+    with draft.under(f"for i in T.Parallel({rows}):"):
+        draft.line(
+            f"T.dp4a({a.at('i', start)}, {b.at('i', 4)}, {tile.at('i')})",
+            f"{tile.at('i')} += {a.at('i', f'{start} : {start + 4}')} @ {b.at('i', '4:')}",
+        )
+        draft.line(f"T.device_assert(abs({tile.at('i')}) <= 65)")
+    draft.tiles.append(tile)
+
+
+def take_rows(draft: Draft) -> None:
+    """A guard shortens a loop over a whole tile."""
+    source = _read(draft, [2])
+    rows, columns = _part_of(draft, source.shape)[0], source.shape[1]
+    tile = draft.allocate((rows, columns), source.dtype, wide=source.wide)
+    with draft.under(f"for i, j in T.Parallel(*{source.shape}):"), draft.under(f"if i < {rows}:"):
+        draft.line(f"{tile.at('i', 'j')} = {source.at(f'i + {source.shape[0] - rows}', 'j')}")
     draft.tiles.append(tile)
 
 

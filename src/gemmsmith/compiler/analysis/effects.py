@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gemmsmith.core import dtypes
 from gemmsmith.ir import arith, tile, walk
-from gemmsmith.ir.expr import Expr, Op
+from gemmsmith.ir.expr import Expr, Op, Var
 
 
 class BufferAccess(NamedTuple):
@@ -31,6 +31,16 @@ def whole(buffer: tile.Buffer) -> tile.Region:
 
 def loads(expr: Expr) -> list[tile.Load]:
     return [node for node in expr.walk() if isinstance(node, tile.Load)]
+
+
+def is_loaded(expr: Expr, loaded: set[Var]) -> bool:
+    """Whether a value depends on what a tensor holds, given that the variables `loaded` do."""
+    return any(
+        node.buffer.scope == "global"
+        if isinstance(node, tile.Load)
+        else isinstance(node, Var) and node in loaded
+        for node in expr.walk()
+    )
 
 
 def guard(expr: Expr, position: int) -> bool | None:

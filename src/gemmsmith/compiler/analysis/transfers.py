@@ -137,7 +137,11 @@ def async_copy_refusal(source: tile.Region, destination: tile.Region) -> str | N
 
 
 def tma_refusal(
-    source: tile.Region, destination: tile.Region, *, checked_at_launch: bool = False
+    source: tile.Region,
+    destination: tile.Region,
+    *,
+    checked_at_launch: bool = False,
+    trusts_origin: bool = False,
 ) -> str | None:
     """With `checked_at_launch`, what is unknown about a parameter is left to the launch to check."""
     if {source.buffer.scope, destination.buffer.scope} != {"global", "shared"}:
@@ -155,7 +159,7 @@ def tma_refusal(
         return f"`{name}` has a negative stride"
     if not checked_at_launch and not _rows_are_aligned(far.buffer, 16):
         return f"the rows of `{name}` are not known to start on multiples of 16 bytes"
-    if not _spans(far.origin[-1], item, 16):
+    if not trusts_origin and not _spans(far.origin[-1], item, 16):
         return f"the tile is not known to start on a multiple of 16 bytes within a row of `{name}`"
     return _box_refusal(near)
 

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from gemmsmith.compiler.analysis import effects
 from gemmsmith.compiler.analysis.groups import require_together
 from gemmsmith.compiler.analysis.transfers import TMA_BOX_LIMIT, has_panels, largest_part, sides, tma_refusal
 from gemmsmith.compiler.layouts.shared import Demand
@@ -16,15 +17,18 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.targets import Target
 from gemmsmith.ir import arith, machine, tile
-from gemmsmith.ir.expr import Expr
+from gemmsmith.ir.expr import Expr, Var
 from gemmsmith.ir.facts import facts
 from gemmsmith.ir.signature import Requirement, TensorMap
 
 _FARTHEST = (1 << 31) - TMA_BOX_LIMIT
 
 
-def check(copy: tile.TmaCopy, target: Target) -> None:
-    reason = tma_refusal(copy.source, copy.destination, checked_at_launch=True)
+def check(copy: tile.TmaCopy, target: Target, loaded: set[Var]) -> None:
+    """An origin that comes from memory, as `loaded` do, cannot be proven aligned. The hardware checks it."""
+    start = sides(copy.source, copy.destination, "global")[0].origin[-1]
+    is_data = effects.is_loaded(start, loaded)
+    reason = tma_refusal(copy.source, copy.destination, checked_at_launch=True, trusts_origin=is_data)
     if not target.has_tma:
         reason = f"{target.name} has no TMA"
     elif copy.pair and target.tensor_core != "tcgen05":

@@ -55,6 +55,13 @@ def test_split_k_and_an_epilogue(path):
 
 
 @on_paths(*ONE_TILE_PATH)
+def test_many_splits_of_a_small_result(path):
+    rng = np.random.default_rng(0)
+    a, b = small_integers(rng, (4224, 12), "float32").T, small_integers(rng, (4224, 4), "float32")
+    assert_exact(path.matmul(a, b, call=with_knobs("split", fused="both", parts=33).on()), reference(a, b))
+
+
+@on_paths(*ONE_TILE_PATH)
 def test_where_the_slices_are_made_changes_no_bit(path):
     rng = np.random.default_rng(0)
     a, b = random_values(rng, (128, 96), "float32"), random_values(rng, (96, 32), "float32")

@@ -39,11 +39,13 @@ def splitk_reduce(
     batch_axes: int,
     adder: DType | None = None,
     ragged: RaggedSpec | None = None,
+    lanes: int = 1,
 ) -> T.PrimFunc:
     """For the tensor-core GEMM. `partial` is (splits, *batch, M, N).
 
     Its N is rounded up to a multiple of `RUN`. Splits are added in the type `adder`, or else in their own.
-    With `ragged` the batch is the groups, and it also declares `bounds`.
+    With `ragged` the batch is the groups, and it also declares `bounds`. Without, each element's splits may
+    be dealt out to `lanes` threads.
     """
     # Neighbouring columns of a ragged N may lie in different groups.
     width = 1 if ragged is not None and ragged.axis == "n" else RUN
@@ -56,25 +58,44 @@ def splitk_reduce(
         groups = None if ragged is None else _Groups(ragged)
         whole = Epilogue(spec, (*batch, m, n))
         runs = (*(batch if ragged is None or ragged.axis == "k" else ()), m, padded // width)
-        with T.Kernel(T.ceildiv(math.prod(runs), THREADS), threads=THREADS) as block:
+        with T.Kernel(T.ceildiv(math.prod(runs), THREADS // lanes), threads=THREADS) as block:
             terms = T.alloc_local((SPLITS_AT_ONCE, width), accumulator)
             acc = T.alloc_local(width, adder or accumulator)
-            *place, run = unravel(block * THREADS + T.get_thread_binding(), runs)
+            lane, seat = divmod(T.get_thread_binding(), THREADS // lanes)
+            *place, run = unravel(block * (THREADS // lanes) + seat, runs)
             T.clear(acc)
             T.pdl_sync()
             T.pdl_trigger()
             for row, epilogue in [(place, whole)] if groups is None else groups.find(place, run, whole):
-                for first in T.serial(0, splits, SPLITS_AT_ONCE):
+                for first in T.serial(0, splits, lanes * SPLITS_AT_ONCE):
                     for split in T.unroll(SPLITS_AT_ONCE):
                         for j in T.vectorized(width):
-                            terms[split, j] = partial[(first + split, *row, run * width + j)]
+                            terms[split, j] = partial[(first + split * lanes + lane, *row, run * width + j)]
                     for split in T.unroll(SPLITS_AT_ONCE):
                         for j in T.unroll(width):
                             acc[j] += terms[split, j]
-                for j in T.vectorized(width):
-                    epilogue.store(acc[j], (*row, run * width + j))
+                _add_lanes(acc, lanes, THREADS)
+                if lane == 0:
+                    for j in T.vectorized(width):
+                        epilogue.store(acc[j], (*row, run * width + j))
 
     return splitk_reduce
+
+
+@T.macro
+def _add_lanes(acc: T.Buffer, lanes: int, threads: int) -> None:
+    """The block's threads form `lanes` rows. The first row adds the others' sums to its own, in order."""
+    if lanes > 1:
+        lane, seat = divmod(T.get_thread_binding(), threads // lanes)
+        shares = T.alloc_shared((acc.shape[0], lanes, threads // lanes), acc.dtype)
+        for j in list(range(acc.shape[0])):
+            shares[j, lane, seat] = acc[j]
+        T.sync_threads()
+        if lane == 0:
+            for other in T.serial(1, lanes):
+                for j in list(range(acc.shape[0])):
+                    acc[j] += shares[j, other, seat]
+        T.sync_threads()
 
 
 class _Groups:
@@ -115,7 +136,6 @@ def simt_reduce(spec: EpilogueSpec, dtype: DType, rank: int, lanes: int) -> T.Pr
         with T.Kernel(blocks, threads=_SIMT_THREADS) as block:
             lane, place = divmod(T.get_thread_binding(), elements)
             total = T.alloc_local(len(components), adder)
-            shares = T.alloc_shared((len(components), lanes, elements), adder)
             T.pdl_sync()
             T.pdl_trigger()
             for chunk in T.serial(T.int64(block), chunks, T.max(blocks, 1)):
@@ -125,15 +145,7 @@ def simt_reduce(spec: EpilogueSpec, dtype: DType, rank: int, lanes: int) -> T.Pr
                     for turn in T.unroll(SPLITS_AT_ONCE):
                         for c, term in enumerate(partial.read((first + turn * lanes + lane, element))):
                             total[c] += T.cast(term, adder)
-                if lanes > 1:
-                    for c in list(components):
-                        shares[c, lane, place] = total[c]
-                    T.sync_threads()
-                    if lane == 0:
-                        for other in T.serial(1, lanes):
-                            for c in list(components):
-                                total[c] += shares[c, other, place]
-                    T.sync_threads()
+                _add_lanes(total, lanes, _SIMT_THREADS)
                 if lane == 0 and element < count:
                     number = converted([total[c] for c in components], real_part(dtype))
                     epilogue.store(number, unravel(element, shape))

@@ -8,7 +8,6 @@ what they could not hold; add up any partial sums; and finish a complex result.
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -33,7 +32,8 @@ from gemmsmith.planner.steps import Kernel
 from gemmsmith.runtime.gpu import Gpu
 
 _MOST_STAGES, _FALLBACK_STAGES = 8, 4
-_MOST_VARIANTS = 24
+# Beyond these, a tuner is offered only the best of each way to slice.
+_MOST_VARIANTS = 16
 # For splits of K that take several waves: their least K, their greatest number, and the share of blocks that
 # they keep busy.
 _SHORTEST_WAVE, _MOST_WAVE_SPLITS, _FULL_ENOUGH = 1024, 8, 0.9
@@ -81,35 +81,25 @@ class Emulated(Algorithm[Problem]):
             raise Rejected(slicings[-len(swaps)].reject())
         found = [(each, gemm) for each in able for gemm in _gemms(each, gpu)]
         found.sort(key=lambda pair: costs.microseconds(pair[0], pair[1], gpu))
-        listed = (
-            {
-                **gemm.knobs(),
-                "swap": each.swap,
-                "scheme": each.scheme.name,
-                "fold": each.fold,
-                "fused": each.fused,
-            }
-            for each, untried in found
-            for gemm in valid(each, [untried])
-        )
-        return itertools.islice(listed, _MOST_VARIANTS)
+        offered: list[Slicing] = []
+        for each, untried in found:
+            is_wanted = len(offered) < _MOST_VARIANTS or each not in offered
+            for gemm in valid(each, [untried] * is_wanted):
+                offered.append(each)
+                slicing = {
+                    "swap": each.swap,
+                    "scheme": each.scheme.name,
+                    "fold": each.fold,
+                    "fused": each.fused,
+                }
+                yield {**gemm.knobs(), **slicing}
 
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
         if problem.ragged and knobs["swap"]:
             raise Rejected("it does not transpose a ragged product")
-        m, n = (problem.m, problem.n)[:: -1 if knobs["swap"] else 1]
-        has_ranges = _within_blocks(m, knobs["block_m"]) and _within_blocks(
-            n * (1 + problem.product.is_complex), knobs["block_n"]
-        )
-        scheme, target = SCHEMES[knobs["scheme"]], plan.gpu.target
+        scheme, options = SCHEMES[knobs["scheme"]], {name: knobs[name] for name in ("swap", "fused", "fold")}
         slicing = Slicing(
-            problem,
-            scheme,
-            target,
-            knobs["swap"],
-            fused=knobs["fused"],
-            has_ranges=has_ranges,
-            fold=knobs["fold"],
+            problem, scheme, plan.gpu.target, has_ranges=_suits_ranges(problem, knobs), **options
         )
         if (reason := slicing.reject()) is not None:
             raise Rejected(reason)
@@ -119,7 +109,7 @@ class Emulated(Algorithm[Problem]):
 
 
 def _fusing(problem: Problem, gpu: Gpu) -> Iterator[Slicing]:
-    """Only A is split in registers, so the longer side goes there, unless the result then lies badly."""
+    """Only A is split in registers, so the longer side is tried there too."""
     if problem.ragged or problem.product.is_complex:
         return
     natural, longer = problem.out.is_by_columns, problem.n > problem.m
@@ -128,9 +118,11 @@ def _fusing(problem: Problem, gpu: Gpu) -> Iterator[Slicing]:
             yield Slicing(problem, FULL_SCHEME, gpu.target, swap, fused=fused)
 
 
-def _within_blocks(extent: int, tile: int) -> bool:
+def _suits_ranges(problem: Problem, knobs: Knobs) -> bool:
     """Whether no tile meets two blocks that have ranges of their own."""
-    return BLOCK % tile == 0 or extent <= BLOCK
+    m, n = (problem.m, problem.n)[:: -1 if knobs["swap"] else 1]
+    sides = (m, knobs["block_m"]), (n * (1 + problem.product.is_complex), knobs["block_n"])
+    return all(BLOCK % tile == 0 or extent <= BLOCK for extent, tile in sides)
 
 
 def _emit(plan: Builder, slicing: Slicing, gemm: Gemm) -> None:
@@ -156,8 +148,15 @@ def _emit(plan: Builder, slicing: Slicing, gemm: Gemm) -> None:
         gemm.emit_product(plan, arguments | slicing.guard_arguments, time.product, _summary(slicing, gemm))
     if fallback is not None:
         again = _fallback_gemm(fallback, gemm)
-        _emit_slices(plan, fallback, flag)
-        arguments = {**again.emit_factors(plan), **tables, **flag, **masks, **fallback.guard_arguments}
+        ranges = _emit_slices(plan, fallback, flag)
+        arguments = {
+            **again.emit_factors(plan),
+            **ranges,
+            **tables,
+            **flag,
+            **masks,
+            **fallback.guard_arguments,
+        }
         again.emit_product(
             plan, arguments, costs.LAUNCH, f"{FULL_SCHEME.name} takes what float16 cannot hold"
         )

@@ -50,6 +50,8 @@ MOST_BATCH_AXES = 2
 # Stands in where only what does not depend on the tiling is wanted.
 ANY_TILING = Tiling(64, 64, 64, 2, 1)
 _SIZE_LIMIT = 1 << 30
+# The threads that share an element's partial sums in a wider type, if there are more than a few.
+_LANES, _FEW_SPLITS = 16, 32
 # Up to this many columns, a tile is too small to gain by a way through shared memory.
 _NARROW = 16
 # The diagonal squares of a gram product are computed whole, so large ones save little.
@@ -458,7 +460,9 @@ class Gemm:
         if self.partials is None:
             return
         operands, problem = self.operands, self.problem
-        specs = (operands.epilogue, self.sum_type, len(problem.batch), adder, operands.ragged)
+        # One thread would wait for memory too often.
+        lanes = _LANES if adder and self.splits > _FEW_SPLITS and not problem.ragged else 1
+        specs = (operands.epilogue, self.sum_type, len(problem.batch), adder, operands.ragged, lanes)
         arguments = {"partial": self.partials.tensor, **epilogue_arguments(problem)}
         if problem.ragged:
             arguments["bounds"] = tables["bounds"]

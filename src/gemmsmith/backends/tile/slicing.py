@@ -57,7 +57,7 @@ class Slicing:
     ) -> None:
         self.given, self.scheme, self.swap, self.is_fallback = given, scheme, swap, is_fallback
         self.fused, self.fold = fused, fold or usual_fold(given)
-        self.has_ranges = has_ranges and scheme.mode == "full" and not (is_fallback or given.ragged)
+        self.has_ranges = has_ranges and scheme.mode == "full" and not given.ragged
         self.problem = problem = (given.transposed() if swap else given).with_batch_axis()
         majors = k_major or (self._is_k_major("a"), self._is_k_major("b"))
         a, b = self._sliced("a", majors[0]), self._sliced("b", majors[1])

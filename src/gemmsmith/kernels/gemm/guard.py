@@ -195,7 +195,7 @@ class _RangeGuard(_Guard):
         self._peak = T.alloc_local(1, T.float32)
         self._peak[0] = 0
         for loader in self._loaders:
-            loader.range = T.alloc_local(1, T.float32)
+            loader.allocate_range()
 
     def fetch(self, run: Run) -> None:
         for loader in self._loaders if self._fetches else ():

@@ -27,7 +27,7 @@ from gemmsmith.kernels.gemm.spec import (
 from gemmsmith.kernels.slices.spec import BLOCK, RANGE_DEPTH
 from gemmsmith.kernels.slices.split import Source, declare_scales
 from gemmsmith.kernels.spec import DIAGONAL_BLOCK, TensorSpec
-from gemmsmith.kernels.tensors import batch_sizes, broadcast, clamped, declare
+from gemmsmith.kernels.tensors import batch_sizes, broadcast, declare
 
 Side = Literal["a", "b"]
 _Along = TypeVar("_Along")
@@ -200,13 +200,13 @@ class SliceLoader(Loader):
     Also declares the operand itself, as `a_source` or `b_source`, and any `a_ranges` or `b_ranges`.
     """
 
-    # One float32 in each thread, which the guard allocates: the range of the K tile that is being multiplied.
+    # One float32 in each consumer thread: the range of the K tile that is being multiplied.
     range: T.Buffer
 
     def __init__(self, load: LoadSlices, side: Side, spec: GemmSpec, sizes: Sizes) -> None:
         super().__init__(load, side, spec, sizes)
         self.scheme, self.slices, self._source_spec = load.scheme, load.scheme.pieces, load.source
-        self.has_ranges = load.has_ranges
+        self.has_ranges, self._block_k = load.has_ranges, spec.tiling.block_k
 
     def declare_given(self) -> None:
         self.source = Source(f"{self.side}_source", self._source_spec, self.batch)
@@ -219,8 +219,17 @@ class SliceLoader(Loader):
     def origin(self, work: Work, k: T.Scalar, number: int) -> Indices:
         return number, *super().origin(work, k, number)
 
+    def allocate_range(self) -> None:
+        self.range, self._next_range = T.alloc_local(1, T.float32), T.alloc_local(1, T.float32)
+
+    @T.macro
     def fetch_range(self, work: Work, k: T.Scalar) -> None:
-        self.range[0] = clamped(self._ranges, (*work.batch, self.outer(work) // BLOCK, k // RANGE_DEPTH))
+        """Called for each K tile in turn. It loads the next one's range, so that no MMA waits for that."""
+        line = *broadcast(work.batch, self.batch), self.outer(work) // BLOCK
+        if k == work.first_k_tile * self._block_k:
+            self._next_range[0] = self._ranges[*line, k // RANGE_DEPTH]
+        self.range[0] = self._next_range[0]
+        self._next_range[0] = self._ranges[*line, (k + self._block_k) // RANGE_DEPTH]
 
 
 @loader_for.register(LoadUnsplit)

@@ -6,6 +6,7 @@ own, so that consumers never wait for one another and one splits while the other
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,48 +18,47 @@ from gemmsmith.kernels.gemm.transform import Mma, MmaOperand, SharedOperands, Sh
 from gemmsmith.kernels.slices import ranges
 from gemmsmith.kernels.slices.spec import LIFT
 
-# Products of lifted elements below this overflow in no sum, so the guard need not hear of them.
+# Lifted elements whose product is below this overflow in no sum, so the guard need not hear of them.
 _HARMLESS = 2.0**120
 # With a smaller partner, the element's own slices would overflow first.
 _LEAST_PARTNER = 2.0**-6
 
 
-class _Operand:
-    """A float32 tile in shared memory, and where its slices go."""
+class _Tile:
+    """A float32 tile, read from shared memory into registers, and where its slices go."""
 
     def __init__(self, loader: SliceLoader, read: Callable[[T.Value, T.Value], Any], slices: Any) -> None:
-        self.loader, self._read, self._slices = loader, read, slices
-        self._shape = tuple(slices[0].shape)
-
-    def split_quickly(self, largest: T.Buffer) -> None:
-        """Lifts it, which is right unless it is large, and notes this thread's largest magnitude."""
-        rest = self._fragment(lambda value: value * LIFT)
+        self._loader, self._read, self._slices, self._shape = loader, read, slices, tuple(slices[0].shape)
+        self._values, self._has_special = T.alloc_fragment(self._shape, T.float32), T.alloc_local(1, "bool")
         for i, j in T.Parallel(*self._shape):
-            largest[0] = T.max(largest[0], T.abs(rest[i, j]))
-        self._split(rest, keeps_special=False)
+            self._values[i, j] = read(i, j)
+        # The guess: lifted, and harmless.
+        loader.range[0], self._has_special[0] = -ranges.LEAST, False
 
-    def split_by_range(self, shared: T.Buffer, threads: int) -> None:
-        finite = self._fragment(ranges.finite_part)
-        found = ranges.extremes((finite[index] for index in T.Parallel(*self._shape)), shared, threads)
-        self.loader.range[0] = found.range
-        self._split(self._fragment(lambda value: ranges.lifted(value, found.lift)), keeps_special=True)
+    def values(self) -> Iterator[T.Value]:
+        return (self._values[index] for index in T.Parallel(*self._shape))
 
-    def _fragment(self, function: Callable[[T.Value], Any]) -> T.Buffer:
-        fragment = T.alloc_fragment(self._shape, T.float32)
-        for i, j in T.Parallel(*self._shape):
-            fragment[i, j] = function(self._read(i, j))
-        return fragment
+    def measure(self, shared: T.Buffer, threads: int) -> None:
+        self._loader.range[0], self._has_special[0] = ranges.measure(self.values, shared, threads)
 
-    def _split(self, rest: T.Buffer, keeps_special: bool) -> None:
+    @T.macro
+    def split(self) -> None:
+        if self._has_special[0]:
+            self._split(has_special=True)
+        else:
+            self._split(has_special=False)
+
+    def _split(self, has_special: bool) -> None:
         """Each step has a loop of its own, so that neighbours are rounded by one instruction."""
+        rest, block_range = T.alloc_fragment(self._shape, T.float32), self._loader.range[0].named("range")
+        for i, j in T.Parallel(*self._shape):
+            rest[i, j] = ranges.lifted(self._values[i, j], block_range, has_special)
         for target in self._slices:
-            is_last, is_held = target is self._slices[-1], self.loader.side == "a"
+            is_last, is_held = target is self._slices[-1], self._loader.side == "a"
             narrow = target if is_held else T.alloc_fragment(self._shape, target.dtype)
             for i, j in T.Parallel(*self._shape):
-                value = rest[i, j]
-                if is_last and keeps_special:
-                    value = T.if_then_else(ranges.is_finite(given := self._read(i, j)), value, given)
-                narrow[i, j] = value
+                is_plain = not (is_last and has_special)
+                narrow[i, j] = rest[i, j] if is_plain else ranges.last_slice(self._read(i, j), rest[i, j])
             if not is_held:
                 T.copy(narrow, target)
             for i, j in () if is_last else T.Parallel(*self._shape):
@@ -67,7 +67,10 @@ class _Operand:
 
 @transform_for.register(Split)
 class _SplitOperands(SharedOperands):
-    """Splits on the guess that no element is large, and again by the tiles' ranges if a thread objects."""
+    """Lifts the tiles, unless a thread objects that it holds a large element. Then their ranges are measured.
+
+    A is split while the threads vote, and again if need be.
+    """
 
     def __init__(self, transform: Split, spec: GemmSpec, loaders: Loaders) -> None:
         super().__init__(transform, spec, loaders)
@@ -86,7 +89,7 @@ class _SplitOperands(SharedOperands):
             T.alloc_shared((self._consumers, *self._b.tile_shape(tiling)), scheme.dtype)
             for _ in pieces * self._splits_b
         ]
-        self._extremes = T.alloc_shared((self._consumers, 2), T.int32)
+        self._extremes = T.alloc_shared((self._consumers, 2), T.uint32)
         self._objection = T.alloc_shared((self._consumers, 1), T.int32)
         self._withdraw(T.get_thread_binding() // self._threads)
 
@@ -99,24 +102,23 @@ class _SplitOperands(SharedOperands):
             (left, 0) if rows is None else (left.lines(rows), rows.start // self._a_slices[0].shape[0])
         )
         b_slices = [each[consumer] for each in self._b_slices]
-        operands = [_Operand(self._a, lambda i, j: left.tile[self._a.ordered(i, j)], self._a_slices)]
-        if self._splits_b:
-            operands.insert(0, _Operand(self._b, lambda i, j: b[0].tile[i, j], b_slices))
-        else:
+        read_a = functools.partial(
+            _Tile, self._a, lambda i, j: left.tile[self._a.ordered(i, j)], self._a_slices
+        )
+        guess, others = read_a(), [_Tile(self._b, lambda i, j: b[0].tile[i, j], b_slices)] if b_slices else []
+        if not others:
             self._b.fetch_range(work, k)
-        largest = T.alloc_local(1, T.float32)
-        largest[0] = 0
-        for operand in operands:
-            operand.split_quickly(largest)
-            operand.loader.range[0] = -ranges.LEAST
-        partner = largest[0] if self._splits_b else T.max(T.abs(self._b.range[0]), _LEAST_PARTNER)
-        if not largest[0] * partner < _HARMLESS:
-            T.atomic_max(self._objection[consumer, 0], 1)
-        self._meet()
+        self._vote([guess, *others], consumer)
+        guess.split()
+        T.sync_threads()
         if self._objection[consumer, 0] != 0:
-            for operand in operands:
-                operand.split_by_range(self._extremes[consumer], self._threads)
+            again = read_a()
+            for tile in (again, *others):
+                tile.measure(self._extremes[consumer], self._threads)
+            again.split()
             self._withdraw(consumer)
+        for tile in others:
+            tile.split()
         return [*map(SharedTile, self._a_slices)], [*map(SharedTile, b_slices)] or b
 
     def mmas(
@@ -125,13 +127,19 @@ class _SplitOperands(SharedOperands):
         yield Mma(MmaOperand(a.tile, k_major=True), MmaOperand(b.tile, self._b.k_major))
 
     @T.macro
+    def _vote(self, tiles: Sequence[_Tile], consumer: T.Scalar) -> None:
+        """NaN needs no care, since it fills every slice."""
+        largest = T.alloc_var(T.float32)
+        for tile in tiles:
+            for value in tile.values():
+                largest = T.max(largest, T.abs(value))
+        reach = largest * LIFT
+        partner = reach if self._splits_b else T.max(T.abs(self._b.range[0]), _LEAST_PARTNER)
+        if not reach * partner < _HARMLESS:
+            T.atomic_max(self._objection[consumer, 0], 1)
+
+    @T.macro
     def _withdraw(self, consumer: T.Scalar) -> None:
         if T.shuffle_elect(self._threads):
             self._objection[consumer, 0] = 0
-        self._meet()
-
-    def _meet(self) -> None:
-        """With the fence, one barrier serves both the vote and the tensor cores' reads of B's slices."""
-        if self._splits_b and self._spec.main_loop == "wgmma":
-            T.fence_proxy_async()
         T.sync_threads()

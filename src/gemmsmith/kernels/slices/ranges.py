@@ -9,13 +9,13 @@ element, and is zero only if the element is. So tensor cores make Inf and NaN ju
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import gemmsmith.language as T
 from gemmsmith.kernels.slices.spec import LIFT
 
-INFINITY_BITS = 0x7F800000
+_INFINITY_BITS = 0x7F800000
 # From here up, even the last bits of two elements multiply without underflow.
 _TINY = 2.0**-51
 # From here up, the first slice could round to Inf.
@@ -27,51 +27,71 @@ LEAST = 2.0**-126
 
 
 class Extremes(NamedTuple):
-    """The bits of a block's largest magnitude, and of its smallest other than zero."""
+    """The bits of a block's largest magnitude, NaN included, and of its smallest other than zero."""
 
     largest: T.Value
     smallest: T.Value
 
     @property
-    def lift(self) -> Any:
-        return T.if_then_else(T.reinterpret(self.smallest, T.float32) < _TINY, LIFT, T.float32(1))
-
-    @property
     def range(self) -> Any:
-        reach = T.max(T.reinterpret(self.largest, T.float32) * self.lift, LEAST)
+        largest, is_tiny = (
+            T.reinterpret(self.largest, T.float32),
+            T.reinterpret(self.smallest, T.float32) < _TINY,
+        )
+        reach = T.max(T.if_then_else(is_tiny, largest * LIFT, largest), LEAST)
         reach = T.if_then_else(reach < _HUGE, reach, T.infinity(T.float32))
-        return T.if_then_else(self.lift == 1, reach, -reach)
+        return T.if_then_else(is_tiny, -reach, reach)
 
 
 @T.macro
 def extremes(values: Iterable[T.Value], shared: T.Buffer, threads: int) -> Extremes:
-    """Over what each of `threads` threads iterates, with NaN as the largest. `shared` is two int32."""
-    largest, smallest = T.alloc_var(T.int32), T.alloc_var(T.int32, init=INFINITY_BITS)
+    """Over what each of `threads` threads iterates. `shared` is two uint32.
+
+    Doubling the bits drops the sign, and subtracting one then takes zero to the top.
+    """
+    largest, smallest = T.alloc_var(T.uint32), T.alloc_var(T.uint32, init=2 * _INFINITY_BITS - 1)
     if T.shuffle_elect(threads):
         shared[0] = largest
         shared[1] = smallest
     T.sync_threads()
     for value in values:
-        bits = T.reinterpret(value, T.int32) & 0x7FFFFFFF
-        largest = T.max(largest, bits)
-        smallest = T.if_then_else(bits == 0, smallest, T.min(smallest, bits))
+        doubled = T.reinterpret(value, T.uint32) << 1
+        largest = T.max(largest, doubled)
+        smallest = T.min(smallest, doubled - 1)
     T.atomic_max(shared[0], largest)
     T.atomic_min(shared[1], smallest)
     T.sync_threads()
-    return Extremes(T.int32(shared[0]), T.int32(shared[1]))
+    return Extremes(T.int32(shared[0] >> 1), T.int32((shared[1] + 1) >> 1))
+
+
+@T.macro
+def measure(values: Callable[[], Iterable[T.Value]], shared: T.Buffer, threads: int) -> tuple[Any, Any]:
+    """A block's range, and whether it holds Inf or NaN."""
+    found = extremes(values(), shared, threads)
+    block_range, has_special = T.alloc_var(T.float32, init=found.range), found.largest >= _INFINITY_BITS
+    if has_special:
+        finite = (T.if_then_else(is_finite(value), value, 0) for value in values())
+        block_range = extremes(finite, shared, threads).range
+    return T.float32(block_range), has_special
 
 
 def is_finite(value: T.Scalar) -> Any:
     return T.abs(value) < T.infinity(T.float32)
 
 
-def finite_part(value: T.Value) -> Any:
-    return T.if_then_else(is_finite(value), value, 0)
+def lifted(value: T.Value, block_range: T.Value, has_special: bool) -> Any:
+    """What is split."""
+    scaled = value * T.if_then_else(block_range < 0, LIFT, T.float32(1))
+    return (
+        T.if_then_else(is_finite(value), scaled, T.clamp(value, -_STAND_IN, _STAND_IN))
+        if has_special
+        else scaled
+    )
 
 
-def lifted(value: T.Value, lift: T.Scalar) -> Any:
-    """What is split. The caller puts Inf and NaN into the last slice."""
-    return T.if_then_else(is_finite(value), value * lift, T.clamp(value, -_STAND_IN, _STAND_IN))
+def last_slice(value: T.Value, rest: T.Value) -> Any:
+    """That of a block with Inf or NaN, from what the other slices have left."""
+    return T.if_then_else(is_finite(value), rest, value)
 
 
 def lowering(block_range: T.Value) -> Any:

@@ -7,7 +7,7 @@ that of Ootomo and Yokota (2022).
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import gemmsmith.language as T
@@ -27,7 +27,7 @@ from gemmsmith.kernels.slices.spec import (
     SourceSpec,
 )
 from gemmsmith.kernels.spec import TensorSpec
-from gemmsmith.kernels.tensors import batch_sizes, broadcast, declare, unravel
+from gemmsmith.kernels.tensors import Index, batch_sizes, broadcast, declare, unravel
 
 _TRANSPOSED_LANES = 8
 _SMALLEST_NORMAL_FLOAT16 = 2.0**-14
@@ -113,15 +113,15 @@ def kernel(
                 top, column = y * height, x * width + share.column
                 for step, j in share.in_order_of_memory(steps):
                     values[step, j] = source.read(matrix, top + share.row(step), column + j)
-                lift = None
+                places = [(*matrix, top + share.row(step), column) for step in list(range(steps))]
                 if block_ranges is not None:
-                    lift = _measure(values, block_ranges, (*matrix, *(y, x)[::order]))
-                elif scales is None:
-                    _lift(values)
+                    _store_by_range(scheme, values, slices, places, block_ranges, (*matrix, *(y, x)[::order]))
                 else:
-                    _scale(values, scales, (*matrix, y, x))
-                for step in T.unroll(steps):
-                    _store(scheme, values[step], lift, slices, (*matrix, top + share.row(step), column))
+                    if scales is None:
+                        _lift(values)
+                    else:
+                        _scale(values, scales, (*matrix, y, x))
+                    _store(scheme, values, slices, places)
 
     return split
 
@@ -143,7 +143,7 @@ class _Share:
         self._thread_row: T.Value = y * tall + lane_y
         self.column = (x * wide + lane_x) * RUN
 
-    def row(self, step: T.Value) -> T.Value:
+    def row(self, step: T.Scalar) -> T.Value:
         return (step // self._run * self._thread_rows + self._thread_row) * self._run + step % self._run
 
     def in_order_of_memory(self, steps: int) -> Iterator[tuple[T.Value, T.Value]]:
@@ -167,25 +167,54 @@ def _raised(flag: Any, block: T.Scalar, count: T.Scalar) -> Iterator[T.Scalar]:
 
 
 def _store(
-    scheme: Scheme, given: T.Buffer, lift: T.Value | None, slices: T.Buffer, place: tuple[T.Scalar, ...]
+    scheme: Scheme,
+    values: T.Buffer,
+    slices: T.Buffer,
+    places: Sequence[Index],
+    block_range: T.Value | None = None,
+    has_special: bool = False,
 ) -> None:
-    """Each slice is the rounding of what the earlier ones left, and that subtraction is exact.
+    """Each slice is the rounding of what the earlier ones left, and that subtraction is exact."""
+    pair_of, narrow = T.float16x2 if scheme.is_scaled else T.bfloat16x2, T.alloc_local(RUN, scheme.dtype)
+    for step, (*row, column) in enumerate(places):
+        given = [T.float32(values[step, j]) for j in range(RUN)]
+        rest = (
+            given
+            if block_range is None
+            else [ranges.lifted(x, block_range, has_special).named("rest") for x in given]
+        )
+        for number in range(scheme.pieces):
+            if has_special and number == scheme.pieces - 1:
+                rest = list(map(ranges.last_slice, given, rest))
+            # One instruction rounds a pair, and several times as fast as one number.
+            pairs = [pair_of(*rest[j : j + 2]).named("pair") for j in range(0, RUN, 2)]
+            rounded = [T.extract(pairs[j // 2], j % 2) for j in range(RUN)]
+            for j in range(RUN):
+                narrow[j] = rounded[j]
+            for place in T.vectorized(RUN):
+                slices[(number, *row, column + place)] = narrow[place]
+            left = (x - T.float32(piece) for x, piece in zip(rest, rounded, strict=True))
+            rest = [(x * SECOND_LIFT if scheme.is_scaled else x).named("rest") for x in left]
 
-    `lift` is that of a block with a range.
-    """
-    (*row, column), rest, narrow = place, T.alloc_local(RUN, T.float32), T.alloc_local(RUN, scheme.dtype)
-    for j in T.unroll(RUN):
-        rest[j] = given[j] if lift is None else ranges.lifted(given[j], lift)
-    for number in range(scheme.pieces):
-        keeps_special = lift is not None and number == scheme.pieces - 1
-        for j in T.unroll(RUN):
-            narrow[j] = (
-                T.if_then_else(ranges.is_finite(given[j]), rest[j], given[j]) if keeps_special else rest[j]
-            )
-            left = rest[j] - T.float32(narrow[j])
-            rest[j] = left * SECOND_LIFT if scheme.is_scaled else left
-        for j in T.vectorized(RUN):
-            slices[(number, *row, column + j)] = narrow[j]
+
+@T.macro
+def _store_by_range(
+    scheme: Scheme,
+    values: T.Buffer,
+    slices: T.Buffer,
+    places: Sequence[Index],
+    block_ranges: T.Buffer,
+    block: Index,
+) -> None:
+    block_range, has_special = ranges.measure(
+        lambda: _all(values), T.alloc_shared(2, T.uint32), T.get_thread_extent()
+    )
+    if T.get_thread_binding() == 0:
+        block_ranges[tuple(block)] = block_range
+    if has_special:
+        _store(scheme, values, slices, places, block_range, has_special=True)
+    else:
+        _store(scheme, values, slices, places, block_range)
 
 
 def declare_scales(name: str, batch: list[T.Scalar]) -> T.Buffer:
@@ -198,6 +227,10 @@ def _each(values: T.Buffer) -> Iterator[tuple[T.Scalar, T.Scalar]]:
             yield step, j
 
 
+def _all(values: T.Buffer) -> Iterator[T.Value]:
+    return (values[index] for index in _each(values))
+
+
 def _lift(values: T.Buffer) -> None:
     """What is too large becomes infinite, which spoils every sum that it enters and so calls the guard."""
     for index in _each(values):
@@ -206,18 +239,9 @@ def _lift(values: T.Buffer) -> None:
 
 
 @T.macro
-def _measure(values: T.Buffer, block_ranges: T.Buffer, place: tuple[T.Scalar, ...]) -> Any:
-    """Stores the block's range, and gives its lift."""
-    found = _extremes(ranges.finite_part(values[index]) for index in _each(values))
-    if T.get_thread_binding() == 0:
-        block_ranges[place] = found.range
-    return found.lift.named("lift")
-
-
-@T.macro
 def _scale(values: T.Buffer, scales: T.Buffer, place: tuple[T.Scalar, ...]) -> None:
     """Stores the power of two that undoes the scaling, or infinity if the slices cannot hold the block."""
-    largest, smallest = _extremes(values[index] for index in _each(values))
+    largest, smallest = ranges.extremes(_all(values), T.alloc_shared(2, T.uint32), T.get_thread_extent())
     exponent = T.if_then_else(largest == 0, 0, T.max((largest >> 23) - 127 - TOP_EXPONENT, _LOWEST_EXPONENT))
     scale = _power_of_two(-exponent)
     for index in _each(values):
@@ -228,10 +252,6 @@ def _scale(values: T.Buffer, scales: T.Buffer, place: tuple[T.Scalar, ...]) -> N
             and T.reinterpret(smallest, T.float32) * scale >= _SMALLEST_NORMAL_FLOAT16
         )
         scales[place] = T.if_then_else(fits, _power_of_two(exponent), T.infinity(T.float32))
-
-
-def _extremes(values: Iterable[T.Value]) -> ranges.Extremes:
-    return ranges.extremes(values, T.alloc_shared(2, T.int32), T.get_thread_extent())
 
 
 def _power_of_two(exponent: T.Value) -> T.Scalar:

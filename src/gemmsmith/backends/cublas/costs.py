@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from gemmsmith.backends import roofline
 from gemmsmith.backends.cublas.calls import Matrix, arithmetic, call_count
-from gemmsmith.core.integers import ceildiv
+from gemmsmith.core import dtypes
+from gemmsmith.core.integers import ceildiv, round_up
 from gemmsmith.core.problem import MAX_ALIGNMENT, Problem
 from gemmsmith.runtime.gpu import Gpu
 
@@ -26,6 +27,8 @@ _LAUNCH_MICROSECONDS = 2.0
 _FIRST_BYTE_MICROSECONDS = 1.0
 _WRITTEN_BYTES_PER_MICROSECOND = 3.3e6
 _LARGEST_TILE = 256
+# The side of the smallest float32 tile outside a batch, and the rows that need none.
+_FLOAT32_TILE, _FEW_VECTORS = 64, 8
 _UNALIGNED_MEMORY_COST = 1.8
 _K_PER_MICROSECOND = {1: 1200, 2: 600, 4: 100}
 _SPLIT_MICROSECONDS = 2.5
@@ -64,7 +67,7 @@ def microseconds(problem: Problem, matrices: tuple[Matrix, ...], gpu: Gpu) -> fl
         memory = memory * _UNALIGNED_MEMORY_COST if falls_back else _streaming(problem, memory, gpu)
     uses_tensor_cores = size <= 2 or arithmetic(problem) != "native"
     longest = max(
-        roofline.arithmetic_microseconds(problem.flops, teraflops, gpu)
+        roofline.arithmetic_microseconds(problem.flops * _padding(problem), teraflops, gpu)
         + uses_tensor_cores * roofline.tensor_delay(problem.flops, min(size, 4), gpu),
         memory,
         blocks * _MATRIX_MICROSECONDS[size] / roofline.relative_size(gpu),
@@ -72,6 +75,18 @@ def microseconds(problem: Problem, matrices: tuple[Matrix, ...], gpu: Gpu) -> fl
     )
     launches = _LAUNCH_MICROSECONDS + (call_count(problem) - 1) * _CALL_MICROSECONDS
     return launches + longest
+
+
+def _padding(problem: Problem) -> float:
+    """How much more it multiplies than it must, since tiles of native float32 have a least size."""
+    if (
+        problem.product is not dtypes.float32
+        or arithmetic(problem) != "native"
+        or min(problem.m, problem.n) <= _FEW_VECTORS
+    ):
+        return 1
+    side = _FLOAT32_TILE // (2 if problem.batch else 1)
+    return round_up(problem.m, side) * round_up(problem.n, side) / (problem.m * problem.n)
 
 
 def _streaming(problem: Problem, memory: float, gpu: Gpu) -> float:

@@ -20,7 +20,7 @@ from gemmsmith.backends.tile.slicing import FOLD_OFTEN, FOLD_SELDOM, Fused, Slic
 from gemmsmith.backends.tile.stage import FusedFactor, SlicedFactor
 from gemmsmith.backends.tile.tensor_cores import GENERATIONS, check_stages, filling_splits, ragged_group_m
 from gemmsmith.core import dtypes
-from gemmsmith.core.integers import round_up
+from gemmsmith.core.integers import ceildiv, round_up
 from gemmsmith.core.precision import FULL_SCHEME, SCHEMES, Scheme, permits
 from gemmsmith.core.problem import Problem
 from gemmsmith.kernels.gemm.spec import MainLoop, Tiling
@@ -39,6 +39,10 @@ _MOST_VARIANTS = 16
 _SHORTEST_WAVE, _MOST_WAVE_SPLITS, _FULL_ENOUGH = 1024, 8, 0.9
 # The widths that a thin product's one tile may have. Only those that divide 64 suit a B that is not K-major.
 _THIN_WIDTHS = (16, 32, 48, 64, 96)
+_SHORT_K = 256
+# By the result's shorter side: up to the first, multiply-adds keep up with memory, and beyond the second,
+# so many tiles read each operand that passes pay.
+_FEW_VECTORS, _MANY_READERS = 4, 1024
 
 # The rows and columns of a tile, its consumers, and the blocks along M in a cluster.
 _SHAPES: dict[MainLoop, tuple[tuple[int, int, int, int], ...]] = {
@@ -77,7 +81,7 @@ class Emulated(Algorithm[Problem]):
         swaps = (by_columns, not by_columns)[: 1 + problem.product.is_complex]
         schemes = (scheme for scheme in SCHEMES.values() if permits(problem.precision, scheme.mode))
         slicings = [Slicing(problem, scheme, gpu.target, swap) for scheme in schemes for swap in swaps]
-        if not (able := [x for x in (*slicings, *_fusing(problem, gpu)) if x.reject() is None]):
+        if not (able := [x for x in (*slicings, *_fusing(problem, gpu, exhaustive)) if x.reject() is None]):
             raise Rejected(slicings[-len(swaps)].reject())
         found = [(each, gemm) for each in able for gemm in _gemms(each, gpu)]
         found.sort(key=lambda pair: costs.microseconds(pair[0], pair[1], gpu))
@@ -108,21 +112,24 @@ class Emulated(Algorithm[Problem]):
         _emit(plan, slicing, gemm)
 
 
-def _fusing(problem: Problem, gpu: Gpu) -> Iterator[Slicing]:
+def _fusing(problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterator[Slicing]:
     """Only A is split in registers, so the longer side is tried there too."""
-    if problem.ragged or problem.product.is_complex:
+    shorter = min(problem.m, problem.n)
+    if problem.ragged or problem.product.is_complex or (shorter <= _FEW_VECTORS and not exhaustive):
         return
-    natural, longer = problem.out.is_by_columns, problem.n > problem.m
-    for swap in dict.fromkeys((natural, natural if problem.m == problem.n else longer)):
-        for fused in ("a", "both"):
+    natural, has_many_readers = problem.out.is_by_columns, shorter > _MANY_READERS and not exhaustive
+    turns = problem.m != problem.n and not has_many_readers
+    for swap in dict.fromkeys((natural, problem.n > problem.m if turns else natural)):
+        for fused in get_args(Fused)[1 : 3 - (has_many_readers and problem.k > _SHORT_K)]:
             yield Slicing(problem, FULL_SCHEME, gpu.target, swap, fused=fused)
 
 
 def _suits_ranges(problem: Problem, knobs: Knobs) -> bool:
-    """Whether no tile meets two blocks that have ranges of their own."""
+    """Whether no tile meets two blocks to which a pass gives ranges of their own."""
     m, n = (problem.m, problem.n)[:: -1 if knobs["swap"] else 1]
     sides = (m, knobs["block_m"]), (n * (1 + problem.product.is_complex), knobs["block_n"])
-    return all(BLOCK % tile == 0 or extent <= BLOCK for extent, tile in sides)
+    measured = sides[get_args(Fused).index(knobs["fused"]) :]
+    return all(BLOCK % tile == 0 or extent <= BLOCK for extent, tile in measured)
 
 
 def _emit(plan: Builder, slicing: Slicing, gemm: Gemm) -> None:
@@ -237,20 +244,26 @@ def tilings(scheme: Scheme, main_loop: MainLoop) -> list[Tiling]:
     ]
 
 
-def _tilings_for(slicing: Slicing) -> Iterator[Tiling]:
-    """A kernel that splits its tiles also serves thin products, whose tiles are as narrow as they can be."""
+def _tilings_for(slicing: Slicing) -> Iterable[Tiling]:
     operands = slicing.operands
     usual = tilings(slicing.scheme, operands.main_loop)
+    if operands.main_loop == "wgmma" and slicing.has_ranges and operands.problem.k <= _SHORT_K:
+        # Writing is much of the work, and a short pipeline leaves room for it.
+        usual = [replace(x, store_buffers=4) if x.num_consumers > 1 else x for x in usual]
     if slicing.fused == "none":
-        yield from usual
-        return
-    covering = (x for x in _THIN_WIDTHS if x >= operands.problem.n and (operands.b.k_major or 64 % x == 0))
-    widest = next(covering, BLOCK)
-    for tiling in dict.fromkeys(replace(x, block_n=min(x.block_n, widest)) for x in usual):
-        if tiling.cluster_size == 1 or (tiling.block_n == BLOCK and slicing.fused == "a"):
-            # A lone consumer cannot split and multiply at once, so narrow blocks share an SM.
-            shares = operands.main_loop == "wgmma" and tiling.num_consumers == 1 and tiling.block_n <= 64
-            yield replace(tiling, occupancy=(3 if tiling.block_n <= 32 else 2) if shares else 1)
+        return usual
+    # The narrowest tile that covers N as the widest does. It may not meet two ranges of a pass.
+    n = operands.problem.n
+    columns = ceildiv(n, ceildiv(n, BLOCK)) if slicing.fused == "both" else n
+    widest = next((x for x in _THIN_WIDTHS if x >= columns and (operands.b.k_major or 64 % x == 0)), BLOCK)
+
+    def fitted(tiling: Tiling) -> Tiling:
+        """A lone consumer cannot split and multiply at once, so narrow blocks share an SM."""
+        block_n = min(tiling.block_n, widest)
+        shares = operands.main_loop == "wgmma" and tiling.num_consumers == 1 and block_n <= 64
+        return replace(tiling, block_n=block_n, occupancy=(3 if block_n <= 32 else 2) if shares else 1)
+
+    return dict.fromkeys(fitted(tiling) for tiling in usual if tiling.cluster_size == 1)
 
 
 def valid(slicing: Slicing, gemms: Iterable[Gemm]) -> Iterator[Gemm]:
@@ -306,7 +319,8 @@ def _gemms(slicing: Slicing, gpu: Gpu) -> Iterator[Gemm]:
     for whole in wholes:
         # Narrow tiles lose more to such splits than the full wave gains them.
         is_widest = whole.tiling.block_n == wholes[0].tiling.block_n and whole.tiling.num_consumers > 1
-        full_waves = _splits_for_full_waves(slicing, whole, gpu) if wastes_a_wave and is_widest else 1
+        may_gain = wastes_a_wave and (is_widest or slicing.fused != "none")
+        full_waves = _splits_for_full_waves(slicing, whole, gpu) if may_gain else 1
         resident = gpu.multiprocessors * whole.tiling.occupancy
         for splits in dict.fromkeys((1, filling_splits(whole, functools.partial(int, resident)), full_waves)):
             yield replace(whole, split_k=splits)
@@ -326,7 +340,7 @@ def _splits_for_full_waves(slicing: Slicing, whole: Gemm, gpu: Gpu) -> int:
     # How many tiles a ragged product has is known only on the device.
     if problem.ragged or (problem.pattern and not whole.operands.is_complex):
         return 1
-    room = scratch_allowance(slicing.given.bytes_moved) - slicing.scratch_bytes
+    room = scratch_allowance(slicing.bytes_moved) - slicing.scratch_bytes
     split_bytes = whole.sum_type.itemsize * math.prod(problem.result_shape)
     most = min(problem.k // _SHORTEST_WAVE, room // split_bytes, _MOST_WAVE_SPLITS)
     return next((splits for splits in range(1, most + 1) if _fills_waves(whole, splits, gpu)), 1)

@@ -29,7 +29,7 @@ _LONG_ROW, _SHORT_ROW = 512, 32
 # For a product with few results and few terms cuBLAS splits K finely, which leaves it little error. Staying
 # below that takes frequent compensation, which costs up to 15% more time.
 FOLD_OFTEN, FOLD_SELDOM = 2, 16
-_FEW_RESULTS, _FEW_TERMS = 1 << 21, 1 << 32
+_FEW_RESULTS, _FEW_TERMS, _VENDOR_TILE = 1 << 21, 1 << 31, 64
 
 # The factors that the product's own kernel splits, in place of an earlier pass.
 Fused = Literal["none", "a", "both"]
@@ -56,7 +56,7 @@ class Slicing:
         fold: int | None = None,
     ) -> None:
         self.given, self.scheme, self.swap, self.is_fallback = given, scheme, swap, is_fallback
-        self.fused, self.fold = fused, fold or usual_fold(given)
+        self.fused, self.fold, self.bytes_moved = fused, fold or usual_fold(given), given.bytes_moved
         self.has_ranges = has_ranges and scheme.mode == "full" and not given.ragged
         self.problem = problem = (given.transposed() if swap else given).with_batch_axis()
         majors = k_major or (self._is_k_major("a"), self._is_k_major("b"))
@@ -171,7 +171,7 @@ class Slicing:
             return f"below K = {scheme.shortest} the native sum has the tighter bound"
         if self.fused != "none" and (reason := self._reject_fusing()):
             return reason
-        if self.scratch_bytes > scratch_allowance(problem.bytes_moved):
+        if self.scratch_bytes > scratch_allowance(self.bytes_moved):
             return "the slices would take more than twice the memory of the operands and the result"
         return reject_sizes(self.operands.problem)
 
@@ -189,7 +189,7 @@ class Slicing:
 
 def usual_fold(problem: Problem) -> int:
     """cuBLAS never splits the K of a batch."""
-    results = problem.m * problem.n
+    results = max(problem.m, _VENDOR_TILE) * max(problem.n, _VENDOR_TILE)
     is_few = results < _FEW_RESULTS and results * problem.k < _FEW_TERMS
     return FOLD_OFTEN if is_few and (problem.ragged or problem.batch_count == 1) else FOLD_SELDOM
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from gemmsmith.backends import roofline
 from gemmsmith.backends.tile import ragged, simt
 from gemmsmith.backends.tile.gemm import Cost, Gemm
 from gemmsmith.backends.tile.slicing import Slicing
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.precision import Scheme
-from gemmsmith.kernels.gemm.spec import MainLoop, Tiling
+from gemmsmith.kernels.gemm.spec import MainLoop
 from gemmsmith.runtime.gpu import Gpu
 
 # One SM's multiply-adds in a microsecond, measured with wgmma on 128x128 tiles. The fewer products a K tile
@@ -18,46 +20,68 @@ _MULTIPLY_ADDS = {"bf16x6": 2.95e6, "f16x3": 2.35e6, "f16": 1.75e6, "bf16": 2.45
 _RELATIVE_SPEED: dict[MainLoop, float] = {"mma": 0.45, "wgmma": 1.0, "tcgen05": 2.0}
 # In microseconds: what each launch adds, and what a tile spends outside its loop.
 LAUNCH, _TILE = 1.3, 1.5
-# In microseconds, what a consumer that splits spends on a K tile, on each line that it splits, and on each
-# column of sums.
-_FUSED_STEP, _SPLIT_LINE, _ADDED_COLUMN = 0.2, 0.002, 0.0007
 # The tile of the SIMT kernel that takes the groups which are too short to split.
 SHORT_GROUP_WIDTH = 128
 
 
+class FusedRates(NamedTuple):
+    """Of a kernel that splits its tiles, in microseconds. A consumer splits, multiplies and adds in turn."""
+
+    # What a K tile takes a consumer that has the SM to itself: in any case, for each column that it
+    # multiplies, and for each that it splits.
+    step: float = 0.35
+    column: float = 0.0042
+    split_column: float = 0.0025
+    # How long those keep the SM from its other consumers.
+    busy_step: float = 0.14
+    busy_column: float = 0.0034
+    busy_split_column: float = 0.0013
+    # What a tile takes outside its loop, and more for each column that it writes.
+    tile: float = 0.3
+    written_column: float = 0.006
+    # The wait for the first tiles.
+    start: float = 1.5
+
+
+RATES = FusedRates()
+
+
 def cost(slicing: Slicing, gemm: Gemm, gpu: Gpu) -> Cost:
-    tiling, together = gemm.tiling, gemm.tiling.occupancy
-    waves = ceildiv(gemm.cluster_tiles, max(together * gpu.multiprocessors // tiling.cluster_size, 1))
-    k_tile = _k_tile(slicing, tiling) if slicing.fused == "none" else _fused_k_tile(slicing, tiling, together)
-    loop = waves * (gemm.split_tiles * k_tile / _RELATIVE_SPEED[gemm.operands.main_loop] + _TILE)
+    loop = (_loop if slicing.fused == "none" else _fused_loop)(slicing, gemm, gpu)
     loop += roofline.tensor_delay(len(slicing.scheme.products) * slicing.given.flops, 2, gpu)
-    # Slices are larger than what they were made of.
-    moved = slicing.given.bytes_moved + sum(
-        x.size * (1 - 2 / slicing.scheme.pieces) for x in slicing.distinct
-    )
-    product = roofline.slowest(
-        loop * gemm.time_share(gpu.multiprocessors), roofline.memory_microseconds(moved, gpu)
-    )
-    return Cost(LAUNCH + product, pass_microseconds(2 * gemm.partials.size, gpu) if gemm.partials else 0)
+    loop *= gemm.time_share(gpu.multiprocessors)
+    # Slices are not as large as what they were made of.
+    grown = sum(factor.size for factor in slicing.distinct) * (1 - 2 / slicing.scheme.pieces)
+    memory = roofline.memory_microseconds(slicing.bytes_moved + grown, gpu)
+    reduce = pass_microseconds(2 * gemm.partials.size, gpu) if gemm.partials else 0
+    return Cost(LAUNCH + roofline.slowest(loop, memory), reduce)
 
 
-def _fused_k_tile(slicing: Slicing, tiling: Tiling, together: int) -> float:
-    """Each consumer splits, multiplies and adds in turn, and they share the tensor cores."""
-    rows, columns = tiling.consumer_rows, tiling.block_n
-    multiplying = (
-        len(slicing.scheme.products) * rows * max(columns, 32) * tiling.block_k / _MULTIPLY_ADDS["bf16x6"]
-    )
-    lines = rows + columns * (slicing.fused == "both")
-    alone = multiplying + _FUSED_STEP + lines * _SPLIT_LINE + columns * _ADDED_COLUMN
-    return roofline.slowest(alone, together * tiling.num_consumers * multiplying)
+def _fused_loop(slicing: Slicing, gemm: Gemm, gpu: Gpu) -> float:
+    tiling, rates, columns = gemm.tiling, RATES, gemm.tiling.block_n
+    split_columns = columns * (slicing.fused == "both")
+    alone = rates.step + rates.column * columns + rates.split_column * split_columns
+    busy = rates.busy_step + rates.busy_column * columns + rates.busy_split_column * split_columns
+
+    def wave(blocks: int) -> float:
+        k_tile = (
+            roofline.slowest(alone, blocks * tiling.block_m / 64 * busy)
+            / _RELATIVE_SPEED[gemm.operands.main_loop]
+        )
+        return gemm.split_tiles * k_tile + rates.tile + rates.written_column * columns if blocks else 0
+
+    waves, rest = divmod(ceildiv(gemm.cluster_tiles, gpu.multiprocessors), tiling.occupancy)
+    return rates.start + waves * wave(tiling.occupancy) + wave(rest)
 
 
-def _k_tile(slicing: Slicing, tiling: Tiling) -> float:
-    scheme = slicing.scheme
+def _loop(slicing: Slicing, gemm: Gemm, gpu: Gpu) -> float:
+    tiling, scheme = gemm.tiling, slicing.scheme
     # A narrow tile waits for shared memory, and a lone consumer for its own additions.
     columns = (16 + 0.875 * tiling.block_n) * (1.35 if tiling.num_consumers == 1 else 1)
     work = len(scheme.products) * tiling.block_m * columns * tiling.block_k
-    return work / _MULTIPLY_ADDS[scheme.name]
+    k_tile = work / (_MULTIPLY_ADDS[scheme.name] * _RELATIVE_SPEED[gemm.operands.main_loop])
+    waves = ceildiv(gemm.cluster_tiles, max(gpu.multiprocessors // tiling.cluster_size, 1))
+    return waves * (gemm.split_tiles * k_tile + _TILE)
 
 
 def microseconds(slicing: Slicing, gemm: Gemm, gpu: Gpu) -> float:

@@ -96,7 +96,7 @@ def test_a_seed_from_a_card_replays_in_the_simulator():
 
 
 def test_every_call_option_and_type_is_drawn():
-    setups = list(map(Machine("cuda").setup, range(300)))
+    setups = list(map(Machine("cuda").setup, range(900)))
     drawn = {name for each in setups for name in (*each.terms, *each.options)}
     # The gate is an argument of the epilogue. Streams have their own tests.
     others = {"a", "b", "out", "epilogue", "epilogue_args", "stream"}

@@ -77,6 +77,7 @@ class Arithmetic:
             return code.intrinsic(f"llvm.x86.avx512.vpdpbusd.{bits}", total.type, total, *factors)
         name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
         products = code.intrinsic(f"llvm.x86.{name}", total.type, a.viewed(INT16), b.viewed(INT16))
+        # LLVM would regroup the sums, and spill.
         return (total + products).pinned()
 
 

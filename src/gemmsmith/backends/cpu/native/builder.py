@@ -129,9 +129,10 @@ class Value:
         return self.code.vector([self]).shuffled([0] * lanes)
 
     def pinned(self) -> Value:
-        """The same x86 vector, which LLVM must compute here. It would regroup integer sums, and spill."""
+        """The same value, which LLVM must compute here and may assume nothing about. A vector needs x86."""
         code, type = self.code, self.code.function_type(self.type, [self.type])
-        return Value(code, self.type, code.ir.asm(type, "", "=v,0", [self.node], True))
+        registers = "=v,0" if self.type.lanes else "=r,0"
+        return Value(code, self.type, code.ir.asm(type, "", registers, [self.node], True))
 
     def round_up(self, multiple: Operand) -> Value:
         return (self + multiple - 1) // multiple * multiple

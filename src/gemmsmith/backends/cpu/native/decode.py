@@ -104,12 +104,6 @@ def _unpacked(low: Value, high: Value, wider: Type) -> list[Value]:
     return [low.shuffled(each, high).viewed(wider) for each in picks]
 
 
-def _split(pairs: Value) -> list[Value]:
-    """The first and the second bfloat16 of each word, as float32."""
-    words = pairs.viewed(INT32)
-    return [(words << 16).viewed(FLOAT), (words & -0x10000).viewed(FLOAT)]
-
-
 class _Decoder:
     def __init__(self, code: Builder, codes: Codes, processor: Processor, table: Value) -> None:
         self.code, self.codes, self.processor = code, codes, processor
@@ -118,6 +112,13 @@ class _Decoder:
         self.scales = Matrix.read(table, 1)
         self.zeros = Matrix.read(table, 2) if codes.has_zeros else None
         self.zero_type = codes.kind.code_type or dtypes.uint8
+        # Knowing this mask, LLVM would use a blend, which fewer of a core's pipes can run.
+        self._upper_half = code.constant(INT32, -0x10000).pinned().splat(self.lanes)
+
+    def split(self, pairs: Value) -> list[Value]:
+        """The first and the second bfloat16 of each word, as float32."""
+        words = pairs.viewed(INT32)
+        return [(words << 16).viewed(FLOAT), (words & self._upper_half).viewed(FLOAT)]
 
     def address(self, row: Value, k: Value) -> Value:
         """Of a row's 64 bytes in the unit at `k`."""
@@ -150,7 +151,7 @@ class _Decoder:
         planes = [self._looked_up(plane, indices) for plane in self.codes.planes]
         upper = _unpacked(planes[-2], planes[-1], INT16)
         if len(planes) == 2:
-            return upper if in_pairs else [each for pairs in upper for each in _split(pairs)]
+            return upper if in_pairs else [each for pairs in upper for each in self.split(pairs)]
         halves = zip(_unpacked(planes[0], planes[1], INT16), upper, strict=True)
         return [each for low, high in halves for each in _unpacked(low, high, FLOAT)]
 
@@ -318,7 +319,8 @@ class _DecodedDots:
                 for half in (0, 1):
                     own = pair + half * _PAIRS
                     values = self._values(unit + (own if bits == 8 else pair) * pitch, half, scales_first)
-                    self._add_row(own, values, b, scales_first)
+                    # LLVM would hoist the loads from `b`, and spill them.
+                    self._add_row(own, values, b.pinned(), scales_first)
 
     def _read_groups(self, row: Value, k: Value) -> None:
         code, block, decoder, codes = self.code, self.block, self.decoder, self.codes
@@ -368,11 +370,12 @@ class _DecodedDots:
         def term(i: int, j: int) -> Value:
             start = b + self.job.b_pitch * j
             if arithmetic.flushes and scales_first:
-                return _split(code.load(vector, start + i // 2 * vector.size))[i % 2]
+                return self.decoder.split(code.load(vector, start + i // 2 * vector.size))[i % 2]
             return code.load(vector, start + i * vector.size)
 
-        # For each pattern of stretches in the lanes, the sum for each column.
-        partials: dict[tuple[int, ...], list[Value]] = {}
+        # For each pattern of stretches in the lanes, the sum for each column. One long chain is cut in two.
+        partials: dict[tuple[tuple[int, ...], int], list[Value]] = {}
+        chains = 2 if len(layout) > 4 and self.stretches == self.spec.columns == 1 else 1
         add_products = (arithmetic if in_pairs else Arithmetic("fma", dtypes.float32)).add_products
         for i, (value, columns) in enumerate(zip(values, layout, strict=True)):
             stretches = tuple(column // self.codes.stretch for column in columns[:: 1 + in_pairs])
@@ -380,11 +383,11 @@ class _DecodedDots:
                 value = value - of_lanes(self.zeros, stretches)
             if scales_first:
                 value = value * of_lanes(self.scales, stretches)
-            earlier = partials.get(stretches, [code.constant(vector, 0)] * self.spec.columns)
-            partials[stretches] = [add_products(total, value, term(i, j)) for j, total in enumerate(earlier)]
+            earlier = partials.get((stretches, i % chains), [code.constant(vector, 0)] * self.spec.columns)
+            partials[stretches, i % chains] = [add_products(total, value, term(i, j)) for j, total in enumerate(earlier)]
         for j in range(self.spec.columns):
             total = code.load(vector, self._total(row, j))
-            for stretches, sums in partials.items():
+            for (stretches, _), sums in partials.items():
                 scale = code.constant(vector, 1.0) if scales_first else of_lanes(self.scales, stretches)
                 total = code.multiply_add(sums[j], scale, total)
             code.store(total, self._total(row, j))

@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import time
 from typing import get_args
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.bench import runner, workbench
+from gemmsmith.bench import runner, workbench, workloads
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.measure import measure, measure_rows
 from gemmsmith.bench.results import Goal
@@ -66,7 +67,7 @@ def test_each_contender_is_judged_on_its_own_result(bench):
 @pytest.mark.parametrize(
     ("workload", "peers"),
     [
-        (row(), {"NumPy"}),
+        (row(peers=("NumPy",)), {"NumPy"}),
         (row(Case(9, 8, 7), peers=("NumPy float32",)), {"NumPy float32"}),
         (row("repeated NumPy call"), {"NumPy"}),
         (row("import"), set()),
@@ -77,6 +78,19 @@ def test_rows_are_measured(bench, workload, peers):
     measured = measure(bench, workload)
     assert (measured.error, measured.notes, set(measured.peers)) == (None, [], peers)
     assert measured.seconds > 0
+
+
+@pytest.mark.parametrize("group", ["narrow", "few-rows", "blocks"])
+def test_the_cpu_rows_are_checked_and_meet_all_their_peers(bench, group):
+    pytest.importorskip("torch")
+    for workload in workloads.select(CPU, [group]):
+        case = workload.subject
+        if group == "blocks" and not isinstance(case, Case):
+            case = dataclasses.replace(case, products=case.products[:9])
+        else:
+            case = dataclasses.replace(case, **{x: min(getattr(case, x), 40) for x in "mnk"})
+        measured = measure(bench, dataclasses.replace(workload, subject=case, seconds=0))
+        assert (measured.error, measured.notes, tuple(measured.peers)) == (None, [], workload.peers)
 
 
 def test_our_kernels_pass_the_check_in_the_simulator(bench):

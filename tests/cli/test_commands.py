@@ -83,7 +83,7 @@ def test_bench_fails_if_a_row_does(run):
 def test_bench_takes_8_bit_types_and_no_time_limit_and_claims_no_target_on_the_cpu(run):
     output = run("bench 9,8,7 --dtype int8 --device cpu --seconds 0 --time-limit inf --target sm_80 --json")
     report = json.loads(output.out)
-    assert list(report["results"][0]["measured"]["peers"]) == ["NumPy int32"]
+    assert "NumPy through float32" in report["results"][0]["measured"]["peers"]
     assert "target" not in report["machine"] and "no effect" in output.err
 
 

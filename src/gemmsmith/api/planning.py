@@ -13,6 +13,7 @@ from gemmsmith.api.products import grouped_matmul, matmul, ragged_matmul, ragged
 from gemmsmith.api.structured import adjoint, gram
 from gemmsmith.arrays.wrappers import leaving_unread
 from gemmsmith.call.adopt import Adopted, adopt_detached
+from gemmsmith.call.blocks import adopted_as_blocks
 from gemmsmith.call.call import check_options, parse_call, split_list
 from gemmsmith.call.describe import describe
 from gemmsmith.call.grouped import listed, parse_list
@@ -90,7 +91,7 @@ _SUBJECTS: dict[Callable[..., Any], Callable[..., _Subject]] = {
 
 @dataclass(frozen=True, repr=False)
 class GroupedExplanation(Explanation):
-    """`impl` is "tile" if any products share a launch, and otherwise that of the first."""
+    """`impl` is "tile" if any products share a launch on a GPU, and otherwise that of the first."""
 
     # The products of each shared launch, by their places in the list, and how it works.
     launches: tuple[tuple[tuple[int, ...], str], ...] = ()
@@ -145,7 +146,7 @@ def explain(call: _Subject) -> Explanation:
 
     Another product may come first, as in `explain(gs.gram, a)`. It takes `kernel` and `knobs` as `plan` does.
     """
-    return _explained_list(call.products) if call.is_list else _explained(*call.products)
+    return _explained_list(call.products, call.options) if call.is_list else _explained(*call.products)
 
 
 @_of_any_product
@@ -201,12 +202,15 @@ def _explained(product: Adopted) -> Explanation:
     return replace(explanation.explain(problem, gpu, impl, call.pin), precision=mode)
 
 
-def _explained_list(products: list[Adopted]) -> Explanation:
+def _explained_list(products: list[Adopted], options: dict[str, Any]) -> Explanation:
     if not products:
         return GroupedExplanation("blas")
     groups, alone = share(listed(products))
-    others = tuple((place, reason, _explained(products[place])) for place, reason in alone.items())
     launches = []
+    if blocks := adopted_as_blocks(products, options):
+        launches.append((blocks.small_places, "generated code for small blocks of any size"))
+        alone = dict.fromkeys(sorted(alone.keys() - blocks.small_places), "it is not a small block")
+    others = tuple((place, reason, _explained(products[place])) for place, reason in alone.items())
     for _, candidate in groups:
         copies = dict.fromkeys(copy for step in candidate.plan.steps for copy in step.copies)
         for step in candidate.plan.steps:
@@ -215,7 +219,7 @@ def _explained_list(products: list[Adopted]) -> Explanation:
                     (step.operation.places, "; ".join([step.note, *copies]) + f" ({candidate.name})")
                 )
     return GroupedExplanation(
-        "tile" if groups else others[0][2].impl,
+        "tile" if groups else "blas" if blocks else others[0][2].impl,
         precision=products[0].call.options.precision,
         arithmetic=next((x.arithmetic for _, x in groups if x.arithmetic != "native"), "native"),
         launches=tuple(launches),

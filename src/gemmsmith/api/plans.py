@@ -13,9 +13,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from gemmsmith.api.array import public
+from gemmsmith.api.products import grouped_matmul
 from gemmsmith.api.structured import adjoint
 from gemmsmith.arrays.storage import OWN
 from gemmsmith.call.adopt import Adopted, adopt
+from gemmsmith.call.blocks import adopted_as_blocks, as_blocks
 from gemmsmith.call.call import SCALARS, Call, Options, is_number, parse_call, split_list
 from gemmsmith.call.caller import Caller
 from gemmsmith.call.grouped import ListCaller, PreparedList, adopt_list, parse_list
@@ -286,10 +288,15 @@ class RaggedPlan(_Single):
 class GroupedPlan(_Planned):
     """Call it like `grouped_matmul`, on lists of the same shapes and types. It takes what a `Plan` takes."""
 
+    # The outline of a list of small blocks, if that is what was planned.
+    _blocks: object = None
+
     def __init__(self, products: list[Adopted], options: Mapping[str, Any], pin: Pin | None) -> None:
         super().__init__(products, options, pin)
         self._defaults = {name: x for name, x in options.items() if _is_kept(name, x)}
         if products:
+            blocks = adopted_as_blocks(products, options)
+            self._blocks = blocks and blocks.outline
             self._prepared = prepared = self._caller.prepare(products, None)[0]
             self._outlines = [_Outline(product.call, product.result) for product in prepared.products]
 
@@ -299,7 +306,11 @@ class GroupedPlan(_Planned):
         for name in sorted(anew.keys() & _FIXED_OPTIONS):
             raise ArgumentTypeError(f"{name} is fixed when a plan is made")
         given = {"stream": self._stream} | {name: value for name, value in anew.items() if value is not None}
-        products = split_list(a_list, b_list, c_list, self._defaults | given | self._fixed)
+        options = self._defaults | given | self._fixed
+        blocks = self._blocks and as_blocks(a_list, b_list, c_list, options)
+        if blocks and blocks.outline == self._blocks:
+            return blocks.run(grouped_matmul)
+        products = split_list(a_list, b_list, c_list, options)
         if len(products) != len(self._outlines):
             raise ArgumentError(
                 f"this plan has {len(self._outlines)} products, but here there are {len(products)}"

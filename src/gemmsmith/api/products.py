@@ -9,6 +9,7 @@ from gemmsmith.api.array import public
 from gemmsmith.arrays.library import WatchedError
 from gemmsmith.autodiff.entry import CALLER, divert_casts, serve, traced_as, watched
 from gemmsmith.call.adopt import Adopted
+from gemmsmith.call.blocks import as_blocks
 from gemmsmith.call.call import Call, check_options, parse_call, split_list
 from gemmsmith.call.grouped import ListCaller, adopt_list, parse_list
 from gemmsmith.core.errors import ArgumentError
@@ -166,6 +167,8 @@ def grouped_matmul(
     Returns:
         The list of results.
     """
+    if blocks := as_blocks(a_list, b_list, c_list, options):
+        return blocks.run(grouped_matmul)
     try:
         calls = parse_list(split_list(a_list, b_list, c_list, options))
         return list(map(public, _list_caller.run(calls, setting())))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import gemmsmith as gs
 from gemmsmith.backends.cpu import library as blas
 from gemmsmith.backends.cpu import threads
+from gemmsmith.backends.cpu.native import compiler
 from gemmsmith.backends.cublas import library as cublas
 from gemmsmith.core.errors import Error, UnavailableError
 from gemmsmith.core.view import CPU, Device
@@ -41,10 +42,18 @@ def libraries() -> list[Finding]:
 
 def describe(device: Device) -> dict[str, str]:
     """What a reader of the benchmark's figures needs to know about where they come from."""
-    peers = ("NumPy", "BLAS", "llvmlite") if device == CPU else ("driver", "NVRTC", "cuBLAS", "PyTorch")
+    peers = (
+        ("NumPy", "BLAS", "llvmlite", "PyTorch")
+        if device == CPU
+        else ("driver", "NVRTC", "cuBLAS", "PyTorch")
+    )
     findings = [_find(str(device), functools.partial(_device, device))]
     findings += [_find(name, _LIBRARIES[name]) for name in ("gemmsmith", "Python", *peers)]
-    return {finding.name: finding.detail if finding.found else "absent" for finding in findings}
+    # Without llvmlite the figures are far lower, so the report says what to do.
+    return {
+        x.name: x.detail if x.found else f"absent ({x.detail})" if x.name == "llvmlite" else "absent"
+        for x in findings
+    }
 
 
 def _find(name: str, probe: Callable[[], str]) -> Finding:
@@ -56,13 +65,26 @@ def _find(name: str, probe: Callable[[], str]) -> Finding:
 
 def _device(device: Device) -> str:
     if device == CPU:
-        return f"{processor_name()}, {threads.count()} thread{'s' * (threads.count() > 1)}"
+        return f"{processor_name()}{_generated_for()}, {threads.count()} thread{'s' * (threads.count() > 1)}"
     gpu = card(device.ordinal, None)
     try:
         kernels = gpu.target.name
     except UnavailableError as error:
         kernels = str(error)
     return f"{gpu.name}, {gpu.multiprocessors} SMs, {gpu.context.total_memory / 2**30:.0f} GiB, {kernels}"
+
+
+def _generated_for() -> str:
+    """A virtual machine's processor may have only a family name."""
+    if not compiler.available():
+        return ""
+    processor = compiler.processor()
+    used = [
+        name
+        for name in ("avx2", "avx512bw", "avxvnni", "avx512vnni", "avx512bf16")
+        if name in processor.features
+    ]
+    return f" ({', '.join([processor.name, *used])})"
 
 
 def _installed(*distributions: str, otherwise: str) -> str:
@@ -94,7 +116,10 @@ _LIBRARIES: dict[str, Callable[[], str]] = {
     "Python": platform.python_version,
     "NumPy": lambda: _installed("numpy", otherwise="pip install numpy"),
     "BLAS": lambda: blas.load().name,
-    "llvmlite": lambda: _installed("llvmlite", otherwise="for tiny batches: pip install 'gemmsmith[cpu]'"),
+    "llvmlite": lambda: _installed(
+        "llvmlite",
+        otherwise="narrow types, few rows and small blocks would be faster: pip install 'gemmsmith[cpu]'",
+    ),
     "driver": lambda: f"CUDA {_dotted(driver.version())}",
     "NVRTC": lambda: _dotted(nvrtc.version()),
     "cuBLAS": lambda: _dotted(cublas.find().version),

@@ -49,6 +49,8 @@ def _operands(bench: Workbench, case: Case | lists.ListCase) -> Checked:
         return fused.FusedOperands(case, bench.allocate, bench.rotated_bytes)
     if isinstance(case, extremes.ExtremeCase):
         return extremes.ExtremeOperands(case, bench.allocate, bench.rotated_bytes)
+    if isinstance(case, structured.UpdateCase):
+        return structured.UpdateOperands(case, bench.rotated_bytes)
     return bench.operands(case)
 
 

@@ -15,6 +15,7 @@ from gemmsmith.bench.rows.extremes import Data, ExtremeCase
 from gemmsmith.bench.rows.fused import FusedCase
 from gemmsmith.bench.rows.lists import ListCase
 from gemmsmith.bench.rows.ragged import RaggedCase
+from gemmsmith.bench.rows.structured import UpdateCase
 from gemmsmith.bench.rows.weights import WeightsCase
 from gemmsmith.core.dtypes import (
     DType,
@@ -29,7 +30,7 @@ from gemmsmith.core.dtypes import (
 )
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.precision import Mode
-from gemmsmith.core.view import Device
+from gemmsmith.core.view import CPU, Device
 from gemmsmith.planner.algorithm import Family
 from gemmsmith.runtime.timing import DEFAULT_SECONDS
 
@@ -296,10 +297,17 @@ def _cpu_workloads() -> list[Workload]:
             for layout in LAYOUTS
         ),
         *(
-            Workload("16-bit", Case(1024, 1024, 1024, dtype), Goal(0.6), peers=("NumPy float32",), quick=True)
+            Workload(
+                "16-bit",
+                Case(1024, 1024, 1024, dtype),
+                Goal(0.6),
+                peers=("NumPy float32", "PyTorch"),
+                quick=True,
+            )
             for dtype in (float16, bfloat16)
         ),
         Workload("quantized", FusedCase(512, 512, 512, int8), Goal(8), peers=("NumPy int32",)),
+        *_cpu_narrow_workloads(),
         Workload("batched", Case(3, 3, 3, float32, batch=1000000), Goal(3), quick=True),
         Workload("batched", Case(4, 4, 4, float32, batch=1000000), Goal(3), quick=True),
         *(
@@ -311,9 +319,60 @@ def _cpu_workloads() -> list[Workload]:
             )
             for each in ("triangular", "gram")
         ),
+        *_cpu_block_workloads(),
         Workload("host", "repeated NumPy call", Goal(allowance=10e-6), quick=True),
         Workload("host", "import", Goal(allowance=0.15)),
     ]
+
+
+def _cpu_narrow_workloads() -> list[Workload]:
+    large, few = Goal(0.9, 1.1), Goal(1.0, 1.4)
+    rows = (
+        ("narrow", Case(1024, 1024, 1024, bfloat16, "nt"), large),
+        ("narrow", FusedCase(1024, 1024, 1024, int8, "nt"), large),
+        ("few-rows", Case(1, 4096, 4096, bfloat16, "nt"), few),
+        ("few-rows", Case(16, 4096, 4096, bfloat16, "nt"), few),
+        ("few-rows", Case(1, 4096, 4096, float16, "nt"), few),
+        ("few-rows", FusedCase(32, 4096, 4096, int8, "nt"), few),
+        ("few-rows", Case(16, 4096, 4096, float32, "nt"), Goal(1.0, 1.5)),
+    )
+    return [
+        *(Workload(group, case, goal, peers=_cpu_peers(case.dtype)) for group, case, goal in rows),
+        Workload(
+            "few-rows",
+            WeightsCase(1, 4096, 4096, bfloat16, "nt"),
+            Goal(2.0, 3.5),
+            peers=("PyTorch bfloat16",),
+        ),
+    ]
+
+
+def _cpu_block_workloads() -> list[Workload]:
+    """The parts of blocked algorithms: vectors, updates in place, and lists of small blocks."""
+    sides, saving, rows = random.Random(0), Goal(1.2, 1.8), []
+    sizes = [[sides.randint(4, 24) for _ in range(3)] for _ in range(500)]
+    for dtype in (float64, float32):
+        blocks = ListCase(tuple(Case(m, n, k, dtype) for m, n, k in sizes))
+        rows += [
+            Workload(
+                "blocks", Case(2000, 1, 2000, dtype, structure="symmetric"), saving, peers=("our dense",)
+            ),
+            Workload(
+                "blocks",
+                UpdateCase(1280, 1280, 256, dtype, structure="gram"),
+                saving,
+                peers=("our dense update",),
+            ),
+            Workload("blocks", blocks, Goal(1.0, 3), peers=("NumPy loop", "torch.mm loop")),
+        ]
+    return rows
+
+
+def _cpu_peers(dtype: DType) -> tuple[str, ...]:
+    if dtype.itemsize > 2:
+        return usual_peers(CPU)
+    pytorch = ("PyTorch",) if dtype.itemsize == 2 else ("torch._int_mm",) if dtype is int8 else ()
+    return "NumPy through float32", *pytorch
 
 
 def random_cases(count: int, seed: int = 0) -> list[Case]:
@@ -338,16 +397,16 @@ def random_cases(count: int, seed: int = 0) -> list[Case]:
 def custom(case: Case, device: Device) -> Workload:
     """A product of the user's own, with no floor."""
     if case.dtype.itemsize > 1:
-        return Workload("custom", case, Goal())
+        return Workload("custom", case, Goal(), peers=_cpu_peers(case.dtype) if device == CPU else None)
     if case.batch > 1:
         raise ArgumentError(f"the benchmark takes no batches of {case.dtype}")
-    on_cpu = ("NumPy int32",) if case.dtype.is_integer else ()
+    on_cpu = _cpu_peers(case.dtype)
     narrow = FusedCase(case.m, case.n, case.k, case.dtype, case.layout)
     return Workload("custom", narrow, Goal(), peers=("cuBLAS",) if device.kind == "cuda" else on_cpu)
 
 
 def usual_peers(device: Device) -> tuple[str, ...]:
-    return ("cuBLAS", "PyTorch") if device.kind == "cuda" else ("NumPy",)
+    return ("cuBLAS", "PyTorch") if device.kind == "cuda" else ("NumPy", "PyTorch")
 
 
 def select(

@@ -76,6 +76,8 @@ def adopt(call: Call) -> Adopted:
             arrays[name][1:] if name in arrays else _adopt_term(terms[name], name, gpu, ready_on)
         )
         _check_device(name, values[name], device)
+    if gpu is None and not (is_invariant or call.ragged) and _is_transpose(values["a"], values["b"]):
+        values["b"] = values["b"]._replace(mirrors_a=True)
     mode = default_precision() if precision is None else check_mode(precision)
     adopted = call._replace(
         terms=values,
@@ -90,6 +92,14 @@ def adopt(call: Call) -> Adopted:
 def adopt_detached(call: Call) -> Adopted:
     """For a function that is only about the product, and so has no gradient to lose."""
     return adopt(call._replace(terms={name: registry.detached(x) for name, x in call.terms.items()}))
+
+
+def _is_transpose(a: Any, b: Any) -> bool:
+    """Whether two plain views are `x.T` and `x`."""
+    if a.address != b.address or a.dtype is not b.dtype or len(a.shape) < 2:
+        return False
+    turned = ((*each[:-2], *each[:-3:-1]) for each in (a.shape, a.strides))
+    return (b.shape, b.strides) == tuple(turned) and not any(x.structure or x.quantization for x in (a, b))
 
 
 def _adopt_term(value: Any, name: str, gpu: Gpu | None, stream: int | None) -> tuple[Any, Number | View]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from gemmsmith.arrays.foreign import hold_until_read
 from gemmsmith.arrays.library import Library
+from gemmsmith.arrays.marked import Marked
 from gemmsmith.arrays.registry import MARKED, library_for, maker_of
 from gemmsmith.call.adopt import Adopted, adopt, resolve_stream
 from gemmsmith.call.call import SCALARS, Call, Options
@@ -26,7 +27,7 @@ def probe(call: Call, library: Library | None = None) -> tuple[object, list[Any]
     kind, terms, _, options, function, out_dtype, _, pin = call
     if library is None and (library := library_for(type(terms["a"]))) is MARKED:
         library = maker_of(terms["a"])
-    key, values, c = [library, kind, options, function, out_dtype, pin, *terms], [], None
+    key, values, at = [library, kind, options, function, out_dtype, pin, *terms], [], {}
     for name, value in terms.items():
         if type(value) in _NUMBERS or isinstance(value, np.number):
             value = value if type(value) in _NUMBERS else value.item()
@@ -34,13 +35,15 @@ def probe(call: Call, library: Library | None = None) -> tuple[object, list[Any]
         else:
             found, value = library_for(type(value)).probe(value)
             key.append(found)
-            if name == "c":
-                c = value
+            at[name] = value
         values.append(value)
-    if c is not None and "out" in terms:
-        # `out` is the last term.
-        key.append(c == values[-1])
+    # One factor may be the other's transpose, and `c` may be `out`.
+    key.append((at.get("a") == at.get("b") and _are_dense(terms["a"], terms["b"]), at.get("c") == at.get("out")))
     return tuple(key), values
+
+
+def _are_dense(*factors: Any) -> bool:
+    return not any(isinstance(each, Marked) and each.marks.structure for each in factors)
 
 
 class Caller:
@@ -65,7 +68,8 @@ class Caller:
             b_key, b_address = (first if type(b) is kind else library_for(type(b))).probe(b)
             last = first if out is None or type(out) is kind else library_for(type(out))
             out_key, out_address = (None, 0) if out is None else last.probe(out)
-            short_key = (first, a_key, b_key, out_key, options, context)
+            may_mirror = a_address == b_address and _are_dense(a, b)
+            short_key = (first, a_key, b_key, out_key, options, context, may_mirror)
             shortcut = self._shortcuts.get(short_key)
         except Exception:
             # The careful way says what is wrong.

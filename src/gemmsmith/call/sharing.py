@@ -67,7 +67,7 @@ class Listed:
         if problem is None:
             return "its result is empty"
         if self.gpu is None:
-            return "the CPU has no launches to save"
+            return "the CPU shares a call only among small NumPy blocks, and only with llvmlite"
         if impl not in (None, "tile"):
             return f"impl={impl!r} is forced"
         if pin is not None and not _is_grouped(pin):

@@ -66,7 +66,7 @@ def bench(
     save: _Save = None,
     load: options.Load = None,
 ) -> None:
-    """Check products against float64, then time them beside cuBLAS and PyTorch, or NumPy."""
+    """Check products against float64, then time them beside PyTorch and cuBLAS or NumPy."""
     if as_json and as_markdown:
         raise ArgumentError("choose one of --json and --markdown")
     if load is not None:

@@ -37,7 +37,8 @@ class Pattern:
     # The triangle outside which the operand holds real zeros.
     a: Triangle | None = None
     b: Triangle | None = None
-    # Whether `b` is the conjugate transpose of `a`, so that the sums mirror each other.
+    # Whether `b` is the conjugate transpose of `a`, so that the sums mirror each other. On the CPU it may
+    # also be the plain transpose of a complex `a`.
     gram: bool = False
 
     def transposed(self) -> Pattern:

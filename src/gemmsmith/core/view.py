@@ -36,7 +36,7 @@ class View(NamedTuple):
     # Keeps the memory alive for as long as the view is.
     owner: object = None
     structure: Structure | None = None
-    # Whether it is the `b` of a product, and known to be the conjugate transpose of `a`.
+    # Whether it is the `b` of a product, and known to be the transpose of `a`, as `Pattern.gram` says.
     mirrors_a: bool = False
     quantization: Quantization | None = None
 

@@ -12,7 +12,17 @@ import numpy as np
 from gemmsmith.arrays.numpy import host_array
 from gemmsmith.arrays.storage import host_memory
 from gemmsmith.backends import structured
-from gemmsmith.backends.cpu import costs, decoding, engines, fixed_order, generated, library, panels, routines
+from gemmsmith.backends.cpu import (
+    costs,
+    decoding,
+    engines,
+    fixed_order,
+    generated,
+    library,
+    matvec,
+    panels,
+    routines,
+)
 from gemmsmith.backends.cpu import structured as passes
 from gemmsmith.backends.cpu.elementwise import convert
 from gemmsmith.backends.cpu.engines import Engine
@@ -27,6 +37,7 @@ from gemmsmith.planner.builder import Builder, scalar_ref
 from gemmsmith.planner.steps import Ref, Run, bind
 
 _MOST_GROUP_PLANS = 512
+_MICROSECONDS_PER_PANEL = 20
 
 
 class Direct(Algorithm[Problem]):
@@ -118,6 +129,39 @@ class InPanels(Algorithm[Problem]):
         copies += ["scales the product in a temporary"] * temporary
         time = costs.estimate(problem, cost, engine.dtype, [*copied, *["out"] * temporary])
         panels.emit(plan, self.name, problem, engine, time, engine.description, copies)
+
+
+class GramInPanels(Algorithm[Problem]):
+    """BLAS on the panels of a `gram` up to its diagonal, with no temporary of the result's size."""
+
+    family, name = "blas", "gram_panels"
+
+    def avoid(self, problem: Problem, gpu: Any) -> str | None:
+        saves = problem.m > panels.mirrored_side(problem)
+        return (
+            None
+            if saves or _is_complex_symmetric(problem)
+            else "the result is one panel, so it saves nothing"
+        )
+
+    def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
+        engine, cost, _ = _numpy(problem)
+        if engines.multiplies_bytes(problem):
+            engine = engines.exact(engine, problem)
+        side, (copied, copies) = panels.mirrored_side(problem), panels.copies(problem, engine)
+        count = ceildiv(problem.m, side)
+        half = costs.Cost(
+            _MICROSECONDS_PER_PANEL * count**2,
+            cost.per_matrix,
+            cost.flops_per_microsecond * 2 * count / (count + 1),
+        )
+        time = costs.estimate(problem, half, engine.dtype, [*copied, "out"])
+        note = f"{engine.description}, on the panels of side {side} up to the diagonal"
+        panels.emit(plan, self.name, problem, engine, time, note, copies, mirrors=True)
+
+
+def _is_complex_symmetric(problem: Problem) -> bool:
+    return problem.product.is_complex and problem.a.conjugated == problem.b.conjugated
 
 
 def _scale(problem: Problem) -> _Way:
@@ -246,7 +290,7 @@ DENSE: Sequence[Algorithm[Problem]] = (
     generated.Streamed(),
     InPanels("pairwise", _pairwise),
 )
-GRAM: Sequence[Algorithm[Problem]] = (generated.Gram(),)
+GRAM, GRAM_IN_PANELS, MATVEC = generated.Gram(), GramInPanels(), matvec.Matvec()
 EMPTY_SUM, RAGGED = (InPanels("scale", _scale),), (Ragged(),)
 
 
@@ -263,6 +307,16 @@ def algorithms(problem: Problem) -> Sequence[Algorithm[Problem]]:
     own = structured.routines(problem, passes.Blas(), passes)
     if structured.diagonals(problem):
         return [*own, structured.Diagonal("blas", passes)]
-    if problem.pattern.gram and not problem.a.structure:
-        own += GRAM
-    return [*own, *(structured.Expanded(each, passes) for each in DENSE)]
+    if problem.a.structure or problem.b.structure:
+        own.append(MATVEC)
+    elif _is_complex_symmetric(problem):
+        return [GRAM_IN_PANELS]
+    else:
+        own += [GRAM, GRAM_IN_PANELS]
+    return [*own, *(structured.Expanded(each, passes, _sums_alike(each, problem)) for each in DENSE)]
+
+
+def _sums_alike(algorithm: Algorithm[Problem], problem: Problem) -> bool:
+    """Whether it gives (i, j) and (j, i) of a `gram` the same bits."""
+    is_ordered = problem.batch_invariant or algorithm.name == "tiny"
+    return problem.accumulator.is_integer or (is_ordered and not problem.product.is_complex)

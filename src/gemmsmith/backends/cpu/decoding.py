@@ -51,7 +51,7 @@ class Decoding(Algorithm[Problem]):
         if self._method is _streamed and seen.n > generated.MOST_STREAMED_COLUMNS:
             return f"it takes at most {generated.MOST_STREAMED_COLUMNS} rows of activations"
         if not compiler.available():
-            return f"generated code would be faster, but {compiler.MISSING}"
+            return generated.FASTER_WITH_EXTRA
         processor = compiler.processor()
         if not (
             Codes.of(matrix_of(weight)).can_decode(processor) and narrow.can_widen(other.dtype, processor)

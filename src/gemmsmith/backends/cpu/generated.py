@@ -31,6 +31,7 @@ from gemmsmith.planner.algorithm import Algorithm, Knob, Knobs, Rejected
 from gemmsmith.planner.builder import Builder, scalar_ref
 from gemmsmith.planner.steps import Ref
 
+FASTER_WITH_EXTRA = f"generated code would be faster, but {compiler.MISSING}"
 # A smaller product would never repay compiling. Each element that is read counts as several multiply-adds.
 _LEAST_WORK, _WORK_PER_ELEMENT = 2**17, 16
 # In BLAS's own types, generated code wins only where BLAS spends its time on packing a large factor.
@@ -43,8 +44,8 @@ _AXPY_SUMS_BYTES = 2**14
 # Cycles for each word or element, on a core that multiplies and adds 16 words of 4 bytes in one.
 _CYCLES_PER_MICROSECOND, _PER_RUN_MICROSECONDS, _PER_MATRIX_MICROSECONDS = 3200, 8, 0.2
 _MULTIPLY_ADD = 1 / 16
-_PACK = {"copy": 0.15, "interleave": 0.3, "transpose": 0.4}
-_FINISH, _GATHER, _LANE_SUM, _STRIDED = 0.2, 0.9, 3, 1.5
+_PACK = {"copy": 0.2, "interleave": 0.3, "transpose": 0.4}
+_FINISH, _TURN, _LANE_SUM, _STRIDED = 0.2, 0.5, 3, 1.5
 # For each line that ends within a vector, and for each tile.
 _EDGE, _TILE = 25, 30
 
@@ -65,7 +66,7 @@ class Generated(Algorithm[Problem]):
             return "it takes complex products only for batch_invariant=True"
         if compiler.available():
             return None
-        return self.avoid(problem, gpu) or f"generated code would be faster, but {compiler.MISSING}"
+        return self.avoid(problem, gpu) or FASTER_WITH_EXTRA
 
     def avoid(self, problem: Problem, gpu: Any) -> str | None:
         if fixed_order.is_needed(problem):
@@ -262,7 +263,7 @@ def tiled(
     pack_b = Pack(b.dtype, arithmetic, "transpose" if _is_along_k(b) else "interleave")
     most_columns = product.block_bytes(processor) // (blocked.CHUNK * arithmetic.word.size) // width * width
     # A narrow tile loads more for each multiply-add.
-    tile = multiply_add_cycles(arithmetic) * max(1, 0.8 + 0.3 * (rows + vectors) / (rows * vectors))
+    tile = multiply_add_cycles(arithmetic) * max(1, 0.5 + 0.75 * (rows + vectors) / (rows * vectors))
     packed_rows = round_up(m, blocked.STRIP_ROWS if in_strips else rows)
     cycles = words * (
         round_up(m, rows) * round_up(n, width) * tile
@@ -272,7 +273,7 @@ def tiled(
     cycles += _EDGE * (m + n) * bool(words % arithmetic.lanes(processor))
     cycles += _TILE * ceildiv(m, rows) * ceildiv(n, width)
     cycles *= 0.5 + blocked.STRIP_ROWS / max(m, 2 * blocked.STRIP_ROWS) if mirrors else 1
-    gathered = 0.5 if mirrors else product.finishes_by_columns(problem)
+    turned = 0.5 if mirrors else product.finishes_by_columns(problem)
     return Method(
         problem,
         arithmetic,
@@ -283,7 +284,7 @@ def tiled(
         (blocked.STRIP_ROWS if in_strips else rows, width),
         (_TASK_ROWS, most_columns),
         # Only an `a` in lines is fetched while the tiles multiply.
-        _microseconds(problem, cycles + m * n * (_FINISH + _GATHER * gathered), m >= n and not in_strips),
+        _microseconds(problem, cycles + m * n * (_FINISH + _TURN * turned), m >= n and not in_strips),
         f"generated code with {arithmetic}, on packed blocks in tiles of {rows}x{width}"
         + ", below the diagonal" * mirrors,
         mirrors,
@@ -325,7 +326,7 @@ def streaming(
     b = problem.b.transposed()
     pack = Pack(b.dtype, arithmetic, "copy")
     cycles += problem.n * ceildiv(problem.k, arithmetic.depth) * _pack_cycles(pack, b)
-    cycles += problem.m * problem.n * (_FINISH + _GATHER * (not product.finishes_by_columns(problem)))
+    cycles += problem.m * problem.n * (_FINISH + _TURN * (not product.finishes_by_columns(problem)))
     description = f"generated code with {arithmetic}, which streams {problem.a.name} once"
     most, time = (most_rows, MOST_STREAMED_COLUMNS), _microseconds(problem, cycles, True)
     return Method(problem, arithmetic, sweep, None, pack, False, grain, most, time, description)

@@ -47,16 +47,20 @@ def from_numpy() -> Library | None:
     return Library("NumPy's OpenBLAS", ctypes.c_int64, address_of)
 
 
+def _capsule_name(capsule: object) -> bytes:
+    name: bytes = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+        ("PyCapsule_GetName", ctypes.pythonapi)
+    )(capsule)
+    return name
+
+
+def capsule_pointer(capsule: object) -> int:
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    return int(prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, _capsule_name(capsule)))
+
+
 def from_scipy() -> Library:
     capsules = importlib.import_module("scipy.linalg.cython_blas").__pyx_capi__
-    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-
-    def address_of(name: str) -> int:
-        return int(pointer_of(capsules[name], name_of(capsules[name])))
-
     # A capsule is named after its C signature.
-    integer = ctypes.c_int32 if b" int *" in name_of(capsules["dgemm"]) else ctypes.c_int64
-    return Library("SciPy's BLAS", integer, address_of)
+    integer = ctypes.c_int32 if b" int *" in _capsule_name(capsules["dgemm"]) else ctypes.c_int64
+    return Library("SciPy's BLAS", integer, lambda name: capsule_pointer(capsules[name]))

@@ -31,6 +31,7 @@ from gemmsmith.planner.steps import Ref
 _SMALLEST_PANEL_BYTES = 2**23
 _LARGEST_PANEL_BYTES = 2**26
 _PANELS_PER_PROBLEM = 6
+_SMALLEST_MIRRORED_SIDE, _LARGEST_MIRRORED_SIDE = 128, 512
 
 
 class _Buffer(NamedTuple):
@@ -101,22 +102,40 @@ def _panel_sizes(problem: Problem, extents: list[int]) -> dict[str, int]:
     }
 
 
-def _panel_extents(problem: Problem, engine: Engine) -> list[int]:
+def _panel_extents(problem: Problem, engine: Engine, mirrors: bool) -> list[int]:
     """(*batch, m, n, k): the batch is halved first, outermost axis first, then the longest matrix axis."""
     budget = min(max(problem.bytes_moved // _PANELS_PER_PROBLEM, _SMALLEST_PANEL_BYTES), _LARGEST_PANEL_BYTES)
     most = budget // max(engine.dtype.itemsize, problem.scalar_type.itemsize)
     extents = [*problem.batch, problem.m, problem.n, max(1, min(problem.k, engine.depth or problem.k))]
     rank = len(problem.batch)
     matrix_axes = range(rank, rank + (2 if engine.depth else 3))
+    if mirrors:
+        extents[rank : rank + 2], matrix_axes = [mirrored_side(problem)] * 2, range(rank + 2, rank + 3)
     while max(_panel_sizes(problem, extents).values()) > most:
         batch_axes = [axis for axis in range(rank) if extents[axis] > 1]
         cutting.halve(extents, batch_axes[0] if batch_axes else max(matrix_axes, key=extents.__getitem__))
     return extents
 
 
-def emit(plan: Builder, name: str, problem: Problem, engine: Engine, *about: Any, **more: Any) -> None:
-    """Adds the product as one step. The further arguments are those of `Builder.add`."""
-    product = PanelProduct(problem, engine)
+def mirrored_side(problem: Problem) -> int:
+    """Of a `gram`'s square panels. Those on the diagonal are summed whole, so they must be a small share."""
+    return min(max(round_up(problem.m // 8, 32), _SMALLEST_MIRRORED_SIDE), _LARGEST_MIRRORED_SIDE, problem.m)
+
+
+def emit(
+    plan: Builder,
+    name: str,
+    problem: Problem,
+    engine: Engine,
+    *about: Any,
+    mirrors: bool = False,
+    **more: Any,
+) -> None:
+    """Adds the product as one step. The further arguments are those of `Builder.add`.
+
+    With `mirrors`, a panel of a `gram`'s sums below the diagonal also serves its mirror image.
+    """
+    product = PanelProduct(problem, engine, mirrors)
     matrices = [
         0 if each is None else Ref(each.name) for each in (problem.a, problem.b, problem.c, problem.out)
     ]
@@ -131,13 +150,14 @@ def emit(plan: Builder, name: str, problem: Problem, engine: Engine, *about: Any
 
 
 class PanelProduct:
-    def __init__(self, problem: Problem, engine: Engine) -> None:
-        self.problem, self.engine = problem, engine
-        self.extents = _panel_extents(problem, engine)
+    def __init__(self, problem: Problem, engine: Engine, mirrors: bool) -> None:
+        self.problem, self.engine, self.mirrors = problem, engine, mirrors
+        self.extents = _panel_extents(problem, engine, mirrors)
         self.buffers: dict[str, _Buffer] = {}
         self.scratch_bytes = 0
         sizes = _panel_sizes(problem, self.extents)
-        for name, dtype in staged_types(problem, engine).items():
+        sums = {"sum": problem.accumulator} if mirrors else {}
+        for name, dtype in (staged_types(problem, engine) | sums).items():
             self.buffers[name] = _Buffer(self.scratch_bytes, numpy_dtype(dtype), self._column_major(name))
             self.scratch_bytes += round_up(sizes[name] * dtype.itemsize, CACHE_LINE)
 
@@ -180,8 +200,9 @@ class PanelProduct:
                     self.engine.multiply(arrays["a"], arrays["b"], arrays["out"], alpha, beta)
                     return
                 run = _Run(self, arrays, scratch, Fusion(problem, self.layouts, inputs))
+                write = run.write_mirrored if self.mirrors and "a" in arrays else run.write_panel
                 for index in self.panels:
-                    run.write_panel(index, alpha, beta)
+                    write(index, alpha, beta)
         except MemoryError as error:
             raise OutOfMemoryError(f"no memory for a panel of {problem}: {error}") from error
 
@@ -193,7 +214,25 @@ class _Run:
         self._product, self._arrays, self._scratch, self._fusion = product, arrays, scratch, fusion
         self._in_scratch: dict[str, tuple[slice, ...]] = {}
 
-    def write_panel(self, index: tuple[slice, ...], alpha: Any, beta: Any) -> None:
+    def write_mirrored(self, index: tuple[slice, ...], alpha: Any, beta: Any) -> None:
+        problem, (*batch, rows, columns) = self._product.problem, index
+        if columns.start > rows.start:
+            return
+        sums = self._product.buffers["sum"].view(self._scratch, self._arrays["out"][index].shape)
+        self._add_product(index, range(problem.k), sums, 1, 0)
+        conjugates = problem.a.conjugated != problem.b.conjugated
+        image = np.empty_like(sums, shape=sums.mT.shape)
+        convert(sums.mT, image, conjugate=conjugates)
+        if rows == columns:
+            np.copyto(image, sums, where=np.tri(sums.shape[-1], dtype=bool))
+            if conjugates:
+                np.einsum("...ii->...i", image).imag = 0
+        else:
+            self.write_panel(index, alpha, beta, sums)
+        self.write_panel((*batch, columns, rows), alpha, beta, image)
+
+    def write_panel(self, index: tuple[slice, ...], alpha: Any, beta: Any, sums: Array | None = None) -> None:
+        """Any `sums` are the panel's own, and may be overwritten."""
         problem, buffers = self._product.problem, self._product.buffers
         target = self._arrays["out"][index]
         total = buffers["out"].view(self._scratch, target.shape) if "out" in buffers else target
@@ -201,6 +240,10 @@ class _Run:
             convert(self._arrays["c"][index], total, conjugate=problem.c.conjugated)
         if "a" not in self._arrays:
             scale(total, beta)
+        elif sums is not None:
+            sums = sums.astype(numpy_dtype(problem.scalar_type), copy=False)
+            self._fusion.scale(sums, index)
+            combine(sums, total, alpha, beta)
         elif "sum" in buffers:
             combine(self._scaled_sums(index, target.shape), total, alpha, beta)
         else:

@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 _Item = TypeVar("_Item")
 
 _LIMITS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "OMP_NUM_THREADS")
+# Waking a thread takes about as long as this much work.
+_MICROSECONDS_PER_THREAD = 120
 
 
 def cores() -> int:
@@ -30,6 +32,12 @@ def count() -> int:
     return most
 
 
+def worth(microseconds: float) -> int:
+    """The threads to share work that takes one thread so long."""
+    most = int(microseconds // _MICROSECONDS_PER_THREAD)
+    return min(count(), most) if most > 1 else 1
+
+
 @functools.cache
 def _blas_libraries() -> list[Any]:
     """`threadpoolctl` limits a library by setting its count, so reading that follows every such limit."""
@@ -38,8 +46,11 @@ def _blas_libraries() -> list[Any]:
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
-def for_each(task: Callable[[_Item], object], items: Sequence[_Item], *, alone: bool = False) -> None:
+def for_each(task: Callable[[_Item], object], items: Sequence[_Item]) -> None:
     """Runs `task` on every item. The caller works too, so a busy pool delays nothing."""
+    if len(items) == 1:
+        task(items[0])
+        return
     waiting = list(reversed(items))
     errors: list[Exception] = []
 
@@ -59,9 +70,7 @@ def for_each(task: Callable[[_Item], object], items: Sequence[_Item], *, alone: 
                 errors.append(error)
 
     # Not futures: `submit` can queue its work and then raise, and that work would be waited for by nobody.
-    helpers = (
-        [] if alone or len(items) < 2 else [threading.Lock() for _ in range(min(count(), len(items)) - 1)]
-    )
+    helpers = [threading.Lock() for _ in range(min(count(), len(items)) - 1)]
     try:
         # No thread starts once the interpreter is exiting, or at the system's limit.
         with contextlib.suppress(RuntimeError):

@@ -108,9 +108,9 @@ def emit_mirror(
 class Expanded(Algorithm[Problem]):
     """A dense algorithm, under its own name and knobs, on operands that are written out first."""
 
-    def __init__(self, inner: Algorithm[Problem], passes: Passes) -> None:
+    def __init__(self, inner: Algorithm[Problem], passes: Passes, sums_alike: bool = False) -> None:
         self.family, self.name, self.knobs = inner.family, inner.name, inner.knobs
-        self._inner, self._passes = inner, passes
+        self._inner, self._passes, self._sums_alike = inner, passes, sums_alike
 
     def reject(self, problem: Problem, gpu: Any) -> str | None:
         return self._inner.reject(Expansion(problem).problem, gpu)
@@ -129,7 +129,7 @@ class Expanded(Algorithm[Problem]):
         sums_alike = self.family == "tile" and not (
             problem.product.is_complex or problem.product is dtypes.float32
         )
-        if _is_hermitian(problem) and not sums_alike:
+        if _is_hermitian(problem) and not (sums_alike or self._sums_alike):
             time = self._passes.microseconds(result_bytes(problem, problem.out.dtype), plan.any_gpu)
             emit_mirror(plan, problem, problem.out, self._passes, time, "makes the halves of out agree")
 

@@ -111,8 +111,11 @@ _SHARED = (
     Routine("syrk", None, "sd", _gram, _SYRK, 0.5),
     Routine("herk", None, "cz", _gram, _SYRK, 0.5),
 )
+_SYMV = "uplo m alpha a lda b incb beta c incc"
 # BLAS's trmm works in place, on a "c" that starts as the other operand.
 BLAS = (
+    Routine("symv", "symmetric", "sd", _symmetric, _SYMV, 0.5),
+    Routine("hemv", "hermitian", "cz", _symmetric, _SYMV, 0.5),
     *_SHARED,
     Routine("trmm", "triangular", "sdcz", _triangular, "side uplo trans diag m n alpha a lda c ldc", 0.5),
 )
@@ -129,5 +132,7 @@ def sides(routine: Routine, problem: Problem) -> list[Side]:
     """The operands that could be the routine's "a"."""
     if routine.kind is None:
         return ["a"] * problem.pattern.gram
+    if routine.takes("incb") and 1 not in (problem.m, problem.n):
+        return []
     named: dict[Side, Operand] = {"a": problem.a, "b": problem.b}
     return [name for name, operand in named.items() if kind_of(operand) == routine.kind]

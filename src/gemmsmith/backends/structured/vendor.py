@@ -18,6 +18,9 @@ from gemmsmith.planner.algorithm import Algorithm, Family, Knobs, Rejected
 from gemmsmith.planner.builder import Builder, Staged, scalar_ref, staged
 from gemmsmith.planner.steps import Ref, Start
 
+# The CPU has other ways to a larger `gram`.
+_MOST_HOST_SUMS_BYTES = 1 << 19
+
 
 class Vendor(Protocol):
     """BLAS, whose `gpu` is None, or cuBLAS."""
@@ -112,7 +115,7 @@ class Fit:
             "n": problem.n,
             "k": problem.k,
         }
-        known |= {"ldb": self.other_leading or leading, "ldc": leading, **self.settings}
+        known |= {"ldb": self.other_leading or leading, "ldc": leading, "incb": 1, "incc": 1, **self.settings}
         return {name: known.get(name) for name in self.routine.signature.split()}
 
 
@@ -125,6 +128,8 @@ def fits(routine: Routine, problem: Problem, side: Side) -> Iterator[Fit]:
             routine.fit(operand, *shape[-2:]), int(operand.dtype is seen.product)
         ):
             fit = Fit(routine, seen, own, settings)
+            if routine.takes("incb") and (own, seen.n) != ("a", 1):
+                continue
             if fit.other_leading or routine.kind in (None, "triangular"):
                 yield fit
 
@@ -167,7 +172,11 @@ class VendorRoutine(Algorithm[Problem]):
             self._emit(trial := Builder(plan.any_gpu), *way)
             return trial.finish().microseconds
 
-        self._emit(plan, *(min(ways, key=microseconds) if len(ways) > 1 else ways[0]))
+        expansion, fit = min(ways, key=microseconds) if len(ways) > 1 else ways[0]
+        is_plain_gram = routine.kind is None and not problem.a.structure and plan.any_gpu is None
+        if is_plain_gram and fit.sums and fit.sums.size > _MOST_HOST_SUMS_BYTES:
+            raise Rejected("it would need a temporary as large as the result")
+        self._emit(plan, expansion, fit)
 
     def _emit(self, plan: Builder, expansion: Expansion, fit: Fit) -> None:
         problem, target, passes, vendor, gpu = (

@@ -16,7 +16,7 @@ from gemmsmith.arrays.types import numpy_dtype
 from gemmsmith.bench import check
 from gemmsmith.bench.arena import Arena
 from gemmsmith.bench.case import Case, Matrices
-from gemmsmith.bench.contenders import torch_with_cuda
+from gemmsmith.bench.contenders import in_pytorch
 from gemmsmith.bench.pool import PERIOD
 from gemmsmith.bench.workbench import Contender, Workbench, count_sets
 from gemmsmith.call.call import parse_call
@@ -171,17 +171,6 @@ def ours(bench: Workbench, case: FusedCase, impl: Family | None = None) -> Conte
         gs.matmul(a, b, out=out, impl=impl, stream=bench.stream, **case.keywords(*extras))
 
     return Contender(multiply)
-
-
-def in_pytorch(call: Callable[..., Any], bench: Workbench) -> Contender:
-    torch = torch_with_cuda()
-    stream = torch.cuda.ExternalStream(bench.stream, device=str(bench.device))
-
-    def multiply(*tensors: Any) -> None:
-        with torch.cuda.stream(stream):
-            call(torch, *tensors)
-
-    return Contender(multiply, convert=torch.from_dlpack)
 
 
 _PYTORCH: Mapping[str, Callable[..., Any]] = {

@@ -72,12 +72,14 @@ def served_by(a_list: Sequence[Any], b_list: Sequence[Any], impl: Family | None)
 
 def in_a_loop(single: Contender) -> Contender:
     def multiply(*arrays: Any) -> None:
-        for start in range(0, len(arrays), 3):
-            single.multiply(*arrays[start : start + 3])
+        product = single.multiply
+        for a, b, out in zip(arrays[::3], arrays[1::3], arrays[2::3], strict=True):
+            product(a, b, out)
 
     return dataclasses.replace(single, multiply=multiply)
 
 
 PEERS: dict[str, Callable[[Workbench], Contender]] = {
-    "torch.mm loop": lambda bench: in_a_loop(contenders.pytorch(bench))
+    "torch.mm loop": lambda bench: in_a_loop(contenders.pytorch(bench)),
+    "NumPy loop": lambda bench: in_a_loop(contenders.numpy(bench)),
 }

@@ -136,5 +136,5 @@ def _grouped_mm(torch: Any, x: Any, other: Any, out: Any, ends: Any) -> None:
 
 PEERS: dict[str, Callable[[Workbench], Contender]] = {
     # It has no `out`, so its result cannot be checked.
-    "torch._grouped_mm": lambda bench: replace(fused.in_pytorch(_grouped_mm, bench), checked=False)
+    "torch._grouped_mm": lambda bench: replace(in_pytorch(_grouped_mm, bench), checked=False)
 }

@@ -14,7 +14,7 @@ from gemmsmith.arrays.marked import Marks
 from gemmsmith.bench import check
 from gemmsmith.bench.arena import Arena
 from gemmsmith.bench.case import Matrices
-from gemmsmith.bench.contenders import cublas, torch_with_cuda
+from gemmsmith.bench.contenders import cublas, pytorch, torch_with_cuda
 from gemmsmith.bench.pool import PoolMatrix, pool_of
 from gemmsmith.bench.rows import fused
 from gemmsmith.bench.rows.ragged import Vector
@@ -166,6 +166,15 @@ def _in_pytorch(bench: Workbench, prepare: Callable[[Any, Any], Callable[[Any, A
     return Contender(multiply, convert, checked=False)
 
 
+def _pytorch_bfloat16(bench: Workbench) -> Contender:
+    dense = pytorch(bench)
+    return Contender(
+        dense.multiply,
+        lambda x: dense.convert(x.dense).T if isinstance(x, Weight) else dense.convert(x),
+        checked=False,
+    )
+
+
 def _pytorch_int4(torch: Any, w: Any) -> Callable[[Any, Any], object]:
     groups = w.unflatten(1, (-1, _PEER_GROUP))
     scales = groups.abs().amax(-1, keepdim=True) / 7
@@ -197,5 +206,6 @@ PEERS: dict[str, Callable[[Workbench], Contender]] = {
     "Humming": _humming,
     "PyTorch int4": functools.partial(_in_pytorch, prepare=_pytorch_int4),
     "cuBLAS bfloat16": functools.partial(_unquantised, impl="cublas"),
+    "PyTorch bfloat16": _pytorch_bfloat16,
     "our bfloat16": functools.partial(_unquantised, impl=None),
 }

@@ -69,16 +69,17 @@ class Function(Protocol):
 
 
 class Kernel:
-    """Machine code, which lives as long as this object. A call releases the GIL."""
+    """Machine code, which lives as long as this object. `call` releases the GIL."""
 
     def __init__(self, engine: Any, signature: tuple[Type, ...]) -> None:
         self._engine = engine
         self.address: int = engine.get_function_address(ENTRY)
-        types = (
+        types = [
             ctypes.c_double if each == DOUBLE else ctypes.c_void_p if each.kind == "p" else ctypes.c_int64
             for each in signature
-        )
+        ]
         self.call = ctypes.CFUNCTYPE(ctypes.c_int64, *types)(self.address)
+        self.call_with_gil = ctypes.PYFUNCTYPE(ctypes.c_int64, *types)(self.address)
 
 
 @functools.cache

@@ -384,7 +384,9 @@ class _DecodedDots:
             if scales_first:
                 value = value * of_lanes(self.scales, stretches)
             earlier = partials.get((stretches, i % chains), [code.constant(vector, 0)] * self.spec.columns)
-            partials[stretches, i % chains] = [add_products(total, value, term(i, j)) for j, total in enumerate(earlier)]
+            partials[stretches, i % chains] = [
+                add_products(total, value, term(i, j)) for j, total in enumerate(earlier)
+            ]
         for j in range(self.spec.columns):
             total = code.load(vector, self._total(row, j))
             for (stretches, _), sums in partials.items():

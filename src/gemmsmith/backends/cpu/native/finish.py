@@ -12,11 +12,13 @@ from gemmsmith.backends.cpu.native import narrow
 from gemmsmith.backends.cpu.native.builder import Builder, Type, Value
 from gemmsmith.backends.cpu.native.compiler import Processor
 from gemmsmith.backends.cpu.native.job import FINISH, Matrix
+from gemmsmith.backends.cpu.native.pack import transposed
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import Role
 
-# Sums that lie across the lines are gathered from this many cache lines at a time.
-_GATHERED = 128
+# Sums that lie across the lines are transposed this many at a time.
+_TURNED = 256
+_LINES_AHEAD = 4
 
 
 class Term(NamedTuple):
@@ -59,21 +61,31 @@ class Finish:
                     value = value + (term * beta.splat(count) if role == "c" else term)
             code.store(narrow.rounded(value, self.terms[0].dtype), out.at(line, place))
 
-        span = code.select(is_dense, length, _GATHERED)
-        with code.loop(length, span) as first, code.loop(lines) as line:
-            start = code.maximum(first, line + low)
-            stop = code.minimum(code.minimum(first + span, length), line + high)
-            whole = start + (code.maximum(stop - start, 0) & -lanes)
-            source = sums + line * sums_line
-            with code.when(is_dense), code.loop(whole, lanes, start) as place:
-                value = code.load(accumulator.vector(lanes), source + place * accumulator.size)
-                finish(value, line0 + line, place0 + place)
-            with code.when(~is_dense), code.loop(whole, lanes, start) as place:
-                value = code.gather(accumulator.vector(lanes), source + place * sums_stride, sums_stride)
-                finish(value, line0 + line, place0 + place)
-            with code.loop(stop, 1, whole) as place:
-                value = code.load(accumulator.vector(1), source + place * sums_stride)
-                finish(value, line0 + line, place0 + place)
+        side = processor.vector_bytes // accumulator.size
+        span, turned = code.select(is_dense, length, _TURNED), code.slot(side * _TURNED * accumulator.size)
+        with code.loop(length, span) as first, code.loop(lines, side) as first_line:
+            end = code.minimum(first + span, length)
+            with (
+                code.when(~is_dense),
+                code.loop(code.minimum(end, first_line + side + high), side, first) as place,
+            ):
+                sources = [
+                    code.minimum(place + i, end - 1) * sums_stride + first_line * sums_line
+                    for i in range(side)
+                ]
+                for i, vector in enumerate(transposed([sums + each for each in sources], accumulator)):
+                    code.store(vector, turned + (place - first + i * _TURNED) * accumulator.size)
+            with code.loop(code.minimum(first_line + side, lines), 1, first_line) as line:
+                start, stop = code.maximum(first, line + low), code.minimum(end, line + high)
+                whole = start + (code.maximum(stop - start, 0) & -lanes)
+                in_turned = turned + ((line - first_line) * _TURNED - first) * accumulator.size
+                source = code.select(is_dense, sums + line * sums_line, in_turned)
+                for step, since, until in ((lanes, start, whole), (1, whole, stop)):
+                    with code.loop(until, step, since) as place:
+                        if step > 1:
+                            code.prefetch(out.at(line0 + line + _LINES_AHEAD, place0 + place))
+                        value = code.load(accumulator.vector(step), source + place * accumulator.size)
+                        finish(value, line0 + line, place0 + place)
 
 
 def _load(term: Term, matrix: Matrix, line: Value, place: Value, lanes: int) -> Value:

@@ -86,6 +86,19 @@ def _transposed_within(vectors: Sequence[Value]) -> list[Value]:
     return list(vectors)
 
 
+def transposed(rows: Sequence[Value], element: Type) -> list[Value]:
+    """The columns of a square in memory, from the addresses of its rows."""
+    side = _SHUFFLE_BYTES // element.size
+
+    def pieces(first_row: int, column: int) -> Value:
+        return joined(
+            [x.code.load(element.vector(side), x + column * element.size) for x in rows[first_row::side]]
+        )
+
+    squares = ([pieces(i, column) for i in range(side)] for column in range(0, len(rows), side))
+    return [each for square in squares for each in _transposed_within(square)]
+
+
 @dataclass(frozen=True)
 class Pack:
     """Returns the smallest exponent field that it saw, if the arithmetic flushes."""

@@ -23,8 +23,6 @@ from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.core.quantization import UNIT_ROWS
 from gemmsmith.planner.algorithm import log
 
-# Waking a thread takes about as long as this much work.
-_MICROSECONDS_PER_THREAD = 120
 # So many tasks for each thread even out their finishing times.
 _TASKS_PER_THREAD = 4
 
@@ -137,23 +135,19 @@ class Product:
         self._parts = [part and compiler.load(part) for part in parts]
         self._driver = compiler.load(Driver())
         self._shared = ctypes.c_int64 * (1 + len(self._arrays))
-        self._most_threads = int(method.microseconds // _MICROSECONDS_PER_THREAD)
         self._job = functools.cache(self._lay_out)
 
     def run(self, stream: int, *values: Any) -> None:
         *addresses, alpha, beta = values
-        count = min(threads.count(), self._most_threads) if self._most_threads > 1 else 1
+        count = threads.worth(self._method.microseconds)
         (job, tasks, size), shared = self._job(count), self._shared(0, *addresses)
         if log.isEnabledFor(logging.DEBUG):
             log.debug("%s: %d tasks on %d threads", self._method.description, tasks, count)
         # All memory is found before anything is written.
         count = min(count, tasks)
         _owner, start = host_memory(count * size)
-        if count == 1:
-            self._driver.call(job, shared, start, alpha, beta)
-        else:
-            workspaces = range(start, start + count * size, size)
-            threads.for_each(lambda each: self._driver.call(job, shared, each, alpha, beta), workspaces)
+        workspaces = range(start, start + count * size, size)
+        threads.for_each(lambda each: self._driver.call(job, shared, each, alpha, beta), workspaces)
 
     def _lay_out(self, thread_count: int) -> tuple[Any, int, int]:
         """The job's table, its tasks, and the bytes of each thread's workspace."""
@@ -199,8 +193,13 @@ class Product:
             by_columns=int(self._by_columns),
             mirrors=int(method.mirrors),
         )
+        # The finish may read a vector past the sums.
         entries = [*job, *_strides(self._arrays, problem.batch)]
-        return (ctypes.c_int64 * len(entries))(*entries), tasks, round_up(sums + sums_bytes, CACHE_LINE)
+        return (
+            (ctypes.c_int64 * len(entries))(*entries),
+            tasks,
+            round_up(sums + sums_bytes, CACHE_LINE) + CACHE_LINE,
+        )
 
 
 def _pitch(size: int) -> int:

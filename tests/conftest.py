@@ -59,3 +59,9 @@ def path(request: pytest.FixtureRequest) -> Iterator[paths.Path]:
     """Each way of running a product that `support.paths.on_paths` names."""
     with paths.opened(request.param) as opened:
         yield opened
+
+
+@pytest.fixture
+def routes_everything(monkeypatch: pytest.MonkeyPatch) -> None:
+    """`accelerate` takes even the small products that PyTorch would do faster on the CPU."""
+    monkeypatch.setattr("gemmsmith.api.accelerate._wins_on_cpu", lambda *_: True)

@@ -10,12 +10,14 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+import gemmsmith as gs  # noqa: E402
 from gemmsmith.api import accelerate as routing  # noqa: E402
 from gemmsmith.torch import accelerate  # noqa: E402
+from support.processors import emulating  # noqa: E402
 
 
 @pytest.fixture
-def routed():
+def routed(routes_everything):
     """Counts the products that reach gemmsmith."""
     with mock.patch.object(routing, "matmul", wraps=routing.matmul) as spy:
         yield spy
@@ -72,6 +74,42 @@ def test_on_a_card_aligned_16_bit_products_stay_with_pytorch(routed):
     assert routed.call_count == 1
 
 
+@pytest.mark.parametrize(
+    ("processor", "dtype", "rows", "side", "is_routed"),
+    [
+        ("haswell", "bfloat16", 64, 256, True),
+        ("haswell", "bfloat16", 4, 64, False),
+        ("haswell", "bfloat16", 1, 1024, False),
+        ("znver4", "bfloat16", 64, 256, False),
+        ("znver4", "float16", 64, 256, True),
+        ("znver4", "float32", 8, 2048, True),
+        ("znver4", "float32", 1, 2048, False),
+        ("neoverse-n1", "float16", 64, 256, False),
+    ],
+)
+def test_on_the_cpu_pytorch_keeps_what_we_would_make_slower(processor, dtype, rows, side, is_routed):
+    pytest.importorskip("llvmlite")
+    layer = accelerate(torch.nn.utils.skip_init(torch.nn.Linear, side, side, dtype=getattr(torch, dtype)))
+    x = torch.zeros(rows, side, dtype=layer.weight.dtype)
+    with emulating(processor), torch.no_grad(), mock.patch.object(routing, "matmul") as ours:
+        layer(x)
+        assert ours.call_count == is_routed
+        with gs.batch_invariant():
+            layer(x)
+        assert ours.call_count == is_routed + 1
+
+
+@pytest.mark.parametrize("side", [8, 256])
+def test_a_compiled_model_makes_the_same_choice(side):
+    pytest.importorskip("llvmlite")
+    graphs, layer = [], accelerate(torch.nn.Linear(side, side, dtype=torch.bfloat16))
+    compiled = torch.compile(layer, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    torch.compiler.reset()
+    with emulating("haswell"), torch.no_grad():
+        compiled(torch.ones(64, side, dtype=torch.bfloat16))
+    assert ("gemmsmith" in graphs[0].code) == (side == 256)
+
+
 def test_copies_use_their_own_weights(routed):
     fast, file, x = accelerate(torch.nn.Linear(2, 2, bias=False)), io.BytesIO(), torch.ones(2)
     torch.save(fast, file)
@@ -106,7 +144,7 @@ def test_a_torchscript_trace_gets_the_plain_model_and_leaves_ours_routed(routed)
     assert routed.call_count == 1
 
 
-def test_autocast_checkpointing_and_compiling():
+def test_autocast_checkpointing_and_compiling(routes_everything):
     fast, x = accelerate(Mixer()), torch.randn(2, 3, 4, requires_grad=True)
     with torch.autocast("cpu"):
         assert fast(x).dtype == torch.bfloat16

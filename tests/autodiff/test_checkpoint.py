@@ -15,6 +15,8 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from gemmsmith.torch import accelerate  # noqa: E402
 
+pytestmark = pytest.mark.usefixtures("routes_everything")
+
 both_kinds = pytest.mark.parametrize("is_reentrant", [False, True])
 on_devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 

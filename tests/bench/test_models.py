@@ -23,7 +23,7 @@ def test_a_model_is_checked_and_then_timed(is_causal, step):
     assert "differs" in models.compare(model, TOKENS, step, -1, seconds=0).error
 
 
-def test_fifty_steps_of_training_track_pytorch():
+def test_fifty_steps_of_training_track_pytorch(routes_everything):
     torch.manual_seed(0)
     model = networks.Transformer(TINY, is_causal=True)
     steps = [models.training_step(each, TOKENS) for each in (accelerate(copy.deepcopy(model)), model)]

@@ -60,6 +60,7 @@ def test_a_pickled_plan_still_runs(release, name):
             each(*operands, **arrays, scale_a=2)
 
 
+@pytest.mark.usefixtures("routes_everything")
 def test_an_accelerated_model_still_loads_and_routes(release, caplog):
     torch = pytest.importorskip("torch")
     model, x = torch.load(release / "model.pt", weights_only=False), torch.from_numpy(B)

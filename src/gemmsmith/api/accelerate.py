@@ -17,6 +17,8 @@ from gemmsmith.arrays.libraries import torch_checkpoints
 from gemmsmith.arrays.libraries.torch import autocast_type
 from gemmsmith.arrays.libraries.torch_internals import function_modes, may_be_checkpointing
 from gemmsmith.autodiff.algebra import joint_shape
+from gemmsmith.autodiff.torch import ambient
+from gemmsmith.backends.cpu.native import compiler
 from gemmsmith.core.blocks import block
 from gemmsmith.core.errors import ArgumentTypeError
 
@@ -25,6 +27,8 @@ _Module = TypeVar("_Module")
 _TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
 # The 16-bit elements in 16 bytes.
 _ALIGNED = 8
+# From these sizes on, a product on the CPU saves more than routing it costs.
+_LEAST_MULTIPLY_ADDS, _LEAST_WEIGHTS, _MOST_ROWS = 2**21, 2**22, 32
 
 
 def _is_plain(x: Any) -> bool:
@@ -32,13 +36,55 @@ def _is_plain(x: Any) -> bool:
 
 
 def _is_as_fast_without_us(a: Any, b: Any) -> bool:
-    """cuBLAS matches our kernels in double precision and on aligned 16-bit rows, for far less host time."""
-    if not a.is_cuda:
-        return False
+    """cuBLAS matches our kernels in double precision and on aligned 16-bit rows, for far less host time.
+
+    Batch invariance is not a matter of speed.
+    """
     dtype = autocast_type(a) or a.dtype
+    if not a.is_cuda:
+        return not (ambient.batch_invariant or ambient.is_simulating or _wins_on_cpu(a, b, dtype))
     if dtype in (torch.float16, torch.bfloat16):
         return bool(a.shape[-1] % _ALIGNED == 0 and b.shape[-1] % _ALIGNED == 0)
     return dtype in (torch.float64, torch.complex128)
+
+
+def _wins_on_cpu(a: Any, b: Any, dtype: Any) -> bool:
+    """Whether generated code is faster than PyTorch by more than routing the call costs."""
+    peer = _cpu_peer(dtype)
+    if peer == "unbeaten" or not a.shape[-1]:
+        return False
+    rows, columns = a.numel() // a.shape[-1], b.shape[-1] if b.ndim > 1 else 1
+    if peer == "slow" and min(rows, columns) > 1:
+        return bool(rows * columns * a.shape[-1] >= _LEAST_MULTIPLY_ADDS)
+    # What is left is a weight that we stream once, while PyTorch packs it first.
+    needs_gradient = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
+    if needs_gradient or b.ndim != 2 or b.stride(0) != 1 or b.dtype != dtype:
+        return False
+    if peer == "slow":
+        return bool(b.numel() >= 2 * _LEAST_WEIGHTS)
+    return bool(1 < rows <= _MOST_ROWS and b.numel() >= _LEAST_WEIGHTS)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, unused-ignore]
+def _cpu_peer(dtype: Any) -> str:
+    """PyTorch in a type is "slow" without oneDNN, "level" on the instructions that we use, or "unbeaten"."""
+    if (
+        dtype.is_complex
+        or not compiler.available()
+        or "avx2" not in (features := compiler.processor().features)
+    ):
+        return "unbeaten"
+    if dtype == torch.bfloat16:
+        return (
+            "unbeaten"
+            if "amx-bf16" in features
+            else "level"
+            if features & {"avx512bw", "avxneconvert"}
+            else "slow"
+        )
+    if dtype == torch.float16:
+        return "unbeaten" if features & {"avx512fp16", "avxneconvert"} else "slow"
+    return "level"
 
 
 def _can_multiply(a: Any, b: Any, *addends: Any) -> bool:

@@ -307,7 +307,7 @@ class GroupedPlan(_Planned):
             raise ArgumentTypeError(f"{name} is fixed when a plan is made")
         given = {"stream": self._stream} | {name: value for name, value in anew.items() if value is not None}
         options = self._defaults | given | self._fixed
-        blocks = self._blocks and as_blocks(a_list, b_list, c_list, options)
+        blocks = as_blocks(a_list, b_list, c_list, options) if self._blocks else None
         if blocks and blocks.outline == self._blocks:
             return blocks.run(grouped_matmul)
         products = split_list(a_list, b_list, c_list, options)

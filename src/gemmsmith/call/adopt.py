@@ -77,7 +77,7 @@ def adopt(call: Call) -> Adopted:
         )
         _check_device(name, values[name], device)
     if gpu is None and not (is_invariant or call.ragged) and _is_transpose(values["a"], values["b"]):
-        values["b"] = values["b"]._replace(mirrors_a=True)
+        values["b"] = arrays["b"].view._replace(mirrors_a=True)
     mode = default_precision() if precision is None else check_mode(precision)
     adopted = call._replace(
         terms=values,

@@ -66,7 +66,7 @@ def as_blocks(a_list: Any, b_list: Any, c_list: Any, options: Mapping[str, Any])
     if not (is_served and _is_plain(options, c_list, alpha, beta)):
         return None
     lists = [x if type(x) is not list else tuple(x) for x in (a_list, b_list, options.get("out"), c_list)]
-    if any(x is not None and (type(x) is not tuple or len(x) != len(lists[0])) for x in lists):
+    if any(x is not None and (type(x) is not tuple or len(x) != len(a_list)) for x in lists):
         return None
     records, small_count = survey.survey(lists)
     if small_count < _FEWEST_PRODUCTS:

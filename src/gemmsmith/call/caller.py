@@ -38,7 +38,8 @@ def probe(call: Call, library: Library | None = None) -> tuple[object, list[Any]
             at[name] = value
         values.append(value)
     # One factor may be the other's transpose, and `c` may be `out`.
-    key.append((at.get("a") == at.get("b") and _are_dense(terms["a"], terms["b"]), at.get("c") == at.get("out")))
+    key.append(at.get("a") == at.get("b") and _are_dense(terms["a"], terms["b"]))
+    key.append(at.get("c") == at.get("out"))
     return tuple(key), values
 
 

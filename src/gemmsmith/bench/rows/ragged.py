@@ -13,6 +13,7 @@ import gemmsmith as gs
 from gemmsmith.bench.arena import Arena
 from gemmsmith.bench.case import Matrices
 from gemmsmith.bench.check import Sample
+from gemmsmith.bench.contenders import in_pytorch
 from gemmsmith.bench.rows import fused
 from gemmsmith.bench.rows.fused import Array, Input
 from gemmsmith.bench.workbench import Contender, Workbench

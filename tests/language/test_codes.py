@@ -68,7 +68,11 @@ def test_a_copy_rounds_and_saturates(machine, name):
     @T.prim_func
     def kernel(X: T.Tensor((4, 64)), out: T.Tensor((4, 64), name)):
         with T.Kernel(2) as half:
-            T.copy(X[:, half * 32 : half * 32 + 32], out[0, half * 32])
+            T.copy(X[:2, half * 32 : half * 32 + 32], out[0, half * 32])
+            codes = T.alloc_fragment((2, 32), name)
+            for i, j in T.Parallel(2, 32):
+                codes[i, j] = T.cast(X[2 + i, half * 32 + j], name)
+            T.copy(codes, out[2, half * 32])
 
     x = np.arange(-128, 128, dtype=np.float32).reshape(4, 64) / 8
     x[0, :3] = np.inf, -np.inf, -0.0
@@ -77,6 +81,22 @@ def test_a_copy_rounds_and_saturates(machine, name):
     found = values_of(run(machine, kernel, x), name)
     assert_equal(found, wanted)
     assert_equal(np.signbit(found), np.signbit(wanted))
+
+
+def test_a_product_of_int4(machine):
+    @T.prim_func
+    def kernel(A: T.Tensor((64, 64), T.int4), B: T.Tensor((16, 64), T.int4), C: T.Tensor((64, 16), T.int32)):
+        with T.Kernel(1):
+            a, b = T.alloc_shared((64, 32), T.int4), T.alloc_shared((16, 32), T.int4)
+            c = T.alloc_fragment((64, 16), T.int32)
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(A[0, k * 32], a)
+                T.copy(B[0, k * 32], b)
+                T.gemm(a, b, c, transpose_B=True, clear_accum=k == 0)
+            T.copy(c, C)
+
+    a, b = np.split(np.random.default_rng(0).integers(-128, 128, (80, 32), np.int8), [64])
+    assert_equal(run(machine, kernel, a, b), product(values_of(a, "int4"), values_of(b, "int4").T))
 
 
 def assign(codes):
@@ -88,13 +108,12 @@ def assign(codes):
     [
         (lambda codes: T.alloc_shared((16, 7), T.int4), "not known to be even"),
         (lambda codes: T.copy(codes[:, 1:3], T.alloc_shared((16, 2), T.int4)), "not known to be even"),
-        (lambda codes: T.copy(codes, T.alloc_shared((16, 32), T.uint4)), "from int4 to uint4"),
         (lambda codes: T.copy(codes, T.alloc_shared((16, 16), T.int8)), "unequal shapes"),
         (lambda codes: T.copy(T.alloc_shared(8, T.float32), T.alloc_shared(8, T.float8_e8m0fnu)), "rounded"),
-        (lambda codes: T.alloc_fragment((16, 32), T.int4), "no register holds int4"),
-        (lambda codes: T.int4(3), "no register holds int4"),
-        (lambda codes: T.gemm(codes, codes, T.alloc_fragment((16, 16), T.int32)), "T.copy can widen"),
-        (assign, "T.copy a whole tile"),
+        (lambda codes: T.alloc_var(T.int4), "no scalar is of int4"),
+        (lambda codes: T.view(T.alloc_local(8, T.int4), dtype=T.int8), "view of codes"),
+        (lambda codes: T.reduce_max(codes, T.alloc_fragment(16, T.int32)), "T.copy can widen"),
+        (assign, "shares its byte"),
     ],
 )
 def test_misuse_is_refused(misuse, message):

@@ -1,6 +1,7 @@
 """Buffers of the types that no register computes in: 4-bit numbers, and float8_e8m0fnu.
 
-The compiler sees only their bytes. Of two 4-bit elements, the first is in the low half of its byte.
+The compiler sees only their bytes. In memory two 4-bit elements share one, the first in its low half. In
+registers each has its own.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from gemmsmith.ir import arith
 from gemmsmith.language.tracing.buffers import Buffer, Element, SlicedAxis
 from gemmsmith.language.tracing.source import error
 from gemmsmith.language.tracing.tensors import in_bytes
-from gemmsmith.language.tracing.values import Dtype, Value, selected
+from gemmsmith.language.tracing.values import Dtype, Scalar, Value, operand, selected
 
 
 def decoded(bits: Value, dtype: Dtype) -> Value:
@@ -33,10 +34,12 @@ def decoded(bits: Value, dtype: Dtype) -> Value:
     return Value(arith.bitcast(single.expr, dtypes.float32))
 
 
-def encoded(value: Value, dtype: Dtype) -> Value:
+def encoded(number: Scalar, dtype: Dtype) -> Value:
     """The 4-bit code of a value, as a uint8. It converts as to a wider type of its kind."""
     if dtype.bits != 4:
         raise error(f"nothing is rounded to {dtype}", "write its exponents through a T.view of uint8")
+    given = operand(number)
+    value = Value(arith.const(given, dtypes.float64) if isinstance(given, float) else arith.as_expr(given))
     if dtype != "float4_e2m1fn":
         whole, low = value.astype("int32"), -8 * (dtype == "int4")
         if value.expr.dtype.is_float:
@@ -50,11 +53,13 @@ def encoded(value: Value, dtype: Dtype) -> Value:
 
 
 class Codes:
-    """A buffer of such a type, or a box inside one. Its elements can be read, and its tiles copied."""
+    """A buffer of such a type, or a box inside one. Tile operations other than copies refuse it."""
 
     def __init__(self, octets: Buffer, dtype: Dtype, elements: Buffer | None = None) -> None:
         """`octets` is the whole buffer of bytes."""
-        self.octets, self.dtype, self._each = octets, dtype, 8 // dtype.bits
+        self.octets, self.dtype = octets, dtype
+        self.is_packed = dtype.bits == 4 and octets.node.scope in ("global", "shared")
+        self._each = 1 + self.is_packed
         if elements is None:
             *leading, last = octets.node.shape
             elements = Buffer(dataclasses.replace(octets.node, shape=(*leading, arith.mul(last, self._each))))
@@ -75,11 +80,13 @@ class Codes:
         part = self.elements[key]
         return Code(self, part) if isinstance(part, Element) else Codes(self.octets, self.dtype, part)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        raise error(
-            f"one element of `{self.octets.name}` is assigned to, but it holds {self.dtype}",
-            "T.copy a whole tile into it, or write bytes through a T.view",
-        )
+    def __setitem__(self, key: Any, value: Scalar) -> None:
+        if self.is_packed:
+            raise error(
+                f"one element of `{self.octets.name}` is assigned to, but it shares its byte with another",
+                f"fill a fragment of {self.dtype} and T.copy that, or write bytes through a T.view",
+            )
+        self.box_of(self.elements)[key] = encoded(value, self.dtype)
 
     def read(self, element: Element) -> Value:
         """The value of one of `elements`."""
@@ -87,8 +94,10 @@ class Codes:
         bits = Element(self.octets.node, [*leading, last // self._each]).astype("uint32")
         return decoded(bits >> last % self._each * self.dtype.bits & (1 << self.dtype.bits) - 1, self.dtype)
 
-    def bytes_of(self, box: Buffer) -> Buffer:
-        """Those of a box of `elements`."""
+    def box_of(self, box: Buffer) -> Buffer:
+        """The bytes of a box of `elements`."""
+        if not self.is_packed:
+            return Buffer(self.octets.node, box.axes)
         *leading, last = box.axes
         last = SlicedAxis(in_bytes(last.origin, self.dtype), in_bytes(last.extent, self.dtype), last.kept)
         return Buffer(self.octets.node, [*leading, last])

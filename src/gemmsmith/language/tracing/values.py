@@ -56,8 +56,8 @@ def resolve(dtype: object) -> DType:
     """The type that a string, or a type object of ours, NumPy's or PyTorch's, names."""
     if (name := _name_of(dtype)) in _CODE_TYPES:
         raise error(
-            f"no register holds {name}: only tensors, shared buffers and T.extract take it",
-            "use int8 or a floating type here, to which T.copy converts it",
+            f"no scalar is of {name}: only buffers, T.cast and T.extract take that type",
+            "use int8 or a floating type here",
         )
     found = TYPES.get(_ALIASES.get(name, name))
     if found is None:

@@ -23,6 +23,7 @@ from gemmsmith.language.tracing.buffers import (
 )
 from gemmsmith.language.tracing.builder import current
 from gemmsmith.language.tracing.codes import Codes, encoded, taken_apart
+from gemmsmith.language.tracing.control import Branch
 from gemmsmith.language.tracing.source import error, here
 from gemmsmith.language.tracing.tensors import as_shape, storage_of
 from gemmsmith.language.tracing.values import Scalar, Value, code_type, int32, resolve, static
@@ -45,6 +46,13 @@ def _allocate(scope: tile.Scope, shape: Shape, dtype: object) -> tile.Buffer:
     return tile.Buffer(builder.label(scope), scope, resolve(dtype), extents, here())
 
 
+def _allocate_data(scope: tile.Scope, shape: Shape, dtype: object) -> Buffer:
+    if (codes := code_type(dtype)) is None:
+        return Buffer(_allocate(scope, shape, dtype))
+    storage = storage_of(shape, codes) if scope == "shared" else (shape, dtypes.uint8)
+    return cast("Buffer", Codes(Buffer(_allocate(scope, *storage)), codes))
+
+
 def _extents(shape: Shape, what: str) -> tuple[Expr, ...]:
     return tuple(arith.const(static(size, what)) for size in as_shape(shape))
 
@@ -53,23 +61,21 @@ def alloc_shared(shape: Shape, dtype: object, scope: str = "shared") -> Buffer:
     """A tile in the block's shared memory. The compiler chooses its layout."""
     if scope not in ("shared", "shared.dyn"):
         raise error(f"T.alloc_shared has scope {scope!r}", "leave the scope out")
-    if codes := code_type(dtype):
-        return cast("Buffer", Codes(alloc_shared(*storage_of(shape, codes)), codes))
-    return Buffer(_allocate("shared", shape, dtype))
+    return _allocate_data("shared", shape, dtype)
 
 
 def alloc_fragment(shape: Shape, dtype: object, scope: str = "local.fragment") -> Buffer:
     """A tile spread over the registers of the threads that use it."""
     if scope not in ("local.fragment", "local"):
         raise error(f"T.alloc_fragment has scope {scope!r}", "leave the scope out")
-    return Buffer(_allocate("local" if scope == "local" else "fragment", shape, dtype))
+    return _allocate_data("local" if scope == "local" else "fragment", shape, dtype)
 
 
 def alloc_local(shape: Shape, dtype: object, scope: str = "local") -> Buffer:
     """An array of which each thread has its own."""
     if scope != "local":
         raise error(f"T.alloc_local has scope {scope!r}", "leave the scope out")
-    return Buffer(_allocate("local", shape, dtype))
+    return _allocate_data("local", shape, dtype)
 
 
 def alloc_var(dtype: object, init: Scalar | None = None) -> Any:
@@ -197,31 +203,37 @@ def copy(
 
 
 def _as_bytes(src: Tile, dst: Tile, operation: str) -> tuple[Tile, Tile]:
-    """Between two buffers of one type of codes, a copy moves their bytes."""
+    """Between two buffers that hold the same codes in the same way, a copy moves their bytes."""
     (old, source), (new, destination) = taken_apart(src), taken_apart(dst)
-    if old is None or new is None or old.dtype != new.dtype:
+    if old is None or new is None or (old.dtype, old.is_packed) != (new.dtype, new.is_packed):
         return src, dst
     source, destination = buffers.pair(source, destination, operation)
-    return old.bytes_of(source), new.bytes_of(destination)
+    return old.box_of(source), new.box_of(destination)
 
 
 def _convert_codes(src: Tile, dst: Tile) -> None:
     (old, source), (new, destination) = taken_apart(src), taken_apart(dst)
     source, destination = buffers.pair(source, destination, "T.copy")
-    if old and new:
-        raise error(f"T.copy goes from {old.dtype} to {new.dtype}", "copy through a tile of a wider type")
-    if old:
-        for code, element in each_element("T.copy", source, destination):
-            element.store(old.read(code))
-    elif new:
-        octets, values = new.bytes_of(destination), squeezed(source)
-        *rows, columns = values.shape
-        if source.node.scope != "local":
-            current().together("T.copy")
-        halved = (*rows, columns // 2)
-        for *row, j in loops.nested(halved, True) if source.node.scope == "local" else loops.parallel(halved):
-            low, high = (encoded(values[*row, 2 * j + half], new.dtype) for half in (0, 1))
-            squeezed(octets)[(*row, j)[: len(squeezed(octets).shape)]] = low | high << 4
+
+    def value_of(element: Element) -> Value:
+        return old.read(element) if old else element
+
+    if new is None or not new.is_packed:
+        for given, element in each_element("T.copy", source, new.box_of(destination) if new else destination):
+            element.store(encoded(value_of(given), new.dtype) if new else value_of(given))
+        return
+    # A loop over all elements takes a fragment's own layout. Each even one stores its neighbour too.
+    start, axis = new.box_of(destination).axes[-1].origin, region(source).axes[-1]
+    for given, element in each_element("T.copy", source, destination):
+        *row, column = element.indices
+        place = column - 2 * start
+        branch = Branch(place % 2 == 0)
+        if branch.then():
+            beside = [*given.indices]
+            beside[axis] = source.axes[axis].origin + place // 2 * 2 + 1
+            low, high = (encoded(value_of(x), new.dtype) for x in (given, Element(given.node, beside)))
+            Element(new.octets.node, [*row, start + place // 2]).store(low | high << 4)
+        branch.end()
 
 
 def fill(buffer: Tile, value: Scalar, annotations: Annotations = None) -> None:

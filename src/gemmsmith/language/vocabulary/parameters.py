@@ -213,8 +213,14 @@ class Undeclared:
 
 def view(src: Buffer | Codes, shape: Any = None, dtype: object = None) -> Any:
     """The same bytes, in row-major order, as another shape or type."""
+    if isinstance(src, Codes) or code_type(dtype):
+        box(
+            src.octets if isinstance(src, Codes) else src,
+            "the source of a view of codes",
+            ["global", "shared"],
+        )
     if isinstance(src, Codes):
-        octets = src.octets if src.elements.is_whole else src.bytes_of(src.elements)
+        octets = src.octets if src.elements.is_whole else src.box_of(src.elements)
         return view(octets, shape, src.dtype if dtype is None else dtype)
     if codes := code_type(dtype):
         size, byte = storage_of(2 if shape is None else shape, codes)

@@ -13,12 +13,13 @@ from gemmsmith.ir.facts import is_multiple
 from gemmsmith.language.tracing import buffers
 from gemmsmith.language.tracing.buffers import Buffer
 from gemmsmith.language.tracing.builder import current
+from gemmsmith.language.tracing.codes import Codes
 from gemmsmith.language.tracing.source import error, here
 from gemmsmith.language.tracing.values import Scalar, Value, condition, int32, static
 from gemmsmith.language.vocabulary.hints import Annotations, check_annotations
 from gemmsmith.language.vocabulary.launch import WARP
 from gemmsmith.language.vocabulary.loops import parallel
-from gemmsmith.language.vocabulary.memory import Tile, alloc_fragment
+from gemmsmith.language.vocabulary.memory import Tile, alloc_fragment, alloc_scratch, copy
 
 
 class GemmWarpPolicy(enum.IntEnum):
@@ -53,7 +54,21 @@ def gemm(
     A product into tensor memory signals `mbar`. `k_pack`, TileLang's hint for AMD, changes nothing.
     """
     check_annotations(annotations)
-    _product("auto", (A, B, C), (transpose_A, transpose_B), policy, clear_accum, mbar)
+    _product(
+        "auto", (_widened(A, B), _widened(B, A), C), (transpose_A, transpose_B), policy, clear_accum, mbar
+    )
+
+
+def _widened(operand: Buffer, other: Buffer) -> Buffer:
+    """4-bit codes go through shared memory, in a type that tensor cores multiply by the other operand."""
+    if not isinstance(operand, Codes) or operand.dtype.bits != 4:
+        return operand
+    dtype = {"int4": "int8", "uint4": "uint8"}.get(operand.dtype, "float16")
+    if isinstance(other, Buffer) and other.node.dtype.is_float:
+        dtype = other.dtype
+    wide = alloc_scratch(operand.shape, dtype, f"{operand.octets.name}_wide")
+    copy(operand, wide)
+    return wide
 
 
 def warp_gemm(

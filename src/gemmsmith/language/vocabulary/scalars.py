@@ -13,12 +13,14 @@ import numpy as np
 from gemmsmith.core import dtypes
 from gemmsmith.ir import arith
 from gemmsmith.ir.facts import INDEX_TYPES, fits, limits, span
+from gemmsmith.language.tracing.codes import decoded, encoded
 from gemmsmith.language.tracing.source import error
 from gemmsmith.language.tracing.values import (
     NARROW_RANGES,
     Scalar,
     Value,
     arithmetic_type,
+    code_type,
     condition,
     operand,
     operate,
@@ -165,6 +167,9 @@ def if_then_else(cond: object, t: Scalar, f: Scalar) -> Any:
 
 
 def cast(value: Scalar, dtype: object) -> Value:
+    """Rounded to a 4-bit type, a value is held as one of its elements is read."""
+    if codes := code_type(dtype):
+        return decoded(encoded(value, codes).astype("uint32"), codes)
     return Value(typed(value, resolve(dtype)))
 
 

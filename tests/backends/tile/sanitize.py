@@ -69,6 +69,11 @@ class Maker:
     def mixed(self) -> Call:
         return self.plain()._replace(operands=(gs.array(self._a_values, "int8", self._device), self._b))
 
+    def int4(self) -> Call:
+        scales = np.full((self._n, -(-self._k // 128)), 2, np.float16)
+        weight = gs.Quantized.from_codes(self._b_values.T.astype(np.int8), scales, "int4", group=128)
+        return Call((self._a, weight.to(self._device).T), 2 * self.plain().expected)
+
     def block_scaled(self) -> Call:
         steps, strips = -(-self._k // 128), -(-self._n // 128)
         scales = {"scale_a": np.full((self._m, steps), 2.0), "scale_b": np.full((steps, strips), 0.25)}
@@ -148,7 +153,9 @@ CASES = (
     Case("gemm", _MANY, make=Maker.gated, knobs=_tiling(64, 64, 2, ping_pong=True)),
     Case("gemm", (77, 131, 93), "int8", "nn"),
     Case("gemm", (77, 136, 400), "float8_e4m3fn", make=Maker.block_scaled),
-    Case("gemm", (77, 136, 400), make=Maker.mixed),
+    Case("decode", (77, 136, 400), make=Maker.mixed),
+    Case("decode", (5, 200, 1040), make=Maker.int4),
+    Case("decode", (77, 136, 400), "float16", make=Maker.int4),
     Case("gemm", (300, 72, 300), make=Maker.triangular),
     Case("gemm", (131, 72, 131), make=Maker.symmetric),
     Case("gemm", (264, 264, 72), make=Maker.gram, knobs=_tiling(64, 64, 1)),

@@ -11,6 +11,7 @@ from gemmsmith.backends.tile import quantized as tile_passes
 from gemmsmith.dispatch.ranking import rank
 from gemmsmith.dispatch.tuning.trial import Entrant, Trial
 from support.paths import DISTINCT_PATHS, on_paths
+from support.planning import idle_gpu
 from support.products import dtype_of, poisoned, random_values, small_integers
 from support.quantized import DISTINCT, Kind, exact, reordered
 
@@ -113,6 +114,15 @@ def test_float8_codes_are_within_their_bound(path, rng):
     p, q = (gs.quantize(each, "float8_e4m3fn") for each in (x, w))
     expected = wide(p.dequantize()) @ wide(q.dequantize()).T
     assert (np.abs(path.matmul(p, q.T) - expected) <= gs.error_bound(p, q.T)).all()
+
+
+def test_quantised_activations_leave_a_four_bit_weight_to_be_decoded_in_registers():
+    p, q = (
+        gs.quantize(np.ones((rows, 512), "float16"), format) for rows, format in ((4, "int8"), (512, "int4"))
+    )
+    with idle_gpu():
+        steps = gs.plan(p, q.T, impl="tile").steps
+    assert [step.buffers[0] for step in steps if step.name == "dequantize"] == ["a"]
 
 
 def test_a_long_sum_of_int8_codes_does_not_wrap():

@@ -12,6 +12,7 @@ from gemmsmith.backends.quantized.operands import (
     as_bytes,
     has_plain_scales,
     in_stored_order,
+    is_grouped_along_k,
     matrix_of,
 )
 from gemmsmith.core import dtypes
@@ -33,9 +34,12 @@ def general(
     """Each algorithm that `dense` lists for the problem that remains, under its own name."""
     if multiplies_codes(problem):
         return [OnCodes(each) for each in dense(_on_codes(Builder(None), problem))]
-    factors = (each for each in (problem.a, problem.b) if each.quantization)
-    whole = problem.replacing(**{each.role: _layout(problem, each)[1] for each in factors})
-    return [Dequantized(each, passes) for each in dense(whole)]
+    factors = [each for each in (problem.a, problem.b) if each.quantization]
+    # Under batch invariance M must not decide.
+    smaller = min(factors, key=lambda each: 0 if problem.batch_invariant else _layout(problem, each)[0].size)
+    remainder = problem.replacing(**{smaller.role: _layout(problem, smaller)[1]})
+    kind = Dequantized if len(factors) == 2 else DequantizedInPanels
+    return [kind(each, passes, smaller.role) for each in dense(remainder)]
 
 
 def multiplies_codes(problem: Problem) -> bool:
@@ -77,69 +81,25 @@ def _layout(problem: Problem, operand: Operand) -> tuple[Staged, Operand]:
 
 
 class Dequantized(Rewritten):
-    """A dense algorithm on operands that are written out first, the larger a panel of M or N at a time."""
+    """An algorithm on the problem in which the factor in one role has been written out."""
 
-    def __init__(self, inner: Algorithm[Problem], passes: Passes) -> None:
+    def __init__(self, inner: Algorithm[Problem], passes: Passes, role: str) -> None:
         super().__init__(inner)
-        self._passes = passes
+        self._passes, self._role, self._axis = passes, role, "m" if role == "a" else "n"
 
     def remainder(self, plan: Builder, problem: Problem) -> Problem:
-        """That of the first panel."""
-        problem, role = self._shared_steps(plan, problem)
-        return self._panel(plan, problem, role, self._panels(problem, role)[0])
+        return self._panel(plan, problem, range(getattr(problem, self._axis)))
 
-    def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
-        problem, role = self._shared_steps(plan, problem)
-        axis, products = "m" if role == "a" else "n", dict[int, Plan]()
-        panels = self._panels(problem, role)
-        for lines in panels:
-            # Every panel has the first one's room.
-            part = self._panel(plan, problem, role, lines, len(panels[0]))
-            if len(lines) not in products:
-                own = Builder(plan.any_gpu, knobs)
-                self.inner.emit(own, part, knobs)
-                products[len(lines)] = own.finish()
-                if not lines.start:
-                    plan.knobs, plan.arithmetic = own.knobs, own.arithmetic
-            others = (each for each in (*part.inputs, *part.outputs) if each.role != role)
-            offsets = {each.name: each.bytes_along(axis, lines.start) for each in others}
-            plan.include(products[len(lines)], offsets, "" if len(lines) == len(panels[0]) else "_last")
+    def _factor(self, problem: Problem) -> Operand:
+        return problem.a if self._role == "a" else problem.b
 
-    def _shared_steps(self, plan: Builder, problem: Problem) -> tuple[Problem, str]:
-        """Those that all panels share. One quantised factor remains, in the role that it gives."""
-        problem = in_stored_order(plan, problem, self._passes)
-        *smaller, larger = sorted(
-            (each for each in (problem.a, problem.b) if each.quantization),
-            # Under batch invariance M must not decide.
-            key=lambda each: 0 if problem.batch_invariant else _layout(problem, each)[0].size,
-        )
-        for each in smaller:
-            problem = self._panel(
-                plan, problem, each.role, range(problem.m if each.role == "a" else problem.n)
-            )
-        return problem, larger.role
-
-    def _panels(self, problem: Problem, role: str) -> list[range]:
-        """Equal parts of the axis that this factor does not share with the other."""
-        operand, axis = (problem.a, "m") if role == "a" else (problem.b, "n")
-        extent, matrix = getattr(problem, axis), matrix_of(operand)
-        cuts_columns = matrix.is_transposed == (role == "a")
-        if axis == problem.ragged or (matrix.has_order and cuts_columns):
-            return [range(extent)]
-        count = ceildiv(_layout(problem, operand)[0].size, self._passes.panel_bytes(problem))
-        # Wider tiles stay whole too, where that leaves a choice.
-        length = ceildiv(extent, count)
-        length = round_up(length, 2 * BLOCK if length > 4 * BLOCK else BLOCK)
-        return [range(start, min(start + length, extent)) for start in range(0, extent, length)]
-
-    def _panel(self, plan: Builder, problem: Problem, role: str, lines: range, room: int = 0) -> Problem:
-        """Expands those lines of a factor, in scratch for `room` lines, and gives their dense problem."""
-        operand, axis = (problem.a, "m") if role == "a" else (problem.b, "n")
+    def _panel(self, plan: Builder, problem: Problem, lines: range, room: int = 0) -> Problem:
+        """Expands those lines of the factor, in scratch for `room` lines, and gives their problem."""
+        operand, axis = self._factor(problem), self._axis
         layout, dense = _layout(problem.replacing(**{axis: room or len(lines)}), operand)
         if not lines.start:
             plan.matrices(layout)
-        cuts_columns = matrix_of(operand).is_transposed == (role == "a")
-        rows, columns = (range(problem.k), lines) if cuts_columns else (lines, range(problem.k))
+        rows, columns = (lines, range(problem.k))[:: 1 if is_grouped_along_k(operand) else -1]
         self._passes.expand(plan, layout.shape[:-2], operand, layout.operand, rows, columns)
 
         def aligned(each: Operand) -> Operand:
@@ -147,4 +107,40 @@ class Dequantized(Rewritten):
             step = each.bytes_along(axis, BLOCK) if len(lines) < getattr(problem, axis) else 0
             return replace(each, alignment=math.gcd(each.alignment, step))
 
-        return problem.map_operands(aligned).replacing(**{role: dense, axis: len(lines)})
+        return problem.map_operands(aligned).replacing(**{self._role: dense, axis: len(lines)})
+
+
+class DequantizedInPanels(Dequantized):
+    """A dense algorithm on the only quantised factor, which is written out a panel of M or N at a time."""
+
+    def remainder(self, plan: Builder, problem: Problem) -> Problem:
+        """That of the first panel."""
+        problem = in_stored_order(plan, problem, self._passes)
+        return self._panel(plan, problem, self._panels(problem)[0])
+
+    def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
+        problem = in_stored_order(plan, problem, self._passes)
+        panels, products = self._panels(problem), dict[int, Plan]()
+        for lines in panels:
+            # Every panel has the first one's room.
+            part = self._panel(plan, problem, lines, len(panels[0]))
+            if len(lines) not in products:
+                own = Builder(plan.any_gpu, knobs)
+                self.inner.emit(own, part, knobs)
+                products[len(lines)] = own.finish()
+                if not lines.start:
+                    plan.knobs, plan.arithmetic = own.knobs, own.arithmetic
+            others = (each for each in (*part.inputs, *part.outputs) if each.role != self._role)
+            offsets = {each.name: each.bytes_along(self._axis, lines.start) for each in others}
+            plan.include(products[len(lines)], offsets, "" if len(lines) == len(panels[0]) else "_last")
+
+    def _panels(self, problem: Problem) -> list[range]:
+        """Equal parts of the axis that this factor does not share with the other."""
+        operand, extent = self._factor(problem), getattr(problem, self._axis)
+        if self._axis == problem.ragged or (matrix_of(operand).has_order and not is_grouped_along_k(operand)):
+            return [range(extent)]
+        count = ceildiv(_layout(problem, operand)[0].size, self._passes.panel_bytes(problem))
+        # Wider tiles stay whole too, where that leaves a choice.
+        length = ceildiv(extent, count)
+        length = round_up(length, 2 * BLOCK if length > 4 * BLOCK else BLOCK)
+        return [range(start, min(start + length, extent)) for start in range(0, extent, length)]

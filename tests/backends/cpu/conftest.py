@@ -46,4 +46,4 @@ def processor(request):
 def small_blocks(monkeypatch):
     """Even a small product has several tasks, and several blocks of K."""
     monkeypatch.setattr(product, "block_bytes", lambda _: 2**16)
-    monkeypatch.setattr(threads, "_MICROSECONDS_PER_THREAD", 1)
+    monkeypatch.setattr(threads, "worth", lambda _: threads.count())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -15,6 +16,8 @@ _Item = TypeVar("_Item")
 _LIMITS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "OMP_NUM_THREADS")
 # Waking a thread takes about as long as this much work.
 _MICROSECONDS_PER_THREAD = 120
+# The caller submits them one by one, so beyond some number, another thread only delays the end.
+_MICROSECONDS_TO_SUBMIT = 15
 
 
 def cores() -> int:
@@ -24,7 +27,8 @@ def cores() -> int:
 
 def count() -> int:
     """The cores, within BLAS's present limit and the first one that the environment sets."""
-    most = min([cores(), *(each.num_threads or cores() for each in _blas_libraries())])
+    # The largest, since some packages bundle a BLAS that has no threads.
+    most = min(cores(), max((each.num_threads or 1 for each in _blas_libraries()), default=cores()))
     for name in _LIMITS:
         limit = os.environ.get(name, "").partition(",")[0].strip()  # OpenMP allows one count per level.
         if limit.isdecimal() and int(limit) > 0:
@@ -34,7 +38,9 @@ def count() -> int:
 
 def worth(microseconds: float) -> int:
     """The threads to share work that takes one thread so long."""
-    most = int(microseconds // _MICROSECONDS_PER_THREAD)
+    most = int(
+        min(microseconds / _MICROSECONDS_PER_THREAD, math.sqrt(microseconds / _MICROSECONDS_TO_SUBMIT))
+    )
     return min(count(), most) if most > 1 else 1
 
 

@@ -59,10 +59,10 @@ class _Sweep:
         code, spec, job, block = self.code, self.spec, self.job, self.block
         panel, chunk = STRIP_ROWS if spec.a_in_strips else spec.rows, CHUNK * self.arithmetic.depth
         if self.arithmetic.flips_a:
-            self._find_starts()
+            with code.when(block.b_is_new > 0):
+                self._find_starts()
         with (
             code.loop(block.rows, panel) as first,
-            code.when(block.reach + first + panel > 0),
             code.loop(block.depth, chunk) as k,
         ):
             rows, depth = code.minimum(block.rows - first, panel), code.minimum(block.depth - k, chunk)

@@ -29,7 +29,7 @@ MATRIX_BYTES = 24
 # The matrix, its first line and K, the lines and depth, the target, its width in lines, and its pitch.
 PACK = (POINTER, INDEX, INDEX, INDEX, INDEX, POINTER, INDEX, INDEX)
 # The job, and then the fields of `Block`.
-SWEEP = (POINTER, POINTER, *[INDEX] * 7, POINTER, POINTER, POINTER)
+SWEEP = (POINTER, POINTER, *[INDEX] * 8, POINTER, POINTER, POINTER)
 # The matrix `out`, the sums and their two strides, the first line and place, the number of each, the bounds
 # of `place - line`, alpha and beta.
 FINISH = (POINTER, POINTER, *[INDEX] * 8, DOUBLE, DOUBLE)
@@ -48,6 +48,8 @@ class Job(NamedTuple, Generic[T]):
     k: T
     task_rows: T
     task_columns: T
+    # The rows of a task that are summed and finished together.
+    pass_rows: T
     block_depth: T
     tasks: T
     arrays: T
@@ -109,6 +111,8 @@ class Block(NamedTuple):
     reach: Value
     # What packing `b` gave.
     b_exponent: Value
+    # Whether this is the first sweep since then. If not, `spare` is as the last one left it.
+    b_is_new: Value
     b: Value
     spare: Value
     # They hold nothing yet where `k` is zero.
@@ -131,23 +135,27 @@ class Driver:
         b_exponent, sums = code.variable(code.index(0)), workspace + job.sums
         counter = code.variable(code.take_next(run))
         with code.while_below(counter, job.tasks) as task:
-            row = task % row_blocks * job.task_rows
+            first_row = task % row_blocks * job.task_rows
+            last_row = code.minimum(first_row + job.task_rows, job.m)
             column = task // row_blocks % column_blocks * job.task_columns
-            rows = code.minimum(job.m - row, job.task_rows)
             columns = code.minimum(job.n - column, job.task_columns)
-            reach = code.select(job.mirrors > 0, row - column, UNLIMITED)
-            with code.when(reach + rows > 0):
-                _locate(job, table, run + 8, task // (row_blocks * column_blocks), matrices)
+            _locate(job, table, run + 8, task // (row_blocks * column_blocks), matrices)
+            # A `gram` needs no row above the diagonal.
+            first_row = code.select(job.mirrors > 0, code.maximum(first_row, column), first_row)
+            with code.loop(last_row, job.pass_rows, first_row) as row:
+                rows = code.minimum(last_row - row, job.pass_rows)
+                reach = code.select(job.mirrors > 0, row - column, UNLIMITED)
                 with code.loop(job.k, job.block_depth) as k:
                     depth = code.minimum(job.k - k, job.block_depth)
                     wanted = list(zip(packed, (code.load(INDEX, matrices), column, k), strict=True))
                     same = [held.get().equals(value) for held, value in wanted]
-                    with code.when(~(same[0] & same[1] & same[2])):
+                    is_new = ~(same[0] & same[1] & same[2])
+                    with code.when(is_new):
                         layout = workspace, job.b_width, job.b_pitch
                         b_exponent.set(code.call(job.pack_b, matrices, column, k, columns, depth, *layout))
                         for held, value in wanted:
                             held.set(value)
-                    sizes = row, k, rows, columns, depth, reach, b_exponent.get()
+                    sizes = row, k, rows, columns, depth, reach, b_exponent.get(), is_new.cast("zext", INDEX)
                     block = Block(matrices + MATRIX_BYTES, *sizes, workspace, workspace + job.spare, sums)
                     code.call(job.sweep, table, *block)
                 # The second round finishes the mirror image, without the diagonal.

@@ -23,6 +23,7 @@ from gemmsmith.core.dtypes import DType
 # x86's cheap shuffles stay within this many bytes.
 _SHUFFLE_BYTES = 16
 _PREFETCH_ROWS = 16
+_UNROLLED = 4
 
 
 def padded_copy(
@@ -146,7 +147,11 @@ class _Packer:
         with code.loop(self.lines.round_up(self.width)) as line:
             start, target = source.address + line * source.line_stride, self.target + line * self.pitch
             in_place = code.select(line < self.lines, whole, 0)
-            with code.loop(in_place, step) as k:
+            unrolled = in_place & -_UNROLLED * step if not self.spec.order else code.index(0)
+            with code.loop(unrolled, _UNROLLED * step) as first:
+                for k in (first + i * step for i in range(_UNROLLED)):
+                    move(start + k * self.stored.size, target, k)
+            with code.loop(in_place, step, unrolled) as k:
                 move(start + k * self.stored.size, target, k)
             with code.loop(self.depth, step, in_place) as k:
                 extents = self.lines - line, self.depth - k

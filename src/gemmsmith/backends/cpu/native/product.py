@@ -157,9 +157,12 @@ class Product:
         chunks = max(block_bytes(compiler.processor()) // (columns * CHUNK * word), 1)
         # Padded to the longest vectors and units of any pack.
         words = min(chunks * CHUNK, round_up(ceildiv(problem.k, per_word), CACHE_LINE))
+        # If `b` is packed only once, a few rows at a time keep their sums in the cache.
+        is_short = method.b_in_strips and problem.k <= words * per_word and columns > STRIP_ROWS
+        pass_rows = min(rows, STRIP_ROWS) if is_short else rows
         if method.b_in_strips:
             b_pitch, sums_row, sums_column = words * width * word, _pitch(columns * word), word
-            spare, sums_bytes = columns // width * b_pitch, round_up(rows, STRIP_ROWS) * sums_row
+            spare, sums_bytes = columns // width * b_pitch, round_up(pass_rows, STRIP_ROWS) * sums_row
             sums = spare + (SPARE_WORDS + columns) * word
         else:
             b_pitch, sums_row, sums_column = _pitch(words * word), word, _pitch(rows * word)
@@ -174,6 +177,7 @@ class Product:
             k=problem.k,
             task_rows=rows,
             task_columns=columns,
+            pass_rows=pass_rows,
             block_depth=words * per_word,
             tasks=tasks,
             arrays=len(self._arrays),

@@ -87,7 +87,8 @@ class _Dots:
     def write(self) -> None:
         code, block, a, arithmetic = self.code, self.block, self.a, self.arithmetic
         if arithmetic.flips_a:
-            self._find_starts()
+            with code.when(block.b_is_new > 0):
+                self._find_starts()
         with code.loop(block.rows, self.rows) as row:
             # The last row stands for any beyond it.
             lines = (code.minimum(row + i, block.rows - 1) for i in range(self.rows))

@@ -137,7 +137,7 @@ def test_a_row_that_registers_cannot_hold_is_read_twice(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", EVERY, ids=str)
+@pytest.mark.parametrize("kind", DISTINCT, ids=str)
 def test_the_kernels_on_a_large_matrix(kind):
     check_kernels("card", kind, weights((1000, 5120), "bfloat16"))
 

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from math import isqrt
 from typing import NamedTuple
 
 from gemmsmith.backends import roofline
@@ -40,6 +41,8 @@ class _Shape(NamedTuple):
     consumers: int
     occupancy: int
     widest: int
+    # wgmma holds more decoded weights in registers than mma.sync.
+    fits_wgmma: bool = True
 
 
 _SHAPES = (
@@ -52,6 +55,7 @@ _SHAPES = (
     _Shape(128, 64, 2, 1, 256),
     _Shape(192, 128, 3, 1, 128),
     _Shape(192, 128, 3, 1, 64),
+    _Shape(256, 128, 2, 2, 16, fits_wgmma=False),
     _Shape(256, 128, 2, 1, 128),
 )
 _AMPERE_SHAPES = (_Shape(64, 128, 1, 1, 64), _Shape(128, 64, 1, 1, 96), _Shape(256, 64, 2, 1, 96))
@@ -60,26 +64,29 @@ _AMPERE_SHAPES = (_Shape(64, 128, 1, 1, 64), _Shape(128, 64, 1, 1, 96), _Shape(2
 class Rates(NamedTuple):
     """Fitted to timings of many tilings. Times are in microseconds, and speeds in bytes or cycles in one."""
 
-    clock: float = 2270
+    clock: float = 2240
     # The cycles of the shortest wgmma, and of mma.sync for each column.
-    shortest_wgmma: float = 14
-    sync_column: float = 1.1
+    shortest_wgmma: float = 10.8
+    sync_column: float = 1.61
     # The cycles for which a scheduler is busy with an instruction, and those that its warp also waits.
-    issue: float = 1.33
-    stall: float = 1.08
+    issue: float = 1.23
+    stall: float = 0.712
     # The share of those that the tensor cores lose, even where they are the limit.
-    contention: float = 0.524
+    contention: float = 0.442
     # Beside decoding: a warp's instructions for each K tile, and for each step of the MMA.
-    k_tile_instructions: float = 58.1
-    wgmma_instructions: float = 2.62
-    sync_instructions: float = 0.233
-    sm_intake: float = 181e3
-    load_latency: float = 0.924
-    start: float = 2.47
-    tile_start: float = 0.292
-    written_bytes: float = 42.6e3
-    exchange: float = 0.1
-    exchanged_bytes: float = 49.1e3
+    k_tile_instructions: float = 89.8
+    wgmma_instructions: float = 5.27
+    sync_instructions: float = 0.268
+    sm_intake: float = 225e3
+    load_latency: float = 0.968
+    # A launch, what it saves by starting beside the kernel before it, and the wait for DRAM's first byte.
+    start: float = 1.98
+    early_start: float = 0.982
+    first_byte: float = 1.6
+    tile_start: float = 0.47
+    written_bytes: float = 36.4e3
+    exchange: float = 0.0775
+    exchanged_bytes: float = 46.2e3
 
 
 RATES = Rates()
@@ -88,12 +95,12 @@ RATES = Rates()
 def gemms(operands: Operands, gpu: Gpu, exhaustive: bool) -> Iterator[Gemm]:
     """Those to choose among, with `num_stages` as an upper bound."""
     problem = operands.problem
-    # A group that outgrows its tile reads its weights again.
-    tokens = 2 * ragged.average_length(problem) if problem.ragged else problem.n
+    tokens = _long_group(ragged.average_length(problem)) if problem.ragged else problem.n
     is_ampere, is_sync = operands.main_loop == "mma", operands.transform.mma_sync
     if is_sync and tokens > _WIDEST_SYNC and gpu.target.tensor_core == "wgmma" and not exhaustive:
         return
-    for block_m, block_k, consumers, occupancy, widest in _AMPERE_SHAPES if is_ampere else _SHAPES:
+    shapes = _AMPERE_SHAPES if is_ampere else [each for each in _SHAPES if is_sync or each.fits_wgmma]
+    for block_m, block_k, consumers, occupancy, widest, _ in shapes:
         width = _WIDTHS[bisect_left(_WIDTHS, ceildiv(tokens, ceildiv(tokens, widest)))]
         if is_ampere:
             tiling = Tiling(block_m, max(width, 16), block_k, sm80.MOST_STAGES, consumers, store_buffers=1)
@@ -111,10 +118,20 @@ def gemms(operands: Operands, gpu: Gpu, exhaustive: bool) -> Iterator[Gemm]:
 def cost(gemm: Gemm, gpu: Gpu) -> Cost:
     loop = _by_cp_async(gemm, gpu) if gemm.operands.main_loop == "mma" else _by_tma(gemm, gpu)
     loop += roofline.tensor_delay(gemm.problem.flops, gemm.operands.mma_type.itemsize, gpu)
-    product = RATES.start + roofline.slowest(
-        loop, roofline.memory_microseconds(gemm.operands.bytes_moved, gpu)
-    )
+    memory = RATES.first_byte + roofline.memory_microseconds(gemm.operands.bytes_moved, gpu)
+    product = RATES.start - RATES.early_start * _room(gemm, gpu) + roofline.slowest(loop, memory)
     return Cost(product, GAP + roofline.memory_microseconds(gemm.partials.size, gpu) if gemm.partials else 0)
+
+
+def _long_group(average: int) -> int:
+    """What few groups exceed, even by chance: one that outgrows its tile reads its weights again."""
+    return average + max(average, isqrt(16 * average))
+
+
+def _room(gemm: Gemm, gpu: Gpu) -> float:
+    """The share of its blocks that could start beside those of a kernel like it."""
+    blocks = gemm.cluster_tiles * gemm.tiling.cluster_size
+    return 0 if gemm.tiling.occupancy == 1 else min(max(2 * gpu.multiprocessors / blocks - 1, 0), 1)
 
 
 def _by_cp_async(gemm: Gemm, gpu: Gpu) -> float:
@@ -125,7 +142,7 @@ def _by_cp_async(gemm: Gemm, gpu: Gpu) -> float:
 def _by_tma(gemm: Gemm, gpu: Gpu) -> float:
     """That of the SM with the most tiles."""
     tiling, rates = gemm.tiling, RATES
-    usable = sm90.resident_blocks(gemm.with_tiling(occupancy=1), gpu.multiprocessors)
+    usable = sm90.resident_clusters(tiling.cluster_size, 1, gpu.multiprocessors) * tiling.cluster_size
     tiles = ceildiv(gemm.cluster_tiles * tiling.cluster_size, usable)
     together = min(tiles, tiling.occupancy)
     area = tiling.block_m * tiling.block_n

@@ -16,6 +16,7 @@ from gemmsmith.backends.tile.gemm import MOST_BATCH_AXES
 from gemmsmith.backends.tile.gemv import Gemv
 from gemmsmith.backends.tile.grouped.algorithms import GROUPED
 from gemmsmith.backends.tile.grouped.members import Group
+from gemmsmith.backends.tile.microscale import Microscaled, is_microscaled
 from gemmsmith.backends.tile.simt import RaggedSimt, Simt
 from gemmsmith.backends.tile.tensor_cores import StoredHalves, TensorCores
 from gemmsmith.core.problem import Problem
@@ -33,6 +34,7 @@ DENSE: Sequence[Algorithm[Problem]] = (
 RAGGED = (TensorCores("ragged"), Emulated("ragged split"), RaggedSimt())
 STORED = StoredHalves("stored")
 DECODED = quantized.Simplified(BatchLoop(Decoded(), MOST_BATCH_AXES), quantized_passes)
+MICROSCALED = BatchLoop(Microscaled(), MOST_BATCH_AXES)
 RAGGED_DECODED = quantized.Simplified(Decoded(), quantized_passes)
 
 
@@ -44,7 +46,8 @@ def algorithms(problem: Problem | Group) -> Sequence[Algorithm[Any]]:
         # M must not choose between two ways of summing.
         if decoded and problem.batch_invariant and decoded[0].reject(problem, None) is None:
             return decoded
-        return [*decoded, *quantized.general(problem, algorithms, quantized_passes)]
+        on_codes: Sequence[Algorithm[Problem]] = [MICROSCALED] if is_microscaled(problem) else decoded
+        return [*on_codes, *quantized.general(problem, algorithms, quantized_passes)]
     if problem.ragged:
         return [*decoded, *RAGGED]
     if not problem.is_structured:

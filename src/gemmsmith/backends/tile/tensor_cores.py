@@ -218,7 +218,7 @@ def _orientations(problem: Problem, gpu: Gpu, tries_both: bool) -> Iterator[Oper
         yield Operands(problem, gpu.target, swap)
 
 
-def _with_splits(whole: Gemm, gpu: Gpu) -> Iterator[Gemm]:
+def with_splits(whole: Gemm, gpu: Gpu) -> Iterator[Gemm]:
     """Itself, and with as many splits of K as fill the GPU once."""
     yield whole
     resident = GENERATIONS[whole.operands.main_loop].resident_blocks
@@ -240,7 +240,7 @@ def _dense_gemms(problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterator[Gemm]
     is_thin = (problem.n if problem.out.is_by_columns else problem.m) <= (128 if exhaustive else 32)
     for operands in _orientations(problem, gpu, is_thin):
         for tiling in GENERATIONS[operands.main_loop].tilings(Gemm(operands, ANY_TILING), exhaustive):
-            yield from _with_splits(Gemm(operands, tiling, group_m=max(16 // tiling.cluster_m, 1)), gpu)
+            yield from with_splits(Gemm(operands, tiling, group_m=max(16 // tiling.cluster_m, 1)), gpu)
 
 
 def _ragged_gemms(problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterator[Gemm]:
@@ -256,7 +256,7 @@ def _ragged_gemms(problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterator[Gemm
                 [(usual.cluster_m, usual.cluster_n), (usual.cluster_n, usual.cluster_m), (1, 1)]
             ):
                 tiling = replace(usual, cluster_m=m, cluster_n=n)
-                yield from _with_splits(
+                yield from with_splits(
                     Gemm(operands, tiling, group_m=ragged_group_m(operands, tiling, gpu)), gpu
                 )
 

@@ -113,7 +113,7 @@ class Loaders(NamedTuple):
 
     @property
     def all(self) -> tuple[Loader, ...]:
-        return *self, *self.a.companions
+        return *self, *self.a.companions, *self.b.companions
 
 
 @functools.singledispatch

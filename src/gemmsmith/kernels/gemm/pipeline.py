@@ -198,6 +198,8 @@ class PairPipeline(Pipeline):
 
     def _shares(self, loader: Loader, load: TmaLoad) -> Iterator[_Share]:
         tensor, (*batch, row, column), tile = load
-        own_half: T.Scalar = T.block_rank_in_cluster() * self._tiling.block_n if loader.side == "b" else 0
+        own_half: T.Scalar = (
+            T.block_rank_in_cluster() * self._tiling.block_n if loader is self._loaders.b else 0
+        )
         y, x = loader.ordered(own_half, 0)
         yield _Share(tensor[(*batch, row + y, column + x)], tile, {"use_2cta": True})

@@ -83,6 +83,7 @@ class _Accumulators:
         self._shape, self._is_paired = (tiling.block_m, tiling.block_n), tiling.cluster_size == 2
         self._chains = (0,) * len(spec.products) if promotion is None else promotion.chains
         self._sets = T.alloc_tmem((SETS, max(self._chains) + 1, *self._shape), accumulator)
+        transform.allocate(tiling.block_m)
         self._full = T.alloc_barrier([1] * SETS)
         self._empty = T.alloc_cluster_barrier([WARPGROUP * tiling.num_consumers * tiling.cluster_size] * SETS)
         if promotion is not None:
@@ -150,17 +151,9 @@ class _Accumulators:
         k = k_tile * self._spec.tiling.block_k
         left, right = self._transform.slices(*pipeline.tiles(stage), work, k, None)
         for number, ((i, j), chain) in enumerate(zip(self._spec.products, self._chains, strict=True)):
-            for a, b, starts, _ in self._transform.mmas(left[i], right[j], work, k):
-                T.tcgen05_gemm(
-                    a.tile,
-                    b.tile,
-                    self._sets[acc_state.stage, chain],
-                    transpose_A=not a.k_major,
-                    transpose_B=b.k_major,
-                    clear_accum=number == self._chains.index(chain) and starts and is_first,
-                    mbar=None,
-                    use_2cta=self._is_paired,
-                )
+            for mma in self._transform.mmas(left[i], right[j], work, k):
+                clear = number == self._chains.index(chain) and mma.is_first and is_first
+                self._transform.multiply(mma, self._sets[acc_state.stage, chain], clear)
 
     def _release(self, acc_state: PipelineState) -> None:
         T.mbarrier_arrive(self._empty[acc_state.stage], 0)

@@ -209,6 +209,15 @@ class LoadCodes(Load):
 
 
 @dataclass(frozen=True)
+class LoadMicroscaled(Load):
+    """Loads K-major float8 codes, and for each row a word of four e8m0 scales, for `Microscale`."""
+
+    def tile_bytes(self, extent: int, block_k: int) -> int:
+        """A block of a pair holds half of B's codes, but all of its scales."""
+        return super().tile_bytes(extent, block_k) + 4 * scale_words(2 * extent)
+
+
+@dataclass(frozen=True)
 class Transform(Part):
     """Takes A's tile from shared memory to the MMA. This one hands it over where it lies."""
 
@@ -256,6 +265,11 @@ class Decode(Transform):
         depth = 2 * self.depth(gemm) if self.is_wgmma(gemm) else 16
         fragments = gemm.tiling.consumer_rows * depth * gemm.b.dtype.itemsize / 4 / WARPGROUP
         return fragments + self.scales_sums(gemm) * gemm.tile_registers
+
+
+@dataclass(frozen=True)
+class Microscale(Transform):
+    """Copies both operands' scales to tensor memory, for the MMA to apply. Only under tcgen05."""
 
 
 @dataclass(frozen=True)
@@ -454,6 +468,10 @@ class GemmSpec:
         decodes = isinstance(self.transform, Decode)
         if decodes != isinstance(self.a, LoadCodes) or (decodes and self.main_loop == "tcgen05"):
             return "only Decode takes codes, and only as the A of mma or wgmma"
+        if isinstance(self.transform, Microscale) and (
+            self.main_loop != "tcgen05" or axis or schedule.capacity
+        ):
+            return "Microscale takes one dense product, to tcgen05"
         if isinstance(self.transform, Split) and (self.main_loop == "tcgen05" or axis or schedule.capacity):
             return "Split takes one dense product, to mma or wgmma"
         if schedule.pattern and (schedule.split_k or axis):
@@ -503,6 +521,11 @@ class GemmSpec:
         """`shared_bytes` is the most that a block may have."""
         share = (shared_bytes + _RESERVED_BYTES) // self.tiling.occupancy - _RESERVED_BYTES
         return (share - self.fixed_shared_bytes) // self.stage_bytes
+
+
+def scale_words(lines: int) -> int:
+    """The words that the scales of a tile with this many rows or columns take. They move 128 at a time."""
+    return round_up(lines, 128)
 
 
 def table_pitch(lines: int, span: int) -> int:

@@ -82,9 +82,13 @@ class SharedOperands:
                 yield Mma(left if rows is None else left.lines(rows), right)
 
     def multiply(self, mma: Mma, acc: T.Buffer, clear: T.Value | bool = False) -> None:
-        """Issues one of `mmas`, into registers."""
-        a, b, issue = mma.a, mma.b, T.gemm if self._spec.main_loop == "mma" else T.wgmma_gemm
-        issue(a.tile, b.tile, acc, not a.k_major, b.k_major, clear_accum=clear)
+        """Issues one of `mmas`, into registers or tensor memory."""
+        a, b, spec = mma.a, mma.b, self._spec
+        operands = a.tile, b.tile, acc, not a.k_major, b.k_major
+        if spec.main_loop == "tcgen05":
+            T.tcgen05_gemm(*operands, clear_accum=clear, mbar=None, use_2cta=spec.tiling.cluster_size == 2)
+        else:
+            (T.gemm if spec.main_loop == "mma" else T.wgmma_gemm)(*operands, clear_accum=clear)
 
     @T.macro
     def _in_place(self, loader: Loader, tile: SharedTile, work: Work, k: T.Scalar) -> Iterator[MmaOperand]:

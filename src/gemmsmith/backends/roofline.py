@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gemmsmith.core.problem import Problem
 from gemmsmith.core.targets import H100, model_named
 from gemmsmith.runtime.gpu import Gpu
 
@@ -30,6 +31,13 @@ def tensor_delay(flops: float, itemsize: int, gpu: Gpu) -> float:
 
 def memory_microseconds(size: float, gpu: Gpu) -> float:
     return size / ((model_named(gpu.name) or H100).bytes_per_microsecond * relative_size(gpu))
+
+
+def is_like_those_timed(problem: Problem, gpu: Gpu) -> bool:
+    """Whether the sizes and the GPU lie within the timings that the learnt estimates were fitted to."""
+    is_like_h100 = 110 <= gpu.multiprocessors <= 144 and (model_named(gpu.name) or H100).tensor_share == 1
+    is_in_range = 256 <= max(problem.m, problem.n) <= 1 << 18 and 256 <= problem.k <= 1 << 18
+    return is_like_h100 and is_in_range and problem.batch_count == 1
 
 
 def slowest(*times: float) -> float:

@@ -99,6 +99,28 @@ def test_a_transposed_product_leaves_through_tma(machine, knobs):
         assert not machine.instructions["st.global"]
 
 
+@on_hopper
+@pytest.mark.parametrize(
+    "knobs",
+    [
+        {"cluster_m": 2},
+        {"swap": True, "block_n": 40, "cluster_n": 2, "defer": True},
+        {"swap": True, "block_n": 16, "cluster_k": 2},
+        {"parts": 2},
+    ],
+    ids=str,
+)
+def test_the_last_tile_moves_back_inside(machine, knobs):
+    check(machine, with_knobs(**knobs), ((), 131, 72, 40))
+
+
+@on_hopper
+def test_an_update_in_place_adds_to_each_element_once(machine):
+    a, b, c = np.ones((100, 32), np.float16), np.ones((32, 32), np.float16), np.ones((100, 32), np.float16)
+    multiply(machine, with_knobs(), a, b, c, out=c)
+    assert (c == 33).all()
+
+
 @pytest.mark.targets("sm_90a", "sm_100a")
 @pytest.mark.parametrize(("prefetch", "k_tiles"), [(0, 0), (2, 2), (8, 3)])
 def test_the_first_k_tiles_are_prefetched(machine, prefetch, k_tiles):

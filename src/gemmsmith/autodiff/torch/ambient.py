@@ -5,11 +5,12 @@ says whether host arrays stand for a GPU's.
 every call, and code that was traced under one default never runs under another.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from gemmsmith.runtime.gpu import default_batch_invariant, default_precision, setting
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, Callable[[], Any]] = {
     "precision": default_precision,
     "batch_invariant": default_batch_invariant,
     "is_simulating": lambda: bool((current := setting()) and current.simulation),

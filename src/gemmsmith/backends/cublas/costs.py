@@ -1,12 +1,16 @@
 """cuBLAS's workspace, and its time by a roofline fitted to cuBLAS 13.1 on Hopper, with its cliffs.
 
-It follows the fastest of the timings rather than their mean, so that our kernels take only the calls that
-they clearly win.
+For 16-bit types a network corrects it. Both follow the fastest of the timings rather than their mean, so that
+our kernels take only the calls that they clearly win.
 """
 
 from __future__ import annotations
 
-from gemmsmith.backends import roofline
+import math
+
+import numpy as np
+
+from gemmsmith.backends import network, roofline
 from gemmsmith.backends.cublas.calls import Matrix, arithmetic, call_count
 from gemmsmith.core import dtypes
 from gemmsmith.core.integers import ceildiv, round_up
@@ -52,9 +56,37 @@ def one_by_one(problem: Problem, share: float, gpu: Gpu) -> float:
 
 def microseconds(problem: Problem, matrices: tuple[Matrix, ...], gpu: Gpu) -> float:
     """The GEMM on `a`, `b` and `out` as they are handed to it."""
-    size = matrices[0].operand.dtype.itemsize
-    teraflops = _TERAFLOPS[size]
+    size, _, out_size = (matrix.operand.dtype.itemsize for matrix in matrices)
     aligned_to = min(matrix.alignment for matrix in matrices)
+    if (size, out_size, aligned_to) != (2, 2, MAX_ALIGNMENT) or not roofline.is_like_those_timed(
+        problem, gpu
+    ):
+        return _by_roofline(problem, size, aligned_to, gpu)
+    rough, features = rough_estimate(problem, gpu)
+    return float(network.corrected(__package__, np.array([rough]), features[None])[0])
+
+
+def rough_estimate(problem: Problem, gpu: Gpu) -> tuple[float, network.Array]:
+    """For one aligned 16-bit product, with the features by which the network corrects it."""
+    rough = _by_roofline(problem, 2, MAX_ALIGNMENT, gpu)
+    terms = (
+        roofline.arithmetic_microseconds(problem.flops, _TERAFLOPS[2], gpu),
+        roofline.memory_microseconds(problem.bytes_moved, gpu),
+        _LAUNCH_MICROSECONDS,
+    )
+    pitches = [max(x.strides[-2:]) for x in (problem.a, problem.b)]
+    features = [
+        *(term / rough for term in terms),
+        *map(math.log2, (problem.m, problem.n, problem.k)),
+        *(x.is_by_columns for x in (problem.a, problem.b)),
+        any(pitch % 64 for pitch in pitches),
+        any(pitch % 16 for pitch in pitches),
+    ]
+    return rough, np.array(features, np.float64)
+
+
+def _by_roofline(problem: Problem, size: int, aligned_to: int, gpu: Gpu) -> float:
+    teraflops = _TERAFLOPS[size]
     falls_back = size == 2 and aligned_to < MAX_ALIGNMENT
     if arithmetic(problem) != "native":
         teraflops = _ROUNDING_TERAFLOPS[aligned_to == MAX_ALIGNMENT and not problem.product.is_complex]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from gemmsmith.backends.tile.arguments import epilogue_arrays, tensor_spec
 from gemmsmith.backends.tile.gemm import Gemm
 from gemmsmith.core.problem import MAX_ALIGNMENT
@@ -43,12 +45,19 @@ def reads_unaligned(gemm: Gemm) -> bool:
     return any(gemm.n_multiple == 1 or tensor_spec(x).alignment < MAX_ALIGNMENT for x in matrices)
 
 
+def units(gemm: Gemm) -> int:
+    """The work for each element."""
+    spec = gemm.epilogue
+    operations = () if spec.function is None else spec.function.steps
+    loaded = len(gemm.matrices) - (gemm.spec.store.prefetched is not None) if gemm.matrices else 0
+    return len(spec.inputs) + sum(_UNITS.get(step.operator, 1) for step in operations) + _LOAD_UNITS * loaded
+
+
+def of_tile(work: int, elements: Any) -> Any:
+    """The microseconds for a tile of that many elements, each with so many units of work."""
+    return bool(work) * _START_MICROSECONDS + elements * work / _UNITS_PER_MICROSECOND
+
+
 def microseconds(gemm: Gemm) -> float:
     """For one tile."""
-    spec, tiling = gemm.epilogue, gemm.tiling
-    operations = () if spec.function is None else spec.function.steps
-    units = len(spec.inputs) + sum(_UNITS.get(step.operator, 1) for step in operations)
-    units += _LOAD_UNITS * (len(gemm.matrices) - (gemm.spec.store.prefetched is not None))
-    return (
-        bool(units) * _START_MICROSECONDS + tiling.block_m * tiling.block_n * units / _UNITS_PER_MICROSECOND
-    )
+    return float(of_tile(units(gemm), gemm.tiling.block_m * gemm.tiling.block_n))

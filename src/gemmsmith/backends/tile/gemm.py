@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from gemmsmith.backends.tile import ragged
 from gemmsmith.backends.tile.arguments import (
@@ -32,6 +32,7 @@ from gemmsmith.kernels.gemm.spec import (
     Decode,
     GemmSpec,
     Guard,
+    Load,
     Promote,
     Route,
     Schedule,
@@ -160,6 +161,25 @@ class Operands:
         """Whether it is a dense product of operands that the tensor cores take as they are loaded."""
         problem, is_dense = self.problem, type(self.a) is type(self.b) is Factor
         return is_dense and self.transform == Transform() and not (problem.ragged or problem.pattern)
+
+    @cached_property
+    def overlaps(self) -> Literal["m", "n"] | None:
+        """The axis along which tiles may overlap. Neither its operand nor the result is packed along it.
+
+        An epilogue's matrix may be the result itself, which must then be written only once.
+        """
+        problem, unit_axis = self.problem, self.epilogue.out.unit_axis
+        if (
+            not self.is_plain
+            or self.main_loop != "wgmma"
+            or problem.c
+            or self.matrices
+            or problem.block_scales
+        ):
+            return None
+        return (
+            "m" if unit_axis == -1 and self.a.k_major else "n" if unit_axis == -2 and self.b.k_major else None
+        )
 
     @property
     def is_promoted(self) -> bool:
@@ -378,10 +398,14 @@ class Gemm:
     @cached_property
     def spec(self) -> GemmSpec:
         operands, tiling, route = self.operands, self.tiling, self.common_route or self._route
+        overlaps = (
+            None if self.common_route or (self.splits > 1 and operands.overlaps == "n") else operands.overlaps
+        )
+        is_inside = overlaps == "m" and self.problem.m >= tiling.block_m
         return GemmSpec(
             operands.main_loop,
             tiling,
-            operands.a.load(tiling, operands.main_loop),
+            Load(operands.a.dtype, True) if is_inside else operands.a.load(tiling, operands.main_loop),
             operands.b.load(tiling, operands.main_loop),
             self.problem.accumulator,
             self.epilogue,
@@ -391,7 +415,7 @@ class Gemm:
             len(self.problem.batch),
             self._multiples,
             operands.transform,
-            Schedule(self.splits > 1, self.pattern, operands.ragged),
+            Schedule(self.splits > 1, self.pattern, operands.ragged, overlaps=overlaps),
             operands.accumulate,
             # One kernel then serves with and without.
             self.prefetch > 0

@@ -42,6 +42,9 @@ _CHANGES: tuple[tuple[float, ...], ...] = (
     *((2, 1, 1, 1), (1, 2, 1, 1), (4, 0.25, 1, 1), (0.5, 2, 1, 1), (1, 1, 1, 2), (1, 1, 1, 0.5)),
     *((1, 1, 0.5, 2), (1, 1, 2, 0.5), (1, 2, 0.5, 1), (1, 1, 0.25, 2)),
 )
+# Timed beside the learnt tilings on 16-bit layers, it streams faster than the roofline but starts later: with
+# one vector, and with more.
+_STREAMING_SHARE, _FIRST_ROWS_MICROSECONDS = 0.92, (0.8, 2.4)
 
 
 @dataclass(frozen=True)
@@ -216,6 +219,8 @@ def _microseconds(config: _Config, gpu: Gpu) -> float:
     memory = roofline.memory_microseconds(problem.bytes_moved + config.scratch_bytes, gpu)
     if (problem.m if spec.along_m else problem.k) * item < _CACHE_LINE:
         memory *= _SHORT_LINE_COST
+    if item == 2 and roofline.is_like_those_timed(problem, gpu):
+        memory = _STREAMING_SHARE * memory + _FIRST_ROWS_MICROSECONDS[spec.width > 1]
     crowding = _WIDE_COST if spec.width > 4 else 1
     waiting *= crowding if 2 * blocks > gpu.multiprocessors else 1
     waiting += _WIDE_MICROSECONDS * (spec.width > 4)

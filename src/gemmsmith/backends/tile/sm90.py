@@ -21,7 +21,7 @@ from gemmsmith.kernels.gemm.spec import Guard, LoadRepeatingRows, Tiling
 
 MOST_STAGES = 16
 # The registers that one thread can give to fragments without spilling, by the number of consumers.
-_MOST_ACCUMULATORS = {1: 208, 2: 208, 3: 104}
+_MOST_ACCUMULATORS = {1: 208, 2: 208, 3: 100}
 _MOST_PROMOTED = {1: 192, 2: 208, 3: 128}
 _MOST_GUARDED = 216
 _MOST_BESIDE_ANOTHER = {1: 128, 2: 56, 3: 16}
@@ -262,7 +262,8 @@ def _k_tile(gemm: Gemm, busy: float, num_sms: int) -> float:
 
 def _outside_rows(gemm: Gemm, busy: float) -> float:
     """The rows of zeros that the slowest block loads in a K tile, on average over its tiles."""
-    if isinstance(gemm.spec.a, LoadRepeatingRows) or not gemm.operands.a.k_major:
+    is_inside = gemm.spec.schedule.overlaps == "m" and gemm.problem.m >= gemm.tiling.block_m
+    if is_inside or isinstance(gemm.spec.a, LoadRepeatingRows) or not gemm.operands.a.k_major:
         return 0
     tiling, m = gemm.tiling, gemm.problem.m
     height, waves = tiling.cluster_tile[0], gemm.cluster_tiles * tiling.cluster_size / busy

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Protocol
 
 from gemmsmith.backends import roofline
-from gemmsmith.backends.tile import ragged, sm80, sm90, sm100
+from gemmsmith.backends.tile import learnt, ragged, sm80, sm90, sm100
 from gemmsmith.backends.tile.gemm import ANY_TILING, KNOBS, Cost, Gemm, Operands, reject_sizes
 from gemmsmith.backends.tile.stage import GAP
 from gemmsmith.core import dtypes
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import SCALE_BLOCK, Operand, Problem
 from gemmsmith.core.structure import Triangle
+from gemmsmith.core.targets import Target
 from gemmsmith.kernels.gemm.spec import DIAGONAL_BLOCK, MainLoop, Tiling
 from gemmsmith.planner.algorithm import Algorithm, Knobs, Rejected
 from gemmsmith.planner.builder import Builder
@@ -21,8 +24,10 @@ from gemmsmith.runtime.gpu import Gpu
 
 # A split shorter than this spends more on its partial sums than on multiplying.
 SHORTEST_SPLIT = 256
-_MOST_VARIANTS, _MOST_RAGGED_VARIANTS = 48, 32
+_MOST_VARIANTS, _MOST_RAGGED_VARIANTS, _MOST_LEARNT = 48, 32, 24
 _MOST_STAGES, _ENOUGH_STAGES = 32, 5
+# Over a long K the wait for DRAM counts for more than that for a tile's stores.
+_LONG_K_TILES, _ENOUGH_FOR_LONG_K = 32, 8
 # In microseconds, the wait for DRAM's first answer.
 _FIRST_BYTE = 1.0
 # Groups no longer than this on average may lie along the instruction's adjustable side. That is left to the
@@ -89,16 +94,26 @@ class TensorCores(Algorithm[Problem]):
 
     def configs(self, problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterable[Knobs]:
         listed = _ragged_gemms if problem.ragged else _dense_gemms
-        gemms = ranked(listed(problem, gpu, False), gpu)[: None if problem.ragged else 1]
+        operands, shape = by_rows(problem, gpu)
+        if shape:
+            gemms = list(itertools.islice(learnt_gemms(operands, shape), _MOST_LEARNT if exhaustive else 1))
+        if not (shape and gemms):
+            gemms = ranked(listed(problem, gpu, False), gpu)[: None if problem.ragged else 1]
         if exhaustive:
             gemms += ranked(listed(problem, gpu, True), gpu)
-        distinct = {(x.operands.swap, x.tiling, x.split_k, x.group_m): x for x in gemms}.values()
-        return map(Gemm.knobs, list(distinct)[: _MOST_RAGGED_VARIANTS if problem.ragged else _MOST_VARIANTS])
+        distinct: dict[object, Gemm] = {}
+        for gemm in gemms:
+            distinct.setdefault((gemm.operands.swap, gemm.tiling, gemm.split_k, gemm.group_m), gemm)
+        most = _MOST_RAGGED_VARIANTS if problem.ragged else _MOST_VARIANTS
+        return map(Gemm.knobs, list(distinct.values())[:most])
 
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
-        gemm = checked(Operands(problem, plan.gpu.target, knobs["swap"]).tiled(knobs))
+        operands, shape = by_rows(problem, plan.gpu)
+        gemm = checked((operands if knobs["swap"] == operands.swap else operands.transposed).tiled(knobs))
         plan.knobs |= gemm.knobs()
-        gemm.emit(plan, cost(gemm, plan.gpu))
+        total = shape and learnt.microseconds(shape, {**plan.knobs, "swap": gemm.operands is not operands})
+        reduce = _reduce_microseconds(gemm, plan.gpu)
+        gemm.emit(plan, Cost(max(total - reduce, total / 2), reduce) if total else cost(gemm, plan.gpu))
 
 
 class StoredHalves(TensorCores):
@@ -137,6 +152,33 @@ def _with_pattern(problem: Problem) -> Problem:
     return problem.map_operands(along_k, ("a", "b"), pattern=pattern)
 
 
+def by_rows(problem: Problem, gpu: Gpu) -> tuple[Operands, learnt.Shape | None]:
+    """The orientation that stores rows, and its shape if the choice is learnt."""
+    operands = _by_rows(problem, gpu.target)
+    return operands, learnt.shape_of(operands, gpu)
+
+
+@functools.lru_cache(2)
+def _by_rows(problem: Problem, target: Target) -> Operands:
+    """`emit` asks for what `configs` has just made."""
+    return Operands(problem, target, problem.out.is_by_columns)
+
+
+def learnt_gemms(operands: Operands, shape: learnt.Shape) -> Iterator[Gemm]:
+    """The valid ones of the shortlist, with the stages that fit, and the fastest first."""
+    found, times = learnt.ranking(shape)
+    for row in times.argsort(kind="stable"):
+        knobs = found.knobs(row)
+        gemm = (operands.transposed if knobs["swap"] else operands).tiled(knobs)
+        enough = _ENOUGH_FOR_LONG_K if found.k_tiles[row] >= _LONG_K_TILES else _ENOUGH_STAGES
+        if _reject_tiling(gemm) is None and (gemm := _fitted(gemm, enough)).tiling.num_stages >= 2:
+            yield gemm
+
+
+def _reduce_microseconds(gemm: Gemm, gpu: Gpu) -> float:
+    return GAP + roofline.memory_microseconds(gemm.partials.size, gpu) if gemm.partials else 0
+
+
 def cost(gemm: Gemm, gpu: Gpu) -> Cost:
     generation, tiling = GENERATIONS[gemm.operands.main_loop], gemm.tiling
     loop = generation.microseconds(gemm, gpu.multiprocessors)
@@ -148,7 +190,7 @@ def cost(gemm: Gemm, gpu: Gpu) -> Cost:
         product *= (
             _RAGGED_CLUSTER_COST ** (tiling.cluster_size > 1) * _RAGGED_PING_PONG_COST**tiling.ping_pong
         )
-    return Cost(product, GAP + roofline.memory_microseconds(gemm.partials.size, gpu) if gemm.partials else 0)
+    return Cost(product, _reduce_microseconds(gemm, gpu))
 
 
 def microseconds(gemm: Gemm, gpu: Gpu) -> float:
@@ -200,9 +242,9 @@ def _reject_tiling(gemm: Gemm) -> str | None:
     return GENERATIONS[operands.main_loop].reject(gemm) or gemm.spec.conflict
 
 
-def _fitted(gemm: Gemm) -> Gemm:
+def _fitted(gemm: Gemm, enough: int = _ENOUGH_STAGES) -> Gemm:
     """With the stages that fit. A short pipeline takes room from the results' buffers."""
-    enough, best = min(_ENOUGH_STAGES, gemm.k_tiles + 1), (-1, 0)
+    enough, best = min(enough, gemm.k_tiles + 1), (-1, 0)
     for buffers in range(gemm.tiling.store_buffers, 0, -1):
         sized = gemm if buffers == gemm.tiling.store_buffers else gemm.with_tiling(store_buffers=buffers)
         best = max(best, (min(gemm.tiling.num_stages, sized.most_stages), buffers))

@@ -99,6 +99,8 @@ def scheduler_for(
         scheduler = _Patterned(sizes, tiling, schedule.pattern)
     else:
         scheduler = _Grid(sizes, tiling)
+    if schedule.overlaps:
+        scheduler = _Overlapping(scheduler, sizes, tiling, along_m=schedule.overlaps == "m")
     if layout is not None and axis == "k":
         scheduler = _RaggedK(scheduler, spec, sizes, layout, period)
     elif schedule.split_k:
@@ -270,6 +272,20 @@ class _Interleaved:
     def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
         for work in self._inner.tiles(cluster, clusters, rank):
             yield work._replace(column=2 * work.column)
+
+
+class _Overlapping:
+    """Moves each tile that hangs over the last row, or the last column, back inside as far as it can."""
+
+    def __init__(self, inner: Scheduler, sizes: Sizes, tiling: Tiling, along_m: bool) -> None:
+        self._inner, self._along_m = inner, along_m
+        self._last = sizes.m - tiling.block_m if along_m else sizes.n - tiling.block_n
+
+    @T.macro
+    def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
+        for work in self._inner.tiles(cluster, clusters, rank):
+            start = T.max(T.min(work.row if self._along_m else work.column, self._last), 0)
+            yield work._replace(row=start) if self._along_m else work._replace(column=start)
 
 
 class _SplitK:

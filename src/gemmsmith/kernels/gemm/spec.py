@@ -298,6 +298,9 @@ class Schedule(Part):
     ragged: RaggedSpec | None = None
     # For a grouped launch, the most products that it takes. Each has a value of every parameter.
     capacity: int = 0
+    # The axis along which a tile that would hang over the edge moves back inside, since TMA is slow over
+    # zeros. Some results are then written twice, with the same bits.
+    overlaps: Literal["m", "n"] | None = None
 
     @property
     def ragged_axis(self) -> str | None:
@@ -484,6 +487,8 @@ class GemmSpec:
             return "whole chunks of results or of an epilogue input would reach into the next group"
         if store.transposed and (store.route != "tma" or store.prefetched or axis or schedule.pattern.gram):
             return "chunks are transposed only for TMA, and neither clipped, mirrored nor prefetched"
+        if schedule.overlaps and (axis or schedule.pattern or has_block_scales or self.epilogue.c):
+            return "tiles overlap only in a plain grid, with no block scales and no c"
         if self.prefetches and (self.main_loop == "mma" or schedule.capacity):
             return "only TMA prefetches, and only for one product"
         return self._cluster_conflict

@@ -265,7 +265,10 @@ class _DeferringWriter(Writer):
         # The maximum and the rounding change no value. They prove the corner aligned and not negative.
         *matrix, row, column = [T.max(self._corner[axis], 0) for axis in range(self._corner.shape[0])]
         unit = MAX_ALIGNMENT // self.epilogue.spec.out.dtype.itemsize
-        row, column = row // unit * unit if self._spec.store.transposed else row, column // unit * unit
+        if self._spec.store.transposed:
+            row = row // unit * unit
+        else:
+            column = column // unit * unit
         for number, (start, _) in enumerate(self._chunks):
             if self._sent == number:
                 buffer = self._staging.buffer(number, consumer, wait=True)

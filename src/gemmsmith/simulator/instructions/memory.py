@@ -410,6 +410,10 @@ def tma_store(statement: machine.TmaStore, scope: Expressions) -> Step:
                     "add", dtype, site.read(write).view(held), data.view(held)
                 ).view(_CHUNK_TYPE)
             else:
+                rows = (site.units[site.indices] == data).all(axis=1)
+                if site.shadow is not None and rows.any():
+                    repeated = sites.in_global(warp, box.starts[rows], box.length, CHUNK, writing=True)
+                    site.shadow.forget_repeated(repeated.place, write)
                 site.fill(write, data)
 
     def step(warp: Warp) -> None:

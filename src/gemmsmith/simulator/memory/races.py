@@ -264,6 +264,18 @@ class Shadow:
                     self._check_proxy(write, access, place)
         self._histories.update(dict.fromkeys(cells, _History(access, [])))
 
+    def forget_repeated(self, place: Footprint, access: Access) -> None:
+        """For bytes that `access` leaves as they are: stores of its own kind may write them in any order."""
+        for cell in self._cells(place):
+            past = self._histories.get(cell)
+            if (
+                past
+                and past.write
+                and not past.others
+                and type(past.write.statement) is type(access.statement)
+            ):
+                del self._histories[cell]
+
     def forget(self, place: Footprint) -> None:
         for cell in self._cells(place):
             self._histories.pop(cell, None)

@@ -7,7 +7,7 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith.bench.accuracy import data
-from gemmsmith.core.precision import SCHEMES
+from gemmsmith.core.precision import SCHEMES, SHORTEST_FULL_SPLIT
 from support.paths import on_paths
 from support.precision import (
     ONE_TILE_PATH,
@@ -24,9 +24,16 @@ from support.products import assert_exact, random_values, reference
 
 @on_paths("sm_90a")
 @pytest.mark.parametrize("kind", data.DENSE_KINDS)
-def test_the_error_is_below_that_of_native_arithmetic_at_the_shortest_k(path, kind):
+def test_the_error_is_below_that_of_native_arithmetic_at_a_short_k(path, kind):
     a, b = data.operands(kind, 64, 64, 256)
     assert error_norm(split(path, a, b), a, b) <= error_norm(summed_in_order(a, b), a, b)
+
+
+@on_paths(*ONE_TILE_PATH)
+@pytest.mark.parametrize("kind", data.KINDS)
+def test_every_element_is_within_the_bound_at_the_shortest_k(path, kind):
+    a, b = data.operands(kind, side_for(path), side_for(path), SHORTEST_FULL_SPLIT)
+    assert (np.abs(split(path, a, b) - reference(a, b)) <= gs.error_bound(a, b)).all()
 
 
 @on_paths("card-default")

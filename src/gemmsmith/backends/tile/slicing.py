@@ -29,7 +29,7 @@ _LONG_ROW, _SHORT_ROW = 512, 32
 # For a product with few results and few terms cuBLAS splits K finely, which leaves it little error. Staying
 # below that takes frequent compensation, which costs up to 15% more time.
 FOLD_OFTEN, FOLD_SELDOM = 2, 16
-_FEW_RESULTS, _FEW_TERMS, _VENDOR_TILE = 1 << 21, 1 << 31, 64
+_FEW_RESULTS, _FEW_TERMS, _FEW_ROWS, _VENDOR_TILE = 1 << 21, 1 << 31, 16, 64
 
 # The factors that the product's own kernel splits, in place of an earlier pass.
 Fused = Literal["none", "a", "both"]
@@ -190,7 +190,9 @@ class Slicing:
 def usual_fold(problem: Problem) -> int:
     """cuBLAS never splits the K of a batch."""
     results = max(problem.m, _VENDOR_TILE) * max(problem.n, _VENDOR_TILE)
-    is_few = results < _FEW_RESULTS and results * problem.k < _FEW_TERMS
+    is_few = results < _FEW_RESULTS and (
+        results * problem.k < _FEW_TERMS or min(problem.m, problem.n) <= _FEW_ROWS
+    )
     return FOLD_OFTEN if is_few and (problem.ragged or problem.batch_count == 1) else FOLD_SELDOM
 
 

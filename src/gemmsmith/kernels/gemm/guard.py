@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import gemmsmith.language as T
 from gemmsmith.core.precision import Scheme
 from gemmsmith.kernels.gemm.accumulate import Promotion, Run, promotion_for
-from gemmsmith.kernels.gemm.load import Loaders, SliceLoader
+from gemmsmith.kernels.gemm.load import Loaders, RangeTable, SliceLoader
 from gemmsmith.kernels.gemm.schedule import Sizes, Work
 from gemmsmith.kernels.gemm.spec import GemmSpec, Guard, Split
 from gemmsmith.kernels.slices.ranges import is_finite, lowering
@@ -187,6 +187,10 @@ class _RangeGuard(_Guard):
         # A transform that splits tiles finds their ranges itself.
         self._loaders, self._fetches = (a, b), not isinstance(spec.transform, Split)
 
+    def allocate(self, consumers: int, rows: int, columns: int) -> None:
+        super().allocate(consumers, rows, columns)
+        self._table = RangeTable(self._loaders, consumers, self._block_k) if self._fetches else None
+
     def start(self, total: T.Buffer) -> None:
         super().start(total)
         if self._compensation is not None:
@@ -195,11 +199,11 @@ class _RangeGuard(_Guard):
         self._peak = T.alloc_local(1, T.float32)
         self._peak[0] = 0
         for loader in self._loaders:
-            loader.allocate_range()
+            loader.range = T.alloc_local(1, T.float32)
 
     def fetch(self, run: Run) -> None:
-        for loader in self._loaders if self._fetches else ():
-            loader.fetch_range(run.work, run.first_k_tile * self._block_k)
+        if self._table is not None:
+            self._table.fetch(run.work, run.first_k_tile * self._block_k, run.consumer)
 
     def add(self, total: T.Buffer, partials: Sequence[T.Buffer], run: Run, fetched: None) -> None:
         a, b = (loader.range[0] for loader in self._loaders)

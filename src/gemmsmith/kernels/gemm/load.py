@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import gemmsmith.language as T
 from gemmsmith.core.problem import MAX_ALIGNMENT
 from gemmsmith.kernels.gemm.schedule import Indices, Sizes, Work
 from gemmsmith.kernels.gemm.spec import (
+    TABLE_RANGES,
     TRANSPOSED_SQUARE,
     GemmSpec,
     Load,
@@ -200,13 +201,13 @@ class SliceLoader(Loader):
     Also declares the operand itself, as `a_source` or `b_source`, and any `a_ranges` or `b_ranges`.
     """
 
-    # One float32 in each consumer thread: the range of the K tile that is being multiplied.
+    # One float32 in each consumer thread, which the guard allocates: the range of the current K tile.
     range: T.Buffer
 
     def __init__(self, load: LoadSlices, side: Side, spec: GemmSpec, sizes: Sizes) -> None:
         super().__init__(load, side, spec, sizes)
         self.scheme, self.slices, self._source_spec = load.scheme, load.scheme.pieces, load.source
-        self.has_ranges, self._block_k = load.has_ranges, spec.tiling.block_k
+        self.has_ranges = load.has_ranges
 
     def declare_given(self) -> None:
         self.source = Source(f"{self.side}_source", self._source_spec, self.batch)
@@ -219,17 +220,41 @@ class SliceLoader(Loader):
     def origin(self, work: Work, k: T.Scalar, number: int) -> Indices:
         return number, *super().origin(work, k, number)
 
-    def allocate_range(self) -> None:
-        self.range, self._next_range = T.alloc_local(1, T.float32), T.alloc_local(1, T.float32)
+    def read_range(self, work: Work, block: T.Scalar) -> Any:
+        """That of the tile's block with this number along K."""
+        return self._ranges[*broadcast(work.batch, self.batch), self.outer(work) // BLOCK, block]
+
+
+class RangeTable:
+    """The ranges of some operands for a long stretch of K, in each consumer's shared memory.
+
+    Read from global memory for each K tile, they would slow narrow tiles by a fifth.
+    """
+
+    def __init__(self, loaders: Sequence[SliceLoader], consumers: int, block_k: int) -> None:
+        self._loaders, self._block_k = loaders, block_k
+        # Flat, so that it is not swizzled.
+        self._entries = T.alloc_shared(consumers * TABLE_RANGES * len(loaders), T.float32)
 
     @T.macro
-    def fetch_range(self, work: Work, k: T.Scalar) -> None:
-        """Called for each K tile in turn. It loads the next one's range, so that no MMA waits for that."""
-        line = *broadcast(work.batch, self.batch), self.outer(work) // BLOCK
-        if k == work.first_k_tile * self._block_k:
-            self._next_range[0] = self._ranges[*line, k // RANGE_DEPTH]
-        self.range[0] = self._next_range[0]
-        self._next_range[0] = self._ranges[*line, (k + self._block_k) // RANGE_DEPTH]
+    def fetch(self, work: Work, k: T.Scalar, consumer: T.Scalar) -> None:
+        """Sets each loader's `range`. It is called for each K tile in turn."""
+        first, place = divmod(T.max(k, 0) // RANGE_DEPTH, TABLE_RANGES)
+        if k == work.first_k_tile * self._block_k or k % (TABLE_RANGES * RANGE_DEPTH) == 0:
+            for entry in T.Parallel(TABLE_RANGES):
+                found = [
+                    loader.read_range(work, first * TABLE_RANGES + entry).named("range")
+                    for loader in self._loaders
+                ]
+                for number, value in enumerate(found):
+                    self._entries[self._index(consumer, entry, number)] = value
+            # Left to the compiler, the barrier would come before the reads, and so in every K tile.
+            T.sync_threads()
+        for number, loader in enumerate(self._loaders):
+            loader.range[0] = self._entries[self._index(consumer, place, number)]
+
+    def _index(self, consumer: T.Scalar, entry: T.Scalar, number: int) -> T.Scalar:
+        return (consumer * TABLE_RANGES + entry) * len(self._loaders) + number
 
 
 @loader_for.register(LoadUnsplit)

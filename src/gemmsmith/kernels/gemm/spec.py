@@ -34,6 +34,8 @@ CHUNK_BYTES = 128
 _TRANSPOSED_CHUNK = 4096
 # The K blocks whose scales a consumer keeps in shared memory.
 TABLE_RUNS = 16
+# The blocks of slices whose ranges it keeps there.
+TABLE_RANGES = 64
 # The side of the squares in which a tile may arrive transposed. wgmma reads each either way round.
 TRANSPOSED_SQUARE = 64
 _TILE_ALIGNMENT, _BARRIER_BYTES, _VOTE_BYTES = 1024, 640, 256
@@ -360,11 +362,13 @@ class Guard(Accumulate):
         native = consumers * 4 * NATIVE_DEPTH * (rows + tiling.block_n)
         if self.scheme.is_scaled:
             return native
+        measured = sum(type(load) is LoadSlices and load.has_ranges for load in (gemm.a, gemm.b))
+        ranges = 4 * consumers * TABLE_RANGES * measured
         # The warps add up a tile to see whether it is finite. With mma.sync several of them hold parts of
         # one row, and a thread has up to eight rows. An A in registers gives each warp whole rows if it can.
         has_whole_rows = isinstance(gemm.transform, Split) and tiling.consumer_rows % 64 == 0
         shares_rows = gemm.main_loop == "mma" and not has_whole_rows
-        return native + 4 * WARPGROUP * tiling.num_consumers * (1 + 8 * shares_rows)
+        return native + ranges + 4 * WARPGROUP * tiling.num_consumers * (1 + 8 * shares_rows)
 
     def registers(self, gemm: GemmSpec) -> float:
         """The total, a partial sum, and with several slices one more."""

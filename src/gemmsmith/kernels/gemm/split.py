@@ -6,53 +6,58 @@ own, so that consumers never wait for one another and one splits while the other
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import gemmsmith.language as T
-from gemmsmith.kernels.gemm.load import Loaders, SliceLoader
+from gemmsmith.kernels.gemm.load import Loaders, RangeTable, SliceLoader
 from gemmsmith.kernels.gemm.schedule import Work
 from gemmsmith.kernels.gemm.spec import WARPGROUP, GemmSpec, LoadUnsplit, Split
 from gemmsmith.kernels.gemm.transform import Mma, MmaOperand, SharedOperands, SharedTile, transform_for
 from gemmsmith.kernels.slices import ranges
 from gemmsmith.kernels.slices.spec import LIFT
 
-# Lifted elements whose product is below this overflow in no sum, so the guard need not hear of them.
-_HARMLESS = 2.0**120
-# With a smaller partner, the element's own slices would overflow first.
-_LEAST_PARTNER = 2.0**-6
+# Elements whose product is below this overflow in no sum even if both are lifted, so the guard need not hear
+# of them. Nor may either reach the second number, where its own slices would overflow.
+_HARMLESS, _LIFTABLE = 2.0**120 / LIFT**2, 2.0**126 / LIFT
 
 
 class _Tile:
-    """A float32 tile, read from shared memory into registers, and where its slices go."""
+    """A float32 tile in shared memory, and where its slices go."""
 
     def __init__(self, loader: SliceLoader, read: Callable[[T.Value, T.Value], Any], slices: Any) -> None:
         self._loader, self._read, self._slices, self._shape = loader, read, slices, tuple(slices[0].shape)
-        self._values, self._has_special = T.alloc_fragment(self._shape, T.float32), T.alloc_local(1, "bool")
-        for i, j in T.Parallel(*self._shape):
-            self._values[i, j] = read(i, j)
-        # The guess: lifted, and harmless.
-        loader.range[0], self._has_special[0] = -ranges.LEAST, False
-
-    def values(self) -> Iterator[T.Value]:
-        return (self._values[index] for index in T.Parallel(*self._shape))
-
-    def measure(self, shared: T.Buffer, threads: int) -> None:
-        self._loader.range[0], self._has_special[0] = ranges.measure(self.values, shared, threads)
 
     @T.macro
-    def split(self) -> None:
-        if self._has_special[0]:
-            self._split(has_special=True)
-        else:
-            self._split(has_special=False)
+    def split_lifted(self) -> Any:
+        """Gives this thread's largest magnitude. NaN needs no care, since it fills every slice."""
+        values, largest = self._loaded(), T.alloc_var(T.float32)
+        for value in _all(values):
+            largest = T.max(largest, T.abs(value))
+        self._loader.range[0] = -ranges.LEAST
+        self._split(values, has_special=False)
+        return T.float32(largest)
 
-    def _split(self, has_special: bool) -> None:
-        """Each step has a loop of its own, so that neighbours are rounded by one instruction."""
-        rest, block_range = T.alloc_fragment(self._shape, T.float32), self._loader.range[0].named("range")
+    @T.macro
+    def split_measured(self, shared: T.Buffer, threads: int) -> None:
+        values = self._loaded()
+        self._loader.range[0], has_special = ranges.measure(lambda: _all(values), shared, threads)
+        if has_special:
+            self._split(values, has_special=True)
+        else:
+            self._split(values, has_special=False)
+
+    def _loaded(self) -> T.Buffer:
+        values = T.alloc_fragment(self._shape, T.float32)
         for i, j in T.Parallel(*self._shape):
-            rest[i, j] = ranges.lifted(self._values[i, j], block_range, has_special)
+            values[i, j] = self._read(i, j)
+        return values
+
+    def _split(self, rest: T.Buffer, has_special: bool) -> None:
+        """Each step has a loop of its own, so that neighbours are rounded by one instruction."""
+        block_range = self._loader.range[0].named("range")
+        for i, j in T.Parallel(*self._shape):
+            rest[i, j] = ranges.lifted(rest[i, j], block_range, has_special)
         for target in self._slices:
             is_last, is_held = target is self._slices[-1], self._loader.side == "a"
             narrow = target if is_held else T.alloc_fragment(self._shape, target.dtype)
@@ -65,11 +70,21 @@ class _Tile:
                 rest[i, j] -= T.float32(narrow[i, j])
 
 
+def _all(fragment: T.Buffer) -> Iterator[T.Value]:
+    return (fragment[index] for index in T.Parallel(*fragment.shape))
+
+
+def _magnitude(block_range: T.Value) -> Any:
+    """A block's largest, as it was before any lift."""
+    return T.abs(block_range) * ranges.lowering(block_range)
+
+
 @transform_for.register(Split)
 class _SplitOperands(SharedOperands):
-    """Lifts the tiles, unless a thread objects that it holds a large element. Then their ranges are measured.
+    """Splits on the guess that the tiles may be lifted, and again by their ranges if a thread objects.
 
-    A is split while the threads vote, and again if need be.
+    A thread objects if it holds more than its operand's share of a harmless product. The shares follow the
+    last tiles that were measured, so one operand may be large throughout.
     """
 
     def __init__(self, transform: Split, spec: GemmSpec, loaders: Loaders) -> None:
@@ -91,6 +106,9 @@ class _SplitOperands(SharedOperands):
         ]
         self._extremes = T.alloc_shared((self._consumers, 2), T.uint32)
         self._objection = T.alloc_shared((self._consumers, 1), T.int32)
+        self._table = None if self._splits_b else RangeTable([self._b], self._consumers, tiling.block_k)
+        self._a_limit = T.alloc_local(1, T.float32)
+        self._a_limit[0] = _HARMLESS**0.5
         self._withdraw(T.get_thread_binding() // self._threads)
 
     @T.macro
@@ -102,23 +120,19 @@ class _SplitOperands(SharedOperands):
             (left, 0) if rows is None else (left.lines(rows), rows.start // self._a_slices[0].shape[0])
         )
         b_slices = [each[consumer] for each in self._b_slices]
-        read_a = functools.partial(
-            _Tile, self._a, lambda i, j: left.tile[self._a.ordered(i, j)], self._a_slices
-        )
-        guess, others = read_a(), [_Tile(self._b, lambda i, j: b[0].tile[i, j], b_slices)] if b_slices else []
-        if not others:
-            self._b.fetch_range(work, k)
-        self._vote([guess, *others], consumer)
-        guess.split()
-        T.sync_threads()
+        tiles = [_Tile(self._a, lambda i, j: left.tile[self._a.ordered(i, j)], self._a_slices)]
+        if self._table is None:
+            tiles.insert(0, _Tile(self._b, lambda i, j: b[0].tile[i, j], b_slices))
+        else:
+            self._table.fetch(work, k, consumer)
+        if not self._is_harmless(*(tile.split_lifted() for tile in tiles)):
+            T.atomic_max(self._objection[consumer, 0], 1)
+        self._meet()
         if self._objection[consumer, 0] != 0:
-            again = read_a()
-            for tile in (again, *others):
-                tile.measure(self._extremes[consumer], self._threads)
-            again.split()
+            for tile in tiles:
+                tile.split_measured(self._extremes[consumer], self._threads)
+            self._rebalance()
             self._withdraw(consumer)
-        for tile in others:
-            tile.split()
         return [*map(SharedTile, self._a_slices)], [*map(SharedTile, b_slices)] or b
 
     def mmas(
@@ -126,20 +140,26 @@ class _SplitOperands(SharedOperands):
     ) -> Iterator[Mma]:
         yield Mma(MmaOperand(a.tile, k_major=True), MmaOperand(b.tile, self._b.k_major))
 
-    @T.macro
-    def _vote(self, tiles: Sequence[_Tile], consumer: T.Scalar) -> None:
-        """NaN needs no care, since it fills every slice."""
-        largest = T.alloc_var(T.float32)
-        for tile in tiles:
-            for value in tile.values():
-                largest = T.max(largest, T.abs(value))
-        reach = largest * LIFT
-        partner = reach if self._splits_b else T.max(T.abs(self._b.range[0]), _LEAST_PARTNER)
-        if not reach * partner < _HARMLESS:
-            T.atomic_max(self._objection[consumer, 0], 1)
+    def _is_harmless(self, *largest: T.Value) -> Any:
+        """From this thread's largest magnitudes: of B if it splits that, and of A."""
+        if self._splits_b:
+            return (largest[1] < self._a_limit[0]) & (largest[0] * self._a_limit[0] < _HARMLESS)
+        return (largest[0] < _LIFTABLE) & (largest[0] * T.abs(self._b.range[0]) < _HARMLESS * LIFT)
+
+    def _rebalance(self) -> None:
+        if self._splits_b:
+            a, b = (_magnitude(loader.range[0]) for loader in (self._a, self._b))
+            limit = a * T.rsqrt(a) * T.rsqrt(b) * _HARMLESS**0.5
+            self._a_limit[0] = T.clamp(limit, _HARMLESS / _LIFTABLE, _LIFTABLE)
 
     @T.macro
     def _withdraw(self, consumer: T.Scalar) -> None:
         if T.shuffle_elect(self._threads):
             self._objection[consumer, 0] = 0
+        self._meet()
+
+    def _meet(self) -> None:
+        """With the fence, one barrier serves both the vote and the tensor cores' reads of B's slices."""
+        if self._splits_b and self._spec.main_loop == "wgmma":
+            T.fence_proxy_async()
         T.sync_threads()

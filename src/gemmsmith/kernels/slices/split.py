@@ -104,13 +104,15 @@ def kernel(
         with T.Kernel(blocks, threads=threads, min_blocks=2) as block:
             share = _Share(source_spec, threads, width // RUN)
             values = T.alloc_local((steps, RUN), T.float32)
-            T.pdl_sync()
-            T.pdl_trigger()
-            if scheme.is_scaled and block == 0 and T.get_thread_binding() == 0:
-                flag[0] = 0
             for tile in _raised(flag, block, count) if is_fallback else _own(grouped, block):
                 *matrix, y, x = (T.max(index, 0) for index in unravel(tile, tiles))
                 top, column = y * height, x * width + share.column
+                if not is_fallback:
+                    # So late that the tile's place is worked out while the previous kernel ends.
+                    T.pdl_sync()
+                    T.pdl_trigger()
+                if scheme.is_scaled and block == 0 and T.get_thread_binding() == 0:
+                    flag[0] = 0
                 for step, j in share.in_order_of_memory(steps):
                     values[step, j] = source.read(matrix, top + share.row(step), column + j)
                 places = [(*matrix, top + share.row(step), column) for step in list(range(steps))]
@@ -161,6 +163,8 @@ def _own(grouped: GroupedTiles | None, block: T.Scalar) -> Iterator[T.Scalar]:
 
 @T.macro
 def _raised(flag: Any, block: T.Scalar, count: T.Scalar) -> Iterator[T.Scalar]:
+    T.pdl_sync()
+    T.pdl_trigger()
     if flag[0] != 0:
         for tile in T.serial(block, count, _FALLBACK_BLOCKS):  # noqa: UP028
             yield tile

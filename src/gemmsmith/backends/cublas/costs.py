@@ -32,7 +32,11 @@ _FIRST_BYTE_MICROSECONDS = 1.0
 _WRITTEN_BYTES_PER_MICROSECOND = 3.3e6
 _LARGEST_TILE = 256
 # The side of the smallest float32 tile outside a batch, and the rows that need none.
-_FLOAT32_TILE, _FEW_VECTORS = 64, 8
+_FLOAT32_TILE, _FEW_VECTORS = 64, 7
+# Storing such a tile takes as long as this much of K, and its loads this much longer than memory needs.
+_FLOAT32_STORE, _FLOAT32_MEMORY_COST = 26, 1.4
+# The most that its first and last tiles add, while much of the GPU is idle.
+_FLOAT32_RAMP_MICROSECONDS = 5.0
 _UNALIGNED_MEMORY_COST = 1.8
 _K_PER_MICROSECOND = {1: 1200, 2: 600, 4: 100}
 _SPLIT_MICROSECONDS = 2.5
@@ -98,10 +102,13 @@ def _by_roofline(problem: Problem, size: int, aligned_to: int, gpu: Gpu) -> floa
     if size == 2 and not is_vector:
         memory = memory * _UNALIGNED_MEMORY_COST if falls_back else _streaming(problem, memory, gpu)
     uses_tensor_cores = size <= 2 or arithmetic(problem) != "native"
+    is_tiled = problem.product is dtypes.float32 and not uses_tensor_cores
+    is_tiled = is_tiled and min(problem.m, problem.n) > _FEW_VECTORS and problem.k >= _FLOAT32_TILE
     longest = max(
-        roofline.arithmetic_microseconds(problem.flops * _padding(problem), teraflops, gpu)
+        roofline.arithmetic_microseconds(problem.flops, teraflops, gpu)
         + uses_tensor_cores * roofline.tensor_delay(problem.flops, min(size, 4), gpu),
         memory,
+        _in_float32_tiles(problem, gpu) if is_tiled else 0,
         blocks * _MATRIX_MICROSECONDS[size] / roofline.relative_size(gpu),
         0 if is_vector else _walk_along_k(problem, size, falls_back),
     )
@@ -109,16 +116,15 @@ def _by_roofline(problem: Problem, size: int, aligned_to: int, gpu: Gpu) -> floa
     return launches + longest
 
 
-def _padding(problem: Problem) -> float:
-    """How much more it multiplies than it must, since tiles of native float32 have a least size."""
-    if (
-        problem.product is not dtypes.float32
-        or arithmetic(problem) != "native"
-        or min(problem.m, problem.n) <= _FEW_VECTORS
-    ):
-        return 1
-    side = _FLOAT32_TILE // (2 if problem.batch else 1)
-    return round_up(problem.m, side) * round_up(problem.n, side) / (problem.m * problem.n)
+def _in_float32_tiles(problem: Problem, gpu: Gpu) -> float:
+    """Native float32, whose tiles have a least size. Most of 150 drawn shapes took somewhat longer."""
+    m, n = (round_up(size, _FLOAT32_TILE // (2 if problem.batch else 1)) for size in (problem.m, problem.n))
+    flops = 2 * problem.batch_count * m * n * (problem.k + _FLOAT32_STORE)
+    time = roofline.slowest(
+        roofline.arithmetic_microseconds(flops, _TERAFLOPS[4], gpu),
+        roofline.memory_microseconds(_FLOAT32_MEMORY_COST * problem.bytes_moved, gpu),
+    )
+    return time + min(time / 2, _FLOAT32_RAMP_MICROSECONDS)
 
 
 def _streaming(problem: Problem, memory: float, gpu: Gpu) -> float:

@@ -22,9 +22,11 @@ from gemmsmith.planner.steps import SCRATCH_ALIGNMENT
 
 # Their tensor cores are too slow, beside their float32 units, for six products to beat one.
 _CONSUMER_TARGETS = ("sm_86", "sm_89", "sm_120")
-# In elements: rows from the first length on start on cache lines, and those below the second are padded too
-# much and load slowly.
-_LONG_ROW, _SHORT_ROW = 512, 32
+# The bytes that rows of slices start on, from each length on. TMA is slow where a step's 64 bytes straddle
+# sectors, and padding takes memory.
+_ROW_ALIGNMENTS = ((512, CACHE_LINE), (64, 64), (0, MAX_ALIGNMENT))
+# Shorter rows are padded too much, and load slowly.
+_SHORT_ROW = 32
 
 # For a product with few results and few terms cuBLAS splits K finely, which leaves it little error. Staying
 # below that takes frequent compensation, which costs up to 15% more time.
@@ -94,7 +96,7 @@ class Slicing:
             return replace(source, dtype=self.scheme.dtype, encoding=FusedSlices(self.scheme, 0, source))
         outer_factor, k_factor = real_factors(side, source)
         shape = distinct_shape(source, (*problem.batch, outer_factor * extent, k_factor * problem.k))
-        row_bytes = CACHE_LINE if shape[-1 if k_major else -2] >= _LONG_ROW else MAX_ALIGNMENT
+        row_bytes = next(size for least, size in _ROW_ALIGNMENTS if shape[-1 if k_major else -2] >= least)
         name, dtype = f"{side}_{'fallback_' * self.is_fallback}slices", self.scheme.dtype
         one = staged(name, dtype, shape, by_columns=not k_major, row_bytes=row_bytes)
         return replace(

@@ -105,6 +105,25 @@ def test_an_infinite_total_stays_infinite_through_its_compensation(path):
     np.testing.assert_array_equal(result[:4].T, [[np.inf, -np.inf, np.nan, 288]] * 32)
 
 
+@on_paths(*ONE_TILE_PATH)
+def test_ranges_follow_a_long_k(path):
+    """The kernel keeps those of 4096 terms at a time. Only the last block here is lifted."""
+    a, b = np.zeros((8, 4160), np.float32), np.zeros((4160, 8), np.float32)
+    a[:, 5], b[5], a[:, -1], b[-1] = 2.0**-40, 2.0**-40, 2.0**-20, 2.0**-59
+    result = path.matmul(
+        a, b, call=with_knobs("split", fused="a", parts=1, block_m=64, block_n=16, teams=1).on()
+    )
+    assert (result == 3 * 2.0**-80).all()
+
+
+@on_paths(*ONE_TILE_PATH)
+def test_one_operand_may_be_large_and_then_the_other(path):
+    a, b = _operands(side_for(path))
+    a[:, :64] *= 2.0**70
+    b[64:] *= 2.0**90
+    _assert_as_native(_product(path, a, b, "both"), a, b)
+
+
 @everywhere
 def test_only_what_may_overflow_is_read_again(fused):
     """The native sum loads single elements, where the main loop has TMA."""

@@ -43,6 +43,8 @@ _SHORT_K = 256
 # By the result's shorter side: up to the first, multiply-adds keep up with memory, and beyond the second,
 # so many tiles read each operand that passes pay.
 _FEW_VECTORS, _MANY_READERS = 4, 1024
+# Passes over fewer bytes cost too little to give up a reduced mode's fewer products for.
+_FEW_BYTES = 1 << 20
 
 # The rows and columns of a tile, its consumers, and the blocks along M in a cluster.
 _SHAPES: dict[MainLoop, tuple[tuple[int, int, int, int], ...]] = {
@@ -115,7 +117,9 @@ class Emulated(Algorithm[Problem]):
 def _fusing(problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterator[Slicing]:
     """Only A is split in registers, so the longer side is tried there too."""
     shorter = min(problem.m, problem.n)
-    if problem.ragged or problem.product.is_complex or (shorter <= _FEW_VECTORS and not exhaustive):
+    has_cheaper_scheme = problem.precision != "full" and problem.bytes_moved < _FEW_BYTES
+    is_unlikely = shorter <= _FEW_VECTORS or has_cheaper_scheme
+    if problem.ragged or problem.product.is_complex or (is_unlikely and not exhaustive):
         return
     natural, has_many_readers = problem.out.is_by_columns, shorter > _MANY_READERS and not exhaustive
     turns = problem.m != problem.n and not has_many_readers

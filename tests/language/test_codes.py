@@ -123,3 +123,18 @@ def test_misuse_is_refused(misuse, message):
 
     with pytest.raises(gs.CompileError, match=message):
         T.prim_func(kernel)
+
+
+def test_a_result_may_be_of_four_bits(machine):
+    @gs.jit
+    def narrow(x):
+        x: T.Tensor(64, T.uint8)
+        y = T.empty(64, T.uint4)
+        with T.Kernel(1):
+            codes = T.alloc_fragment(64, T.uint4)
+            T.copy(x, codes)
+            T.copy(codes, y)
+        return y
+
+    x = BYTES[:64] % 13
+    assert_equal(machine.get(narrow(machine.put(x))), x[::2] | x[1::2] << 4)

@@ -28,6 +28,7 @@ from gemmsmith.ir.walk import restated
 from gemmsmith.language.python.rewrite import is_rewritten, own_nodes, rewritten
 from gemmsmith.language.tracing import source
 from gemmsmith.language.tracing.builder import TraceBuilder, active, building
+from gemmsmith.language.tracing.codes import Codes
 from gemmsmith.language.tracing.tensors import TensorType
 from gemmsmith.language.tracing.values import TYPES, Dtype
 from gemmsmith.language.vocabulary.parameters import AllDeclared, Undeclared, parameter
@@ -219,9 +220,9 @@ def finish(builder: TraceBuilder, name: str, order: Sequence[str], result: objec
     allocated = tuple(places[node.name] for node in builder.results)
     if result is None:
         return finished(program, allocated)
-    nodes = [
-        getattr(item, "node", None) for item in (result if isinstance(result, tuple | list) else [result])
-    ]
+    items = result if isinstance(result, tuple | list) else [result]
+    tensors = (item.octets if isinstance(item, Codes) and item.elements.is_whole else item for item in items)
+    nodes = [getattr(tensor, "node", None) for tensor in tensors]
     if not all(node in builder.parameters.values() for node in nodes):
         raise CompileError(
             f"`{name}` returns something other than its tensors",

@@ -54,7 +54,8 @@ class _Lines:
         self.lanes = processor.vector_bytes // self.real.size
         self.vector, self.width = self.real.vector(self.lanes), self.lanes // self.parts
         self.stored = narrow.stored(real_part(spec.dtype)).vector(self.lanes)
-        self.height = min(self.width, processor.vector_registers // 4 // self.parts)
+        # More lines at once keep more of the memory's channels busy.
+        self.height = min(self.width, 8 // self.parts)
 
     def write(self) -> None:
         code, spec, width, size = self.code, self.spec, self.width, self.spec.dtype.itemsize

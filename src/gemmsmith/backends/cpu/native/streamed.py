@@ -25,6 +25,7 @@ from gemmsmith.core.dtypes import DType
 
 AXPY_VECTORS = 2
 _MOST_UNROLLED = 4
+_AHEAD_BYTES = 512
 
 
 def most_columns(processor: Processor) -> int:
@@ -42,17 +43,6 @@ def lane_sums(vectors: Sequence[Value]) -> Value:
         low = [2 * length * i + lane for i in range(count) for lane in range(length)]
         value = value.shuffled(low) + value.shuffled([lane + length for lane in low])
     return value.shuffled(range(len(vectors)))
-
-
-def add_to_sums(
-    job: Job[Value], block: Block, row: Value, column: Value, totals: list[list[Variable]]
-) -> None:
-    """`totals` has a vector for each row and column, whose lanes are still to be added up."""
-    code = row.code
-    for j, vectors in enumerate(zip(*totals, strict=True)):
-        value = lane_sums([each.get() for each in vectors])
-        place = block.sums + ((column + j) * job.sums_column + row * value.type.vector(None).size)
-        code.store(code.select(block.k > 0, code.load(value.type, place) + value, value), place)
 
 
 @dataclass(frozen=True)
@@ -89,15 +79,21 @@ class _Dots:
         if arithmetic.flips_a:
             with code.when(block.b_is_new > 0):
                 self._find_starts()
-        with code.loop(block.rows, self.rows) as row:
+        # A tile's rows lie far apart, so that each one's next row continues its stream through memory.
+        apart = (block.rows + (self.rows - 1)) // self.rows
+        with code.loop(apart) as row:
             # The last row stands for any beyond it.
-            lines = (code.minimum(row + i, block.rows - 1) for i in range(self.rows))
+            lines = (code.minimum(row + apart * i, block.rows - 1) for i in range(self.rows))
             sources = [a.at(block.row + line, block.k) for line in lines]
             rest, shape = code.variable(sources[0]), (self.rows, self.unroll * self.per_vector)
             with code.when(self.whole < block.depth):
-                extents = block.rows - row, block.depth - self.whole
+                extents = (block.rows - row + apart - 1) // apart, block.depth - self.whole
                 start = sources[0] + self.whole * a.stride
-                rest.set(padded_copy(start, a[1:], extents, self.stored.vector(None), shape))
+                rest.set(
+                    padded_copy(
+                        start, (a.line_stride * apart, a.stride), extents, self.stored.vector(None), shape
+                    )
+                )
             with code.loop(block.columns, self.spec.columns) as column:
                 totals = [
                     [code.variable(self._start(column + j)) for j in range(self.spec.columns)]
@@ -110,7 +106,17 @@ class _Dots:
                         for total in (each for line in totals for each in line):
                             total.set(code.constant(self.vector, 0))
                         self._add_up(add_widened_products, totals, sources, rest.get(), column, None)
-                add_to_sums(self.job, block, row, column, totals)
+                self._add_to_sums(row, apart, column, totals)
+
+    def _add_to_sums(self, row: Value, apart: Value, column: Value, totals: list[list[Variable]]) -> None:
+        code, block, word = self.code, self.block, self.arithmetic.word
+        for j, vectors in enumerate(zip(*totals, strict=True)):
+            sums = lane_sums([each.get() for each in vectors])
+            for i in range(self.rows):
+                place = block.sums + ((column + j) * self.job.sums_column + (row + apart * i) * word.size)
+                code.store(
+                    code.select(block.k > 0, code.load(word, place) + sums.lane(i), sums.lane(i)), place
+                )
 
     def _b(self, column: Value, k: Value) -> Value:
         offset = column * self.job.b_pitch + k * self.arithmetic.element.size
@@ -154,7 +160,7 @@ class _Dots:
 
         with code.loop(self.whole, self.unroll * self.per_vector) as first:
             for source in sources:
-                code.prefetch(source + (first * size + self.a.line_stride * self.rows), 2)
+                code.prefetch(source + (first * size + _AHEAD_BYTES))
             for k in (first + i * self.per_vector for i in range(self.unroll)):
                 step([source + k * size for source in sources], k)
         with code.loop(self.block.depth, self.per_vector, self.whole) as k:

@@ -18,7 +18,7 @@ from gemmsmith.core.problem import Role
 
 # Sums that lie across the lines are transposed this many at a time.
 _TURNED = 256
-_LINES_AHEAD = 4
+_LINES_AHEAD = 12
 
 
 class Term(NamedTuple):

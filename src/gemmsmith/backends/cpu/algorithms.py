@@ -126,8 +126,9 @@ class InPanels(Algorithm[Problem]):
         if problem.k and engines.multiplies_bytes(problem):
             engine = engines.exact(engine, problem)
         copied, copies = panels.copies(problem, engine)
+        copied += ["out"] * (temporary + 2 * engines.multiplies_bytes(problem))
         copies += ["scales the product in a temporary"] * temporary
-        time = costs.estimate(problem, cost, engine.dtype, [*copied, *["out"] * temporary])
+        time = costs.estimate(problem, cost, engine.dtype, copied)
         panels.emit(plan, self.name, problem, engine, time, engine.description, copies)
 
 

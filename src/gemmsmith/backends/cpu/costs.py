@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gemmsmith.core.dtypes import DType
@@ -11,6 +11,7 @@ from gemmsmith.core.problem import Problem
 
 _BYTES_PER_MICROSECOND = 20_000
 _CONVERSIONS_PER_MICROSECOND = 2_000
+_MICROSECONDS_PER_PASS = 8
 
 
 class Cost(NamedTuple):
@@ -37,17 +38,17 @@ def memory(problem: Problem) -> float:
     return problem.bytes_moved / _BYTES_PER_MICROSECOND
 
 
-def passes(problem: Problem, copied: Iterable[str]) -> float:
+def passes(problem: Problem, copied: Sequence[str]) -> float:
     """`copied` names each operand once for every extra pass over it."""
     operands = problem.operands()
     elements = sum(
         math.prod(size for size, step in zip(shape, operand.strides, strict=True) if step)
         for operand, shape in (operands[name] for name in copied)
     )
-    return elements / _CONVERSIONS_PER_MICROSECOND
+    return _MICROSECONDS_PER_PASS * len(copied) + elements / _CONVERSIONS_PER_MICROSECOND
 
 
-def estimate(problem: Problem, cost: Cost, dtype: DType, copied: Iterable[str]) -> float:
+def estimate(problem: Problem, cost: Cost, dtype: DType, copied: Sequence[str]) -> float:
     part_size = dtype.itemsize // (2 if dtype.is_complex else 1)
     arithmetic = problem.flops * part_size / 4 / cost.flops_per_microsecond
     shorter, longer = sorted((problem.m, problem.n))

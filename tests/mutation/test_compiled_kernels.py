@@ -62,6 +62,7 @@ def library(sizes, **knobs):
 
 # Each mutant that may survive, and why it is harmless. A line's mutants of one kind are numbered in order.
 ALWAYS_HARMLESS = {
+    "drop SyncWarp at `internal.tma_prefetch(*": "a prefetch changes nothing that a thread could see",
     "drop Fence mbarrier_init at *": "the barrier that follows releases the initialisation too",
     "drop SyncWarp at `def *": "no branch is open, so the warp is whole before the cluster's barrier",
     "drop SyncWarp at `T.tma_copy(*": "it only rejoins the warp, whose other lanes wait at barriers "

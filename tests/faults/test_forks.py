@@ -9,7 +9,7 @@ import pytest
 
 import gemmsmith
 
-# Another thread takes every lock of ours while it imports a back end, and never releases them.
+# Another thread takes every lock of ours while it imports a module, and never releases them.
 WHILE_ALL_IS_HELD = """
 import functools, gc, importlib.machinery, os, signal, threading, time
 import numpy as np, gemmsmith as gs
@@ -21,7 +21,7 @@ def multiply(side):
     assert (gs.matmul(x, x) == side).all()
 
 multiply(3)
-LATE, inside = "gemmsmith.backends.structured.backend", threading.Event()
+LATE, inside = "gemmsmith.accuracy.bounds", threading.Event()
 execute, parent = importlib.machinery.SourceFileLoader.exec_module, os.getpid()
 properties = [each for each in gc.get_objects() if type(each) is functools.cached_property]
 ours = [each for each in properties if hasattr(each, "lock") and "gemmsmith" in each.func.__module__]
@@ -38,12 +38,12 @@ def stall(loader, module):
     execute(loader, module)
 
 importlib.machinery.SourceFileLoader.exec_module = stall
-threading.Thread(target=lambda: gs.gram(np.ones((8, 8))), daemon=True).start()
+threading.Thread(target=lambda: gs.error_bound(np.eye(8), np.eye(8)), daemon=True).start()
 inside.wait()
 if os.fork() == 0:
     signal.alarm(60)
     multiply(4)
-    assert (gs.gram(np.ones((8, 8))) == 8).all()
+    assert (gs.error_bound(np.eye(8), np.eye(8)) < 1).all()
     os._exit(0)
 os._exit(os.wait()[1] != 0)
 """

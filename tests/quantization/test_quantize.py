@@ -100,6 +100,7 @@ KERNEL_CASES = [
     *((kind, "bfloat16", (19, 136), "dense") for kind in DISTINCT if kind.group not in (128, 16, (128, 128))),
     (Kind("int8", (128, 128)), "float32", (131, 13), "transposed"),
     (Kind("int4", 64), "float16", (2, 9, 77), "shifted"),
+    (Kind("int4", 128), "bfloat16", (35, 264), "dense"),
     (Kind("nvfp4", 16), "float32", (2, 35, 130), "dense"),
     (Kind("float8_e4m3fn", None), "float16", (7, 2056), "dense"),
     (Kind("float8_e4m3fn", 128), "float64", (9, 130), "stepped"),
@@ -126,6 +127,10 @@ def test_the_kernels_give_the_bits_of_the_cpu(name, kind, dtype, shape, layout):
     w = weights(shape, dtype) if kind.group == (128, 128) or dtype == "float64" else awkward(shape, dtype)
     if kind.format == "nvfp4":
         w[..., 5, 3] = 1
+    if kind.format in ("mxfp4", "int4"):
+        # Under a scale of one, these have every tie.
+        w[..., 7, :64] = np.where(np.arange(64) % 32, np.arange(-28, 36).clip(max=28) / 4, 7)
+        w[..., 7, 64:] = 0
     check_kernels(name, kind, laid_out(w, layout))
 
 

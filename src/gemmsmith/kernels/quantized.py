@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -32,7 +33,11 @@ _RUN, _STRIPS = 8, 4
 _HALF = UNIT_ROWS // 2
 _INFINITY_BITS = 0x7F800000
 # Adding this rounds a small float32 to an integer, which is then in its low bits.
-_ROUNDER = 1.5 * 2**23
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+# The tile of a block of `quantize_nibbles`, and the columns that a thread takes in each of two rows.
+_NIBBLE_TILE, _SPAN = (32, 128), 16
+# Which of those columns each byte of its four words holds.
+_PLACES = [[first + each for each in (0, 8, 1, 9)] for first in (0, 2, 4, 6)]
 
 
 class _Sections:
@@ -149,28 +154,38 @@ def _size_bits(x: T.Scalar) -> T.Value:
     return T.reinterpret(T.float32(x), T.int32) & 0x7FFFFFFF
 
 
+def _largest_sizes(batch: Sequence[T.Scalar]) -> T.Buffer:
+    """One from each block that searches a matrix. There are at most `THREADS`."""
+    searchers = T.dynamic("searchers", multiple_of=4)
+    return declare("largest", TensorSpec(dtypes.float32, -1, 16), (*batch, searchers))
+
+
 def largest(spec: TensorSpec, multiple: int, batch_axes: int) -> T.PrimFunc:
     """The largest finite size in each matrix is the greatest of its entries of `largest`."""
-    height, width = 64, 128
+    turns, lines, width, threads = 4, 16, 256, 2 * THREADS
+    height = turns * lines
 
     @T.prim_func
     def largest() -> None:
         source = _matrices("source", spec, multiple, batch_axes)
-        (*batch, rows, columns), searchers = source.shape, T.dynamic("searchers")
-        found = declare("largest", TensorSpec(dtypes.float32, -1, 4), (*batch, searchers))
+        *batch, rows, columns = source.shape
+        found = _largest_sizes(batch)
+        searchers = found.shape[-1]
         tiles = T.ceildiv(rows, height), T.ceildiv(columns, width)
-        with T.Kernel(math.prod((*batch, searchers)), threads=THREADS) as block:
+        with T.Kernel(math.prod((*batch, searchers)), threads=threads) as block:
             *index, searcher = unravel(block, (*batch, searchers))
-            most = T.alloc_fragment((height, width), T.int32)
-            of_rows, of_all = T.alloc_fragment(height, T.int32), T.alloc_fragment(1, T.int32)
+            sizes = T.alloc_fragment((turns, lines, width), T.int32)
+            most = T.alloc_fragment((lines, width), T.int32)
+            of_rows, of_all = T.alloc_fragment(lines, T.int32), T.alloc_fragment(1, T.int32)
             T.clear(most)
             T.pdl_sync()
             T.pdl_trigger()
             for tile in T.serial(searcher, math.prod(tiles), T.max(searchers, 1)):
                 y, x = unravel(tile, tiles)
-                for i, j in T.Parallel(height, width):
-                    bits = _size_bits(source[*index, y * height + i, x * width + j])
-                    most[i, j] = T.max(most[i, j], bits if bits < _INFINITY_BITS else 0)
+                for turn, i, j in T.Parallel(turns, lines, width):
+                    bits = _size_bits(source[*index, y * height + turn * lines + i, x * width + j])
+                    sizes[turn, i, j] = bits if bits < _INFINITY_BITS else 0
+                T.reduce_max(sizes, most, dim=0, clear=False)
             T.reduce_max(most, of_rows)
             T.reduce_max(of_rows, of_all)
             for i in T.Parallel(1):
@@ -179,7 +194,7 @@ def largest(spec: TensorSpec, multiple: int, batch_axes: int) -> T.PrimFunc:
     return largest
 
 
-def quantize(
+def quantize_bytes(
     matrix: Quantization,
     spec: TensorSpec,
     multiple: int,
@@ -188,11 +203,11 @@ def quantize(
     threads: int,
     is_long: bool,
 ) -> T.PrimFunc:
-    """`quantization.rounding`, bit for bit. A tile is whole groups, and stays in registers.
+    """`quantization.rounding` to 8 bits, bit for bit. A tile is whole groups, and stays in registers.
 
     If a row `is_long`, its one group takes several tiles, which are read twice.
     """
-    (height, width), kind = tile, matrix.kind
+    height, width = tile
     group = matrix.group or width
     count = width // group
     # Every thread that holds a part of a group works out its scale, so few threads share one: threads lie
@@ -227,14 +242,12 @@ def quantize(
         source = _matrices("source", spec, multiple, batch_axes)
         *batch, rows, columns = source.shape
         stored = _Sections(matrix, batch)
-        if matrix.format == "nvfp4":
-            found = declare("largest", TensorSpec(dtypes.float32, -1, 4), (*batch, T.dynamic("searchers")))
         tiles = (*batch, T.ceildiv(rows, height), T.ceildiv(columns, width) if matrix.group else 1)
         with T.Kernel(math.prod(tiles), threads=threads) as block:
             *index, y, x = unravel(block, tiles)
             elements, bits = T.alloc_fragment(shape, spec.dtype), T.alloc_fragment(shape, T.int32)
-            size, high, low = (T.alloc_fragment((height, count), T.int32) for _ in range(3))
-            steps, inverses, zeros, most = (T.alloc_fragment((height, count), T.float32) for _ in range(4))
+            size = T.alloc_fragment((height, count), T.int32)
+            steps, inverses = (T.alloc_fragment((height, count), T.float32) for _ in range(2))
             T.clear(size)
             T.pdl_sync()
             T.pdl_trigger()
@@ -244,40 +257,19 @@ def quantize(
                 for at, *_ in each_place():
                     bits[at] = _size_bits(elements[at])
                 raise_to_greatest(bits, size)
-            if matrix.has_zeros:
-                for extreme, sign in ((high, 1), (low, -1)):
-                    for at, *_ in each_place():
-                        bits[at] = _size_bits(T.max(sign * T.float32(elements[at]), 0))
-                    T.clear(extreme)
-                    raise_to_greatest(bits, extreme)
             if matrix.group_rows > 1:
                 of_block = T.alloc_fragment(count, T.int32)
                 T.reduce_max(size, of_block, dim=0)
                 for i, g in T.Parallel(height, count):
                     size[i, g] = of_block[g]
-            factor: T.Scalar = 1
-            if matrix.format == "nvfp4":
-                factor = _global_scale(found, index)
-                if T.get_thread_binding() == 0 and x == 0 and y == 0:
-                    stored.global_scale[*index, 0] = factor
             for i, g in T.Parallel(height, count):
                 is_finite = size[i, g] < _INFINITY_BITS
-                extremes = (high[i, g], low[i, g]) if matrix.has_zeros else (size[i, g],)
-                reach = [T.reinterpret(T.if_then_else(is_finite, each, 0), T.float32) for each in extremes]
-                scale = _scale(matrix, reach, factor)
-                steps[i, g] = T.float32(decoded(scale, matrix.scale_type)) * factor
-                if matrix.scale_type is dtypes.float8_e8m0fnu:
-                    inverses[i, g] = T.reinterpret(254 - T.int32(scale) << 23, T.float32)
-                else:
-                    inverses[i, g] = 1 / steps[i, g]
+                scale = _scale(matrix, [_finite(size[i, g], is_finite)], 1)
+                steps[i, g] = T.float32(decoded(scale, matrix.scale_type))
+                inverses[i, g] = _inverse(matrix, scale, steps[i, g])
                 place = (*index, x * count + g, (y * height + i) // matrix.group_rows)
                 if i % matrix.group_rows == 0:
                     stored.scales[place] = scale if is_finite else _not_a_number(matrix.scale_type)
-                if matrix.has_zeros:
-                    zeros[i, g] = T.min(_nearest(reach[-1] / steps[i, g]), 15)
-                    most[i, g] = T.floor(ceiling(matrix) / steps[i, g])
-                    stored.zeros[place] = zeros[i, g]
-            nibbles = None if kind.code_type else T.alloc_shared((height, width), T.uint8)
             for left in each_tile(columns, x):
                 if is_long:
                     for at, i, _, j in each_place():
@@ -285,37 +277,132 @@ def quantize(
                 for at, i, g, j in each_place():
                     value = T.float32(elements[at]) if size[i, g] < _INFINITY_BITS else 0
                     level = _quotient(matrix, value, steps[i, g], inverses[i, g])
-                    if matrix.has_zeros:
-                        code = _code(matrix, T.clamp(level, -most[i, g], most[i, g]), zeros[i, g])
-                    else:
-                        code = _code(matrix, level, kind.zero)
-                    if nibbles is None:
-                        stored.codes[*index, y * height + i, left + j] = code
-                    else:
-                        nibbles[i, j] = code if y * height + i < rows and left + j < columns else 0
-            if nibbles is not None:
-                strips, units = height // UNIT_ROWS, width // UNIT_COLUMNS
-                for strip, unit, word in T.Parallel(strips, units, UNIT_WORDS):
-                    top = strip * UNIT_ROWS + word // 16
-                    first = unit * UNIT_COLUMNS + word % 4 * 16 + word // 4 % 4 * 2
-                    stored.codes[*index, y * strips + strip, x * units + unit, word] = sum(
-                        T.uint32(nibbles[top + n % 2 * _HALF, first + n // 2 % 2 * 8 + n // 4]) << 4 * n
-                        for n in list(range(8))
-                    )
+                    stored.codes[*index, y * height + i, left + j] = _byte(matrix, level)
+
+    return quantize
+
+
+def quantize_nibbles(matrix: Quantization, spec: TensorSpec, multiple: int, batch_axes: int) -> T.PrimFunc:
+    """`quantization.rounding` to 4 bits, bit for bit.
+
+    A thread takes 16 columns of the rows n and n + 8, which make four whole words. Threads exchange those
+    and their scales, so that stores are whole sectors.
+    """
+    (height, width), sharers = _NIBBLE_TILE, matrix.group // _SPAN
+    spans, count, is_nvfp4 = width // _SPAN, width // matrix.group, matrix.format == "nvfp4"
+    strips, units, threads = height // UNIT_ROWS, width // UNIT_COLUMNS, height // 2 * spans
+    # The code of a zero. Where that is not zero bits, the padding has to be cleared.
+    blank = 8 if matrix.has_zeros else NF4_VALUES.index(0) if matrix.format == "nf4" else 0
+
+    @T.macro
+    def store(own: T.Buffer, section: T.Buffer, corner: Sequence[T.Scalar]) -> None:
+        """Each thread's values for the groups of its two rows."""
+        *index, first_group, top = corner
+        shared = T.alloc_shared(2 * threads, own.dtype)
+        for half in T.vectorized(2):
+            shared[2 * T.get_thread_binding() + half] = own[half]
+        for g, i in T.Parallel(count, height):
+            thread = (i // UNIT_ROWS * _HALF + i % _HALF) * spans + g * sharers
+            section[*index, first_group + g, top + i] = shared[2 * thread + i // _HALF % 2]
+
+    @T.prim_func
+    def quantize() -> None:
+        source = _matrices("source", spec, multiple, batch_axes)
+        *batch, rows, columns = source.shape
+        stored = _Sections(matrix, batch)
+        if is_nvfp4:
+            found = _largest_sizes(batch)
+        tiles = (*batch, T.ceildiv(rows, height), T.ceildiv(columns, width))
+        with T.Kernel(math.prod(tiles), threads=threads) as block:
+            # Backwards after `largest`, whose last tiles are still in L2.
+            *index, y, x = unravel(T.max(math.prod(tiles) - 1 - block, 0) if is_nvfp4 else block, tiles)
+            strip, line, span = unravel(T.get_thread_binding(), (strips, _HALF, spans))
+            lines, left = [strip * UNIT_ROWS + line + down for down in (0, _HALF)], x * width + span * _SPAN
+            elements, own = T.alloc_local((2, _SPAN), spec.dtype), T.alloc_local((2, 4), T.uint32)
+            own_scales, own_zeros = T.alloc_local(2, stored_as(matrix.scale_type)), T.alloc_local(2, T.uint8)
+            words = T.alloc_local(4, T.uint32)
+            T.pdl_sync()
+            T.pdl_trigger()
+            for half, i in enumerate(lines):
+                for first in (0, _RUN):
+                    for j in T.vectorized(_RUN):
+                        elements[half, first + j] = source[*index, y * height + i, left + first + j]
+            factor: T.Scalar = 1
+            if is_nvfp4:
+                factor = _global_scale(found, index)
+                if T.get_thread_binding() == 0 and x == 0 and y == 0:
+                    stored.global_scale[*index, 0] = factor
+            for half, i in enumerate(lines):
+                values = [T.float32(elements[half, j]) for j in list(range(_SPAN))]
+                size = _greatest(values, sharers)
+                is_finite, reach = size < _INFINITY_BITS, [size]
+                if matrix.has_zeros:
+                    sides = functools.reduce(T.max, values), -functools.reduce(T.min, values)
+                    reach = [_greatest([T.max(each, 0)], sharers) for each in sides]
+                reach = [_finite(each, is_finite) for each in reach]
+                scale = _scale(matrix, reach, factor)
+                step = T.float32(decoded(scale, matrix.scale_type)) * factor
+                inverse = _inverse(matrix, scale, step)
+                levels = [_quotient(matrix, each, step, inverse) for each in values]
+                if matrix.has_zeros:
+                    zero, most = T.min(_nearest(reach[1] / step), 15), T.floor(ceiling(matrix) / step)
+                    own_zeros[half] = zero
+                    low, high = T.max(-most, T.float32(-zero)), T.min(most, T.float32(15 - zero))
+                    codes = [T.uint32(_nearest(T.clamp(each, low, high)) + zero) for each in levels]
+                else:
+                    codes = [_nibble(matrix, each) for each in levels]
+                own_scales[half] = scale if is_finite else _not_a_number(matrix.scale_type)
+                for word, places in enumerate(_PLACES):
+                    packed: Any = sum(codes[j] * (1 << 8 * byte) for byte, j in enumerate(places))
+                    packed ^= 0x08080808 if matrix.format == "int4" else 0
+                    own[half, word] = packed if is_finite else blank * 0x01010101
+                if blank and (y * height + i >= rows or left + _SPAN > columns):
+                    inside = columns - left if y * height + i < rows else 0
+                    for word, places in enumerate(_PLACES):
+                        own[half, word] &= sum(
+                            T.uint32(j < inside) * (15 << 8 * n) for n, j in enumerate(places)
+                        )
+            for word in T.unroll(4):
+                words[word] = own[0, word] | own[1, word] << 4
+            _transpose(words, span)
+            unit = y * strips + strip, x * units + span // 4
+            for word in T.vectorized(4):
+                stored.codes[*index, *unit, 16 * line + span % 4 * 4 + word] = words[word]
+            store(own_scales, stored.scales, (*index, x * count, y * height))
+            if matrix.has_zeros:
+                store(own_zeros, stored.zeros, (*index, x * count, y * height))
 
     return quantize
 
 
 @T.macro
+def _greatest(values: Sequence[T.Value], lanes: int) -> T.Value:
+    """The bits of the largest size among the values of so many neighbouring lanes."""
+    most: T.Value = functools.reduce(T.max, map(_size_bits, values))
+    for power in list(range(lanes.bit_length() - 1)):
+        most = T.max(most, T.shfl_xor(most, 1 << power))
+    return most
+
+
+@T.macro
+def _transpose(words: T.Buffer, lane: Any) -> None:
+    """Among each four lanes, word i of lane j becomes word j of lane i."""
+    for low, high in ((0, 1), (2, 3), (0, 2), (1, 3)):
+        is_upper = lane & high - low != 0
+        taken = T.shfl_xor(T.if_then_else(is_upper, words[low], words[high]), high - low)
+        words[low] = T.if_then_else(is_upper, taken, words[low])
+        words[high] = T.if_then_else(is_upper, words[high], taken)
+
+
+@T.macro
 def _global_scale(found: T.Buffer, index: Sequence[T.Scalar]) -> T.Value:
     """nvfp4's, from what `largest` found. It is the same in every thread."""
-    entries, most = T.alloc_fragment(THREADS, T.float32), T.alloc_fragment(1, T.float32)
-    shared = T.alloc_shared(1, T.float32)
-    for i in T.Parallel(THREADS):
-        entries[i] = found[*index, i]
-    T.reduce_max(entries, most)
-    T.copy(most, shared)
-    factor: T.Value = T.max(shared[0] / (6 * 448), LEAST_GLOBAL_SCALE)
+    count = THREADS // 32
+    entries = T.alloc_local(count, T.float32)
+    for i in T.vectorized(count):
+        entries[i] = found[*index, T.get_thread_binding() % 32 * count + i]
+    most = _greatest([entries[i] for i in list(range(count))], 32)
+    factor: T.Value = T.max(T.reinterpret(most, T.float32) / (6 * 448), LEAST_GLOBAL_SCALE)
     return factor
 
 
@@ -333,6 +420,17 @@ def _scale(matrix: Quantization, reach: Sequence[T.Value], factor: T.Scalar) -> 
     return T.cast(T.clamp(wanted, *scale_range(matrix)), matrix.scale_type)
 
 
+def _finite(bits: T.Scalar, is_finite: T.Value) -> T.Value:
+    return T.reinterpret(T.if_then_else(is_finite, bits, 0), T.float32)
+
+
+def _inverse(matrix: Quantization, scale: T.Value, step: T.Value) -> T.Value:
+    if matrix.scale_type is dtypes.float8_e8m0fnu:
+        return T.reinterpret(254 - T.int32(scale) << 23, T.float32)
+    inverse: T.Value = 1 / step
+    return inverse
+
+
 def _not_a_number(dtype: DType) -> T.Value:
     return T.uint8(255) if stored_as(dtype) is dtypes.uint8 else T.cast(math.nan, dtype)
 
@@ -347,22 +445,25 @@ def _quotient(matrix: Quantization, x: T.Scalar, step: T.Value, inverse: T.Value
 
 
 def _nearest(x: T.Value) -> T.Value:
-    whole: T.Value = T.reinterpret(x + _ROUNDER, T.int32) - 0x4B400000
+    whole: T.Value = T.reinterpret(x + _ROUNDER, T.int32) - _ROUNDER_BITS
     return whole
 
 
-def _code(matrix: Quantization, level: T.Value, zero: T.Scalar) -> Any:
-    if matrix.format == "int4":
-        return T.clamp(_nearest(level) + T.int32(zero), 0, 15) ^ 8
-    if matrix.format == "int8":
-        return T.int8(T.clamp(_nearest(level), -127, 127))
-    if matrix.kind.code_type:
-        return T.cast(level, matrix.kind.code_type)
+def _byte(matrix: Quantization, level: T.Value) -> T.Value:
+    assert matrix.kind.code_type is not None
+    return T.cast(
+        T.clamp(_nearest(level), -127, 127) if matrix.format == "int8" else level, matrix.kind.code_type
+    )
+
+
+def _nibble(matrix: Quantization, level: T.Value) -> Any:
+    """As a uint32, and for int4 the level plus 8. Under its scale no level of int4 needs clipping."""
     if matrix.format == "nf4":
         steps = thresholds(NF4_VALUES)
-        return sum(T.int32(level >= middle if rounds_up else level > middle) for middle, rounds_up in steps)
-    # Adding 2**22 times a size's power of two, or at least 2**22, rounds it to e2m1's one bit of mantissa.
-    power = T.max(T.reinterpret(level, T.int32) & _INFINITY_BITS, 127 << 23)
-    rounder = power + (22 << 23)
-    mantissa = T.reinterpret(T.abs(level) + T.reinterpret(rounder, T.float32), T.int32) - rounder
-    return T.min(mantissa + (power >> 22) - 254, 7) + 8 * T.int32(level < 0)
+        return sum(T.uint32(level >= middle if rounds_up else level > middle) for middle, rounds_up in steps)
+    if matrix.format == "int4":
+        return T.reinterpret(level + (_ROUNDER + 8), T.uint32) - _ROUNDER_BITS
+    # As a function of the size, e2m1's code is the least of three lines, and of 7.
+    lines = [T.fma(T.abs(level), slope, _ROUNDER + start) for slope, start in ((2, 0), (1, 2), (0.5, 4))]
+    least = functools.reduce(T.min, [T.reinterpret(each, T.uint32) for each in lines], _ROUNDER_BITS + 7)
+    return T.if_then_else(level < 0, least + 8, least) - _ROUNDER_BITS

@@ -102,19 +102,27 @@ def quantize(plan: Builder, batch: Sequence[int], source: Operand, target: Opera
     size, rows = math.prod(shape) * source.dtype.itemsize, (*_rows_spec(source, matrix.columns), len(batch))
     tensors = {"source": Tensor.of(source, shape)}
     if matrix.format == "nvfp4":
-        searchers = min(ceildiv(matrix.rows * matrix.columns, _TILE), _MOST_SEARCHERS)
+        searchers = min(4 * ceildiv(matrix.rows * matrix.columns, 16 * _TILE), _MOST_SEARCHERS)
         tensors["largest"] = plan.array("largest", (*batch, searchers), dtypes.float32)
         plan.launch("largest", Kernel("quantized:largest", rows), tensors, copy.microseconds(size, plan.gpu))
+    if matrix.kind.bits == 4:
+        kernel = Kernel("quantized:quantize_nibbles", (_unsized(matrix), *rows))
+    else:
+        kernel = Kernel("quantized:quantize_bytes", (_unsized(matrix), *rows, *_byte_tiling(matrix)))
+    plan.launch(
+        "quantize",
+        kernel,
+        {**tensors, **_sections(plan, batch, target)},
+        copy.microseconds(size + math.prod(batch) * matrix.nbytes, plan.gpu),
+    )
+
+
+def _byte_tiling(matrix: Quantization) -> tuple[tuple[int, int], int, bool]:
+    """A block's tile, its threads, and whether a row is longer than that."""
     width = BLOCK
     if not matrix.group:
         power = 1 << max(matrix.columns - 1, BLOCK - 1).bit_length()
         width = min(power, round_up(matrix.columns, 1024 if power <= 2 * _TILE else 2048), _LONGEST_ROW)
     height = max(_TILE // (1 << (width - 1).bit_length()), matrix.group_rows)
     threads = _THREADS * (1 if height * width <= 2 * _TILE else 2)
-    is_long = not matrix.group and matrix.columns > width
-    plan.launch(
-        "quantize",
-        Kernel("quantized:quantize", (_unsized(matrix), *rows, (height, width), threads, is_long)),
-        {**tensors, **_sections(plan, batch, target)},
-        copy.microseconds(size + math.prod(batch) * matrix.nbytes, plan.gpu),
-    )
+    return (height, width), threads, not matrix.group and matrix.columns > width

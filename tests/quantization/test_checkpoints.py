@@ -109,7 +109,9 @@ def test_mxfp4_against_transformers(rng):
 
 
 @pytest.mark.parametrize("nested", [False, True])
-@pytest.mark.parametrize(("shape", "block"), [((160, 128), 64), ((6, 96), 64), ((3, 256), 128)])
+@pytest.mark.parametrize(
+    ("shape", "block"), [((160, 128), 64), ((6, 96), 64), ((3, 256), 128), ((9, 100), 64), ((7, 37), 64)]
+)
 def test_nf4_against_bitsandbytes(nested, shape, block, rng):
     torch, functional = pytest.importorskip("torch"), pytest.importorskip("bitsandbytes.functional")
     w = torch.tensor(rng.standard_normal(shape, np.float32))
@@ -156,6 +158,38 @@ def test_compressed_tensors_against_its_package(preset, format, rng):
     torch.testing.assert_close(
         q.dequantize("float32"), layer.weight.float(), rtol=2**-7 * (format == "nvfp4"), atol=0
     )
+
+
+@pytest.mark.parametrize("order", ["none", "unset", "shuffled"])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_compressed_tensors_has_whole_groups_in_any_order(order, is_packed, rng):
+    codes, scales = rng.integers(-8, 8, (5, 192), np.int8), rng.random((5, 2), np.float32)
+    g_idx = np.arange(192, dtype=np.int32) // 96
+    g_idx = rng.permutation(g_idx) if order == "shuffled" else g_idx
+    packed = {"weight_packed": packed_words(codes + 8, 4), "weight_shape": np.array(codes.shape)}
+    given = {"none": None, "unset": np.full_like(g_idx, -1), "shuffled": g_idx}[order]
+    tensors = (packed if is_packed else {"weight": codes}) | {"weight_scale": scales, "weight_g_idx": given}
+    assert_values(gs.Quantized.from_compressed_tensors(tensors), codes * scales[:, g_idx])
+
+
+@pytest.mark.parametrize(
+    ("columns", "group", "size", "warns"),
+    [
+        (192, None, 128, True),
+        (192, 96, 96, False),
+        (192, 128, 128, False),
+        (200, 100, 100, False),
+        (191, None, 128, False),
+    ],
+)
+def test_shapes_that_fit_two_sizes_of_group_are_never_read_in_silence(
+    columns, group, size, warns, rng, caplog
+):
+    codes, scales = rng.integers(-8, 8, (3, columns), np.int8), rng.random((3, 2), np.float32)
+    q = gs.Quantized.from_codes(codes, scales, "int4", group=group)
+    for each in (q, pickle.loads(pickle.dumps(q))):
+        assert_values(each, codes * scales[:, np.arange(columns) // size])
+    assert ("If they are all 96 long" in caplog.text) == bool(caplog.text) == warns
 
 
 WORDS, ZEROS, SCALES = np.zeros((16, 16), np.int32), np.zeros((2, 2), np.int32), np.ones((2, 16), np.float16)

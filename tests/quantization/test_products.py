@@ -62,6 +62,26 @@ def test_reordered_inputs(path, rng):
     assert_exact(path, y, q, wide(y) @ w)
 
 
+@on_paths("cpu", "sm_90a", "card-tile")
+def test_the_backward_product_of_reordered_weights_is_in_panels_too(path, rng, monkeypatch):
+    for passes in (cpu_passes, tile_passes):
+        monkeypatch.setattr(passes, "panel_bytes", lambda problem: 1)
+    (p, v), (q, w) = (reordered(rng, (24, 136)) for _ in "pq")
+    both, y = gs.Quantized(np.stack([p.array, q.array]), q.marks), small_integers(rng, (3, 24), "float32")
+    a, b = path.put(y), path.put(both)
+    plan = gs.plan(a, b, impl=path.impl, kernel=path.impl and "plain")
+    assert [step.name for step in plan.steps].count("dequantize") == 2
+    assert plan.scratch_bytes < 2 * w.nbytes
+    np.testing.assert_array_equal(path.machine.get(plan(a, b)), y @ np.stack([v, w]))
+
+
+@on_paths("cpu", "sm_90a", "card-tile")
+@pytest.mark.parametrize("kind", [Kind("int4", 20, True), Kind("int8", 7)], ids=str)
+def test_groups_of_any_size(path, kind, rng):
+    (q, w), x = exact(rng, (19, 72), kind), small_integers(rng, (3, 72), "bfloat16")
+    assert_exact(path, x, q.T, wide(x) @ w.T, batch_invariant=True)
+
+
 @on_paths(*DISTINCT_PATHS)
 @pytest.mark.parametrize("kind", [INT4, Kind("nvfp4", 16)], ids=str)
 def test_with_every_other_term(path, kind, rng):

@@ -158,7 +158,8 @@ class Quantized(Marked):
             format: As for `gs.quantize`.
             zeros: Integers in the shape of `scales`, or one.
             global_scale: What multiplies the scales of "nvfp4": one float32 for each matrix.
-            group: A multiple of 16. Without it the shapes decide, and 16, 32, 64 or 128 wins where one fits.
+            group: Without it the shapes decide, and 16, 32, 64 or 128 wins where one fits. A warning is
+                logged if groups of one other size would fill the rows exactly.
         """
         optional = _optional("zeros", zeros), _optional("global_scale", global_scale)
         found = encoded(format, _named("codes", codes), _named("scales", scales), *optional, group=group)

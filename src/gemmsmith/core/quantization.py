@@ -33,6 +33,8 @@ from gemmsmith.core.integers import ceildiv, round_up
 UNIT_ROWS, UNIT_COLUMNS, UNIT_WORDS = 16, 64, 128
 # The `group` of a matrix with one scale for each row.
 WHOLE_ROW = 0
+# The least group that kernels decode in registers: one step of the MMA.
+MMA_GROUP = 16
 # The side of a square block that shares a scale.
 BLOCK = 128
 # The types that can be quantised. Scales may have the first three.
@@ -117,7 +119,7 @@ class Quantization(NamedTuple):
     format: str
     rows: int
     columns: int
-    # The columns that share a scale: 16, 32, 64, a multiple of 128, or WHOLE_ROW. The last may be short.
+    # The columns that share a scale: a power of two, a multiple of 128, or WHOLE_ROW. The last may be short.
     group: int
     # The rows that share it: 1 or BLOCK.
     group_rows: int
@@ -141,6 +143,10 @@ class Quantization(NamedTuple):
     def groups(self) -> int:
         """In each row."""
         return ceildiv(self.columns, self.group) if self.group else 1
+
+    @property
+    def has_fine_groups(self) -> bool:
+        return 0 < self.group < MMA_GROUP
 
     @property
     def sections(self) -> Mapping[str, Section]:

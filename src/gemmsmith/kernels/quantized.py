@@ -41,20 +41,26 @@ _PLACES = [[first + each for each in (0, 8, 1, 9)] for first in (0, 2, 4, 6)]
 
 
 class _Sections:
-    """Declares those of a batch of quantised matrices."""
+    """Declares those of a batch of quantised matrices. Scales and zero points may come with their padding."""
 
-    def __init__(self, matrix: Quantization, batch: Sequence[T.Scalar]) -> None:
+    def __init__(self, matrix: Quantization, batch: Sequence[T.Scalar], *, is_padded: bool = False) -> None:
         def aligned(name: str, dtype: DType, *shape: T.Scalar) -> T.Buffer:
             return declare(name, TensorSpec(dtype, -1, 16), (*batch, *shape))
+
+        def by_groups(name: str, dtype: DType) -> T.Buffer:
+            pitch = (
+                T.dynamic(f"{name}_pitch", multiple_of=16 // dtype.itemsize) if is_padded else scaled_lines
+            )
+            return aligned(name, dtype, groups, pitch)
 
         code_type, (lines, groups, scaled_lines) = matrix.kind.code_type, T.dynamic("lines, groups, scaled")
         if code_type:
             self.codes = aligned("codes", code_type, lines, T.dynamic("pitch", multiple_of=16))
         else:
             self.codes = aligned("codes", dtypes.uint32, lines, T.dynamic("units"), UNIT_WORDS)
-        self.scales = aligned("scales", matrix.scale_type, groups, scaled_lines)
+        self.scales = by_groups("scales", matrix.scale_type)
         if matrix.has_zeros:
-            self.zeros = aligned("zeros", code_type or dtypes.uint8, groups, scaled_lines)
+            self.zeros = by_groups("zeros", code_type or dtypes.uint8)
         if matrix.format == "nvfp4":
             self.global_scale = aligned("global_scale", dtypes.float32, 1)
 
@@ -77,10 +83,7 @@ def dequantize(matrix: Quantization, spec: TensorSpec, multiple: int, batch_axes
         target = _matrices("target", spec, multiple, batch_axes)
         *batch, rows, columns = target.shape
         stored = _Sections(matrix, batch)
-        first_row, first_column = T.parameter("first_row", T.int32), T.parameter("first_column", T.int32)
-        for first, step in ((first_row, UNIT_ROWS), (first_column, UNIT_COLUMNS)):
-            T.assume(first >= 0)
-            T.assume(first % step == 0)
+        first_row, first_column = _origin()
         tiles = (*batch, T.ceildiv(rows, height), T.ceildiv(columns, width))
         with T.Kernel(math.prod(tiles), threads=THREADS) as block:
             *index, y, x = unravel(block, tiles)
@@ -91,9 +94,7 @@ def dequantize(matrix: Quantization, spec: TensorSpec, multiple: int, batch_axes
             if kind.code_type:
                 codes = T.alloc_local((2 * _STRIPS, _RUN), kind.code_type)
             else:
-                codes, table = T.alloc_local((_STRIPS, 4), T.uint32), T.alloc_shared(16, T.float32)
-                for code in T.Parallel(16):
-                    table[code] = _chosen(code, kind.values)
+                codes, table = T.alloc_local((_STRIPS, 4), T.uint32), _table(kind.values)
             scales, zeros = T.alloc_local(2 * _STRIPS, T.float32), T.alloc_local(2 * _STRIPS, T.float32)
             values = T.alloc_local(_RUN, spec.dtype)
             T.pdl_sync()
@@ -126,6 +127,74 @@ def dequantize(matrix: Quantization, spec: TensorSpec, multiple: int, batch_axes
                     target[*index, top + half * _HALF, left + j] = values[j]
 
     return dequantize
+
+
+def gather(matrix: Quantization, spec: TensorSpec, batch_axes: int) -> T.PrimFunc:
+    """`dequantize` where neighbours share no word or no scale. A thread writes 16 rows of a column."""
+    kind = matrix.kind
+
+    @T.macro
+    def of_rows(section: T.Buffer, place: Sequence[T.Scalar], top: T.Scalar) -> T.Buffer:
+        found = T.alloc_local(UNIT_ROWS, section.dtype)
+        for i in T.vectorized(UNIT_ROWS):
+            found[i] = section[*place, (top + i) // matrix.group_rows]
+        return found
+
+    @T.prim_func
+    def gather() -> None:
+        target = _matrices("target", spec, 1, batch_axes)
+        *batch, rows, columns = target.shape
+        stored = _Sections(matrix, batch, is_padded=True)
+        if matrix.has_order:
+            places = declare("places", TensorSpec(dtypes.int32, -1, 4), (*batch, T.dynamic("all_columns")))
+        first_row, first_column = _origin()
+        tiles = (*batch, T.ceildiv(rows, UNIT_ROWS), T.ceildiv(columns, THREADS))
+        with T.Kernel(math.prod(tiles), threads=THREADS) as block:
+            *index, y, x = unravel(block, tiles)
+            strip, j = first_row // UNIT_ROWS + y, x * THREADS + T.get_thread_binding()
+            codes = T.alloc_local(UNIT_ROWS, kind.code_type or T.uint32)
+            table = None if kind.code_type else _table(kind.values)
+            T.pdl_sync()
+            T.pdl_trigger()
+            k = T.max(places[*index, first_column + j], 0) if matrix.has_order else first_column + j
+            place = (*index, k // matrix.group if matrix.group else 0)
+            scales = of_rows(stored.scales, place, strip * UNIT_ROWS)
+            zeros = of_rows(stored.zeros, place, strip * UNIT_ROWS) if matrix.has_zeros else None
+            if table is None:
+                for i in T.unroll(UNIT_ROWS):
+                    codes[i] = stored.codes[*index, strip * UNIT_ROWS + i, k]
+            else:
+                for i in T.unroll(_HALF):
+                    word = stored.codes[
+                        *index, strip, k // UNIT_COLUMNS, 16 * i + k % 8 // 2 * 4 + k % 64 // 16
+                    ]
+                    pair = word >> T.uint32(k % 16 // 8 * 8 + k % 2 * 16)
+                    codes[i], codes[i + _HALF] = pair & 15, pair >> 4 & 15
+            factor = stored.global_scale[*index, 0] if matrix.format == "nvfp4" else 1
+            for i in T.unroll(UNIT_ROWS):
+                value = T.float32(codes[i]) if table is None else table[codes[i]]
+                level = value - (kind.zero if zeros is None else T.float32(zeros[i]))
+                scale = T.float32(decoded(scales[i], matrix.scale_type)) * factor
+                target[*index, y * UNIT_ROWS + i, j] = level * scale
+
+    return gather
+
+
+def _origin() -> tuple[T.Value, T.Value]:
+    """Declares `first_row` and `first_column`."""
+    row, column = T.parameter("first_row", T.int32), T.parameter("first_column", T.int32)
+    for first, step in ((row, UNIT_ROWS), (column, UNIT_COLUMNS)):
+        T.assume(first >= 0)
+        T.assume(first % step == 0)
+    return row, column
+
+
+@T.macro
+def _table(values: Sequence[float]) -> T.Buffer:
+    table = T.alloc_shared(16, T.float32)
+    for code in T.Parallel(16):
+        table[code] = _chosen(code, values)
+    return table
 
 
 def _chosen(code: T.Value, values: Sequence[float]) -> T.Value:

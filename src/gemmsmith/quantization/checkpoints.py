@@ -113,26 +113,33 @@ def _required(tensors: Mapping[str, Array], name: str) -> Named:
     return Named(name, tensors[name])
 
 
+def _whole_groups(shape: tuple[int, ...], scales: Named) -> int | None:
+    """Their size, if the scales fit that. In compressed-tensors only blocks may be cut short."""
+    *lines, count = scales.array.shape or (0,)
+    is_whole = tuple(lines) == shape[:-1] and shape[-2] > 1 and count > 1 and shape[-1] % count == 0
+    return shape[-1] // count if is_whole else None
+
+
 def compressed_tensors(tensors: Mapping[str, Array], group: int | None) -> Encoded:
     """The tensors' names and types tell the format."""
     scales = _required(tensors, "weight_scale")
     zeros, g_idx = (
         Named(x, tensors[x]) if x in tensors else None for x in ("weight_zero_point", "weight_g_idx")
     )
+    if g_idx is not None and (g_idx.array == -1).all():
+        # That is how it starts out.
+        g_idx = None
     is_microscaled = scales.array.dtype.name in ("uint8", "float8_e8m0fnu")
     if "weight_packed" not in tensors:
         weight = _required(tensors, "weight")
         format = weight.of_type("int8", "float8_e4m3fn", "float8_e5m2").dtype.name
         if format != "int8" and zeros is not None and not zeros.array.astype(np.float32).any():
             zeros = None
-        return encoded(
-            "mxfp8" if scales.array.dtype == np.uint8 else format,
-            weight,
-            scales,
-            zeros,
-            g_idx=g_idx,
-            group=group,
-        )
+        if scales.array.dtype == np.uint8:
+            format = "mxfp8"
+        elif group is None and g_idx is None:
+            group = _whole_groups(weight.of_rank("(N, K)").array.shape, scales)
+        return encoded(format, weight, scales, zeros, g_idx=g_idx, group=group)
     packed = _required(tensors, "weight_packed").of_rank("(N, words or bytes of a row)")
     if packed.of_type("int32", "uint8").dtype == np.uint8:
         if is_microscaled:
@@ -156,29 +163,34 @@ def compressed_tensors(tensors: Mapping[str, Array], group: int | None) -> Encod
     elif zeros is not None:
         points = points + zeros.of_type("int8")
     codes = packed._replace(array=_fields(packed, bits)[..., :columns])
+    if group is None and g_idx is None:
+        group = _whole_groups(codes.array.shape, scales)
     return encoded(f"int{bits}", codes, scales, Named("weight_zero_point", points), g_idx=g_idx, group=group)
 
 
 def bitsandbytes(tensors: Mapping[str, Array]) -> Encoded:
     """Its blocks run through the flattened weight, and their scales may be quantised in turn."""
+    text = _required(tensors, _NF4_STATE).of_type("uint8").tobytes()
     try:
-        state = json.loads(_required(tensors, _NF4_STATE).of_type("uint8").tobytes())
+        state = json.loads(text)
         (*lines, columns), block = map(int, state["shape"]), int(state["blocksize"])
         nested = (
             (int(state["nested_blocksize"]), float(state["nested_offset"]))
             if "nested_offset" in state
             else None
         )
-    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise ArgumentError(f"{_NF4_STATE} must be JSON with a shape and a blocksize ({error!r})") from None
     if not np.array_equal(_required(tensors, "weight.quant_map").array, np.array(NF4_VALUES, np.float32)):
         raise ArgumentError("weight.quant_map is not the table of NF4")
     count, group = math.prod(lines) * columns, math.gcd(columns, block)
-    if block < 1 or group % 16:
-        raise ArgumentError(f"rows of {columns} cut the blocks of {block}: both must be multiples of 16")
+    if block < 1 or min(*lines, columns, 0) < 0:
+        raise ArgumentError(f"{_NF4_STATE} has the shape {(*lines, columns)} and the blocksize {block}")
     # It may be stored as any type.
     octets = np.ascontiguousarray(_required(tensors, "weight").array).reshape(-1).view(np.uint8)
-    Named("weight, as bytes,", octets).of_shape((count // 2,), f"the layer's shape is {(*lines, columns)}")
+    Named("weight, as bytes,", octets).of_shape(
+        (ceildiv(count, 2),), f"the layer's shape is {(*lines, columns)}"
+    )
     absmax = _required(tensors, "weight.absmax").of_shape(
         (ceildiv(count, block),), f"blocks have {block} values"
     )
@@ -192,6 +204,6 @@ def bitsandbytes(tensors: Mapping[str, Array]) -> Encoded:
         factors = outer.of_type("float32")[np.arange(len(scales)) // max(nested[0], 1)]
         scales = table.of_type("float32")[scales] * factors + np.float32(nested[1])
     scales = scales[np.arange(0, count, group) // block].reshape(*lines, columns // group)
-    codes = nibbles(octets << 4 | octets >> 4).reshape(*lines, columns)
+    codes = nibbles(octets << 4 | octets >> 4)[:count].reshape(*lines, columns)
     matrix, parts = encoded("nf4", Named("weight", codes), absmax._replace(array=scales), group=group)
     return Encoded(matrix._replace(dtype=_NF4_TYPES.get(str(state.get("dtype")), matrix.dtype)), parts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,10 +14,10 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.integers import ceildiv
-from gemmsmith.core.quantization import BLOCK, FLOATING, WHOLE_ROW, Quantization, format_named
+from gemmsmith.core.quantization import BLOCK, FLOATING, MMA_GROUP, WHOLE_ROW, Quantization, format_named
 from gemmsmith.quantization.packing import Array, Parts
 
-_FINEST_GROUP = 16
+_log = logging.getLogger("gemmsmith")
 # Where shapes fit more than one size of group, these are meant.
 _USUAL_GROUPS = (128, 64, 32, 16)
 
@@ -171,8 +172,8 @@ def _group(format: str, scales: Named, columns: int, count: int, given: int | No
     usual = kind.groups[0][1]
     if kind.scale_type is not None or given is not None:
         sizes = [usual if kind.scale_type else given or 0]
-        if given not in (None, *sizes) or sizes[0] < 1 or (sizes[0] % _FINEST_GROUP and sizes[0] < columns):
-            wanted = usual if kind.scale_type else f"a multiple of {_FINEST_GROUP}"
+        if given not in (None, *sizes) or sizes[0] < 1:
+            wanted = usual if kind.scale_type else "positive, or -1 for a whole row"
             raise ArgumentError(f"a group of {format} is {wanted}, not {given}")
         if ceildiv(columns, sizes[0]) != count:
             raise ArgumentError(
@@ -183,16 +184,21 @@ def _group(format: str, scales: Named, columns: int, count: int, given: int | No
             return sizes[0]
     if count == 1 or count == columns == 0:
         return usual if columns <= usual or not count else WHOLE_ROW
+    even = columns // count if count and not columns % count else None
     for size in _USUAL_GROUPS:
         if ceildiv(columns, size) == count:
+            if even not in (None, size):
+                _log.warning(
+                    "%s has %d groups for each row of %d. They are read as groups of %d, the last short. "
+                    "If they are all %d long, the values are wrong: pass group= to say which it is",
+                    *(scales.name, count, columns, size, even),
+                )
             return size
-    others = {1 << power for power in range(8, 32)} | {
-        columns // count if count and not columns % count else 1
-    }
-    fitting = sorted(size for size in others if size % _FINEST_GROUP == 0 and ceildiv(columns, size) == count)
+    others = {1 << power for power in range(8, 32)} | {even or 1}
+    fitting = sorted(size for size in others if size % MMA_GROUP == 0 and ceildiv(columns, size) == count)
     if len(fitting) != 1:
         sizes_named = (
-            f"either {fitting[0]} or {fitting[1]}" if fitting else f"no usual multiple of {_FINEST_GROUP}"
+            f"either {fitting[0]} or {fitting[1]}" if fitting else f"no usual multiple of {MMA_GROUP}"
         )
         raise ArgumentError(
             f"{scales.name} has {count} groups for each row of {columns}, which makes a group "

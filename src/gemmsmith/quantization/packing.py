@@ -102,6 +102,19 @@ def _codes(matrix: Quantization, buffers: Array, rows: range, columns: range) ->
     return whole[..., : len(rows), : len(columns)]
 
 
+def _gathered(matrix: Quantization, buffers: Array, rows: range, places: Array) -> Array:
+    """The codes in those rows, which start at a whole unit, and in each matrix's stored columns `places`."""
+    codes, places = section(matrix, buffers, "codes").view(np.uint8), places[..., None, :]
+    if matrix.kind.code_type:
+        return np.take_along_axis(codes[..., rows.start : rows.stop, :], places, -1)
+    chosen = codes[..., _covering(rows, UNIT_ROWS), :, :]
+    *batch, strips, _, size = chosen.shape
+    first = places // UNIT_COLUMNS * size + _BYTE_OF_COLUMN[places % UNIT_COLUMNS]
+    octets = (first + UNIT_COLUMNS * np.arange(_HALF)[:, None]).reshape(*batch, 1, -1)
+    pairs = np.take_along_axis(chosen.reshape(*batch, strips, -1), octets, -1)
+    return np.stack([pairs & 15, pairs >> 4], -2).reshape(*batch, strips * UNIT_ROWS, -1)[..., : len(rows), :]
+
+
 def nibbles(octets: Array) -> Array:
     """Two for each byte along the last axis, the low one first."""
     pairs = octets.astype("<u2", order="C")
@@ -133,25 +146,30 @@ def values(
 ) -> Array:
     """The float32 elements of those rows and columns, which start at a whole unit.
 
-    A matrix whose columns are reordered has only whole rows. A `table` replaces `code_values`.
+    A `table` replaces `code_values`.
     """
     rows = range(matrix.rows) if rows is None else rows
     columns = range(matrix.columns) if columns is None else columns
-    result = (code_values(matrix.format) if table is None else table).take(
-        _codes(matrix, buffers, rows, columns)
-    )
-    if not result.size:
-        return result
-    # Stretches of this length each lie in one group.
-    length = math.gcd(matrix.group, columns.start) if matrix.group else len(columns)
-    groups = np.arange(columns.start, columns.stop, length) // (matrix.group or matrix.columns)
-    lines = np.arange(rows.start, rows.stop) // matrix.group_rows
+    table, lines = code_values(matrix.format) if table is None else table, np.arange(rows.start, rows.stop)
+    lines //= matrix.group_rows
+    if not (rows and columns and buffers.size):
+        return np.empty((*buffers.shape[:-1], len(rows), len(columns)), table.dtype)
+    if matrix.has_order:
+        places = section(matrix, buffers, "places")[..., columns.start : columns.stop]
+        result, length = table.take(_gathered(matrix, buffers, rows, places)), 1
+    else:
+        # Stretches of this length each lie in one group.
+        length = math.gcd(matrix.group, columns.start) if matrix.group else len(columns)
+        result = table.take(_codes(matrix, buffers, rows, columns))
+        places = np.arange(columns.start, columns.stop, length)
+    groups = (places // (matrix.group or matrix.columns))[..., None]
+    matrices: tuple[Array, ...] = np.indices((*buffers.shape[:-1], 1, 1), sparse=True)[:-2]
 
     def of_stretches(name: str) -> Array:
-        return section(matrix, buffers, name)[..., groups[:, None], lines].mT.astype(np.float32)
+        return np.asarray(section(matrix, buffers, name)[*matrices, groups, lines].mT, np.float32)
 
     def of_elements(each: Array) -> Array:
-        return each if len(groups) == 1 else each.repeat(length, -1)[..., : len(columns)]
+        return each if length == 1 or length >= len(columns) else each.repeat(length, -1)[..., : len(columns)]
 
     with np.errstate(all="ignore"):
         scales = of_stretches("scales")
@@ -160,6 +178,4 @@ def values(
         if matrix.has_zeros or matrix.kind.zero:
             result -= of_elements(of_stretches("zeros")) if matrix.has_zeros else matrix.kind.zero
         result *= of_elements(scales)
-    if matrix.has_order:
-        return np.take_along_axis(result, section(matrix, buffers, "places")[..., None, :], -1)
     return result

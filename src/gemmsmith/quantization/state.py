@@ -82,7 +82,7 @@ def restored(state: Mapping[str, Array]) -> Encoded:
         numbers("group", 2, 2),
     )
     kind = format_named(format)
-    is_free = height == 1 and not kind.scale_type and (width in (16, 32, 64) or width % BLOCK == 0)
+    is_free = height == 1 and not kind.scale_type and (width % BLOCK == 0 or BLOCK % width == 0)
     if not (is_free or (height, width) in kind.groups):
         raise ArgumentError(f"the state's 'group' is {(height, width)}, which {format} does not have")
     matrix = Quantization(

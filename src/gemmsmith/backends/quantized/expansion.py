@@ -137,7 +137,7 @@ class DequantizedInPanels(Dequantized):
     def _panels(self, problem: Problem) -> list[range]:
         """Equal parts of the axis that this factor does not share with the other."""
         operand, extent = self._factor(problem), getattr(problem, self._axis)
-        if self._axis == problem.ragged or (matrix_of(operand).has_order and not is_grouped_along_k(operand)):
+        if self._axis == problem.ragged:
             return [range(extent)]
         count = ceildiv(_layout(problem, operand)[0].size, self._passes.panel_bytes(problem))
         # Wider tiles stay whole too, where that leaves a choice.

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from gemmsmith.core.problem import SCALE_BLOCK, Operand, Problem, matrix_strides
-from gemmsmith.core.quantization import WHOLE_ROW, Quantization
+from gemmsmith.core.quantization import MMA_GROUP, WHOLE_ROW, Quantization
 from gemmsmith.planner.algorithm import Algorithm, Knobs
 from gemmsmith.planner.builder import Builder, Tensor, distinct_shape, staged
 from gemmsmith.planner.steps import Ref
@@ -153,6 +153,8 @@ class Simplified(Rewritten):
         simple = self.remainder(Builder(gpu), problem)
         if any(each.quantization and each.quantization.has_order for each in (simple.a, simple.b)):
             return "it takes reordered columns only in one weight that meets plain activations"
+        if any(each.quantization and each.quantization.has_fine_groups for each in (simple.a, simple.b)):
+            return f"it takes groups of {MMA_GROUP} or more"
         return self.inner.reject(simple, gpu)
 
     def remainder(self, plan: Builder, problem: Problem) -> Problem:

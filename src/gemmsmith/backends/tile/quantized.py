@@ -14,7 +14,7 @@ from gemmsmith.core.integers import ceildiv, round_up
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
 from gemmsmith.core.quantization import BLOCK, Quantization
 from gemmsmith.kernels.spec import TensorSpec
-from gemmsmith.planner.builder import Builder, Tensor, staged
+from gemmsmith.planner.builder import Builder, Tensor
 from gemmsmith.planner.rewrites import scratch_limit
 from gemmsmith.planner.steps import Kernel
 
@@ -24,6 +24,8 @@ _PRODUCTS_SCRATCH = 32 << 20
 _TILE, _LONGEST_ROW, _THREADS = 4096, 16384, 128
 # The blocks that look for each matrix's largest element.
 _MOST_SEARCHERS = 256
+# How much longer scattered reads make an expansion. It is a guess.
+_GATHER_COST = 4
 
 
 def panel_bytes(problem: Problem) -> int:
@@ -40,14 +42,16 @@ def _unsized(matrix: Quantization) -> Quantization:
     return matrix._replace(rows=0, columns=0, has_order=False, is_transposed=False)
 
 
-def _sections(plan: Builder, batch: Sequence[int], operand: Operand) -> dict[str, Tensor]:
-    """8-bit codes come with their padding, which makes every row whole vectors."""
+def _sections(
+    plan: Builder, batch: Sequence[int], operand: Operand, padded: Sequence[str] = ()
+) -> dict[str, Tensor]:
+    """Those named, and 8-bit codes, come with their padding, which makes every row whole vectors."""
     matrix = matrix_of(operand)
     names = [name for name in matrix.sections if name not in ("order", "places")]
     found = {name: section_of(plan, batch, operand, name) for name in names}
-    if matrix.kind.code_type:
-        codes = found["codes"]
-        found["codes"] = codes._replace(shape=(*codes.shape[:-1], codes.strides[-2]))
+    for name, each in found.items():
+        if name in padded or (name == "codes" and matrix.kind.code_type):
+            found[name] = each._replace(shape=(*each.shape[:-1], each.strides[-2]))
     return found
 
 
@@ -61,22 +65,25 @@ def expand(
     plan: Builder, batch: Sequence[int], source: Operand, target: Operand, rows: range, columns: range
 ) -> None:
     matrix, shape = matrix_of(source), (*batch, len(rows), len(columns))
-    if matrix.has_order:
-        name = f"{target.name}_as_stored{rows.start}"
-        with plan.temporarily():
-            stored = plan.matrices(staged(name, target.dtype, shape))
-            expand(
-                plan, batch, replace(source, encoding=matrix._replace(has_order=False)), stored, rows, columns
-            )
-            reorder(plan, shape, stored, target, section_of(plan, batch, source, "places"))
-        return
-    specs = _unsized(matrix)._replace(dtype=target.dtype), *_rows_spec(target, len(columns)), len(batch)
-    origin = {"first_row": rows.start, "first_column": columns.start}
+    unsized = _unsized(matrix)._replace(dtype=target.dtype)
     time = copy.microseconds(math.prod(shape) * (target.dtype.itemsize + matrix.kind.bits / 8), plan.gpu)
+    if matrix.has_order or matrix.has_fine_groups:
+        specs = unsized._replace(has_order=matrix.has_order), tensor_spec(target), len(batch)
+        kernel, tensors = (
+            Kernel("quantized:gather", specs),
+            _sections(plan, batch, source, ("scales", "zeros")),
+        )
+        if matrix.has_order:
+            tensors["places"] = section_of(plan, batch, source, "places")
+        time *= _GATHER_COST
+    else:
+        kernel = Kernel("quantized:dequantize", (unsized, *_rows_spec(target, len(columns)), len(batch)))
+        tensors = _sections(plan, batch, source)
+    origin = {"first_row": rows.start, "first_column": columns.start}
     plan.launch(
         "dequantize",
-        Kernel("quantized:dequantize", specs),
-        {**_sections(plan, batch, source), "target": Tensor.of(target, shape), **origin},
+        kernel,
+        {**tensors, "target": Tensor.of(target, shape), **origin},
         time,
         copies=[f"expands {source.name} to {target.dtype}"],
     )

@@ -222,6 +222,8 @@ def checked(gemm: Gemm) -> Gemm:
 
 def check_stages(gemm: Gemm, most: int) -> None:
     most = min(gemm.most_stages, most)
+    if most < 2:
+        raise Rejected("two such stages do not fit in shared memory")
     if not 2 <= gemm.tiling.num_stages <= most:
         raise Rejected(f"it takes from 2 to {most} such stages")
 

@@ -24,7 +24,7 @@ from gemmsmith.backends.cpu.native.pack import interleaved, joined, whole_tile
 from gemmsmith.backends.cpu.native.streamed import lane_sums
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
-from gemmsmith.core.quantization import FORMATS, UNIT_COLUMNS, UNIT_ROWS, Format, Quantization
+from gemmsmith.core.quantization import FORMATS, MMA_GROUP, UNIT_COLUMNS, UNIT_ROWS, Format, Quantization
 from gemmsmith.quantization.packing import COLUMN_OF_BYTE
 
 # Rows n and n + 8 of a unit share their bytes.
@@ -74,7 +74,8 @@ class Codes(NamedTuple):
             processor.is_arm
             or {16: "ssse3", 32: "avx2"}.get(processor.vector_bytes, "avx512bw") in processor.features
         )
-        return shuffles and all(narrow.can_widen(each, processor) for each in types)
+        is_coarse = self.group % MMA_GROUP == 0
+        return is_coarse and shuffles and all(narrow.can_widen(each, processor) for each in types)
 
     def columns(self, processor: Processor, *, in_pairs: bool = False) -> list[list[int]]:
         """The column of each element of each vector that a row of a unit is decoded into."""

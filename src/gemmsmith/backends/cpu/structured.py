@@ -167,8 +167,10 @@ class Blas:
 
     def microseconds(self, problem: Problem, work: float, gpu: None) -> float:
         rate = costs.DIRECT_BATCH.flops_per_microsecond / work
+        # `symm` packs the whole matrix, however few the vectors.
+        packed = [each.role for each in (problem.a, problem.b) if each.structure and work == 1]
         return costs.estimate(
-            problem, costs.DIRECT_BATCH._replace(flops_per_microsecond=rate), problem.product, ()
+            problem, costs.DIRECT_BATCH._replace(flops_per_microsecond=rate), problem.product, packed
         )
 
     def workspace_bytes(self, problem: Problem, gpu: None) -> int:

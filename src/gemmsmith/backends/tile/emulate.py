@@ -234,7 +234,7 @@ def describe(scheme: Scheme) -> str:
 
 def _summary(slicing: Slicing, gemm: Gemm) -> str:
     sources = [x.encoding.source.name for x in slicing.factors.values() if isinstance(x, FusedFactor)]
-    fusing = f", which splits {' and '.join(sources)} as it loads" * bool(sources)
+    fusing = f", which splits {' and '.join(sorted(sources))} as it loads" * bool(sources)
     scheme = slicing.scheme
     return f"{describe(scheme)} by {gemm}{fusing}, moved to a rounded sum every {scheme.run} of K"
 

@@ -44,6 +44,7 @@ def _with_specials(side):
     a, b = _operands(side)
     _scatter_specials(np.random.default_rng(1), a, b)
     # Inf meets zero, a subnormal, a number of one slice, and Inf.
+    a[5], b[:, :5] = 1, 1
     a[5, 40], b[40, :5] = -np.inf, (0, 1e-44, -2, np.inf, -np.inf)
     return a, b
 

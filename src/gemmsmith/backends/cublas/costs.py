@@ -14,6 +14,7 @@ from gemmsmith.backends import network, roofline
 from gemmsmith.backends.cublas.calls import Matrix, arithmetic, call_count
 from gemmsmith.core import dtypes
 from gemmsmith.core.integers import ceildiv, round_up
+from gemmsmith.core.precision import SHORTEST_FULL_SPLIT
 from gemmsmith.core.problem import MAX_ALIGNMENT, Problem
 from gemmsmith.runtime.gpu import Gpu
 
@@ -31,8 +32,8 @@ _LAUNCH_MICROSECONDS = 2.0
 _FIRST_BYTE_MICROSECONDS = 1.0
 _WRITTEN_BYTES_PER_MICROSECOND = 3.3e6
 _LARGEST_TILE = 256
-# The side of the smallest float32 tile outside a batch, and the rows that need none.
-_FLOAT32_TILE, _FEW_VECTORS = 64, 7
+# The side of the smallest float32 tile of a single product with a long K, and the rows that need none.
+_FLOAT32_TILE, _FLOAT32_LONG_K, _FEW_VECTORS = 64, 256, 7
 # Storing such a tile takes as long as this much of K, and its loads this much longer than memory needs.
 _FLOAT32_STORE, _FLOAT32_MEMORY_COST = 26, 1.4
 # The most that its first and last tiles add, while much of the GPU is idle.
@@ -102,8 +103,7 @@ def _by_roofline(problem: Problem, size: int, aligned_to: int, gpu: Gpu) -> floa
     if size == 2 and not is_vector:
         memory = memory * _UNALIGNED_MEMORY_COST if falls_back else _streaming(problem, memory, gpu)
     uses_tensor_cores = size <= 2 or arithmetic(problem) != "native"
-    is_tiled = problem.product is dtypes.float32 and not uses_tensor_cores
-    is_tiled = is_tiled and min(problem.m, problem.n) > _FEW_VECTORS and problem.k >= _FLOAT32_TILE
+    is_tiled = not uses_tensor_cores and _has_float32_tiles(problem, aligned_to)
     longest = max(
         roofline.arithmetic_microseconds(problem.flops, teraflops, gpu)
         + uses_tensor_cores * roofline.tensor_delay(problem.flops, min(size, 4), gpu),
@@ -116,13 +116,23 @@ def _by_roofline(problem: Problem, size: int, aligned_to: int, gpu: Gpu) -> floa
     return launches + longest
 
 
+def _has_float32_tiles(problem: Problem, aligned_to: int) -> bool:
+    """Only where we could split. Elsewhere the rival is our SIMT kernel, whose estimate is as hopeful."""
+    may_split = problem.precision != "native" and not problem.batch_invariant and aligned_to == MAX_ALIGNMENT
+    is_long = problem.k >= SHORTEST_FULL_SPLIT and min(problem.m, problem.n) > _FEW_VECTORS
+    return problem.product is dtypes.float32 and may_split and is_long
+
+
 def _in_float32_tiles(problem: Problem, gpu: Gpu) -> float:
     """Native float32, whose tiles have a least size. Most of 150 drawn shapes took somewhat longer."""
-    m, n = (round_up(size, _FLOAT32_TILE // (2 if problem.batch else 1)) for size in (problem.m, problem.n))
+    is_long = problem.k >= _FLOAT32_LONG_K
+    side = _FLOAT32_TILE if is_long and not problem.batch else _FLOAT32_TILE // 2
+    m, n = round_up(problem.m, side), round_up(problem.n, side)
     flops = 2 * problem.batch_count * m * n * (problem.k + _FLOAT32_STORE)
     time = roofline.slowest(
         roofline.arithmetic_microseconds(flops, _TERAFLOPS[4], gpu),
-        roofline.memory_microseconds(_FLOAT32_MEMORY_COST * problem.bytes_moved, gpu),
+        roofline.memory_microseconds(problem.bytes_moved, gpu)
+        * (_FLOAT32_MEMORY_COST if is_long or problem.batch else 1),
     )
     return time + min(time / 2, _FLOAT32_RAMP_MICROSECONDS)
 

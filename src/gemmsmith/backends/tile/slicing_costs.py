@@ -50,7 +50,7 @@ class FusedRates(NamedTuple):
     line: float = 0.0026
     straddling: float = 0.2
     # The wait for the first tiles.
-    start: float = 2.0
+    start: float = 2.9
     # How much longer than at memory's full speed its loads take.
     memory: float = 1.1
 

@@ -1,6 +1,7 @@
 """Integers near the limits of their types, and constants that one rounding too many would change."""
 
 import math
+import re
 from fractions import Fraction
 
 import numpy as np
@@ -8,6 +9,9 @@ import pytest
 
 import gemmsmith as gs
 import gemmsmith.language as T
+from gemmsmith.compiler.driver import lower
+from gemmsmith.core.targets import TARGETS
+from support.cubins import assert_clean_build
 from support.random_programs.numbers import FORMATS, TYPES, limits, wrapped
 from support.tile_kernels import each_thread, run
 
@@ -32,6 +36,35 @@ def results(machine, body, dtype, *columns, into=None):
 )
 def test_the_simplifier_adds_no_overflow(machine, body, values):
     assert results(machine, body, "int32", values) == [body(x) for x in values]
+
+
+NEGATIONS = [
+    lambda x: -x,
+    lambda x: x * -1,
+    lambda x: ~x + 1,
+    lambda x: T.abs(x),
+    lambda x: T.int16(-T.int32(x)),
+    lambda x: T.int16(-T.uint16(x)),
+]
+
+
+@pytest.mark.parametrize("negated", NEGATIONS)
+def test_the_least_int16_is_its_own_negative(machine, negated):
+    assert results(machine, lambda x: T.int64(negated(x)), "int16", [-32768], into="int64") == [-32768]
+
+
+def test_no_negation_is_left_to_a_16_bit_instruction():
+    """ptxas widens its result before it has wrapped."""
+
+    @T.prim_func
+    def kernel(x: T.Tensor(8, "int16"), out: T.Tensor(8, "int64")):
+        with T.Kernel(1, threads=1):
+            for number, negated in enumerate([*NEGATIONS, lambda x: -T.int32(x) << 16 >> 16]):
+                out[number] = negated(x[number])
+
+    ptx = assert_clean_build(lower(kernel.program, TARGETS["sm_90a"])).ptx
+    assert "neg.s32" in ptx
+    assert not re.search(r"(neg|abs|sub)\.s16", ptx)
 
 
 def test_a_sum_stays_exact_when_a_loop_is_unrolled(machine):

@@ -121,6 +121,8 @@ def _race(calls: Mapping[str, Call], clock: HostClock, seconds: float, impl: str
 
 def _in_new_process(script: str, *arguments: str, **environment: str) -> float:
     command = [sys.executable, "-c", script, *arguments]
+    # It must find this copy of the package, installed or not.
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     process = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     if process.returncode:
         last_words = process.stderr.strip().rpartition("\n")[2]

@@ -328,6 +328,10 @@ class _Printer:
             case "select":
                 condition, then, otherwise = (operand.within(_Binding.SUM) for operand in operands)
                 return _Code(f"{condition} ? {then} : {otherwise}", _Binding.OTHER)
+            case "cast" if source.is_integer and node.dtype.is_integer:
+                return self._resized(
+                    operands[0], source, node.dtype, fits(facts(node.arguments[0]), node.dtype)
+                )
             case "cast":
                 return _Code(self._conversions.cast(operands[0].text, source, node.dtype))
             case "bitcast":
@@ -352,8 +356,22 @@ class _Printer:
             return self._integer(node, operands, source)
         # C++ would promote these to int, in which two 16-bit factors can overflow.
         wide = dtypes.uint32 if source.kind == "uint" else dtypes.int32
-        widened = [_converted(operand, source, wide) for operand in operands]
-        return _call(type_name(node.dtype), self._integer(node, widened, wide))
+        widened = [self._resized(operand, source, wide, True) for operand in operands]
+        return self._resized(self._integer(node, widened, wide), wide, node.dtype, False)
+
+    def _resized(self, value: _Code, source: DType, result: DType, does_fit: bool) -> _Code:
+        """An integer in another type, by an instruction of its own wherever 16 bits could wrap.
+
+        NVRTC would otherwise negate in 16 bits, and ptxas 13.0 widens `neg.s16` of -32768 to +32768.
+        """
+        if source.itemsize > 2 == result.itemsize and not does_fit:
+            template, source, value = "cvt.u16.u32 $d, $a;", dtypes.uint32, _call("u32", value)
+        elif source is dtypes.int16 and result.itemsize > 2:
+            template = f"cvt.s{result.bits}.s16 $d, $a;"
+        else:
+            return _call(type_name(result), value)
+        slots = Slot("d", result, "return"), Slot("a", source)
+        return _call(self._source.helpers.instruction(template, slots, "pure"), value)
 
     def _without_ceildiv(self, a: Expr, b: Expr) -> Expr:
         if self._source.strict_overflow and a.dtype in INDEX_TYPES:

@@ -161,6 +161,29 @@ def test_pytorch(rng):
         assert gs.matmul(leaf, q.T).dtype == (leaf.detach() @ q.T).dtype == torch.bfloat16
 
 
+@pytest.mark.parametrize("format", ["float8_e4m3fn", "int4"])
+def test_quantised_activations_compile_for_any_number_of_rows(format, rng):
+    torch = pytest.importorskip("torch")
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    def both(x, q, w):
+        codes = gs.quantize(x, format)
+        return gs.matmul(codes, q.T, bias=0.5) + gs.matmul(codes, w.T), codes
+
+    torch.compiler.reset()
+    w, counter = torch.tensor(small_integers(rng, (8, 72), "float32")), CompileCounterWithBackend("aot_eager")
+    q, compiled = gs.quantize(w, format), torch.compile(both, fullgraph=True, backend=counter)
+    w.requires_grad_()
+    for rows in (3, 2, 17, 40):
+        x = torch.tensor(rng.standard_normal((rows, 72), np.float32))
+        found, expected = (
+            (y, codes.dequantize(), torch.autograd.grad(y.sum(), w))
+            for y, codes in (compiled(x, q, w), both(x, q, w))
+        )
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert counter.frame_count == 2
+
+
 def test_jax(rng):
     jax = pytest.importorskip("jax")
     x, w = (rng.standard_normal(shape, np.float32) for shape in ((3, 72), (8, 72)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gemmsmith.arrays.marked import Marks
@@ -18,15 +18,21 @@ from gemmsmith.core.structure import Structure
 _NUMBER_TYPES = {"int": int, "float": float, "complex": complex}
 
 
-def encode(call: Call, dumps: Callable[[Any], str] = json.dumps) -> tuple[list[Any], list[Any], str]:
-    """The arrays, the numbers and the recipe."""
+def encode(
+    call: Call, dumps: Callable[[Any], str] = json.dumps, rulers: Mapping[str, Any] | None = None
+) -> tuple[list[Any], list[Any], str]:
+    """The arrays, the numbers and the recipe.
+
+    A quantised factor whose rows are symbolic has a ruler: an empty array of that length, after the others.
+    """
+    rulers = {} if rulers is None else rulers
     numbers = {name: value for name, value in call.terms.items() if is_number(value)}
     fields = (
         call.kind,
         list(arrays_of(call)),
         # Graphs take 1 and 1.0 for the same number, but an integer product does not.
         [(name, _type_name(value)) for name, value in numbers.items()],
-        [(name, *_marks_fields(marks)) for name, marks in call.marks.items()],
+        [(name, *_marks_fields(marks, name in rulers)) for name, marks in call.marks.items()],
         tuple(call.options),
         formula_fields(call.function),
         None if call.out_dtype is None else call.out_dtype.name,
@@ -35,15 +41,28 @@ def encode(call: Call, dumps: Callable[[Any], str] = json.dumps) -> tuple[list[A
     if any(isinstance(x, float) for x in values):
         # `torch.export.save` takes no list of mixed types.
         values = [float(x) if isinstance(x, int) and abs(x) <= 2**53 else x for x in values]
-    return list(arrays_of(call).values()), values, dumps(fields)
+    return [*arrays_of(call).values(), *rulers.values()], values, dumps(fields)
 
 
 def decode(arrays: Sequence[Any], numbers: Sequence[Any], recipe: str) -> Call:
     """The call's `arrays` are in the order of those given."""
     call, names, types = _parsed(recipe)
-    terms = dict(zip(names, arrays, strict=True))
+    terms = dict(zip(names, arrays[: len(names)], strict=True))
+    if rulers := arrays[len(names) :]:
+        unsized = [name for name, x in call.marks.items() if x.quantization and x.quantization.rows is None]
+        call = with_rows(call, {name: x.shape[0] for name, x in zip(unsized, rulers, strict=True)})
     terms.update({name: _NUMBER_TYPES[kind](x) for (name, kind), x in zip(types, numbers, strict=True)})
     return call.with_terms(terms)
+
+
+def with_rows(call: Call, rows: Mapping[str, Any]) -> Call:
+    """With those stored rows in its quantised factors."""
+    changed = {
+        name: marks._replace(quantization=marks.quantization._replace(rows=rows[name]))
+        for name, marks in call.marks.items()
+        if name in rows and marks.quantization
+    }
+    return call._replace(marks={**call.marks, **changed})
 
 
 def formula_fields(function: Formula | None) -> Any:
@@ -64,10 +83,10 @@ def _type_name(number: complex) -> str:
     return "int" if isinstance(number, int) else "float" if isinstance(number, float) else "complex"
 
 
-def _marks_fields(marks: Marks) -> tuple[Any, ...]:
+def _marks_fields(marks: Marks, omits_rows: bool) -> tuple[Any, ...]:
     structure, *flags, matrix = marks
     stored = None if structure is None else (structure.kind, structure.uplo, structure.unit)
-    return (stored, *flags) if matrix is None else (stored, *flags, _matrix_fields(matrix))
+    return (stored, *flags) if matrix is None else (stored, *flags, _matrix_fields(matrix, omits_rows))
 
 
 def _marks_from(
@@ -82,8 +101,9 @@ def _marks_from(
     )
 
 
-def _matrix_fields(matrix: Any) -> list[Any]:
-    return [field.name if isinstance(field, dtypes.DType) else field for field in matrix]
+def _matrix_fields(matrix: Any, omits_rows: bool) -> list[Any]:
+    format, rows, *others = [field.name if isinstance(field, dtypes.DType) else field for field in matrix]
+    return [format, None if omits_rows else rows, *others]
 
 
 def _matrix_from(fields: Any) -> Quantization:
@@ -92,12 +112,18 @@ def _matrix_from(fields: Any) -> Quantization:
 
 
 def encode_conversion(conversion: Conversion, dumps: Callable[[Any], str] = json.dumps) -> str:
+    """What is to be quantised tells its own rows."""
     matrix, dtype = conversion
-    return dumps((_matrix_fields(matrix), None if dtype is None else dtype.name))
+    return dumps((_matrix_fields(matrix, dtype is None), None if dtype is None else dtype.name))
+
+
+def decode_conversion(recipe: str, shape: Sequence[Any]) -> Conversion:
+    matrix, dtype = conversion = _parsed_conversion(recipe)
+    return Conversion(matrix._replace(rows=shape[-2])) if dtype is None else conversion
 
 
 @functools.lru_cache(maxsize=1024)
-def decode_conversion(recipe: str) -> Conversion:
+def _parsed_conversion(recipe: str) -> Conversion:
     matrix, dtype = json.loads(recipe)
     return Conversion(_matrix_from(matrix), dtype and dtypes.named(dtype))
 

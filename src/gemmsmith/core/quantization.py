@@ -150,11 +150,12 @@ class Quantization(NamedTuple):
 
     @property
     def sections(self) -> Mapping[str, Section]:
-        return _sections(self)
+        # While PyTorch traces, the rows may be symbolic, and have no hash.
+        return (_sections if type(self.rows) is int else _sections.__wrapped__)(self)
 
     @property
     def nbytes(self) -> int:
-        return round_up(max(section.end for section in self.sections.values()), _SECTION_ALIGNMENT)
+        return round_up([*self.sections.values()][-1].end, _SECTION_ALIGNMENT)
 
     def __str__(self) -> str:
         groups = (
@@ -198,7 +199,7 @@ def chosen_encoding(
     kind = format_named(format)
     if dtype.name not in [each.name for each in FLOATING]:
         raise ArgumentTypeError(f"w must be float16, bfloat16, float32 or float64, not {dtype}")
-    if len(shape) < 2 or max(shape[-2:]) > _LONGEST_SIDE:
+    if len(shape) < 2 or shape[-2] > _LONGEST_SIDE or shape[-1] > _LONGEST_SIDE:
         raise ArgumentError(
             f"w must be (N, K) after any batch axes, with sides below 2^31, not {tuple(shape)}"
         )

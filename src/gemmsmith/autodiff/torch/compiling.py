@@ -11,7 +11,7 @@ import json
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from gemmsmith.arrays.libraries.torch_internals import (
     hide_from_compiler,
@@ -67,9 +67,9 @@ def compiled_conversion(conversion: Conversion, array: Any) -> Any:
 
 
 def outline(array: Any) -> tuple[list[Any], DType]:
-    """A shape and a type. A matrix's sides are part of its encoding, so the graph fixes them."""
+    """A shape and a type. The graph fixes a matrix's columns, as part of its encoding."""
     shape = list(array.shape)
-    return [*shape[:-2], *[guard_scalar(size) for size in shape[-2:]]], traced_type(array.dtype)
+    return [*shape[:-1], *[guard_scalar(size) for size in shape[-1:]]], traced_type(array.dtype)
 
 
 def traced_type(dtype: Any) -> DType:
@@ -84,7 +84,8 @@ def _summed(x: Any, function: str) -> Any:
 def _node(call: Call) -> Any:
     function = _transformed if is_transforming() else torch.ops.gemmsmith.product.default
     has_codes = any(marks.quantization is not None for marks in call.marks.values())
-    return function(*recipes.encode(call, _specialised_dumps if has_codes else _dumps))
+    rulers = products.rulers(call, has_static_value)
+    return function(*recipes.encode(call, _specialised_dumps if has_codes else _dumps, rulers))
 
 
 def _specialised_dumps(fields: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,7 +31,20 @@ def _run(call: Call) -> Any:
     if _is_eager(call):
         return run(call)
     register_sharding()
-    return torch.ops.gemmsmith.product.default(*recipes.encode(call))
+    return torch.ops.gemmsmith.product.default(*recipes.encode(call, rulers=rulers(call, _is_plain_number)))
+
+
+def _is_plain_number(size: Any) -> bool:
+    return type(size) is int
+
+
+def rulers(call: Call, is_static: Callable[[Any], bool]) -> dict[str, Any]:
+    """See `recipes.encode`. `torch.compile` traces it."""
+    return {
+        name: call.terms[name].new_empty((marks.quantization.rows, 0))
+        for name, marks in call.marks.items()
+        if marks.quantization is not None and not is_static(marks.quantization.rows)
+    }
 
 
 TENSORS = Tensors(product)
@@ -139,34 +152,42 @@ def _run_operator(tensors: list[Any], numbers: list[Any], recipe: str) -> Any:
 def _describe_result(tensors: list[Any], numbers: list[Any], recipe: str) -> Any:
     call = recipes.decode(tensors, numbers, recipe)
     examples = {name: _Example.of(x) for name, x in call.arrays.items()}
+    rows = {
+        name: internals.size_hint(x.quantization.rows) for name, x in call.marks.items() if x.quantization
+    }
     if not any(None in x.shape for x in examples.values()):
-        check_call(TENSORS, call.with_terms(examples))
+        check_call(TENSORS, recipes.with_rows(call, rows).with_terms(examples))
     return tensors[0].new_empty(result_shape(call), dtype=TORCH_DTYPES[TENSORS.types(call).result])
 
 
 def _set_up_operator(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     tensors, numbers, _ = inputs
-    _save(ctx, _Skeleton(recipes.decode(*inputs)), tensors, [x.requires_grad for x in tensors])
+    skeleton = _Skeleton(recipes.decode(*inputs))
+    own = tensors[: len(skeleton.names)]
+    _save(ctx, skeleton, own, [x.requires_grad for x in own])
     ctx.has_numbers = bool(numbers)
 
 
 def _operator_gradients(context: Any, seed: Any) -> tuple[Any, ...]:
+    wanted, count = context.needs_input_grad[0], len(context.layouts)
+    gradients = _gradients(context, seed, wanted[:count]) + [None] * len(wanted[count:])
     # PyTorch takes an empty list for one of tensors.
-    return _gradients(context, seed, context.needs_input_grad[0]), None if context.has_numbers else [], None
+    return gradients, None if context.has_numbers else [], None
 
 
 def _map_operator(info: Any, axes: tuple[Any, ...], *inputs: Any) -> tuple[Any, int]:
-    return _mapped(recipes.decode(*inputs), axes[0])
+    call = recipes.decode(*inputs)
+    return _mapped(call, axes[0][: len(call.arrays)])
 
 
 def _run_conversion(array: Any, recipe: str) -> Any:
-    conversion = recipes.decode_conversion(recipe)
+    conversion = recipes.decode_conversion(recipe, array.shape)
     known = remembered(conversion, array)
     return convert(conversion, array) if known is None else known()
 
 
 def _describe_conversion(array: Any, recipe: str) -> Any:
-    shape, dtype = recipes.decode_conversion(recipe).result(array.shape)
+    shape, dtype = recipes.decode_conversion(recipe, array.shape).result(array.shape)
     return array.new_empty(shape, dtype=TORCH_DTYPES[dtype])
 
 

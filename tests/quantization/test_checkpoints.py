@@ -84,6 +84,14 @@ def test_block_float8_with_ragged_edges(shape, rng):
     )
 
 
+def test_a_vector_has_a_scale_for_each_row_and_codes_may_be_of_four_bit_types(rng):
+    codes, zeros, scales = rng.integers(-8, 8, (3, 200)), np.int8([0, 1, 2]), np.float32([1, 2, 4])
+    q = gs.Quantized.from_codes(
+        codes.astype(dtype_of("int4")), scales, "int4", zeros=zeros, group=np.int64(-1)
+    )
+    assert_values(q, (codes - zeros[:, None]) * scales[:, None])
+
+
 def test_one_scale_or_zero_point_serves_all():
     codes = np.arange(256, dtype=np.uint8).reshape(1, -1).repeat(3, 0)
     assert_values(gs.Quantized.from_codes(codes, 0.5, "int8", zeros=3), (codes - 3.0) / 2)
@@ -236,6 +244,10 @@ Q = gs.Quantized
         (lambda: Q.from_codes(CODES, np.ones((4, 3)), "int8"), "either 192 or 256 long"),
         (lambda: Q.from_codes(CODES, np.ones((4, 7)), "int8"), "no usual multiple of 16"),
         (lambda: Q.from_codes(CODES, np.ones((4, 9), np.uint8), "mxfp4"), "scales has 9 groups .* need 18"),
+        (lambda: Q.from_codes(CODES, np.full((4, 1), 1e-60), "int8"), "scales has values beyond the range"),
+        (lambda: Q.from_codes(CODES, np.full((4, 1), 1e60), "int8"), "scales has values beyond the range"),
+        (lambda: Q.from_gptq(WORDS, ZEROS, SCALES, bits=4.0), "bits must be"),
+        (lambda: Q(CODES, Q.from_codes(CODES, 1.0, "int8").marks).state_dict(), "quantised array has shape"),
         (lambda: Q.from_compressed_tensors({"weight": CODES}), "the layer has no 'weight_scale'"),
         (lambda: Q.from_bitsandbytes({"weight": CODES}), "the layer has no 'weight.quant_state"),
         (lambda: Q.from_bitsandbytes(CODES), "tensors must be a dictionary"),
@@ -283,13 +295,15 @@ def test_a_damaged_state_is_refused():
         damaged = [
             {**state, key: entry[..., :-1] if entry.ndim else entry[None].repeat(2)},
             {**state, key: entry.astype(np.float32)},
+            {name: x for name, x in state.items() if name != key},
         ]
-        if key not in ("zeros", "order"):
-            damaged.append({name: x for name, x in state.items() if name != key})
         for each in damaged:
             with pytest.raises(gs.Error):
                 Q.from_state_dict(each)
     with pytest.raises(gs.ArgumentError, match="has version 2"):
         Q.from_state_dict(state | {"version": np.array(2)})
+    for key, entry in {"transposed": 7, "group": (1, 2**40), "optional": (0, 1)}.items():
+        with pytest.raises(gs.ArgumentError, match="the state is damaged"):
+            Q.from_state_dict(state | {key: np.array(entry)})
     with pytest.raises(gs.ArgumentError, match="not a permutation"):
         Q.from_state_dict(state | {"order": state["order"] // 2})

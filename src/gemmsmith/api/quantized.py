@@ -121,7 +121,11 @@ class Quantized(Marked):
     def state_dict(self) -> dict[str, Array]:
         """NumPy arrays of NumPy's own types, in a versioned layout that depends on no device."""
         matrix = self._matrix._replace(is_transposed=self.marks.transposed)
-        return state.stored(matrix, packing.unpacked(matrix, _on_host(self.array, "the quantised array")))
+        buffers = _on_host(self.array, "the quantised array")
+        Named("the quantised array", buffers).of_shape(
+            (*buffers.shape[:-1], matrix.nbytes), f"it is {matrix}"
+        ).of_type("uint8")
+        return state.stored(matrix, packing.unpacked(matrix, buffers))
 
     @classmethod
     def from_state_dict(cls, state_dict: Mapping[str, Any]) -> Self:
@@ -154,7 +158,7 @@ class Quantized(Marked):
         Args:
             codes: (..., N, K). Integers for "int4" and "int8", which are signed unless there are `zeros`;
                 float8 for the float8 formats; the four bits of each code for the others.
-            scales: (..., N, groups), (..., N / 128, K / 128) for blocks, or one number.
+            scales: (..., N, groups), (..., N), (..., N / 128, K / 128) for blocks, or one number.
             format: As for `gs.quantize`.
             zeros: Integers in the shape of `scales`, or one.
             global_scale: What multiplies the scales of "nvfp4": one float32 for each matrix.

@@ -30,7 +30,9 @@ def _fields(words: Named, bits: int, axis: int = -1) -> Array:
         fields = octets if bits == 8 else nibbles(octets)
     else:
         stream = np.unpackbits(octets, -1, count=octets.shape[-1] * 8 // bits * bits, bitorder="little")
-        fields = np.packbits(stream.reshape(*stream.shape[:-1], -1, bits), -1, bitorder="little")[..., 0]
+        fields = np.packbits(
+            stream.reshape(*stream.shape[:-1], stream.shape[-1] // bits, bits), -1, bitorder="little"
+        )[..., 0]
     return np.moveaxis(fields, -1, axis)
 
 
@@ -50,7 +52,7 @@ def gptq(
     version: int,
     group: int | None,
 ) -> Encoded:
-    if bits not in (2, 3, 4, 8):
+    if not isinstance(bits, int | np.integer) or bits not in (2, 3, 4, 8):
         raise ArgumentError(f"bits must be 2, 3, 4 or 8, not {bits!r}")
     if version not in (1, 2):
         raise ArgumentError(f'version must be 1, or 2 for a checkpoint_format of "gptq_v2", not {version!r}')

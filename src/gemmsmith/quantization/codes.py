@@ -45,6 +45,8 @@ class Named(NamedTuple):
         return self
 
     def within(self, low: int, high: int, reason: str) -> Array:
+        if self.array.dtype.name in ("int4", "uint4"):
+            return Named(self.name, self.array.astype(np.int8)).within(low, high, reason)
         if self.array.dtype.kind not in "iu":
             raise ArgumentTypeError(f"{self.name} must hold integers, not {self.array.dtype}")
         if self.array.size and not low <= self.array.min() <= self.array.max() <= high:
@@ -71,14 +73,18 @@ def encoded(
 ) -> Encoded:
     """`codes` are (..., N, K), `scales` and `zeros` (..., N or its blocks, groups), and `g_idx` (..., K)."""
     kind, (*batch, rows, columns) = format_named(format), codes.of_rank("(N, K)").array.shape
-    if not (group is None or type(group) is int):
+    if not (group is None or type(group) is int or isinstance(group, np.integer)):
         raise ArgumentTypeError(f"group must be an integer or None, not {group!r}")
     # That is how checkpoints' settings name a whole row.
-    group = max(columns, 1) if group == -1 else group
+    group = max(columns, 1) if group == -1 else group and int(group)
     if zeros is not None and format not in ("int4", "int8"):
         raise ArgumentError(f"{format} has no zero points, but there is {zeros.name}")
     if global_scale is not None and format != "nvfp4":
         raise ArgumentError(f"only nvfp4 has {global_scale.name}, and this is {format}")
+    if scales.array.shape == (*batch, rows):
+        scales = scales._replace(array=scales.array[..., None])
+        if zeros is not None and zeros.array.shape == (*batch, rows):
+            zeros = zeros._replace(array=zeros.array[..., None])
     values, dtype = _scale_values(format, scales)
     if values.size == 1 and rows:
         values = np.broadcast_to(values.reshape(()), (*batch, 1, 1))
@@ -135,6 +141,12 @@ def _scale_values(format: str, scales: Named) -> tuple[Array, DType]:
     dtype = as_dtype(given.dtype)
     with np.errstate(all="ignore"):
         values = given if dtype.itemsize in (2, 4) else given.astype(np.float32)
+    if dtype is dtypes.float64:
+        sizes, limits = np.abs(given[np.isfinite(given) & (values != given)]), np.finfo(np.float32)
+        if ((sizes < limits.tiny) | (sizes > limits.max)).any():
+            raise ArgumentError(
+                f"{scales.name} has values beyond the range of float32, in which scales are kept"
+            )
     return values, dtype if dtype in FLOATING else dtypes.bfloat16
 
 
@@ -152,9 +164,7 @@ def _bits(format: str, codes: Named, zeros: Named | None) -> tuple[Array, Array 
         signed = codes.within(-half, half - 1, f"for codes from 0 to {2 * half - 1}, give zero points")
         return signed.astype(np.uint8) & 2 * half - 1, None
     given = (codes, zeros)
-    is_signed = any(
-        each.array.dtype.kind == "i" and each.array.size and each.array.min() < 0 for each in given
-    )
+    is_signed = any(each.array.dtype.name.startswith("int") and (each.array < 0).any() for each in given)
     low = -half * is_signed
     reason = "codes and zero points are both signed or both unsigned"
     # Both move to the unsigned range, from which the top bit tells two's complement.

@@ -9,6 +9,7 @@ Version 1 has these entries. Matrices are (N, K), whether or not the operand is 
 - "codes": uint8 (*batch, N, K), or for 4 bits (*batch, N, K / 2) with the first code in the low nibble.
 - "scales": uint8 (*batch, N / a group's rows, groups, a scale's bytes), little-endian.
 - "zeros", "global_scale" and "order", where there are any: as in `packing.Parts`.
+- "optional": whether there are "zeros", and an "order". Without it a lost entry would go unnoticed.
 """
 
 from __future__ import annotations
@@ -40,6 +41,7 @@ def stored(matrix: Quantization, parts: Parts) -> dict[str, Array]:
         "transposed": matrix.is_transposed,
         "shape": parts.codes.shape,
         "group": (matrix.group_rows, matrix.group),
+        "optional": (matrix.has_zeros, matrix.has_order),
     }
     return {
         **{key: np.array(value, np.int64) for key, value in numbers.items()},
@@ -59,10 +61,10 @@ def restored(state: Mapping[str, Array]) -> Encoded:
         named = Named(f"the state's {key!r}", state[key])
         return (named if shape is None else named.of_shape(shape, "the state is damaged")).of_type(dtype)
 
-    def numbers(key: str, least: int, most: int) -> list[int]:
+    def numbers(key: str, least: int, most: int, below: int = 2**31) -> list[int]:
         # JAX narrows integers.
         found = entry(key, "int32" if key in state and state[key].dtype == np.int32 else "int64").ravel()
-        if not least <= found.size <= most or found.min() < 0:
+        if not least <= found.size <= most or found.min() < 0 or int(found.max()) >= below:
             raise ArgumentError(f"the state's {key!r} is {found.tolist()}: the state is damaged")
         return list(found.tolist())
 
@@ -85,13 +87,19 @@ def restored(state: Mapping[str, Array]) -> Encoded:
     is_free = height == 1 and not kind.scale_type and (width % BLOCK == 0 or BLOCK % width == 0)
     if not (is_free or (height, width) in kind.groups):
         raise ArgumentError(f"the state's 'group' is {(height, width)}, which {format} does not have")
+    has_zeros, has_order = map(bool, numbers("optional", 2, 2, below=2))
+    for key, is_listed in (("zeros", has_zeros and format in ("int4", "int8")), ("order", has_order)):
+        if (key in state) != is_listed:
+            raise ArgumentError(
+                f"the state's {key!r} is {'missing' if is_listed else 'stray'}: the state is damaged"
+            )
     matrix = Quantization(
         *(format, rows, columns, width, height),
         one_of("scale_type", (kind.scale_type,) if kind.scale_type else FLOATING[:3]),
         one_of("dtype", FLOATING),
-        has_zeros="zeros" in state and format in ("int4", "int8"),
+        has_zeros="zeros" in state,
         has_order="order" in state,
-        is_transposed=bool(numbers("transposed", 1, 1)[0]),
+        is_transposed=bool(numbers("transposed", 1, 1, below=2)[0]),
     )
     codes = entry("codes", "uint8", (*batch, rows, ceildiv(columns * kind.bits, 8)))
     scaled = (*batch, ceildiv(rows, height), matrix.groups)

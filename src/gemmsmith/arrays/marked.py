@@ -111,8 +111,9 @@ class MarkedLibrary(Library):
         return array.marks.applied(self.inner(array).view(array.array))._replace(read_only=True)
 
     def probe(self, array: Marked) -> tuple[Hashable, int]:
-        key, address = self.inner(array).probe(array.array)
-        return (key, array.marks), address
+        library = self.inner(array)
+        key, address = library.probe(array.array)
+        return (library, key, array.marks), address
 
     def is_watched(self, array: Marked) -> bool:
         return self.inner(array).is_watched(array.array)

@@ -43,6 +43,10 @@ def probe(call: Call, library: Library | None = None) -> tuple[object, list[Any]
     return tuple(key), values
 
 
+def _library_of_result(a: Any) -> Library:
+    return maker_of(a) if isinstance(a, Marked) else library_for(type(a))
+
+
 def _are_dense(*factors: Any) -> bool:
     return not any(isinstance(each, Marked) and each.marks.structure for each in factors)
 
@@ -97,7 +101,7 @@ class Caller:
         if prepared is None:
             result = self._run_carefully(self._adopt(call), out, context)
         else:
-            if short_key is not None and prepared.library is library_for(type(call.terms["a"])):
+            if short_key is not None and prepared.library is _library_of_result(call.terms["a"]):
                 self._shortcuts.keep(short_key, prepared.shortcut)
             if stream is not None:
                 stream = resolve_stream(stream, prepared.device, prepared.gpu)

@@ -146,3 +146,13 @@ def test_blas_multiplies_a_vector(kind, dtype, kernel):
     np.testing.assert_array_equal(
         gs.matmul(operand, x, c, alpha=2, beta=3), 2 * whole(a.T, kind, "upper") @ x + 3 * c
     )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_a_large_matrix_times_a_vector_takes_generated_code_in_each_call(llvmlite, dtype):
+    rng = np.random.default_rng(4)
+    a = small_integers(rng, (901, 901), dtype)
+    matrix = whole(a, "hermitian", "lower")
+    assert gs.explain(gs.hermitian(a), a[0]).candidates[0].name == "matvec"
+    for x in a[:3]:
+        np.testing.assert_array_equal(gs.hermitian(a) @ x, matrix @ x)

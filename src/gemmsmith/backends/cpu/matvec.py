@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 from dataclasses import replace
@@ -105,10 +106,19 @@ def _prepare(problem: Problem, target: Operand, microseconds: float) -> Start:
         lambda tasks: Layout((1 + tasks, count, n), dtype, (size, size // count, dtype.itemsize))
     )
 
+    is_dense = all(each.dtype is problem.accumulator and each.row_stride == 1 for each in (problem.b, target))
+    only_copies = is_dense and count == 1 and not (conjugates or conjugates_x or is_unit)
+
     def multiply(stream: int, a: int, b: int, out: int) -> None:
         tasks = threads.worth(each_matrix)
         owner = np.zeros((1 + tasks) * size + CACHE_LINE, np.uint8)
         x = round_up(address_of(owner), CACHE_LINE)
+        # NumPy's calls below take as long as a matrix of side 500 does.
+        if only_copies and tasks == 1:
+            ctypes.memmove(x, b, n * dtype.itemsize)
+            kernel.call(a, pitch, n, 0, n, x, x + size, 0, 1)
+            ctypes.memmove(out, x + size, n * dtype.itemsize)
+            return
         arrays = vectors(tasks).at(x)
         with np.errstate(all="ignore"):
             elementwise.convert(given.at(b), arrays[0], conjugate=conjugates_x)

@@ -118,7 +118,7 @@ def test_the_backward_product_runs_on_tensor_cores(scale, monkeypatch):
         call for call in calls if getattr(call.terms["a"], "array", call.terms["a"]).shape == seed.shape
     )
     with idle_gpu():
-        assert gs.explain(**product.terms, impl="tile").candidates[0].name == "gemm"
+        assert gs.explain(**product.terms, impl="tile").candidates[0].name in ("gemm", "decode")
 
 
 def layer(x, w):

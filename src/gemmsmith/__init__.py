@@ -43,10 +43,12 @@ _EXPORTS = {
     "diagonal": ".structured",
     "error_bound": ".precision",
     "explain": ".planning",
+    "gated_mlp": ".layers",
     "gram": ".structured",
     "grouped_matmul": ".products",
     "hermitian": ".structured",
     "jit": "gemmsmith.tile_jit.jit",
+    "linear_cross_entropy": ".layers",
     "matmul": ".products",
     "matmul_backward": ".gradients",
     "ops": ".ops",
@@ -89,10 +91,12 @@ __all__ = [
     "diagonal",
     "error_bound",
     "explain",
+    "gated_mlp",
     "gram",
     "grouped_matmul",
     "hermitian",
     "jit",
+    "linear_cross_entropy",
     "matmul",
     "matmul_backward",
     "ops",
@@ -113,6 +117,7 @@ if TYPE_CHECKING:
     from gemmsmith.api.array import Array, array
     from gemmsmith.api.capture import capture
     from gemmsmith.api.gradients import Tape, matmul_backward, sum
+    from gemmsmith.api.layers import gated_mlp, linear_cross_entropy
     from gemmsmith.api.ops import ops
     from gemmsmith.api.planning import explain, plan, precompile, tune
     from gemmsmith.api.precision import batch_invariant, diagnose, error_bound, precision

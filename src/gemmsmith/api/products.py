@@ -13,6 +13,7 @@ from gemmsmith.call.blocks import as_blocks
 from gemmsmith.call.call import Call, check_options, parse_call, split_list
 from gemmsmith.call.grouped import ListCaller, adopt_list, parse_list
 from gemmsmith.core.errors import ArgumentError
+from gemmsmith.core.formula import Outputs
 from gemmsmith.core.precision import Mode
 from gemmsmith.dispatch.tuning import store
 from gemmsmith.planner.algorithm import Family
@@ -81,10 +82,11 @@ def matmul(
             term, so that NaN there has no effect.
         bias: A number, or an array that broadcasts to the result.
         epilogue: "relu", "gelu", "gelu_tanh", "silu", or a function written with operators and `gs.ops`.
+            It may return a tuple, and reductions such as `gs.ops.reduce_max(value, -1)`.
         epilogue_args: The function's further arguments: numbers, or arrays that broadcast to the result.
         scale_a, scale_b: One number, or one for each row of `a` (M, 1), column of `b` (1, N), or block.
-        out: Where to write the result. It may be `c`, or overlap any input.
-        out_dtype: The result's type, as a string or any library's object.
+        out: Where to write the result. It may be `c`, or overlap any input. A tuple for several.
+        out_dtype: The result's type, as a string or any library's object. A tuple for several.
         precision: For float32 and complex64: "full", "native", "tf32x3", "tf32" or "bf16". By default that
             of the enclosing `gs.precision`, or else "full".
         batch_invariant: Makes a row's bits independent of the other rows' values and number. By default as
@@ -93,7 +95,7 @@ def matmul(
         stream: A stream of any of the libraries, or a raw handle. By default, that of `a`'s library.
 
     Returns:
-        `out`, or a new array of the first array's library.
+        `out`, or a new array of the first array's library, or a tuple of them if the epilogue returns one.
     """
     is_plain = c is beta is bias is epilogue is scale_a is scale_b is stream is None
     if is_bare := is_plain and alpha is _ONE and epilogue_args is _NO_ARGUMENTS:
@@ -102,8 +104,19 @@ def matmul(
         except WatchedError:
             pass
     terms = a, b, c, None, alpha, beta, bias, epilogue, epilogue_args, scale_a, scale_b, out
-    call = parse_call("matmul", *terms, out_dtype, precision, batch_invariant, impl, stream)
-    return public(watched(call) if is_bare else serve(call))
+    call = parse_call("matmul", *terms, out_dtype, precision, batch_invariant, impl, stream, True)
+    return public(watched(call)) if is_bare else _served(call)
+
+
+def _served(call: Call) -> Any:
+    function: Any = call.function
+    if type(function) is not Outputs:
+        return public(serve(call))
+    # Most programs need neither this module nor the rules that it imports.
+    from gemmsmith.autodiff.direct import several_outputs
+
+    results = tuple(map(public, several_outputs(call)))
+    return results if function.is_tuple else results[0]
 
 
 @compiled_as("ragged_matmul", x="a", w="b", ends="ends")
@@ -121,7 +134,7 @@ def ragged_matmul(x: Any, w: Any, ends: Any, **options: Any) -> Any:
         `out`, or a new array of shape (T, N).
     """
     check_options("ragged_matmul", options)
-    return public(serve(parse_call("ragged_matmul", x, w, ends=ends, **options)))
+    return _served(parse_call("ragged_matmul", x, w, ends=ends, takes_outputs=True, **options))
 
 
 @compiled_as("ragged_outer", x="a", y="b", ends="ends")
@@ -138,7 +151,7 @@ def ragged_outer(x: Any, y: Any, ends: Any, **options: Any) -> Any:
         `out`, or a new array of shape (G, K, N).
     """
     check_options("ragged_outer", options)
-    return public(serve(parse_call("ragged_outer", x, y, ends=ends, **options)))
+    return _served(parse_call("ragged_outer", x, y, ends=ends, takes_outputs=True, **options))
 
 
 def _one_by_one(

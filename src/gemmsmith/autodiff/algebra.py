@@ -27,6 +27,18 @@ class Algebra(ABC):
     def product(self, call: Call) -> Any: ...
 
     @abstractmethod
+    def outputs(self, call: Call) -> Sequence[Any]:
+        """Those of a product with several. Unlike the other operations, it cannot be differentiated."""
+
+    @abstractmethod
+    def arange(self, size: int, like: Any) -> Any:
+        """The integers below `size`, on the device of `like`."""
+
+    @abstractmethod
+    def concatenate(self, pieces: Sequence[Any]) -> Any:
+        """Along the first axis."""
+
+    @abstractmethod
     def permute(self, x: Any, axes: Sequence[int]) -> Any: ...
 
     @abstractmethod
@@ -67,6 +79,10 @@ class Algebra(ABC):
     def corner(self, x: Any, rows: int, columns: int) -> Any:
         """The first rows and columns of each matrix."""
         return x[..., :rows, :columns]
+
+    def rows(self, x: Any, start: int, stop: int) -> Any:
+        """A range of the first axis."""
+        return x[start:stop]
 
     def with_rank(self, x: Any, rank: int) -> Any:
         added = rank - len(x.shape)

@@ -1,4 +1,4 @@
-"""Sums and backward passes that the user asks for directly, on any library's arrays."""
+"""Sums, layers, several outputs and backward passes that the user asks for, on any library's arrays."""
 
 from __future__ import annotations
 
@@ -14,18 +14,23 @@ from gemmsmith.arrays.storage import Storage, to_host
 from gemmsmith.arrays.streams import stream_handle
 from gemmsmith.arrays.wrappers import computing_once
 from gemmsmith.autodiff import rules
-from gemmsmith.autodiff.algebra import Algebra, result_shape
-from gemmsmith.autodiff.entry import binding_for
-from gemmsmith.autodiff.running import check_call, understood
+from gemmsmith.autodiff.algebra import Algebra, operand_shape, result_shape
+from gemmsmith.autodiff.entry import binding_for, with_binding
+from gemmsmith.autodiff.layers import GATED_MLP, rule_for
+from gemmsmith.autodiff.running import check_call, run, run_outputs, understood
 from gemmsmith.autodiff.steps import SumStep, bare, unwatched
 from gemmsmith.autodiff.strided import algebra_for
 from gemmsmith.autodiff.sums import summed
 from gemmsmith.call.call import Call, is_number
+from gemmsmith.call.outputs import separated
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.promotion import integer_range
-from gemmsmith.core.view import View, dense_strides
+from gemmsmith.core.view import CPU, View, dense_strides
 from gemmsmith.epilogue.tracing import trace
+from gemmsmith.runtime.gpu import gpu_for
+
+_NO_OUT = "an array needs a gradient or is being traced, so this call takes no out"
 
 
 @computing_once()
@@ -76,6 +81,59 @@ def backward(call: Call, binding: Any, seed: Any, stream: Any) -> dict[str, Any]
             )
     gradients = _checked_pullback(algebra_for(library, home, handle), call, seed)
     return _handed_over(gradients, [*call.arrays.values(), seed], library, handle, spelling.exporters)
+
+
+@computing_once()
+def several_outputs(given: Call) -> tuple[Any, ...]:
+    """Runs a public product whose epilogue returns a tuple or a reduction."""
+    call, out = separated(given)
+    if binding_for([*call.arrays.values(), *(out or ())]) is not None:
+        if out is None:
+            call, binding = with_binding(call, None)
+            return tuple(binding.apply_compound(call, given.stream))
+        if any(library_of(x).is_watched(x) for x in (*call.arrays.values(), *out)):
+            raise ArgumentError(_NO_OUT)
+    return run_outputs(call, out, given.stream)
+
+
+@computing_once()
+def layer(given: Call) -> Any:
+    """Runs a public layer."""
+    out, rule = given.terms.get("out"), rule_for(given)
+    call, binding = with_binding(given, out)
+    for name, x in call.terms.items():
+        if is_number(x) and name != "ignore_index":
+            raise ArgumentTypeError(f"{name} must be an array, not {type(x).__name__}")
+    if "labels" in call.terms:
+        _check_labels(call)
+    if binding is not None:
+        if out is not None:
+            raise ArgumentError(_NO_OUT)
+        return binding.apply_compound(call, given.stream)[0]
+    handle = None if given.stream is None else stream_handle(given.stream)
+    stored, library = unwatched(call, handle), library_of(call.terms["x"])
+    ops = algebra_for(library, stored.terms["x"].view, handle)
+    if rule is GATED_MLP:
+        # Products alone, which make their results in the user's library.
+        rule.check(ops, stored)
+        return run(GATED_MLP.last_product(lambda x: run(x, stream=given.stream), call), out, given.stream)
+    result = rule.forward(ops, stored, ())[0]
+    return _handed_over({"x": result}, list(stored.arrays.values()), library, handle)["x"]
+
+
+def _check_labels(call: Call) -> None:
+    """Those on the host, where reading them costs no wait."""
+    labels, w = call.terms["labels"], call.terms["w"]
+    if library_of(labels).is_watched(labels) or len(getattr(w, "shape", ())) == 0:
+        return
+    view, words = bare(labels, "labels").view, operand_shape(call, "w")[0]
+    if view.device == CPU and gpu_for(CPU) is None and view.dtype.is_integer:
+        values = to_host(view)
+        wrong = values[(values != call.terms["ignore_index"]) & ((values < 0) | (values >= words))]
+        if wrong.size:
+            raise ArgumentError(
+                f"labels has {wrong[0]}, which is neither ignore_index nor from 0 to {words - 1}"
+            )
 
 
 def _checked_pullback(ops: Algebra, call: Call, seed: Any) -> dict[str, Any]:

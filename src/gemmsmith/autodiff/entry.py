@@ -20,13 +20,15 @@ from gemmsmith.call.call import ARRAYS, Call, Options, parse_call
 from gemmsmith.call.caller import Caller
 from gemmsmith.call.conversion import Conversion, convert, remembered
 from gemmsmith.core.errors import ArgumentTypeError
+from gemmsmith.core.formula import Outputs
 from gemmsmith.core.precision import Mode, check_mode
 from gemmsmith.dispatch.tuning import store
 from gemmsmith.runtime.gpu import default_batch_invariant, default_precision, setting
 
 _Product = TypeVar("_Product", bound=Callable[..., Any])
 
-# By the name of the library. Each module has `apply(call, out, stream)`. That of a framework which
+# By the name of the library. Each module has `apply(call, out, stream)`, and for layers and
+# several outputs `apply_compound(call, stream)`. That of a framework which
 # differentiates by itself also has `ALGEBRA`, `adopted(call)` and `convert(conversion, array)`; that of a
 # tape, `is_recording` and `record`.
 _BINDINGS = {"gemmsmith": "tape", "PyTorch": "torch.binding", "JAX": "jax", "Warp": "warp"}
@@ -88,6 +90,7 @@ def settled(given: Call, default_precision: Mode, is_invariant: bool) -> Call:
     mode = default_precision if precision is None else check_mode(precision)
     batch_invariant = is_invariant if batch_invariant is None else batch_invariant
     terms = {name: x for name, x in given.terms.items() if name != "out"}
+    has_outputs = isinstance(given.function, Outputs)
     return Call(
         given.kind,
         {name: x.array if isinstance(x, Marked) else _plain(name, x) for name, x in terms.items()},
@@ -96,13 +99,13 @@ def settled(given: Call, default_precision: Mode, is_invariant: bool) -> Call:
             mode, bool(batch_invariant) if isinstance(batch_invariant, np.bool_) else batch_invariant, impl
         ),
         given.function,
-        None if given.out_dtype is None else as_dtype(given.out_dtype),
+        given.out_dtype if given.out_dtype is None or has_outputs else as_dtype(given.out_dtype),
     )
 
 
 def _plain(name: str, value: Any) -> Any:
     """Any library's number on the host as Python's."""
-    if name in ARRAYS or type(value) in (int, float, complex):
+    if name in ARRAYS or name == "labels" or type(value) in (int, float, complex):
         return value
     if isinstance(value, (np.generic, np.ndarray)) and not value.shape:
         return value.item()

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -26,10 +27,12 @@ from gemmsmith.arrays.wrappers import computing_once
 from gemmsmith.autodiff import recipes, rules, running
 from gemmsmith.autodiff.algebra import Algebra, joint_shape, operator_table, result_shape, sum_type
 from gemmsmith.autodiff.batching import mapped
+from gemmsmith.autodiff.compounds import FIRST_ORDER_ONLY, described, plain
+from gemmsmith.autodiff.layers import rule_for
 from gemmsmith.autodiff.modes import safe_to_trace
 from gemmsmith.autodiff.running import check_call, understood
 from gemmsmith.call import conversion as conversions
-from gemmsmith.call.call import Call, Shape, is_number
+from gemmsmith.call.call import FACTORS, Call, Shape, is_number
 from gemmsmith.call.conversion import Conversion
 from gemmsmith.call.epilogue import number_converter
 from gemmsmith.core.dtypes import DType
@@ -42,6 +45,8 @@ from gemmsmith.dispatch.ranking import check_impl
 from gemmsmith.runtime.gpu import default_batch_invariant, default_precision
 
 _PRODUCT = Primitive("gemmsmith_product")
+_OUTPUTS = Primitive("gemmsmith_outputs")
+_OUTPUTS.multiple_results = True
 _CONVERSION = Primitive("gemmsmith_conversion")
 _OPERATORS = operator_table(jnp, jax.lax, sigmoid=jax.nn.sigmoid, normal_cdf=ndtr)
 
@@ -53,6 +58,21 @@ class _Arrays(Algebra):
     def product(self, call: Call) -> Any:
         arrays, numbers, recipe = recipes.encode(call)
         return _PRODUCT.bind(*_placed_alike(arrays), recipe=recipe, numbers=tuple(numbers))
+
+    def outputs(self, call: Call) -> Sequence[Any]:
+        check_call(self, plain(call))
+        _check_numbers(plain(call))
+        for each in described(self, call):
+            _check_held(numpy_dtype(each.dtype))
+        arrays, numbers, recipe = recipes.encode(call)
+        made: Sequence[Any] = _OUTPUTS.bind(*_placed_alike(arrays), recipe=recipe, numbers=tuple(numbers))
+        return made
+
+    def arange(self, size: int, like: Any) -> Any:
+        return _varying_over(_varying_axes(like), jnp.arange(size))
+
+    def concatenate(self, pieces: Sequence[Any]) -> Any:
+        return jnp.concatenate(pieces)
 
     def permute(self, x: Any, axes: Sequence[int]) -> Any:
         return jnp.transpose(x, axes)
@@ -132,7 +152,7 @@ def defaults() -> tuple[Mode, bool]:
 
 
 def adopted(call: Call) -> Call:
-    given = {"a": call.terms["a"], "b": call.terms["b"], **call.arrays}
+    given = {name: call.terms[name] for name in FACTORS if name in call.terms} | call.arrays
     return call.with_terms({name: _as_jax_array(name, x) for name, x in given.items()})
 
 
@@ -184,17 +204,63 @@ def _check_numbers(call: Call) -> None:
 def apply(call: Call, out: Any, stream: Any) -> Any:
     if out is not None:
         raise ArgumentError("under JAX's transformations nothing is written in place, so there can be no out")
+    _check_no_stream(stream)
+    call = _with_traced_numbers(adopted(understood(call)[0]))
+    check_call(ALGEBRA, call)
+    _check_numbers(call)
+    _check_held(_result_type(call))
+    return ALGEBRA.product(call)
+
+
+def _check_no_stream(stream: Any) -> None:
     if stream is not None:
         raise ArgumentError(
             "under JAX's transformations a product runs on XLA's stream, so it takes no stream"
         )
-    call = _with_traced_numbers(adopted(understood(call)[0]))
-    check_call(ALGEBRA, call)
-    _check_numbers(call)
-    dtype = _result_type(call)
+
+
+def _check_held(dtype: np.dtype[Any]) -> None:
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise ArgumentTypeError(f"JAX would narrow a {dtype} result: set jax_enable_x64, or out_dtype")
-    return ALGEBRA.product(call)
+
+
+def apply_compound(given: Call, stream: Any) -> Any:
+    _check_no_stream(stream)
+    given, rule = adopted(given), rule_for(given)
+    names, count = list(given.arrays), rule.count(given)
+    skeleton = given.with_terms(dict.fromkeys(names))
+
+    def filled(arrays: Sequence[Any]) -> Call:
+        return skeleton.with_terms(dict(zip(names, arrays, strict=True)))
+
+    def forward(*primals: Any) -> tuple[Any, Any]:
+        arrays = [x.value for x in primals]
+        # The keys of a dictionary are not traced.
+        wanted = {
+            name: None for name, x in zip(names, primals, strict=True) if x.perturbed and _is_inexact(x.value)
+        }
+        made = list(rule.forward(ALGEBRA, filled(arrays), wanted))
+        return made[:count], (arrays, made, wanted)
+
+    def backward(residuals: Any, seeds: Sequence[Any]) -> tuple[Any, ...]:
+        arrays, made, wanted = residuals
+        # The rules give adjoints, and JAX wants plain transposes.
+        seeds = [jnp.conj(x) if not isinstance(x, SymbolicZero) and _is_inexact(x) else None for x in seeds]
+        is_reached = wanted and any(x is not None for x in seeds)
+        found = rule.backward(ALGEBRA, filled(arrays), made, seeds, wanted) if is_reached else {}
+        return tuple(jnp.conj(found[name]) if name in found else None for name in names)
+
+    function = jax.custom_vjp(lambda *arrays: list(rule.forward(ALGEBRA, filled(arrays), ()))[:count])
+    function.defvjp(forward, backward, symbolic_zeros=True)
+    return function(*_placed_alike(list(given.arrays.values())))
+
+
+def _is_inexact(x: Any) -> bool:
+    return bool(jnp.issubdtype(x.dtype, jnp.inexact))
+
+
+def _has_outputs(call: Call) -> bool:
+    return isinstance(call.out_dtype, tuple)
 
 
 def _run_eagerly(call: Call) -> Any:
@@ -205,6 +271,9 @@ def _run_eagerly(call: Call) -> Any:
         arrays = {
             name: x if x.committed else jax.device_put(x, *home.device_set) for name, x in arrays.items()
         }
+    if _has_outputs(call):
+        types = tuple(x.dtype for x in described(ALGEBRA, call))
+        return running.run_outputs(call.with_terms(arrays)._replace(out_dtype=types))
     return running.run(call.with_terms(arrays))
 
 
@@ -214,10 +283,18 @@ def _taking_call(rule: Callable[[Call], Any]) -> Callable[..., Any]:
 
 def _describe_result(call: Call) -> Any:
     """It varies over `shard_map`'s axes as `a` does, and on any other axes each device has all of it."""
-    shape, like = result_shape(call), call.terms["a"]
-    return like.update(
-        shape=shape, dtype=_result_type(call), weak_type=False, sharding=_whole(like, len(shape))
+    like = call.terms["a"]
+    return jax.tree.map(
+        lambda x: like.update(shape=x.shape, dtype=x.dtype, weak_type=False, sharding=_whole(like, x.ndim)),
+        _outline(call),
     )
+
+
+def _outline(call: Call) -> Any:
+    """The shape and type of its result, or a list of them for several outputs."""
+    if _has_outputs(call):
+        return [jax.ShapeDtypeStruct(x.shape, numpy_dtype(x.dtype)) for x in described(ALGEBRA, call)]
+    return jax.ShapeDtypeStruct(result_shape(call), _result_type(call))
 
 
 def _result_type(call: Call) -> np.dtype[Any]:
@@ -248,17 +325,17 @@ def _keeping_subnormals() -> Iterator[None]:
 
 def _run_in_xla(call: Call) -> Any:
     skeleton = call.with_terms(dict.fromkeys(call.arrays))
+    runner = running.run_outputs if _has_outputs(call) else running.run
 
     def run(context: Any, out: Any, *buffers: Any) -> None:
-        target = _storage(out)
+        target = list(map(_storage, out)) if _has_outputs(skeleton) else _storage(out)
         filled = skeleton.with_terms(dict(zip(skeleton.arrays, map(_storage, buffers), strict=True)))
-        stream = None if target.view.device == CPU else context.stream
+        stream = None if filled.terms["a"].view.device == CPU else context.stream
         # XLA calls from its own threads or from the user's, and the result must not depend on which.
         with _keeping_subnormals():
-            contextvars.Context().run(running.run, filled, target, stream)
+            contextvars.Context().run(runner, filled, target, stream)
 
-    result = jax.ShapeDtypeStruct(result_shape(call), _result_type(call))
-    return buffer_callback(run, result)(*call.arrays.values())
+    return buffer_callback(run, _outline(call))(*call.arrays.values())
 
 
 def _run_on_host(call: Call) -> Any:
@@ -300,6 +377,20 @@ def _map(arrays: Sequence[Any], axes: Sequence[int | None], *, recipe: str, numb
     return mapped(ALGEBRA, call, named, jax.lax.map), 0
 
 
+def _map_outputs(arrays: Sequence[Any], axes: Sequence[int | None], **parameters: Any) -> tuple[Any, Any]:
+    stacks = {
+        place: jnp.moveaxis(arrays[place], axis, 0) for place, axis in enumerate(axes) if axis is not None
+    }
+    made = jax.lax.map(
+        lambda slices: _OUTPUTS.bind(*(slices.get(n, x) for n, x in enumerate(arrays)), **parameters), stacks
+    )
+    return made, [0] * len(made)
+
+
+def _refuse_tangents(*arguments: Any, **parameters: Any) -> Any:
+    raise ArgumentError(FIRST_ORDER_ONLY)
+
+
 def convert(conversion: Conversion, array: Any) -> Any:
     dtype = numpy_dtype(conversion.result(array.shape)[1])
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
@@ -336,10 +427,14 @@ _CONVERSION.def_abstract_eval(_describe_conversion)
 mlir.register_lowering(_CONVERSION, mlir.lower_fun(_convert_in_xla, multiple_results=False))
 batching.primitive_batchers[_CONVERSION] = _map_conversion
 
-_PRODUCT.def_impl(_taking_call(_run_eagerly))
-_PRODUCT.def_abstract_eval(_taking_call(_describe_result))
-for _platform, _rule in ((None, _run_in_xla), ("cpu", _run_on_host)):
-    mlir.register_lowering(_PRODUCT, mlir.lower_fun(_taking_call(_rule), multiple_results=False), _platform)
+for _primitive in (_PRODUCT, _OUTPUTS):
+    _primitive.def_impl(_taking_call(_run_eagerly))
+    _primitive.def_abstract_eval(_taking_call(_describe_result))
+    for _platform, _rule in ((None, _run_in_xla), ("cpu", _run_on_host)):
+        _lowering = mlir.lower_fun(_taking_call(_rule), multiple_results=_primitive.multiple_results)
+        mlir.register_lowering(_primitive, _lowering, _platform)
+ad.primitive_jvps[_OUTPUTS] = _refuse_tangents
+batching.primitive_batchers[_OUTPUTS] = _map_outputs
 ad.primitive_jvps[_PRODUCT] = _pushforward
 ad.primitive_transposes[_PRODUCT] = _transpose
 batching.primitive_batchers[_PRODUCT] = _map

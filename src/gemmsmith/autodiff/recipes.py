@@ -11,7 +11,7 @@ from gemmsmith.arrays.marked import Marks
 from gemmsmith.call.call import Call, Options, arrays_of, is_number
 from gemmsmith.call.conversion import Conversion
 from gemmsmith.core import dtypes
-from gemmsmith.core.formula import Formula, Step
+from gemmsmith.core.formula import Formula, Output, Outputs, Step
 from gemmsmith.core.quantization import Quantization
 from gemmsmith.core.structure import Structure
 
@@ -35,7 +35,7 @@ def encode(
         [(name, *_marks_fields(marks, name in rulers)) for name, marks in call.marks.items()],
         tuple(call.options),
         formula_fields(call.function),
-        None if call.out_dtype is None else call.out_dtype.name,
+        _type_names(call.out_dtype),
     )
     values = list(numbers.values())
     if any(isinstance(x, float) for x in values):
@@ -65,16 +65,33 @@ def with_rows(call: Call, rows: Mapping[str, Any]) -> Call:
     return call._replace(marks={**call.marks, **changed})
 
 
-def formula_fields(function: Formula | None) -> Any:
+def _type_names(dtype: Any) -> Any:
+    if isinstance(dtype, dtypes.DType):
+        return dtype.name
+    return None if dtype is None else [_type_names(each) for each in dtype]
+
+
+def _types_from(names: Any) -> Any:
+    return tuple(map(_types_from, names)) if isinstance(names, list) else names and dtypes.named(names)
+
+
+def formula_fields(function: Formula | Outputs | None) -> Any:
     """Plain values, which JSON can hold."""
+    if isinstance(function, Outputs):
+        parts = [(formula_fields(x.function), x.reduction, x.axis) for x in function.parts]
+        return {"inputs": function.inputs, "outputs": parts}
     return (
         None if function is None else (function.inputs, [tuple(s) for s in function.steps], function.result)
     )
 
 
-def formula_from(fields: Any) -> Formula | None:
+def formula_from(fields: Any) -> Any:
     if fields is None:
         return None
+    if isinstance(fields, dict):
+        return Outputs(
+            fields["inputs"], tuple(Output(formula_from(x), *rest) for x, *rest in fields["outputs"])
+        )
     inputs, steps, result = fields
     return Formula(inputs, tuple(Step(op, tuple(operands), x) for op, operands, x in steps), result)
 
@@ -133,9 +150,7 @@ def _parsed(recipe: str) -> tuple[Call, list[str], list[tuple[str, str]]]:
     kind, names, types, marks, options, function, out_dtype = json.loads(recipe)
     marks = {name: _marks_from(*fields) for name, *fields in marks}
     return (
-        Call(
-            kind, {}, marks, Options(*options), formula_from(function), out_dtype and dtypes.named(out_dtype)
-        ),
+        Call(kind, {}, marks, Options(*options), formula_from(function), _types_from(out_dtype)),
         names,
         types,
     )

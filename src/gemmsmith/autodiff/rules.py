@@ -53,15 +53,20 @@ def values_needed(call: Call, wanted: Collection[str]) -> set[str]:
     return call.arrays.keys() - unread
 
 
-def pullback(ops: Algebra, call: Call, seed: Any, wanted: Collection[str]) -> dict[str, Any]:
-    """The gradients of the named arrays, each of its array's shape and type. One may be `seed` itself."""
+def pullback(
+    ops: Algebra, call: Call, seed: Any, wanted: Collection[str], sums: Any = None
+) -> dict[str, Any]:
+    """The gradients of the named arrays, each of its array's shape and type. One may be `seed` itself.
+
+    `sums` is the epilogue's input, if that was saved.
+    """
     call = _unchecked(call)
     types, simple = _types(ops, call), canonical(ops, call)
     shape = matrix_shape(call, seed.shape)
     seed = seed if len(shape) == len(seed.shape) else ops.reshape(seed, shape)
     seed = ops.sum_to(seed, shape, carrier(types, given=ops.dtype(seed)))
     gradients = {}
-    for name, gradient in _gradients(ops, simple, seed, wanted, types):
+    for name, gradient in _gradients(ops, simple, seed, wanted, types, sums):
         array, marks, shape = call.terms[name], call.marks.get(name), tuple(simple.terms[name].shape)
         if ops.dtype(array).itemsize == 1:
             gradient = ops.sum_to(gradient, shape, real_part(types.scalar))
@@ -90,25 +95,26 @@ def _scaled_lines(call: Call, name: str) -> Lines:
 
 
 def _gradients(
-    ops: Algebra, call: Call, seed: Any, wanted: Collection[str], types: Types
+    ops: Algebra, call: Call, seed: Any, wanted: Collection[str], types: Types, sums: Any
 ) -> Iterator[tuple[str, Any]]:
     """Each before its sum over the axes that it was broadcast along."""
     for_factors = carrier(types, call.function, given=ops.dtype(seed))
     if call.function is not None:
+        source = call if sums is None else _from_sums(ops, call, sums, types.scalar)
         for index, name in enumerate(call.argument_names, 1):
             if name in wanted:
                 # One that was not broadcast is rounded once, into its own type.
                 own = ops.dtype(call.terms[name])
                 is_final = own.itemsize == 2 and tuple(call.terms[name].shape) == tuple(seed.shape)
                 dtype = own if is_final and not types.scalar.is_complex else types.scalar
-                yield name, _through_epilogue(ops, call, seed, index, types, dtype)
+                yield name, _through_epilogue(ops, source, seed, index, types, dtype)
         if all(name in call.argument_names for name in wanted):
             return
         others = [call.terms[name] for name in wanted if name not in (*FACTORS, *call.argument_names)]
         is_wide = any(ops.dtype(x) is not for_factors for x in others) or any(
             name in call.terms for name in SCALES
         )
-        seed = _through_epilogue(ops, call, seed, 0, types, types.scalar if is_wide else for_factors)
+        seed = _through_epilogue(ops, source, seed, 0, types, types.scalar if is_wide else for_factors)
     elif any(name not in FACTORS for name in wanted):
         seed = ragged.in_groups(ops, call, seed)
     yield from _addend_gradients(ops, call, seed, wanted, types)
@@ -139,8 +145,19 @@ def _gradients(
             yield name, rule(ops, call, seed, name, types.scalar)
 
 
+def _from_sums(ops: Algebra, call: Call, sums: Any, dtype: DType) -> Call:
+    """A product with K = 0 whose epilogue gets the same values."""
+    terms = {name: call.terms[name] for name in call.argument_names} | {"c": sums}
+    kind, groups = "matmul", ()
+    if call.kind == "ragged_matmul":
+        kind, groups, terms["ends"] = call.kind, tuple(call.terms["ends"].shape), call.terms["ends"]
+    a, b = (ops.ones(shape, dtype, sums) for shape in ((*sums.shape[:-1], 0), (*groups, 0, sums.shape[-1])))
+    marks = {name: marks for name, marks in call.marks.items() if name in call.argument_names}
+    return Call(kind, {"a": a, "b": b, **terms}, marks, call.options._replace(impl=None), call.function)
+
+
 def _through_epilogue(ops: Algebra, call: Call, seed: Any, index: int, types: Types, dtype: DType) -> Any:
-    """The sums were never stored, so the product runs again with the derivative as its epilogue."""
+    """The product runs again, with the derivative as its epilogue."""
     assert call.function is not None
     derivative = derivatives.pullback(call.function, index, is_complex=types.scalar.is_complex)
     return ops.product(call.with_epilogue(derivative, seed)._replace(out_dtype=dtype))

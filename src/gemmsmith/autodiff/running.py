@@ -9,6 +9,7 @@ from gemmsmith.arrays.library import Spelling
 from gemmsmith.arrays.storage import ALIGNMENT, Storage
 from gemmsmith.autodiff.algebra import Algebra
 from gemmsmith.autodiff.float8 import check_range
+from gemmsmith.call import outputs
 from gemmsmith.call.adopt import adopt
 from gemmsmith.call.call import ARRAYS, Call
 from gemmsmith.call.caller import Caller
@@ -29,6 +30,11 @@ def run(call: Call, out: Any = None, stream: Any = None) -> Any:
     if out is not None:
         call = call.with_terms({"out": out})
     return _caller.run(call if stream is None else call._replace(stream=stream), setting())
+
+
+def run_outputs(call: Call, out: Any = None, stream: Any = None) -> tuple[Any, ...]:
+    """`run`, for a product with several outputs."""
+    return outputs.run(call.with_marked_terms()._replace(stream=stream), out)
 
 
 def understood(call: Call, **like_result: Any) -> tuple[Call, Spelling]:

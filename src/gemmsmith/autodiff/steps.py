@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gemmsmith.arrays.library import Library
@@ -12,6 +12,7 @@ from gemmsmith.arrays.registry import library_of, to_view
 from gemmsmith.arrays.storage import Storage, Watch
 from gemmsmith.arrays.streams import stream_handle
 from gemmsmith.autodiff import rules
+from gemmsmith.autodiff.layers import rule_for
 from gemmsmith.autodiff.strided import Strided, algebra_for
 from gemmsmith.autodiff.sums import sum_gradient, summed
 from gemmsmith.call.call import Call
@@ -52,6 +53,15 @@ class _Saved(Watch):
             self.is_intact = False
 
 
+def _check_saved(watches: Mapping[str, _Saved]) -> None:
+    for name, saved in watches.items():
+        if not saved.is_intact:
+            raise ArgumentError(
+                f"{name} of a recorded call was overwritten, but its backward pass needs the old values: "
+                "write into another array"
+            )
+
+
 class Step(ABC):
     """Computes `result` when it is made.
 
@@ -65,12 +75,7 @@ class Step(ABC):
         self._saved: dict[str, _Saved] = {}
 
     def check(self) -> None:
-        for name, saved in self._saved.items():
-            if not saved.is_intact:
-                raise ArgumentError(
-                    f"{name} of a recorded call was overwritten, but its backward pass needs the old values: "
-                    "write into another array"
-                )
+        _check_saved(self._saved)
 
     def backward(self, result_gradient: Any, *, consume: bool) -> None:
         """For a tape that runs every step, and whose arrays hold their gradients in `.grad`.
@@ -124,6 +129,34 @@ class ProductStep(Step):
 
     def _gradients(self, ops: Strided, seed: Storage) -> dict[str, Storage]:
         return rules.pullback(ops, self._call, seed, self.tracked) if self.tracked else {}
+
+
+class CompoundStep:
+    """A layer, or a product with several outputs. It computes `results` when it is made."""
+
+    def __init__(self, library: Library, call: Call, stream: Any) -> None:
+        plain = {name: x for name, x in call.arrays.items() if not call.quantization(name)}
+        check_one_library(plain, library)
+        self.tracked = {name: x for name, x in plain.items() if x.requires_grad}
+        handle, self._library = None if stream is None else stream_handle(stream), library
+        self._call, self._rule = unwatched(call, handle), rule_for(call)
+        for name in self.tracked:
+            if overlaps_itself(self._call.terms[name].view):
+                raise ArgumentError(f"{name} needs a gradient, but its elements overlap")
+        ops = algebra_for(library, self._call.terms[self._rule.factors[0]].view, handle)
+        self._made = self._rule.forward(ops, self._call, self.tracked)
+        self.results = self._made[: self._rule.count(call)]
+        kept = {f"output {place}": self._made[place] for place in self._rule.kept(ops, self._call)}
+        self._saved = {name: _Saved(x.view) for name, x in {**self._call.arrays, **kept}.items()}
+
+    def check(self) -> None:
+        _check_saved(self._saved)
+
+    def send_back(self, seeds: Sequence[Storage | None], targets: Mapping[str, Storage]) -> None:
+        self.check()
+        ops = algebra_for(self._library, self.results[0].view)
+        for name, gradient in self._rule.backward(ops, self._call, self._made, seeds, self.tracked).items():
+            ops.add_into(targets[name], gradient)
 
 
 class SumStep(Step):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +10,10 @@ from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.numpy import window
 from gemmsmith.arrays.storage import OWN, Storage, borrowing_from
 from gemmsmith.autodiff.algebra import Algebra, joint_shape, sum_type
-from gemmsmith.autodiff.running import run
+from gemmsmith.autodiff.running import run, run_outputs
 from gemmsmith.call import shapes
 from gemmsmith.call.call import Call, Options, Shape, is_number
+from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.formula import Formula
 from gemmsmith.core.promotion import real_part
@@ -38,6 +40,33 @@ class Strided(Algebra):
         with borrowing_from(self._library):
             result: Storage = run(call, out=out, stream=self._stream)
         return result
+
+    def outputs(self, call: Call) -> Sequence[Storage]:
+        with borrowing_from(self._library):
+            return run_outputs(call, stream=self._stream)
+
+    def arange(self, size: int, like: Any = None) -> Storage:
+        """Each step adds to a copy of those before, so nothing comes from the host."""
+        numbers, done = self.full((size,), dtypes.int64, 0), 1
+        while done < size:
+            count = min(done, size - done)
+            call = self._zero((count,), dtypes.int64, dtypes.int64)
+            call = call.with_terms({"c": self.rows(numbers, 0, count), "bias": done})
+            self.product(call, self.rows(numbers, done, done + count))
+            done += count
+        return numbers
+
+    def concatenate(self, pieces: Sequence[Storage]) -> Storage:
+        first, ends = pieces[0].view, [0, *itertools.accumulate(x.shape[0] for x in pieces)]
+        with borrowing_from(self._library):
+            whole, _ = OWN.empty((ends[-1], *first.shape[1:]), first.dtype, self._device, self._stream)
+        for piece, (start, stop) in zip(pieces, itertools.pairwise(ends), strict=True):
+            self.copy(piece, out=self.rows(whole, start, stop))
+        return whole
+
+    def rows(self, x: Storage, start: int, stop: int) -> Storage:
+        address = x.view.address + start * x.view.strides[0] * x.view.dtype.itemsize
+        return _changed(x, address=address, shape=(stop - start, *x.shape[1:]))
 
     def permute(self, x: Storage, axes: Sequence[int]) -> Storage:
         return Storage(permuted(x.view, axes), x.stream)

@@ -11,7 +11,7 @@ import numpy as np
 from gemmsmith.arrays.storage import OWN, Storage, to_host
 from gemmsmith.autodiff.float8 import check_range
 from gemmsmith.autodiff.running import run
-from gemmsmith.autodiff.steps import ProductStep, Step
+from gemmsmith.autodiff.steps import CompoundStep, ProductStep, Step
 from gemmsmith.autodiff.strided import algebra_for
 from gemmsmith.autodiff.variable import Variable, active_tape, track
 from gemmsmith.call.call import Call
@@ -78,6 +78,22 @@ class _OurStep(NamedTuple):
             array._is_reached = True
 
 
+class _JointStep(NamedTuple):
+    step: CompoundStep
+    results: Sequence[Variable]
+
+    @property
+    def inputs(self) -> list[Variable]:
+        return [_base(array) for array in self.step.tracked.values()]
+
+    def backward(self) -> None:
+        seeds = [x._gradient_storage() if _has_gradient(x) else None for x in self.results]
+        if any(seed is not None for seed in seeds):
+            self.step.send_back(seeds, {name: x._gradient_storage() for name, x in self.step.tracked.items()})
+            for array in self.inputs:
+                array._is_reached = True
+
+
 class _UsersStep(NamedTuple):
     function: Callable[[], object]
     # It may have written any of them.
@@ -96,7 +112,7 @@ class Tape(Block["Tape"]):
     """Records the products and sums in its block that involve an array with `requires_grad`."""
 
     def __init__(self) -> None:
-        self._steps: list[_OurStep | _UsersStep] = []
+        self._steps: list[_OurStep | _JointStep | _UsersStep] = []
         # Bases, as ordered sets: all that have a gradient, and those that a step of ours made.
         self._arrays: dict[Variable, None] = {}
         self._results: dict[Variable, None] = {}
@@ -127,7 +143,7 @@ class Tape(Block["Tape"]):
             _check_tracked(array, f"arrays[{number}]")
         self._add(_UsersStep(backward, [_base(array) for array in arrays]))
 
-    def _add(self, step: _OurStep | _UsersStep, *results: Variable) -> None:
+    def _add(self, step: _OurStep | _JointStep | _UsersStep, *results: Variable) -> None:
         self._arrays.update(dict.fromkeys([*step.inputs, *results]))
         self._steps.append(step)
 
@@ -171,8 +187,8 @@ class Tape(Block["Tape"]):
         """Those of every step that may run."""
         live = {*seeded, *(x for x in self._arrays if not _is_stale(x) and (x._is_reached or x._is_lent))}
         for step in self._steps[::-1]:
-            if isinstance(step, _OurStep):
-                if _base(step.result) not in live:
+            if not isinstance(step, _UsersStep):
+                if live.isdisjoint([_base(step.result)] if isinstance(step, _OurStep) else step.results):
                     continue
                 step.step.check()
             live.update(step.inputs)
@@ -233,6 +249,23 @@ def apply(call: Call, out: Any, stream: Any) -> Any:
         call.with_terms(detached), out=out.detach() if isinstance(out, Variable) else out, stream=stream
     )
     return result if out is None else out
+
+
+def apply_compound(call: Call, stream: Any) -> Sequence[Any]:
+    """`apply`, for a layer or a product with several outputs."""
+    tape = active_tape.get()
+    if not isinstance(tape, Tape):
+        detached = {name: x.detach() for name, x in call.arrays.items() if isinstance(x, Variable)}
+        return CompoundStep(OWN, call.with_terms(detached), stream).results
+    step = CompoundStep(OWN, call, stream)
+    kind = type(next(iter(step.tracked.values())))
+    results = [kind(x.view, x.stream) for x in step.results]
+    floating = [x for x in results if not x.view.dtype.is_integer]
+    for result in floating:
+        track(result)
+        result._is_result, tape._results[result] = True, None
+    tape._add(_JointStep(step, results), *floating)
+    return results
 
 
 def record(step: Step, out: Any) -> Any:

@@ -32,6 +32,10 @@ def apply(call: Call, out: Any, stream: Any) -> Any:
     return exporter.restored(result) if isinstance(exporter, Elements) else result
 
 
+def apply_compound(call: Call, stream: Any) -> Any:
+    raise ArgumentError("Warp's tape records products with one output, and neither reductions nor layers")
+
+
 def record(step: Step, out: Any) -> Any:
     return _recorded(step, out, list(step.tracked.values()), retain=getattr(out, "retain_grad", False))
 

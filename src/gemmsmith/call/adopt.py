@@ -66,7 +66,7 @@ def adopt(call: Call) -> Adopted:
         arrays["c"] = registry.adopt(terms["c"], "c", ready_on)
     libraries = [each.library for each in arrays.values() if each.library is not LISTS]
     if "out" in terms:
-        arrays["out"] = _adopt_out(terms["out"], ready_on)
+        arrays["out"] = adopt_out(terms["out"], ready_on)
     for name, each in arrays.items():
         _check_device(name, each.view, device)
 
@@ -116,7 +116,7 @@ def _check_device(name: str, value: object, home: Device) -> None:
         raise ArgumentError(f"a is on {home} but {name} is on {value.device}: move them to one device")
 
 
-def _adopt_out(out: Any, stream: int | None) -> registry.Adopted:
+def adopt_out(out: Any, stream: int | None) -> registry.Adopted:
     target = registry.adopt(out, "out", stream)
     if target.library is LISTS:
         raise ArgumentTypeError(

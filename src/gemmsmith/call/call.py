@@ -185,6 +185,7 @@ def parse_call(
     batch_invariant: Any = None,
     impl: Any = None,
     stream: Any = None,
+    takes_outputs: bool = False,
 ) -> Call:
     """It traces the epilogue, and leaves the other checks to `adopt`, which a remembered call never needs."""
     terms = {"a": a, "b": b, "alpha": alpha}
@@ -208,7 +209,7 @@ def parse_call(
     if epilogue is not None:
         arguments = {argument_name(place): value for place, value in enumerate(epilogue_args)}
         typed = [_with_dtype(x, name) for name, x in arguments.items()] if callable(epilogue) else []
-        function = trace(epilogue, len(arguments), typed)
+        function = trace(epilogue, len(arguments), typed, takes_outputs)
         terms.update(arguments)
     elif epilogue_args:
         raise ArgumentError("there are epilogue_args, but no epilogue to take them")

@@ -34,18 +34,18 @@ class Description(NamedTuple):
     negated: tuple[str, ...]
 
 
-def describe(call: Call, gpu: Gpu | None) -> Description:
-    """Raises for anything wrong with the call."""
+def describe(call: Call, gpu: Gpu | None, keeps_batch: bool = False) -> Description:
+    """Raises for anything wrong with the call. `keeps_batch` is that of `normalise`."""
     if call.ragged is None:
-        return _dense(call, gpu)
+        return _dense(call, gpu, keeps_batch)
     groups = ragged.Groups(call)
     result, problem, negated = _dense(groups.first, gpu)
     return Description(*groups.whole(result, problem), negated)
 
 
-def _dense(call: Call, gpu: Gpu | None) -> Description:
+def _dense(call: Call, gpu: Gpu | None, keeps_batch: bool = False) -> Description:
     a, b, alpha, beta = call.terms["a"], call.terms["b"], call.terms.get("alpha", 1), call.terms.get("beta")
-    pair, types, (mode, batch_invariant, impl, _) = factors(a, b), _types(call), call.options
+    pair, types, (mode, batch_invariant, impl, _) = factors(a, b), types_of(call), call.options
     shape, c = pair.result_shape, call.terms.get("c")
     target = f"the shape {shape} of a {a.shape} times b {b.shape}"
     if c is None and beta not in (None, 0):
@@ -60,7 +60,7 @@ def _dense(call: Call, gpu: Gpu | None) -> Description:
     check_distinct(out)
     inputs, function = list(epilogue.inputs_of(call.epilogue_inputs, pair, types.scalar)), call.function
     epilogue.check_function(function, types.scalar)
-    if function and any(step.operator == "mod" for step in function.steps) and _sums_integers(call):
+    if function and any(step.operator == "mod" for step in function.steps) and sums_integers(call):
         function = epilogue.with_exact_remainders(function)
     kinds = [view.structure and view.structure.kind for view in (pair.a, pair.b)]
     if "diagonal" in kinds and any(each.role in BLOCK_SCALE_ROLES for each in inputs):
@@ -87,13 +87,14 @@ def _dense(call: Call, gpu: Gpu | None) -> Description:
         batch_invariant=bool(batch_invariant),
         inputs=inputs,
         function=function,
+        keeps_batch=keeps_batch,
     )
     if problem.product in TYPES_WITH_MODES:
         problem = dataclasses.replace(problem, precision=mode or "full")
     return Description(out, problem, negated)
 
 
-def _types(call: Call) -> Types:
+def types_of(call: Call) -> Types:
     a, b, c, alpha, beta, out = map(call.terms.get, ("a", "b", "c", "alpha", "beta", "out"))
     assert a is not None and b is not None
     if out is not None and call.out_dtype not in (None, out.dtype):
@@ -107,12 +108,12 @@ def _types(call: Call) -> Types:
     given = {name: dtype for name, dtype in terms.items() if dtype is not None}
     kinds = factor_types(a.quantization or a.dtype, b.quantization or b.dtype)
     types = resolve_types(*kinds, given, call.out_dtype if out is None else out.dtype)
-    if call.function and _sums_integers(call) and epilogue.tells_integers_apart(call.function):
+    if call.function and sums_integers(call) and epilogue.tells_integers_apart(call.function):
         return types._replace(scalar=dtypes.float64)
     return types
 
 
-def _sums_integers(call: Call) -> bool:
+def sums_integers(call: Call) -> bool:
     """Whether the value that the epilogue gets is made of integers alone."""
     terms = map(call.terms.get, ("a", "b", "c", *SCALARS, *SCALES, "bias"))
     return all(

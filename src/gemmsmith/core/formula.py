@@ -17,7 +17,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from operator import and_, or_, xor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 V = TypeVar("V")
 
@@ -96,6 +96,21 @@ class Formula(NamedTuple):
         steps = [step for step in self.steps if step.operator in INTEGER_OPERATORS]
         return {number for step in steps for number in step.operands if number < self.inputs}
 
+    def pruned(self) -> Formula:
+        """Without the steps that the result does not use."""
+        numbered = list(enumerate(self.steps, self.inputs))
+        used = {self.result, *range(self.inputs)}
+        for number, step in numbered[::-1]:
+            if number in used:
+                used.update(step.operands)
+        renumbered = {old: new for new, old in enumerate(sorted(used))}
+        steps = (
+            step._replace(operands=tuple(renumbered[operand] for operand in step.operands))
+            for number, step in numbered
+            if number in used
+        )
+        return Formula(self.inputs, tuple(steps), renumbered[self.result])
+
     def then(self, operator: str) -> Formula:
         """With one more operation on the result."""
         steps = (*self.steps, Step(operator, (self.result,)))
@@ -112,3 +127,23 @@ class Formula(NamedTuple):
             for number, step in enumerate(self.steps, self.inputs)
         )
         return "; ".join([f"{listed(range(self.inputs))} -> x{self.result}", *lines])
+
+
+Reduction = Literal["sum", "max", "min", "absmax", "logsumexp", "argmax", "argmin"]
+INDICES = ("argmax", "argmin")
+
+
+class Output(NamedTuple):
+    """One result of an epilogue: a matrix, or its reduction along the axis -1, -2, or with None both."""
+
+    function: Formula
+    reduction: Reduction | None = None
+    axis: int | None = None
+
+
+class Outputs(NamedTuple):
+    """An epilogue that returns a tuple or a reduction. Its formulas all take the same `inputs`."""
+
+    inputs: int
+    parts: tuple[Output, ...]
+    is_tuple: bool = True

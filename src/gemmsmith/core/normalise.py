@@ -94,11 +94,12 @@ def normalise(
     batch_invariant: bool = False,
     inputs: Sequence[Input] = (),
     function: Formula | None = None,
+    keeps_batch: bool = False,
 ) -> Problem:
     """The views are matrices with the same batch shape, and `out` is not empty.
 
     A conjugated `out` is served by conjugating the inputs; the caller does the same to the scalars, and folds
-    any lazy negation into them. Addresses stay as they are.
+    any lazy negation into them. Addresses stay as they are. With `keeps_batch`, no batch axis joins M or N.
     """
     k = 0 if alpha == "zero" else a.shape[-1]
     if k == 0:
@@ -116,7 +117,7 @@ def normalise(
     columns = Axis(out.shape[-1], (0, b.strides[-1], *(view.strides[-1] for view in views[2:])))
     has_blocks = any(each.role in BLOCK_SCALE_ROLES for each in inputs)
     is_gram = b.mirrors_a and k > 0 and rows.size > 1 and not (has_blocks or b.quantization)
-    keeps_batch = is_gram or has_blocks
+    keeps_batch = keeps_batch or is_gram or has_blocks
     if not (a.structure or a.quantization or keeps_batch):
         rows = _absorb(batch, rows, shared=1)
     if not (batch_invariant or b.structure or b.quantization or keeps_batch):

@@ -70,7 +70,7 @@ def pullback(formula: Formula, index: int, *, is_complex: bool) -> Formula:
                 _add(changes, operand, linear(changes[number]))
         return conj(changes[index]) if index in changes else 0
 
-    return _pruned(trace(gradient, formula.inputs))
+    return trace(gradient, formula.inputs).pruned()
 
 
 @functools.lru_cache(maxsize=256)
@@ -85,7 +85,7 @@ def pushforward(formula: Formula, indices: tuple[int, ...]) -> Formula:
                 _add(changes, number, linear(changes[operand]))
         return changes.get(formula.result, 0)
 
-    return _pruned(trace(tangent, formula.inputs + len(indices) - 1))
+    return trace(tangent, formula.inputs + len(indices) - 1).pruned()
 
 
 def _edges(formula: Formula, values: Sequence[Any]) -> list[tuple[int, int, Callable[[Any], Any]]]:
@@ -105,19 +105,3 @@ def _edges(formula: Formula, values: Sequence[Any]) -> list[tuple[int, int, Call
 
 def _add(changes: dict[int, Any], number: int, change: Any) -> None:
     changes[number] = changes[number] + change if number in changes else change
-
-
-def _pruned(formula: Formula) -> Formula:
-    """Without the steps that the result does not use."""
-    numbered = list(enumerate(formula.steps, formula.inputs))
-    used = {formula.result, *range(formula.inputs)}
-    for number, step in numbered[::-1]:
-        if number in used:
-            used.update(step.operands)
-    renumbered = {old: new for new, old in enumerate(sorted(used))}
-    steps = (
-        step._replace(operands=tuple(renumbered[operand] for operand in step.operands))
-        for number, step in numbered
-        if number in used
-    )
-    return Formula(formula.inputs, tuple(steps), renumbered[formula.result])

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import importlib
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gemmsmith.core.formula import Formula, integer_table
+from gemmsmith.core.formula import Formula, Reduction, integer_table
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -54,3 +55,13 @@ def evaluate(formula: Formula, inputs: Sequence[Any], dtype: np.dtype[Any]) -> N
             lambda value: np.asarray(value).astype(dtype, copy=False),
             lambda value: np.asarray(value).real.astype(np.int64, copy=False),
         )
+
+
+def reduce(values: Any, reduction: Reduction, axis: int | None) -> Any:
+    """Along the axis -1, -2, or with None the last two. An index then counts in row-major order."""
+    values = np.asarray(values)
+    if axis is None:
+        values, axis = values.reshape(*values.shape[:-2], math.prod(values.shape[-2:])), -1
+    if reduction == "logsumexp":
+        return importlib.import_module("scipy.special").logsumexp(values, axis)
+    return np.abs(values).max(axis) if reduction == "absmax" else getattr(values, reduction)(axis)

@@ -9,7 +9,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from gemmsmith.epilogue.values import operate
+from gemmsmith.core.errors import ArgumentError
+from gemmsmith.core.formula import Reduction
+from gemmsmith.epilogue.evaluation import reduce
+from gemmsmith.epilogue.values import Reduced, Value, operate
 
 __all__ = [
     "abs",
@@ -28,6 +31,13 @@ __all__ = [
     "log2",
     "maximum",
     "minimum",
+    "reduce_absmax",
+    "reduce_argmax",
+    "reduce_argmin",
+    "reduce_logsumexp",
+    "reduce_max",
+    "reduce_min",
+    "reduce_sum",
     "relu",
     "rsqrt",
     "sigmoid",
@@ -96,3 +106,25 @@ def gelu_tanh(x: Any) -> Any:
     """`0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))`."""
     # 1 + tanh(u) is 2 * sigmoid(2 * u), which is cheaper and does not cancel for negative x.
     return x * sigmoid(x * (x * x * (2 * _TANH_SLOPE * 0.044715) + 2 * _TANH_SLOPE))
+
+
+def _reduction(reduction: Reduction, meaning: str) -> Callable[[Any, int | None], Any]:
+    def function(value: Any, axis: int | None) -> Any:
+        if axis is not None and (not isinstance(axis, int) or axis not in (-1, -2)):
+            raise ArgumentError(f"the axis of reduce_{reduction} must be -1, -2 or None, not {axis!r}")
+        if isinstance(value, (Value, Reduced)):
+            return Reduced(value, reduction, axis)
+        return reduce(value, reduction, axis)
+
+    function.__name__ = function.__qualname__ = f"reduce_{reduction}"
+    function.__doc__ = f"{meaning} along the axis -1, -2, or with None both. An epilogue can only return it."
+    return function
+
+
+reduce_sum = _reduction("sum", "The sum")
+reduce_max = _reduction("max", "The greatest value, or NaN if there is one,")
+reduce_min = _reduction("min", "The least value, or NaN if there is one,")
+reduce_absmax = _reduction("absmax", "The greatest magnitude, or NaN if there is one,")
+reduce_logsumexp = _reduction("logsumexp", "`log(sum(exp(value)))`, without overflow,")
+reduce_argmax = _reduction("argmax", "The index of the first NaN, or else of the first greatest value,")
+reduce_argmin = _reduction("argmin", "The index of the first NaN, or else of the first least value,")

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, EpilogueError
-from gemmsmith.core.formula import Formula
+from gemmsmith.core.formula import Formula, Output, Outputs
 from gemmsmith.core.location import Location
 from gemmsmith.epilogue import ops
-from gemmsmith.epilogue.values import Recording, UntraceableError
+from gemmsmith.epilogue.values import Recording, Reduced, UntraceableError
 
 # What other libraries call our functions.
 _SYNONYMS = {
@@ -29,24 +29,44 @@ _SYNONYMS = {
     "conjugate": "conj",
 }
 
+_ONE_OUTPUT = (
+    "the function returns a tuple or a reduction, which only a direct call of gs.matmul, gs.gram or a ragged "
+    "product takes"
+)
 
-def record(function: Callable[..., Any], recording: Recording) -> Formula:
-    result = recording.number_of(function(*recording.stand_ins()))
-    return Formula(recording.inputs, tuple(recording.steps), result)
+
+def record(function: Callable[..., Any], recording: Recording) -> Any:
+    """A `Formula`, or `Outputs` if the function returns a tuple or a reduction."""
+    returned = function(*recording.stand_ins())
+    if not isinstance(returned, (tuple, Reduced)):
+        result = recording.number_of(returned)
+        return Formula(recording.inputs, tuple(recording.steps), result)
+    given = returned if isinstance(returned, tuple) else (returned,)
+    if not given:
+        raise UntraceableError("it returns an empty tuple", "return at least one value")
+    results = [recording.number_of(x.value if isinstance(x, Reduced) else x) for x in given]
+    steps, parts = tuple(recording.steps), []
+    for place, x in enumerate(given):
+        formula = Formula(recording.inputs, steps, results[place])
+        parts.append(Output(formula, x.reduction, x.axis) if isinstance(x, Reduced) else Output(formula))
+    return Outputs(recording.inputs, tuple(parts), isinstance(returned, tuple))
 
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Formula] = {
     name: record(getattr(ops, name), Recording(1)) for name in ("relu", "gelu", "gelu_tanh", "silu")
 }
 
 
-def trace(epilogue: Any, arguments: int, values: Sequence[Any] = ()) -> Formula:
+def trace(epilogue: Any, arguments: int, values: Sequence[Any] = (), takes_outputs: bool = False) -> Formula:
     """The formula of the sum and that many more arguments. The last are like `values`, the others floats.
 
     A function is run at every call. That takes microseconds, and nothing that it reads can then go stale.
+    A caller that `takes_outputs` may get `Outputs` instead, and must pass them to `call.outputs`.
     """
     if type(epilogue) is Formula:
         return epilogue
+    if isinstance(epilogue, Outputs):
+        raise ArgumentError(_ONE_OUTPUT)
     if isinstance(epilogue, str):
         if epilogue not in ACTIVATIONS:
             names = ", ".join(map(repr, ACTIVATIONS))
@@ -57,9 +77,12 @@ def trace(epilogue: Any, arguments: int, values: Sequence[Any] = ()) -> Formula:
     if not callable(epilogue):
         raise ArgumentTypeError(f"epilogue must be a function or a name, not {type(epilogue).__name__}")
     try:
-        return record(epilogue, Recording(1 + arguments, values))
+        traced: Formula = record(epilogue, Recording(1 + arguments, values))
     except Exception as error:
         raise _explained(error, epilogue, arguments) from error
+    if not takes_outputs and type(traced) is not Formula:
+        raise ArgumentError(_ONE_OUTPUT)
+    return traced
 
 
 def _explained(error: Exception, function: Callable[..., Any], arguments: int) -> EpilogueError:

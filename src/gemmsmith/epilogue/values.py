@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from gemmsmith.core.formula import INTEGER_OPERATORS, Step
+from gemmsmith.core.formula import INTEGER_OPERATORS, Reduction, Step
 from gemmsmith.epilogue.evaluation import OPERATORS
 
 # Higher powers would take more multiplications than `pow` takes time.
@@ -30,10 +30,26 @@ _DIVISIONS = ("floordiv", "mod")
 _KEEPING_BOOLS = ("mul", "maximum", "minimum")
 _KEEPING_INTEGERS = ("add", "sub", *_KEEPING_BOOLS, *_DIVISIONS, *_BITWISE, *_COMPARISONS)
 _BITS_REMEDY = "compare first, as in `(x != 0) & (y != 0)`; for a float's low bits use `%` and `//`"
+_USES_A_REDUCTION = ("it computes with a reduction", "return the reduction, and pass it to a second call")
 
 
 class UntraceableError(Exception):
     """Its arguments are what the function did wrong, and the remedy if there is just one."""
+
+
+class Reduced:
+    """A traced reduction. It can only be returned."""
+
+    __slots__ = ("axis", "reduction", "value")
+
+    def __init__(self, value: Any, reduction: Reduction, axis: int | None) -> None:
+        self.value, self.reduction, self.axis = value, reduction, axis
+
+    def _refuse(self, *others: Any) -> NoReturn:
+        raise UntraceableError(*_USES_A_REDUCTION)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
+    __neg__ = __abs__ = __pow__ = __lt__ = __gt__ = __le__ = __ge__ = __bool__ = _refuse
 
 
 class Recording:
@@ -75,6 +91,8 @@ def _as_number(operand: Any) -> float | complex:
         return float(operand)
     if isinstance(operand, numbers.Complex):
         return complex(operand)
+    if isinstance(operand, Reduced):
+        raise UntraceableError(*_USES_A_REDUCTION)
     remedy = "pass arrays in `epilogue_args`" if hasattr(operand, "shape") else "give one number"
     raise UntraceableError(f"it has {type(operand).__name__!r} where a number is needed", remedy)
 
@@ -104,6 +122,8 @@ def apply(operator: str, *operands: Any, kind: int = FLOAT) -> Any:
         if isinstance(operand, Value):
             recording, is_array = operand.recording, is_array or operand.is_array
     if recording is None:
+        if any(isinstance(operand, Reduced) for operand in operands):
+            raise UntraceableError(*_USES_A_REDUCTION)
         with np.errstate(all="ignore"):
             return OPERATORS[operator](*operands)
     as_integer = operator in INTEGER_OPERATORS

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import gemmsmith.language as T
 from gemmsmith.core import dtypes
+from gemmsmith.core.formula import Formula
 from gemmsmith.core.promotion import integer_range, real_part
 from gemmsmith.kernels import formulas
 from gemmsmith.kernels.spec import EpilogueSpec, TensorSpec
@@ -69,6 +71,24 @@ class Epilogue:
     def reads_matrices(self) -> bool:
         """Whether it has an input that changes along both axes, and so needs many registers."""
         return any(x and not x.repeated for x in (self.spec.c, *(each.tensor for each in self.spec.inputs)))
+
+    def with_output(self, function: Formula, name: str = "", out: TensorSpec | None = None) -> Epilogue:
+        """For another function of the same inputs, whose `out` it declares. Without one, it has `value`."""
+        epilogue = copy.copy(self)
+        unrounded = replace(self.spec.out, dtype=self.spec.scalar_type)
+        epilogue.spec = replace(self.spec, function=function, out=out or unrounded)
+        if out is not None:
+            epilogue._out = Tensor(name, out, self._shape)
+            epilogue.out = epilogue._out.buffer
+        return epilogue
+
+    def value(self, acc: Number, index: Index) -> Number:
+        """What an accumulator becomes at that place."""
+        return self._result(acc, index, {})
+
+    def stored(self, index: Index) -> Number:
+        """What `out` holds there."""
+        return self._out.read(index)
 
     def clipped(self, axis: int, stop: T.Scalar) -> Epilogue:
         """For a group of a ragged M or N: from `stop` on along `axis`, nothing is read or written."""

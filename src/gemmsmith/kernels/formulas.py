@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -96,6 +97,11 @@ def _exponential(x: Number) -> Number:
     return first * T.cos(angle) * second, T.if_then_else(angle == 0, angle, first * T.sin(angle) * second)
 
 
+def _chosen(condition: Number, x: Number, y: Number) -> Number:
+    pairs = itertools.zip_longest(x, y, fillvalue=T.cast(0, x[0].dtype))
+    return tuple(T.if_then_else(condition[0] != 0, *pair) for pair in pairs)
+
+
 _COMPLEX: dict[str, Callable[..., Number]] = {
     "add": add,
     "sub": lambda x, y: add(x, negated(y)),
@@ -104,6 +110,7 @@ _COMPLEX: dict[str, Callable[..., Number]] = {
     "neg": negated,
     "conj": _conjugate,
     "exp": _exponential,
+    "where": _chosen,
 }
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from gemmsmith.core.dtypes import DType
-from gemmsmith.core.formula import Formula
+from gemmsmith.core.formula import Formula, Reduction
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import Role
 from gemmsmith.core.structure import Structure
@@ -21,6 +21,10 @@ S = TypeVar("S")
 EXACT_WIDTH = 4
 # The side of the diagonal blocks that are copied for a kernel which reads the rest of a triangle in place.
 DIAGONAL_BLOCK = 256
+# The rows and columns that a block takes in the pass that makes several outputs from sums.
+OUTPUTS_TILE = (32, 128)
+# The columns of a GEMM's tile that are reduced at a time.
+REDUCED_COLUMNS = 64
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,17 @@ class EpilogueSpec:
     function: Formula | None = None
     # The inputs that some products of a grouped launch lack. There they have no rows, and so read as zeros.
     optional: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class OutputSpec:
+    """One of an epilogue's several results: a matrix, or the partial results of a reduction."""
+
+    function: Formula
+    matrix: TensorSpec | None = None
+    reduction: Reduction | None = None
+    # -1 or -2.
+    axis: int = -1
 
 
 @dataclass(frozen=True)

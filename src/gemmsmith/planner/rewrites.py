@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -131,6 +132,57 @@ def _part(problem: Problem, extents: Mapping[_Axis, int]) -> Problem:
     return problem.map_operands(
         part, batch=batch, m=extents.get("m", problem.m), n=extents.get("n", problem.n)
     )
+
+
+class Panel(NamedTuple):
+    """A part of a problem's result, with all of K."""
+
+    problem: Problem
+    # How far each operand lies from the whole problem's, in bytes.
+    offsets: Mapping[str, int]
+    row: int
+    column: int
+
+
+def grid_of_panels(problem: Problem, elements: int) -> Iterator[Panel]:
+    """Panels of about that many elements, as far as cuts can be made, in row-major order.
+
+    Under batch invariance their width depends on N alone.
+    """
+    plain = replace(problem, pattern=replace(problem.pattern, gram=False))
+    sizes: dict[_Axis, int] = {**dict(enumerate(problem.batch)), "m": problem.m, "n": problem.n}
+    steps, cuttable, side = dict(sizes), _axes(plain), math.isqrt(elements)
+    if problem.ragged == "k":
+        elements //= problem.batch_count
+    height = side if problem.batch_invariant else min(problem.m, side) if "m" in cuttable else problem.m
+    if "n" in cuttable:
+        steps["n"] = min(max(elements // height // _GRAIN, 1) * _GRAIN, problem.n)
+    if "m" in cuttable:
+        steps["m"] = min(max(elements // steps["n"] // _GRAIN, 1) * _GRAIN, problem.m)
+    room = elements // (steps["m"] * steps["n"])
+    for axis in [axis for axis in cuttable if isinstance(axis, int)][::-1]:
+        steps[axis] = min(max(room, 1), sizes[axis])
+        room //= steps[axis]
+
+    def pieces(axis: _Axis) -> list[tuple[int, int]]:
+        """A remnant of less than a grain joins the piece before it."""
+        last = sizes[axis] - (0 if isinstance(axis, int) else _GRAIN - 1)
+        starts = range(0, max(last, 1), steps[axis])
+        return [(start, stop - start) for start, stop in itertools.pairwise([*starts, sizes[axis]])]
+
+    cuts = {axis: found for axis in sizes if len(found := pieces(axis)) > 1}
+    for chosen in itertools.product(*cuts.values()):
+        starts = {axis: start for axis, (start, _) in zip(cuts, chosen, strict=True)}
+        extents = {axis: size for axis, (_, size) in zip(cuts, chosen, strict=True)}
+        part = _part(plain if "m" in cuts or "n" in cuts else problem, extents)
+        if problem.ragged == "m":
+            part = replace(part, origin=starts.get("m", 0))
+        grains = {axis: start if isinstance(axis, int) else start // _GRAIN for axis, start in starts.items()}
+        offsets = {
+            each.name: sum(count * _stride(each, axis) for axis, count in grains.items())
+            for each in (*problem.inputs, *problem.outputs)
+        }
+        yield Panel(part, offsets, starts.get("m", 0), starts.get("n", 0))
 
 
 class BatchLoop(Algorithm[Problem]):

@@ -25,8 +25,8 @@ _OPERATORS = operator_table(
 
 
 class Tensors(Algebra):
-    def __init__(self, product: Callable[[Call], Any]) -> None:
-        self._product = product
+    def __init__(self, product: Callable[[Call], Any], outputs: Callable[[Call], Sequence[Any]]) -> None:
+        self._product, self._outputs = product, outputs
 
     def dtype(self, x: Any) -> DType:
         if x.dtype not in _DTYPES:
@@ -35,6 +35,15 @@ class Tensors(Algebra):
 
     def product(self, call: Call) -> Any:
         return self._product(call)
+
+    def outputs(self, call: Call) -> Sequence[Any]:
+        return self._outputs(call)
+
+    def arange(self, size: int, like: Any) -> Any:
+        return torch.arange(size, device=like.device)
+
+    def concatenate(self, pieces: Sequence[Any]) -> Any:
+        return torch.cat(list(pieces))
 
     def permute(self, x: Any, axes: Sequence[int]) -> Any:
         return x.permute(tuple(axes))

@@ -11,6 +11,7 @@ import torch
 from gemmsmith.arrays.libraries.torch import autocast_type, on_stream
 from gemmsmith.arrays.streams import stream_handle
 from gemmsmith.autodiff import recipes
+from gemmsmith.autodiff.torch.compounds import compound
 from gemmsmith.autodiff.torch.products import TENSORS, product
 from gemmsmith.call.call import FACTORS, Call, arrays_of
 from gemmsmith.call.conversion import Conversion
@@ -20,23 +21,30 @@ ALGEBRA = TENSORS
 
 
 def apply(call: Call, out: Any, stream: Any) -> Any:
+    return _applied(lambda call: served(product, call, out), adopted(call, out), stream)
+
+
+def apply_compound(call: Call, stream: Any) -> Any:
+    return _applied(compound, adopted(call), stream)
+
+
+def _applied(run: Callable[[Call], Any], call: Call, stream: Any) -> Any:
     if torch.jit.is_tracing():
         raise ArgumentError("torch.jit.trace cannot record a product: use torch.compile or torch.export")
-    call = adopted(call, out)
     if stream is None:
-        return served(product, call, out)
-    device = call.terms["a"].device
+        return run(call)
+    device = next(iter(call.terms.values())).device
     if device.type != "cuda":
         raise ArgumentError("a stream was given, but a and b are in host memory")
     with on_stream(stream_handle(stream), device):
-        return served(product, call, out)
+        return run(call)
 
 
 def adopted(call: Call, out: Any = None) -> Call:
     for name, marks in call.marks.items():
         if marks.quantization is not None and not isinstance(call.terms[name], torch.Tensor):
             call = call.with_terms({name: _shared(call.terms[name])})
-    factors = {name: call.terms[name] for name in FACTORS}
+    factors = {name: call.terms[name] for name in FACTORS if name in call.terms}
     for name, x in {**factors, **arrays_of(call), **({} if out is None else {"out": out})}.items():
         if not isinstance(x, torch.Tensor):
             raise ArgumentTypeError(

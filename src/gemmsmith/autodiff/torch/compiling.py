@@ -25,10 +25,13 @@ from gemmsmith.autodiff.entry import SUBSTITUTED, settled
 from gemmsmith.autodiff.sums import summed
 from gemmsmith.autodiff.torch import ambient, products
 from gemmsmith.autodiff.torch.binding import adopted, served
+from gemmsmith.autodiff.torch.compounds import compound
 from gemmsmith.call.call import Call, parse_call
 from gemmsmith.call.conversion import Conversion
+from gemmsmith.call.outputs import output_types
 from gemmsmith.core.dtypes import DType, named
 from gemmsmith.core.errors import ArgumentError
+from gemmsmith.core.formula import Outputs
 from gemmsmith.epilogue.tracing import record, trace
 from gemmsmith.epilogue.values import Recording, Value
 
@@ -48,10 +51,44 @@ def compiled(
     if stream is not None:
         raise ArgumentError("under torch.compile a product runs on the graph's stream, so it takes no stream")
     formula = _formula(epilogue, arguments.get("epilogue_args", ()))
+    if isinstance(formula, Outputs):
+        _, terms, marks, options, _, _, _, _ = parse_call(
+            kind, epilogue=formula.parts[0].function, **arguments
+        )
+        if out is not None:
+            terms = {**terms, "out": out}
+        types = output_types(formula, out_dtype, traced_type)
+        made = compiled_compound(Call(kind, terms, marks, options, formula, types))  # type: ignore[arg-type]
+        return tuple(made) if formula.is_tuple else made[0]
     type_name = None if out_dtype is None else _type_name(out_dtype)
     given = parse_call(kind, epilogue=formula, out_dtype=type_name, **arguments)
     call = settled(given, ambient.precision, ambient.batch_invariant)
     return served(_node, adopted(call, out), out)
+
+
+def compiled_activation(function: Any) -> Any:
+    _prepare(callable(function))
+    return trace(_formula(function, ()), 0)
+
+
+def compiled_compound(given: Call) -> Any:
+    """The results of a layer, or of a product with several outputs."""
+    kind, terms, marks, options, function, out_dtype, stream, _ = given
+    if stream is not None or "out" in terms:
+        raise ArgumentError("under torch.compile this call takes neither a stream nor out")
+    if out_dtype is not None and not isinstance(function, Outputs):
+        out_dtype = _type_name(out_dtype)
+    call = Call(kind, terms, marks, options, function, out_dtype)
+    call = adopted(settled(call, ambient.precision, ambient.batch_invariant))
+    # A layer's numbers become constants of its epilogues.
+    if "ignore_index" in terms:
+        call = call.with_terms({"ignore_index": guard_scalar(terms["ignore_index"])})
+    return _compound(*recipes.encode(call, _specialised_dumps))
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _compound(tensors: list[Any], numbers: list[Any], recipe: str) -> Any:
+    return compound(recipes.decode(tensors, numbers, recipe))
 
 
 def compiled_sum(x: Any, fn: Any) -> Any:

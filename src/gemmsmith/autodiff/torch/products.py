@@ -13,17 +13,19 @@ from gemmsmith.arrays.libraries.torch import TORCH_DTYPES
 from gemmsmith.autodiff import recipes, rules
 from gemmsmith.autodiff.algebra import result_shape
 from gemmsmith.autodiff.batching import mapped
-from gemmsmith.autodiff.running import check_call, run
+from gemmsmith.autodiff.compounds import described, plain
+from gemmsmith.autodiff.running import check_call, run, run_outputs
 from gemmsmith.autodiff.torch.algebra import Tensors, loop
 from gemmsmith.call.call import Call
 from gemmsmith.call.conversion import convert, remembered
+from gemmsmith.core.errors import ArgumentError
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def product(call: Call) -> Any:
     if internals.is_transforming() or (torch.is_grad_enabled() and _is_eager(call)):
-        return _Product.apply(_Skeleton(call), *call.arrays.values())
+        return _Product.apply(Skeleton(call), *call.arrays.values())
     return _run(call)
 
 
@@ -47,7 +49,14 @@ def rulers(call: Call, is_static: Callable[[Any], bool]) -> dict[str, Any]:
     }
 
 
-TENSORS = Tensors(product)
+def _outputs(call: Call) -> Sequence[Any]:
+    if _is_eager(call) and not internals.is_transforming():
+        return run_outputs(call)
+    made: Sequence[Any] = torch.ops.gemmsmith.outputs.default(*recipes.encode(call))
+    return made
+
+
+TENSORS = Tensors(product, _outputs)
 
 
 def register_sharding() -> None:
@@ -60,11 +69,13 @@ def _is_eager(call: Call) -> bool:
     return is_plain and not internals.dispatch_mode_count()
 
 
-class _Skeleton:
+class Skeleton:
     """A call without its tensors. Not being a tuple, it passes through `torch.func` whole."""
 
     def __init__(self, call: Call) -> None:
         self.names = list(call.arrays)
+        # Of a layer or a product with several outputs: those that may need a gradient.
+        self.wanted: Sequence[str] = ()
         self._call = call.with_terms(dict.fromkeys(self.names))
 
     def filled(self, tensors: Sequence[Any]) -> Call:
@@ -74,7 +85,7 @@ class _Skeleton:
         return [name for name, is_wanted in zip(self.names, are_wanted, strict=True) if is_wanted]
 
 
-def _save(context: Any, skeleton: _Skeleton, tensors: Sequence[Any], wanted: Sequence[bool]) -> None:
+def _save(context: Any, skeleton: Skeleton, tensors: Sequence[Any], wanted: Sequence[bool]) -> None:
     """Keeps only the tensors that the backward pass reads. Of the others it keeps the layout."""
     call = skeleton.filled(tensors)
     if any(wanted) or internals.has_duals():
@@ -104,7 +115,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
     """Unlike an operator, it works in forward mode, keeps conjugates lazy, and needs no recipe."""
 
     @staticmethod
-    def forward(skeleton: _Skeleton, *tensors: Any) -> Any:
+    def forward(skeleton: Skeleton, *tensors: Any) -> Any:
         return _run(skeleton.filled(tensors))
 
     @staticmethod
@@ -129,7 +140,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
         return rules.pushforward(TENSORS, call, given).clone(memory_format=torch.contiguous_format)
 
     @staticmethod
-    def vmap(info: Any, axes: tuple[Any, ...], skeleton: _Skeleton, *tensors: Any) -> tuple[Any, int]:
+    def vmap(info: Any, axes: tuple[Any, ...], skeleton: Skeleton, *tensors: Any) -> tuple[Any, int]:
         return _mapped(skeleton.filled(tensors), axes[1:])
 
 
@@ -149,20 +160,24 @@ def _run_operator(tensors: list[Any], numbers: list[Any], recipe: str) -> Any:
         return run(recipes.decode(tensors, numbers, recipe))
 
 
-def _describe_result(tensors: list[Any], numbers: list[Any], recipe: str) -> Any:
-    call = recipes.decode(tensors, numbers, recipe)
+def _check_traced(call: Call) -> None:
     examples = {name: _Example.of(x) for name, x in call.arrays.items()}
     rows = {
         name: internals.size_hint(x.quantization.rows) for name, x in call.marks.items() if x.quantization
     }
     if not any(None in x.shape for x in examples.values()):
         check_call(TENSORS, recipes.with_rows(call, rows).with_terms(examples))
+
+
+def _describe_result(tensors: list[Any], numbers: list[Any], recipe: str) -> Any:
+    call = recipes.decode(tensors, numbers, recipe)
+    _check_traced(call)
     return tensors[0].new_empty(result_shape(call), dtype=TORCH_DTYPES[TENSORS.types(call).result])
 
 
 def _set_up_operator(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     tensors, numbers, _ = inputs
-    skeleton = _Skeleton(recipes.decode(*inputs))
+    skeleton = Skeleton(recipes.decode(*inputs))
     own = tensors[: len(skeleton.names)]
     _save(ctx, skeleton, own, [x.requires_grad for x in own])
     ctx.has_numbers = bool(numbers)
@@ -178,6 +193,32 @@ def _operator_gradients(context: Any, seed: Any) -> tuple[Any, ...]:
 def _map_operator(info: Any, axes: tuple[Any, ...], *inputs: Any) -> tuple[Any, int]:
     call = recipes.decode(*inputs)
     return _mapped(call, axes[0][: len(call.arrays)])
+
+
+def _run_outputs(tensors: list[Any], numbers: list[Any], recipe: str) -> list[Any]:
+    with torch.no_grad():
+        return list(run_outputs(recipes.decode(tensors, numbers, recipe)))
+
+
+def _describe_outputs(tensors: list[Any], numbers: list[Any], recipe: str) -> list[Any]:
+    call = recipes.decode(tensors, numbers, recipe)
+    _check_traced(plain(call))
+    return [tensors[0].new_empty(x.shape, dtype=TORCH_DTYPES[x.dtype]) for x in described(TENSORS, call)]
+
+
+def _map_outputs(info: Any, axes: tuple[Any, ...], tensors: list[Any], *rest: Any) -> tuple[Any, Any]:
+    def one(index: int) -> Any:
+        slices = [
+            x if axis is None else x.select(axis, index) for x, axis in zip(tensors, axes[0], strict=True)
+        ]
+        return torch.ops.gemmsmith.outputs.default(slices, *rest)
+
+    stacks = [torch.stack(each) for each in zip(*map(one, range(info.batch_size)), strict=True)]
+    return stacks, [0] * len(stacks)
+
+
+def _refuse_gradients(context: Any, *seeds: Any) -> Any:
+    raise ArgumentError("a graph that was exported with several outputs or a layer has no backward pass")
 
 
 def _run_conversion(array: Any, recipe: str) -> Any:
@@ -204,9 +245,16 @@ torch.library.register_fake("gemmsmith::product", _describe_result, lib=_LIBRARY
 torch.library.register_autograd(
     "gemmsmith::product", _operator_gradients, setup_context=_set_up_operator, lib=_LIBRARY
 )
+_LIBRARY.define(
+    "outputs(Tensor[] tensors, Scalar[] numbers, str recipe) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag
+)
+_LIBRARY.impl("outputs", _run_outputs, "CompositeExplicitAutograd")
+torch.library.register_fake("gemmsmith::outputs", _describe_outputs, lib=_LIBRARY)
+torch.library.register_autograd("gemmsmith::outputs", _refuse_gradients, lib=_LIBRARY)
 _LIBRARY.define("convert(Tensor array, str recipe) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
 _LIBRARY.impl("convert", _run_conversion, "CompositeExplicitAutograd")
 torch.library.register_fake("gemmsmith::convert", _describe_conversion, lib=_LIBRARY)
 if hasattr(torch.library, "register_vmap"):
     torch.library.register_vmap("gemmsmith::product", _map_operator, lib=_LIBRARY)
+    torch.library.register_vmap("gemmsmith::outputs", _map_outputs, lib=_LIBRARY)
     torch.library.register_vmap("gemmsmith::convert", _map_conversion, lib=_LIBRARY)

@@ -9,16 +9,21 @@ from gemmsmith.kernels.gemm.accumulate import promotion_for
 from gemmsmith.kernels.gemm.load import loaders_for
 from gemmsmith.kernels.gemm.schedule import Sizes, scheduler_for
 from gemmsmith.kernels.gemm.spec import GemmSpec, LoadMixed
-from gemmsmith.kernels.gemm.store import writer_for
+from gemmsmith.kernels.gemm.store import OutputsWriter, Writer, writer_for
 from gemmsmith.kernels.gemm.transform import transform_for
+from gemmsmith.kernels.outputs import Outputs
 from gemmsmith.kernels.ragged import Layout
+from gemmsmith.kernels.spec import OutputSpec
 from gemmsmith.kernels.tensors import batch_sizes
 
 _MAIN_LOOPS = {"mma": sm80.main_loop, "wgmma": sm90.main_loop, "tcgen05": sm100.main_loop}
 
 
-def kernel(spec: GemmSpec) -> T.PrimFunc:
-    """The kernel of a spec. Each part declares its own parameters, and says which in its docstring."""
+def kernel(spec: GemmSpec, outputs: tuple[OutputSpec, ...] = ()) -> T.PrimFunc:
+    """The kernel of a spec. Each part declares its own parameters, and says which in its docstring.
+
+    With `outputs` it writes those, and not `out`.
+    """
     if spec.conflict is not None:
         raise ValueError(f"these parts make no kernel: {spec.conflict}")
 
@@ -32,7 +37,10 @@ def kernel(spec: GemmSpec) -> T.PrimFunc:
         epilogue = Epilogue(spec.epilogue, _result_shape(sizes))
         period = 1 if promotion is None else promotion.period
         scheduler = scheduler_for(spec, sizes, layout, [loader.batch for loader in loaders], period)
-        writer = writer_for(spec, epilogue, layout)
+        if outputs:
+            writer: Writer = OutputsWriter(spec, epilogue, Outputs(outputs, epilogue, _result_shape(sizes)))
+        else:
+            writer = writer_for(spec, epilogue, layout)
         _MAIN_LOOPS[spec.main_loop](spec, loaders, transform, scheduler, promotion, writer)
 
     return gemm

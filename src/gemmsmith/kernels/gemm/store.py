@@ -6,6 +6,7 @@ ragged group, and mirror its tiles.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
@@ -17,7 +18,9 @@ from gemmsmith.kernels.epilogue import Epilogue, Placement
 from gemmsmith.kernels.gemm.exchange import Exchange
 from gemmsmith.kernels.gemm.schedule import Work
 from gemmsmith.kernels.gemm.spec import GemmSpec, Promote
+from gemmsmith.kernels.outputs import Outputs
 from gemmsmith.kernels.ragged import Bounds
+from gemmsmith.kernels.spec import REDUCED_COLUMNS
 from gemmsmith.kernels.tensors import declare
 
 # Gives the fragment that holds a consumer's accumulators for a chunk, from its first column and its width.
@@ -65,6 +68,12 @@ class _Staging:
             shape = (width, rows) if self._transposed else (rows, width)
             staging = T.alloc_shared((consumers, min(widths.count(width), buffers), *shape), self._spec.dtype)
             self._buffers[width] = staging
+
+    def towards(self, out: T.Buffer) -> _Staging:
+        """The same buffers, for another result of the same layout."""
+        staging = copy.copy(self)
+        staging._out = out
+        return staging
 
     def finish(self, epilogue: Epilogue, acc: T.Buffer, place: Placement, buffer: T.Buffer) -> None:
         """Takes a chunk of accumulators through the epilogue into its buffer."""
@@ -347,6 +356,31 @@ class _PrefetchingWriter(Writer):
         T.tma_copy(self.epilogue.tensors[self._name].buffer[corner], buffer, barrier=landed)
         if T.shuffle_elect(128):
             T.mbarrier_arrive(landed)
+
+
+class OutputsWriter(Writer):
+    """Makes several outputs of each tile. Matrices that are laid out like `out` take turns in its buffers."""
+
+    def __init__(self, spec: GemmSpec, epilogue: Epilogue, outputs: Outputs) -> None:
+        super().__init__(spec, epilogue, None, None)
+        self._outputs = outputs
+
+    def write(self, acc: Accumulators, work: Work, consumer: T.Scalar, first_row: T.Scalar) -> None:
+        row, columns = work.row + first_row, self._spec.tiling.block_n
+        for matrix in self._outputs.matrices:
+            if matrix.spec.out == self.epilogue.spec.out:
+                self._staging = self._staging.towards(matrix.out)
+                self._write(matrix, acc, work, consumer, first_row)
+            else:
+                for start, width in self._chunks:
+                    matrix.apply(acc(start, width), Placement(work.destination, row, work.column + start))
+        starts = range(0, columns, REDUCED_COLUMNS) if self._outputs.reductions else ()
+        for number, start in enumerate(starts):
+            fragment = acc(start, min(REDUCED_COLUMNS, columns - start))
+            place = Placement(work.destination, row, work.column + start)
+            slots = row // self._rows, work.column // columns * len(starts) + number
+            for reduction in self._outputs.reductions:
+                reduction.reduce(lambda i, j, x=fragment: (x[i, j],), fragment.shape, place, slots)
 
 
 def writer_for(spec: GemmSpec, epilogue: Epilogue, bounds: Bounds | None) -> Writer:

@@ -1,0 +1,131 @@
+"""Whole layers: `gs.gated_mlp` and `gs.linear_cross_entropy`."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gemmsmith.api.array import public
+from gemmsmith.autodiff import direct
+from gemmsmith.autodiff.entry import traced_as
+from gemmsmith.call.call import Call, Options
+from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
+from gemmsmith.core.formula import Formula
+from gemmsmith.epilogue import ops
+from gemmsmith.epilogue.tracing import trace
+
+_OPTIONS = ("precision", "batch_invariant", "impl", "out_dtype", "stream", "out")
+_REDUCTIONS = ("mean", "sum", "none")
+
+
+def _mlp_call(terms: dict[str, Any], function: Formula, options: Mapping[str, Any]) -> Call:
+    for name in options:
+        if name not in _OPTIONS:
+            raise ArgumentTypeError(f"gs.gated_mlp has no option {name!r}")
+    get = options.get
+    if get("out") is not None:
+        terms["out"] = options["out"]
+    how = Options(get("precision"), get("batch_invariant"), get("impl"))
+    return Call("gated_mlp", terms, {}, how, function, get("out_dtype"), get("stream"))
+
+
+def _compiled_mlp(x: Any, gate: Any, up: Any, down: Any, *, activation: Any = "silu", **options: Any) -> Any:
+    from gemmsmith.autodiff.torch.compiling import compiled_activation, compiled_compound
+
+    terms = {"x": x, "gate": gate, "up": up, "down": down}
+    return compiled_compound(_mlp_call(terms, compiled_activation(activation), options))[0]
+
+
+@traced_as(_compiled_mlp)
+def gated_mlp(
+    x: Any, gate: Any, up: Any, down: Any, *, activation: str | Callable[[Any], Any] = "silu", **options: Any
+) -> Any:
+    """Computes `(activation(x @ gate.T) * (x @ up.T)) @ down.T`, with no separate elementwise pass.
+
+    A backward pass keeps only the two pre-activations, and runs no product again.
+
+    Args:
+        x: (..., D).
+        gate, up: (I, D). These and `down` may be quantised.
+        down: (O, I).
+        activation: A name or a function of one value, like an epilogue.
+        **options: `precision`, `batch_invariant`, `impl`, `stream`, `out` and `out_dtype`, as for `matmul`.
+
+    Returns:
+        `out`, or a new array of shape (..., O).
+    """
+    terms = {"x": x, "gate": gate, "up": up, "down": down}
+    return public(direct.layer(_mlp_call(terms, trace(activation, 0), options)))
+
+
+def _loss_call(
+    terms: dict[str, Any], ignore_index: Any, reduction: Any, softcap: Any, temperature: Any, tracer: Any
+) -> Call:
+    if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
+        raise ArgumentError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    if not isinstance(ignore_index, (int, numbers.Integral)) or abs(ignore_index) >= 1 << 31:
+        raise ArgumentTypeError(f"ignore_index must be an integer that int32 holds, not {ignore_index!r}")
+    for name, value in (("softcap", 1 if softcap is None else softcap), ("temperature", temperature)):
+        if not isinstance(value, (int, float, numbers.Real)) or not 0 < float(value) < math.inf:
+            raise ArgumentError(f"{name} must be a positive, finite number, not {value!r}")
+
+    def logit(total: Any) -> Any:
+        capped = total if softcap is None else ops.tanh(total * (1 / softcap)) * softcap
+        return capped if temperature == 1 else capped * (1 / temperature)
+
+    given = {name: x for name, x in terms.items() if name != "bias" or x is not None}
+    given["ignore_index"] = int(ignore_index)
+    return Call("cross_entropy_" + reduction, given, {}, Options(None, None), tracer(logit))
+
+
+def _compiled_loss(
+    x: Any,
+    w: Any,
+    labels: Any,
+    *,
+    bias: Any = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    softcap: float | None = None,
+    temperature: float = 1,
+) -> Any:
+    from gemmsmith.autodiff.torch.compiling import compiled_activation, compiled_compound
+
+    terms = {"x": x, "w": w, "labels": labels, "bias": bias}
+    call = _loss_call(terms, ignore_index, reduction, softcap, temperature, compiled_activation)
+    return compiled_compound(call)[0]
+
+
+@traced_as(_compiled_loss)
+def linear_cross_entropy(
+    x: Any,
+    w: Any,
+    labels: Any,
+    *,
+    bias: Any = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    softcap: float | None = None,
+    temperature: float = 1,
+) -> Any:
+    """The cross-entropy of the logits `x @ w.T + bias`, which neither it nor its backward pass stores whole.
+
+    Args:
+        x: (..., D).
+        w: (V, D). It may be quantised.
+        labels: (...) integers. One outside the vocabulary is refused on the CPU. On a GPU, or in traced code,
+            it makes the loss NaN.
+        bias: (V,).
+        ignore_index: The label of tokens that add nothing, and that a mean does not count.
+        reduction: "mean", "sum" or "none".
+        softcap: Replaces each logit by `softcap * tanh(logit / softcap)`.
+        temperature: Divides the logits, after any cap.
+
+    Returns:
+        The loss, or with "none" that of each token, in float32, or in float64 for such inputs.
+    """
+    terms = {"x": x, "w": w, "labels": labels, "bias": bias}
+    call = _loss_call(terms, ignore_index, reduction, softcap, temperature, lambda logit: trace(logit, 0))
+    return public(direct.layer(call))

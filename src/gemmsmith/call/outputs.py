@@ -1,0 +1,368 @@
+"""Calls whose epilogue has several outputs, or a reduction: their checks, their plan, and their hot path.
+
+Such a call has `Outputs` as its function, a tuple as its `out_dtype`, and any `out` as its last terms.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gemmsmith.arrays.foreign import hold_until_read
+from gemmsmith.arrays.library import Library
+from gemmsmith.arrays.registry import library_of
+from gemmsmith.arrays.types import as_dtype
+from gemmsmith.backends import outputs as planning
+from gemmsmith.call import epilogue
+from gemmsmith.call.adopt import Adopted, adopt, adopt_out, resolve_stream
+from gemmsmith.call.call import Call, Shape
+from gemmsmith.call.caller import probe
+from gemmsmith.call.describe import Frame, describe, sums_integers, types_of
+from gemmsmith.call.overlap import check_distinct, distances_in_reach, overlap
+from gemmsmith.call.prepared import assign, assignment, borrow
+from gemmsmith.core import dtypes
+from gemmsmith.core.dtypes import DType
+from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
+from gemmsmith.core.formula import INDICES, Formula, Output, Outputs, Step
+from gemmsmith.core.memo import Memo
+from gemmsmith.core.problem import Operand, Problem
+from gemmsmith.core.promotion import Types, integer_range
+from gemmsmith.core.view import View, dense_strides
+from gemmsmith.dispatch.ranking import choose, rank
+from gemmsmith.dispatch.tuning import store
+from gemmsmith.epilogue import ops
+from gemmsmith.epilogue.derivatives import as_function
+from gemmsmith.epilogue.tracing import trace
+from gemmsmith.planner.builder import Builder
+from gemmsmith.planner.steps import Ref, bind
+from gemmsmith.runtime.gpu import Gpu, setting
+
+_OF_NOTHING = {"sum": 0.0, "logsumexp": -math.inf}
+
+
+def outputs_of(call: Call) -> Outputs:
+    function: Any = call.function
+    assert type(function) is Outputs
+    return function
+
+
+def with_outputs(call: Call, outputs: Outputs, out_dtypes: Sequence[DType | None]) -> Call:
+    function: Any = outputs
+    return call._replace(function=function, out_dtype=tuple(out_dtypes))
+
+
+def separated(given: Call) -> tuple[Call, tuple[Any, ...] | None]:
+    """A user's call with a type or None for each output, and without its `out`, which comes as a tuple."""
+    outputs, out = outputs_of(given), given.terms.get("out")
+    if out is not None:
+        out = _one_each("out", out if outputs.is_tuple else (out,), outputs)
+    return given.without("out")._replace(out_dtype=output_types(outputs, given.out_dtype, as_dtype)), out
+
+
+def output_types(outputs: Outputs, given: Any, convert: Callable[[Any], DType]) -> tuple[DType | None, ...]:
+    """From `out_dtype`. One type for a tuple is that of its matrices."""
+    if not isinstance(given, (tuple, list)):
+        given = [None if x.reduction and outputs.is_tuple else given for x in outputs.parts]
+    return tuple([None if x is None else convert(x) for x in _one_each("out_dtype", given, outputs)])
+
+
+def _one_each(name: str, given: Any, outputs: Outputs) -> tuple[Any, ...]:
+    if not isinstance(given, (tuple, list)) or len(given) != len(outputs.parts):
+        raise ArgumentError(f"{name} must be a tuple of {len(outputs.parts)}, as the epilogue returns")
+    return tuple(given)
+
+
+def merged(outputs: Outputs, more: int = 0) -> Formula:
+    """One formula with every step of the outputs, and that many further inputs. It decides the types."""
+    formulas, count = [as_function(x.function) for x in outputs.parts], outputs.inputs
+    return trace(lambda *inputs: [each(*inputs[:count]) for each in formulas] and inputs[0], count - 1 + more)
+
+
+class Result(NamedTuple):
+    shape: Shape
+    dtype: DType
+    # The axes of the product that it reduces, counted from the end.
+    axes: tuple[int, ...]
+
+
+def results(call: Call, shape: Shape, vectors: int, types: Types) -> list[Result]:
+    """Those of a product of this shape, of whose factors so many are vectors."""
+    found = []
+    for place, (output, dtype) in enumerate(zip(outputs_of(call).parts, call.out_dtype, strict=True)):
+        kind, name = output.reduction, f"output {place}"
+        axes = () if kind is None else (-2, -1)[vectors:] if output.axis is None else (output.axis,)
+        if axes and axes[0] < vectors - 2:
+            raise ArgumentError(f"{name} reduces axis {axes[0]}, which a product with a vector has dropped")
+        is_complex = types.scalar.is_complex
+        if kind not in (None, "sum") and is_complex:
+            raise ArgumentTypeError(f"{name} is the {kind} of complex numbers, which have no order")
+        length = math.prod(shape[axis] for axis in axes)
+        if kind is not None and kind not in _OF_NOTHING and length == 0:
+            raise ArgumentError(f"{name} is the {kind} of no values, since the product's shape is {shape}")
+        dtype = dtype or (dtypes.int64 if kind in INDICES else types.scalar if kind else types.result)
+        if kind in INDICES:
+            if dtype not in (dtypes.int32, dtypes.int64) or length - 1 > integer_range(dtype)[-1]:
+                raise ArgumentTypeError(f"{name} is an index, so it needs int64, or int32 if that holds it")
+        elif not (dtype.is_complex or not is_complex) or not _takes_floats(dtype):
+            raise ArgumentTypeError(
+                f"{name} is finished in {types.scalar}, so it cannot be stored as {dtype}"
+            )
+        kept = tuple(size for axis, size in enumerate(shape, -len(shape)) if axis not in axes)
+        found.append(Result(kept, dtype, axes))
+    return found
+
+
+def _takes_floats(dtype: DType) -> bool:
+    refused = dtypes.bool_, dtypes.tfloat32, dtypes.float8_e8m0fnu
+    return dtype not in refused and (dtype.itemsize == 1 or not dtype.is_integer)
+
+
+def _out_name(place: int) -> str:
+    return f"out[{place}]"
+
+
+def _constant(number: float, inputs: int = 1) -> Formula:
+    return Formula(inputs, (Step("constant", (), repr(number)),), inputs)
+
+
+class PreparedOutputs:
+    """An adopted call with its plan bound, like `Prepared`."""
+
+    def __init__(self, call: Call, library: Library, gpu: Gpu | None) -> None:
+        self.call, self.library, self.gpu = call.without_owners(), library, gpu
+        outputs, call = outputs_of(call), self.call
+        given = [call.terms[name] for name in map(_out_name, range(len(outputs.parts))) if name in call.terms]
+        self._inputs = call = call.without(*map(_out_name, range(len(given))))
+        plain = call._replace(function=merged(outputs), out_dtype=None)
+        product, types = describe(plain, gpu).result, types_of(plain)
+        for place, (view, dtype) in enumerate(zip(given, call.out_dtype, strict=False)):
+            if dtype not in (None, view.dtype):
+                raise ArgumentTypeError(f"out_dtype[{place}] is {dtype}, but out[{place}] holds {view.dtype}")
+        if given:
+            call = call._replace(out_dtype=tuple(view.dtype for view in given))
+        vectors = sum(len(call.terms[name].shape) == 1 for name in "ab")
+        self.device, self._results = product.device, results(call, product.shape, vectors, types)
+        self._is_allocating = not given
+        self._outs = given or [
+            View(0, x, dense_strides(x), dtype, self.device) for x, dtype, _ in self._results
+        ]
+        for place, view in enumerate(given):
+            _check_out(_out_name(place), view, self._results[place].shape)
+        # Each pair of an array and a later `out`, by their places among the values, and when they may meet.
+        views = [*plain.terms.values(), *given]
+        self._hazards = [
+            (first, second, *distances_in_reach(views[first], views[second]), views[first], views[second])
+            for second in range(len(plain.terms), len(views))
+            for first in range(second)
+            if isinstance(views[first], View)
+        ]
+
+        parts = [x._replace(axis=None) if vectors else x for x in outputs.parts]
+        parts = [x._replace(function=x.function.pruned()) for x in parts]
+        # As arguments, the outputs' axes are merged along with all the others.
+        spread = [
+            _spread(view, x.axes, product.shape) for view, x in zip(self._outs, self._results, strict=True)
+        ]
+        plain = plain.with_epilogue(merged(outputs, len(spread)), *spread)._replace(out_dtype=types.scalar)
+        keeps_batch = vectors > 0 or any(product.shape[axis] == 1 for x in self._results for axis in x.axes)
+        described = describe(plain, gpu, keeps_batch and any(x.reduction for x in parts))
+        problem = described.problem
+        if problem is not None and sums_integers(plain):
+            # An index or a greatest value must tell every two sums apart.
+            problem = replace(problem, scalar_type=dtypes.float64)
+            parts = [x._replace(function=epilogue.with_exact_remainders(x.function)) for x in parts]
+        self._frame = Frame(plain, described._replace(problem=problem), gpu)
+        plan, self._names = Builder(gpu), plain.argument_names[-len(spread) :]
+        if problem is None:
+            self._emit_empty(plan)
+        else:
+            self._emit(plan, problem, parts)
+        scalar = View(0, (), (), types.scalar if problem is None else problem.scalar_type, self.device)
+        self._conversions = [
+            (place, assignment(x, scalar, library, gpu, call.options.impl))
+            for place, x in self._frame.unconverted.items()
+        ]
+        self.plan = plan.finish()
+        self._run, self._scratch_bytes = bind(self.plan, gpu, self._frame.names), self.plan.scratch_bytes
+
+    def _emit(self, plan: Builder, problem: Problem, parts: list[Output]) -> None:
+        if self.call.ragged == "m" and not problem.ragged:
+            # There are no groups, so every row is zero, and the problem has lost its arguments.
+            parts = [x._replace(function=_constant(0.0)) for x in parts]
+            views = [
+                _spread(v, x.axes, (problem.m, problem.n))
+                for v, x in zip(self._outs, self._results, strict=True)
+            ]
+            found = {
+                name: Operand(x.dtype, (), *x.strides[:2], name=name)
+                for name, x in zip(self._names, views, strict=True)
+            }
+        else:
+            found = {each.name: each for each in problem.inputs}
+        outs = tuple(
+            replace(found[name], dtype=view.dtype, role="out", alignment=math.gcd(view.address, 16))
+            for name, view in zip(self._names, self._outs, strict=True)
+        )
+        inputs = [each for each in problem.inputs if each.name not in self._names]
+        if problem.ragged == "m":
+            inputs.insert(-1, self._emit_mask(plan, problem))
+            parts = [x._replace(function=_masked(x.function)) for x in parts]
+        problem = replace(problem, inputs=tuple(inputs), outputs=outs, function=None)
+        chooser = planning.Chooser(lambda x: rank(x, self.gpu, self.call.options.impl).ranked, self._plan_of)
+        planning.emit(plan, problem, parts, chooser)
+
+    def _plan_of(self, problem: Problem) -> Any:
+        return choose(problem, self.gpu, self.call.options.impl, None, self._frame.names).plan
+
+    def _emit_mask(self, plan: Builder, problem: Problem) -> Operand:
+        """One for each row that is in a group, and zero for the others."""
+        empty = View(0, (problem.m, 0), (0, 0), dtypes.float32, self.device)
+        weights = empty._replace(shape=(*problem.batch, 0, 1), strides=(0, 0, 0))
+        terms = {"a": empty, "b": weights, "ends": self.call.terms["ends"]}
+        self._include(plan, Call("ragged_matmul", terms, {}, self.call.options, _constant(1.0)), "in_groups")
+        return Operand(dtypes.float32, (0,), 1, 0, name="in_groups", role="argument")
+
+    def _emit_empty(self, plan: Builder) -> None:
+        for name, view, output in zip(self._names, self._outs, outputs_of(self.call).parts, strict=True):
+            if 0 not in view.shape:
+                a = View(
+                    0, (*view.shape[:-1], 0), (0,) * max(len(view.shape), 1), dtypes.float32, self.device
+                )
+                b = a._replace(shape=(0, *view.shape[-1:]), strides=(0,) * min(len(view.shape) + 1, 2))
+                value = _constant(_OF_NOTHING[output.reduction or ""])
+                self._include(
+                    plan, Call("matmul", {"a": a, "b": b, "out": view}, {}, self.call.options, value), name
+                )
+
+    def _include(self, plan: Builder, call: Call, name: str) -> None:
+        """Adds an ordinary call, whose result goes to that buffer. Without an `out`, it is scratch."""
+        result, problem, _ = describe(call, self.gpu)
+        assert problem is not None
+        if "out" not in call.terms:
+            plan.scratch(name, result.span[1])
+        plan.alias("out", Ref(name))
+        plan.include(self._plan_of(problem), {}, f"_{name}")
+
+    def run(self, values: list[Any], stream: int | None) -> list[Any]:
+        """Gives the new results, or none if there is an `out`. `values` are those of the call's terms."""
+        library, device, arrays, owners = self.library, self.device, [], []
+        for first, second, low, high, one, other in self._hazards:
+            near = low < values[second] - values[first] < high
+            if near and overlap(one._replace(address=values[first]), other._replace(address=values[second])):
+                return self._run_apart(values, stream)
+        if self._is_allocating:
+            made = [library.empty(x.shape, x.dtype, device, stream) for x in self._results]
+            arrays, values = [array for array, _ in made], [*values, *(address for _, address in made)]
+        frame = self._frame.filled(values)
+        for place, conversion in self._conversions:
+            owner, converted = borrow(library, conversion.result.dtype.itemsize, device, stream)
+            assign(conversion, frame[place], converted, stream)
+            frame[place] = converted
+            owners.append(owner)
+        _owner, scratch = (
+            borrow(library, self._scratch_bytes, device, stream) if self._scratch_bytes else (0, 0)
+        )
+        if stream is None:
+            stream = library.current_stream(device) if device.kind == "cuda" else 0
+        self._run(stream, [*frame, scratch])
+        return arrays
+
+    @cached_property
+    def _apart(self) -> PreparedOutputs:
+        call = self._inputs._replace(out_dtype=tuple(view.dtype for view in self._outs))
+        return PreparedOutputs(call, self.library, self.gpu)
+
+    def _run_apart(self, values: list[Any], stream: int | None) -> list[Any]:
+        """Into new arrays, which are then copied."""
+        count = len(self._inputs.terms)
+        outs = [view._replace(address=x) for view, x in zip(self._outs, values[count:], strict=True)]
+        for second, view in enumerate(outs):
+            for first in range(second):
+                if overlap(outs[first], view):
+                    raise ArgumentError(f"out[{first}] overlaps out[{second}]")
+        for array, source, out in zip(
+            self._apart.run(values[:count], stream), self._apart._outs, outs, strict=True
+        ):
+            copy = assignment(source, out, self.library, self.gpu, self.call.options.impl)
+            assign(copy, library_of(array).probe(array)[1], out.address, stream)
+        return []
+
+
+def _check_out(name: str, view: View, shape: Shape) -> None:
+    if view.shape != shape:
+        raise ArgumentError(f"{name} has shape {view.shape}, not that output's {shape}")
+    if view.read_only:
+        raise ArgumentError(f"{name} is read-only")
+    if view.conjugated or view.negated:
+        raise ArgumentError(f"{name} is lazily conjugated or negated: resolve that first")
+    check_distinct(view)
+
+
+def _spread(view: View, axes: Sequence[int], shape: Shape) -> View:
+    """An output over the product's shape, in a type that promotes nothing."""
+    steps = iter(view.strides)
+    strides = tuple(0 if axis in axes else next(steps) for axis in range(-len(shape), 0))
+    return view._replace(shape=shape, strides=strides, dtype=dtypes.int8)
+
+
+def _masked(function: Formula) -> Formula:
+    return trace(lambda *x: ops.where(x[-1], as_function(function)(*x[:-1]), 0), function.inputs)
+
+
+_known: Memo[object, PreparedOutputs] = Memo(1024)
+store.watch(_known.clear)
+
+
+def run(call: Call, out: Sequence[Any] | None = None) -> tuple[Any, ...]:
+    """Gives `out`, or new arrays. It raises `WatchedError` if a framework has to see the call."""
+    outs = {_out_name(place): array for place, array in enumerate(out or ())}
+    try:
+        key, values = probe(call.with_terms(outs))
+        prepared = _known.get((key, setting()))
+    except Exception:
+        # The careful way says what is wrong.
+        prepared = None
+    if prepared is None:
+        arrays = _run_carefully(call, outs)
+    else:
+        stream = None if call.stream is None else resolve_stream(call.stream, prepared.device, prepared.gpu)
+        arrays = prepared.run(values, stream)
+    for array in outs.values():
+        library_of(array).mark_written(array)
+    return tuple(arrays if out is None else out)
+
+
+def _run_carefully(given: Call, outs: dict[str, Any]) -> list[Any]:
+    call, stand_ins, library, gpu = _adopted(given)
+    device = call.terms["a"].device
+    ready_on = (
+        library.current_stream(device) if call.stream is None and device.kind == "cuda" else call.stream
+    )
+    targets = {name: adopt_out(array, ready_on) for name, array in outs.items()}
+    for name, target in targets.items():
+        if target.view.device != device:
+            raise ArgumentError(
+                f"a is on {device} but {name} is on {target.view.device}: move them to one device"
+            )
+    call = call.with_terms({name: target.view for name, target in targets.items()})
+    key, values = probe(stand_ins.with_terms({name: x.array for name, x in targets.items()}), library)
+    key = key, setting()
+    prepared = _known.get(key) or _known.keep(key, PreparedOutputs(call, library, gpu))
+    arrays = prepared.run(values, call.stream)
+    hold_until_read(list(call.views.values()), library, call.stream)
+    for name, array in outs.items():
+        if isinstance(array, np.ndarray) and targets[name].array is not array:
+            array[...] = targets[name].array
+    return [library.export(array) for array in arrays]
+
+
+def _adopted(given: Call) -> Adopted:
+    outputs = outputs_of(given)
+    call, stand_ins, library, gpu = adopt(given._replace(function=merged(outputs), out_dtype=None))
+    call, stand_ins = (with_outputs(each, outputs, given.out_dtype) for each in (call, stand_ins))
+    return Adopted(call, stand_ins, library, gpu)

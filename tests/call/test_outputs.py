@@ -172,14 +172,22 @@ def test_complex_sums_and_exact_integers(path):
     np.testing.assert_array_equal(square, (a @ b) ** 2)
     # float32 cannot tell these sums apart.
     ones, bias = np.ones((1, 4), np.int8), np.array([2**30, 2**30 + 1, 2**30], np.int32)
-    assert call(path, ones, ones.T.repeat(3, 1), bias=bias, epilogue=lambda z: ops.reduce_argmax(z, -1)) == [1]
+    assert call(path, ones, ones.T.repeat(3, 1), bias=bias, epilogue=lambda z: ops.reduce_argmax(z, -1)) == [
+        1
+    ]
 
 
 def test_vectors_and_empty_results():
     a, v = integers(8, (2, 5, 3), (3,), dtype=np.float64)
-    np.testing.assert_array_equal(gs.matmul(a, v, epilogue=lambda z: ops.reduce_argmax(z, -1)), (a @ v).argmax(-1))
-    np.testing.assert_array_equal(gs.matmul(v, a.mT, epilogue=lambda z: ops.reduce_sum(z, None)), (a @ v).sum(-1))
-    total, spread, rows = gs.matmul(a, np.ones((3, 0)), epilogue=reducing(("sum", -1), ("logsumexp", None), ("max", -2)))
+    np.testing.assert_array_equal(
+        gs.matmul(a, v, epilogue=lambda z: ops.reduce_argmax(z, -1)), (a @ v).argmax(-1)
+    )
+    np.testing.assert_array_equal(
+        gs.matmul(v, a.mT, epilogue=lambda z: ops.reduce_sum(z, None)), (a @ v).sum(-1)
+    )
+    total, spread, rows = gs.matmul(
+        a, np.ones((3, 0)), epilogue=reducing(("sum", -1), ("logsumexp", None), ("max", -2))
+    )
     assert (total.tolist(), spread.tolist(), rows.shape) == ([[0] * 5] * 2, [-np.inf] * 2, (2, 0))
 
 
@@ -187,7 +195,9 @@ def test_vectors_and_empty_results():
 def test_an_out_may_overlap_an_input(path):
     a, b = integers(9, (8, 8), (8, 8))
     exact, moved, total = a.astype(float) @ b, path.put(a), path.put(np.zeros(8, np.float32))
-    gs.matmul(moved, path.put(b), epilogue=lambda z: (z, ops.reduce_sum(z, -1)), out=(moved, total), impl=path.impl)
+    gs.matmul(
+        moved, path.put(b), epilogue=lambda z: (z, ops.reduce_sum(z, -1)), out=(moved, total), impl=path.impl
+    )
     np.testing.assert_array_equal(path.machine.get(moved), exact)
     np.testing.assert_array_equal(path.machine.get(total), exact.sum(1))
 
@@ -260,3 +270,19 @@ def test_refusals(options, words):
 def test_calls_about_one_result_refuse_several(function):
     with pytest.raises(gs.ArgumentError, match="only a direct call"):
         function(A, A, epilogue=lambda z: (z, z))
+
+
+@on_paths(*DISTINCT_PATHS)
+def test_parts_and_the_modulus_of_a_complex_product_are_real(path):
+    real, imaginary, b = integers(13, (5, 4), (5, 4), (4, 6), dtype=np.float32)
+    a, b = real + 1j * imaginary, b * np.complex64(2.0**100)
+    exact = a.astype(complex) @ b
+    found = call(path, a, b, epilogue=lambda z: ops.maximum(abs(z) - ops.imag(z), ops.real(z)))
+    assert found.dtype == np.float32
+    np.testing.assert_allclose(found, np.maximum(abs(exact) - exact.imag, exact.real), rtol=1e-5)
+    if path.name != "fake-cublas":
+        largest, first = call(
+            path, a, b, epilogue=lambda z: (ops.reduce_absmax(z, -1), ops.reduce_argmax(ops.real(z), -1))
+        )
+        np.testing.assert_allclose(largest, np.float32(abs(exact).max(1)), rtol=1e-6, strict=True)
+        np.testing.assert_array_equal(first, exact.real.argmax(1))

@@ -95,7 +95,7 @@ def branches(x):
         (lambda x: x.clamp(0, 1), "x.clamp(", "gs.ops.clip"),
         (lambda x: np.arctan(x), "np.arctan(x)", "erf, exp"),
         (lambda x: x * X, "x * X", "epilogue_args"),
-        (lambda x: (x, x), "(x, x)", "one number"),
+        (lambda x: [x, x], "[x, x]", "one number"),
         (lambda x: None, "None", "one number"),
     ],
 )

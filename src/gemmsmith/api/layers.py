@@ -65,7 +65,7 @@ def _loss_call(
 ) -> Call:
     if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
         raise ArgumentError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
-    if not isinstance(ignore_index, (int, numbers.Integral)) or abs(ignore_index) >= 1 << 31:
+    if not isinstance(ignore_index, (int, numbers.Integral)) or abs(int(ignore_index)) >= 1 << 31:
         raise ArgumentTypeError(f"ignore_index must be an integer that int32 holds, not {ignore_index!r}")
     for name, value in (("softcap", 1 if softcap is None else softcap), ("temperature", temperature)):
         if not isinstance(value, (int, float, numbers.Real)) or not 0 < float(value) < math.inf:

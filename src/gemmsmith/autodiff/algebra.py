@@ -114,7 +114,7 @@ class Algebra(ABC):
             if dtype is not None and not (name in ("alpha", "beta") and dtype.is_integer):
                 terms[name] = dtype
         factors = factor_types(*(call.quantization(name) or self.dtype(call.terms[name]) for name in FACTORS))
-        return resolve_types(*factors, terms, call.out_dtype)
+        return resolve_types(*factors, terms, call.out_dtype, call.function)
 
 
 def operator_table(arrays: Any, special: Any, **others: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
@@ -128,6 +128,7 @@ def operator_table(arrays: Any, special: Any, **others: Callable[..., Any]) -> d
             name: getattr(operator, name)
             for name in ("add", "sub", "mul", "neg", "pow", "lt", "le", "eq", "ne")
         },
+        "real": arrays.real,
         "div": operator.truediv,
         "floordiv": arrays.floor_divide,
         "mod": arrays.remainder,

@@ -160,7 +160,7 @@ def _weighted(output: Output, inputs: Sequence[Any], columns: int, seed: Any, *m
         return elementwise.conj(seed) * value
     if output.reduction == "logsumexp":
         # Summed in another order than before, a value may pass the `logsumexp`. Its slope then stays one.
-        is_over = (below := value - more[0]) > 0
+        is_over = (below := value - elementwise.real(more[0])) > 0
         return seed * elementwise.where(is_over, below, elementwise.exp(elementwise.where(is_over, 0, below)))
     index, *places = more
     place = places[0] * columns + places[1] if len(places) == 2 else places[0] if places else 0

@@ -39,6 +39,7 @@ from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.formula import Formula
 from gemmsmith.core.precision import Mode
+from gemmsmith.core.promotion import real_part
 from gemmsmith.core.view import CPU, View, dense_strides
 from gemmsmith.dispatch.families import misplaced
 from gemmsmith.dispatch.ranking import check_impl
@@ -48,7 +49,7 @@ _PRODUCT = Primitive("gemmsmith_product")
 _OUTPUTS = Primitive("gemmsmith_outputs")
 _OUTPUTS.multiple_results = True
 _CONVERSION = Primitive("gemmsmith_conversion")
-_OPERATORS = operator_table(jnp, jax.lax, sigmoid=jax.nn.sigmoid, normal_cdf=ndtr)
+_OPERATORS = operator_table(jnp, jax.lax, imag=jnp.imag, sigmoid=jax.nn.sigmoid, normal_cdf=ndtr)
 
 
 class _Arrays(Algebra):
@@ -105,8 +106,15 @@ class _Arrays(Algebra):
         def typed(x: Any) -> Any:
             return jnp.asarray(x, numpy_dtype(working)) if is_number(x) else x.astype(numpy_dtype(working))
 
+        def real(x: Any) -> Any:
+            return jnp.asarray(jnp.real(x), numpy_dtype(real_part(working)))
+
         result = formula.compute(
-            inputs, lambda name, *xs: _OPERATORS[name](*xs), typed, lambda x: jnp.asarray(x, int)
+            inputs,
+            lambda name, *xs: _OPERATORS[name](*xs),
+            typed,
+            lambda x: jnp.asarray(x, int),
+            real if working.is_complex else None,
         )
         shape = joint_shape(*(x.shape for x in inputs if not is_number(x)))
         return jnp.broadcast_to(result.astype(numpy_dtype(dtype)), shape)

@@ -139,8 +139,8 @@ class CrossEntropy(Compound):
         x, w, labels = (operand_shape(call, name) for name in ("x", "w", "labels"))
         if not x or len(w) != 2 or x[-1] != w[1] or labels != x[:-1] or w[0] == 0:
             raise ArgumentError(
-                f"x must be (..., D), w (V, D) with V > 0 and labels (...), but their shapes are {x}, {w} and "
-                f"{labels}"
+                f"x must be (..., D), w (V, D) with V > 0 and labels (...), "
+                f"but their shapes are {x}, {w} and {labels}"
             )
         if "bias" in call.terms and operand_shape(call, "bias") != w[:1]:
             raise ArgumentError(f"bias has shape {operand_shape(call, 'bias')}, not {w[:1]}")
@@ -150,7 +150,7 @@ class CrossEntropy(Compound):
     def forward(self, ops: Algebra, call: Call, wanted: Collection[str]) -> Sequence[Any]:
         self.check(ops, call)
         assert call.function is not None
-        shape, call, logit = operand_shape(call, "labels"), _flattened(ops, call), as_function(call.function)
+        logit, shape, call = as_function(call.function), operand_shape(call, "labels"), _flattened(ops, call)
         labels, words, ignored = call.terms["labels"], operand_shape(call, "w")[0], call.terms["ignore_index"]
 
         def reductions(total: Any, label: Any, word: Any) -> tuple[Any, ...]:

@@ -206,7 +206,9 @@ def pushforward(ops: Algebra, call: Call, tangents: Mapping[str, Any]) -> Any:
         names = simple.argument_names
         changes.update({index: tangents[name] for index, name in enumerate(names, 1) if name in tangents})
         inputs = (ops.product(simple.before_epilogue(types.scalar)), *(simple.terms[name] for name in names))
-        derivative = derivatives.pushforward(simple.function, tuple(changes))
+        derivative = derivatives.pushforward(
+            simple.function, tuple(changes), is_complex=types.scalar.is_complex
+        )
         tangent = ops.elementwise(derivative, *inputs, *changes.values(), dtype=types.scalar)
     if any(name not in FACTORS for name in tangents) or simple.function is not None:
         tangent = ragged.in_groups(ops, simple, tangent)

@@ -20,7 +20,7 @@ def _types(ops: Algebra, x: Any, function: Formula | None) -> Types:
     if ops.dtype(x) is dtypes.bool_:
         raise ArgumentTypeError("gs.sum takes numbers, not bool: convert x to an integer type")
     types = resolve_types(
-        ops.dtype(x), ops.dtype(x), {} if function is None else {"fn": dtypes.float64}, None
+        ops.dtype(x), ops.dtype(x), {} if function is None else {"fn": dtypes.float64}, None, function
     )
     check_function(function, types.scalar)
     return types

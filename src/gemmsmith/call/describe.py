@@ -107,7 +107,7 @@ def types_of(call: Call) -> Types:
     }
     given = {name: dtype for name, dtype in terms.items() if dtype is not None}
     kinds = factor_types(a.quantization or a.dtype, b.quantization or b.dtype)
-    types = resolve_types(*kinds, given, call.out_dtype if out is None else out.dtype)
+    types = resolve_types(*kinds, given, call.out_dtype if out is None else out.dtype, call.function)
     if call.function and sums_integers(call) and epilogue.tells_integers_apart(call.function):
         return types._replace(scalar=dtypes.float64)
     return types

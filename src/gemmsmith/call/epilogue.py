@@ -13,7 +13,7 @@ from gemmsmith.call.shapes import Factors, broadcast
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
-from gemmsmith.core.formula import COMPLEX_OPERATORS, INTEGER_OPERATORS, Formula
+from gemmsmith.core.formula import COMPLEX_OPERATORS, INTEGER_OPERATORS, REAL_MAKERS, Formula
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.normalise import Input
 from gemmsmith.core.problem import SCALE_BLOCK
@@ -41,11 +41,15 @@ def promoting_types(terms: _Terms, function: Formula | None) -> Iterator[tuple[s
 
 
 def check_function(function: Formula | None, scalar: DType) -> None:
-    for step in function.steps if function and scalar.is_complex else ():
-        if step.operands and step.operator not in COMPLEX_OPERATORS:
+    if function is None or not scalar.is_complex:
+        return
+    are_real = function.are_real
+    for step in function.steps:
+        tested = step.operands[:1] if step.operator == "where" else step.operands
+        if step.operator not in COMPLEX_OPERATORS | REAL_MAKERS and not all(are_real[x] for x in tested):
             raise ArgumentTypeError(
                 f"the product is complex, but the epilogue uses {step.operator!r}, which takes real numbers; "
-                "complex ones have arithmetic, whole powers, exp and conj"
+                "complex ones have arithmetic, whole powers, exp, conj, real, imag and abs"
             )
 
 

@@ -31,7 +31,7 @@ from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.formula import INDICES, Formula, Output, Outputs, Step
 from gemmsmith.core.memo import Memo
 from gemmsmith.core.problem import Operand, Problem
-from gemmsmith.core.promotion import Types, integer_range
+from gemmsmith.core.promotion import Types, integer_range, real_part
 from gemmsmith.core.view import View, dense_strides
 from gemmsmith.dispatch.ranking import choose, rank
 from gemmsmith.dispatch.tuning import store
@@ -98,13 +98,14 @@ def results(call: Call, shape: Shape, vectors: int, types: Types) -> list[Result
         axes = () if kind is None else (-2, -1)[vectors:] if output.axis is None else (output.axis,)
         if axes and axes[0] < vectors - 2:
             raise ArgumentError(f"{name} reduces axis {axes[0]}, which a product with a vector has dropped")
-        is_complex = types.scalar.is_complex
+        is_complex = types.scalar.is_complex and not (kind == "absmax" or output.function.makes_real)
+        usual = types.scalar if kind else types.result
         if kind not in (None, "sum") and is_complex:
             raise ArgumentTypeError(f"{name} is the {kind} of complex numbers, which have no order")
         length = math.prod(shape[axis] for axis in axes)
         if kind is not None and kind not in _OF_NOTHING and length == 0:
             raise ArgumentError(f"{name} is the {kind} of no values, since the product's shape is {shape}")
-        dtype = dtype or (dtypes.int64 if kind in INDICES else types.scalar if kind else types.result)
+        dtype = dtype or (dtypes.int64 if kind in INDICES else usual if is_complex else real_part(usual))
         if kind in INDICES:
             if dtype not in (dtypes.int32, dtypes.int64) or length - 1 > integer_range(dtype)[-1]:
                 raise ArgumentTypeError(f"{name} is an index, so it needs int64, or int32 if that holds it")
@@ -163,7 +164,7 @@ class PreparedOutputs:
         ]
 
         parts = [x._replace(axis=None) if vectors else x for x in outputs.parts]
-        parts = [x._replace(function=x.function.pruned()) for x in parts]
+        parts = [x._replace(function=_prepared(x, types)) for x in parts]
         # As arguments, the outputs' axes are merged along with all the others.
         spread = [
             _spread(view, x.axes, product.shape) for view, x in zip(self._outs, self._results, strict=True)
@@ -199,7 +200,7 @@ class PreparedOutputs:
                 for v, x in zip(self._outs, self._results, strict=True)
             ]
             found = {
-                name: Operand(x.dtype, (), *x.strides[:2], name=name)
+                name: Operand(x.dtype, (), x.strides[0], x.strides[1], name=name)
                 for name, x in zip(self._names, views, strict=True)
             }
         else:
@@ -310,8 +311,13 @@ def _spread(view: View, axes: Sequence[int], shape: Shape) -> View:
     return view._replace(shape=shape, strides=strides, dtype=dtypes.int8)
 
 
+def _prepared(output: Output, types: Types) -> Formula:
+    is_modulus = output.reduction == "absmax" and types.scalar.is_complex
+    return (output.function.then("abs") if is_modulus else output.function).pruned()
+
+
 def _masked(function: Formula) -> Formula:
-    return trace(lambda *x: ops.where(x[-1], as_function(function)(*x[:-1]), 0), function.inputs)
+    return trace(lambda *x: ops.where(ops.real(x[-1]), as_function(function)(*x[:-1]), 0), function.inputs)
 
 
 _known: Memo[object, PreparedOutputs] = Memo(1024)

@@ -2,7 +2,7 @@
 
 | Operator | Meaning |
 |---|---|
-| `add sub mul div floordiv mod neg abs pow conj` | as in NumPy |
+| `add sub mul div floordiv mod neg abs pow conj real imag` | as in NumPy |
 | `exp exp2 log log2 sqrt rsqrt sigmoid tanh erf sin cos floor ceil` | as their names say |
 | `normal_cdf` | the standard normal distribution's probability below the operand |
 | `maximum minimum` | a NaN on either side wins |
@@ -26,7 +26,8 @@ INTEGER_OPERATORS = frozenset(
     for names in ("add sub mul floordiv mod maximum minimum", "lt le eq ne and or xor where")
     for name in names.split()
 )
-# Those that a formula of complex numbers may have.
+# Those that turn a complex number into a real one, and the others that take complex numbers.
+REAL_MAKERS = frozenset({"real", "imag", "abs"})
 COMPLEX_OPERATORS = frozenset({"add", "sub", "mul", "div", "neg", "conj", "exp"}) | INTEGER_OPERATORS
 
 
@@ -79,12 +80,22 @@ class Formula(NamedTuple):
         apply: Callable[..., V],
         floating: Callable[[Any], V],
         integer: Callable[[Any], V],
+        real: Callable[[Any], V] | None = None,
     ) -> V:
-        """Runs it with the conversions of each step. `floating` and `integer` also get Python's numbers."""
+        """Runs it with the conversions of each step, which also get Python's numbers.
+
+        If `floating` gives complex numbers, `real` is the conversion for the steps that have none.
+        """
+        are_real = self.are_real if real else ()
+        steps = ((number, x) for number, x in enumerate(self.steps, self.inputs) if x.operands)
 
         def step(operator: str, *operands: Any) -> V:
-            convert = integer if operator in INTEGER_OPERATORS else floating
-            return convert(apply(operator, *[convert(operand) for operand in operands]))
+            before = after = integer if operator in INTEGER_OPERATORS else floating
+            if real is not None:
+                number, own = next(steps)
+                if are_real[number] and operator not in INTEGER_OPERATORS:
+                    before, after = real if all(are_real[x] for x in own.operands) else floating, real
+            return after(apply(operator, *[before(operand) for operand in operands]))
 
         exact = self.integer_inputs
         inputs = [x if number in exact else floating(x) for number, x in enumerate(inputs)]
@@ -95,6 +106,20 @@ class Formula(NamedTuple):
         """Those that an integer step reads, and that must therefore not be rounded on the way here."""
         steps = [step for step in self.steps if step.operator in INTEGER_OPERATORS]
         return {number for step in steps for number in step.operands if number < self.inputs}
+
+    @property
+    def are_real(self) -> list[bool]:
+        """For each value, whether it is real even if the inputs are complex."""
+        found = [False] * self.inputs
+        for operator, operands, constant in self.steps:
+            takes_any = operator in REAL_MAKERS or operator in INTEGER_OPERATORS
+            found.append(takes_any or ("j" not in constant and all(found[number] for number in operands)))
+        return found
+
+    @property
+    def makes_real(self) -> bool:
+        """Whether it turns complex inputs into a real result, by `real`, `imag` or `abs`."""
+        return self.are_real[self.result] and any(x.operator in REAL_MAKERS for x in self.pruned().steps)
 
     def pruned(self) -> Formula:
         """Without the steps that the result does not use."""

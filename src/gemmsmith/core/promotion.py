@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentTypeError
+from gemmsmith.core.formula import Formula
 
 _INTEGERS = tuple(dtypes.named(f"{sign}int{bits}") for bits in (8, 16, 32, 64) for sign in ("", "u"))
 _FLOAT8 = (dtypes.float8_e4m3fn, dtypes.float8_e5m2)
@@ -59,11 +60,14 @@ def promote(x: DType, y: DType) -> DType:
     return next((dtype for dtype in (x, y, *wider) if holds(dtype, x) and holds(dtype, y)), dtypes.float64)
 
 
-def resolve_types(a: DType, b: DType, terms: Mapping[str, DType], result: DType | None) -> Types:
+def resolve_types(
+    a: DType, b: DType, terms: Mapping[str, DType], result: DType | None, function: Formula | None = None
+) -> Types:
     """The types of `alpha * a @ b + beta * c`.
 
     `terms` has the type of `c` and of each scalar that was given, by name. A Python float counts as float64,
-    and an integer scalar is left out, as it takes the type of whatever it scales.
+    and an integer scalar is left out, as it takes the type of whatever it scales. The epilogue's `function`
+    may make a complex result real.
     """
     for name, dtype in {"a": a, "b": b, **terms, "the result": result}.items():
         if dtype is dtypes.float8_e8m0fnu:
@@ -90,8 +94,9 @@ def resolve_types(a: DType, b: DType, terms: Mapping[str, DType], result: DType 
         accumulator = scalar = product if product.itemsize >= 4 else dtypes.float32
         default = dtypes.float32 if narrow else product
 
-    result = result or default
-    if scalar.is_complex and not result.is_complex:
+    makes_real = scalar.is_complex and function is not None and function.makes_real
+    result = result or (real_part(default) if makes_real else default)
+    if scalar.is_complex and not (result.is_complex or makes_real):
         raise ArgumentTypeError(f"a ({a}) times b ({b}) is complex, so it cannot be stored as {result}")
     if result.is_integer and result.itemsize > 1 and not scalar.is_integer:
         raise ArgumentTypeError(

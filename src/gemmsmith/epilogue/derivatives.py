@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gemmsmith.core.formula import INTEGER_OPERATORS, Formula, Step
@@ -28,6 +28,8 @@ _MAPS: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     ),
     "neg": (lambda t, r, x: -t,),
     "conj": (lambda t, r, x: ops.conj(t),),
+    "real": (lambda t, r, x: t,),
+    "imag": (None,),
     "abs": (lambda t, r, x: t * ((x > 0) - (x < 0)),),
     "exp": (lambda t, r, x: t * r,),
     "exp2": (lambda t, r, x: t * (r * _LN2),),
@@ -50,6 +52,20 @@ _MAPS: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     "constant": (),
     "where": (None, lambda t, r, c, x, y: ops.where(c, t, 0), lambda t, r, c, x, y: ops.where(c, 0, t)),
 }
+# On complex numbers these three are not their own transposes. Going back, a change is conjugated.
+_FORWARD_MAPS = _MAPS | {
+    "real": (lambda t, r, x: ops.real(t),),
+    "imag": (lambda t, r, x: ops.imag(t),),
+    "abs": (lambda t, r, x: ops.real(t * _direction(r, x)),),
+}
+_BACKWARD_MAPS = _FORWARD_MAPS | {
+    "imag": (lambda t, r, x: ops.real(t) * -1j,),
+    "abs": (lambda t, r, x: ops.real(t) * _direction(r, x),),
+}
+
+
+def _direction(size: Any, x: Any) -> Any:
+    return ops.conj(x) / ops.where(size == 0, 1, size)
 
 
 def as_function(formula: Formula) -> Callable[..., Any]:
@@ -65,7 +81,7 @@ def pullback(formula: Formula, index: int, *, is_complex: bool) -> Formula:
     def gradient(*inputs: Any) -> Any:
         values = formula.values(inputs[:-1], lambda number: number, apply)
         changes = {formula.result: conj(inputs[-1])}
-        for number, operand, linear in _edges(formula, values)[::-1]:
+        for number, operand, linear in _edges(formula, values, _BACKWARD_MAPS if is_complex else _MAPS)[::-1]:
             if number in changes:
                 _add(changes, operand, linear(changes[number]))
         return conj(changes[index]) if index in changes else 0
@@ -74,13 +90,13 @@ def pullback(formula: Formula, index: int, *, is_complex: bool) -> Formula:
 
 
 @functools.lru_cache(maxsize=256)
-def pushforward(formula: Formula, indices: tuple[int, ...]) -> Formula:
+def pushforward(formula: Formula, indices: tuple[int, ...], *, is_complex: bool = False) -> Formula:
     """From the inputs and then the tangents of those at `indices`, to the result's tangent."""
 
     def tangent(*inputs: Any) -> Any:
         values = formula.values(inputs[: formula.inputs], lambda number: number, apply)
         changes = dict(zip(indices, inputs[formula.inputs :], strict=True))
-        for number, operand, linear in _edges(formula, values):
+        for number, operand, linear in _edges(formula, values, _FORWARD_MAPS if is_complex else _MAPS):
             if operand in changes:
                 _add(changes, number, linear(changes[operand]))
         return changes.get(formula.result, 0)
@@ -88,7 +104,9 @@ def pushforward(formula: Formula, indices: tuple[int, ...]) -> Formula:
     return trace(tangent, formula.inputs + len(indices) - 1).pruned()
 
 
-def _edges(formula: Formula, values: Sequence[Any]) -> list[tuple[int, int, Callable[[Any], Any]]]:
+def _edges(
+    formula: Formula, values: Sequence[Any], maps: Mapping[str, Any]
+) -> list[tuple[int, int, Callable[[Any], Any]]]:
     """Each step's number, that of one of its operands, and the map between their changes."""
 
     def bound(linear: Callable[..., Any], number: int, step: Step) -> Callable[[Any], Any]:
@@ -97,7 +115,7 @@ def _edges(formula: Formula, values: Sequence[Any]) -> list[tuple[int, int, Call
     return [
         (number, operand, bound(linear, number, step))
         for number, step in enumerate(formula.steps, formula.inputs)
-        for operand, linear in zip(step.operands, _MAPS[step.operator], strict=True)
+        for operand, linear in zip(step.operands, maps[step.operator], strict=True)
         if linear is not None
         and (operand < formula.inputs or formula.steps[operand - formula.inputs].operands)
     ]

@@ -23,6 +23,8 @@ def _special(name: str) -> Callable[[Any], Any]:
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("abs", "conj", "floor", "ceil", "sqrt", "sin", "cos", "tanh")},
     **{name: getattr(np, name) for name in ("exp", "exp2", "log", "log2", "maximum", "minimum", "where")},
+    "real": np.real,
+    "imag": np.imag,
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -54,6 +56,9 @@ def evaluate(formula: Formula, inputs: Sequence[Any], dtype: np.dtype[Any]) -> N
             lambda operator, *operands: OPERATORS[operator](*operands),
             lambda value: np.asarray(value).astype(dtype, copy=False),
             lambda value: np.asarray(value).real.astype(np.int64, copy=False),
+            (lambda value: np.asarray(value).real.astype(np.finfo(dtype).dtype))
+            if dtype.kind == "c"
+            else None,
         )
 
 

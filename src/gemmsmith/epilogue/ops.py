@@ -26,11 +26,13 @@ __all__ = [
     "floor",
     "gelu",
     "gelu_tanh",
+    "imag",
     "isnan",
     "log",
     "log2",
     "maximum",
     "minimum",
+    "real",
     "reduce_absmax",
     "reduce_argmax",
     "reduce_argmin",
@@ -63,6 +65,7 @@ exp, exp2, log, log2 = map(_function, ("exp", "exp2", "log", "log2"))
 sqrt, rsqrt, sin, cos = map(_function, ("sqrt", "rsqrt", "sin", "cos"))
 sigmoid, tanh, erf = map(_function, ("sigmoid", "tanh", "erf"))
 abs, conj, floor, ceil = map(_function, ("abs", "conj", "floor", "ceil"))
+real, imag = map(_function, ("real", "imag"))
 
 
 def maximum(x: Any, y: Any) -> Any:

@@ -156,7 +156,7 @@ def _unary(operator: str, x: Value) -> Any:
         raise UntraceableError("it applies `~` to a number, not to a test or a mask", _BITS_REMEDY)
     if operator == "not":
         return apply(operator, x, kind=BOOL)
-    if operator not in ("neg", "abs", "floor", "ceil", "conj"):
+    if operator not in ("neg", "abs", "floor", "ceil", "conj", "real"):
         return apply(operator, x)
     if operator == "neg":
         return 0 - x

@@ -47,6 +47,8 @@ _REAL: dict[str, Callable[..., Any]] = {
     "floordiv": operator.floordiv,
     "mod": operator.mod,
     "conj": lambda x: x,
+    "real": lambda x: x,
+    "imag": lambda x: T.cast(0, x.dtype),
     "sigmoid": _sigmoid,
     "normal_cdf": _normal_cdf,
     "maximum": lambda x, y: T.if_then_else((x > y) | (x != x), x, y),
@@ -97,6 +99,14 @@ def _exponential(x: Number) -> Number:
     return first * T.cos(angle) * second, T.if_then_else(angle == 0, angle, first * T.sin(angle) * second)
 
 
+def _modulus(x: Number) -> Number:
+    """No square of a part is formed, so none overflows. An infinite part wins over NaN, as in `hypot`."""
+    p, q = (T.abs(part).named("size") for part in x)
+    large, small = (T.if_then_else(p > q, *parts).named("part") for parts in ((p, q), (q, p)))
+    ratio = T.if_then_else(small == 0, 0, small / large).named("ratio")
+    return (T.if_then_else((p == math.inf) | (q == math.inf), math.inf, large * T.sqrt(1 + ratio * ratio)),)
+
+
 def _chosen(condition: Number, x: Number, y: Number) -> Number:
     pairs = itertools.zip_longest(x, y, fillvalue=T.cast(0, x[0].dtype))
     return tuple(T.if_then_else(condition[0] != 0, *pair) for pair in pairs)
@@ -111,6 +121,9 @@ _COMPLEX: dict[str, Callable[..., Number]] = {
     "conj": _conjugate,
     "exp": _exponential,
     "where": _chosen,
+    "real": lambda x: x[:1],
+    "imag": lambda x: x[1:],
+    "abs": _modulus,
 }
 
 

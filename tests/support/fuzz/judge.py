@@ -17,9 +17,9 @@ from gemmsmith.planner.algorithm import Candidate
 from gemmsmith.runtime.gpu import lowered_to
 from support import fake_cublas
 from support.fuzz.arena import Copy
-from support.fuzz.cases import Case, Wrong
+from support.fuzz.cases import EPILOGUES, Case, Wrong
 from support.fuzz.products import Product
-from support.fuzz.setups import REAL_SIZES, SIMULATED_SIZES, SMOOTH, Setup, SizeClass, draw_setup
+from support.fuzz.setups import REAL_SIZES, SIMULATED_SIZES, SMOOTH, Setup, SizeClass, draw_setup, pick
 from support.fuzz.transformations import TRANSFORMATIONS, check_transformed
 from support.products import dtype_of, is_integer, small_integers, widened
 from support.structured import Factor
@@ -27,6 +27,7 @@ from support.structured import Factor
 # A case's seed is its setup's times this, plus its own number.
 CASES_IN_A_SETUP = 1000
 LIBRARIES = ("gemmsmith", "numpy", "torch")
+REDUCTIONS = ("sum", "max", "min", "absmax", "logsumexp", "argmax", "argmin")
 _CARDS = ("cuda", "simulated-card")
 _H100_MULTIPROCESSORS = 132
 # How often each family is forced. Simulated targets have only one.
@@ -83,6 +84,8 @@ class Machine(NamedTuple):
                 self._check_one_row_alone(case, results[0])
             if seed // CASES_IN_A_SETUP % 2:
                 self._check_gradients(case)
+            elif seed % 4 == 0:
+                self._check_outputs(case, seed)
         return True
 
     def check_under(self, name: str, case: Case, seed: int) -> bool:
@@ -142,6 +145,35 @@ class Machine(NamedTuple):
             raise Wrong(f"{changed.size} bytes outside out ({first}) changed, from {changed[0]}")
         return results
 
+    def _check_outputs(self, case: Case, seed: int) -> None:
+        """The same call with a tuple: its result, that unrounded, and a reduction, which must agree."""
+        setup, product, rng = case.setup, case.products[0], np.random.default_rng([seed, 2])
+        if case.is_list or is_integer(setup.result_type) or any(map(is_integer, setup.types)):
+            return
+        own, is_complex = EPILOGUES[setup.epilogue][0] or (lambda x: x), "complex" in setup.result_type
+        kind = "sum" if is_complex or 0 in product.shape else pick(rng, REDUCTIONS)
+        vectors = sum(len(x.shape) == 1 and not is_marked for x, is_marked in _factors(product))
+        axis = pick(rng, ((-1, -2, None), (-1,), ())[vectors] or (None,))
+        reduce, activation = getattr(gs.ops, f"reduce_{kind}"), getattr(gs.ops, str(own), own)
+
+        def several(*inputs: Any) -> tuple[Any, ...]:
+            return activation(*inputs), activation(*inputs), reduce(activation(*inputs), axis)
+
+        function, operands, given = case.call(self._copy(case))
+        wide = "complex128" if is_complex else "float64"
+        fixed = {**case.fixed, "epilogue": several, "out_dtype": (setup.result_type, wide, None)}
+        result, whole, found = (
+            gs.array(x).numpy() for x in function(*operands, **{**given, "out": None}, **fixed)
+        )
+        _compare(case, product, result)
+        with np.errstate(all="ignore"):
+            wanted = reduce(whole, axis) if whole.ndim else reduce(whole[None], -1)
+            sizes = gs.ops.reduce_sum(abs(whole), axis) if kind == "sum" and whole.ndim else abs(wanted) + 1
+            slack = 32 * np.finfo(found.dtype).eps * sizes if kind in ("sum", "logsumexp") else 0
+            is_right = (abs(found - wanted) <= slack) | (found == wanted.astype(found.dtype))
+        if not np.all(is_right | (np.isnan(found) & np.isnan(wanted))):
+            raise Wrong(f"reduce_{kind} along {axis} is {found}, not {wanted}")
+
     def _check_gradients(self, case: Case) -> None:
         """Those of a plain floating product of matrices, for a seed of small integers."""
         product, setup = case.products[0], case.setup
@@ -186,6 +218,14 @@ class Machine(NamedTuple):
             row = widened(gs.matmul(a, b, alpha=given.get("alpha", 1), **case.fixed).numpy())
             if not np.array_equal(row, widened(result[..., :1, :]), equal_nan=True):
                 raise Wrong("the first row alone has other bits")
+
+
+def _factors(product: Product) -> Iterator[tuple[Any, bool]]:
+    """Each with whether its array's axes are other than its own."""
+    for slot, how, kind in zip(
+        (product.a, product.b), product.setup.readings, product.setup.quantized, strict=True
+    ):
+        yield slot, how.kind == "diagonal" or kind is not None
 
 
 def _called(function: Any, operands: Any, given: Any, fixed: Any) -> Any:

@@ -13,11 +13,13 @@ from gemmsmith.call.call import Call, Shape, is_number
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentTypeError
 from gemmsmith.core.formula import Formula
+from gemmsmith.core.promotion import real_part
 
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 _OPERATORS = operator_table(
     torch,
     torch,
+    imag=lambda x: x.imag if x.is_complex() else torch.zeros_like(x),
     sigmoid=torch.sigmoid,
     normal_cdf=torch.special.ndtr,
     floordiv=lambda x, y: torch.div(x, y, rounding_mode="floor"),
@@ -82,8 +84,15 @@ class Tensors(Algebra):
         def typed(x: Any, kind: torch.dtype = kind) -> Any:
             return torch.full((), x, dtype=kind, device=tensors[0].device) if is_number(x) else x.to(kind)
 
+        def real(x: Any) -> Any:
+            return typed(x.real, TORCH_DTYPES[real_part(working)])
+
         result = formula.compute(
-            inputs, lambda name, *xs: _OPERATORS[name](*xs), typed, lambda x: typed(x, torch.int64)
+            inputs,
+            lambda name, *xs: _OPERATORS[name](*xs),
+            typed,
+            lambda x: typed(x, torch.int64),
+            real if working.is_complex else None,
         )
         return result.to(TORCH_DTYPES[dtype]).expand(joint_shape(*(x.shape for x in tensors)))
 

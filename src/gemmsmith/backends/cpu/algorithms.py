@@ -253,7 +253,9 @@ class _Groups:
         stored = View(
             given[problem.ends.name], problem.batch, problem.ends.batch_strides, problem.ends.dtype, CPU
         )
-        ends = [min(end, problem.ragged_length) for end in host_array(stored).tolist()]
+        ends = [
+            min(max(end - problem.origin, 0), problem.ragged_length) for end in host_array(stored).tolist()
+        ]
         groups = [
             (group, start, *self._bound(end - start))
             for group, (start, end) in enumerate(zip([0, *ends], ends, strict=False))

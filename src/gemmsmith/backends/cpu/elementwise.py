@@ -15,6 +15,8 @@ _FLOAT8_LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 def convert(source: Array, target: Array, *, conjugate: bool = False) -> None:
     """Rounds once, to nearest even. An 8-bit target saturates, and a wider integer wraps."""
     if source.dtype != target.dtype:
+        # An epilogue has left the imaginary parts zero.
+        source = source.real if source.dtype.kind == "c" != target.dtype.kind else source
         if target.size >= _WORTH_GENERATED_CODE and narrow.try_convert(source, target):
             return
         if target.itemsize <= 2:

@@ -41,8 +41,7 @@ def from_sums(
                     values.mT if output.axis == -2 else values, output.reduction, place.at(target)[..., 0, :]
                 )
             else:
-                out = place.at(target)
-                convert(values if out.dtype.kind == "c" else values.real, out)
+                convert(values, place.at(target))
 
     refs = [Ref(name) for name in (sums.name, *(operand.name for operand, _ in targets), *names)]
     time = _MICROSECONDS_PER_ELEMENT * problem.batch_count * problem.m * problem.n * len(outputs)
@@ -78,7 +77,7 @@ def fold(plan: Builder, fold: Fold) -> None:
         if not fold.is_final:
             out[...] = joined
         elif kind == "sum":
-            convert(joined if out.dtype.kind == "c" else joined.real, out)
+            convert(joined, out)
         elif kind == "logsumexp":
             convert(joined.real + np.log(joined.imag), out)
         else:

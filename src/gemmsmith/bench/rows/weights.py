@@ -63,8 +63,8 @@ class WeightsCase(fused.FusedCase):
         batch, size = (self.experts,) * bool(self.experts), self.matrix.nbytes
         buffers = View(0, (*batch, size), (size,) * len(batch) + (1,), dtypes.uint8, device)
         weight = Marks(transposed=True, quantization=self.matrix).applied(buffers)
-        ends = {"ends": View(0, batch, (1,), dtypes.int32, device)} if batch else {}
-        problem = describe(parse_call(self.product.__name__, x, weight, out=out, **ends), None).problem
+        ends = View(0, batch, (1,), dtypes.int32, device) if batch else None
+        problem = describe(parse_call(self.product.__name__, x, weight, out=out, ends=ends), None).problem
         assert problem is not None, "a case is never empty"
         return problem
 

@@ -52,7 +52,7 @@ def test_all_outputs_send_their_gradients_back(framework):
     check(framework, ours, theirs, normal(0, (5, 3), (3, 7), (7,), (5, 1), (5, 5)))
 
 
-@on_frameworks("tape-sm_90a")
+@on_frameworks()
 def test_a_lone_reduction_of_a_batch(framework):
     ours = lambda a, b: gs.matmul(a, b, epilogue=lambda z: ops.reduce_logsumexp(z * 2, None))  # noqa: E731
     check(framework, ours, lambda a, b: (a @ b * 2).logsumexp((1, 2)), normal(1, (2, 5, 3), (3, 7)))

@@ -23,6 +23,15 @@ def test_a_model_is_checked_and_then_timed(is_causal, step):
     assert "differs" in models.compare(model, TOKENS, step, -1, seconds=0).error
 
 
+def test_a_layer_is_checked_and_then_timed():
+    arguments = [torch.randn(4, 8), torch.randn(6, 8), torch.arange(4)]
+    layers = {"ours": models.linear_cross_entropy, "PyTorch": models.plain_loss}
+    found = models.compare_layers(layers, arguments, 1e-4, seconds=0)
+    assert found.error is None and found.seconds > 0 and found.peers.keys() == {"PyTorch"}
+    layers = {"ours": models.gated_mlp, "PyTorch": lambda *arrays: models.plain_mlp(*arrays) * 1.01}
+    assert "differs" in models.compare_layers(layers, [torch.randn(4, 4) for _ in range(4)], 1e-4, 0).error
+
+
 def test_fifty_steps_of_training_track_pytorch(routes_everything):
     torch.manual_seed(0)
     model = networks.Transformer(TINY, is_causal=True)

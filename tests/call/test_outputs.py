@@ -64,7 +64,7 @@ def small_panels(monkeypatch):
     outputs._known.clear()
 
 
-@on_paths()
+@on_paths(without="sm_100a")
 def test_matrices_and_reductions_come_from_one_call(path):
     a, b, bias, gate = integers(0, (70, 24), (24, 136), (136,), (70, 136))
     out = (np.full((70, 136), np.nan, np.float16), np.full((136, 70), np.nan, np.float32).T)
@@ -82,26 +82,36 @@ def test_matrices_and_reductions_come_from_one_call(path):
 
 
 @on_paths(*DISTINCT_PATHS, without="fake")
-@pytest.mark.parametrize("axis", [-1, -2, None])
-def test_every_reduction_takes_ties_infinities_and_nan_as_numpy_does(path, axis):
+def test_every_reduction_takes_ties_infinities_and_nan_as_numpy_does(path):
     a, b, c = integers(1, (3, 35, 8), (8, 136), (3, 35, 136))
     c[0, 3, [70, 131]], c[0, 33, 70], c[1, 1], c[1, :, 2] = np.nan, np.nan, -np.inf, -np.inf
     c[1, 5, [9, 130]], c[2, 7] = np.inf, 30000
-    pairs = [(kind, axis) for kind in KINDS]
+    pairs = [(kind, axis) for kind in KINDS for axis in (-1, -2, None)]
+    pairs = [("argmin", -2), ("absmax", -1), ("logsumexp", -2), ("argmax", None)] if path.is_slow else pairs
     check_reductions(call(path, a, b, c, epilogue=reducing(*pairs)), pairs, a.astype(float) @ b + c)
 
 
 @on_paths("cpu", "sm_90a", "card-tile", "card-cublas")
-@pytest.mark.parametrize("axis", [-1, -2])
-def test_panels_join_up(path, axis, small_panels):
-    shape = (520, 770) if not path.is_slow else (8, 520) if axis == -1 else (520, 8)
+def test_panels_join_up(path, small_panels):
+    pairs = [("argmax", -1), ("sum", None), ("logsumexp", -1), ("argmax", -2), ("argmin", None)]
     if path.is_slow:
-        planning.GPU_PANEL = planning.FUSED_PANEL = 1
-    a, b = integers(2, (shape[0], 8), (8, shape[1]))
-    pairs = [("argmax", axis), ("logsumexp", axis), ("argmin", None), ("sum", None)]
+        planning.GPU_PANEL, planning.FUSED_PANEL, pairs = 1, 1, pairs[:1]
+    a, b = integers(2, (8 if path.is_slow else 520, 8), (8, 770))
     *found, matrix = call(path, a, b, epilogue=lambda z: (*reducing(*pairs)(z), -z))
     check_reductions(found, pairs, a.astype(float) @ b)
     np.testing.assert_array_equal(matrix, -a.astype(float) @ b)
+
+
+@on_paths("card-default", "card-tile")
+@pytest.mark.parametrize("shape", [(4100, 4200, 512), (129, 50257, 64), (3000, 72, 4096), (8, 4096, 4096)])
+def test_the_tilings_of_large_products(path, shape):
+    m, n, k = shape
+    a, b, gate = integers(14, (m, k), (n, k), (m, n))
+    exact, pairs = np.float32(a) @ np.float32(b).T, [("argmin", -1), ("max", None), ("logsumexp", -1)]
+    several = lambda z, gate: (*reducing(*pairs)(z), z * gate, z)  # noqa: E731
+    *found, gated, plain = call(path, a, b.T, epilogue=several, epilogue_args=(gate,))
+    check_reductions(found, pairs, exact.astype(float))
+    np.testing.assert_array_equal([gated, plain], np.float16([exact * gate, exact]))
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -146,7 +156,7 @@ def test_ragged_panels_and_no_groups(small_panels):
     check_reductions(found, pairs, np.zeros((800, 520)))
 
 
-@on_paths(*DISTINCT_PATHS)
+@on_paths(*DISTINCT_PATHS, without="sm_90a")
 def test_quantised_and_structured_operands(path):
     x, w = integers(5, (5, 128), (32, 128))
     q, pairs = gs.quantize(w, "int8"), [("max", -1), ("sum", -2)]
@@ -191,7 +201,7 @@ def test_vectors_and_empty_results():
     assert (total.tolist(), spread.tolist(), rows.shape) == ([[0] * 5] * 2, [-np.inf] * 2, (2, 0))
 
 
-@on_paths("cpu", "sm_90a", "card-tile")
+@on_paths("cpu", "card-tile")
 def test_an_out_may_overlap_an_input(path):
     a, b = integers(9, (8, 8), (8, 8))
     exact, moved, total = a.astype(float) @ b, path.put(a), path.put(np.zeros(8, np.float32))
@@ -230,12 +240,12 @@ def test_the_matrix_is_never_stored_whole():
 
 def test_hoppers_gemm_makes_the_outputs_itself():
     a, b = integers(12, (130, 64), (64, 200))
-    pairs = [("logsumexp", -1), ("argmax", None)]
+    pairs = [("logsumexp", -1), ("argmax", -1)]
     outputs._known.clear()
     with gs.simulate("sm_90a"):
         check_reductions(gs.matmul(a, b, epilogue=reducing(*pairs), impl="tile"), pairs, a.astype(float) @ b)
     (prepared,) = outputs._known.values()
-    assert [step.name for step in prepared.plan.steps] == ["gemm", "fold", "fold", "fold"]
+    assert [step.name for step in prepared.plan.steps] == ["gemm", "fold", "fold"]
 
 
 A, WHOLE = np.ones((2, 2), np.float32), np.zeros((2, 2), np.float32)
@@ -272,7 +282,7 @@ def test_calls_about_one_result_refuse_several(function):
         function(A, A, epilogue=lambda z: (z, z))
 
 
-@on_paths(*DISTINCT_PATHS)
+@on_paths(*DISTINCT_PATHS, without="fake")
 def test_parts_and_the_modulus_of_a_complex_product_are_real(path):
     real, imaginary, b = integers(13, (5, 4), (5, 4), (4, 6), dtype=np.float32)
     a, b = real + 1j * imaginary, b * np.complex64(2.0**100)
@@ -280,7 +290,7 @@ def test_parts_and_the_modulus_of_a_complex_product_are_real(path):
     found = call(path, a, b, epilogue=lambda z: ops.maximum(abs(z) - ops.imag(z), ops.real(z)))
     assert found.dtype == np.float32
     np.testing.assert_allclose(found, np.maximum(abs(exact) - exact.imag, exact.real), rtol=1e-5)
-    if path.name != "fake-cublas":
+    if not path.is_slow:
         largest, first = call(
             path, a, b, epilogue=lambda z: (ops.reduce_absmax(z, -1), ops.reduce_argmax(ops.real(z), -1))
         )

@@ -10,8 +10,8 @@ SCRIPT = str(Path(__file__).parents[2] / "examples" / "nearest_digits.py")
 
 
 @pytest.fixture(scope="module")
-def squared_distances():
-    return runpy.run_path(SCRIPT)["squared_distances"]
+def nearest_neighbours():
+    return runpy.run_path(SCRIPT)["nearest_neighbours"]
 
 
 @pytest.fixture(scope="module")
@@ -20,16 +20,19 @@ def images():
 
 
 def by_definition(images):
-    return np.array([np.square(images - image).sum(axis=1) for image in images])
+    distances = np.array([np.square(images - image).sum(axis=1) for image in images])
+    np.fill_diagonal(distances, np.inf)
+    return distances.argmin(axis=1), distances.min(axis=1)
 
 
-def test_distances_are_exact_on_the_cpu(squared_distances, images):
-    np.testing.assert_array_equal(squared_distances(images), by_definition(images))
+def test_neighbours_are_exact_on_the_cpu(nearest_neighbours, images):
+    np.testing.assert_array_equal(nearest_neighbours(images), by_definition(images))
 
 
-def test_distances_are_exact_through_our_kernel(squared_distances, images, machine):
+@pytest.mark.targets("sm_90a")
+def test_neighbours_are_exact_through_our_kernel(nearest_neighbours, images, machine):
     some = images[:72] if machine.simulated else images
-    found = squared_distances(some, str(machine.device), impl="tile")
+    found = nearest_neighbours(some, str(machine.device), impl="tile")
     np.testing.assert_array_equal(found, by_definition(some))
 
 

@@ -54,6 +54,11 @@ class Compound(ABC):
         """`made` is what `forward` gave. Each result has a seed or None, and one at least has a seed."""
 
 
+def kinds_of(ops: Algebra, arguments: Sequence[Any]) -> list[Any]:
+    """What stands for them when an epilogue is traced."""
+    return [INTEGERS if ops.dtype(x).is_integer else 1.0 for x in arguments]
+
+
 def plain(call: Call) -> Call:
     """An ordinary call with the same shapes and types as one with several outputs."""
     return call._replace(function=merged(outputs_of(call)), out_dtype=None)
@@ -131,7 +136,7 @@ class SeveralOutputs(Compound):
             return sum(terms[1:], terms[0])
 
         more = [x for group in groups for x in group]
-        kinds = [INTEGERS if ops.dtype(x).is_integer else 1.0 for x in more]
+        kinds = kinds_of(ops, more)
         single = plain(call).with_epilogue(trace(total, outputs.inputs - 1 + len(more), kinds), *more)
         types = Types(*map(ops.nearest, ops.types(single)))
         dtype = _widest(types, [found[place].dtype for place in active if not found[place].axes])

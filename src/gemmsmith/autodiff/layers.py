@@ -12,9 +12,10 @@ from typing import Any
 from gemmsmith.arrays.marked import Marks
 from gemmsmith.autodiff import rules
 from gemmsmith.autodiff.algebra import Algebra, operand_shape
-from gemmsmith.autodiff.compounds import INTEGERS, Compound, SeveralOutputs
+from gemmsmith.autodiff.compounds import INTEGERS, Compound, SeveralOutputs, kinds_of
 from gemmsmith.autodiff.narrowing import carrier
 from gemmsmith.call.call import Call, Shape, argument_name
+from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.integers import ceildiv, round_up
@@ -161,7 +162,8 @@ class CrossEntropy(Compound):
             known = elementwise.where((label >= 0) & (label < words), spread - own, math.nan)
             return elementwise.where(label == ignored, 0, known)
 
-        fused = _fused(_logits(call), reductions, labels, ops.arange(words, labels), kinds=[INTEGERS] * 2)
+        places = _places(ops, labels, words)
+        fused = _fused(_logits(call), reductions, *places, kinds=kinds_of(ops, places))
         spread, own = (ops.reshape(each, tuple(labels.shape)) for each in ops.outputs(fused))
         dtype = ops.dtype(spread)
         losses = ops.elementwise(trace(loss, 2, [INTEGERS]), spread, own, labels, dtype=dtype)
@@ -182,14 +184,14 @@ class CrossEntropy(Compound):
         scalar = ops.dtype(made[1])
         seed = ops.reshape(seeds[0], (tokens, 1) if self._reduction == "none" else (1, 1))
         count = _count(ops, call, scalar) if self._reduction == "mean" else 1
-        weight = ops.elementwise(lambda seed, count: seed / count, seed, count, dtype=scalar)
-        call = call.with_terms(
-            {
-                "spread": made[1],
-                "weight": ops.broadcast(weight, (tokens, 1)),
-                "word": ops.arange(words, labels),
-            }
-        )
+
+        def weight(seed: Any, count: Any, label: Any) -> Any:
+            known = elementwise.where((label >= 0) & (label < words), seed / count, math.nan)
+            return elementwise.where(label == call.terms["ignore_index"], 0, known)
+
+        weights = ops.elementwise(trace(weight, 2, [INTEGERS]), seed, count, labels, dtype=scalar)
+        labels, word = _places(ops, labels, words)
+        call = call.with_terms({"spread": made[1], "weight": weights, "labels": labels, "word": word})
         # Cut by words, each piece of the weights' gradient is one product. Quantised weights cannot be cut.
         by_words = "w" in wanted and "w" not in call.marks
         cut = ("w", "bias", "word") if by_words else ("x", "labels", "spread", "weight")
@@ -200,7 +202,7 @@ class CrossEntropy(Compound):
         for start in range(0, max(length, 1), step):
             stop = min(start + step, length)
             piece = call.with_terms({x: ops.rows(call.terms[x], start, stop) for x in cut if x in call.terms})
-            change = _logits_gradient(ops, piece, words)
+            change = _logits_gradient(ops, piece)
             for name in wanted:
                 is_last = name in cut or stop == length
                 dtype = ops.dtype(call.terms[name]) if is_last else scalar
@@ -233,18 +235,23 @@ def _count(ops: Algebra, call: Call, dtype: DType) -> Any:
     return ops.sum_to(ops.elementwise(counts, call.terms["labels"], dtype=dtype), (), dtype)
 
 
-def _logits_gradient(ops: Algebra, call: Call, words: int) -> Any:
+def _places(ops: Algebra, labels: Any, words: int) -> list[Any]:
+    """The labels and each word's number. float32 takes half the registers, where it tells words apart."""
+    both = [labels, ops.arange(words, labels)]
+    return [ops.sum(x, (), dtypes.float32) for x in both] if words <= 1 << 24 else both
+
+
+def _logits_gradient(ops: Algebra, call: Call) -> Any:
     assert call.function is not None
-    logit, ignored = as_function(call.function), call.terms["ignore_index"]
+    logit = as_function(call.function)
     slope = as_function(derivatives.pullback(call.function, 0, is_complex=False))
 
     def change(total: Any, spread: Any, weight: Any, label: Any, word: Any) -> Any:
         share = elementwise.exp(elementwise.minimum(logit(total) - spread, 0)) - (label == word)
-        weight = elementwise.where((label >= 0) & (label < words), weight, math.nan)
-        return elementwise.where(label == ignored, 0, slope(total, share * weight))
+        return elementwise.where(weight == 0, 0, slope(total, share * weight))
 
     arguments = [call.terms[name] for name in ("spread", "weight", "labels", "word")]
-    fused = _fused(_logits(call), change, *arguments, kinds=[INTEGERS] * 2)
+    fused = _fused(_logits(call), change, *arguments, kinds=kinds_of(ops, arguments))
     return ops.product(fused._replace(out_dtype=carrier(ops.types(fused), fused.function)))
 
 

@@ -20,7 +20,7 @@ from gemmsmith.planner.rewrites import grid_of_panels
 from gemmsmith.planner.steps import Plan, Ref
 
 # The elements of a panel. Its sums stay in the last cache, and a fused panel stores only partial reductions.
-CPU_PANEL, GPU_PANEL, FUSED_PANEL = 1 << 20, 1 << 23, 1 << 27
+CPU_PANEL, GPU_PANEL, FUSED_PANEL = 1 << 20, 1 << 23, 1 << 28
 PAIR = dtypes.complex128
 
 

@@ -26,7 +26,7 @@ from gemmsmith.kernels.tensors import Index, Number, Tensor, batch_sizes, conver
 THREADS = 256
 _PAIRS = TensorSpec(dtypes.complex128, None, dtypes.complex128.itemsize)
 
-# Gives the accumulator at a place in a tile.
+# Gives the accumulator at a place in a piece of a tile, which has that first column and width.
 Sums = Callable[..., Number]
 
 
@@ -34,39 +34,59 @@ class Partials:
     """One reduction. It declares `name`, which is (*batch, slots, lines): each tile has a slot on a line."""
 
     def __init__(self, name: str, spec: OutputSpec, epilogue: Epilogue, shape: Index) -> None:
+        assert spec.reduction is not None
         self._kind, self._axis, self._shape = spec.reduction, spec.axis, shape
         self._epilogue = epilogue.with_output(spec.function)
         self._dtype = real_part(epilogue.spec.scalar_type)
         lines = shape[-2 if spec.axis == -1 else -1]
         self._pairs = Tensor(name, _PAIRS, (*shape[:-2], T.dynamic(f"{name}_slots"), lines))
 
-    def reduce(self, sums: Sums, tile: Sequence[Any], place: Placement, slots: Index) -> None:
-        """`slots` has the tile's number along M and along N. It may reach outside the result."""
+    def reduce(self, sums: Sums, tile: Sequence[int], place: Placement, slots: Index, width: int) -> None:
+        """Takes a tile, which may reach outside the result, and along a row only `width` columns at a time.
+
+        `slots` has the tile's number along M and along N.
+        """
+        (rows, columns), axis = tile, self._axis
+        totals = self._of_piece(sums, (rows, min(width, columns)), place, 0)
+        for start in range(width, columns, width):
+            more = self._of_piece(sums, (rows, min(width, columns - start)), place, start)
+            for i in T.Parallel(rows):
+                pair = _joined(self._kind, *((x[i], y[i]) for x, y in (totals, more)))
+                totals[0][i], totals[1][i] = (part.named("joined") for part in pair)
+        origin, first_line = (place.column, place.row) if axis == -1 else (place.row, place.column)
+        for line in T.Parallel(totals[0].shape[0]):
+            first, second = converted([total[line] for total in totals], dtypes.float64)
+            pair = first, second + origin if self._kind in INDICES else second
+            self._pairs.write((*place.matrix, slots[axis], first_line + line), pair)
+
+    def _of_piece(self, sums: Sums, shape: Sequence[int], place: Placement, start: int) -> Sequence[T.Buffer]:
+        """The partial results of the tile's columns from `start`. An index counts from the tile's corner."""
         kind, axis, dtype = self._kind, self._axis, self._dtype
         count = part_count(self._epilogue.spec.scalar_type) if kind == "sum" else 1
-        parts = [T.alloc_fragment(tile, dtype) for _ in range(count)]
-        for i, j in T.Parallel(*tile):
-            value = self._epilogue.value(sums(i, j), place.element(i, j))
+        parts = [T.alloc_fragment(shape, dtype) for _ in range(count)]
+        for i, j in T.Parallel(*shape):
+            index = place.element(i, start + j)
+            value = self._epilogue.value(sums(i, j, start, shape[1]), index)
             # Lines outside the result are never stored, so only the reduced axis needs a test.
-            is_inside = place.element(i, j)[axis] < self._shape[axis]
+            is_inside = index[axis] < self._shape[axis]
             for part, term in zip(parts, (*value, T.cast(0, dtype)), strict=False):
                 term = -term if kind in ("min", "argmin") else T.abs(term) if kind == "absmax" else term
                 part[i, j] = T.if_then_else(is_inside, term, 0 if kind == "sum" else -T.infinity(dtype))
-        if kind == "sum":
-            totals = [self._along(T.reduce_sum, part) for part in parts]
-        else:
-            totals = [self._along(T.reduce_max, parts[0])]
-            totals.append((self._exponentials if kind == "logsumexp" else self._first)(parts[0], totals[0]))
-        start, first_line = (place.column, place.row) if axis == -1 else (place.row, place.column)
-        for line in T.Parallel(totals[0].shape[0]):
-            pair = [total[line] for total in totals]
-            if kind not in ("sum", "logsumexp"):
-                is_nan = pair[1] < 0
-                index = start + T.if_then_else(is_nan, pair[1] + tile[axis], pair[1])
-                pair = [T.if_then_else(is_nan, T.cast(math.nan, dtype), pair[0]), index]
-            self._pairs.write(
-                (*place.matrix, slots[axis], first_line + line), converted(pair, dtypes.float64)
-            )
+        first = self._along(T.reduce_sum if kind == "sum" else T.reduce_max, parts[0])
+        if kind == "logsumexp":
+            return first, self._exponentials(parts[0], first)
+        if count == 2:
+            return first, self._along(T.reduce_sum, parts[1])
+        second = T.alloc_fragment(first.shape, dtype)
+        places = None if kind == "sum" else self._first(parts[0], first)
+        for line in T.Parallel(first.shape[0]):
+            if places is None:
+                second[line] = 0
+            else:
+                is_nan = places[line] < 0
+                first[line] = T.if_then_else(is_nan, T.cast(math.nan, dtype), first[line])
+                second[line] = T.cast(start + places[line] + T.if_then_else(is_nan, shape[axis], 0), dtype)
+        return first, second
 
     def _along(self, reduce: Callable[..., None], values: T.Buffer) -> T.Buffer:
         result: T.Buffer = T.alloc_fragment((values.shape[-2 if self._axis == -1 else -1],), values.dtype)
@@ -117,14 +137,14 @@ def from_sums(spec: EpilogueSpec, specs: tuple[OutputSpec, ...], batch_axes: int
             T.pdl_sync()
             T.pdl_trigger()
 
-            def sums(i: T.Value, j: T.Value) -> Number:
+            def sums(i: T.Value, j: T.Value, *piece: int) -> Number:
                 return epilogue.stored(place.element(i, j))
 
             for each in results.matrices:
                 for i, j in T.Parallel(height, width):
                     each.store(sums(i, j), place.element(i, j))
             for reduction in results.reductions:
-                reduction.reduce(sums, OUTPUTS_TILE, place, (y, x))
+                reduction.reduce(sums, OUTPUTS_TILE, place, (y, x), width)
 
     return outputs
 

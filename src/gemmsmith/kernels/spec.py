@@ -23,8 +23,6 @@ EXACT_WIDTH = 4
 DIAGONAL_BLOCK = 256
 # The rows and columns that a block takes in the pass that makes several outputs from sums.
 OUTPUTS_TILE = (32, 128)
-# The columns of a GEMM's tile that are reduced at a time.
-REDUCED_COLUMNS = 64
 
 
 @dataclass(frozen=True)

@@ -16,18 +16,21 @@ from gemmsmith.backends.tile.arguments import (
     tensor_spec,
 )
 from gemmsmith.backends.tile.gemm import MOST_BATCH_AXES, Gemm, Operands
+from gemmsmith.backends.tile.tensor_cores import checked
 from gemmsmith.core import dtypes
 from gemmsmith.core.formula import Output
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.kernels.gemm.spec import Store
-from gemmsmith.kernels.spec import OUTPUTS_TILE, REDUCED_COLUMNS, OutputSpec
-from gemmsmith.planner.algorithm import Candidate
+from gemmsmith.kernels.spec import OUTPUTS_TILE, OutputSpec
+from gemmsmith.planner.algorithm import Candidate, Rejected
 from gemmsmith.planner.builder import Builder, Tensor, staged
 from gemmsmith.planner.steps import Kernel, Resident
 
 # The threads that share a line's slots, where there are many lines and where there is one.
 _LANES, _ALL_LANES = 8, 256
+# With wider tiles, a consumer of many rows or few registers has none left for a reduction.
+_WIDEST_CROWDED = 128
 
 
 class _Described:
@@ -92,12 +95,14 @@ def fused(
         single = replace(problem, outputs=(like,), function=longest)
         best = ranked(single)[0]
         if (best.family, best.name) == ("tile", "gemm"):
-            gemm = _plain(Operands(single, plan.gpu.target, best.knobs["swap"]).tiled(best.knobs))
+            gemm = _plain(
+                Operands(single, plan.gpu.target, best.knobs["swap"]).tiled(best.knobs),
+                len(matrices) < len(outputs),
+            )
     if gemm is None:
         return None
     spec, tiling, problem = gemm.spec, gemm.tiling, problem.with_batch_axis()
-    chunks = ceildiv(tiling.block_n, REDUCED_COLUMNS)
-    slots = ceildiv(problem.m, spec.epilogue_tiles[1]), ceildiv(problem.n, tiling.block_n) * chunks
+    slots = 1, ceildiv(problem.n, tiling.block_n)
     described = _Described(plan, problem, outputs, slots)
     arguments = {**gemm.emit_factors(plan), **block_scale_arguments(gemm.problem), **described.arguments}
     arguments |= {**epilogue_arguments(gemm.problem), "group_m": gemm.group_m}
@@ -141,8 +146,15 @@ def _can_fuse(problem: Problem, outputs: Sequence[Output], plan: Builder) -> boo
     )
 
 
-def _plain(gemm: Gemm) -> Gemm | None:
+def _plain(gemm: Gemm, reduces: bool) -> Gemm | None:
     """With its stores made at once, if it sums all of K in one block and stores rows."""
     if gemm.operands.swap or gemm.splits > 1 or gemm.tiling.cluster_k > 1 or gemm.spec.store.transposed:
         return None
-    return gemm.with_tiling(defer_store=False)
+    tiling, gemm = gemm.tiling, gemm.with_tiling(defer_store=False)
+    is_crowded = tiling.consumer_rows > 64 or tiling.num_consumers > 2 or tiling.occupancy > 1
+    if reduces and is_crowded and tiling.block_n > _WIDEST_CROWDED:
+        gemm = gemm.with_tiling(block_n=_WIDEST_CROWDED, num_stages=tiling.num_stages + 1)
+    try:
+        return checked(gemm)
+    except Rejected:
+        return None

@@ -20,13 +20,14 @@ from gemmsmith.kernels.gemm.schedule import Work
 from gemmsmith.kernels.gemm.spec import GemmSpec, Promote
 from gemmsmith.kernels.outputs import Outputs
 from gemmsmith.kernels.ragged import Bounds
-from gemmsmith.kernels.spec import REDUCED_COLUMNS
 from gemmsmith.kernels.tensors import declare
 
 # Gives the fragment that holds a consumer's accumulators for a chunk, from its first column and its width.
 Accumulators = Callable[[int, int], T.Buffer]
 # The rows of unaligned or clipped results that are copied out at a time.
 _COPIED_ROWS = 16
+# The elements of a tile that a consumer holds in registers beside the accumulators while it reduces them.
+_REDUCED_AT_ONCE = 4096
 
 
 class _Clip(NamedTuple):
@@ -359,7 +360,10 @@ class _PrefetchingWriter(Writer):
 
 
 class OutputsWriter(Writer):
-    """Makes several outputs of each tile. Matrices that are laid out like `out` take turns in its buffers."""
+    """Makes several outputs of each tile. Matrices that are laid out like `out` take turns in its buffers.
+
+    It reduces only rows, and only accumulators that are in registers.
+    """
 
     def __init__(self, spec: GemmSpec, epilogue: Epilogue, outputs: Outputs) -> None:
         super().__init__(spec, epilogue, None, None)
@@ -374,13 +378,12 @@ class OutputsWriter(Writer):
             else:
                 for start, width in self._chunks:
                     matrix.apply(acc(start, width), Placement(work.destination, row, work.column + start))
-        starts = range(0, columns, REDUCED_COLUMNS) if self._outputs.reductions else ()
-        for number, start in enumerate(starts):
-            fragment = acc(start, min(REDUCED_COLUMNS, columns - start))
-            place = Placement(work.destination, row, work.column + start)
-            slots = row // self._rows, work.column // columns * len(starts) + number
-            for reduction in self._outputs.reductions:
-                reduction.reduce(lambda i, j, x=fragment: (x[i, j],), fragment.shape, place, slots)
+        place, slots = Placement(work.destination, row, work.column), (0, work.column // columns)
+        width = max(_REDUCED_AT_ONCE // self._rows // 8, 1) * 8
+        for reduction in self._outputs.reductions:
+            reduction.reduce(
+                lambda i, j, *piece: (acc(*piece)[i, j],), (self._rows, columns), place, slots, width
+            )
 
 
 def writer_for(spec: GemmSpec, epilogue: Epilogue, bounds: Bounds | None) -> Writer:

@@ -24,7 +24,7 @@ def test_gradients_match_finite_differences(name):
         assert_close(array.grad.numpy(), expected)
 
 
-_UNARY = sorted(set(ops.__all__) - {"clip", "maximum", "minimum", "where"})
+_UNARY = sorted(x for x in set(ops.__all__) - {"clip", "maximum", "minimum", "where"} if "reduce" not in x)
 _FUNCTIONS = {
     **{name: lambda x, y, name=name: getattr(ops, name)(x * y) * y for name in _UNARY},
     "arithmetic": lambda x, y: (x - y) / (x + y) * -x + abs(x - 1),

@@ -284,7 +284,7 @@ def test_calls_about_one_result_refuse_several(function):
 
 @on_paths(*DISTINCT_PATHS, without="fake")
 def test_parts_and_the_modulus_of_a_complex_product_are_real(path):
-    real, imaginary, b = integers(13, (5, 4), (5, 4), (4, 6), dtype=np.float32)
+    real, imaginary, b = integers(13, (5, 64), (5, 64), (64, 6), dtype=np.float32)
     a, b = real + 1j * imaginary, b * np.complex64(2.0**100)
     exact = a.astype(complex) @ b
     found = call(path, a, b, epilogue=lambda z: ops.maximum(abs(z) - ops.imag(z), ops.real(z)))

@@ -41,25 +41,20 @@ class Partials:
         lines = shape[-2 if spec.axis == -1 else -1]
         self._pairs = Tensor(name, _PAIRS, (*shape[:-2], T.dynamic(f"{name}_slots"), lines))
 
-    def reduce(self, sums: Sums, tile: Sequence[int], place: Placement, slots: Index, width: int) -> None:
-        """Takes a tile, which may reach outside the result, and along a row only `width` columns at a time.
+    def join(self, totals: Sequence[T.Buffer], more: Sequence[T.Buffer]) -> None:
+        for i in T.Parallel(totals[0].shape[0]):
+            pair = _joined(self._kind, *((x[i], y[i]) for x, y in (totals, more)))
+            totals[0][i], totals[1][i] = (part.named("joined") for part in pair)
 
-        `slots` has the tile's number along M and along N.
-        """
-        (rows, columns), axis = tile, self._axis
-        totals = self._of_piece(sums, (rows, min(width, columns)), place, 0)
-        for start in range(width, columns, width):
-            more = self._of_piece(sums, (rows, min(width, columns - start)), place, start)
-            for i in T.Parallel(rows):
-                pair = _joined(self._kind, *((x[i], y[i]) for x, y in (totals, more)))
-                totals[0][i], totals[1][i] = (part.named("joined") for part in pair)
+    def write(self, totals: Sequence[T.Buffer], place: Placement, slots: Index) -> None:
+        axis = self._axis
         origin, first_line = (place.column, place.row) if axis == -1 else (place.row, place.column)
         for line in T.Parallel(totals[0].shape[0]):
             first, second = converted([total[line] for total in totals], dtypes.float64)
             pair = first, second + origin if self._kind in INDICES else second
             self._pairs.write((*place.matrix, slots[axis], first_line + line), pair)
 
-    def _of_piece(self, sums: Sums, shape: Sequence[int], place: Placement, start: int) -> Sequence[T.Buffer]:
+    def of_piece(self, sums: Sums, shape: Sequence[int], place: Placement, start: int) -> Sequence[T.Buffer]:
         """The partial results of the tile's columns from `start`. An index counts from the tile's corner."""
         kind, axis, dtype = self._kind, self._axis, self._dtype
         count = part_count(self._epilogue.spec.scalar_type) if kind == "sum" else 1
@@ -119,7 +114,24 @@ class Outputs:
         self.matrices = [
             epilogue.with_output(x.function, name, x.matrix) for name, x in named.items() if x.matrix
         ]
-        self.reductions = [Partials(name, x, epilogue, shape) for name, x in named.items() if x.reduction]
+        self._reductions = [Partials(name, x, epilogue, shape) for name, x in named.items() if x.reduction]
+
+    def reduce(self, sums: Sums, tile: Sequence[int], place: Placement, slots: Index, width: int) -> None:
+        """Takes a tile, which may reach outside the result, and along a row only `width` columns at a time.
+
+        `slots` has the tile's number along M and along N. All reductions take a piece before the next, since
+        what they share would otherwise stay in registers.
+        """
+        (rows, columns), totals = tile, []
+        for start in range(0, columns, width):
+            for number, each in enumerate(self._reductions):
+                found = each.of_piece(sums, (rows, min(width, columns - start)), place, start)
+                if start == 0:
+                    totals.append(found)
+                else:
+                    each.join(totals[number], found)
+        for each, found in zip(self._reductions, totals, strict=True):
+            each.write(found, place, slots)
 
 
 def from_sums(spec: EpilogueSpec, specs: tuple[OutputSpec, ...], batch_axes: int) -> T.PrimFunc:
@@ -143,8 +155,7 @@ def from_sums(spec: EpilogueSpec, specs: tuple[OutputSpec, ...], batch_axes: int
             for each in results.matrices:
                 for i, j in T.Parallel(height, width):
                     each.store(sums(i, j), place.element(i, j))
-            for reduction in results.reductions:
-                reduction.reduce(sums, OUTPUTS_TILE, place, (y, x), width)
+            results.reduce(sums, OUTPUTS_TILE, place, (y, x), width)
 
     return outputs
 

@@ -38,7 +38,9 @@ def reject(problem: Problem) -> str | None:
 
 
 def reject_complex(problem: Problem) -> str | None:
-    return "its results are real" if problem.out.dtype.is_complex else None
+    if problem.out.dtype.is_complex:
+        return "its results are real"
+    return "its operands are real" if problem.product.is_complex else None
 
 
 def issue_microseconds(instructions: float, gpu: Gpu) -> float:

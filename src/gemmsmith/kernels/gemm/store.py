@@ -380,10 +380,9 @@ class OutputsWriter(Writer):
                     matrix.apply(acc(start, width), Placement(work.destination, row, work.column + start))
         place, slots = Placement(work.destination, row, work.column), (0, work.column // columns)
         width = max(_REDUCED_AT_ONCE // self._rows // 8, 1) * 8
-        for reduction in self._outputs.reductions:
-            reduction.reduce(
-                lambda i, j, *piece: (acc(*piece)[i, j],), (self._rows, columns), place, slots, width
-            )
+        self._outputs.reduce(
+            lambda i, j, *piece: (acc(*piece)[i, j],), (self._rows, columns), place, slots, width
+        )
 
 
 def writer_for(spec: GemmSpec, epilogue: Epilogue, bounds: Bounds | None) -> Writer:

@@ -1,5 +1,6 @@
 """Epilogues that return a tuple or a reduction."""
 
+import pickle
 import tracemalloc
 
 import ml_dtypes
@@ -9,9 +10,10 @@ import scipy.special
 
 import gemmsmith as gs
 from gemmsmith import ops
+from gemmsmith.autodiff.running import OUTPUTS_CALLER
 from gemmsmith.backends import outputs as planning
-from gemmsmith.call import outputs
 from support.paths import DISTINCT_PATHS, on_paths
+from support.planning import idle_gpu
 
 REFERENCES = {
     "sum": np.sum,
@@ -59,9 +61,9 @@ def check_reductions(found, pairs, exact, dtype=np.float32):
 def small_panels(monkeypatch):
     for name in ("CPU_PANEL", "GPU_PANEL", "FUSED_PANEL"):
         monkeypatch.setattr(planning, name, 256 * 256)
-    outputs._known.clear()
+    OUTPUTS_CALLER.forget()
     yield
-    outputs._known.clear()
+    OUTPUTS_CALLER.forget()
 
 
 @on_paths(without="sm_100a")
@@ -241,11 +243,40 @@ def test_the_matrix_is_never_stored_whole():
 def test_hoppers_gemm_makes_the_outputs_itself():
     a, b = integers(12, (130, 64), (64, 200))
     pairs = [("logsumexp", -1), ("argmax", -1)]
-    outputs._known.clear()
     with gs.simulate("sm_90a"):
-        check_reductions(gs.matmul(a, b, epilogue=reducing(*pairs), impl="tile"), pairs, a.astype(float) @ b)
-    (prepared,) = outputs._known.values()
-    assert [step.name for step in prepared.plan.steps] == ["gemm", "fold", "fold"]
+        plan = gs.plan(a, b, epilogue=reducing(*pairs), impl="tile")
+        check_reductions(plan(a, b), pairs, a.astype(float) @ b)
+    assert [step.name for step in plan.steps] == ["gemm", "fold", "fold"]
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_100a"])
+@pytest.mark.parametrize("axis", [-1, -2, None])
+def test_scratch_is_a_small_part_of_a_large_product(target, axis):
+    a = np.empty((30000, 64), np.float16)
+    with idle_gpu(target):
+        options = {"epilogue": reducing(("argmax", axis)), "impl": "tile"}
+        assert gs.plan(a, a.T, **options).scratch_bytes < 30000**2 * 4 / 50
+        assert "for each panel" in str(gs.explain(a, a.T, **options))
+
+
+def pair(z, limit):
+    return z, ops.reduce_sum(ops.minimum(z, limit), -1)
+
+
+def test_a_plan_keeps_its_numbers_types_and_pin():
+    a, b = integers(15, (4, 3), (3, 5), dtype=np.float32)
+    plan = gs.plan(
+        a, b, alpha=2, epilogue=pair, epilogue_args=(1,), out_dtype=("float16", None), kernel="numpy"
+    )
+    assert plan.steps[0].name == "numpy"
+    for each in (plan, plan, pickle.loads(pickle.dumps(plan))):
+        matrix, total = each(a, b)
+        np.testing.assert_array_equal(matrix, np.float16(2 * a @ b), strict=True)
+        np.testing.assert_array_equal(total, np.minimum(2 * a @ b, 1).sum(1), strict=True)
+    assert plan(a, b, alpha=1, epilogue_args=(np.inf,), out=(matrix, total))[1] is total
+    np.testing.assert_array_equal(total, (a @ b).sum(1))
+    with pytest.raises(gs.ArgumentError, match="in this plan a is"):
+        plan(a[:2], b)
 
 
 A, WHOLE = np.ones((2, 2), np.float32), np.zeros((2, 2), np.float32)
@@ -276,9 +307,9 @@ def test_refusals(options, words):
     assert not WHOLE.any()
 
 
-@pytest.mark.parametrize("function", [gs.plan, gs.explain, gs.error_bound])
+@pytest.mark.parametrize("function", [gs.precompile, gs.error_bound])
 def test_calls_about_one_result_refuse_several(function):
-    with pytest.raises(gs.ArgumentError, match="only a direct call"):
+    with pytest.raises(gs.ArgumentError, match="or a reduction"):
         function(A, A, epilogue=lambda z: (z, z))
 
 

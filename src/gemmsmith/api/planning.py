@@ -11,14 +11,17 @@ from typing import Any, NamedTuple, TypeVar
 from gemmsmith.api.plans import GramPlan, GroupedPlan, Plan, RaggedPlan
 from gemmsmith.api.products import grouped_matmul, matmul, ragged_matmul, ragged_outer
 from gemmsmith.api.structured import adjoint, gram
+from gemmsmith.arrays.registry import detached
 from gemmsmith.arrays.wrappers import leaving_unread
 from gemmsmith.call.adopt import Adopted, adopt_detached
 from gemmsmith.call.blocks import adopted_as_blocks
 from gemmsmith.call.call import check_options, parse_call, split_list
 from gemmsmith.call.describe import describe
 from gemmsmith.call.grouped import listed, parse_list
+from gemmsmith.call.outputs import PlannedOutputs, adopt_outputs, has_outputs, separated, with_outs
 from gemmsmith.call.sharing import for_each, share
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, Error
+from gemmsmith.core.problem import Problem
 from gemmsmith.dispatch import explanation
 from gemmsmith.dispatch.explanation import Explanation
 from gemmsmith.dispatch.ranking import Pin, check_pin
@@ -51,9 +54,18 @@ class _Subject(NamedTuple):
         return self.plan_class(self.products, self.options, self.pin)
 
 
+def _adopted(kind: str, *operands: Any, **options: Any) -> Adopted:
+    call = parse_call(kind, *operands, **{**options, "takes_outputs": True})
+    if not has_outputs(call):
+        return adopt_detached(call)
+    call, out = separated(call)
+    call = call.with_terms({name: detached(x) for name, x in call.terms.items()})
+    return with_outs(adopt_outputs(call), out and tuple(map(detached, out)))
+
+
 def _matmul(verb: str, /, a: Any, b: Any, c: Any = None, **options: Any) -> _Subject:
     check_options(verb, options)
-    return _Subject(Plan, [adopt_detached(parse_call("matmul", a, b, c, **options))], options)
+    return _Subject(Plan, [_adopted("matmul", a, b, c, **options)], options)
 
 
 def _gram(verb: str, /, a: Any, c: Any = None, **options: Any) -> _Subject:
@@ -62,16 +74,12 @@ def _gram(verb: str, /, a: Any, c: Any = None, **options: Any) -> _Subject:
 
 def _ragged_matmul(verb: str, /, x: Any, w: Any, ends: Any, **options: Any) -> _Subject:
     check_options(verb, options)
-    return _Subject(
-        RaggedPlan, [adopt_detached(parse_call("ragged_matmul", x, w, ends=ends, **options))], options
-    )
+    return _Subject(RaggedPlan, [_adopted("ragged_matmul", x, w, ends=ends, **options)], options)
 
 
 def _ragged_outer(verb: str, /, x: Any, y: Any, ends: Any, **options: Any) -> _Subject:
     check_options(verb, options)
-    return _Subject(
-        RaggedPlan, [adopt_detached(parse_call("ragged_outer", x, y, ends=ends, **options))], options
-    )
+    return _Subject(RaggedPlan, [_adopted("ragged_outer", x, y, ends=ends, **options)], options)
 
 
 def _grouped(verb: str, /, a_list: Any, b_list: Any, c_list: Any = None, **options: Any) -> _Subject:
@@ -172,7 +180,8 @@ def tune(call: _Subject) -> Any:
         checked = listed(products)
         products = list({checked[place].problem: products[place] for place in share(checked).alone}.values())
     for each in products:
-        _measure(each)
+        for problem in _problems(each)[0]:
+            _measure(each, problem)
     return call.plan()
 
 
@@ -190,16 +199,29 @@ def precompile(*arguments: Any, rows: Iterable[int] = range(1, 8193), **options:
     counts, call = ahead.check_rows(rows), _subject("precompile", arguments, options)
     if call.is_list:
         raise ArgumentError("gs.precompile varies the rows of one product, and takes no list")
+    if has_outputs(call.products[0].call):
+        raise ArgumentError("gs.precompile takes no epilogue with several outputs or a reduction")
     with progress.on_terminal("gs.precompile") as show:
         return ahead.build_for_rows(call.products[0], counts, show)
 
 
 def _explained(product: Adopted) -> Explanation:
     call, gpu = product.call, product.gpu
-    problem, mode, impl = describe(call, gpu).problem, call.options.precision, call.options.impl
-    if problem is None:
+    (problems, notes), mode, impl = _problems(product), call.options.precision, call.options.impl
+    if not problems:
         return Explanation(impl or ("blas" if gpu is None else "tile"), precision=mode)
-    return replace(explanation.explain(problem, gpu, impl, call.pin), precision=mode)
+    found = explanation.explain(problems[0], gpu, impl, call.pin)
+    return replace(found, precision=mode, tuning=(*notes, *found.tuning))
+
+
+def _problems(product: Adopted) -> tuple[list[Problem], list[str]]:
+    """Its own, or for several outputs those of its panels, with a line on how they are used."""
+    call, gpu = product.call, product.gpu
+    if has_outputs(call):
+        planned = PlannedOutputs(call, gpu)
+        return planned.products, [f"for each panel of the outputs: {planned.plan}"]
+    problem = describe(call, gpu).problem
+    return [] if problem is None else [problem], []
 
 
 def _explained_list(products: list[Adopted], options: dict[str, Any]) -> Explanation:
@@ -227,15 +249,13 @@ def _explained_list(products: list[Adopted], options: dict[str, Any]) -> Explana
     )
 
 
-def _measure(product: Adopted) -> None:
+def _measure(product: Adopted, problem: Problem) -> None:
     """Races the candidates and stores the winner."""
     # The tuner is slow to import.
     from gemmsmith.dispatch.tuning import progress
     from gemmsmith.dispatch.tuning.search import search
 
     call, _, library, gpu = product
-    if (problem := describe(call, gpu).problem) is None:
-        return
     if problem.device.kind == "cuda":
         stream = library.current_stream(problem.device) if call.stream is None else call.stream
         if streams.is_capturing(problem.device, stream):

@@ -21,6 +21,14 @@ from gemmsmith.call.blocks import adopted_as_blocks, as_blocks
 from gemmsmith.call.call import SCALARS, Call, Options, is_number, parse_call, split_list
 from gemmsmith.call.caller import Caller
 from gemmsmith.call.grouped import ListCaller, PreparedList, adopt_list, parse_list
+from gemmsmith.call.outputs import (
+    OutputsCaller,
+    PreparedOutputs,
+    adopt_outputs,
+    has_outputs,
+    outputs_of,
+    separated,
+)
 from gemmsmith.call.prepared import Prepared
 from gemmsmith.call.sharing import Listed, naming
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, Error
@@ -67,7 +75,7 @@ class _Planned(ABC):
         self._fixed = {name: options[name] for name in _FIXED_OPTIONS if name in options}
         self._setting, self._stream, self._pin = setting(), options.get("stream"), pin
         self._start()
-        self._prepared: Prepared | PreparedList | None = None
+        self._prepared: Prepared | PreparedOutputs | PreparedList | None = None
         self._outlines: list[_Outline] = []
         # For whatever a call leaves out.
         self._defaults: dict[str, Any] = {}
@@ -87,10 +95,10 @@ class _Planned(ABC):
         """Makes its caller, which remembers nothing yet."""
 
     @abstractmethod
-    def _prepare(self, gpu: Gpu | None) -> Prepared | PreparedList:
+    def _prepare(self, gpu: Gpu | None) -> Prepared | PreparedOutputs | PreparedList:
         """The outlined products, without any arrays."""
 
-    def _as_planned(self) -> Prepared | PreparedList:
+    def _as_planned(self) -> Prepared | PreparedOutputs | PreparedList:
         if self._prepared is None:
             with using(self._setting):
                 self._prepared = self._prepare(gpu_for(self._outlines[0].result.device))
@@ -163,7 +171,8 @@ class _Single(_Planned):
         (adopted,) = products
         # Under the key that its own calls have, which name no type of result.
         adopted = adopted._replace(stand_ins=adopted.stand_ins._replace(out_dtype=None))
-        self._prepared = prepared = self._caller.prepare(adopted, None)[0]
+        caller = self._outputs_caller if has_outputs(adopted.call) else self._caller
+        self._prepared = prepared = caller.prepare(adopted, None)[0]
         self._outlines = [_Outline(prepared.call, prepared.result)]
         self._defaults = {name: x for name, x in prepared.call.epilogue_inputs.items() if is_number(x)}
         self._defaults |= {"alpha": options.get("alpha", _ONE), "beta": options.get("beta")}
@@ -174,14 +183,16 @@ class _Single(_Planned):
 
     def _start(self) -> None:
         fixed, self._caller = self._fixed, Caller(_CAPACITY, self._adopt)
+        self._outputs_caller = OutputsCaller(_CAPACITY, self._adopt)
         self._options = fixed.get("precision"), fixed.get("batch_invariant"), fixed.get("impl"), None
 
-    def _prepare(self, gpu: Gpu | None) -> Prepared:
-        return Prepared(self._outlines[0].call, OWN, gpu)
+    def _prepare(self, gpu: Gpu | None) -> Prepared | PreparedOutputs:
+        call = self._outlines[0].call
+        return PreparedOutputs(call, OWN, gpu) if has_outputs(call) else Prepared(call, OWN, gpu)
 
     def _adopt(self, call: Call) -> Adopted:
         with using(self._setting):
-            return self._outlines[0].fitted(adopt(call))
+            return self._outlines[0].fitted(adopt_outputs(call) if has_outputs(call) else adopt(call))
 
     def _run(self, operands: tuple[Any, Any, Any, Any], *anew: Any) -> Any:
         """`operands` are `a`, `b`, `c` and the ends, and `anew` a call's keywords in their order."""
@@ -204,8 +215,15 @@ class _Single(_Planned):
             None,
             *self._options[:3],
             self._stream if stream is None else stream,
+            takes_outputs := has_outputs(planned),
         )
-        return public(self._caller.run(call, None))
+        if not takes_outputs:
+            return public(self._caller.run(call, None))
+        if not has_outputs(call) or len(outputs_of(call).parts) != len(outputs_of(planned).parts):
+            raise ArgumentError("the epilogue no longer returns the outputs that this plan was made for")
+        call, outs = separated(call)
+        results = tuple(map(public, self._outputs_caller.run(call._replace(out_dtype=None), outs, None)))
+        return results if outputs_of(call).is_tuple else results[0]
 
     def _number(self, name: str) -> Any:
         if name not in self._defaults:

@@ -92,7 +92,7 @@ class SeveralOutputs(Compound):
                 )
         hidden, outputs = list(_hidden(call).values()) if wanted else [], outputs_of(call)
         call = with_outputs(
-            call, outputs._replace(parts=(*outputs.parts, *hidden)), [*call.out_dtype, *[None] * len(hidden)]
+            call, outputs._replace(parts=(*outputs.parts, *hidden)), (*call.out_dtype, *[None] * len(hidden))
         )
         return ops.outputs(call._replace(out_dtype=tuple(x.dtype for x in described(ops, call))))
 

@@ -35,6 +35,7 @@ from gemmsmith.call import conversion as conversions
 from gemmsmith.call.call import FACTORS, Call, Shape, is_number
 from gemmsmith.call.conversion import Conversion
 from gemmsmith.call.epilogue import number_converter
+from gemmsmith.call.outputs import has_outputs
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.formula import Formula
@@ -267,10 +268,6 @@ def _is_inexact(x: Any) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.inexact))
 
 
-def _has_outputs(call: Call) -> bool:
-    return isinstance(call.out_dtype, tuple)
-
-
 def _run_eagerly(call: Call) -> Any:
     """As in JAX's own operations, arrays that are not committed to a device follow one that is."""
     arrays = {name: jnp.asarray(x) for name, x in call.arrays.items()}
@@ -279,7 +276,7 @@ def _run_eagerly(call: Call) -> Any:
         arrays = {
             name: x if x.committed else jax.device_put(x, *home.device_set) for name, x in arrays.items()
         }
-    if _has_outputs(call):
+    if has_outputs(call):
         types = tuple(x.dtype for x in described(ALGEBRA, call))
         return running.run_outputs(call.with_terms(arrays)._replace(out_dtype=types))
     return running.run(call.with_terms(arrays))
@@ -300,7 +297,7 @@ def _describe_result(call: Call) -> Any:
 
 def _outline(call: Call) -> Any:
     """The shape and type of its result, or a list of them for several outputs."""
-    if _has_outputs(call):
+    if has_outputs(call):
         return [jax.ShapeDtypeStruct(x.shape, numpy_dtype(x.dtype)) for x in described(ALGEBRA, call)]
     return jax.ShapeDtypeStruct(result_shape(call), _result_type(call))
 
@@ -333,10 +330,10 @@ def _keeping_subnormals() -> Iterator[None]:
 
 def _run_in_xla(call: Call) -> Any:
     skeleton = call.with_terms(dict.fromkeys(call.arrays))
-    runner = running.run_outputs if _has_outputs(call) else running.run
+    runner = running.run_outputs if has_outputs(call) else running.run
 
     def run(context: Any, out: Any, *buffers: Any) -> None:
-        target = list(map(_storage, out)) if _has_outputs(skeleton) else _storage(out)
+        target = list(map(_storage, out)) if has_outputs(skeleton) else _storage(out)
         filled = skeleton.with_terms(dict(zip(skeleton.arrays, map(_storage, buffers), strict=True)))
         stream = None if filled.terms["a"].view.device == CPU else context.stream
         # XLA calls from its own threads or from the user's, and the result must not depend on which.

@@ -9,17 +9,19 @@ from gemmsmith.arrays.library import Spelling
 from gemmsmith.arrays.storage import ALIGNMENT, Storage
 from gemmsmith.autodiff.algebra import Algebra
 from gemmsmith.autodiff.float8 import check_range
-from gemmsmith.call import outputs
 from gemmsmith.call.adopt import adopt
 from gemmsmith.call.call import ARRAYS, Call
 from gemmsmith.call.caller import Caller
 from gemmsmith.call.describe import describe
+from gemmsmith.call.outputs import OutputsCaller
 from gemmsmith.core.view import CPU, View, dense_strides
 from gemmsmith.dispatch.tuning import store
 from gemmsmith.runtime.gpu import setting
 
 _caller = Caller(capacity=4096)
 store.watch(_caller.forget)
+OUTPUTS_CALLER = OutputsCaller(capacity=1024)
+store.watch(OUTPUTS_CALLER.forget)
 
 
 def run(call: Call, out: Any = None, stream: Any = None) -> Any:
@@ -34,7 +36,7 @@ def run(call: Call, out: Any = None, stream: Any = None) -> Any:
 
 def run_outputs(call: Call, out: Any = None, stream: Any = None) -> tuple[Any, ...]:
     """`run`, for a product with several outputs."""
-    return outputs.run(call.with_marked_terms()._replace(stream=stream), out)
+    return OUTPUTS_CALLER.run(call.with_marked_terms()._replace(stream=stream), out, setting())
 
 
 def understood(call: Call, **like_result: Any) -> tuple[Call, Spelling]:

@@ -27,7 +27,7 @@ PAIR = dtypes.complex128
 class Chooser(NamedTuple):
     """How ordinary products are served under the call's options."""
 
-    ranked: Callable[[Problem], Sequence[Candidate]]
+    best: Callable[[Problem], Candidate | None]
     plan: Callable[[Problem], Plan]
 
 
@@ -124,7 +124,7 @@ def _fused(
     whole: Builder, part: Problem, outputs: Sequence[Output], passes: Any, chooser: Chooser
 ) -> _Made | None:
     plan = Builder(whole.any_gpu)
-    left = passes.fused(plan, part, outputs, chooser.ranked)
+    left = passes.fused(plan, part, outputs, chooser.best)
     return None if left is None else _Made(plan.finish(), left)
 
 

@@ -33,16 +33,21 @@ from gemmsmith.core.memo import Memo
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.core.promotion import Types, integer_range, real_part
 from gemmsmith.core.view import View, dense_strides
-from gemmsmith.dispatch.ranking import choose, rank
-from gemmsmith.dispatch.tuning import store
+from gemmsmith.dispatch.ranking import Pin, choose, preferences, rank
 from gemmsmith.epilogue import ops
 from gemmsmith.epilogue.derivatives import as_function
 from gemmsmith.epilogue.tracing import trace
+from gemmsmith.planner.algorithm import Candidate
 from gemmsmith.planner.builder import Builder
-from gemmsmith.planner.steps import Ref, bind
-from gemmsmith.runtime.gpu import Gpu, setting
+from gemmsmith.planner.steps import Plan, Ref, bind
+from gemmsmith.runtime.gpu import Gpu
 
 _OF_NOTHING = {"sum": 0.0, "logsumexp": -math.inf}
+
+
+def has_outputs(call: Call) -> bool:
+    function: Any = call.function
+    return type(function) is Outputs
 
 
 def outputs_of(call: Call) -> Outputs:
@@ -51,9 +56,9 @@ def outputs_of(call: Call) -> Outputs:
     return function
 
 
-def with_outputs(call: Call, outputs: Outputs, out_dtypes: Sequence[DType | None]) -> Call:
+def with_outputs(call: Call, outputs: Outputs, out_dtypes: tuple[DType | None, ...]) -> Call:
     function: Any = outputs
-    return call._replace(function=function, out_dtype=tuple(out_dtypes))
+    return call._replace(function=function, out_dtype=out_dtypes)
 
 
 def separated(given: Call) -> tuple[Call, tuple[Any, ...] | None]:
@@ -131,14 +136,16 @@ def _constant(number: float, inputs: int = 1) -> Formula:
     return Formula(inputs, (Step("constant", (), repr(number)),), inputs)
 
 
-class PreparedOutputs:
-    """An adopted call with its plan bound, like `Prepared`."""
+class PlannedOutputs:
+    """An adopted call, checked and planned. Nothing is compiled."""
 
-    def __init__(self, call: Call, library: Library, gpu: Gpu | None) -> None:
-        self.call, self.library, self.gpu = call.without_owners(), library, gpu
-        outputs, call = outputs_of(call), self.call
+    def __init__(self, call: Call, gpu: Gpu | None) -> None:
+        outputs, call, self.gpu = outputs_of(call), call.without_owners(), gpu
+        # The ordinary products that leave its panels' sums, and those that its fused GEMMs would be like.
+        self._summed: list[Problem] = []
+        self._fused: list[Problem] = []
         given = [call.terms[name] for name in map(_out_name, range(len(outputs.parts))) if name in call.terms]
-        self._inputs = call = call.without(*map(_out_name, range(len(given))))
+        self.call = call = call.without(*map(_out_name, range(len(given))))
         plain = call._replace(function=merged(outputs), out_dtype=None)
         product, types = describe(plain, gpu).result, types_of(plain)
         for place, (view, dtype) in enumerate(zip(given, call.out_dtype, strict=False)):
@@ -149,6 +156,8 @@ class PreparedOutputs:
         vectors = sum(len(call.terms[name].shape) == 1 for name in "ab")
         self.device, self._results = product.device, results(call, product.shape, vectors, types)
         self._is_allocating = not given
+        # The product's shape, with the outputs' types.
+        self.result = product._replace(dtype=tuple(x.dtype for x in self._results))  # type: ignore[arg-type]
         self._outs = given or [
             View(0, x, dense_strides(x), dtype, self.device) for x, dtype, _ in self._results
         ]
@@ -183,13 +192,8 @@ class PreparedOutputs:
             self._emit_empty(plan)
         else:
             self._emit(plan, problem, parts)
-        scalar = View(0, (), (), types.scalar if problem is None else problem.scalar_type, self.device)
-        self._conversions = [
-            (place, assignment(x, scalar, library, gpu, call.options.impl))
-            for place, x in self._frame.unconverted.items()
-        ]
-        self.plan = plan.finish()
-        self._run, self._scratch_bytes = bind(self.plan, gpu, self._frame.names), self.plan.scratch_bytes
+        self._scalar_type = types.scalar if problem is None else problem.scalar_type
+        self.plan, self.products = plan.finish(), self._summed or self._fused
 
     def _emit(self, plan: Builder, problem: Problem, parts: list[Output]) -> None:
         if self.call.ragged == "m" and not problem.ragged:
@@ -214,11 +218,22 @@ class PreparedOutputs:
             inputs.insert(-1, self._emit_mask(plan, problem))
             parts = [x._replace(function=_masked(x.function)) for x in parts]
         problem = replace(problem, inputs=tuple(inputs), outputs=outs, function=None)
-        chooser = planning.Chooser(lambda x: rank(x, self.gpu, self.call.options.impl).ranked, self._plan_of)
-        planning.emit(plan, problem, parts, chooser)
+        planning.emit(plan, problem, parts, planning.Chooser(self._best, self._plan_of_sums))
 
-    def _plan_of(self, problem: Problem) -> Any:
-        return choose(problem, self.gpu, self.call.options.impl, None, self._frame.names).plan
+    def _best(self, problem: Problem) -> Candidate | None:
+        self._fused.append(problem)
+        try:
+            return rank(problem, self.gpu, self.call.options.impl, self.call.pin).ranked[0]
+        except ArgumentError:
+            # What is forced may still serve the sums, or else is refused for them.
+            return None
+
+    def _plan_of_sums(self, problem: Problem) -> Plan:
+        self._summed.append(problem)
+        return self._plan_of(problem, self.call.pin)
+
+    def _plan_of(self, problem: Problem, pin: Pin | None = None) -> Plan:
+        return next(preferences(rank(problem, self.gpu, self.call.options.impl, pin), problem, self.gpu))[1]
 
     def _emit_mask(self, plan: Builder, problem: Problem) -> Operand:
         """One for each row that is in a group, and zero for the others."""
@@ -249,6 +264,24 @@ class PreparedOutputs:
         plan.alias("out", Ref(name))
         plan.include(self._plan_of(problem), {}, f"_{name}")
 
+
+class PreparedOutputs(PlannedOutputs):
+    """With its plan bound, like `Prepared`."""
+
+    def __init__(self, call: Call, library: Library, gpu: Gpu | None) -> None:
+        super().__init__(call, gpu)
+        self.library, self.steps, self.scratch_bytes = library, self.plan.steps, self.plan.scratch_bytes
+        scalar = View(0, (), (), self._scalar_type, self.device)
+        self._conversions = [
+            (place, assignment(x, scalar, library, gpu, call.options.impl))
+            for place, x in self._frame.unconverted.items()
+        ]
+        self._run = bind(self.plan, gpu, self._frame.names)
+
+    def _plan_of(self, problem: Problem, pin: Pin | None = None) -> Plan:
+        """Binding it shows whether a library is missing."""
+        return choose(problem, self.gpu, self.call.options.impl, pin, self._frame.names).plan
+
     def run(self, values: list[Any], stream: int | None) -> list[Any]:
         """Gives the new results, or none if there is an `out`. `values` are those of the call's terms."""
         library, device, arrays, owners = self.library, self.device, [], []
@@ -266,7 +299,7 @@ class PreparedOutputs:
             frame[place] = converted
             owners.append(owner)
         _owner, scratch = (
-            borrow(library, self._scratch_bytes, device, stream) if self._scratch_bytes else (0, 0)
+            borrow(library, self.scratch_bytes, device, stream) if self.scratch_bytes else (0, 0)
         )
         if stream is None:
             stream = library.current_stream(device) if device.kind == "cuda" else 0
@@ -275,12 +308,12 @@ class PreparedOutputs:
 
     @cached_property
     def _apart(self) -> PreparedOutputs:
-        call = self._inputs._replace(out_dtype=tuple(view.dtype for view in self._outs))
+        call = self.call._replace(out_dtype=self.result.dtype)
         return PreparedOutputs(call, self.library, self.gpu)
 
     def _run_apart(self, values: list[Any], stream: int | None) -> list[Any]:
         """Into new arrays, which are then copied."""
-        count = len(self._inputs.terms)
+        count = len(self.call.terms)
         outs = [view._replace(address=x) for view, x in zip(self._outs, values[count:], strict=True)]
         for second, view in enumerate(outs):
             for first in range(second):
@@ -320,55 +353,70 @@ def _masked(function: Formula) -> Formula:
     return trace(lambda *x: ops.where(ops.real(x[-1]), as_function(function)(*x[:-1]), 0), function.inputs)
 
 
-_known: Memo[object, PreparedOutputs] = Memo(1024)
-store.watch(_known.clear)
-
-
-def run(call: Call, out: Sequence[Any] | None = None) -> tuple[Any, ...]:
-    """Gives `out`, or new arrays. It raises `WatchedError` if a framework has to see the call."""
-    outs = {_out_name(place): array for place, array in enumerate(out or ())}
-    try:
-        key, values = probe(call.with_terms(outs))
-        prepared = _known.get((key, setting()))
-    except Exception:
-        # The careful way says what is wrong.
-        prepared = None
-    if prepared is None:
-        arrays = _run_carefully(call, outs)
-    else:
-        stream = None if call.stream is None else resolve_stream(call.stream, prepared.device, prepared.gpu)
-        arrays = prepared.run(values, stream)
-    for array in outs.values():
-        library_of(array).mark_written(array)
-    return tuple(arrays if out is None else out)
-
-
-def _run_carefully(given: Call, outs: dict[str, Any]) -> list[Any]:
-    call, stand_ins, library, gpu = _adopted(given)
-    device = call.terms["a"].device
-    ready_on = (
-        library.current_stream(device) if call.stream is None and device.kind == "cuda" else call.stream
-    )
-    targets = {name: adopt_out(array, ready_on) for name, array in outs.items()}
-    for name, target in targets.items():
-        if target.view.device != device:
-            raise ArgumentError(
-                f"a is on {device} but {name} is on {target.view.device}: move them to one device"
-            )
-    call = call.with_terms({name: target.view for name, target in targets.items()})
-    key, values = probe(stand_ins.with_terms({name: x.array for name, x in targets.items()}), library)
-    key = key, setting()
-    prepared = _known.get(key) or _known.keep(key, PreparedOutputs(call, library, gpu))
-    arrays = prepared.run(values, call.stream)
-    hold_until_read(list(call.views.values()), library, call.stream)
-    for name, array in outs.items():
-        if isinstance(array, np.ndarray) and targets[name].array is not array:
-            array[...] = targets[name].array
-    return [library.export(array) for array in arrays]
-
-
-def _adopted(given: Call) -> Adopted:
+def adopt_outputs(given: Call) -> Adopted:
+    """`adopt`, for such a call without its `out`."""
     outputs = outputs_of(given)
     call, stand_ins, library, gpu = adopt(given._replace(function=merged(outputs), out_dtype=None))
     call, stand_ins = (with_outputs(each, outputs, given.out_dtype) for each in (call, stand_ins))
     return Adopted(call, stand_ins, library, gpu)
+
+
+def with_outs(adopted: Adopted, out: Sequence[Any] | None) -> Adopted:
+    call, stand_ins, library, gpu = adopted
+    device, ready_on = call.terms["a"].device, call.stream
+    if ready_on is None and device.kind == "cuda":
+        ready_on = library.current_stream(device)
+    for name, array in _named(out).items():
+        _, stand_in, view = adopt_out(array, ready_on)
+        if view.device != device:
+            raise ArgumentError(f"a is on {device} but {name} is on {view.device}: move them to one device")
+        call, stand_ins = call.with_terms({name: view}), stand_ins.with_terms({name: stand_in})
+    return Adopted(call, stand_ins, library, gpu)
+
+
+def _named(out: Sequence[Any] | None) -> dict[str, Any]:
+    return {_out_name(place): array for place, array in enumerate(out or ())}
+
+
+class OutputsCaller:
+    """A `Caller` for such calls."""
+
+    def __init__(self, capacity: int, adopt: Callable[[Call], Adopted] = adopt_outputs) -> None:
+        self._adopt = adopt
+        self._known: Memo[object, PreparedOutputs] = Memo(capacity)
+        self.forget = self._known.clear
+
+    def run(self, call: Call, out: Sequence[Any] | None, context: object) -> tuple[Any, ...]:
+        """Gives `out`, or new arrays."""
+        try:
+            key, values = probe(call.with_terms(_named(out)))
+            prepared = self._known.get((key, context))
+        except Exception:
+            # The careful way says what is wrong.
+            prepared = None
+        if prepared is None:
+            arrays = self._run_carefully(with_outs(self._adopt(call), out), out, context)
+        else:
+            stream = (
+                None if call.stream is None else resolve_stream(call.stream, prepared.device, prepared.gpu)
+            )
+            arrays = prepared.run(values, stream)
+        for array in out or ():
+            library_of(array).mark_written(array)
+        return tuple(arrays if out is None else out)
+
+    def prepare(self, adopted: Adopted, context: object) -> tuple[PreparedOutputs, list[Any]]:
+        """With the values to run it on."""
+        call, stand_ins, library, gpu = adopted
+        key, values = probe(stand_ins, library)
+        key = key, context
+        return self._known.get(key) or self._known.keep(key, PreparedOutputs(call, library, gpu)), values
+
+    def _run_carefully(self, adopted: Adopted, out: Sequence[Any] | None, context: object) -> list[Any]:
+        (call, stand_ins, library, _), (prepared, values) = adopted, self.prepare(adopted, context)
+        arrays = prepared.run(values, call.stream)
+        hold_until_read(list(call.views.values()), library, call.stream)
+        for name, array in _named(out).items():
+            if isinstance(array, np.ndarray) and stand_ins.terms[name] is not array:
+                array[...] = stand_ins.terms[name]
+        return [library.export(array) for array in arrays]

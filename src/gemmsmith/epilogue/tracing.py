@@ -30,8 +30,8 @@ _SYNONYMS = {
 }
 
 _ONE_OUTPUT = (
-    "the function returns a tuple or a reduction, which only a direct call of gs.matmul, gs.gram or a ragged "
-    "product takes"
+    "the function returns a tuple or a reduction, which only gs.matmul, gs.gram, the ragged products and "
+    "their plans take"
 )
 
 

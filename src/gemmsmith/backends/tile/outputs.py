@@ -84,7 +84,7 @@ def fused(
     plan: Builder,
     problem: Problem,
     outputs: Sequence[Output],
-    ranked: Callable[[Problem], Sequence[Candidate]],
+    best_for: Callable[[Problem], Candidate | None],
 ) -> dict[int, Partials] | None:
     """Has the tensor-core GEMM make the outputs, if it can and is among the fastest."""
     matrices = [x for x, output in zip(problem.outputs, outputs, strict=True) if not output.reduction]
@@ -93,13 +93,13 @@ def fused(
         like = matrices[0] if matrices else staged("out", dtypes.bfloat16, problem.result_shape).operand
         longest = max((x.function for x in outputs), key=lambda function: len(function.steps))
         single = replace(problem, outputs=(like,), function=longest)
-        best = ranked(single)[0]
-        if (best.family, best.name) == ("tile", "gemm"):
+        best = best_for(single)
+        if best and (best.family, best.name) == ("tile", "gemm"):
             gemm = _plain(
                 Operands(single, plan.gpu.target, best.knobs["swap"]).tiled(best.knobs),
                 len(matrices) < len(outputs),
             )
-    if gemm is None:
+    if gemm is None or best is None:
         return None
     spec, tiling, problem = gemm.spec, gemm.tiling, problem.with_batch_axis()
     slots = 1, ceildiv(problem.n, tiling.block_n)

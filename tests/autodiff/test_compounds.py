@@ -184,7 +184,8 @@ def test_layers_without_gradients(path):
     out = path.put(np.full((2, 5, 8), np.nan, np.float32))
     assert gs.gated_mlp(*map(path.put, arrays), activation=lambda z: z * z, out=out, impl=path.impl) is out
     x, gate, up, down = (each.astype(np.float64) for each in arrays)
-    np.testing.assert_allclose(path.machine.get(out), ((x @ gate.T) ** 2 * (x @ up.T)) @ down.T, atol=2e-3)
+    exact = ((x @ gate.T) ** 2 * (x @ up.T)) @ down.T
+    np.testing.assert_allclose(path.machine.get(out), exact, 0, 2e-5 * abs(exact).max())
     if path.impl is None:
         labels = np.arange(10).reshape(2, 5)
         loss = gs.linear_cross_entropy(path.put(arrays[0]), path.put(weights[0]), path.put(labels))
@@ -238,6 +239,33 @@ def test_a_label_outside_the_vocabulary():
         np.array([0, -1])
     )
     assert np.isnan(losses).tolist() == [False, True]
+
+
+def test_a_compiled_model_takes_other_numbers_of_tokens_and_its_loss_changes_in_place():
+    weights = [torch.tensor(x, requires_grad=True) for x in normal(14, (6, 4), (6, 4), (4, 6), (9, 4))]
+
+    def model(x, labels):
+        return gs.linear_cross_entropy(gs.gated_mlp(x, *weights[:3]), weights[3], labels)
+
+    torch.compiler.reset()
+    compiled = torch.compile(model, dynamic=True, fullgraph=True, backend="aot_eager")
+    for function, tokens in ((model, 3), (compiled, 5), (compiled, 7)):
+        x, labels = torch.tensor(normal(15, (tokens, 4))[0]), torch.arange(tokens)
+        loss, wanted = (
+            function(x, labels),
+            functional.cross_entropy(swiglu(x, *weights[:3]) @ weights[3].T, labels),
+        )
+        loss /= 2
+        torch.testing.assert_close(
+            *(torch.autograd.grad(each, weights) for each in (loss, wanted / 2)), atol=1e-4, rtol=1e-4
+        )
+
+
+def test_an_index_is_as_wide_as_jax_allows():
+    jax = pytest.importorskip("jax")
+    first = lambda x: gs.matmul(x, x, epilogue=lambda z: ops.reduce_argmin(z, -1))  # noqa: E731
+    for function in (first, jax.jit(first)):
+        np.testing.assert_array_equal(function(jax.numpy.eye(2)), np.int32([1, 0]), strict=True)
 
 
 X, W, LABELS = np.ones((2, 4), np.float32), np.ones((3, 4), np.float32), np.zeros(2, int)

@@ -70,7 +70,11 @@ def small_panels(monkeypatch):
 def test_matrices_and_reductions_come_from_one_call(path):
     a, b, bias, gate = integers(0, (70, 24), (24, 136), (136,), (70, 136))
     out = (np.full((70, 136), np.nan, np.float16), np.full((136, 70), np.nan, np.float32).T)
-    out += (np.full((70, 136), np.nan, np.float16), np.full(140, np.nan, np.float32)[::2], np.full(70, -1))
+    out += (
+        np.full((70, 136), np.nan, np.float16)[::-1],
+        np.full(140, np.nan, np.float32)[::2],
+        np.full(70, -1),
+    )
 
     def several(z, gate):
         return z * gate, z, ops.relu(z), ops.reduce_logsumexp(z, -1), ops.reduce_argmin(z - gate, -1)
@@ -257,6 +261,14 @@ def test_scratch_is_a_small_part_of_a_large_product(target, axis):
         options = {"epilogue": reducing(("argmax", axis)), "impl": "tile"}
         assert gs.plan(a, a.T, **options).scratch_bytes < 30000**2 * 4 / 50
         assert "for each panel" in str(gs.explain(a, a.T, **options))
+
+
+def test_a_list_gives_a_tuple_for_each_product():
+    arrays, pairs = integers(16, (2, 3), (4, 5)), [("max", -1), ("argmin", None)]
+    for a, found in zip(
+        arrays, gs.grouped_matmul(arrays, [a.T for a in arrays], epilogue=reducing(*pairs)), strict=True
+    ):
+        check_reductions(found, pairs, a.astype(float) @ a.T)
 
 
 def pair(z, limit):

@@ -16,6 +16,7 @@ from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.formula import Outputs
 from gemmsmith.core.precision import Mode
 from gemmsmith.dispatch.tuning import store
+from gemmsmith.epilogue.tracing import SeveralOutputsError
 from gemmsmith.planner.algorithm import Family
 from gemmsmith.runtime.gpu import setting
 
@@ -157,9 +158,12 @@ def ragged_outer(x: Any, y: Any, ends: Any, **options: Any) -> Any:
 def _one_by_one(
     a_list: Sequence[Any], b_list: Sequence[Any], c_list: Any = None, **options: Any
 ) -> list[Any]:
-    """For arrays that a framework watches, which sees each product by itself."""
+    """For arrays that a framework watches, which sees each product by itself, and for several outputs."""
     if options.get("out") is not None:
-        raise ArgumentError("an array needs a gradient or is being traced, so grouped_matmul takes no out")
+        raise ArgumentError(
+            "an array needs a gradient or is being traced, or the epilogue has several outputs, so "
+            "grouped_matmul takes no out"
+        )
     return [matmul(**arguments) for arguments in split_list(a_list, b_list, c_list, options)]
 
 
@@ -185,6 +189,6 @@ def grouped_matmul(
     try:
         calls = parse_list(split_list(a_list, b_list, c_list, options))
         return list(map(public, _list_caller.run(calls, setting())))
-    except WatchedError:
+    except (WatchedError, SeveralOutputsError):
         pass
     return _one_by_one(a_list, b_list, c_list, **options)

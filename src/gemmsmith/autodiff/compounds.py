@@ -11,7 +11,7 @@ import numpy as np
 from gemmsmith.autodiff import rules
 from gemmsmith.autodiff.algebra import Algebra, operand_shape, result_shape
 from gemmsmith.autodiff.narrowing import carrier
-from gemmsmith.call.call import FACTORS, Call
+from gemmsmith.call.call import FACTORS, Call, Shape
 from gemmsmith.call.outputs import Result, merged, outputs_of, results, with_outputs
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentTypeError
@@ -130,7 +130,7 @@ class SeveralOutputs(Compound):
         def total(*inputs: Any) -> Any:
             own, rest = inputs[: outputs.inputs], iter(inputs[outputs.inputs :])
             terms = [
-                _weighted(outputs.parts[place], own, shape[-1] if shape else 1, *(next(rest) for _ in group))
+                _weighted(outputs.parts[place], own, shape, *(next(rest) for _ in group))
                 for place, group in zip(active, groups, strict=True)
             ]
             return sum(terms[1:], terms[0])
@@ -158,7 +158,7 @@ def _hidden(call: Call) -> dict[int, Output]:
     return hidden
 
 
-def _weighted(output: Output, inputs: Sequence[Any], columns: int, seed: Any, *more: Any) -> Any:
+def _weighted(output: Output, inputs: Sequence[Any], shape: Shape, seed: Any, *more: Any) -> Any:
     """A term whose derivative is what this output sends back. Of equal extremes, the first takes all."""
     value = as_function(output.function)(*inputs)
     if not more:
@@ -168,7 +168,7 @@ def _weighted(output: Output, inputs: Sequence[Any], columns: int, seed: Any, *m
         is_over = (below := value - elementwise.real(more[0])) > 0
         return seed * elementwise.where(is_over, below, elementwise.exp(elementwise.where(is_over, 0, below)))
     index, *places = more
-    place = places[0] * columns + places[1] if len(places) == 2 else places[0] if places else 0
+    place = places[0] * int(shape[-1]) + places[1] if len(places) == 2 else places[0] if places else 0
     return elementwise.where(
         index == place, seed * (abs(value) if output.reduction == "absmax" else value), 0
     )

@@ -152,7 +152,7 @@ class CrossEntropy(Compound):
         self.check(ops, call)
         assert call.function is not None
         logit, shape, call = as_function(call.function), operand_shape(call, "labels"), _flattened(ops, call)
-        labels, words, ignored = call.terms["labels"], operand_shape(call, "w")[0], call.terms["ignore_index"]
+        labels, words, ignored = call.terms["labels"], _words(call), call.terms["ignore_index"]
 
         def reductions(total: Any, label: Any, word: Any) -> tuple[Any, ...]:
             own = elementwise.where(label == word, logit(total), 0)
@@ -180,7 +180,7 @@ class CrossEntropy(Compound):
         self, ops: Algebra, call: Call, made: Sequence[Any], seeds: Sequence[Any], wanted: Collection[str]
     ) -> dict[str, Any]:
         shape, call = operand_shape(call, "x"), _flattened(ops, call)
-        (tokens, _), (words, _), labels = *(operand_shape(call, x) for x in "xw"), call.terms["labels"]
+        tokens, words, labels = call.terms["x"].shape[0], _words(call), call.terms["labels"]
         scalar = ops.dtype(made[1])
         seed = ops.reshape(seeds[0], (tokens, 1) if self._reduction == "none" else (1, 1))
         count = _count(ops, call, scalar) if self._reduction == "mean" else 1
@@ -214,6 +214,11 @@ class CrossEntropy(Compound):
         gradients |= {name: ops.concatenate(found) for name, found in pieces.items()}
         shapes: dict[str, Shape] = {"x": shape, "w": operand_shape(call, "w"), "bias": (words,)}
         return {name: ops.reshape(x, shapes[name]) for name, x in gradients.items()}
+
+
+def _words(call: Call) -> int:
+    """It is a constant of the epilogues, so a graph is tied to it."""
+    return int(operand_shape(call, "w")[0])
 
 
 def _flattened(ops: Algebra, call: Call) -> Call:

@@ -135,11 +135,15 @@ class CompoundStep:
     """A layer, or a product with several outputs. It computes `results` when it is made."""
 
     def __init__(self, library: Library, call: Call, stream: Any) -> None:
-        plain = {name: x for name, x in call.arrays.items() if not call.quantization(name)}
-        check_one_library(plain, library)
-        self.tracked = {name: x for name, x in plain.items() if x.requires_grad}
         handle, self._library = None if stream is None else stream_handle(stream), library
         self._call, self._rule = unwatched(call, handle), rule_for(call)
+        # Integers, such as labels and quantised weights, have no gradient to pass.
+        floats = {
+            name: call.terms[name] for name, x in self._call.arrays.items() if not x.view.dtype.is_integer
+        }
+        self.tracked = {name: x for name, x in floats.items() if library.is_watched(x)}
+        if self.tracked:
+            check_one_library(floats, library)
         for name in self.tracked:
             if overlaps_itself(self._call.terms[name].view):
                 raise ArgumentError(f"{name} needs a gradient, but its elements overlap")

@@ -357,7 +357,11 @@ def adopt_outputs(given: Call) -> Adopted:
     """`adopt`, for such a call without its `out`."""
     outputs = outputs_of(given)
     call, stand_ins, library, gpu = adopt(given._replace(function=merged(outputs), out_dtype=None))
-    call, stand_ins = (with_outputs(each, outputs, given.out_dtype) for each in (call, stand_ins))
+    types = given.out_dtype
+    if types is not None and not library.can_hold(dtypes.int64):
+        pairs = zip(types, outputs.parts, strict=True)
+        types = tuple(dtype or (dtypes.int32 if x.reduction in INDICES else None) for dtype, x in pairs)
+    call, stand_ins = (with_outputs(each, outputs, types) for each in (call, stand_ins))
     return Adopted(call, stand_ins, library, gpu)
 
 

@@ -29,10 +29,11 @@ _SYNONYMS = {
     "conjugate": "conj",
 }
 
-_ONE_OUTPUT = (
-    "the function returns a tuple or a reduction, which only gs.matmul, gs.gram, the ragged products and "
-    "their plans take"
-)
+_ONE_OUTPUT = "the function returns a tuple or a reduction, but this call is about one matrix"
+
+
+class SeveralOutputsError(ArgumentError):
+    """`gs.grouped_matmul` catches it, and runs its products one by one."""
 
 
 def record(function: Callable[..., Any], recording: Recording) -> Any:
@@ -66,7 +67,7 @@ def trace(epilogue: Any, arguments: int, values: Sequence[Any] = (), takes_outpu
     if type(epilogue) is Formula:
         return epilogue
     if isinstance(epilogue, Outputs):
-        raise ArgumentError(_ONE_OUTPUT)
+        raise SeveralOutputsError(_ONE_OUTPUT)
     if isinstance(epilogue, str):
         if epilogue not in ACTIVATIONS:
             names = ", ".join(map(repr, ACTIVATIONS))
@@ -81,7 +82,7 @@ def trace(epilogue: Any, arguments: int, values: Sequence[Any] = (), takes_outpu
     except Exception as error:
         raise _explained(error, epilogue, arguments) from error
     if not takes_outputs and type(traced) is not Formula:
-        raise ArgumentError(_ONE_OUTPUT)
+        raise SeveralOutputsError(_ONE_OUTPUT)
     return traced
 
 

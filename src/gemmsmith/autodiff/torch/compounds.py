@@ -38,8 +38,9 @@ class _Compound(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(skeleton: Skeleton, *tensors: Any) -> tuple[Any, ...]:
         call = skeleton.filled(tensors)
-        with torch.autocast(tensors[0].device.type, enabled=False):
-            return tuple(rule_for(call).forward(TENSORS, call, skeleton.wanted))
+        # A view could not be changed in place, as a loss often is. Only such small results are views.
+        made = rule_for(call).forward(TENSORS, call, skeleton.wanted)
+        return tuple(x if x._base is None else x.clone() for x in made)
 
     @staticmethod
     def setup_context(context: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
@@ -62,7 +63,7 @@ class _Compound(torch.autograd.Function):  # type: ignore[misc]
         )
         given, gradients = [x for x in seeds if x is not None], {}
         if given:
-            with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
+            with torch.no_grad():
                 gradients = rule_for(call).backward(TENSORS, call, made, seeds, wanted)
         if torch.is_grad_enabled():
             gradients = {name: _Final.apply(x, *tensors, *given) for name, x in gradients.items()}

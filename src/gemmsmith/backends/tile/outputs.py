@@ -16,6 +16,7 @@ from gemmsmith.backends.tile.arguments import (
     tensor_spec,
 )
 from gemmsmith.backends.tile.gemm import MOST_BATCH_AXES, Gemm, Operands
+from gemmsmith.backends.tile.stage import suits_tma
 from gemmsmith.backends.tile.tensor_cores import checked
 from gemmsmith.core import dtypes
 from gemmsmith.core.formula import Output
@@ -115,7 +116,12 @@ def fused(
         unused = replace(described.partials[0].operand, dtype=like.dtype)
         arguments["out"] = Tensor(unused.name, problem.result_shape, (0,) * len(unused.strides), like.dtype)
         spec = replace(spec, store=Store("direct"), epilogue=replace(spec.epilogue, out=loose_spec(unused)))
-    kernel = Kernel("gemm.kernel", (spec, described.specs))
+    # A matrix with the spec of `out` takes its route, which may be TMA.
+    specs = tuple(
+        replace(x, matrix=loose_spec(operand)) if x.matrix and not suits_tma(operand) else x
+        for x, operand in zip(described.specs, problem.outputs, strict=True)
+    )
+    kernel = Kernel("gemm.kernel", (spec, specs))
     plan.launch("gemm", kernel, arguments, best.microseconds, f"{gemm}, which make the outputs")
     if single.batch:
         return described.partials

@@ -244,6 +244,16 @@ def test_the_matrix_is_never_stored_whole():
     assert total == 2 * 4096**2 and peak < 4096**2 * 4 / 3
 
 
+@pytest.mark.targets("sm_80", "sm_100a")
+def test_every_gemm_makes_several_matrices(machine):
+    a, b = integers(17, (136, 64), (64, 136))
+    options = {"epilogue": lambda z: (z, -z, z * z), "out_dtype": ("float16", "float16", "float32")}
+    plan = gs.plan(*(moved := (machine.put(a), machine.put(b))), kernel="gemm", **options)
+    exact = a.astype(float) @ b
+    np.testing.assert_array_equal([machine.get(x) for x in plan(*moved)], [exact, -exact, exact**2])
+    assert [step.name for step in plan.steps] == ["gemm"]
+
+
 def test_hoppers_gemm_makes_the_outputs_itself():
     a, b = integers(12, (130, 64), (64, 200))
     pairs = [("logsumexp", -1), ("argmax", -1)]

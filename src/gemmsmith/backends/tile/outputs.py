@@ -131,7 +131,7 @@ def fused(
 
 
 def _can_fuse(problem: Problem, outputs: Sequence[Output], plan: Builder) -> bool:
-    """Under wgmma a warp holds whole rows, so it reduces them with no shared memory.
+    """Only under wgmma does a warp hold whole rows, and so reduce them with no shared memory.
 
     The tiling decides the order of a sum and depends on M, which batch invariance forbids.
     """
@@ -140,7 +140,7 @@ def _can_fuse(problem: Problem, outputs: Sequence[Output], plan: Builder) -> boo
     )
     return (
         is_plain
-        and plan.gpu.target.tensor_core == "wgmma"
+        and (plan.gpu.target.tensor_core == "wgmma" or not any(x.reduction for x in outputs))
         and len(problem.batch) <= MOST_BATCH_AXES
         and problem.scalar_type is dtypes.float32
         and all(x.axis != -2 for x in outputs)

@@ -264,6 +264,9 @@ def tiled(
     most_columns = product.block_bytes(processor) // (blocked.CHUNK * arithmetic.word.size) // width * width
     # A narrow tile loads more for each multiply-add.
     tile = multiply_add_cycles(arithmetic) * max(1, 0.5 + 0.75 * (rows + vectors) / (rows * vectors))
+    # The sums, a row of `b`, a broadcast of `a` and any product of pairs must fit, or some of them spill.
+    registers = (rows + 1) * vectors + 1 + (arithmetic.instruction == "pairs")
+    tile *= 1.5 if registers > processor.vector_registers else 1
     packed_rows = round_up(m, blocked.STRIP_ROWS if in_strips else rows)
     cycles = words * (
         round_up(m, rows) * round_up(n, width) * tile

@@ -28,7 +28,7 @@ SPARE_WORDS = STRIP_ROWS * CHUNK
 
 def tiles(processor: Processor) -> dict[int, int]:
     """The height of the tile for each width in vectors, widest first."""
-    return {4: 6, 3: 8, 2: 12, 1: 12} if processor.vector_registers == 32 else {2: 6, 1: 12}
+    return {4: 6, 3: 8, 2: 12, 1: 12} if processor.vector_registers == 32 else {3: 4, 2: 6, 1: 12}
 
 
 @dataclass(frozen=True)

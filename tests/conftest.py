@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import shutil
 import tempfile
@@ -31,6 +32,13 @@ def pytest_configure(config: pytest.Config) -> None:
     if not os.environ.get("GEMMSMITH_CACHE_DIR"):
         folder = os.environ["GEMMSMITH_CACHE_DIR"] = tempfile.mkdtemp(prefix="gemmsmith-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def pytest_collection_finish() -> None:
+    # Walking the million objects that the frameworks import would take a sixth of the suite's time.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(30_000, 20, 20)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

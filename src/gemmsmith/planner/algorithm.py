@@ -117,16 +117,17 @@ def pinned(algorithm: Algorithm[P], problem: P, gpu: Gpu | None, knobs: Knobs) -
     usual = next(_offers(algorithm, problem, gpu, None, False, is_pinned=True))
     if isinstance(usual, Refusal) or not knobs:
         return usual
-    refusals = []
+    near, refusals = [], []
     for others in itertools.chain([usual.knobs], algorithm.configs(problem, gpu, True)):
         found = offer(algorithm, problem, gpu, {**others, **knobs})
         if isinstance(found, Candidate):
             adapted = [f"{name}={x}" for name, x in found.knobs.items() if knobs.get(name, x) != x]
             if not adapted:
                 return found
-            found = Refusal(found.family, found.name, f"here it can only take {', '.join(adapted)}")
-        refusals.append(found)
-    return refusals[0]
+            near.append(Refusal(found.family, found.name, f"here it can only take {', '.join(adapted)}"))
+        else:
+            refusals.append(found)
+    return (near or refusals)[0]
 
 
 def _offers(

@@ -31,11 +31,12 @@ class GroupedTiles:
 
         `tiles_from` loops over every `blocks`th tile of one product, from a given one on.
         """
-        number = T.alloc_var("int32", init=block)
-        while number < self.count:
-            for tile in tiles_from(self.enter(number)):
+        # Counted from zero: ptxas spills a variable that several roles start from one register.
+        passed = T.alloc_var("int32")
+        while block + passed < self.count:
+            for tile in tiles_from(self.enter(block + passed)):
                 yield tile
-                number += blocks
+                passed += blocks
 
     def enter(self, number: T.Scalar) -> T.Scalar:
         """Gives every parameter its value in this tile's product, and returns the tile's number there."""

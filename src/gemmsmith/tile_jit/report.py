@@ -15,8 +15,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from rich.console import Console
-from rich.table import Table
 
 from gemmsmith.compiler.cuda.printer import print_kernel
 from gemmsmith.compiler.desugar import counters, is_temporary
@@ -212,6 +210,10 @@ class Report:
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    # Imported here, since importing the library must stay quick.
+    from rich.console import Console
+    from rich.table import Table
+
     table, text = Table(*head, box=None, pad_edge=False), io.StringIO()
     for row in rows:
         table.add_row(*("".join(filter(str.isprintable, cell)) for cell in row))

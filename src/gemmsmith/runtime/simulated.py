@@ -50,7 +50,7 @@ class SimulatedGpu:
         return SimulatedFunction(self, slot[0])
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)
 def _kernel_slot(key: str, target: Target) -> list[machine.Kernel]:
     """Where a lowered kernel is kept from one simulation to the next."""
     return []

@@ -13,7 +13,7 @@ bench: $(VENV)/.with-cpu
 
 # The workers already fill every core.
 test: $(VENV)/.with-test
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --durations=15
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --durations=15 $(PYTEST_FLAGS)
 
 # The PyTorch bindings on the oldest supported version, or on another, in an environment of its own.
 TORCH ?= 2.8

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import gc
+import math
 import os
 import shutil
 import tempfile
+import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 
 import pytest
@@ -34,8 +37,26 @@ def pytest_configure(config: pytest.Config) -> None:
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
-def pytest_collection_finish() -> None:
-    # Walking the million objects that the frameworks import would take a sixth of the suite's time.
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--all", action="store_true", help="run every case of the tests that are marked `sweep`")
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Without a card a sweep runs a fixed third of its cases, unless it is named or `--all` is given."""
+    if config.option.all or config.option.keyword or any("::" in each for each in config.args):
+        return
+    sweeps = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sweep") and not item.get_closest_marker("gpu"):
+            sweeps[item.nodeid.partition("[")[0]].append(item)
+    shuffled = (sorted(cases, key=lambda item: zlib.crc32(item.nodeid.encode())) for cases in sweeps.values())
+    left_out = {item for cases in shuffled for item in cases[math.ceil(len(cases) / 3) :]}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_runtest_logstart() -> None:
+    # Frameworks and lowered kernels are millions of objects, which each collection would walk again.
     gc.collect()
     gc.freeze()
     gc.set_threshold(30_000, 20, 20)

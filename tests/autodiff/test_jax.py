@@ -41,6 +41,7 @@ def four_devices(kind="Auto"):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep
 def test_every_rule_under_shard_map_when_one_input_varies(name):
     """The gradients of the other inputs are sums over the devices."""
     case = CASES[name]

@@ -145,6 +145,7 @@ def test_scales_that_are_only_an_exponent(path, rng, kind_a, kind_b):
 
 @on_paths("cpu", "sm_80", "sm_90a", "fake-cublas", "card-tile", "card-cublas")
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float64"])
+@pytest.mark.sweep
 def test_every_exponent_and_nan(path, dtype):
     codes, expected = np.arange(256, dtype=np.uint8), np.append(2.0 ** np.arange(-127, 128), np.nan)
     a, b = (np.zeros(shape).astype(dtype) for shape in ((256, 144), (144, 16)))

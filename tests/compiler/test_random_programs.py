@@ -48,6 +48,7 @@ def compiled_draft(seed, target, folder):
 # Random tiles need not fit in registers.
 @pytest.mark.filterwarnings("ignore:kernel spills:RuntimeWarning")
 @pytest.mark.parametrize("number", range(PROGRAMS))
+@pytest.mark.sweep
 def test_a_random_program(machine, tmp_path, number):
     # Each generation gets programs of its own.
     seed = zlib.crc32(machine.target.encode()) + number
@@ -61,6 +62,7 @@ def test_a_random_program(machine, tmp_path, number):
 
 @pytest.mark.targets("sm_90a")
 @pytest.mark.parametrize("seed", range(PROGRAMS))
+@pytest.mark.sweep
 def test_random_arithmetic_near_the_limits(machine, tmp_path, seed):
     """A card runs the same programs as the simulator, so whatever the CUDA leaves undefined shows there."""
     sheet = numbers.Sheet(seed)

@@ -124,6 +124,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sweep
 def test_each_kind_of_product_keeps_its_bits_in_panels(machine, borrowed, kind):
     call, dtype, *shapes, rest, options = KINDS[kind]
     a, b = (random_values(np.random.default_rng(2), shape, dtype) for shape in shapes)

@@ -46,6 +46,7 @@ def on_each_machine():
 
 
 @pytest.mark.parametrize(("example", "name"), list(on_each_machine()))
+@pytest.mark.sweep
 def test_the_result_matches_float64(harness, example, name):
     with machines.opened(name) as machine:
         result, expected = importlib.import_module(example).demo(machine.put)
@@ -58,6 +59,7 @@ def test_the_result_matches_float64(harness, example, name):
 
 
 @pytest.mark.parametrize(("example", "target"), BUILDS)
+@pytest.mark.sweep
 def test_a_full_size_build_is_clean(example, target):
     tutorial = importlib.import_module("tutorial")
     _, sizes = tutorial.EXAMPLES[example]

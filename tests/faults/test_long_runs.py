@@ -14,9 +14,10 @@ from support.products import assert_exact, dtype_of, small_integers
 
 
 @pytest.mark.parametrize(
-    ("dtype", "n", "k"), [("bfloat16", 4096, 4096), ("float16", 50257, 768), ("float8_e4m3fn", 768, 3072)]
+    ("dtype", "n", "k"), [("int8", 4096, 4096), ("float16", 50257, 768), ("float8_e4m3fn", 768, 3072)]
 )
 def test_ever_new_m_needs_few_kernels(dtype, n, k):
+    """Those of the ladder. Learnt tilings follow M more closely."""
     # No page of these is touched.
     x, w = (np.empty((rows, k), dtype_of(dtype)) for rows in (16384, n))
     with idle_gpu() as gpu:
@@ -27,6 +28,14 @@ def test_ever_new_m_needs_few_kernels(dtype, n, k):
         for m in range(1, 9):
             gs.plan(x[:m], w.T, impl="tile")
         assert len(gpu.keys) <= 18
+
+
+def test_a_layer_needs_a_bounded_number_of_learnt_kernels():
+    x, w = (np.empty((rows, 4096), dtype_of("bfloat16")) for rows in (16384, 4096))
+    with idle_gpu() as gpu:
+        for m in np.unique(np.geomspace(1, 16384, 600).astype(int)):
+            gs.plan(x[:m], w.T, impl="tile")
+    assert 10 <= len(gpu.keys) <= 100
 
 
 def live_blocks():

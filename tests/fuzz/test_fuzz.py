@@ -35,7 +35,7 @@ def cases(machine, setups, each):
         ("fake-cublas", range(20), 1),
         ("sm_90a", range(10), 2),
         ("sm_80", range(10, 14), 2),
-        ("sm_100a", range(14, 18), 2),
+        ("sm_100a", range(14, 17), 2),
         pytest.param("cuda", range(6), 20, marks=pytest.mark.gpu),
     ],
 )

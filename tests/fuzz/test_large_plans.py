@@ -54,6 +54,7 @@ def test_a_random_large_product_builds(seed):
     ],
     ids=str,
 )
+@pytest.mark.sweep
 def test_a_tight_case_builds(target, dtype, size, options):
     a = np.empty((size, size), dtype)
     assert_builds(target, gs.matmul, a, a, **options)

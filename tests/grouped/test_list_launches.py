@@ -120,6 +120,7 @@ def kernel_for(target, *arguments, **options):
         ("sm_100a", lists(LARGE * 3), True),
     ],
 )
+@pytest.mark.sweep
 def test_the_kernels_build_without_spills(target, arguments, has_addends):
     (a, b), options = arguments, {}
     if has_addends:

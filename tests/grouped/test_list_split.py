@@ -66,6 +66,7 @@ def assert_within_bound(results, a, b, precision):
 
 
 @on_paths(*TILE_PATHS)
+@pytest.mark.sweep
 def test_mixed_sizes_and_layouts_are_within_the_bound(path):
     check_list(path, MIXED)
 
@@ -84,6 +85,7 @@ def check_list(path, cases):
 
 @on_paths(*ONE_TILE_PATH)
 @pytest.mark.parametrize("precision", SCHEME_OF)
+@pytest.mark.sweep
 def test_every_mode_with_values_at_the_ends_of_the_range(path, precision):
     a, b, out = drawn([((61, 9, 257), MIXED[0][1]), MIXED[1]], random_values)
     a[0][2, 5], a[0][60, 256], b[0][7, 3] = np.inf, np.nan, -np.inf

@@ -27,6 +27,7 @@ def run(path, product, *operands, precision="full", **options):
 
 
 @on_paths(*TILE_PATHS)
+@pytest.mark.sweep
 def test_each_group_of_rows_keeps_every_bit(path):
     """Each expert picks other columns of `x`. One huge element calls the guard, and NaN lies all around."""
     x, ends = any_bits(np.random.default_rng(0), (50, 256), high=60), np.array([5, 5, 44], np.int32)
@@ -121,6 +122,7 @@ def wide_ranging(product):
 @on_paths(*ONE_TILE_PATH)
 @PRODUCTS
 @pytest.mark.parametrize("precision", SCHEME_OF)
+@pytest.mark.sweep
 def test_every_mode_keeps_its_bound(path, product, precision):
     rng = np.random.default_rng(3)
     x, other = operands_for(product, lambda shape: random_values(rng, shape, "float32"))
@@ -129,6 +131,7 @@ def test_every_mode_keeps_its_bound(path, product, precision):
 
 @on_paths(*TILE_PATHS)
 @PRODUCTS
+@pytest.mark.sweep
 def test_the_fallback_takes_what_float16_cannot_hold(path, product):
     precision = "tf32" if "sm_80" in path.name else "tf32x3"
     check_bound(path, product, *wide_ranging(product), splitting(precision, "ragged split"), precision)
@@ -141,6 +144,7 @@ def has_split_k(plan):
 @on_paths(*ONE_TILE_PATH)
 @PRODUCTS
 @pytest.mark.parametrize("precision", ["full", "tf32x3"])
+@pytest.mark.sweep
 def test_split_k_of_slices(path, product, precision):
     pin = Pin("ragged split", {"scheme": SCHEME_OF[precision], "parts": 2}, has_split_k)
     check_bound(path, product, *wide_ranging(product), pin, precision)

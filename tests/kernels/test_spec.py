@@ -21,11 +21,13 @@ from gemmsmith.kernels.gemm.spec import (
     Guard,
     Load,
     LoadCodes,
+    LoadMicroscaled,
     LoadMixed,
     LoadRepeatingRows,
     LoadSlices,
     LoadTriangle,
     LoadUnsplit,
+    Microscale,
     Part,
     Promote,
     Schedule,
@@ -96,6 +98,22 @@ PARTS = {
     ),
     "bytes": ([SM90], DECODED),
     "nibbles": ([SM80, SM90], {**DECODED, "a": NF4}),
+    "microscaled": (
+        [SM100],
+        {
+            **dict.fromkeys("ab", LoadMicroscaled(float8_e4m3fn, True)),
+            "transform": Microscale(),
+            "tiling": {"block_n": 128, "block_k": 128},
+        },
+    ),
+    "cluster split-K": ([SM90], {"tiling": {"cluster_k": 3}}),
+    "transposed": (
+        [SM90],
+        {
+            "store": Store("tma", transposed=True),
+            "epilogue": EpilogueSpec(TensorSpec(float16, -2, 16), float32),
+        },
+    ),
     "mirrored": (ALL, {"schedule": Schedule(pattern=Pattern(gram=True))}),
     "ragged split-K": (
         ALL,

@@ -105,6 +105,7 @@ def test_one_stray_element_costs_only_its_own_block_of_k(path):
 
 
 @on_paths(*TILE_PATHS)
+@pytest.mark.sweep
 def test_a_band_that_float16_cannot_hold_is_left_to_bfloat16_pieces(path):
     """One band of rows is exact, as only three pieces make it, and the other still takes two."""
     rng, identity = np.random.default_rng(0), np.eye(256, 32, dtype=np.float32)

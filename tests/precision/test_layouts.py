@@ -50,6 +50,7 @@ def _operands(path, dtype, k=259, a_batch=(), b_batch=()):
         ("tf32x3", "complex64", ("padded", "reversed", "transposed")),
     ],
 )
+@pytest.mark.sweep
 def test_any_strides_and_alignment(path, precision, dtype, layouts):
     a, b = _operands(path, dtype, 259 if precision == "full" else 67)
     expected = reference(a, b)

@@ -83,6 +83,7 @@ def _check(draw):
 
 @on_paths()
 @pytest.mark.parametrize("part", range(2))
+@pytest.mark.sweep
 def test_any_combination_matches_the_dense_product(path, part):
     rounds = _ROUNDS.get("card" if path.name.startswith("card") else path.name, 8)
     for seed in range(part, rounds, 2):

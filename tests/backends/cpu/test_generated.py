@@ -43,6 +43,7 @@ def check(a, b, *arguments, kernel, knobs=None, **options):
     ],
     indirect=["processor"],
 )
+@pytest.mark.sweep
 def test_every_method_in_every_layout(processor, left, right):
     rng = np.random.default_rng(0)
     for number, layouts in enumerate(

@@ -40,6 +40,7 @@ def random_product(rng, dtype, sizes, **options):
 @pytest.mark.usefixtures("either_install")
 @pytest.mark.parametrize("batch_invariant", [False, True])
 @pytest.mark.parametrize("dtype", FLOATS + FLOAT8)
+@pytest.mark.sweep
 def test_any_layout_batch_and_scalars(dtype, batch_invariant):
     rng = np.random.default_rng([*dtype.encode(), batch_invariant])
     for _ in range(25):

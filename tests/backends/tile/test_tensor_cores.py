@@ -63,6 +63,7 @@ def benchmark_cases():
     ],
     ids=str,
 )
+@pytest.mark.sweep
 def test_each_benchmark_builds_without_spills(target, case):
     offers = families.offers("tile", problem_of(case, CPU), IdleGpu(TARGETS[target]))
     best = min((each for each in offers if isinstance(each, Candidate)), key=lambda each: each.microseconds)
@@ -86,6 +87,7 @@ def test_an_update_builds_without_spills(target):
     ],
     ids=str,
 )
+@pytest.mark.sweep
 def test_an_update_that_reads_c_by_single_elements_builds_without_spills(target, case, options):
     problem = problem_of(case, CPU, updates=True, **options)
     assert ("mirrored" in offered(problem, target).reason) == (case.structure == "gram")

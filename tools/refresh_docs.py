@@ -2,7 +2,8 @@
 
     python tools/refresh_docs.py --gpu gpu.json --cpu cpu.json --accuracy accuracy.json --by-data by_data.json
 
-Any of the four may be left out. The README's figures are then taken from results.md and accuracy.json.
+`--layers` takes a second run on a card. Any of them may be left out.
+The README's figures are then taken from results.md and accuracy.json.
 """
 
 import argparse
@@ -16,14 +17,18 @@ DOCS = Path(__file__).resolve().parents[1] / "docs"
 # What the README calls each headline, and a pattern for the workloads of the GPU's run that it sums up.
 HEADLINES = {
     "float32 4096³, at full precision": r"float32 nn 4096,4096,4096",
-    "bfloat16 and float16, 4096³ and up": r"b?float16 \w\w (4096|8192),(4096|8192|14336),(4096|8192|14336)",
     "bfloat16 with odd sizes, such as GPT-2's output layer": r"bfloat16 \w\w \S*(4097|50257)\S*",
     "A million float32 3x3 matrices": r"float32 nn 1000000 x 3,3,3",
     "int8 8192³": r"int8 nt 8192,8192,8192",
     "A GPT-2 training step through `accelerate`, bfloat16": r"GPT-2 small training step, .*, bfloat16",
 }
 # The long groups that it sums up.
-SUMMARIES = {"layers": "bfloat16 products of language models' layers", "sweep": "random problems"}
+SUMMARIES = {
+    "sweep": "random problems",
+    "layers": "bfloat16 products of language models' layers",
+    "float8-layers": "float8 products of those layers, against `torch._scaled_mm`",
+    "weights": "products with int4 weights, against Humming",
+}
 
 
 def _region(name: str) -> re.Pattern[str]:
@@ -44,26 +49,30 @@ def derived() -> list[tuple[Path, str, str]]:
     """Each page and region that repeats figures from elsewhere, with the text that it should have."""
     accuracy = json.loads((DOCS / "accuracy.json").read_text())
     by_data = json.loads((DOCS / "by_data.json").read_text())
+    runs = (read(DOCS / "results.md", name) for name in ("gpu", "layers"))
     return [
-        (DOCS.parent / "README.md", "headlines", _headlines(read(DOCS / "results.md", "gpu"), accuracy)),
+        (DOCS.parent / "README.md", "headlines", _headlines(*runs, accuracy)),
         (DOCS / "precision.md", "accuracy", _accuracy_table(accuracy)),
         (DOCS / "precision.md", "by-data", _by_data_table(by_data)),
     ]
 
 
-def _headlines(results: str, accuracy: dict) -> str:
+def _headlines(results: str, layers: str, accuracy: dict) -> str:
     speedups = re.findall(r"^\| (.+?) \|.*? \| ([\d.]+)x \|", results, re.MULTILINE)
     rows = []
     for title, pattern in HEADLINES.items():
         found = sorted({figure for name, figure in speedups if re.fullmatch(pattern, name)}, key=float)
         rows.append((title, f"{found[0]}x" + f" to {found[-1]}x" * (len(found) > 1)))
-    sections = dict(re.findall(r"^### (.*?)\n(.*?)(?=^###|\Z)", results, re.MULTILINE | re.DOTALL))
-    for group, text in sections.items():
-        if group in SUMMARIES:
-            count, mean, worst = re.search(
-                r"of (\d+) problems.*mean ([\d.]+), worst ([\d.]+),", text
-            ).groups()
-            rows.append((f"{count} {SUMMARIES[group]}: geometric mean; worst", f"{mean}x; {worst}x"))
+    for run in (results, layers):
+        card = "" if _card(run) == _card(results) else f" ({_card(run)})"
+        for group, text in re.findall(r"^### (.*?)\n(.*?)(?=^###|\Z)", run, re.MULTILINE | re.DOTALL):
+            if group in SUMMARIES:
+                count, mean, worst = re.search(
+                    r"of (\d+) problems.*mean ([\d.]+), worst ([\d.]+),", text
+                ).groups()
+                rows.append(
+                    (f"{count} {SUMMARIES[group]}{card}: geometric mean; worst", f"{mean}x; {worst}x")
+                )
 
     modes = {(row["library"], row["mode"]): row for row in accuracy["rows"]}
     ours, cublas = modes["gemmsmith", "full"], modes["cuBLAS", "native"]
@@ -131,13 +140,14 @@ def _gemmsmith(*arguments: object) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--gpu", type=Path, help="from `gemmsmith bench --save FILE` on a card")
+    parser.add_argument("--layers", type=Path, help="the same for the groups of layers and weights")
     parser.add_argument("--cpu", type=Path, help="the same with `--device cpu`")
     parser.add_argument("--accuracy", type=Path, help="what `gemmsmith accuracy --json` printed on a card")
     parser.add_argument(
         "--by-data", type=Path, help="the same for `gemmsmith accuracy 2048 --by-data --json`"
     )
     given = parser.parse_args()
-    for name, run in (("gpu", given.gpu), ("cpu", given.cpu)):
+    for name, run in (("gpu", given.gpu), ("layers", given.layers), ("cpu", given.cpu)):
         if run is not None:
             write(DOCS / "results.md", name, _gemmsmith("bench", "--load", run, "--markdown"))
     if given.accuracy is not None:

@@ -17,6 +17,7 @@ from gemmsmith.call.prepared import Prepared, Shortcut
 from gemmsmith.core.memo import Memo
 
 _NUMBERS = frozenset((int, float, complex))
+_BARE_TERMS, _ONE = ("a", "b", "alpha"), 1
 
 
 def probe(call: Call, library: Library | None = None) -> tuple[object, list[Any]]:
@@ -27,6 +28,12 @@ def probe(call: Call, library: Library | None = None) -> tuple[object, list[Any]
     kind, terms, _, options, function, out_dtype, _, pin = call
     if library is None and (library := library_for(type(terms["a"]))) is MARKED:
         library = maker_of(terms["a"])
+    if tuple(terms) == _BARE_TERMS and terms["alpha"] is _ONE:
+        # Only the factors, as in most products of a list, where the loop below would be a third of the time.
+        a, b = terms["a"], terms["b"]
+        (left, first), (right, second) = library_for(type(a)).probe(a), library_for(type(b)).probe(b)
+        is_same = first == second and _are_dense(a, b)
+        return (library, kind, options, function, out_dtype, pin, left, right, is_same), [first, second, 1]
     key, values, at = [library, kind, options, function, out_dtype, pin, *terms], [], {}
     for name, value in terms.items():
         if type(value) in _NUMBERS or isinstance(value, np.number):

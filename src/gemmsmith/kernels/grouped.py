@@ -25,18 +25,23 @@ class GroupedTiles:
 
     @T.macro
     def visit(
-        self, block: T.Scalar, blocks: T.Scalar, tiles_from: Callable[[T.Scalar], Iterator[Tile]]
+        self,
+        block: T.Scalar,
+        blocks: T.Scalar,
+        tiles_from: Callable[[T.Scalar], Iterator[Tile]],
+        from_zero: bool = False,
     ) -> Iterator[Tile]:
         """A run-time loop over a block's tiles, in which every parameter is that of the tile's product.
 
-        `tiles_from` loops over every `blocks`th tile of one product, from a given one on.
+        `tiles_from` loops over every `blocks`th tile of one product, from a given one on. `from_zero` takes
+        one more register, but for Blackwell ptxas spills a counter that several roles start from one value.
         """
-        # Counted from zero: ptxas spills a variable that several roles start from one register.
-        passed = T.alloc_var("int32")
-        while block + passed < self.count:
-            for tile in tiles_from(self.enter(block + passed)):
+        number = T.alloc_var("int32", init=0 if from_zero else block)
+        origin = block if from_zero else 0
+        while origin + number < self.count:
+            for tile in tiles_from(self.enter(origin + number)):
                 yield tile
-                passed += blocks
+                number += blocks
 
     def enter(self, number: T.Scalar) -> T.Scalar:
         """Gives every parameter its value in this tile's product, and returns the tile's number there."""

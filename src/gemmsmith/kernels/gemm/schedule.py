@@ -109,7 +109,7 @@ def scheduler_for(
         scheduler = _ClusterSplitK(scheduler, tiling, period)
     if guard is not None and guard.is_masked:
         scheduler = _Masked(scheduler, spec, batches, guard.is_fallback)
-    return _Grouped(scheduler, schedule.capacity) if schedule.capacity else scheduler
+    return _Grouped(scheduler, spec) if schedule.capacity else scheduler
 
 
 class _Grid:
@@ -446,12 +446,13 @@ class _Masked:
 class _Grouped:
     """The tiles of each product of a grouped launch in turn. Declares what `GroupedTiles` does."""
 
-    def __init__(self, inner: Scheduler, capacity: int) -> None:
-        self._inner, self._grouped = inner, GroupedTiles(capacity)
+    def __init__(self, inner: Scheduler, spec: GemmSpec) -> None:
+        self._inner, self._grouped = inner, GroupedTiles(spec.schedule.capacity)
+        self._from_zero = spec.main_loop == "tcgen05"
 
     @T.macro
     def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
         tiles_from = functools.partial(self._inner.tiles, clusters=clusters, rank=rank)
-        for work in self._grouped.visit(cluster, clusters, tiles_from):
+        for work in self._grouped.visit(cluster, clusters, tiles_from, self._from_zero):
             # K may be 0, and the one K tile then loads zeros.
             yield work._replace(k_tiles=T.max(work.k_tiles, 1))

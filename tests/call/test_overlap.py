@@ -65,5 +65,6 @@ def test_the_work_grows_with_the_length_of_the_list(layout):
         assert (np.array(out) == 2).all()
         return found
 
-    calls(4)
+    # Long enough to load the generated loop for small blocks.
+    calls(64)
     assert calls(400) < 4.5 * calls(100)

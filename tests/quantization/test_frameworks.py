@@ -177,7 +177,7 @@ def test_quantised_activations_compile_for_any_number_of_rows(format, rng):
     for rows in (3, 2, 17, 40):
         x = torch.tensor(rng.standard_normal((rows, 72), np.float32))
         found, expected = (
-            (y, codes.dequantize(), torch.autograd.grad(y.sum(), w))
+            (y, codes.dequantize(), torch.autograd.grad(y, w, torch.ones_like(y)))
             for y, codes in (compiled(x, q, w), both(x, q, w))
         )
         torch.testing.assert_close(found, expected, rtol=0, atol=0)

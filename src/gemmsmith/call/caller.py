@@ -29,7 +29,7 @@ def probe(call: Call, library: Library | None = None) -> tuple[object, list[Any]
     if library is None and (library := library_for(type(terms["a"]))) is MARKED:
         library = maker_of(terms["a"])
     if tuple(terms) == _BARE_TERMS and terms["alpha"] is _ONE:
-        # Only the factors, as in most products of a list, where the loop below would be a third of the time.
+        # Only the factors, as in most products of a list, where the loop below would add up.
         a, b = terms["a"], terms["b"]
         (left, first), (right, second) = library_for(type(a)).probe(a), library_for(type(b)).probe(b)
         is_same = first == second and _are_dense(a, b)

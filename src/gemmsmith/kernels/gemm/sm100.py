@@ -44,7 +44,7 @@ def main_loop(
     with T.ClusterKernel(clusters * blocks, cluster_dims=blocks, threads=threads) as block:
         pipeline = (PairPipeline if blocks == 2 else Pipeline)(loaders, tiling, releases=1)
         acc = _Accumulators(spec, transform, promotion)
-        writer.allocate(1, tiling.block_m, tiling.block_n, tiling.store_buffers)
+        writer.allocate(1, tiling.block_m, tiling.store_buffers)
         thread, rank = T.get_thread_binding(), T.block_rank_in_cluster()
         share = (block // blocks, clusters, rank)
         if thread < writers:

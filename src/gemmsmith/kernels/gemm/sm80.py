@@ -26,7 +26,7 @@ def main_loop(
         tiles = [[loader.allocate(tiling) for _ in range(loader.slices)] for loader in loaders.all]
         acc = _Accumulators(spec, promotion)
         transform.allocate(tiling.block_m)
-        writer.allocate(1, tiling.block_m, tiling.block_n, tiling.store_buffers)
+        writer.allocate(1, tiling.block_m, tiling.store_buffers)
         T.pdl_sync()
         T.pdl_trigger()
         for work in scheduler.tiles(block, clusters, 0):

@@ -46,7 +46,7 @@ def main_loop(
         internal.promise_to_drain()
         readers = 4 if tiling.ping_pong else 4 * tiling.num_consumers
         pipeline = Pipeline(loaders, tiling, releases=readers * tiling.partners)
-        writer.allocate(tiling.num_consumers, tiling.consumer_rows, tiling.block_n, tiling.store_buffers)
+        writer.allocate(tiling.num_consumers, tiling.consumer_rows, tiling.store_buffers)
         if promotion is not None:
             promotion.allocate(tiling.num_consumers, tiling.consumer_rows, tiling.block_n)
         share = (block // tiling.cluster_size, clusters, T.block_rank_in_cluster())

@@ -166,8 +166,8 @@ class Writer:
             layout = replace(epilogue.spec.out, unit_axis=-1)
             self._target = declare("out_transposed", layout, (*matrices, columns, rows))
 
-    def allocate(self, consumers: int, rows: int, columns: int, buffers: int) -> None:
-        """Called once inside the kernel, with the size of the tile that each consumer writes."""
+    def allocate(self, consumers: int, rows: int, buffers: int) -> None:
+        """Called once inside the kernel, with the rows of the tile that each consumer writes."""
         self._rows, self._chunks = rows, self._spec.store.chunks(self._spec)
         self._staging = _Staging(self._spec, self._target, self._clip, consumers, rows, buffers)
 
@@ -239,8 +239,8 @@ class _DeferringWriter(Writer):
     All blocks finish their tiles together, and tensor cores would idle while L2 takes that burst.
     """
 
-    def allocate(self, consumers: int, rows: int, columns: int, buffers: int) -> None:
-        super().allocate(consumers, rows, columns, buffers)
+    def allocate(self, consumers: int, rows: int, buffers: int) -> None:
+        super().allocate(consumers, rows, buffers)
         dtype = self.epilogue.spec.out.dtype
         self._held = [T.alloc_fragment((rows, width), dtype) for _, width in self._chunks]
         self._corner = T.alloc_local(len(self.epilogue.out.shape), "int32")
@@ -290,8 +290,8 @@ class _DeferringWriter(Writer):
 class _SummingWriter(Writer):
     """Adds up the tiles of a cluster's blocks along K, and writes the chunks that fall to this one."""
 
-    def allocate(self, consumers: int, rows: int, columns: int, buffers: int) -> None:
-        super().allocate(consumers, rows, columns, buffers)
+    def allocate(self, consumers: int, rows: int, buffers: int) -> None:
+        super().allocate(consumers, rows, buffers)
         is_promoted = isinstance(self._spec.accumulate, Promote)
         self._exchange = Exchange(self._spec, dtypes.float32 if is_promoted else self._spec.accumulator)
 
@@ -321,8 +321,8 @@ class _PrefetchingWriter(Writer):
     touch eight cache lines, on the path that also feeds the tensor cores.
     """
 
-    def allocate(self, consumers: int, rows: int, columns: int, buffers: int) -> None:
-        super().allocate(consumers, rows, columns, buffers)
+    def allocate(self, consumers: int, rows: int, buffers: int) -> None:
+        super().allocate(consumers, rows, buffers)
         assert self._spec.store.prefetched is not None
         self._name = self._spec.store.prefetched
         self._landed = T.alloc_barrier([1] * consumers * len(self._chunks))

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.cpu.native import compiler
 from gemmsmith.dispatch.tuning import workers
 from gemmsmith.planner.steps import Kernel
 from gemmsmith.runtime import binaries, nvrtc, simulated
+from gemmsmith.runtime.native import compiler
 from support import fake_driver
 from support.planning import idle_gpu
 from support.products import assert_exact, reference, small_integers

@@ -13,7 +13,7 @@ import gemmsmith
 WHILE_ALL_IS_HELD = """
 import functools, gc, importlib.machinery, os, signal, threading, time
 import numpy as np, gemmsmith as gs
-from gemmsmith.backends.cpu.native import compiler
+from gemmsmith.runtime.native import compiler
 from gemmsmith.core import forks
 
 def multiply(side):

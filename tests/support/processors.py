@@ -12,9 +12,9 @@ from unittest import mock
 
 import pytest
 
-from gemmsmith.backends.cpu.native import compiler
-from gemmsmith.backends.cpu.native.builder import FLOAT, INDEX, INT8, INT16, INT32, POINTER, Builder, Value
-from gemmsmith.backends.cpu.native.compiler import Processor
+from gemmsmith.runtime.native import compiler
+from gemmsmith.runtime.native.builder import FLOAT, INDEX, INT8, INT16, INT32, POINTER, Builder, Value
+from gemmsmith.runtime.native.compiler import Processor
 
 _X86, _AVX2 = "x86_64-unknown-linux-gnu", "sse2 ssse3 avx avx2 fma f16c"
 PROCESSORS = {

@@ -18,9 +18,9 @@ from gemmsmith.arrays.libraries.torch import autocast_type
 from gemmsmith.arrays.libraries.torch_internals import function_modes, may_be_checkpointing
 from gemmsmith.autodiff.algebra import joint_shape
 from gemmsmith.autodiff.torch import ambient
-from gemmsmith.backends.cpu.native import compiler
 from gemmsmith.core.blocks import block
 from gemmsmith.core.errors import ArgumentTypeError
+from gemmsmith.runtime.native import compiler
 
 _Module = TypeVar("_Module")
 

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import gemmsmith as gs
 from gemmsmith.backends.cpu import library as blas
 from gemmsmith.backends.cpu import threads
-from gemmsmith.backends.cpu.native import compiler
 from gemmsmith.backends.cublas import library as cublas
 from gemmsmith.core.errors import Error, UnavailableError
 from gemmsmith.core.view import CPU, Device
 from gemmsmith.dispatch.tuning.keys import processor_name
 from gemmsmith.runtime import driver, nvrtc
 from gemmsmith.runtime.card import card
+from gemmsmith.runtime.native import compiler
 
 
 class Finding(NamedTuple):

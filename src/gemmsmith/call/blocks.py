@@ -14,9 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmsmith.arrays.types import as_dtype
-from gemmsmith.backends.cpu.native import compiler, listed, survey
+from gemmsmith.backends.cpu.native import listed, survey
 from gemmsmith.call.adopt import Adopted
 from gemmsmith.runtime.gpu import setting
+from gemmsmith.runtime.native import compiler
 
 _FEWEST_PRODUCTS = 8
 _OPTIONS = frozenset(("alpha", "beta", "out", "impl", "stream"))

@@ -3,7 +3,8 @@ import os
 import pytest
 
 from gemmsmith.backends.cpu import panels, threads
-from gemmsmith.backends.cpu.native import compiler, product
+from gemmsmith.backends.cpu.native import product
+from gemmsmith.runtime.native import compiler
 from support.processors import emulating
 
 

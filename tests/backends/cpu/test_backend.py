@@ -9,10 +9,10 @@ import pytest
 
 from gemmsmith.arrays.storage import host_memory
 from gemmsmith.backends.cpu import engines, library
-from gemmsmith.backends.cpu.native import compiler
 from gemmsmith.dispatch.families import offers, restore
 from gemmsmith.planner.algorithm import Refusal
 from gemmsmith.planner.steps import bind
+from gemmsmith.runtime.native import compiler
 from support.cpu import Product, assert_close, laid_out, poisoned, random
 
 

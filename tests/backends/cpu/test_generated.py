@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.cpu.native import arithmetic, blocked, compiler, streamed
+from gemmsmith.backends.cpu.native import arithmetic, blocked, streamed
 from gemmsmith.core import dtypes
+from gemmsmith.runtime.native import compiler
 from support.cpu import LAYOUTS, Product, assert_close, at_the_end_of_memory, laid_out, random
 from support.processors import PROCESSORS, on
 

@@ -27,7 +27,7 @@ from gemmsmith.backends.cpu import structured as passes
 from gemmsmith.backends.cpu.elementwise import convert
 from gemmsmith.backends.cpu.engines import Engine
 from gemmsmith.backends.cpu.memory import Layout
-from gemmsmith.backends.cpu.native import compiler, tiny
+from gemmsmith.backends.cpu.native import tiny
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import Problem
@@ -35,6 +35,7 @@ from gemmsmith.core.view import CPU, View
 from gemmsmith.planner.algorithm import Algorithm, Candidate, Knobs, Rejected, offer
 from gemmsmith.planner.builder import Builder, scalar_ref
 from gemmsmith.planner.steps import Ref, Run, bind
+from gemmsmith.runtime.native import compiler
 
 _MOST_GROUP_PLANS = 512
 _MICROSECONDS_PER_PANEL = 20

@@ -9,9 +9,8 @@ from typing import Any
 from gemmsmith.backends.cpu import costs, fixed_order, generated, structured
 from gemmsmith.backends.cpu import quantized as passes
 from gemmsmith.backends.cpu.native import arithmetic as instructions
-from gemmsmith.backends.cpu.native import blocked, compiler, narrow, product
+from gemmsmith.backends.cpu.native import blocked, narrow, product
 from gemmsmith.backends.cpu.native.arithmetic import Arithmetic
-from gemmsmith.backends.cpu.native.compiler import Processor
 from gemmsmith.backends.cpu.native.decode import Codes, Decode, DecodedDot
 from gemmsmith.backends.cpu.native.pack import Pack
 from gemmsmith.backends.cpu.native.product import Method
@@ -23,6 +22,8 @@ from gemmsmith.core.problem import Problem
 from gemmsmith.core.quantization import UNIT_COLUMNS, UNIT_ROWS
 from gemmsmith.planner.algorithm import Algorithm, Knobs
 from gemmsmith.planner.builder import Builder, staged
+from gemmsmith.runtime.native import compiler
+from gemmsmith.runtime.native.compiler import Processor
 
 _MOST_COLUMNS_IN_A_PASS = 4
 # Sums that generated code cannot finish wait in scratch, if they are at most this many.

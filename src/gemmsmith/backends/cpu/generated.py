@@ -18,9 +18,8 @@ from gemmsmith.backends.cpu import costs, engines, fixed_order, panels
 from gemmsmith.backends.cpu.engines import Engine
 from gemmsmith.backends.cpu.memory import Array, Scalar
 from gemmsmith.backends.cpu.native import arithmetic as instructions
-from gemmsmith.backends.cpu.native import blocked, compiler, narrow, product, streamed
+from gemmsmith.backends.cpu.native import blocked, narrow, product, streamed
 from gemmsmith.backends.cpu.native.arithmetic import Arithmetic
-from gemmsmith.backends.cpu.native.compiler import Processor
 from gemmsmith.backends.cpu.native.pack import Pack
 from gemmsmith.backends.cpu.native.product import Method, Product
 from gemmsmith.core.integers import ceildiv, round_up
@@ -30,6 +29,8 @@ from gemmsmith.core.view import CPU
 from gemmsmith.planner.algorithm import Algorithm, Knob, Knobs, Rejected
 from gemmsmith.planner.builder import Builder, scalar_ref
 from gemmsmith.planner.steps import Ref
+from gemmsmith.runtime.native import compiler
+from gemmsmith.runtime.native.compiler import Processor
 
 FASTER_WITH_EXTRA = f"generated code would be faster, but {compiler.MISSING}"
 # A smaller product would never repay compiling. Each element that is read counts as several multiply-adds.

@@ -14,7 +14,7 @@ from gemmsmith.arrays.numpy import address_of
 from gemmsmith.arrays.types import numpy_dtype
 from gemmsmith.backends.cpu import costs, elementwise, fixed_order, generated, structured, threads
 from gemmsmith.backends.cpu.memory import CACHE_LINE, Layout
-from gemmsmith.backends.cpu.native import compiler, narrow
+from gemmsmith.backends.cpu.native import narrow
 from gemmsmith.backends.cpu.native.triangle import GRAIN, Triangle
 from gemmsmith.backends.cpu.routines import batch_offsets
 from gemmsmith.backends.structured.table import kind_of
@@ -24,6 +24,7 @@ from gemmsmith.core.promotion import real_part
 from gemmsmith.planner.algorithm import Algorithm, Knobs
 from gemmsmith.planner.builder import Builder, staged
 from gemmsmith.planner.steps import Ref, Start
+from gemmsmith.runtime.native import compiler
 
 _MOST_VECTORS = 16
 _COST = costs.Cost(2, 10, 60_000, per_row=0)

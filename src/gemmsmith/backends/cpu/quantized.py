@@ -12,7 +12,7 @@ import numpy as np
 from gemmsmith.arrays.types import numpy_dtype
 from gemmsmith.backends.cpu import elementwise, threads
 from gemmsmith.backends.cpu.memory import Array, Layout
-from gemmsmith.backends.cpu.native import compiler, narrow, product
+from gemmsmith.backends.cpu.native import narrow, product
 from gemmsmith.backends.cpu.native.decode import Codes, Decode
 from gemmsmith.backends.cpu.routines import batch_offsets
 from gemmsmith.backends.quantized.operands import matrix_of
@@ -23,6 +23,7 @@ from gemmsmith.core.quantization import UNIT_ROWS, Quantization
 from gemmsmith.planner.builder import Builder, Tensor
 from gemmsmith.planner.steps import Ref, Start
 from gemmsmith.quantization import packing, rounding
+from gemmsmith.runtime.native import compiler
 
 _PANEL_BYTES = 16 << 20
 # NumPy's temporaries for so many elements stay in the second-level cache.

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gemmsmith.backends.cpu.native import narrow
-from gemmsmith.backends.cpu.native.builder import FLOAT, INT8, INT16, INT32, Builder, Type, Value
-from gemmsmith.backends.cpu.native.compiler import Processor
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
+from gemmsmith.runtime.native.builder import FLOAT, INT8, INT16, INT32, Builder, Type, Value
+from gemmsmith.runtime.native.compiler import Processor
 
 # The smallest exponent field among no values, or among zeros alone.
 NO_EXPONENT = 256

@@ -13,9 +13,9 @@ from typing import ClassVar
 
 from gemmsmith.backends.cpu.memory import CACHE_LINE
 from gemmsmith.backends.cpu.native.arithmetic import Arithmetic, add_widened_products, may_underflow
-from gemmsmith.backends.cpu.native.builder import Builder, Type, Value
-from gemmsmith.backends.cpu.native.compiler import Processor
 from gemmsmith.backends.cpu.native.job import SWEEP, Block, Job, Matrix
+from gemmsmith.runtime.native.builder import Builder, Type, Value
+from gemmsmith.runtime.native.compiler import Processor
 
 CHUNK = 256
 # The rows of `a` that are packed at once into a strip. Every tile's height and vector's length divides it.

@@ -17,8 +17,6 @@ from typing import ClassVar, NamedTuple
 from gemmsmith.backends.cpu.memory import CACHE_LINE
 from gemmsmith.backends.cpu.native import narrow
 from gemmsmith.backends.cpu.native.arithmetic import Arithmetic, ExponentWatch, may_underflow
-from gemmsmith.backends.cpu.native.builder import FLOAT, INT8, INT16, INT32, Builder, Type, Value
-from gemmsmith.backends.cpu.native.compiler import Processor
 from gemmsmith.backends.cpu.native.job import PACK, SWEEP, Block, Job, Matrix
 from gemmsmith.backends.cpu.native.pack import interleaved, joined, whole_tile
 from gemmsmith.backends.cpu.native.streamed import lane_sums
@@ -26,6 +24,8 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.quantization import FORMATS, MMA_GROUP, UNIT_COLUMNS, UNIT_ROWS, Format, Quantization
 from gemmsmith.quantization.packing import COLUMN_OF_BYTE
+from gemmsmith.runtime.native.builder import FLOAT, INT8, INT16, INT32, Builder, Type, Value
+from gemmsmith.runtime.native.compiler import Processor
 
 # Rows n and n + 8 of a unit share their bytes.
 _PAIRS = UNIT_ROWS // 2

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
 from gemmsmith.backends.cpu.native import narrow
-from gemmsmith.backends.cpu.native.builder import Builder, Type, Value
-from gemmsmith.backends.cpu.native.compiler import Processor
 from gemmsmith.backends.cpu.native.job import FINISH, Matrix
 from gemmsmith.backends.cpu.native.pack import transposed
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import Role
+from gemmsmith.runtime.native.builder import Builder, Type, Value
+from gemmsmith.runtime.native.compiler import Processor
 
 # Sums that lie across the lines are transposed this many at a time.
 _TURNED = 256

@@ -16,8 +16,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
-from gemmsmith.backends.cpu.native.builder import DOUBLE, INDEX, POINTER, Builder, Type, Value
-from gemmsmith.backends.cpu.native.compiler import Processor
+from gemmsmith.runtime.native.builder import DOUBLE, INDEX, POINTER, Builder, Type, Value
+from gemmsmith.runtime.native.compiler import Processor
 
 T = TypeVar("T")
 

@@ -8,11 +8,12 @@ from typing import ClassVar
 from gemmsmith.arrays.numpy import address_of
 from gemmsmith.backends.cpu import threads
 from gemmsmith.backends.cpu.memory import Array
-from gemmsmith.backends.cpu.native import compiler, narrow
-from gemmsmith.backends.cpu.native.builder import DOUBLE, INDEX, INT32, POINTER, Builder, Type, Value
-from gemmsmith.backends.cpu.native.compiler import Processor
+from gemmsmith.backends.cpu.native import narrow
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.promotion import real_part
+from gemmsmith.runtime.native import compiler
+from gemmsmith.runtime.native.builder import DOUBLE, INDEX, INT32, POINTER, Builder, Type, Value
+from gemmsmith.runtime.native.compiler import Processor
 
 # Beyond this side, BLAS is faster by more than a call of its own costs.
 LARGEST_SIDE = 96

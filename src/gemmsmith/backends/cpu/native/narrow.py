@@ -7,8 +7,11 @@ from typing import ClassVar
 
 from gemmsmith.arrays.types import as_dtype
 from gemmsmith.backends.cpu.memory import Array
-from gemmsmith.backends.cpu.native import compiler
-from gemmsmith.backends.cpu.native.builder import (
+from gemmsmith.backends.cpu.native.walk import SPAN, Walk, merged_axes, walk
+from gemmsmith.core import dtypes
+from gemmsmith.core.dtypes import DType
+from gemmsmith.runtime.native import compiler
+from gemmsmith.runtime.native.builder import (
     FLOAT,
     HALF,
     INDEX,
@@ -20,10 +23,7 @@ from gemmsmith.backends.cpu.native.builder import (
     Type,
     Value,
 )
-from gemmsmith.backends.cpu.native.compiler import Processor
-from gemmsmith.backends.cpu.native.walk import SPAN, Walk, merged_axes, walk
-from gemmsmith.core import dtypes
-from gemmsmith.core.dtypes import DType
+from gemmsmith.runtime.native.compiler import Processor
 
 _THROUGH_FLOAT16 = (dtypes.float16, dtypes.float8_e4m3fn, dtypes.float8_e5m2)
 

@@ -15,10 +15,10 @@ from typing import ClassVar, Literal
 
 from gemmsmith.backends.cpu.native import narrow
 from gemmsmith.backends.cpu.native.arithmetic import Arithmetic, ExponentWatch
-from gemmsmith.backends.cpu.native.builder import Builder, Type, Value
-from gemmsmith.backends.cpu.native.compiler import Processor
 from gemmsmith.backends.cpu.native.job import PACK, Matrix
 from gemmsmith.core.dtypes import DType
+from gemmsmith.runtime.native.builder import Builder, Type, Value
+from gemmsmith.runtime.native.compiler import Processor
 
 # x86's cheap shuffles stay within this many bytes.
 _SHUFFLE_BYTES = 16

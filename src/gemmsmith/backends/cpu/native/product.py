@@ -11,10 +11,9 @@ from typing import Any, Literal, NamedTuple
 from gemmsmith.arrays.storage import host_memory
 from gemmsmith.backends.cpu import threads
 from gemmsmith.backends.cpu.memory import CACHE_LINE
-from gemmsmith.backends.cpu.native import compiler, narrow
+from gemmsmith.backends.cpu.native import narrow
 from gemmsmith.backends.cpu.native.arithmetic import Arithmetic
 from gemmsmith.backends.cpu.native.blocked import CHUNK, SPARE_WORDS, STRIP_ROWS
-from gemmsmith.backends.cpu.native.compiler import Function, Processor
 from gemmsmith.backends.cpu.native.finish import Finish, Term
 from gemmsmith.backends.cpu.native.job import MOST_ARRAYS, Driver, Job
 from gemmsmith.core.dtypes import uint8
@@ -22,6 +21,8 @@ from gemmsmith.core.integers import ceildiv, round_up
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.core.quantization import UNIT_ROWS
 from gemmsmith.planner.algorithm import log
+from gemmsmith.runtime.native import compiler
+from gemmsmith.runtime.native.compiler import Function, Processor
 
 # So many tasks for each thread even out their finishing times.
 _TASKS_PER_THREAD = 4

@@ -17,11 +17,11 @@ from gemmsmith.backends.cpu.native.arithmetic import (
     add_widened_products,
     may_underflow,
 )
-from gemmsmith.backends.cpu.native.builder import Builder, Type, Value, Variable
-from gemmsmith.backends.cpu.native.compiler import Processor
 from gemmsmith.backends.cpu.native.job import SWEEP, Block, Job, Matrix
 from gemmsmith.backends.cpu.native.pack import interleaved, joined, padded_copy, whole_tile
 from gemmsmith.core.dtypes import DType
+from gemmsmith.runtime.native.builder import Builder, Type, Value, Variable
+from gemmsmith.runtime.native.compiler import Processor
 
 AXPY_VECTORS = 2
 _MOST_UNROLLED = 4

@@ -17,11 +17,11 @@ import numpy as np
 from gemmsmith.arrays.numpy import address_of
 from gemmsmith.backends.cpu.library import capsule_pointer
 from gemmsmith.backends.cpu.memory import Array
-from gemmsmith.backends.cpu.native import compiler
-from gemmsmith.backends.cpu.native.builder import INDEX, INT32, POINTER, Builder, Type, Value
-from gemmsmith.backends.cpu.native.compiler import Processor
 from gemmsmith.backends.cpu.native.listed import ARRAYS, FIELDS, LARGEST_SIDE, RECORD_BYTES
 from gemmsmith.core.errors import OutOfMemoryError
+from gemmsmith.runtime.native import compiler
+from gemmsmith.runtime.native.builder import INDEX, INT32, POINTER, Builder, Type, Value
+from gemmsmith.runtime.native.compiler import Processor
 
 # Offsets in `PyArrayObject_fields` and `PyArray_Descr`, from the end of the object's head.
 _TYPE, _DATA, _RANK, _SHAPE, _STRIDES, _DESCR, _FLAGS = -8, 0, 8, 16, 24, 40, 48

@@ -12,9 +12,9 @@ from typing import ClassVar
 
 from gemmsmith.backends.cpu import threads
 from gemmsmith.backends.cpu.memory import Array, log_call
-from gemmsmith.backends.cpu.native import compiler
-from gemmsmith.backends.cpu.native.builder import DOUBLE, INDEX, POINTER, REAL_OF_SIZE, Builder, Type, Value
 from gemmsmith.backends.cpu.native.walk import SPAN, Walk, merged_axes, walk
+from gemmsmith.runtime.native import compiler
+from gemmsmith.runtime.native.builder import DOUBLE, INDEX, POINTER, REAL_OF_SIZE, Builder, Type, Value
 
 # Beyond this, `b` overflows the registers and BLAS catches up.
 MOST_IN_REGISTERS = 16

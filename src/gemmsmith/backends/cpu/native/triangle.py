@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from gemmsmith.backends.cpu.native import narrow
-from gemmsmith.backends.cpu.native.builder import INDEX, INT32, POINTER, Builder, Type, Value
-from gemmsmith.backends.cpu.native.compiler import Processor
 from gemmsmith.backends.cpu.native.pack import whole_tile
 from gemmsmith.backends.cpu.native.streamed import lane_sums
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.promotion import real_part
+from gemmsmith.runtime.native.builder import INDEX, INT32, POINTER, Builder, Type, Value
+from gemmsmith.runtime.native.compiler import Processor
 
 # Tasks start on multiples of this, and `x` and `y` are padded to one.
 GRAIN = 16

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from gemmsmith.backends.cpu.memory import Array
-from gemmsmith.backends.cpu.native.builder import INDEX, POINTER, Builder, Value
 from gemmsmith.core.normalise import Axis, merge_axes
+from gemmsmith.runtime.native.builder import INDEX, POINTER, Builder, Value
 
 # A kernel's first parameters: the table, its rank, and the range. One pointer for each array follows them.
 SPAN = (POINTER, INDEX, INDEX, INDEX)

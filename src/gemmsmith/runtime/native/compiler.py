@@ -7,20 +7,22 @@ import ctypes
 import functools
 import hashlib
 import importlib.util
+import inspect
+import logging
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from gemmsmith.backends.cpu.native.builder import DOUBLE, ENTRY, Builder, Type
 from gemmsmith.core import forks
 from gemmsmith.core.errors import UnavailableError
 from gemmsmith.core.version import __version__
-from gemmsmith.planner.algorithm import log
 from gemmsmith.runtime import cache
+from gemmsmith.runtime.native.builder import DOUBLE, ENTRY, Builder, Type
 
 MISSING = "needs llvmlite: pip install 'gemmsmith[cpu]'"
 
+log = logging.getLogger("gemmsmith")
 _compiling = threading.RLock()
 
 
@@ -111,7 +113,8 @@ def load(function: Function) -> Kernel:
 def _load(function: Function, target: Processor) -> Kernel:
     with _compiling:
         llvm, machine = _llvm(), _machine(target)
-        about = _generator_digest(), llvm.llvm_version_info, target[:2], sorted(target.features), function
+        digest = _generator_digest(Path(inspect.getfile(type(function))).parent)
+        about = digest, llvm.llvm_version_info, target[:2], sorted(target.features), function
         name = hashlib.sha256(ascii(about).encode()).hexdigest()[:40]
         if (binary := cache.read(name)) is None:
             log.debug("compiling %s for %s", function, target.name)
@@ -151,9 +154,11 @@ def _optimised(function: Function, target: Processor, machine: Any) -> Any:
 
 
 @functools.cache
-def _generator_digest() -> str:
-    """Stands for this folder's source, so that no edit or upgrade meets a stale entry."""
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+def _generator_digest(folder: Path) -> str:
+    """Stands for the source in that folder and this one, so that no edit or upgrade meets a stale entry."""
+    sources = (
+        path.read_bytes() for path in sorted({*folder.glob("*.py"), *Path(__file__).parent.glob("*.py")})
+    )
     return hashlib.sha256(b"\0".join([__version__.encode(), *sources])).hexdigest()
 
 

@@ -31,7 +31,7 @@ _Product = TypeVar("_Product", bound=Callable[..., Any])
 # several outputs `apply_compound(call, stream)`. That of a framework which
 # differentiates by itself also has `ALGEBRA`, `adopted(call)` and `convert(conversion, array)`; that of a
 # tape, `is_recording` and `record`.
-_BINDINGS = {"gemmsmith": "tape", "PyTorch": "torch.binding", "JAX": "jax", "Warp": "warp"}
+_BINDINGS = {"gemmsmith": "tape", "PyTorch": "torch.binding", "JAX": "jax.binding", "Warp": "warp"}
 
 # The functions that `torch.compile` traces another in place of.
 SUBSTITUTED: list[Callable[..., Any]] = []

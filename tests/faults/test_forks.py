@@ -62,4 +62,4 @@ def test_every_lasting_lock_is_one_that_a_fork_frees():
         path.relative_to(root).as_posix() for path in root.rglob("*.py") if b"Lock()" in path.read_bytes()
     }
     # The first one's locks last for one call, and a fork waits for the second one's.
-    assert makers == {"backends/cpu/threads.py", "backends/cpu/native/compiler.py", "core/forks.py"}
+    assert makers == {"backends/cpu/threads.py", "runtime/native/compiler.py", "core/forks.py"}

@@ -1,5 +1,6 @@
 """Drivers for CUDA 12, several copies of NVRTC, and cards other than those that we measure."""
 
+import ctypes
 import itertools
 from types import SimpleNamespace
 
@@ -28,7 +29,10 @@ def placeholder(dtype, *shape):
 def idle_cublas(monkeypatch):
     """A cuBLAS that only lists the routines that are called."""
     called = []
-    functions = {name: lambda *_, name=name: called.append(name) or 0 for name in library.PROTOTYPES}
+    functions = {
+        name: ctypes.CFUNCTYPE(ctypes.c_int, *types)(lambda *_, name=name: called.append(name) or 0)
+        for name, types in library.PROTOTYPES.items()
+    }
     monkeypatch.setattr(library, "_load", lambda: functions)
     monkeypatch.setattr(library, "_session", library._session.__wrapped__)
     return called

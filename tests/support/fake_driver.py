@@ -108,6 +108,7 @@ class FakeDriver:
         self._callbacks: list[object] = []
         self.library = SimpleNamespace(
             cuCtxGetCurrent=self._export(self._get_current, "p"),
+            cuCtxGetDevice=self._export(self._get_device, "p"),
             cuCtxPushCurrent_v2=self._export(self._push, "p"),
             cuCtxPopCurrent_v2=self._export(self._pop, "p"),
             cuThreadExchangeStreamCaptureMode=self._export(self._exchange_mode, "p"),
@@ -212,6 +213,10 @@ class FakeDriver:
 
     def _get_current(self, result: int) -> int:
         ctypes.c_void_p.from_address(result).value = self.thread.contexts[-1]
+        return 0
+
+    def _get_device(self, result: int) -> int:
+        ctypes.c_int.from_address(result).value = self.contexts[self.thread.contexts[-1]][0]
         return 0
 
     def _push(self, context: int) -> int:

@@ -169,6 +169,11 @@ class Frame:
             self.names.append(name)
             self._implied.append(convert(1))
 
+    def numbers(self, call: Call, values: list[Any]) -> dict[str, Any]:
+        """Of `filled`, the values that are neither the call's arrays nor its result."""
+        pairs = zip(self.names, self.filled(values), strict=True)
+        return {name: x for name, x in pairs if name != "out" and not isinstance(call.terms.get(name), View)}
+
     def filled(self, values: list[Any]) -> list[Any]:
         """From the values of the call's terms. It refuses a number that is out of range."""
         frame = values + self._implied

@@ -39,8 +39,9 @@ from gemmsmith.epilogue.derivatives import as_function
 from gemmsmith.epilogue.tracing import trace
 from gemmsmith.planner.algorithm import Candidate
 from gemmsmith.planner.builder import Builder
-from gemmsmith.planner.steps import Plan, Ref, bind
+from gemmsmith.planner.steps import Plan, Ref, bind, program
 from gemmsmith.runtime.gpu import Gpu
+from gemmsmith.runtime.native.program import Program
 
 _OF_NOTHING = {"sum": 0.0, "logsumexp": -math.inf}
 
@@ -305,6 +306,14 @@ class PreparedOutputs(PlannedOutputs):
             stream = library.current_stream(device) if device.kind == "cuda" else 0
         self._run(stream, [*frame, scratch])
         return arrays
+
+    def program(self, values: list[Any]) -> Program | None:
+        """See `Prepared.program`."""
+        if self._conversions:
+            return None
+        call = self.call.with_terms(dict(zip(self._names, self._outs, strict=True)))
+        numbers = self._frame.numbers(call, [*values[: len(self.call.terms)], *[0] * len(self._outs)])
+        return program(self.plan, self.gpu, self._frame.names, {**numbers, "out": 0})
 
     @cached_property
     def _apart(self) -> PreparedOutputs:

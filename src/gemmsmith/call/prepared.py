@@ -18,8 +18,9 @@ from gemmsmith.core.view import Device, View, dense_strides
 from gemmsmith.dispatch.ranking import Bound, choose
 from gemmsmith.planner.algorithm import Family, log
 from gemmsmith.planner.rewrites import Panels
-from gemmsmith.planner.steps import Run, Step, bind
+from gemmsmith.planner.steps import Plan, Run, Step, bind, program
 from gemmsmith.runtime.gpu import Gpu
+from gemmsmith.runtime.native.program import Program
 
 # `run` for the addresses of `a`, `b` and `out` alone.
 Shortcut = Callable[[int, int, int], Any]
@@ -105,6 +106,13 @@ class Prepared:
             self._log(frame, stream)
         run(stream, frame)
         return result
+
+    def program(self, values: list[Any]) -> Program | None:
+        """For the native launcher, with the numbers among `values` fixed. It neither allocates nor checks."""
+        if self._frame.unconverted:
+            return None
+        plan = Plan(()) if self._bound is None else self._bound.plan
+        return program(plan, self.gpu, self._frame.names, self._frame.numbers(self.call, values))
 
     @cached_property
     def shortcut(self) -> Shortcut:

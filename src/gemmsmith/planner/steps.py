@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import itertools
+import logging
+import math
 import operator
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from gemmsmith.core.memo import Memo
 from gemmsmith.core.targets import Target
+from gemmsmith.runtime.native import launcher
+from gemmsmith.runtime.native.program import Late, Number, Program, Script, assemble, given
 from gemmsmith.runtime.protocols import Arguments, Entry, Function, Gpu, nearest_target
 
 if TYPE_CHECKING:
     from gemmsmith.ir import machine
+    from gemmsmith.runtime.card import CardFunction
 
 SCRATCH_ALIGNMENT = 256
+# A longer loop is left to Python, since the native launcher has every turn written out.
+MOST_UNROLLED = 1024
 
 # Takes the stream, and then a value for each of its step's references.
 Start = Callable[..., None]
@@ -91,6 +100,10 @@ class Operation(ABC):
     def load(self, gpu: Gpu | None) -> Start:
         """Compiles, loads and prepares whatever it needs."""
 
+    def script(self, gpu: Gpu) -> Script | None:
+        """The same for the native launcher, on a card. None if the step needs Python."""
+        return None
+
 
 @dataclass(frozen=True, eq=False)
 class Launch(Operation):
@@ -107,6 +120,10 @@ class Launch(Operation):
     def load(self, gpu: Gpu | None) -> Start:
         function = self.kernel.load(gpu)
         return function.prepare({**self.late, **_resolved(self.constants, function)}, list(self.late))
+
+    def script(self, gpu: Gpu) -> Script | None:
+        function = cast("CardFunction", self.kernel.load(gpu))
+        return function.script({**self.late, **_resolved(self.constants, function)}, list(self.late))
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,9 +169,13 @@ class Routine(Operation):
     """A call of a vendor's library, or code that runs on the host."""
 
     prepare: Callable[[], Start]
+    write_script: Callable[[], Script | None] | None = None
 
     def load(self, gpu: Gpu | None) -> Start:
         return self.prepare()
+
+    def script(self, gpu: Gpu) -> Script | None:
+        return None if self.write_script is None else self.write_script()
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,6 +200,16 @@ class Loop(Operation):
                 run(stream, [*moved, 0])
 
         return start
+
+    def script(self, gpu: Gpu) -> Script | None:
+        turn = _script(Plan(self.steps), gpu, list(self.strides), {})
+        if turn is None or math.prod(self.counts) * len(turn) > MOST_UNROLLED:
+            return None
+        script: Script = []
+        for index in itertools.product(*map(range, self.counts)):
+            offsets = (sum(map(operator.mul, index, steps)) for steps in self.strides.values())
+            script += given(turn, list(itertools.starmap(Late, enumerate(offsets))))
+        return script
 
 
 @dataclass(frozen=True, repr=False)
@@ -238,22 +269,73 @@ def bind(plan: Plan, gpu: Gpu | None, names: Sequence[str]) -> Run:
     Its values are an address or a number for each of `names`, and then the address of the scratch. A number
     is an int, a float or a complex, as the problem's scalar type is. Threads may run it at the same time.
     """
+    if (native := program(plan, gpu, names, {})) is None or (entry := launcher.load()) is None:
+        return _bind_steps(plan, gpu, names)
+    launch, address, pack = entry.call, native.address, native.packer()
+    stepwise = functools.cache(lambda: _bind_steps(plan, gpu, names))
+    # Only Python can log the arguments of a library's routine.
+    is_logging = logging.getLogger("gemmsmith").isEnabledFor if native.pool else None
+
+    def run(stream: int, values: Sequence[Any]) -> None:
+        if is_logging is not None and is_logging(logging.DEBUG):
+            return stepwise()(stream, values)
+        try:
+            status = launch(address, stream, pack(*values))
+        except (struct.error, OverflowError):
+            # A step's own checks round such a number, or say what is wrong with it.
+            return stepwise()(stream, values)
+        if status and status >> 32 != launcher.OTHER_CONTEXT:
+            raise native.failure(status)
+        return stepwise()(stream, values) if status else None
+
+    return run
+
+
+def program(
+    plan: Plan, gpu: Gpu | None, names: Sequence[str], numbers: Mapping[str, Number]
+) -> Program | None:
+    """The plan for the native launcher, if that is there and can run it.
+
+    Its values are those of `names` that `numbers` does not fix, and then the address of the scratch.
+    """
+    if gpu is None or gpu.simulated or launcher.load() is None:
+        return None
+    late = [name for name in names if name not in numbers]
+    script = _script(plan, gpu, late, numbers)
+    return None if script is None else assemble(script, [*late, "scratch"], gpu.device.ordinal)
+
+
+def _script(plan: Plan, gpu: Gpu, names: Sequence[str], numbers: Mapping[str, Number]) -> Script | None:
+    scripts: dict[Operation, Script] = {}
+    for operation in dict.fromkeys(step.operation for step in plan.steps):
+        if (script := operation.script(gpu)) is None:
+            return None
+        scripts[operation] = script
+    places = {name: place for place, name in enumerate(names)}
+
+    def value(ref: Ref | int) -> Late | Number:
+        if isinstance(ref, Ref) and ref.name in numbers and ref.name not in plan.scratch:
+            return getattr(numbers[ref.name], ref.part) if ref.part else numbers[ref.name]
+        return _located(plan, places, ref) if isinstance(ref, Ref) else ref
+
+    return [x for step in plan.steps for x in given(scripts[step.operation], list(map(value, step.refs)))]
+
+
+def _located(plan: Plan, places: Mapping[str, int], ref: Ref) -> Late:
+    if buffer := plan.scratch.get(ref.name):
+        return Late(len(places), buffer.offset + ref.offset, ref.part)
+    return Late(places[ref.name], ref.offset, ref.part)
+
+
+def _bind_steps(plan: Plan, gpu: Gpu | None, names: Sequence[str]) -> Run:
+    """`bind`, with Python starting each step."""
     places = {name: place for place, name in enumerate(names)}
 
     def located(ref: Ref | int) -> _Value:
         if not isinstance(ref, Ref):
             return _CONSTANT, 0, ref
-        if buffer := plan.scratch.get(ref.name):
-            place, offset = len(names), buffer.offset + ref.offset
-        else:
-            place, offset = places[ref.name], ref.offset
-        return (
-            (_PART, place, ref.part)
-            if ref.part
-            else (_MOVED, place, offset)
-            if offset
-            else (_GIVEN, place, 0)
-        )
+        place, offset, part = _located(plan, places, ref)
+        return (_PART, place, part) if part else (_MOVED, place, offset) if offset else (_GIVEN, place, 0)
 
     # A run's frame has its given values, and then one of each kind that has to be worked out from them.
     used = [[located(ref) for ref in step.refs] for step in plan.steps]

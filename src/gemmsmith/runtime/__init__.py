@@ -4,4 +4,5 @@ The layers above see `protocols.Gpu`, which is a `card`, `simulated` or `idle`. 
 
     load      binaries -> cache and serialise, or nvrtc
     prepare   binding -> tensor_maps -> launcher or list_launcher -> driver
+    script    binding -> tensor_maps -> launcher -> native.program -> native.launcher -> driver
 """

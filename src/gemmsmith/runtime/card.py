@@ -17,6 +17,7 @@ from gemmsmith.runtime.protocols import Arguments, Entry, Function, Launch, List
 
 if TYPE_CHECKING:
     from gemmsmith.ir import machine
+    from gemmsmith.runtime.native.program import Script
 
 
 class Card:
@@ -114,6 +115,10 @@ class CardFunction:
 
     def prepare(self, arguments: Arguments, late: Sequence[str] = ()) -> Launch:
         return launcher.prepare(self._loaded, arguments, late)
+
+    def script(self, arguments: Arguments, late: Sequence[str]) -> Script | None:
+        """`prepare`, for the native launcher."""
+        return launcher.script(self._loaded, arguments, late)
 
     def prepare_entry(self, arguments: Arguments) -> Entry:
         return list_launcher.entry(self._loaded, arguments)

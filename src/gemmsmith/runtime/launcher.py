@@ -1,6 +1,7 @@
-"""The hot path: patches a prebuilt parameter block and makes one driver call.
+"""One kernel's launch: patches a prebuilt parameter block and makes one driver call.
 
-It goes through ctypes, because cuda-bindings would convert and check every argument again on each launch.
+`script` says that to the native launcher. `prepare` does it through ctypes, because cuda-bindings would
+convert and check every argument again on each launch.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import struct
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ from gemmsmith.ir.arith import before_narrowing, variables
 from gemmsmith.ir.expr import STORAGE_TYPES, Var
 from gemmsmith.ir.signature import Signature
 from gemmsmith.runtime import binding, driver, tensor_maps
+from gemmsmith.runtime.native.launcher import FRAME_ALIGNMENT
+from gemmsmith.runtime.native.program import STREAM, Frame, Late, Script
 from gemmsmith.runtime.protocols import Arguments, Encoded, Launch
 
 C_TYPES: dict[dtypes.DType, Any] = {
@@ -103,6 +106,34 @@ def prepare(function: Loaded, arguments: Arguments, late: Sequence[str]) -> Laun
         blocks.start(stream, late_values)
 
     return launch
+
+
+def script(function: Loaded, arguments: Arguments, late: Sequence[str]) -> Script | None:
+    """What `prepare`'s launch does in the primary context. None if a late value needs checking."""
+    if not function.rebound.isdisjoint(late):
+        return None
+    signature, context, cuda, frame = function.signature, function.context, driver.library(), Frame()
+    bound = binding.bind(signature, arguments, Device("cuda", context.ordinal))
+    if bound.is_empty:
+        return []
+    parameters = binding.named_parameters(signature)
+    places, cells = {parameters[name]: Late(place) for place, name in enumerate(late)}, []
+    for each in signature.tensor_maps:
+        encoded = tensor_maps.encode(context, signature, each, bound.values)
+        cells.append(frame.data(encoded.content, FRAME_ALIGNMENT))
+        if each.address in places and encoded.follows_address:
+            action = f"pointing a tensor map of {signature.name} at a new address"
+            moved = cells[-1], places[each.address]
+            frame.call(cuda.cuTensorMapReplaceAddress, moved, partial(driver.failure, action=action))
+    for var in signature.parameters:
+        cells.append(frame.data(bytes(_cell(var, bound.values[var]))))
+        if var in places:
+            frame.store(cells[-1], 0, places[var], C_TYPES[var.dtype]._type_)
+    config = frame.data(bytes(configuration(signature, bound.grid)))
+    frame.store(config, _Config.stream.offset, STREAM)
+    launched = config, function.handle_in(context), frame.words(*cells), 0
+    frame.call(cuda.cuLaunchKernelEx, launched, partial(driver.failure, action=f"launching {signature.name}"))
+    return [(frame, None)]
 
 
 _Start = Callable[[int, tuple[Any, ...]], None]

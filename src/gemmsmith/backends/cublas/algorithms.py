@@ -20,7 +20,7 @@ from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
 from gemmsmith.planner.algorithm import Algorithm, Knobs
 from gemmsmith.planner.builder import Builder, distinct_shape, scalar_ref, staged
-from gemmsmith.planner.steps import Ref
+from gemmsmith.planner.steps import Ref, Routine
 from gemmsmith.runtime.gpu import Gpu
 
 # Whether cuBLAS wraps or saturates is not documented, so int8 stays below where that could show.
@@ -67,9 +67,10 @@ class CublasGemm(Algorithm[Problem]):
         workspace = costs.workspace_bytes(problem, session.context.capability)
         scalars = (scalar_ref(problem, "alpha"), scalar_ref(problem, "beta")) if direct else (1, 0)
         plan.arithmetic = arithmetic(problem)
-        plan.call(
+        prepare = functools.partial(GemmCalls, problem, a, b, out, session, workspace)
+        plan.add(
             routine_name(problem),
-            functools.partial(GemmCalls, problem, a, b, out, session, workspace),
+            Routine(prepare, lambda: prepare().script()),
             [
                 *(Ref(each.operand.name) for each in (a, b, out)),
                 *scalars,

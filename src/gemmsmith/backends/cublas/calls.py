@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 import math
@@ -17,6 +18,8 @@ from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.core.promotion import real_part
 from gemmsmith.planner.algorithm import log
+from gemmsmith.planner.steps import MOST_UNROLLED
+from gemmsmith.runtime.native.program import HANDLE, Late, Script
 
 INT_LIMIT = 2**31
 
@@ -95,7 +98,8 @@ class GemmCalls:
         self, problem: Problem, a: Matrix, b: Matrix, out: Matrix, session: Session, workspace_bytes: int
     ) -> None:
         matrices = b, a, out
-        self._lender, self._workspace_bytes = Lender(session), workspace_bytes
+        self._session, self._lender, self._workspace_bytes = session, Lender(session), workspace_bytes
+        self._count = call_count(problem)
         self._name = routine_name(problem)
         self._function = session.functions[self._name]
         self._head = (
@@ -116,13 +120,40 @@ class GemmCalls:
             [step * matrix.operand.dtype.itemsize for step in matrix.operand.batch_strides]
             for matrix in matrices
         ]
-        self._only_piece = list(self._pieces()) if call_count(problem) == 1 else None
+        self._only_piece = list(self._pieces()) if self._count == 1 else None
         self._is_complex = problem.accumulator.is_complex
-        scalar = _ARITHMETIC[real_part(problem.accumulator)][1] * (1 + self._is_complex)
+        self._code = _ARITHMETIC[real_part(problem.accumulator)][1]
+        scalar = self._code * (1 + self._is_complex)
         self._pack = struct.Struct(f"={scalar}{16 - problem.accumulator.itemsize}x{scalar}").pack_into
 
     def __call__(self, stream: int, a: int, b: int, out: int, alpha: Any, beta: Any, workspace: int) -> None:
         self._lender.run(self._issue, a, b, out, alpha, beta, workspace, stream)
+
+    def script(self) -> Script | None:
+        """`__call__`, for the native launcher."""
+        if self._count > MOST_UNROLLED:
+            return None
+        a, b, out, alpha, beta, workspace = map(Late, range(6))
+        script: Script = []
+        for offsets, count in self._pieces():
+            frame = self._session.frame(workspace, self._workspace_bytes)
+            # cuBLAS reads them with aligned vector loads.
+            scalars = [frame.data(bytes(16), 16) for _ in range(2)]
+            for address, late in zip(scalars, (alpha, beta), strict=True):
+                for place, part in enumerate(("real", "imag") if self._is_complex else ("",)):
+                    offset = place * struct.calcsize(self._code)
+                    frame.store(address, offset, late._replace(part=part), self._code)
+            matrices = [x._replace(offset=by) for x, by in zip((b, a, out), offsets, strict=True)]
+            arguments = self._arguments(HANDLE, *scalars, *matrices, count)
+            frame.call(
+                self._function, arguments, functools.partial(failure, routine=f"{self._name}{self._head}")
+            )
+            script.append((frame, None))
+        return script
+
+    def _arguments(self, *values: Any) -> tuple[Any, ...]:
+        (handle, alpha, beta, b, a, out, count), (first, second, third) = values, self._formats
+        return (handle, *self._head, alpha, b, *first, a, *second, beta, out, *third, *count, *self._tail)
 
     def _pieces(self) -> Iterator[tuple[list[int], tuple[int, ...]]]:
         """For each call, the matrices' offsets in bytes, and a batch count if the routine takes one."""
@@ -147,14 +178,9 @@ class GemmCalls:
         handle.bind(stream, workspace, self._workspace_bytes)
         parts = (alpha.real, alpha.imag, beta.real, beta.imag) if self._is_complex else (alpha, beta)
         self._pack(handle.scalars, handle.offset, *parts)
-        first, second, third = self._formats
         for (to_b, to_a, to_out), count in self._only_piece or self._pieces():
-            arguments = (
-                *(handle.pointer, *self._head, handle.alpha),
-                *(b + to_b, *first, a + to_a, *second, handle.beta, out + to_out, *third),
-                *count,
-                *self._tail,
-            )
+            matrices = b + to_b, a + to_a, out + to_out
+            arguments = self._arguments(handle.pointer, handle.alpha, handle.beta, *matrices, count)
             if log.isEnabledFor(logging.DEBUG):
                 log.debug("%s%s with alpha=%s, beta=%s", self._name, arguments[1:], alpha, beta)
             if status := self._function(*arguments):

@@ -13,6 +13,7 @@ from typing import Any
 from gemmsmith.core.errors import DeviceError, Error, OutOfMemoryError, UnavailableError
 from gemmsmith.runtime import driver, libraries
 from gemmsmith.runtime.gpu import Gpu
+from gemmsmith.runtime.native.program import HANDLE, STREAM, Frame, Late, Pool
 
 _MATRIX = (c_void_p, c_int, c_int)
 _BATCH = (*_MATRIX, c_longlong)
@@ -168,6 +169,24 @@ class Session:
         self.idle: deque[Handle] = deque()
         self.idle_in: defaultdict[driver.Context, deque[Handle]] = defaultdict(deque, {context: self.idle})
         self._get_current = get_current
+
+    @functools.cached_property
+    def _pool(self) -> Pool:
+        return Pool(self.functions["cublasCreate_v2"], functools.partial(failure, routine="cublasCreate_v2"))
+
+    def frame(self, workspace: Late, size: int) -> Frame:
+        """One for the native launcher that has begun by making its `HANDLE` ready."""
+        frame = Frame(self._pool)
+        # In this order, since setting a stream drops the workspace.
+        settings: dict[str, Any] = {
+            "MathMode": (_MATH_MODE,),
+            "Stream_v2": (STREAM,),
+            "Workspace_v2": (workspace, size),
+        }
+        for setting, values in settings.items():
+            name = f"cublasSet{setting}"
+            frame.call(self.functions[name], (HANDLE, *values), functools.partial(failure, routine=name))
+        return frame
 
     def take_ready(self) -> Handle | None:
         """An idle handle, if there is one and the GPU's primary context is current."""

@@ -149,7 +149,7 @@ def main() -> None:
     given = parser.parse_args()
     for name, run in (("gpu", given.gpu), ("layers", given.layers), ("cpu", given.cpu)):
         if run is not None:
-            write(DOCS / "results.md", name, _gemmsmith("bench", "--load", run, "--markdown"))
+            write(DOCS / "results.md", name, _gemmsmith("bench", "--load", run, "--markdown", "--goals"))
     if given.accuracy is not None:
         _gemmsmith("accuracy", "--load", given.accuracy, "--plot", DOCS / "accuracy.png")
         (DOCS / "accuracy.json").write_text(given.accuracy.read_text())

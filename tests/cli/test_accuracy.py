@@ -9,6 +9,7 @@ import pytest
 from gemmsmith.bench.accuracy import contest, data, entrants, picture
 from gemmsmith.bench.accuracy.contest import Row
 from gemmsmith.bench.case import Case
+from gemmsmith.bench.plot import new_figure
 from gemmsmith.cli.app import main
 from gemmsmith.core.errors import Error
 from gemmsmith.core.precision import MODES
@@ -64,7 +65,7 @@ def test_the_picture_leaves_out_a_result_that_is_not_finite(tmp_path):
         [Row("JAX", x, 1, 1, e) for x, e in (("exact", 0), ("broken", math.nan))],
         tmp_path / "p.svg",
     )
-    picture.draw(picture.new_figure(path), rows, "title", path)
+    picture.draw(new_figure(path), rows, "title", path)
     assert "JAX exact" in path.read_text() and "broken" not in path.read_text()
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import gemmsmith as gs
 from gemmsmith.bench import contenders
 from gemmsmith.bench.case import Case
+from gemmsmith.bench.limits import limits_of
+from gemmsmith.bench.problems import problem_of
 from gemmsmith.bench.results import Measurement
 from gemmsmith.bench.rows import extremes, fused, host_costs, lists, models, ragged, structured, weights
 from gemmsmith.bench.workbench import Checked, Contender, Workbench, describe
@@ -100,4 +102,11 @@ def _product(bench: Workbench, case: Case | lists.ListCase, workload: Workload) 
         if peer.fault is not None:
             state = f"is less accurate on {case}" if name in peers else "is left out"
             notes.append(f"{name} {state}: {peer.fault}.")
-    return [Measurement(None if x.fault else x.seconds, peers, server, x.fault, notes) for server, x in ours]
+    limit = _limit_seconds(bench, case)
+    return [Measurement(None if x.fault else x.seconds, peers, by, x.fault, notes, limit) for by, x in ours]
+
+
+def _limit_seconds(bench: Workbench, case: Case | lists.ListCase) -> float | None:
+    limits = limits_of(bench.device, bench.rotated_bytes)
+    cases = case.products if isinstance(case, lists.ListCase) else (case,)
+    return limits and limits.seconds([problem_of(each, bench.device) for each in cases], case.flops)

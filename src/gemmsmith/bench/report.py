@@ -1,4 +1,4 @@
-"""Results as tables, for a terminal or for a Markdown page."""
+"""Results as tables, for a terminal or for a Markdown page. Floors and aims show only with `goals`."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ from rich.text import Text
 
 from gemmsmith.bench.results import Result, Run, Verdict
 
-_COLUMNS = ("workload", "served by", "time", "TFLOP/s", "fastest peer", "speed-up", "floor", "aim", "verdict")
+_COLUMNS = ("workload", "served by", "time", "TFLOP/s", "fastest peer", "speed-up", "of limit")
+_GOAL_COLUMNS = ("floor", "aim", "verdict")
 _TEXT_COLUMNS = ("workload", "served by", "verdict")
-_DISPENSABLE_COLUMNS = ("TFLOP/s", "served by", "aim")
+_DISPENSABLE_COLUMNS = ("TFLOP/s", "served by", "aim", "of limit")
 _STYLES: dict[Verdict, str] = {
     "failed": "bold red",
     "misses": "red",
@@ -32,6 +33,7 @@ _TALLY: dict[Verdict, str] = {
     "failed": "failed",
     "skipped": "skipped",
 }
+_STANDINGS = ("faster than the fastest peer", "level", "slower", "with no peer", "failed", "skipped")
 # These are counted even when there are none.
 _ALWAYS_TALLIED = ("reaches aim", "holds", "misses")
 # A longer group is summed up, and shows only its worst rows.
@@ -50,32 +52,33 @@ def duration(seconds: float) -> str:
     return f"{_figure(seconds * scale)} {unit}"
 
 
-def line(result: Result) -> Text:
+def line(result: Result, goals: bool = False) -> Text:
     """One row on its own, to show as soon as it is measured."""
     cells = _cells(result)
     found = result.measured.error or "  ".join(filter(None, (cells["time"], cells["speed-up"])))
-    return Text(f"{result.group}: {result.workload}  {found}  {cells['verdict']}", _style(result))
+    verdict = f"  {cells['verdict']}" * goals
+    return Text(f"{result.group}: {result.workload}  {found}{verdict}", _style(result, goals))
 
 
-def tables(run: Run, width: int) -> RenderableType:
+def tables(run: Run, width: int, goals: bool = False) -> RenderableType:
     parts: list[RenderableType] = [Text(_machine(run))]
-    for title, rows, notes in _sections(run):
-        columns = _fitted(rows, width)
+    for title, rows, notes in _sections(run, goals):
+        columns = _fitted(rows, width, goals)
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for column in columns:
             table.add_column(column, justify="left" if column in _TEXT_COLUMNS else "right", overflow="fold")
         for row in rows:
             cells = _cells(row)
-            table.add_row(*(Text(cells[column]) for column in columns), style=_style(row))
+            table.add_row(*(Text(cells[column]) for column in columns), style=_style(row, goals))
         parts += [Text(f"\n{title}", "bold"), table, *map(Text, notes)]
     # A terminal shows the end of a long report.
-    return Group(*parts, *(Text(f"\n{paragraph}") for paragraph in _overview(run)))
+    return Group(*parts, *(Text(f"\n{paragraph}") for paragraph in _overview(run, goals)))
 
 
-def markdown(run: Run) -> str:
-    paragraphs = [_machine(run), *_overview(run)]
-    for title, rows, notes in _sections(run):
-        columns = _columns(rows)
+def markdown(run: Run, goals: bool = False) -> str:
+    paragraphs = [_machine(run), *_overview(run, goals)]
+    for title, rows, notes in _sections(run, goals):
+        columns = _columns(rows, goals)
         rule = ["---" if column in _TEXT_COLUMNS else "--:" for column in columns]
         lines = [columns, rule, *([_cells(row)[column] for column in columns] for row in rows)]
         paragraphs += [f"### {title}", "\n".join(f"| {' | '.join(cells)} |" for cells in lines), *notes]
@@ -86,8 +89,9 @@ def _machine(run: Run) -> str:
     return "; ".join(f"{name}: {value}" for name, value in run.machine.items())
 
 
-def _style(result: Result) -> str:
-    return _STYLES.get(result.verdict, "yellow" if result.is_slower else "")
+def _style(result: Result, goals: bool) -> str:
+    usual = "yellow" if result.is_slower else ""
+    return _STYLES.get(result.verdict, usual) if goals or result.measured.seconds is None else usual
 
 
 def _groups(run: Run) -> dict[str, list[Result]]:
@@ -97,26 +101,35 @@ def _groups(run: Run) -> dict[str, list[Result]]:
     return groups
 
 
-def _overview(run: Run) -> Iterator[str]:
-    """Counts the verdicts and names the losses. A long group is counted apart, or it would drown the rest."""
+def _overview(run: Run, goals: bool) -> Iterator[str]:
+    """Counts the rows and names the losses. A long group is counted apart, or it would drown the rest."""
     long = {group: rows for group, rows in _groups(run).items() if len(rows) > _MOST_ROWS}
     if rows := [row for row in run.results if row.group not in long]:
-        yield _tally(rows, "")
+        yield _tally(rows, "", goals)
         if losses := sorted((row for row in rows if row.is_slower), key=lambda row: row.speedup or 0):
             yield "\n".join(f"- {row.speedup:.2f}x: {row.group}, {row.workload}" for row in losses)
     for group, rows in long.items():
-        yield _tally(rows, " in the sweep" if group == "sweep" else f" in {group}")
+        yield _tally(rows, " in the sweep" if group == "sweep" else f" in {group}", goals)
 
 
-def _tally(rows: Sequence[Result], where: str) -> str:
+def _tally(rows: Sequence[Result], where: str, goals: bool) -> str:
+    total = f"{len(rows)} row{'s' * (len(rows) > 1)}{where}"
+    if not goals:
+        standings = Counter(map(_standing, rows))
+        return f"{total}: {', '.join(f'{standings[x]} {x}' for x in _STANDINGS if standings[x])}."
     counts = Counter(row.verdict for row in rows)
     parts = [f"{counts[x]} {words}" for x, words in _TALLY.items() if counts[x] or x in _ALWAYS_TALLIED]
-    slower = sum(row.is_slower for row in rows)
-    total = f"{len(rows)} row{'s' * (len(rows) > 1)}{where}"
-    return f"{total}: {', '.join(parts)}. Slower than the fastest peer: {slower}."
+    return f"{total}: {', '.join(parts)}. Slower than the fastest peer: {sum(x.is_slower for x in rows)}."
 
 
-def _sections(run: Run) -> Iterator[_Section]:
+def _standing(row: Result) -> str:
+    faster, level, slower, alone, *_ = _STANDINGS
+    if row.speedup is None:
+        return alone if row.measured.seconds else row.verdict
+    return slower if row.is_slower else level if round(row.speedup, 2) == 1 else faster
+
+
+def _sections(run: Run, goals: bool) -> Iterator[_Section]:
     for group, rows in _groups(run).items():
         errors = [f"{row.workload} failed: {row.measured.error}" for row in rows if row.measured.error]
         notes = [*errors, *dict.fromkeys(note for row in rows for note in row.measured.notes)]
@@ -124,32 +137,34 @@ def _sections(run: Run) -> Iterator[_Section]:
             yield _Section(group, rows, notes)
         else:
             worst = sorted(rows, key=lambda row: row.speedup or math.inf)[:_WORST_ROWS]
-            yield _Section(group, worst, [_summary(rows), *notes])
+            yield _Section(group, worst, [_summary(rows, goals), *notes])
 
 
-def _summary(rows: Sequence[Result]) -> str:
+def _summary(rows: Sequence[Result], goals: bool) -> str:
     verdicts = [row.verdict for row in rows]
-    text = (
-        f"The worst {_WORST_ROWS} of {len(rows)} problems, of which {verdicts.count('misses')} missed "
-        f"the floor and {verdicts.count('failed')} failed."
+    faults = (
+        f"{verdicts.count('misses')} missed the floor and " * goals + f"{verdicts.count('failed')} failed"
     )
+    text = f"The worst {_WORST_ROWS} of {len(rows)} problems, of which {faults}."
     if speedups := [row.speedup for row in rows if row.speedup]:
         mean, worst, best = statistics.geometric_mean(speedups), min(speedups), max(speedups)
         text += f" Speed-up: geometric mean {mean:.2f}, worst {worst:.2f}, best {best:.2f}."
         goal = rows[0].goal
-        if goal.mean_floor is not None:
+        if goals and goal.mean_floor is not None:
             verdict = "misses" if mean < goal.mean_floor else "holds"
             text += f" The mean {verdict} its floor of {goal.mean_floor:g}; the aim is {goal.mean_aim:g}."
     return text
 
 
-def _columns(rows: Sequence[Result]) -> list[str]:
-    return [column for column in _COLUMNS if any(_cells(row)[column] for row in rows)]
+def _columns(rows: Sequence[Result], goals: bool) -> list[str]:
+    return [column for column in _COLUMNS + _GOAL_COLUMNS * goals if any(_cells(row)[column] for row in rows)]
 
 
-def _fitted(rows: Sequence[Result], width: int) -> list[str]:
+def _fitted(rows: Sequence[Result], width: int, goals: bool) -> list[str]:
     """The columns, without those that matter least if the rest would otherwise wrap."""
-    widths = {name: max(len(name), *(len(_cells(row)[name]) for row in rows)) + 2 for name in _columns(rows)}
+    widths = {
+        name: max(len(name), *(len(_cells(row)[name]) for row in rows)) + 2 for name in _columns(rows, goals)
+    }
     for name in _DISPENSABLE_COLUMNS:
         if sum(widths.values()) - 2 > width:
             widths.pop(name, None)
@@ -162,10 +177,11 @@ def _cells(result: Result) -> dict[str, str]:
     return {
         "workload": result.workload,
         "served by": result.measured.impl,
-        "time": duration(seconds) if seconds else "",
+        "time": duration(seconds) if seconds else result.verdict,
         "TFLOP/s": _figure(result.flops / seconds / 1e12) if result.flops and seconds else "",
         "fastest peer": f"{peer[0]} {duration(peer[1])}" if peer else "",
         "speed-up": f"{speedup:.2f}x" if speedup else "",
+        "of limit": f"{share:.0%}" if (share := result.share_of_limit) else "",
         "floor": f"{goal.floor:g}" if goal.floor else allowance,
         "aim": f"{goal.aim:g}" if goal.aim else "",
         "verdict": f"{result.verdict}, slower" if result.is_slower else result.verdict,

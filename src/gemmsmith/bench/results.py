@@ -39,6 +39,8 @@ class Measurement:
     impl: str = ""
     error: str | None = None
     notes: list[str] = field(default_factory=list)
+    # What the hardware would take at its peak rates: see `limits.py`.
+    limit_seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,11 @@ class Result:
     def speedup(self) -> float | None:
         peer, seconds = self.fastest_peer, self.measured.seconds
         return peer[1] / seconds if peer and seconds else None
+
+    @property
+    def share_of_limit(self) -> float | None:
+        limit, seconds = self.measured.limit_seconds, self.measured.seconds
+        return limit / seconds if limit and seconds else None
 
     @property
     def is_slower(self) -> bool:

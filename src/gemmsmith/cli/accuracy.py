@@ -15,6 +15,7 @@ from gemmsmith.bench.accuracy import data, picture
 from gemmsmith.bench.accuracy.contest import Report, Row, Survey, Task, hold, survey
 from gemmsmith.bench.accuracy.entrants import OURS, libraries_for
 from gemmsmith.bench.case import Case
+from gemmsmith.bench.plot import new_figure
 from gemmsmith.cli import options
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.view import CPU, Device
@@ -54,7 +55,7 @@ def accuracy(
             raise ArgumentError("--by-data times nothing and takes all data, so it has no --plot or --data")
         _show(Survey.load(load) if load else survey(*_case_on(sizes, device_name)), as_json)
         return
-    figure = None if plot is None else picture.new_figure(plot)
+    figure = None if plot is None else new_figure(plot)
     if plot is not None:
         store.check_report(plot)
     if load is not None:

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from gemmsmith.bench import machine, report, runner, workloads
+from gemmsmith.bench import machine, plot, report, runner, workloads
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.results import Result, Run
 from gemmsmith.bench.workloads import Workload
@@ -43,6 +43,8 @@ _Target = Annotated[
     typer.Option("--target", callback=options.target, help="Use an older GPU's instructions, as sm_80."),
 ]
 _Markdown = Annotated[bool, typer.Option("--markdown", help="Print the report as Markdown.")]
+_Goals = Annotated[bool, typer.Option("--goals", help="Show the floors and aims that we hold ourselves to.")]
+_Plot = Annotated[Path | None, typer.Option("--plot", help="Draw the speed-ups in this file.")]
 _Save = Annotated[Path | None, typer.Option("--save", help="Write JSON to this file after every row.")]
 
 
@@ -65,10 +67,15 @@ def bench(
     as_markdown: _Markdown = False,
     save: _Save = None,
     load: options.Load = None,
+    goals: _Goals = False,
+    picture: _Plot = None,
 ) -> None:
     """Check products against float64, then time them beside PyTorch and cuBLAS or NumPy."""
     if as_json and as_markdown:
         raise ArgumentError("choose one of --json and --markdown")
+    figure = None if picture is None else plot.new_figure(picture)
+    if picture is not None:
+        store.check_report(picture)
     if load is not None:
         run = Run.load(load)
     else:
@@ -90,13 +97,15 @@ def bench(
         run = Run(machine.describe(device) | ({"target": target} if target else {}))
         run.machine |= {"seed": str(draw.seed)} if draw else {}
         with closing(runner.run(device, rows, lowered_to=target, time_limit=time_limit)) as results:
-            _collect(run, [row for each in rows for row in each.rows], results, save)
+            _collect(run, [row for each in rows for row in each.rows], results, save, goals)
 
     if as_json or as_markdown:
-        print(run.to_json() if as_json else report.markdown(run))
+        print(run.to_json() if as_json else report.markdown(run, goals))
     else:
         console = options.console()
-        console.print(report.tables(run, console.width))
+        console.print(report.tables(run, console.width, goals))
+    if picture is not None:
+        plot.draw_speedups(figure, run, picture)
     if any(result.verdict == "failed" for result in run.results):
         raise typer.Exit(1)
 
@@ -113,7 +122,9 @@ def _overridden(row: Workload, impl: Family | None, seconds: float | None) -> Wo
     return replace(row, impl=impl or row.impl, seconds=row.seconds if seconds is None else seconds)
 
 
-def _collect(run: Run, rows: Sequence[Workload], results: Iterator[Result], save: Path | None) -> None:
+def _collect(
+    run: Run, rows: Sequence[Workload], results: Iterator[Result], save: Path | None, goals: bool
+) -> None:
     """Shows and saves each result as it comes, so that a run that is cut short loses nothing."""
     console = options.console(stderr=True)
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
@@ -130,4 +141,4 @@ def _collect(run: Run, rows: Sequence[Workload], results: Iterator[Result], save
             if save:
                 run.save(save)
             if row.group != "sweep" or result.verdict != "holds":
-                console.print(report.line(result))
+                console.print(report.line(result, goals))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
-import io
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,8 +10,7 @@ from typing import Any
 
 from gemmsmith.bench.accuracy.contest import Row
 from gemmsmith.bench.accuracy.entrants import OURS
-from gemmsmith.core.errors import ArgumentError, UnavailableError
-from gemmsmith.runtime import files
+from gemmsmith.bench.plot import save
 
 _STYLES = {
     OURS: ("#d1495b", "o"),
@@ -27,19 +24,6 @@ _OTHER_STYLE = ("#555555", "+")
 # As shares of the axes.
 _LETTER_WIDTH, _LABEL_HEIGHT, _MARKER_RADIUS, _LABEL_GAP = 0.008, 0.034, 0.01, 0.015
 _SMALLEST_ERROR = 1e-9
-
-
-def new_figure(path: Path) -> Any:
-    """Raises for whatever would keep the picture from being saved, before anything is measured."""
-    try:
-        figure = importlib.import_module("matplotlib.figure").Figure(figsize=(8, 5), layout="constrained")
-    except ImportError:
-        raise UnavailableError("drawing needs matplotlib: pip install 'gemmsmith[plot]'") from None
-    if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes() or not path.parent.is_dir():
-        raise ArgumentError(
-            f"cannot save a picture as {path}: name a .png, .svg or .pdf in a folder that exists"
-        )
-    return figure
 
 
 def draw(figure: Any, rows: Sequence[Row], title: str, path: Path) -> None:
@@ -57,9 +41,7 @@ def draw(figure: Any, rows: Sequence[Row], title: str, path: Path) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="upper left", framealpha=1)
     _label(axes, rows)
-    drawn = io.BytesIO()
-    figure.savefig(drawn, format=path.suffix[1:].lower(), dpi=130)
-    files.write(path, drawn.getvalue())
+    save(figure, path)
 
 
 def _label(axes: Any, rows: Sequence[Row]) -> None:

@@ -97,6 +97,8 @@ def assert_same_state(found, expected):
 
 
 KERNEL_CASES = [
+    (Kind("float8_e5m2", None), "float16", (2, 19, 300), "transposed"),
+    (Kind("int8", 128), "bfloat16", (136, 141), "transposed"),
     *((kind, "bfloat16", (19, 136), "dense") for kind in DISTINCT if kind.group not in (128, 16, (128, 128))),
     (Kind("int8", (128, 128)), "float32", (131, 13), "transposed"),
     (Kind("int4", 64), "float16", (2, 9, 77), "shifted"),

@@ -11,6 +11,7 @@ import numpy as np
 from gemmsmith.accuracy.reference import Array, Matrices, Panel, Product, widened
 from gemmsmith.arrays.storage import to_host
 from gemmsmith.arrays.types import numpy_dtype
+from gemmsmith.backends.quantized import float8
 from gemmsmith.backends.quantized.expansion import multiplies_codes
 from gemmsmith.call.call import Call
 from gemmsmith.call.epilogue import inputs_of
@@ -133,6 +134,8 @@ class _Terms:
     def _sums(self, panel: Panel, start: int, length: int) -> Estimate:
         """That stretch of `a @ b`, in the accumulator."""
         problem, limits = self._problem, format_of(self._problem.accumulator)
+        if problem.precision == "float8":
+            return self._rounded_sums(panel, start, length)
         if problem.is_quantized:
             return self._quantized_sums(panel, start, length)
         input_error = _INPUT_ERROR.get(problem.precision, 0.0)
@@ -171,6 +174,37 @@ class _Terms:
         error = parts * (relative * weight + underflow)
         return Estimate(value, error + _infinite_outside(size, error, limits), size)
 
+    def _rounded_sums(self, panel: Panel, start: int, length: int) -> Estimate:
+        """Under "float8". Every other arithmetic that the mode permits errs less."""
+        limits, codes = format_of(self._problem.accumulator), format_of(float8.CODE_TYPE)
+        rows, columns = (np.zeros(()),) * 2
+        for stretch in self.product.stretches():
+            a, b = map(np.abs, self.product.pieces(panel, stretch))
+            rows = np.maximum(rows, a.max(-1, keepdims=True, initial=0))
+            columns = np.maximum(columns, b.max(-2, keepdims=True, initial=0))
+        # No scale is larger than these. That of a block is at most its line's.
+        scales = [np.maximum(2 * x / codes.highest, float8.LEAST_SCALE) for x in (rows, columns)]
+        value, size, moved, weight = (np.zeros(()),) * 4
+        for stretch in self.product.stretches(start, length):
+            a, b = self.product.pieces(panel, stretch)
+            (a_error, left), (b_error, right) = (
+                _rounding_to_float8(np.abs(x), scale, operand, self._problem)
+                for x, scale, operand in zip((a, b), scales, (self._problem.a, self._problem.b), strict=True)
+            )
+            value, size = value + a @ b, size + np.abs(a) @ np.abs(b)
+            moved = moved + a_error @ (np.abs(b) + b_error) + np.abs(a) @ b_error
+            weight = weight + left @ right
+        terms = min(length, self.product.terms - start)
+        relative = math.expm1((2 * terms + 16) * limits.unit)
+        relative += (min(terms, SCALE_BLOCK) + _FLOAT8_RESTARTS) * _FLOAT8_UNIT
+        # The scales apply one after the other, so a sum that has only one of them must be in range too.
+        halfway = (size + moved) * 2 / np.minimum(*scales)
+        underflow = 2 * (terms + 1) * limits.spacing * np.maximum(np.maximum(*scales), 1) * (size > 0)
+        error = moved + relative * weight + underflow
+        is_at_risk = _infinite_outside(size, error, limits) + _infinite_outside(halfway, 0, limits)
+        is_clipped = _infinite_outside(2 * np.maximum(rows, columns), 0, limits)
+        return Estimate(value, error + is_at_risk + is_clipped, size)
+
     def _quantized_sums(self, panel: Panel, start: int, length: int) -> Estimate:
         """The exact factors are the codes' float32 values, which a path may round to the product's type."""
         problem, limits = self._problem, format_of(self._problem.accumulator)
@@ -195,6 +229,19 @@ class _Terms:
         relative = math.expm1((2 * terms + 16) * limits.unit) * grown + grown - 1
         error = moved + relative * weight + np.minimum(2 * terms * limits.spacing, size)
         return Estimate(value, error + _infinite_outside(size, error, limits), size)
+
+
+def _rounding_to_float8(
+    sizes: Array, scale: Array, operand: Operand, problem: Problem
+) -> tuple[Array, Array]:
+    """The error of each element, and its size as tensor cores align it."""
+    codes = format_of(float8.CODE_TYPE)
+    if float8.is_rounded(operand):
+        error = np.minimum(np.maximum(codes.unit * sizes, scale * codes.spacing / 2), sizes)
+    else:
+        error = _decoding_error(sizes, operand, problem)
+    least = np.maximum(scale * codes.smallest_normal, format_of(problem.product).smallest_normal)
+    return error, np.where(sizes == 0, 0, np.maximum(sizes + error, least))
 
 
 def _normal_code_sizes(format: str) -> Array:

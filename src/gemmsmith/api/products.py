@@ -88,8 +88,8 @@ def matmul(
         scale_a, scale_b: One number, or one for each row of `a` (M, 1), column of `b` (1, N), or block.
         out: Where to write the result. It may be `c`, or overlap any input. A tuple for several.
         out_dtype: The result's type, as a string or any library's object. A tuple for several.
-        precision: For float32 and complex64: "full", "native", "tf32x3", "tf32" or "bf16". By default that
-            of the enclosing `gs.precision`, or else "full".
+        precision: For float32 and complex64: "full", "native", "tf32x3", "tf32" or "bf16". For float32 and
+            16-bit types: "float8". By default that of the enclosing `gs.precision`, or else "full".
         batch_invariant: Makes a row's bits independent of the other rows' values and number. By default as
             the enclosing `gs.batch_invariant` says, or else False.
         impl: "tile", "cublas" or "blas" forces that family, or raises with the reason that it cannot serve.

@@ -72,4 +72,7 @@ def _is_for_each_group(call: Call, name: str) -> bool:
 
 
 def _helper(kind: str, call: Call, dtype: DType) -> Call:
-    return Call(kind, {"ends": call.terms["ends"]}, {}, call.options._replace(impl=None), None, dtype)
+    """It moves or adds up rows, which is no reason to round them to float8."""
+    mode = "full" if call.options.precision == "float8" else call.options.precision
+    options = call.options._replace(impl=None, precision=mode)
+    return Call(kind, {"ends": call.terms["ends"]}, {}, options, None, dtype)

@@ -1,4 +1,4 @@
-"""The precision modes of float32 and complex64 products, and the ways of splitting that serve them."""
+"""The precision modes, and the ways of splitting float32 that serve them."""
 
 from __future__ import annotations
 
@@ -9,19 +9,21 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError
 
-Mode = Literal["full", "native", "tf32x3", "tf32", "bf16"]
-MODES: tuple[Mode, ...] = get_args(Mode)
+Mode = Literal["full", "native", "tf32x3", "tf32", "bf16", "float8"]
+ALL_MODES: tuple[Mode, ...] = get_args(Mode)
+# Those that apply to float32 and complex64 alone.
+MODES = tuple(mode for mode in ALL_MODES if mode != "float8")
 TYPES_WITH_MODES = (dtypes.float32, dtypes.complex64)
 
 # The leading bits of each input that a mode promises to use.
-INPUT_BITS: dict[Mode, int] = {"full": 24, "native": 24, "tf32x3": 21, "tf32": 11, "bf16": 8}
+INPUT_BITS: dict[Mode, int] = {"full": 24, "native": 24, "tf32x3": 21, "tf32": 11, "bf16": 8, "float8": 4}
 # The bound on a shorter native sum is tighter than that on six truncating products.
 SHORTEST_FULL_SPLIT = 64
 
 
 def check_mode(mode: object) -> Mode:
-    if not (isinstance(mode, str) and mode in MODES):
-        raise ArgumentError(f"precision must be one of {', '.join(map(repr, MODES))}, not {mode!r}")
+    if not (isinstance(mode, str) and mode in ALL_MODES):
+        raise ArgumentError(f"precision must be one of {', '.join(map(repr, ALL_MODES))}, not {mode!r}")
     return mode
 
 

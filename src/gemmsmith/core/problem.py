@@ -219,8 +219,8 @@ class Problem:
     out_is_c: bool = False
     batch_invariant: bool = False
     function: Formula | None = None
-    # How far the arithmetic may depart from the hardware's own. Only float32 and complex64 products have
-    # another mode than "full".
+    # How far the arithmetic may depart from the hardware's own. It is "float8" only where operands may be
+    # rounded to that, and otherwise "full" unless the product is float32 or complex64.
     precision: Mode = "full"
     pattern: Pattern = Pattern()  # noqa: RUF009
     ragged: RaggedAxis | None = None

@@ -40,7 +40,7 @@ _NIBBLE_TILE, _SPAN = (32, 128), 16
 _PLACES = [[first + each for each in (0, 8, 1, 9)] for first in (0, 2, 4, 6)]
 
 
-class _Sections:
+class Sections:
     """Declares those of a batch of quantised matrices. Scales and zero points may come with their padding."""
 
     def __init__(self, matrix: Quantization, batch: Sequence[T.Scalar], *, is_padded: bool = False) -> None:
@@ -65,7 +65,7 @@ class _Sections:
             self.global_scale = aligned("global_scale", dtypes.float32, 1)
 
 
-def _matrices(name: str, spec: TensorSpec, multiple: int, batch_axes: int) -> T.Buffer:
+def matrices(name: str, spec: TensorSpec, multiple: int, batch_axes: int) -> T.Buffer:
     shape = (*batch_sizes("batch", batch_axes), T.dynamic("rows"), T.dynamic("columns", multiple_of=multiple))
     return declare(name, spec, shape)
 
@@ -80,9 +80,9 @@ def dequantize(matrix: Quantization, spec: TensorSpec, multiple: int, batch_axes
 
     @T.prim_func
     def dequantize() -> None:
-        target = _matrices("target", spec, multiple, batch_axes)
+        target = matrices("target", spec, multiple, batch_axes)
         *batch, rows, columns = target.shape
-        stored = _Sections(matrix, batch)
+        stored = Sections(matrix, batch)
         first_row, first_column = _origin()
         tiles = (*batch, T.ceildiv(rows, height), T.ceildiv(columns, width))
         with T.Kernel(math.prod(tiles), threads=THREADS) as block:
@@ -142,9 +142,9 @@ def gather(matrix: Quantization, spec: TensorSpec, batch_axes: int) -> T.PrimFun
 
     @T.prim_func
     def gather() -> None:
-        target = _matrices("target", spec, 1, batch_axes)
+        target = matrices("target", spec, 1, batch_axes)
         *batch, rows, columns = target.shape
-        stored = _Sections(matrix, batch, is_padded=True)
+        stored = Sections(matrix, batch, is_padded=True)
         if matrix.has_order:
             places = declare("places", TensorSpec(dtypes.int32, -1, 4), (*batch, T.dynamic("all_columns")))
         first_row, first_column = _origin()
@@ -218,7 +218,7 @@ def reorder(spec: TensorSpec, batch_axes: int) -> T.PrimFunc:
     return reorder
 
 
-def _size_bits(x: T.Scalar) -> T.Value:
+def size_bits(x: T.Scalar) -> T.Value:
     """These order as sizes do, with NaN above infinity."""
     return T.reinterpret(T.float32(x), T.int32) & 0x7FFFFFFF
 
@@ -236,7 +236,7 @@ def largest(spec: TensorSpec, multiple: int, batch_axes: int) -> T.PrimFunc:
 
     @T.prim_func
     def largest() -> None:
-        source = _matrices("source", spec, multiple, batch_axes)
+        source = matrices("source", spec, multiple, batch_axes)
         *batch, rows, columns = source.shape
         found = _largest_sizes(batch)
         searchers = found.shape[-1]
@@ -252,7 +252,7 @@ def largest(spec: TensorSpec, multiple: int, batch_axes: int) -> T.PrimFunc:
             for tile in T.serial(searcher, math.prod(tiles), T.max(searchers, 1)):
                 y, x = unravel(tile, tiles)
                 for turn, i, j in T.Parallel(turns, lines, width):
-                    bits = _size_bits(source[*index, y * height + turn * lines + i, x * width + j])
+                    bits = size_bits(source[*index, y * height + turn * lines + i, x * width + j])
                     sizes[turn, i, j] = bits if bits < _INFINITY_BITS else 0
                 T.reduce_max(sizes, most, dim=0, clear=False)
             T.reduce_max(most, of_rows)
@@ -308,9 +308,9 @@ def quantize_bytes(
 
     @T.prim_func
     def quantize() -> None:
-        source = _matrices("source", spec, multiple, batch_axes)
+        source = matrices("source", spec, multiple, batch_axes)
         *batch, rows, columns = source.shape
-        stored = _Sections(matrix, batch)
+        stored = Sections(matrix, batch)
         tiles = (*batch, T.ceildiv(rows, height), T.ceildiv(columns, width) if matrix.group else 1)
         with T.Kernel(math.prod(tiles), threads=threads) as block:
             *index, y, x = unravel(block, tiles)
@@ -324,7 +324,7 @@ def quantize_bytes(
                 for at, i, _, j in each_place():
                     elements[at] = source[*index, y * height + i, left + j]
                 for at, *_ in each_place():
-                    bits[at] = _size_bits(elements[at])
+                    bits[at] = size_bits(elements[at])
                 raise_to_greatest(bits, size)
             if matrix.group_rows > 1:
                 of_block = T.alloc_fragment(count, T.int32)
@@ -376,9 +376,9 @@ def quantize_nibbles(matrix: Quantization, spec: TensorSpec, multiple: int, batc
 
     @T.prim_func
     def quantize() -> None:
-        source = _matrices("source", spec, multiple, batch_axes)
+        source = matrices("source", spec, multiple, batch_axes)
         *batch, rows, columns = source.shape
-        stored = _Sections(matrix, batch)
+        stored = Sections(matrix, batch)
         if is_nvfp4:
             found = _largest_sizes(batch)
         tiles = (*batch, T.ceildiv(rows, height), T.ceildiv(columns, width))
@@ -403,11 +403,11 @@ def quantize_nibbles(matrix: Quantization, spec: TensorSpec, multiple: int, batc
                     stored.global_scale[*index, 0] = factor
             for half, i in enumerate(lines):
                 values = [T.float32(elements[half, j]) for j in list(range(_SPAN))]
-                size = _greatest(values, sharers)
+                size = greatest_size(values, sharers)
                 is_finite, reach = size < _INFINITY_BITS, [size]
                 if matrix.has_zeros:
                     sides = functools.reduce(T.max, values), -functools.reduce(T.min, values)
-                    reach = [_greatest([T.max(each, 0)], sharers) for each in sides]
+                    reach = [greatest_size([T.max(each, 0)], sharers) for each in sides]
                 reach = [_finite(each, is_finite) for each in reach]
                 scale = _scale(matrix, reach, factor)
                 step = T.float32(decoded(scale, matrix.scale_type)) * factor
@@ -445,9 +445,9 @@ def quantize_nibbles(matrix: Quantization, spec: TensorSpec, multiple: int, batc
 
 
 @T.macro
-def _greatest(values: Sequence[T.Value], lanes: int) -> T.Value:
+def greatest_size(values: Sequence[T.Value], lanes: int) -> T.Value:
     """The bits of the largest size among the values of so many neighbouring lanes."""
-    most: T.Value = functools.reduce(T.max, map(_size_bits, values))
+    most: T.Value = functools.reduce(T.max, map(size_bits, values))
     for power in list(range(lanes.bit_length() - 1)):
         most = T.max(most, T.shfl_xor(most, 1 << power))
     return most
@@ -470,7 +470,7 @@ def _global_scale(found: T.Buffer, index: Sequence[T.Scalar]) -> T.Value:
     entries = T.alloc_local(count, T.float32)
     for i in T.vectorized(count):
         entries[i] = found[*index, T.get_thread_binding() % 32 * count + i]
-    most = _greatest([entries[i] for i in list(range(count))], 32)
+    most = greatest_size([entries[i] for i in list(range(count))], 32)
     factor: T.Value = T.max(T.reinterpret(most, T.float32) / (6 * 448), LEAST_GLOBAL_SCALE)
     return factor
 
@@ -487,6 +487,21 @@ def _scale(matrix: Quantization, reach: Sequence[T.Value], factor: T.Scalar) -> 
     if matrix.scale_type is dtypes.float16:
         wanted = T.if_then_else(wanted < 2.0**-14, wanted + 2.0**-25, wanted)
     return T.cast(T.clamp(wanted, *scale_range(matrix)), matrix.scale_type)
+
+
+class Scaling:
+    """Rounds to 8-bit codes the elements of a group, from the `size_bits` of its largest."""
+
+    def __init__(self, matrix: Quantization, size: T.Value) -> None:
+        self._matrix, self._is_finite = matrix, (size < _INFINITY_BITS).named("is_finite")
+        scale = _scale(matrix, [_finite(size, self._is_finite)], 1).named("scale")
+        self._step = T.float32(decoded(scale, matrix.scale_type)).named("step")
+        self._inverse = _inverse(matrix, scale, self._step).named("inverse")
+        self.stored = T.if_then_else(self._is_finite, scale, _not_a_number(matrix.scale_type))
+
+    def code(self, element: T.Scalar) -> T.Value:
+        value = T.if_then_else(self._is_finite, T.float32(element), 0)
+        return _byte(self._matrix, _quotient(self._matrix, value, self._step, self._inverse))
 
 
 def _finite(bits: T.Scalar, is_finite: T.Value) -> T.Value:

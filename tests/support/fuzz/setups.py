@@ -263,6 +263,8 @@ def _options(rng: np.random.Generator, result: str, impls: Mapping[str | None, f
             options["out_dtype"] = pick(rng, wanted)
     if result in ("float32", "complex64") and rng.random() < 0.5:
         options["precision"] = pick(rng, ("native", "tf32x3", "tf32", "bf16"))
+    if result in ("float32", "float16", "bfloat16") and rng.random() < 0.15:
+        options["precision"] = "float8"
     if options["impl"] != "cublas" and rng.random() < 0.15:
         options["batch_invariant"] = True
     return options

@@ -27,6 +27,8 @@ class Values:
             all(how.kind in ("general", "symmetric", "hermitian") for how in setup.readings)
             and dtype_of(setup.result_type).itemsize > 1
             and setup.epilogue not in SMOOTH
+            # It may make NaN of a whole line that has an Inf.
+            and setup.options.get("precision") != "float8"
         )
         if any(setup.quantized):
             # `gs.error_bound` takes whole operands, and a zero code may or may not meet an Inf.

@@ -21,6 +21,7 @@ from gemmsmith.backends.cpu import (
     library,
     matvec,
     panels,
+    quantized,
     routines,
 )
 from gemmsmith.backends.cpu import structured as passes
@@ -28,6 +29,7 @@ from gemmsmith.backends.cpu.elementwise import convert
 from gemmsmith.backends.cpu.engines import Engine
 from gemmsmith.backends.cpu.memory import Layout
 from gemmsmith.backends.cpu.native import tiny
+from gemmsmith.backends.quantized import float8
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import Problem
@@ -222,7 +224,7 @@ class Ragged(Algorithm[Problem]):
 
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
         typical = _best(problem.group(ceildiv(problem.ragged_length, problem.batch_count)))
-        step = typical.plan.steps[-1]
+        step, plan.arithmetic = typical.plan.steps[-1], typical.arithmetic
         refs = {each.name: Ref(each.name) for each in (*problem.inputs, *problem.outputs)}
         values = {**refs, "alpha": scalar_ref(problem, "alpha"), "beta": scalar_ref(problem, "beta")}
         note = f"one product for each group; for an average one, {step.note}"
@@ -302,6 +304,9 @@ def algorithms(problem: Problem) -> Sequence[Algorithm[Problem]]:
     # A group's own product expands only its own weights, and only if it has rows.
     if problem.ragged == "m" and not problem.a.quantization:
         return RAGGED
+    if problem.precision == "float8" and not problem.ragged and float8.reject(problem) is None:
+        # It gains no time here, but shows what the mode does to a model.
+        return float8.on(algorithms, problem, quantized)
     if problem.is_quantized:
         return decoding.algorithms(problem, algorithms)
     if problem.ragged:

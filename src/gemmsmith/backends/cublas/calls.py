@@ -78,11 +78,8 @@ def is_overridden() -> bool:
 
 def arithmetic(problem: Problem) -> str:
     """What cuBLAS may round float32 inputs to, or "native"."""
-    return (
-        problem.precision
-        if problem.precision in _ROUNDING and problem.flops >= _FEWEST_ROUNDED_FLOPS
-        else "native"
-    )
+    mode = "bf16" if (problem.precision, problem.product) == ("float8", dtypes.float32) else problem.precision
+    return mode if mode in _ROUNDING and problem.flops >= _FEWEST_ROUNDED_FLOPS else "native"
 
 
 def _compute_type(problem: Problem, factor: DType) -> int:

@@ -33,7 +33,7 @@ def general(
 ) -> list[Algorithm[Problem]]:
     """Each algorithm that `dense` lists for the problem that remains, under its own name."""
     if multiplies_codes(problem):
-        return [OnCodes(each) for each in dense(_on_codes(Builder(None), problem))]
+        return [OnCodes(each) for each in dense(on_codes(Builder(None), problem))]
     factors = [each for each in (problem.a, problem.b) if each.quantization]
     # Under batch invariance M must not decide.
     smaller = min(factors, key=lambda each: 0 if problem.batch_invariant else _layout(problem, each)[0].size)
@@ -57,8 +57,9 @@ def multiplies_codes(problem: Problem) -> bool:
     return True
 
 
-def _on_codes(plan: Builder, problem: Problem) -> Problem:
-    plain = as_bytes(plan, problem, ("a", "b"))
+def on_codes(plan: Builder, problem: Problem) -> Problem:
+    """The 8-bit product, of factors that are 8-bit arrays or have plain scales."""
+    plain = as_bytes(plan, problem, [each.role for each in (problem.a, problem.b) if each.quantization])
     product = promote(plain.a.dtype, plain.b.dtype)
     accumulator = dtypes.int32 if product.is_integer else dtypes.float32
     return replace(plain, product=product, accumulator=accumulator, precision="full")
@@ -68,7 +69,7 @@ class OnCodes(Rewritten):
     """An 8-bit product of both factors' codes, which scales its sums."""
 
     def remainder(self, plan: Builder, problem: Problem) -> Problem:
-        return _on_codes(plan, problem)
+        return on_codes(plan, problem)
 
 
 def _layout(problem: Problem, operand: Operand) -> tuple[Staged, Operand]:

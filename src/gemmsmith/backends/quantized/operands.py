@@ -31,6 +31,9 @@ class Passes(Protocol):
     ) -> None:
         """Writes those stored rows and columns into a row-major `target`, in the matrix's own order."""
 
+    def quantize(self, plan: Builder, batch: Sequence[int], source: Operand, target: Operand) -> None:
+        """Rounds each matrix of `source` to the encoding of `target`."""
+
     def reorder(
         self, plan: Builder, shape: Sequence[int], source: Operand, target: Operand, order: Tensor
     ) -> None:

@@ -12,6 +12,7 @@ from gemmsmith.backends.tile.batched_small import SmallBatch
 from gemmsmith.backends.tile.batched_tiny import TinyBatch
 from gemmsmith.backends.tile.decode import Decoded, weight_of
 from gemmsmith.backends.tile.emulate import Emulated
+from gemmsmith.backends.tile.float8 import Float8
 from gemmsmith.backends.tile.gemm import MOST_BATCH_AXES
 from gemmsmith.backends.tile.gemv import Gemv
 from gemmsmith.backends.tile.grouped.algorithms import GROUPED
@@ -36,18 +37,24 @@ STORED = StoredHalves("stored")
 DECODED = quantized.Simplified(BatchLoop(Decoded(), MOST_BATCH_AXES), quantized_passes)
 MICROSCALED = BatchLoop(Microscaled(), MOST_BATCH_AXES)
 RAGGED_DECODED = quantized.Simplified(Decoded(), quantized_passes)
+FLOAT8, RAGGED_FLOAT8 = BatchLoop(Float8(), MOST_BATCH_AXES), Float8()
 
 
 def algorithms(problem: Problem | Group) -> Sequence[Algorithm[Any]]:
     if isinstance(problem, Group):
         return GROUPED
+    rounded = [RAGGED_FLOAT8 if problem.ragged else FLOAT8] if problem.precision == "float8" else []
+    return [*_unrounded(problem), *rounded]
+
+
+def _unrounded(problem: Problem) -> Sequence[Algorithm[Problem]]:
     decoded = [RAGGED_DECODED if problem.ragged else DECODED] if weight_of(problem) else []
     if problem.is_quantized:
         # M must not choose between two ways of summing.
         if decoded and problem.batch_invariant and decoded[0].reject(problem, None) is None:
             return decoded
         on_codes: Sequence[Algorithm[Problem]] = [MICROSCALED] if is_microscaled(problem) else decoded
-        return [*on_codes, *quantized.general(problem, algorithms, quantized_passes)]
+        return [*on_codes, *quantized.general(problem, _unrounded, quantized_passes)]
     if problem.ragged:
         return [*decoded, *RAGGED]
     if not problem.is_structured:

@@ -12,9 +12,9 @@ from gemmsmith.backends.tile.arguments import loose_spec, tensor_spec
 from gemmsmith.core import dtypes
 from gemmsmith.core.integers import ceildiv, round_up
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
-from gemmsmith.core.quantization import BLOCK, Quantization
+from gemmsmith.core.quantization import BLOCK, WHOLE_ROW, Quantization
 from gemmsmith.kernels.spec import TensorSpec
-from gemmsmith.planner.builder import Builder, Tensor
+from gemmsmith.planner.builder import CACHE_LINE, Builder, Tensor
 from gemmsmith.planner.rewrites import scratch_limit
 from gemmsmith.planner.steps import Kernel
 
@@ -24,6 +24,8 @@ _PRODUCTS_SCRATCH = 32 << 20
 _TILE, _LONGEST_ROW, _THREADS = 4096, 16384, 128
 # The blocks that look for each matrix's largest element.
 _MOST_SEARCHERS = 256
+# The blocks that look for the largest of each column: on each SM, and at most for one column.
+_SEARCHERS_PER_SM, _MOST_SHARES = 3, 64
 # How much longer scattered reads make an expansion. It is a guess.
 _GATHER_COST = 4
 
@@ -106,6 +108,10 @@ def reorder(plan: Builder, shape: Sequence[int], source: Operand, target: Operan
 def quantize(plan: Builder, batch: Sequence[int], source: Operand, target: Operand) -> None:
     matrix = matrix_of(target)
     shape = (*batch, matrix.rows, matrix.columns)
+    has_lines = matrix.kind.bits == 8 and matrix.group_rows == 1 and matrix.group in (WHOLE_ROW, BLOCK)
+    if has_lines and tensor_spec(source).unit_axis == -2:
+        _quantize_columns(plan, batch, source.transposed(), target)
+        return
     size, rows = math.prod(shape) * source.dtype.itemsize, (*_rows_spec(source, matrix.columns), len(batch))
     tensors = {"source": Tensor.of(source, shape)}
     if matrix.format == "nvfp4":
@@ -119,6 +125,27 @@ def quantize(plan: Builder, batch: Sequence[int], source: Operand, target: Opera
     plan.launch(
         "quantize",
         kernel,
+        {**tensors, **_sections(plan, batch, target)},
+        copy.microseconds(size + math.prod(batch) * matrix.nbytes, plan.gpu),
+    )
+
+
+def _quantize_columns(plan: Builder, batch: Sequence[int], source: Operand, target: Operand) -> None:
+    """The rows of `target` are the columns of `source`. A whole one is read twice."""
+    matrix = matrix_of(target)
+    shape = (*batch, matrix.columns, matrix.rows)
+    size, rows = math.prod(shape) * source.dtype.itemsize, (*_rows_spec(source, matrix.rows), len(batch))
+    tensors = {"source": Tensor.of(source, shape)}
+    if not matrix.group:
+        strips = math.prod(batch) * ceildiv(matrix.rows * source.dtype.itemsize, CACHE_LINE)
+        wanted = ceildiv(_SEARCHERS_PER_SM * plan.gpu.multiprocessors, strips)
+        shares = min(round_up(wanted, 8), ceildiv(matrix.columns, 2 * BLOCK), _MOST_SHARES)
+        found = (*batch, shares, round_up(matrix.rows, BLOCK))
+        tensors["largest"] = plan.array(f"{target.name}_largest", found, dtypes.int32)
+        plan.launch("largest", Kernel("blockwise:largest", rows), tensors, copy.microseconds(size, plan.gpu))
+    plan.launch(
+        "quantize",
+        Kernel("blockwise:quantize_columns", (_unsized(matrix), *rows)),
         {**tensors, **_sections(plan, batch, target)},
         copy.microseconds(size + math.prod(batch) * matrix.nbytes, plan.gpu),
     )

@@ -2,13 +2,16 @@
 
 import math
 from contextlib import nullcontext
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import gemmsmith as gs
+from gemmsmith.autodiff import float8
 from support.frameworks import differentiate, on_frameworks
+from support.planning import idle_gpu
 
 TENTH = np.float32(0.1)
 FLOAT8 = ml_dtypes.float8_e4m3fn
@@ -170,6 +173,30 @@ def test_a_gradient_that_float8_would_lose_is_refused(framework, scales):
         Exception if framework == "jax" else gs.ArgumentError, match=r"would be lost.*wider type"
     ):
         differentiate(framework, scaled, [ones(2, 4, dtype=FLOAT8)], fixed, 0.01)
+
+
+@on_frameworks("tape-sm_90a")
+def test_of_a_large_float8_gradient_the_host_reads_one_number_for_each_row(framework, monkeypatch):
+    read, real = [], float8.to_host
+    monkeypatch.setattr(float8, "to_host", lambda view: read.append(view.shape) or real(view))
+    scale, fixed = np.float32([[0.7], [30], [0], [2**-7]] * 18), ones(64, 3, dtype=FLOAT8)
+    _, gradient = differentiate(framework, scaled, [ones(72, 64, dtype=FLOAT8)], (scale, fixed))
+    assert (gradient == (3 * scale).astype(FLOAT8).astype(float)).all()
+    assert read == [(72,)]
+    scale[71] = 1e-3
+    with pytest.raises(Exception if framework == "jax" else gs.ArgumentError, match="would be lost"):
+        differentiate(framework, scaled, [ones(72, 64, dtype=FLOAT8)], (scale, fixed))
+
+
+def test_the_gradients_of_float8_factors_take_one_product_of_16_bits_each(caplog):
+    a = np.zeros((2048, 2048), FLOAT8)
+    with (
+        idle_gpu(),
+        caplog.at_level("DEBUG", "gemmsmith"),
+        mock.patch("gemmsmith.autodiff.running.check_range"),
+    ):
+        gs.matmul_backward(a, a, None, np.zeros(a.shape, np.float32), impl="tile")
+    assert caplog.text.count("inputs rounded to bfloat16 and multiplied") == 2
 
 
 @on_frameworks()

@@ -6,21 +6,30 @@ same factor take their gradients out of it.
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import Any
 
 import numpy as np
 
 from gemmsmith.arrays.registry import detached, library_of, to_view
-from gemmsmith.arrays.storage import to_host
+from gemmsmith.arrays.storage import Storage, borrowing_from, to_host
 from gemmsmith.arrays.types import numpy_dtype
-from gemmsmith.call.call import Lines
+from gemmsmith.call.call import Call, Lines, Options, argument_name
+from gemmsmith.call.outputs import OutputsCaller
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
-from gemmsmith.core.view import CPU
+from gemmsmith.core.view import CPU, View
+from gemmsmith.epilogue import ops
+from gemmsmith.epilogue.tracing import trace
 from gemmsmith.runtime import streams
+from gemmsmith.runtime.gpu import setting
 
 _REMEDY = "keep the array x in a wider type, and multiply x + (dequantised - x).detach()"
+# The host reads so many sooner than it starts a reduction.
+_FEW_ELEMENTS = 1 << 12
+_reductions = OutputsCaller(capacity=256)
 
 
 def check_holds_gradient(dtype: DType) -> None:
@@ -31,7 +40,8 @@ def check_holds_gradient(dtype: DType) -> None:
 def check_range(gradient: Any, dtype: DType, lines: Lines, stream: int | None) -> None:
     """No element may lose more than the largest of its line would in a float8 of unlimited range.
 
-    It reads the values on the host, so it waits for the GPU.
+    That holds wherever the largest is a normal number. The host reads only those, unless one is not, and
+    waits for the GPU to do so.
     """
     import ml_dtypes
 
@@ -42,11 +52,17 @@ def check_range(gradient: Any, dtype: DType, lines: Lines, stream: int | None) -
             raise ArgumentError(
                 f"a gradient of {dtype} is checked on the host, which cannot be captured: {_REMEDY}"
             )
+    limits = ml_dtypes.finfo(numpy_dtype(dtype))  # type: ignore[no-untyped-call]
+    axis = {"all": None, "rows": -1, "columns": -2}[lines]
+    if len(view.shape) > 1 and math.prod(view.shape) > _FEW_ELEMENTS:
+        with borrowing_from(library_of(gradient)):
+            (found,) = _reductions.run(_largest(view, axis)._replace(stream=stream), None, setting())
+        tops = to_host(found.view)
+        if ((tops == 0) | ((tops >= float(limits.smallest_normal)) & (tops <= float(limits.max)))).all():
+            return
     values = np.atleast_2d(to_host(view)).astype(np.float32)
     sizes = np.where(np.isfinite(values), abs(values), 0)
-    limits = ml_dtypes.finfo(numpy_dtype(dtype))  # type: ignore[no-untyped-call]
     held = np.minimum(sizes, float(limits.max)).astype(limits.dtype).astype(np.float32)
-    axis = {"all": None, "rows": -1, "columns": -2}[lines]
     largest = sizes.max(axis, initial=0, keepdims=True)
     is_lost = abs(held - sizes) > largest * (float(limits.eps) / 2)
     if is_lost.any():
@@ -55,3 +71,21 @@ def check_range(gradient: Any, dtype: DType, lines: Lines, stream: int | None) -
             f"range is {float(limits.smallest_normal):.2g} to {float(limits.max):g}: scale the loss, or "
             f"{_REMEDY}"
         )
+
+
+def _largest(view: View, axis: int | None) -> Call:
+    """A product with K = 0, which gives the largest finite size in each line."""
+    a, b = (
+        Storage(View(0, shape, (0,) * len(shape), dtypes.float32, view.device))
+        for shape in ((*view.shape[:-1], 0), (0, view.shape[-1]))
+    )
+    terms = {"a": a, "b": b, argument_name(0): Storage(view)}
+    return Call("matmul", terms, {}, Options("native"), _largest_finite(axis), (None,))
+
+
+@functools.cache
+def _largest_finite(axis: int | None) -> Any:
+    def function(zero: Any, x: Any) -> Any:
+        return ops.reduce_max(ops.where(abs(x) < math.inf, abs(x), 0), axis)
+
+    return trace(function, 1, takes_outputs=True)

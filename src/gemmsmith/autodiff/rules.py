@@ -126,23 +126,32 @@ def _gradients(
     if not any(name in wanted for name in FACTORS):
         return
     by_blocks = blocks.block_scales(call)
-    # bfloat16 has the range for any scale, and keeps the products with narrow weights on tensor cores.
-    if for_factors is dtypes.bfloat16 and any(ops.dtype(call.terms[name]).itemsize == 1 for name in FACTORS):
-        after_scales = for_factors
+    has_bytes = any(ops.dtype(call.terms[name]).itemsize == 1 for name in FACTORS)
+    scales = [
+        ragged.for_each_row(ops, call, name, call.terms[name], types.scalar)
+        for name in SCALES
+        if name in call.terms and name not in by_blocks
+    ]
+    if scales:
+        # bfloat16 has the range for any scale, and keeps the products with narrow weights on tensor cores.
+        dtype = for_factors if has_bytes and for_factors is dtypes.bfloat16 else types.scalar
+        seed = ops.elementwise(_times_conjugate, seed, *scales, dtype=dtype)
     else:
-        after_scales = types.scalar
-    for name in SCALES:
-        if name in call.terms and name not in by_blocks:
-            scale = ragged.for_each_row(ops, call, name, call.terms[name], types.scalar)
-            seed, for_factors = (
-                ops.elementwise(_times_conjugate, seed, scale, dtype=types.scalar),
-                after_scales,
-            )
-    seed = ops.sum_to(seed, tuple(seed.shape), for_factors)
+        seed = ops.sum_to(seed, tuple(seed.shape), for_factors)
     rule = blocks.factor_gradient if by_blocks else factor_gradient
     for name in FACTORS:
         if name in wanted:
-            yield name, rule(ops, call, seed, name, types.scalar)
+            own = _in_enough_bits(call, ops.dtype(call.terms[name]), for_factors) if has_bytes else call
+            yield name, rule(ops, own, seed, name, types.scalar)
+
+
+def _in_enough_bits(call: Call, gradient: DType, for_factors: DType) -> Call:
+    """Beside an 8-bit factor, a seed may be float32 for its range alone. Its product needs fewer bits."""
+    if call.options.precision != "full" or not (gradient.itemsize == 1 or for_factors is dtypes.float16):
+        return call
+    return call._replace(
+        options=call.options._replace(precision="bf16" if gradient.itemsize == 1 else "tf32")
+    )
 
 
 def _from_sums(ops: Algebra, call: Call, sums: Any, dtype: DType) -> Call:
@@ -179,8 +188,8 @@ def _addend_gradients(
         yield "beta", ops.elementwise(_times_conjugate, seed, c, dtype=types.scalar)
 
 
-def _times_conjugate(x: Any, y: Any) -> Any:
-    return x * conj(y)
+def _times_conjugate(x: Any, *others: Any) -> Any:
+    return functools.reduce(operator.mul, map(conj, others), x)
 
 
 def pushforward(ops: Algebra, call: Call, tangents: Mapping[str, Any]) -> Any:

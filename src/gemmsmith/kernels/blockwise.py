@@ -123,8 +123,9 @@ def _whole_sizes(
 def _store_codes(
     scaling: Scaling, values: Sequence[T.Value], codes: T.Buffer, line: Sequence[T.Scalar], first: T.Scalar
 ) -> None:
-    own = T.alloc_local(len(values), codes.dtype)
+    own = T.alloc_local(len(values), values[0].dtype)
     for i, value in enumerate(values):
-        own[i] = scaling.code(value)
+        own[i] = value
+    # Here the conversions go in pairs.
     for i in T.vectorized(len(values)):
-        codes[*line, first + i] = own[i]
+        codes[*line, first + i] = scaling.code(own[i])

@@ -51,6 +51,7 @@ _EXPORTS = {
     "linear_cross_entropy": ".layers",
     "matmul": ".products",
     "matmul_backward": ".gradients",
+    "moe": ".layers",
     "ops": ".ops",
     "plan": ".planning",
     "precision": ".precision",
@@ -99,6 +100,7 @@ __all__ = [
     "linear_cross_entropy",
     "matmul",
     "matmul_backward",
+    "moe",
     "ops",
     "plan",
     "precision",
@@ -117,7 +119,7 @@ if TYPE_CHECKING:
     from gemmsmith.api.array import Array, array
     from gemmsmith.api.capture import capture
     from gemmsmith.api.gradients import Tape, matmul_backward, sum
-    from gemmsmith.api.layers import gated_mlp, linear_cross_entropy
+    from gemmsmith.api.layers import gated_mlp, linear_cross_entropy, moe
     from gemmsmith.api.ops import ops
     from gemmsmith.api.planning import explain, plan, precompile, tune
     from gemmsmith.api.precision import batch_invariant, diagnose, error_bound, precision

@@ -21,6 +21,7 @@ from gemmsmith.kernels.gemm.spec import (
     Guard,
     Load,
     LoadCodes,
+    LoadGathered,
     LoadMicroscaled,
     LoadMixed,
     LoadRepeatingRows,
@@ -86,6 +87,7 @@ PARTS = {
         [SM90],
         {"a": LoadRepeatingRows(float16, True), "tiling": {"block_m": 64, "num_consumers": 1}},
     ),
+    "gathered": ([SM90], {"a": LoadGathered(float16, True), "schedule": Schedule(ragged=RaggedSpec("m"))}),
     "triangle": ([SM90, SM100], {"a": LoadTriangle(float16, True, Structure("triangular", "lower"))}),
     "transposing": ([SM90], {"a": LoadMixed(float16, True, False, True), "schedule": Schedule(capacity=2)}),
     "strided": (

@@ -1,4 +1,4 @@
-"""Whole layers: `gs.gated_mlp` and `gs.linear_cross_entropy`."""
+"""Whole layers: `gs.gated_mlp`, `gs.moe` and `gs.linear_cross_entropy`."""
 
 from __future__ import annotations
 
@@ -20,15 +20,17 @@ _OPTIONS = ("precision", "batch_invariant", "impl", "out_dtype", "stream", "out"
 _REDUCTIONS = ("mean", "sum", "none")
 
 
-def _mlp_call(terms: dict[str, Any], function: Formula, options: Mapping[str, Any]) -> Call:
+def _mlp_call(
+    terms: dict[str, Any], function: Formula, options: Mapping[str, Any], kind: str = "gated_mlp"
+) -> Call:
     for name in options:
         if name not in _OPTIONS:
-            raise ArgumentTypeError(f"gs.gated_mlp has no option {name!r}")
+            raise ArgumentTypeError(f"gs.{kind} has no option {name!r}")
     get = options.get
     if get("out") is not None:
         terms["out"] = options["out"]
     how = Options(get("precision"), get("batch_invariant"), get("impl"))
-    return Call("gated_mlp", terms, {}, how, function, get("out_dtype"), get("stream"))
+    return Call(kind, terms, {}, how, function, get("out_dtype"), get("stream"))
 
 
 def _compiled_mlp(x: Any, gate: Any, up: Any, down: Any, *, activation: Any = "silu", **options: Any) -> Any:
@@ -58,6 +60,47 @@ def gated_mlp(
     """
     terms = {"x": x, "gate": gate, "up": up, "down": down}
     return public(direct.layer(_mlp_call(terms, trace(activation, 0), options)))
+
+
+def _compiled_moe(
+    x: Any, gate_up: Any, down: Any, ids: Any, weights: Any, *, activation: Any = "silu", **options: Any
+) -> Any:
+    from gemmsmith.autodiff.torch.compiling import compiled_activation, compiled_compound
+
+    terms = {"x": x, "gate_up": gate_up, "down": down, "ids": ids, "weights": weights}
+    return compiled_compound(_mlp_call(terms, compiled_activation(activation), options, "moe"))[0]
+
+
+@traced_as(_compiled_moe)
+def moe(
+    x: Any,
+    gate_up: Any,
+    down: Any,
+    ids: Any,
+    weights: Any,
+    *,
+    activation: str | Callable[[Any], Any] = "silu",
+    **options: Any,
+) -> Any:
+    """A mixture of experts: for each token, the weighted sum of the gated MLPs that it chose.
+
+    It never waits for the device, and gives the same bits on every run.
+
+    Args:
+        x: (T, D).
+        gate_up: (E, 2I, D), with the gate's rows first. This and `down` may be quantised.
+        down: (E, D, I).
+        ids: (T, k) integers, which name each token's experts. One that is -1 or E adds nothing. Any other
+            that is out of range is refused on the CPU, and adds nothing on a GPU.
+        weights: (T, k), which multiply the experts' results, and may need a gradient too.
+        activation: A name or a function of one value, like an epilogue.
+        **options: `precision`, `batch_invariant`, `impl`, `stream`, `out` and `out_dtype`, as for `matmul`.
+
+    Returns:
+        `out`, or a new array of shape (T, D).
+    """
+    terms = {"x": x, "gate_up": gate_up, "down": down, "ids": ids, "weights": weights}
+    return public(direct.layer(_mlp_call(terms, trace(activation, 0), options, "moe")))
 
 
 def _loss_call(

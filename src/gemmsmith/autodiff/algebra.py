@@ -7,7 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gemmsmith.call.call import FACTORS, Call, Shape, is_number
+from gemmsmith.call import routing
+from gemmsmith.call.call import FACTORS, ROWS, Call, Shape, is_number
 from gemmsmith.call.scalars import promoting_type
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
@@ -106,8 +107,10 @@ class Algebra(ABC):
         return x if len(x.shape) == len(shape) else self.reshape(x, shape)
 
     def types(self, call: Call) -> Types:
+        if call.kind in routing.KINDS:
+            return Types(*[call.out_dtype] * 4)
         terms = {} if call.function is None else {"the epilogue": dtypes.float64}
-        for name, value in call.without("a", "b", "ends").terms.items():
+        for name, value in call.without("a", "b", "ends", *ROWS.values()).terms.items():
             dtype = promoting_type(value) if is_number(value) else self.dtype(value)
             if name not in ("c", "bias", "alpha", "beta") and not (dtype and dtype.is_complex):
                 dtype = dtypes.float64
@@ -158,6 +161,8 @@ def joint_shape(*shapes: Sequence[int]) -> Shape:
 def operand_shape(call: Call, name: str) -> Shape:
     """With its marks applied."""
     shape, structure = tuple(call.terms[name].shape), call.structure(name)
+    if ROWS.get(name) in call.terms:
+        return (*call.terms[ROWS[name]].shape, *shape[1:])
     if (matrix := call.quantization(name)) is not None:
         shape = (*shape[:-1], matrix.rows, matrix.columns)
     if structure is not None and structure.kind == "diagonal":
@@ -166,6 +171,8 @@ def operand_shape(call: Call, name: str) -> Shape:
 
 
 def result_shape(call: Call) -> Shape:
+    if call.kind in routing.KINDS:
+        return routing.result_shape(call)
     a, b = operand_shape(call, "a"), operand_shape(call, "b")
     if call.kind == "ragged_matmul":
         return (*a[:1], *b[-1:])

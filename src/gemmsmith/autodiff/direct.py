@@ -16,10 +16,11 @@ from gemmsmith.arrays.wrappers import computing_once
 from gemmsmith.autodiff import rules
 from gemmsmith.autodiff.algebra import Algebra, operand_shape, result_shape
 from gemmsmith.autodiff.entry import binding_for, with_binding
+from gemmsmith.autodiff.experts import EXPERTS
 from gemmsmith.autodiff.layers import GATED_MLP, rule_for
 from gemmsmith.autodiff.running import check_call, run, run_outputs, understood
 from gemmsmith.autodiff.steps import SumStep, bare, unwatched
-from gemmsmith.autodiff.strided import algebra_for
+from gemmsmith.autodiff.strided import Strided, algebra_for
 from gemmsmith.autodiff.sums import summed
 from gemmsmith.call.call import Call, is_number
 from gemmsmith.call.outputs import separated
@@ -117,8 +118,36 @@ def layer(given: Call) -> Any:
         # Products alone, which make their results in the user's library.
         rule.check(ops, stored)
         return run(GATED_MLP.last_product(lambda x: run(x, stream=given.stream), call), out, given.stream)
+    if rule is EXPERTS:
+        return _experts(ops, stored, library, out, handle)
     result = rule.forward(ops, stored, ())[0]
     return _handed_over({"x": result}, list(stored.arrays.values()), library, handle)["x"]
+
+
+def _experts(ops: Strided, call: Call, library: Library, out: Any, stream: int | None) -> Any:
+    """The last step writes into the user's array, or into a new one of their library."""
+    views, target = [x.view for x in call.arrays.values()], None if out is None else bare(out, "out", stream)
+    library, device = (NUMPY if library is LISTS else library).placed(views), views[0].device
+    for name, x in {**call.arrays, **({} if target is None else {"out": target})}.items():
+        if x.view.device != device:
+            raise ArgumentError(f"x is on {device} but {name} is on {x.view.device}: move them to one device")
+    if target is not None:
+        if call.out_dtype not in (None, target.view.dtype):
+            raise ArgumentTypeError(f"out_dtype is {call.out_dtype}, but out holds {target.view.dtype}")
+        call = call._replace(out_dtype=target.view.dtype)
+    last, _ = EXPERTS.all_but_last(ops, call, saves=False)
+    shape, dtype = result_shape(last), last.out_dtype
+    if target is None:
+        array, address = library.empty(shape, dtype, device, stream)
+        target = Storage(View(address, shape, dense_strides(shape), dtype, device))
+    elif target.shape != shape:
+        raise ArgumentError(f"out has shape {target.shape}, not the result's {shape}")
+    ops.product(last, target)
+    hold_until_read(views, library, stream)
+    if out is None:
+        return library.export(array)
+    library_of(out).mark_written(out)
+    return out
 
 
 def _check_labels(call: Call) -> None:

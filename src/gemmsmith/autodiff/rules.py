@@ -19,7 +19,8 @@ from gemmsmith.autodiff.canonical import canonical, matrix_shape, viewed
 from gemmsmith.autodiff.factors import factor_gradient
 from gemmsmith.autodiff.narrowing import carrier, converted
 from gemmsmith.autodiff.structure import stored_part
-from gemmsmith.call.call import FACTORS, MULTIPLIERS, SCALES, Call, Lines, is_number
+from gemmsmith.call import routing
+from gemmsmith.call.call import FACTORS, MULTIPLIERS, ROWS, SCALES, Call, Lines, is_number
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
@@ -80,6 +81,10 @@ def pullback(
 
 
 def _unchecked(call: Call) -> Call:
+    if call.kind in routing.KINDS or any(name in call.terms for name in ROWS.values()):
+        raise ArgumentError(
+            "the steps inside gs.moe have no derivatives of their own: it has only first ones"
+        )
     return call._replace(options=call.options._replace(checked=None)) if call.options.checked else call
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from gemmsmith.backends import gathered
 from gemmsmith.core import dtypes
 from gemmsmith.core.formula import Output, Reduction
 from gemmsmith.core.problem import Operand, Problem
@@ -82,7 +83,7 @@ def emit(plan: Builder, problem: Problem, outputs: Sequence[Output], chooser: Ch
     made: dict[Problem, _Made | None] = dict.fromkeys(panel.problem for panel in panels)
     made = {part: _fused(plan, part, outputs, passes, chooser) for part in made}
     if not (made and all(made.values())):
-        panels = list(grid_of_panels(whole, GPU_PANEL if plan.any_gpu else CPU_PANEL))
+        panels = list(grid_of_panels(gathered.copied(plan, whole), GPU_PANEL if plan.any_gpu else CPU_PANEL))
         made = dict.fromkeys(panel.problem for panel in panels)
         made = {part: _in_two_steps(plan, part, outputs, passes, chooser) for part in made}
     suffixes = {part: f"_{place}" for place, part in enumerate(made)}

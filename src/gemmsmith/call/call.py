@@ -31,6 +31,8 @@ SCALES = ("scale_a", "scale_b")
 MULTIPLIERS = ("alpha", *SCALES)
 # The terms that are arrays even with no axes. Any other may be a number.
 ARRAYS = (*FACTORS, "c", "ends", "out")
+# For a factor of a layer's ragged product, the term that picks its rows.
+ROWS = {"a": "a_rows", "b": "b_rows"}
 RAGGED_AXES: dict[str, RaggedAxis] = {"ragged_matmul": "m", "ragged_outer": "k"}
 # The keywords of `gs.matmul`, for the functions that take them as `**options`.
 OPTIONS = frozenset(
@@ -75,7 +77,7 @@ class Call(NamedTuple):
     and with checked options, and the rules of differentiation take such calls apart and build others.
     """
 
-    # "matmul", or a key of RAGGED_AXES.
+    # "matmul", a key of RAGGED_AXES, or one of `routing.KINDS`.
     kind: str
     # Arrays and numbers, by the names of `matmul`'s arguments. Each of `epilogue_args` has a name of its own.
     terms: Mapping[str, Any]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gemmsmith.backends.quantized import float8
-from gemmsmith.call import epilogue, ragged
+from gemmsmith.call import epilogue, ragged, routing
 from gemmsmith.call.call import SCALARS, SCALES, Call
 from gemmsmith.call.overlap import check_distinct
 from gemmsmith.call.scalars import converter, kind_of, promoting_type
@@ -29,7 +29,7 @@ class Description(NamedTuple):
 
     # `out`, or the layout of a new result.
     result: View
-    # None if the result is empty.
+    # None if the result is empty, or the call is no product.
     problem: Problem | None
     # The scalars into which lazy negations leave a sign to fold.
     negated: tuple[str, ...]
@@ -37,6 +37,8 @@ class Description(NamedTuple):
 
 def describe(call: Call, gpu: Gpu | None, keeps_batch: bool = False) -> Description:
     """Raises for anything wrong with the call. `keeps_batch` is that of `normalise`."""
+    if call.kind in routing.KINDS:
+        return Description(routing.result(call), None, ())
     if call.ragged is None:
         return _dense(call, gpu, keeps_batch)
     groups = ragged.Groups(call)

@@ -281,7 +281,8 @@ class PreparedOutputs(PlannedOutputs):
 
     def _plan_of(self, problem: Problem, pin: Pin | None = None) -> Plan:
         """Binding it shows whether a library is missing."""
-        return choose(problem, self.gpu, self.call.options.impl, pin, self._frame.names).plan
+        names = list(dict.fromkeys([*self._frame.names, *(each.name for each in problem.inputs)]))
+        return choose(problem, self.gpu, self.call.options.impl, pin, names).plan
 
     def run(self, values: list[Any], stream: int | None) -> list[Any]:
         """Gives the new results, or none if there is an `out`. `values` are those of the call's terms."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.storage import host_memory
+from gemmsmith.call import routing
 from gemmsmith.call.call import Call, Options
 from gemmsmith.call.describe import Frame, describe
 from gemmsmith.call.overlap import distances_in_reach, overlap
@@ -53,16 +54,19 @@ class Prepared:
         self._hazards: list[_Hazard] = []
         self.steps: tuple[Step, ...] = ()
         self.scratch_bytes = 0
-        if (problem := self._problem) is None:
+        if (problem := self._problem) is None and (call.kind not in routing.KINDS or 0 in self.result.shape):
             return
         if self._layout is not None and not self._on_gpu and self.result.span[1] > _LARGE_RESULT:
             # A host plan grows with its result, so an impossible one must fail before it is planned.
             library.empty(*self._layout, None)
-        self._bound = choose(problem, gpu, call.options.impl, call.pin, self._frame.names)
+        if problem is None:
+            self._bound = routing.bound(call, gpu, self._frame.names)
+        else:
+            self._bound = choose(problem, gpu, call.options.impl, call.pin, self._frame.names)
         self.steps, self.scratch_bytes = self._bound.plan.steps, self._bound.plan.scratch_bytes
         # The same candidate under lower limits on scratch.
         self._thriftier: dict[int, tuple[int, Run]] = {}
-        scalar = View(0, (), (), problem.scalar_type, self.device)
+        scalar = View(0, (), (), problem.scalar_type if problem else self.result.dtype, self.device)
         self._conversions = [
             (place, self._assignment(x, scalar)) for place, x in self._frame.unconverted.items()
         ]
@@ -70,7 +74,7 @@ class Prepared:
             self._hazards = [
                 _Hazard(self._frame.names.index(name), *distances_in_reach(view, call.terms["out"]), view)
                 for name, view in call.views.items()
-                if _is_hazard(name, problem)
+                if name != "out" and (problem is None or _is_hazard(name, problem))
             ]
 
     def run(self, values: list[Any], stream: int | None) -> Any:
@@ -151,7 +155,8 @@ class Prepared:
             return run, *borrow(self.library, size, self.device, stream)
         except OutOfMemoryError:
             # Only our own kernels give the same bits in panels as in one go.
-            if self._bound.candidate.family != "tile" or (smaller := self._within(size // 2))[0] >= size:
+            can_cut = self._problem is not None and self._bound.candidate.family == "tile"
+            if not can_cut or (smaller := self._within(size // 2))[0] >= size:
                 raise
         return self._with_scratch(*smaller, stream)
 
@@ -212,4 +217,4 @@ def _is_hazard(name: str, problem: Problem) -> bool:
         "c": problem.c is not None and not problem.out_is_c,
         "alpha": problem.alpha == "device",
         "beta": problem.beta == "device",
-    }.get(name, name != "out" and name in problem.operands())
+    }.get(name, name in problem.operands())

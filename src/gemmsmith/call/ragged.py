@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gemmsmith.arrays.numpy import host_array
-from gemmsmith.call.call import SCALARS, SCALES, Call
+from gemmsmith.call.call import ROWS, SCALARS, SCALES, Call
 from gemmsmith.call.overlap import check_distinct
 from gemmsmith.call.shapes import broadcast
+from gemmsmith.core.dtypes import int32
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
-from gemmsmith.core.problem import Operand, Problem
+from gemmsmith.core.problem import Gathered, Operand, Problem, matrix_strides
 from gemmsmith.core.view import View, dense_strides
 
 
@@ -18,6 +19,9 @@ class Groups:
     """The groups of an adopted ragged call. `a` is x, and `b` is w if M is ragged and y if K is."""
 
     def __init__(self, call: Call) -> None:
+        # The gathered factors, as they are stored.
+        self._stored = {name: call.terms[name] for name, rows in ROWS.items() if rows in call.terms}
+        call = _as_gathered(call)
         self._call, self._ends, self._is_outer = call, _checked_ends(call), call.ragged == "k"
         x, b, (self._count,) = call.terms["a"], call.terms["b"], self._ends.shape
         self._shape = (self._count, x.shape[1], b.shape[1]) if self._is_outer else (x.shape[0], b.shape[2])
@@ -53,6 +57,8 @@ class Groups:
             return result, _zeros(problem)
 
         def by_group(operand: Operand) -> Operand:
+            if operand.name in self._stored and problem.k:
+                operand = self._gathered(operand)
             moves = self._count > 1 and (problem.k or operand.role != "b")
             return replace(operand, batch_strides=(steps.get(operand.name, 0) if moves else 0,))
 
@@ -61,6 +67,14 @@ class Groups:
         grouped = problem.map_operands(by_group, batch=(self._count,), ragged=self._call.ragged)
         out_is_c = problem.out_is_c and steps.get("c") == steps.get("out")
         return result, replace(grouped, inputs=(*grouped.inputs, ends), out_is_c=out_is_c)
+
+    def _gathered(self, factor: Operand) -> Operand:
+        stored = self._stored[factor.name]
+        (lines, width), (down, across) = stored.shape, stored.strides
+        steps = matrix_strides(lines, width, down, across, stored.dtype)
+        down, across = steps[:: -1 if self._is_outer and factor.name == "a" else 1]
+        encoding = Gathered(lines, ROWS[factor.name])
+        return replace(factor, row_stride=down, column_stride=across, encoding=encoding)
 
     def _by_group(self, name: str, view: View) -> View | None:
         """The term with a leading axis for the groups, or None if they share it."""
@@ -82,9 +96,21 @@ class Groups:
         return whole if is_outer else None
 
 
+def _as_gathered(call: Call) -> Call:
+    """With each gathered factor as long as the term that picks its rows, and without that term."""
+    for name, rows in ROWS.items():
+        if (picks := call.terms.get(rows)) is not None:
+            assert picks.dtype is int32 and (picks.strides == (1,) or picks.shape[0] < 2)
+            stored = call.terms[name]
+            call = call.without(rows).with_terms(
+                {name: stored._replace(shape=(*picks.shape, stored.shape[1]))}
+            )
+    return call
+
+
 def host_check(call: Call) -> Callable[[int], int]:
     """Passes the address of the ends on, if they are in order and within x."""
-    view, rows = call.terms["ends"], call.terms["a"].shape[0]
+    view, rows = call.terms["ends"], _as_gathered(call).terms["a"].shape[0]
 
     def check(address: int) -> int:
         previous = 0

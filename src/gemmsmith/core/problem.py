@@ -101,8 +101,24 @@ class FusedSlices(Slices):
     """Slices that exist only inside the kernel that multiplies them. The operand has its source's strides."""
 
 
+@dataclass(frozen=True, slots=True)
+class Gathered:
+    """The encoding of a factor whose lines along the ragged axis are picked from stored ones."""
+
+    # The stored lines, which the operand's strides describe.
+    lines: int
+    # The buffer with a contiguous int32 for each index of the axis. One out of range picks zeros.
+    indices: str
+
+    def transposed(self) -> Gathered:
+        return self
+
+    def __str__(self) -> str:
+        return "gathered"
+
+
 # How an operand's values lie in its elements, unless it is dense.
-Encoding = Structure | Slices | Quantization
+Encoding = Structure | Slices | Quantization | Gathered
 
 
 @dataclass(frozen=True, slots=True)
@@ -284,6 +300,10 @@ class Problem:
     @property
     def is_quantized(self) -> bool:
         return bool(self.a.quantization or self.b.quantization)
+
+    @property
+    def is_gathered(self) -> bool:
+        return isinstance(self.a.encoding, Gathered) or isinstance(self.b.encoding, Gathered)
 
     @property
     def flops(self) -> int:

@@ -23,6 +23,8 @@ EXACT_WIDTH = 4
 DIAGONAL_BLOCK = 256
 # The rows and columns that a block takes in the pass that makes several outputs from sums.
 OUTPUTS_TILE = (32, 128)
+# Those of a block in the passes around an expert layer.
+ROUTING_THREADS = 256
 
 
 @dataclass(frozen=True)
@@ -237,3 +239,18 @@ class DiagonalSpec:
     tile: tuple[int, int]
     # Whether both operands are diagonal, and so the product is.
     is_diagonal: bool
+
+
+@dataclass(frozen=True)
+class CombineSpec:
+    """A weighted sum of picked rows. Each row has `lanes` threads, which take `run` columns each."""
+
+    rows: TensorSpec
+    weights: TensorSpec | None
+    out: TensorSpec
+    accumulator: DType
+    negated: bool
+    lanes: int
+    run: int
+    # The rows that a thread has in flight.
+    at_once: int

@@ -11,7 +11,7 @@ import numpy as np
 
 from gemmsmith.arrays.numpy import host_array
 from gemmsmith.arrays.storage import host_memory
-from gemmsmith.backends import structured
+from gemmsmith.backends import gathered, structured
 from gemmsmith.backends.cpu import (
     costs,
     decoding,
@@ -301,6 +301,8 @@ EMPTY_SUM, RAGGED = (InPanels("scale", _scale),), (Ragged(),)
 
 
 def algorithms(problem: Problem) -> Sequence[Algorithm[Problem]]:
+    if problem.is_gathered:
+        return gathered.general(problem, algorithms)
     # A group's own product expands only its own weights, and only if it has rows.
     if problem.ragged == "m" and not problem.a.quantization:
         return RAGGED

@@ -143,7 +143,7 @@ DENSE = (CublasGemm(),)
 
 
 def algorithms(problem: Problem) -> Sequence[Algorithm[Problem]]:
-    if problem.is_quantized:
+    if problem.is_quantized and not problem.is_gathered:
         return quantized.general(problem, algorithms, quantized_passes)
     if not problem.is_structured:
         return DENSE

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from gemmsmith.backends import quantized, structured
+from gemmsmith.backends import gathered, quantized, structured
 from gemmsmith.backends.tile import copy
 from gemmsmith.backends.tile import quantized as quantized_passes
 from gemmsmith.backends.tile.batched_small import SmallBatch
@@ -19,7 +19,7 @@ from gemmsmith.backends.tile.grouped.algorithms import GROUPED
 from gemmsmith.backends.tile.grouped.members import Group
 from gemmsmith.backends.tile.microscale import Microscaled, is_microscaled
 from gemmsmith.backends.tile.simt import RaggedSimt, Simt
-from gemmsmith.backends.tile.tensor_cores import StoredHalves, TensorCores
+from gemmsmith.backends.tile.tensor_cores import Gathering, StoredHalves, TensorCores
 from gemmsmith.core.problem import Problem
 from gemmsmith.planner.algorithm import Algorithm
 from gemmsmith.planner.rewrites import BatchLoop
@@ -33,6 +33,7 @@ DENSE: Sequence[Algorithm[Problem]] = (
     Simt(),
 )
 RAGGED = (TensorCores("ragged"), Emulated("ragged split"), RaggedSimt())
+GATHERING = Gathering("gather")
 STORED = StoredHalves("stored")
 DECODED = quantized.Simplified(BatchLoop(Decoded(), MOST_BATCH_AXES), quantized_passes)
 MICROSCALED = BatchLoop(Microscaled(), MOST_BATCH_AXES)
@@ -43,6 +44,8 @@ FLOAT8, RAGGED_FLOAT8 = BatchLoop(Float8(), MOST_BATCH_AXES), Float8()
 def algorithms(problem: Problem | Group) -> Sequence[Algorithm[Any]]:
     if isinstance(problem, Group):
         return GROUPED
+    if problem.is_gathered:
+        return [GATHERING, *gathered.general(problem, algorithms)]
     rounded = [RAGGED_FLOAT8 if problem.ragged else FLOAT8] if problem.precision == "float8" else []
     return [*_unrounded(problem), *rounded]
 

@@ -451,7 +451,8 @@ class Gemm:
         arguments = self.operands.a.emit(plan) | self.operands.b.emit(plan)
         if self.problem.ragged == "k":
             for side in "ab":
-                arguments[side] = _windows(arguments[side], self.tiling.block_k)
+                if f"{side}_rows" not in arguments:
+                    arguments[side] = _windows(arguments[side], self.tiling.block_k)
         return arguments
 
     def emit_shared(self, plan: Builder) -> dict[str, Tensor]:

@@ -13,12 +13,13 @@ from gemmsmith.backends.tile.arguments import tensor_spec
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.integers import ceildiv, round_up
-from gemmsmith.core.problem import MAX_ALIGNMENT, FusedSlices, Operand, Problem, Slices
+from gemmsmith.core.problem import MAX_ALIGNMENT, FusedSlices, Gathered, Operand, Problem, Slices
 from gemmsmith.core.structure import Structure
 from gemmsmith.kernels.gemm.spec import (
     DIAGONAL_BLOCK,
     TRANSPOSED_SQUARE,
     Load,
+    LoadGathered,
     LoadRepeatingRows,
     LoadSlices,
     LoadTriangle,
@@ -148,6 +149,29 @@ class TriangleFactor(Factor):
 
 
 @dataclass(frozen=True)
+class GatheredFactor(Factor):
+    """Rows that are picked from where they lie. `shape` is that of the picked ones."""
+
+    def load(self, tiling: Tiling, main_loop: MainLoop) -> Load:
+        return LoadGathered(self.dtype, self.k_major)
+
+    def reject(self, tiling: Tiling, main_loop: MainLoop) -> str | None:
+        if self.copy is not None or self.shape[-1] * self.dtype.itemsize % MAX_ALIGNMENT:
+            return f"gathered rows must start and end on multiples of {MAX_ALIGNMENT} bytes"
+        if (tiling.cluster_n if self.side == "a" else tiling.cluster_m) > 1 or tiling.num_consumers > 2:
+            return "blocks cannot share gathered rows, and the threads that load them need registers"
+        return None
+
+    def emit(self, plan: Builder) -> dict[str, Tensor | float]:
+        given, (length, width) = self.given, self.shape[-2:]
+        assert isinstance(given.encoding, Gathered)
+        return {
+            self.side: Tensor(given.name, (given.encoding.lines, width), given.strides[-2:], self.dtype),
+            f"{self.side}_rows": Tensor(given.encoding.indices, (length,), (1,), dtypes.int32),
+        }
+
+
+@dataclass(frozen=True)
 class SlicedFactor(Factor):
     """Slices that an earlier step has written. `shape` is that of one slice."""
 
@@ -241,6 +265,7 @@ def real_factors(side: Side, source: Operand) -> tuple[int, int]:
 _BY_ENCODING: dict[type, type[Factor]] = {
     type(None): Factor,
     Structure: TriangleFactor,
+    Gathered: GatheredFactor,
     Slices: SlicedFactor,
     FusedSlices: FusedFactor,
 }

@@ -135,6 +135,17 @@ class StoredHalves(TensorCores):
         super().emit(plan, _with_pattern(problem), knobs)
 
 
+class Gathering(TensorCores):
+    """The GEMM on a gathered factor, whose rows it picks as it loads them."""
+
+    def reject(self, problem: Problem, gpu: Gpu) -> str | None:
+        if gpu.target.tensor_core != "wgmma":
+            return "it needs the main loop of Hopper"
+        if not problem.a.dtype.itemsize == problem.b.dtype.itemsize == 2:
+            return "it takes 16-bit types"
+        return super().reject(problem, gpu)
+
+
 def _with_pattern(problem: Problem) -> Problem:
     """With a triangle's zeros in the pattern. A symmetric operand, its own transpose, can be K-major."""
 

@@ -7,7 +7,7 @@ import platform
 from contextlib import suppress
 from typing import Any
 
-from gemmsmith.core.problem import Operand, Problem
+from gemmsmith.core.problem import Gathered, Operand, Problem
 from gemmsmith.core.quantization import Quantization
 from gemmsmith.runtime.gpu import Gpu
 
@@ -71,6 +71,7 @@ def _operand_key(operand: Operand) -> Key:
             alignment=(operand.alignment, 16),
             conjugated=(operand.conjugated, False),
             structure=(stored, None),
+            gathered=(isinstance(operand.encoding, Gathered), False),
             quantization=(operand.quantization and _quantization_key(operand.quantization), None),
         ),
     }

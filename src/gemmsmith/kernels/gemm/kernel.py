@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gemmsmith.language as T
 from gemmsmith.kernels.epilogue import Epilogue
-from gemmsmith.kernels.gemm import decode, guard, microscale, sm80, sm90, sm100, split  # noqa: F401  Parts.
+from gemmsmith.kernels.gemm import decode, gather, guard, microscale, sm80, sm90, sm100, split  # noqa: F401
 from gemmsmith.kernels.gemm.accumulate import promotion_for
 from gemmsmith.kernels.gemm.load import loaders_for
 from gemmsmith.kernels.gemm.schedule import Sizes, scheduler_for

@@ -55,6 +55,8 @@ class Loader:
     slices = 1
     # Further tensors that are loaded with each of its tiles.
     companions: tuple[Loader, ...] = ()
+    # The producer's threads that fill its tiles by cp.async, where TMA does not.
+    threads = 0
 
     def __init__(self, load: Load, side: Side, spec: GemmSpec, sizes: Sizes) -> None:
         self.side, self.dtype, self.k_major = side, load.dtype, load.k_major
@@ -99,6 +101,12 @@ class Loader:
     def tma_loads(self, origin: Indices, tile: T.Buffer) -> Iterator[TmaLoad]:
         """The loads that fill a tile. It may yield in each run-time branch."""
         yield TmaLoad(self.tensor, origin, tile)
+
+    def begin(self, work: Work) -> None:
+        """Called by the producer before the first K tile."""
+
+    def copy_async(self, work: Work, k: T.Scalar, tile: T.Buffer) -> None:
+        """Starts to fill a tile, if it has `threads`. It is called for each K tile in turn."""
 
     def is_transposed(self, outer: T.Scalar, k: T.Scalar) -> T.Scalar | bool:
         """Whether TMA brings that tile as transposed squares."""

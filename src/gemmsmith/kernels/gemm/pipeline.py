@@ -69,8 +69,10 @@ class Pipeline:
         for loader in loaders.all:
             for number in range(loader.slices):
                 self._buffers[loader, number] = loader.allocate(tiling, tiling.num_stages)
-                self._stage_bytes += math.prod(loader.tile_shape(tiling)) * loader.dtype.itemsize
-        self.full = T.alloc_barrier([self._PRODUCERS] * tiling.num_stages)
+                if not loader.threads:
+                    self._stage_bytes += math.prod(loader.tile_shape(tiling)) * loader.dtype.itemsize
+        self._copiers = max(loader.threads for loader in loaders.all)
+        self.full = T.alloc_barrier([self._PRODUCERS + self._copiers] * tiling.num_stages)
         self.empty = T.alloc_barrier([releases] * tiling.num_stages)
 
     def tiles(self, stage: T.Scalar) -> tuple[list[SharedTile], list[SharedTile]]:
@@ -108,13 +110,19 @@ class Pipeline:
     @T.macro
     def _fill(self, state: PipelineState, work: Work) -> None:
         """Loads every K tile of one tile of the result."""
+        for loader in self._loaders:
+            loader.begin(work)
         for k_tile in T.serial(work.k_tiles):
             stage = state.stage
             T.mbarrier_wait_parity(self.empty[stage], state.parity ^ 1)
-            if T.shuffle_elect(32):
+            if T.shuffle_elect(self._copiers or 32):
                 self._announce(self.full[stage], self._stage_bytes)
             for source, tile, options in self._own_loads(work, k_tile, stage):
                 T.tma_copy(source, tile, barrier=self.full[stage], announce=False, **options)
+            if self._copiers:
+                for loader in self._loaders:
+                    loader.copy_async(work, work.k(k_tile, self._tiling), self._buffers[loader, 0][stage])
+                T.cp_async_barrier_noinc(self.full[stage])
             state.advance()
 
     @T.macro

@@ -22,6 +22,7 @@ from gemmsmith.language import internal
 # The registers of the producer's warpgroup and of each consumer, by their number. One consumer needs no more
 # than its even share.
 _REGISTERS = {2: (24, 240), 3: (32, 160)}
+_GATHERING_REGISTERS = (40, 232)
 
 
 @T.macro
@@ -37,10 +38,12 @@ def main_loop(
     tiling, clusters = spec.tiling, T.parameter("clusters", T.int32)
     consumer_threads, prefetch = tiling.num_consumers * WARPGROUP, declare_prefetch(spec)
     registers = _REGISTERS.get(tiling.num_consumers) if tiling.occupancy == 1 else None
+    if registers and spec.producer_threads > 32:
+        registers = _GATHERING_REGISTERS
     with T.ClusterKernel(
         clusters * tiling.cluster_size,
         cluster_dims=tiling.cluster_size,
-        threads=consumer_threads + (WARPGROUP if registers else 32),
+        threads=consumer_threads + (WARPGROUP if registers else spec.producer_threads),
         min_blocks=tiling.occupancy,
     ) as block:
         internal.promise_to_drain()
@@ -53,7 +56,7 @@ def main_loop(
         if T.get_thread_binding() >= consumer_threads:
             if registers:
                 T.dec_max_nreg(registers[0])
-            if T.get_thread_binding() < consumer_threads + 32:
+            if T.get_thread_binding() < consumer_threads + spec.producer_threads:
                 state = PipelineState(tiling.num_stages)
                 pipeline.produce(state, scheduler.tiles(*share), prefetch)
                 if tiling.cluster_tiles > 1:

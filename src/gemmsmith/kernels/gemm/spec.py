@@ -143,6 +143,11 @@ class LoadTriangle(Load):
 
 
 @dataclass(frozen=True)
+class LoadGathered(Load):
+    """Picks each row along the ragged axis by its number. Only under wgmma, and for one of the operands."""
+
+
+@dataclass(frozen=True)
 class LoadSlices(Load):
     """Loads each narrow slice of a float32 operand once, for several MMAs."""
 
@@ -452,6 +457,12 @@ class GemmSpec:
     def is_complex(self) -> bool:
         """Whether it stands for a complex product, of half its N and K."""
         return isinstance(self.a, LoadSlices) and self.a.source.complex_as is not None
+
+    @property
+    def producer_threads(self) -> int:
+        """Those that load under wgmma. Rows are gathered by the whole warpgroup, where registers allow."""
+        gathers = isinstance(self.a, LoadGathered) or isinstance(self.b, LoadGathered)
+        return WARPGROUP if gathers and self.tiling.occupancy == 1 else 32
 
     @property
     def epilogue_tiles(self) -> tuple[int, int]:

@@ -1,0 +1,159 @@
+"""The forward and backward passes of a mixture of gated experts, made of ragged products.
+
+Each of a token's choices is a row, and the rows are sorted by expert. The products gather the rows of `x` and
+of the seed as they load them. They store their own rows in order, and each token then adds up its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from gemmsmith.arrays.marked import Marks
+from gemmsmith.autodiff import layers
+from gemmsmith.autodiff.algebra import Algebra, operand_shape
+from gemmsmith.autodiff.compounds import Compound
+from gemmsmith.call.call import Call
+from gemmsmith.core import dtypes
+from gemmsmith.core.dtypes import DType
+from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
+from gemmsmith.core.promotion import promote
+from gemmsmith.core.routing import Routing
+from gemmsmith.epilogue import derivatives
+from gemmsmith.epilogue import ops as elementwise
+from gemmsmith.epilogue.derivatives import as_function
+
+
+class _Rows:
+    """The rows of one call, and the calls that work on them. Without a `table` it sorts the ids."""
+
+    def __init__(self, ops: Algebra, call: Call, table: Any = None) -> None:
+        self._ops, self._call, ids, down = ops, call, call.terms["ids"], call.terms["down"]
+        if table is None:
+            table = ops.product(Call("route", {"a": ids, "b": down}, {}, call.options, None, dtypes.int32))
+        self.table, self._routing = table, Routing(down.shape[0], *ids.shape)
+        self._ends, self._tokens = self._section("ends"), self._section("tokens")
+
+    def _section(self, name: str) -> Any:
+        return self._ops.rows(self.table, *self._routing.sections[name])
+
+    def through(self, x: Any, weights: str, *, gathered: bool = False, back: bool = False) -> Call:
+        """Each row times the transpose of its expert's weights, or on the way `back` times those."""
+        marks = self._call.marks.get(weights, Marks())
+        marks = marks._replace(transposed=marks.transposed == back)
+        terms = {"a": x, "b": self._call.terms[weights], "alpha": 1, "ends": self._ends}
+        terms |= {"a_rows": self._tokens} if gathered else {}
+        return Call("ragged_matmul", terms, {"b": marks}, self._call.options)
+
+    def gradient(self, weights: str, change: Any, inputs: Any, *, gathered: str) -> Any:
+        """That of some weights, from the `change` "a" of their outputs and their `inputs` "b"."""
+        ops, call = self._ops, self._call
+        terms = {"a": change, "b": inputs, "alpha": 1, "ends": self._ends, f"{gathered}_rows": self._tokens}
+        return ops.product(
+            Call("ragged_outer", terms, {}, call.options, None, ops.dtype(call.terms[weights]))
+        )
+
+    def combined(self, rows: Any, dtype: DType, **weights: Any) -> Call:
+        """Each token's sum of its rows."""
+        places = self._ops.reshape(self._section("places"), tuple(self._call.terms["ids"].shape))
+        return Call("combine", {"a": places, "b": rows, **weights}, {}, self._call.options, None, dtype)
+
+    def picked(self, values: Any, section: str, dtype: DType) -> Any:
+        """One value for each row from one for each choice by "order", or the reverse by "places"."""
+        ops, column = self._ops, (self._routing.choices, 1)
+        terms = {"a": ops.reshape(self._section(section), column), "b": ops.reshape(values, column)}
+        return ops.product(Call("combine", terms, {}, self._call.options, None, dtype))
+
+
+class Experts(Compound):
+    """Only the routing table and the pre-activations are saved. The call's function is the activation."""
+
+    factors = ("x", "gate_up", "down")
+
+    def check(self, ops: Algebra, call: Call) -> None:
+        layers._check_types(ops, call, self.factors)
+        x, gate_up, down = shapes = [operand_shape(call, name) for name in self.factors]
+        if len(x) != 2 or len(down) != 3 or gate_up != (down[0], 2 * down[2], x[1]):
+            raise ArgumentError(
+                f"x must be (T, D), gate_up (E, 2I, D) and down (E, D, I), but their shapes are {shapes}"
+            )
+        ids, weights = (operand_shape(call, name) for name in ("ids", "weights"))
+        if len(ids) != 2 or ids[0] != x[0] or weights != ids:
+            raise ArgumentError(f"ids and weights must both be ({x[0]}, k), not {ids} and {weights}")
+        if "ids" in call.marks or not ops.dtype(call.terms["ids"]).is_integer:
+            raise ArgumentTypeError(
+                f"ids must be a plain array of integers, not {ops.dtype(call.terms['ids'])}"
+            )
+        dtype = ops.dtype(call.terms["weights"])
+        if "weights" in call.marks or not _is_wide_float(dtype):
+            raise ArgumentTypeError(
+                f"weights must be a plain array of floats of 16 bits or more, not {dtype}"
+            )
+        if call.out_dtype is not None and not _is_wide_float(call.out_dtype):
+            raise ArgumentTypeError(f"the result must be of floats of 16 bits or more, not {call.out_dtype}")
+
+    def all_but_last(self, ops: Algebra, call: Call, saves: bool) -> tuple[Call, Sequence[Any]]:
+        """The call that makes the result, and what a backward pass needs."""
+        self.check(ops, call)
+        assert call.function is not None
+        rows, activation = _Rows(ops, call), as_function(call.function)
+        first = rows.through(call.terms["x"], "gate_up", gathered=True)
+        both = ops.product(first)
+        hidden = ops.elementwise(
+            lambda gate, up: activation(gate) * up, *_halves(ops, both), dtype=ops.dtype(both)
+        )
+        second = rows.through(hidden, "down")
+        usual = ops.types(second).result
+        dtype = call.out_dtype or usual
+        outputs = ops.product(second._replace(out_dtype=promote(usual, dtype)))
+        return rows.combined(outputs, dtype, weights=call.terms["weights"]), [rows.table, both]
+
+    def forward(self, ops: Algebra, call: Call, wanted: Collection[str]) -> Sequence[Any]:
+        last, saved = self.all_but_last(ops, call, bool(wanted))
+        return [ops.product(last), *(saved if wanted else ())]
+
+    def backward(
+        self, ops: Algebra, call: Call, made: Sequence[Any], seeds: Sequence[Any], wanted: Collection[str]
+    ) -> dict[str, Any]:
+        assert call.function is not None
+        (_, table, both), (seed,), x, weights = made, seeds, call.terms["x"], call.terms["weights"]
+        rows, activation = _Rows(ops, call, table), as_function(call.function)
+        slope = as_function(derivatives.pullback(call.function, 0, is_complex=False))
+
+        def changes(change: Any, gate: Any, up: Any, weight: Any) -> tuple[Any, ...]:
+            opened, weighted = activation(gate), change * weight
+            hidden = opened * up
+            share = elementwise.reduce_sum(change * hidden, -1)
+            return slope(gate, weighted * up), weighted * opened, hidden * weight, share
+
+        through = rows.through(seed, "down", gathered=True, back=True)
+        each = rows.picked(weights, "order", ops.nearest(promote(ops.dtype(weights), dtypes.float32)))
+        through = layers._fused(through, changes, *_halves(ops, both), each)
+        *pair, hidden, shares = ops.outputs(through._replace(out_dtype=(None, None, ops.dtype(both), None)))
+        change = ops.swap(ops.concatenate([ops.swap(half) for half in pair]))
+        gradients = {}
+        if "weights" in wanted:
+            found = rows.picked(shares, "places", ops.dtype(weights))
+            gradients["weights"] = ops.reshape(found, tuple(weights.shape))
+        if "down" in wanted:
+            gradients["down"] = rows.gradient("down", seed, hidden, gathered="a")
+        del hidden
+        if "x" in wanted:
+            gradients["x"] = ops.product(
+                rows.combined(ops.product(rows.through(change, "gate_up", back=True)), ops.dtype(x))
+            )
+        if "gate_up" in wanted:
+            gradients["gate_up"] = rows.gradient("gate_up", change, x, gathered="b")
+        return gradients
+
+
+def _halves(ops: Algebra, x: Any) -> list[Any]:
+    half = x.shape[1] // 2
+    return [ops.swap(ops.rows(ops.swap(x), start, start + half)) for start in (0, half)]
+
+
+def _is_wide_float(dtype: DType) -> bool:
+    return dtype.is_float and dtype.itemsize > 1
+
+
+layers._LAYERS["moe"] = EXPERTS = Experts()

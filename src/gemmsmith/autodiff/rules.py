@@ -146,8 +146,8 @@ def _gradients(
     rule = blocks.factor_gradient if by_blocks else factor_gradient
     for name in FACTORS:
         if name in wanted:
-            own = _in_enough_bits(call, ops.dtype(call.terms[name]), for_factors) if has_bytes else call
-            yield name, rule(ops, own, seed, name, types.scalar)
+            product = _in_enough_bits(call, ops.dtype(call.terms[name]), for_factors) if has_bytes else call
+            yield name, rule(ops, product, seed, name, types.scalar)
 
 
 def _in_enough_bits(call: Call, gradient: DType, for_factors: DType) -> Call:

@@ -26,6 +26,7 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import gemmsmith as gs
+from support.fuzz.experts import ExpertsMachine
 from support.fuzz.judge import CASES_IN_A_SETUP, Machine
 from support.fuzz.transformations import TRANSFORMATIONS
 from support.machines import card_target
@@ -145,10 +146,11 @@ def main() -> int:
     parser.add_argument(
         "--under", choices=TRANSFORMATIONS, nargs="+", default=[], help="compare these with eager calls"
     )
+    parser.add_argument("--experts", action="store_true", help="call gs.moe, in place of the products")
     given = parser.parse_args()
-    machine = Machine(given.machine or best_machine())
-    if given.under and machine.is_simulated:
-        parser.error("--under takes the machines cpu and cuda")
+    machine = (ExpertsMachine if given.experts else Machine)(given.machine or best_machine())
+    if given.under and (machine.is_simulated or given.experts):
+        parser.error("--under takes products, on the machines cpu and cuda")
     if given.replay:
         for seed in given.replay:
             print(case := machine.case(seed), flush=True)

@@ -12,6 +12,7 @@ import gemmsmith as gs
 from gemmsmith.core.quantization import FORMATS
 from support.fuzz.arena import Layout
 from support.fuzz.cases import EPILOGUES
+from support.fuzz.experts import ExpertsMachine
 from support.fuzz.judge import CASES_IN_A_SETUP, LIBRARIES, Machine, Wrong
 from support.fuzz.setups import PRODUCTS, Setup
 from support.fuzz.transformations import TRANSFORMATIONS
@@ -42,6 +43,14 @@ def cases(machine, setups, each):
 def test_random_calls_are_right(name, setups, each):
     machine = Machine(name)
     for case, seed in cases(machine, setups, each):
+        print(f"seed {seed}: {case}")
+        machine.check(case, seed)
+
+
+@pytest.mark.parametrize(("name", "count"), [("cpu", 8), pytest.param("cuda", 3, marks=pytest.mark.gpu)])
+def test_random_expert_layers_are_right(name, count):
+    machine = ExpertsMachine(name)
+    for case, seed in cases(machine, range(count), 1):
         print(f"seed {seed}: {case}")
         machine.check(case, seed)
 

@@ -10,14 +10,24 @@ from gemmsmith.bench.case import Case
 from gemmsmith.bench.limits import limits_of
 from gemmsmith.bench.problems import problem_of
 from gemmsmith.bench.results import Measurement
-from gemmsmith.bench.rows import extremes, fused, host_costs, lists, models, ragged, structured, weights
+from gemmsmith.bench.rows import (
+    experts,
+    extremes,
+    fused,
+    host_costs,
+    lists,
+    models,
+    ragged,
+    structured,
+    weights,
+)
 from gemmsmith.bench.workbench import Checked, Contender, Workbench, describe
 from gemmsmith.bench.workloads import Workload, usual_peers
 from gemmsmith.core.errors import UnavailableError
 from gemmsmith.planner.algorithm import Family
 
 PEERS = contenders.PEERS | fused.PEERS | ragged.PEERS | lists.PEERS | weights.PEERS
-PROBES = host_costs.PROBES | models.PROBES
+PROBES = host_costs.PROBES | models.PROBES | experts.PROBES
 
 
 def measure(bench: Workbench, workload: Workload) -> Measurement:

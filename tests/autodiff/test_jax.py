@@ -36,8 +36,8 @@ def test_every_rule_under_jit(name):
         assert_close(gradient, expected.conj())
 
 
-def four_devices(kind="Auto"):
-    return jax.sharding.Mesh(np.array(jax.devices("cpu")[:4]), "i", axis_types=(jax.sharding.AxisType[kind],))
+def four_devices():
+    return jax.sharding.Mesh(np.array(jax.devices("cpu")[:4]), "i", axis_types=(jax.sharding.AxisType.Auto,))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -129,17 +129,6 @@ def test_parts_of_a_sum_are_refused():
     product = _sharded(lambda x, w: gs.matmul(w, jax.lax.pcast(x, "i", to="unreduced"), epilogue="relu"))
     with pytest.raises(gs.ArgumentError, match="b is unreduced"):
         jax.jit(product).trace(np.ones((4, 1)), np.ones((1, 1)))
-
-
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-def test_jit_gathers_sharded_arrays(kind):
-    mesh = four_devices(kind)
-    x = jax.device_put(np.arange(1.0, 5)[:, None], jax.NamedSharding(mesh, P("i")))
-    with jax.set_mesh(mesh):
-        dx, dw = jax.jit(jax.grad(lambda x, w: gs.matmul(x, w).sum(), (0, 1)))(x, np.full((1, 1), 3.0))
-    assert np.ravel(dx).tolist() == [3] * 4 and dw.tolist() == [[10]]
-    with pytest.raises(gs.ArgumentTypeError, match="several devices"):
-        gs.matmul(x.T, x)
 
 
 def test_a_ragged_product_takes_a_c_of_the_results_shape():

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from numbers import Integral
 
+from gemmsmith.autodiff.modes import telling_jax
 from gemmsmith.core.blocks import block
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.runtime.gpu import simulating, target_named
@@ -31,5 +32,5 @@ def simulate(target: str, seed: int = 0, *, multiprocessors: int = 4) -> Iterato
         if not isinstance(value, Integral) or value < least:
             raise ArgumentError(f"{name} must be an integer of at least {least}, not {value!r}")
     gpu = SimulatedGpu(target_named(target), int(seed), int(multiprocessors))
-    with simulating(gpu):
+    with simulating(gpu), telling_jax("simulation", gpu):
         yield Simulation(target, gpu.instructions)

@@ -119,8 +119,8 @@ def adopt(
         library = library_of(array)
         if not by_hand and library.is_watched(array):
             raise WatchedError(
-                "it needs a gradient or is being traced, which only products follow: detach it, or call "
-                "gs.matmul or its sibling in place of a plan; they too run the kernel that gs.tune chose"
+                "it needs a gradient, is being traced or is sharded, which only products follow: detach it, "
+                "or call gs.matmul or its sibling in place of a plan; they too run what gs.tune chose"
             )
         adopted = library.adopt(array, stream)
         view = library.view(adopted)

@@ -1,4 +1,4 @@
-"""Makes the defaults of `precision` and `batch_invariant` part of the key of `jax.jit`'s caches."""
+"""Makes `gs.precision`, `gs.batch_invariant` and `gs.simulate` part of the key of `jax.jit`'s caches."""
 
 from __future__ import annotations
 
@@ -22,6 +22,11 @@ def _has_jit_context() -> bool:
 
 def telling_jax(option: str, value: object) -> AbstractContextManager[Any]:
     return _jit_context(option)(value) if _has_jit_context() else nullcontext()
+
+
+def traced_simulation() -> Any:
+    """The simulated GPU under which JAX files the present trace, if there is one."""
+    return _jit_context("simulation").value if _has_jit_context() else None
 
 
 def safe_to_trace(mode: Mode, is_invariant: bool) -> tuple[Mode, bool]:

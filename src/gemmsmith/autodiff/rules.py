@@ -105,7 +105,7 @@ def _gradients(
     """Each before its sum over the axes that it was broadcast along."""
     for_factors = carrier(types, call.function, given=ops.dtype(seed))
     if call.function is not None:
-        source = call if sums is None else _from_sums(ops, call, sums, types.scalar)
+        source = call if sums is None else from_sums(ops, call, sums, types.scalar)
         for index, name in enumerate(call.argument_names, 1):
             if name in wanted:
                 # One that was not broadcast is rounded once, into its own type.
@@ -159,13 +159,13 @@ def _in_enough_bits(call: Call, gradient: DType, for_factors: DType) -> Call:
     )
 
 
-def _from_sums(ops: Algebra, call: Call, sums: Any, dtype: DType) -> Call:
+def from_sums(ops: Algebra, call: Call, sums: Any, dtype: DType) -> Call:
     """A product with K = 0 whose epilogue gets the same values."""
     terms = {name: call.terms[name] for name in call.argument_names} | {"c": sums}
     kind, groups = "matmul", ()
     if call.kind == "ragged_matmul":
         kind, groups, terms["ends"] = call.kind, tuple(call.terms["ends"].shape), call.terms["ends"]
-    a, b = (ops.ones(shape, dtype, sums) for shape in ((*sums.shape[:-1], 0), (*groups, 0, sums.shape[-1])))
+    a, b = (ops.ones(shape, dtype, sums) for shape in ((*sums.shape[:-1], 0), (*groups, 0, *sums.shape[-1:])))
     marks = {name: marks for name, marks in call.marks.items() if name in call.argument_names}
     return Call(kind, {"a": a, "b": b, **terms}, marks, call.options._replace(impl=None), call.function)
 

@@ -13,7 +13,8 @@ from gemmsmith.call.adopt import adopt
 from gemmsmith.call.call import ARRAYS, Call
 from gemmsmith.call.caller import Caller
 from gemmsmith.call.describe import describe
-from gemmsmith.call.outputs import OutputsCaller
+from gemmsmith.call.outputs import OutputsCaller, PreparedOutputs, adopt_outputs, has_outputs, with_outs
+from gemmsmith.call.prepared import Prepared
 from gemmsmith.core.view import CPU, View, dense_strides
 from gemmsmith.dispatch.tuning import store
 from gemmsmith.runtime.gpu import setting
@@ -37,6 +38,13 @@ def run(call: Call, out: Any = None, stream: Any = None) -> Any:
 def run_outputs(call: Call, out: Any = None, stream: Any = None) -> tuple[Any, ...]:
     """`run`, for a product with several outputs."""
     return OUTPUTS_CALLER.run(call.with_marked_terms()._replace(stream=stream), out, setting())
+
+
+def prepared(call: Call, out: Any) -> tuple[Prepared | PreparedOutputs, list[Any]]:
+    """What `run` or `run_outputs` would start, with the values to start it on."""
+    if has_outputs(call):
+        return OUTPUTS_CALLER.prepare(with_outs(adopt_outputs(call.with_marked_terms()), out), setting())
+    return _caller.prepare(adopt(call.with_marked_terms().with_terms({"out": out})), setting())
 
 
 def understood(call: Call, **like_result: Any) -> tuple[Call, Spelling]:

@@ -15,6 +15,7 @@ from gemmsmith.bench.rows import (
     extremes,
     fused,
     host_costs,
+    jitted,
     lists,
     models,
     ragged,
@@ -27,7 +28,7 @@ from gemmsmith.core.errors import UnavailableError
 from gemmsmith.planner.algorithm import Family
 
 PEERS = contenders.PEERS | fused.PEERS | ragged.PEERS | lists.PEERS | weights.PEERS
-PROBES = host_costs.PROBES | models.PROBES | experts.PROBES
+PROBES = host_costs.PROBES | jitted.PROBES | models.PROBES | experts.PROBES
 
 
 def measure(bench: Workbench, workload: Workload) -> Measurement:

@@ -35,6 +35,7 @@ from gemmsmith.planner.algorithm import Family
 from gemmsmith.runtime.timing import DEFAULT_SECONDS
 
 GPT2_BFLOAT16, GPT2_FLOAT32 = (f"GPT-2 small training step, 16 x 1024, {x}" for x in ("bfloat16", "float32"))
+UNDER_JIT = "each of 32 products under jax.jit"
 BERT_FLOAT32 = "BERT-base inference, 64 x 256, float32"
 GATED_MLP = "gated_mlp, forward and backward, 8192 tokens, 2048 to 8192, bfloat16"
 MOE = "moe, forward and backward, 16384 tokens, 2048 to 768, 8 of 128 experts, bfloat16"
@@ -127,6 +128,7 @@ def _card_workloads(draw: Draw | None) -> list[Workload]:
         Workload("host", "repeated call", Goal(1 / 1.25), quick=True),
         Workload("host", "planned call", Goal(1.0)),
         Workload("host", "repeated list call", Goal()),
+        Workload("host", UNDER_JIT, Goal(0.8, 1.1)),
         Workload("host", "first compile", Goal(allowance=2.0)),
         Workload("host", "load from the disk cache", Goal(allowance=0.05)),
         Workload("host", "import", Goal(allowance=0.15)),

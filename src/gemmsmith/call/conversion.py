@@ -22,8 +22,11 @@ from gemmsmith.core.problem import Operand
 from gemmsmith.core.quantization import Quantization
 from gemmsmith.core.view import CPU, View, dense_strides
 from gemmsmith.planner.builder import Builder
-from gemmsmith.planner.steps import bind
+from gemmsmith.planner.steps import bind, program
 from gemmsmith.runtime.gpu import gpu_for, setting
+from gemmsmith.runtime.native.program import Program
+
+_BUFFERS = ("source", "out")
 
 
 class Conversion(NamedTuple):
@@ -61,15 +64,19 @@ class _Prepared:
             target = Operand(self._dtype, steps[:-2], steps[-2], 1, name="out")
             stored = replace(given, encoding=matrix)
             passes.expand(plan, batch, stored, target, range(matrix.rows), range(matrix.columns))
-        made = plan.finish()
-        self._run, self._scratch_bytes = bind(made, gpu, ["source", "out"]), made.scratch_bytes
+        self._plan, self._gpu = plan.finish(), gpu
+        self._run, self.scratch_bytes = bind(self._plan, gpu, _BUFFERS), self._plan.scratch_bytes
+
+    def program(self) -> Program | None:
+        """For the native launcher."""
+        return program(self._plan, self._gpu, _BUFFERS, {})
 
     def run(self, source: int, stream: int | None = None, out: int | None = None) -> Any:
         library, device, result = self._library, self._device, None
         if out is None:
             result, out = self._allocate()
         _owner, scratch = (
-            borrow(library, self._scratch_bytes, device, stream) if self._scratch_bytes else (0, 0)
+            borrow(library, self.scratch_bytes, device, stream) if self.scratch_bytes else (0, 0)
         )
         if stream is None:
             stream = 0 if device == CPU else library.current_stream(device)
@@ -99,6 +106,14 @@ def remembered(conversion: Conversion, array: Any) -> Callable[[], Any] | None:
 
 def convert(conversion: Conversion, array: Any, out: int | None = None, stream: int | None = None) -> Any:
     """A new row-major array of the same library, unless there is the address of an `out`."""
+    prepared, library, view = prepare(conversion, array, stream)
+    result = prepared.run(view.address, stream, out)
+    hold_until_read([view], library, stream)
+    return library.export(result) if out is None else None
+
+
+def prepare(conversion: Conversion, array: Any, stream: int | None = None) -> tuple[_Prepared, Library, View]:
+    """With the result's library, and the array's memory."""
     if conversion.dtype is None:
         library, adopted, view = registry.adopt(array, "the array", stream)
         if view.negated:
@@ -108,8 +123,5 @@ def convert(conversion: Conversion, array: Any, out: int | None = None, stream: 
         library, marked, view = registry.adopt(marked, "the quantised array", stream, is_factor=True)
         adopted = marked.array
     library = NUMPY if library is LISTS else library.placed([view])
-    key, address = _probe(conversion, adopted, library)
-    prepared = _known.get(key) or _known.keep(key, _Prepared(conversion, view, library))
-    result = prepared.run(address, stream, out)
-    hold_until_read([view], library, stream)
-    return library.export(result) if out is None else None
+    key, _ = _probe(conversion, adopted, library)
+    return _known.get(key) or _known.keep(key, _Prepared(conversion, view, library)), library, view

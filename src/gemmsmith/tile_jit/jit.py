@@ -94,7 +94,7 @@ class DirectJit(Jit):
             for item in items
             if item.default is not inspect.Parameter.empty and not isinstance(item.default, TensorType)
         }
-        self._run_time = frozenset(template.run_time)
+        self.run_time = frozenset(template.run_time)
         self._by_call: Memo[Hashable, Kernel] = Memo(1024)
         self._sources: Memo[Hashable, dict[str, SizeSource | None]] = Memo()
 
@@ -125,7 +125,7 @@ class DirectJit(Jit):
             raise ArgumentTypeError(f"{self.name} needs a value for {missing.args[0]}") from None
 
     def _key(self, given: dict[str, Any]) -> tuple[Hashable, ...]:
-        run_time = self._run_time
+        run_time = self.run_time
         parts = [self._describe(name, v) for name, v in given.items() if name in run_time]
         return (
             *self.surroundings.key([v for name, v in given.items() if name not in run_time]),
@@ -148,7 +148,7 @@ class DirectJit(Jit):
 
     def _kernel(self, given: dict[str, Any], make: Callable[..., Kernel]) -> Kernel:
         views = {
-            name: self._view(name, v) for name, v in given.items() if name in self._run_time and _is_array(v)
+            name: self._view(name, v) for name, v in given.items() if name in self.run_time and _is_array(v)
         }
         case = TraceKey(self._compile_time(given), {name: view.dtype for name, view in views.items()})
         constants = {
@@ -173,7 +173,7 @@ class DirectJit(Jit):
         return kernel
 
     def _compile_time(self, given: dict[str, Any]) -> dict[str, Any]:
-        names = [name for name in self.signature.parameters if name not in self._run_time]
+        names = [name for name in self.signature.parameters if name not in self.run_time]
         for name in names:
             if name not in given:
                 raise ArgumentTypeError(f"{self.name} needs a value for {name}")

@@ -146,11 +146,11 @@ class Kernel:
 
     def get_kernel_source(self) -> str:
         """The CUDA source for aligned arrays: that of each `T.Kernel` in turn."""
-        return "\n".join(map(print_kernel, self._all_lowered()))
+        return "\n".join(map(print_kernel, self.all_lowered()))
 
     def get_ptx(self) -> str:
         """The PTX that NVRTC makes of that source."""
-        return "\n".join(nvrtc.build(print_kernel(each), self.target).ptx for each in self._all_lowered())
+        return "\n".join(nvrtc.build(print_kernel(each), self.target).ptx for each in self.all_lowered())
 
     def export_sources(self, kernel_path: str | Path) -> None:
         Path(kernel_path).write_text(self.get_kernel_source())
@@ -165,13 +165,13 @@ class Kernel:
         """
         if simulated := self._variants.simulated:
             return Report(tuple(report_on(each.kernel, each.by_line) for each in simulated))
-        return Report(tuple(report_on(each, {}) for each in self._all_lowered()))
+        return Report(tuple(report_on(each, {}) for each in self.all_lowered()))
 
     def lowered(self, launch: int = 0) -> machine.Kernel:
         """The Machine IR of one `T.Kernel`, for aligned arrays."""
         return self._launches[launch].lowered(self._present_target(), self._launches[launch].aligned)
 
-    def _all_lowered(self) -> list[machine.Kernel]:
+    def all_lowered(self) -> list[machine.Kernel]:
         return [self.lowered(launch) for launch in range(len(self._launches))]
 
     def get_profiler(
@@ -199,6 +199,10 @@ class Kernel:
     def load(self, arguments: Sequence[Any]) -> Function:
         """Checks a call's arguments and compiles for them, but runs nothing. Gives the first `T.Kernel`."""
         return self._load(self._views(arguments, None))[0][0]
+
+    def bound(self, arguments: Sequence[Any]) -> tuple[list[Function], Arguments]:
+        """As `load`, with every `T.Kernel` and all their arguments. The results have no addresses yet."""
+        return self._load(self._views(arguments, None))[:2]
 
     def written(self, arguments: Sequence[Any]) -> set[str]:
         """As `load`, but gives the names of the tensors that the call would write."""
@@ -348,7 +352,7 @@ def compile(
     kernel = unlowered(func, out_idx, target, pass_configs)
     # Lowering now reports mistakes here. Without a device to lower for, that waits for the first call.
     with contextlib.suppress(UnavailableError):
-        kernel._all_lowered()
+        kernel.all_lowered()
     return kernel
 
 

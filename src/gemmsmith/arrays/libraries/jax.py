@@ -42,13 +42,16 @@ class Jax(Foreign):
         self._home, self._committed = home, committed
 
     def is_watched(self, array: Any) -> bool:
-        return isinstance(array, jax.core.Tracer)
+        """A product of sharded arrays is a program for XLA."""
+        return isinstance(array, jax.core.Tracer) or len(array.sharding.device_set) > 1
 
     def adopt(self, array: Any, stream: int | None) -> Storage:
-        if self.is_watched(array):
+        if isinstance(array, jax.core.Tracer):
             raise ArgumentTypeError("it is a JAX tracer, and this call cannot run under jit, grad or vmap")
         if len(array.sharding.device_set) > 1:
-            raise ArgumentTypeError("it lies on several devices: multiply under jax.shard_map or jax.jit")
+            raise ArgumentTypeError(
+                "it lies on several devices: call this under jax.shard_map, or move it to one"
+            )
         storage = super().adopt(array, stream)
         return Storage(storage.view._replace(read_only=True), storage.stream)
 

@@ -1,0 +1,250 @@
+"""Shares a call among the devices of a mesh, so that sharded arrays stay sharded.
+
+Each labelled axis gets some of the mesh's axes, and each device runs the call on its own parts. On `Auto`
+axes XLA asks for that choice after it has propagated shardings. `Explicit` axes are `Auto` for the length of
+a call, and its result's type follows from the same choice.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import NamedSharding, PartitionSpec
+
+from gemmsmith.autodiff import rules
+from gemmsmith.autodiff.algebra import Algebra
+from gemmsmith.autodiff.axes import Label, Labels, axes_of
+from gemmsmith.autodiff.compounds import described
+from gemmsmith.autodiff.jax.custom_call import Site
+from gemmsmith.autodiff.modes import telling_jax
+from gemmsmith.call.call import Call, Options
+from gemmsmith.call.outputs import has_outputs
+
+MeshAxes = tuple[Any, ...]
+# The mesh's axes along which each label is cut.
+Cuts = dict[Label, MeshAxes]
+
+
+class Rule(NamedTuple):
+    """How a call may be cut."""
+
+    inputs: Sequence[Labels]
+    results: Sequence[Labels]
+    # Gives one device's results from its parts of the inputs. It takes the cuts before and after the sum.
+    local: Callable[[Sequence[Any], Cuts, Cuts], Sequence[Any]]
+    # The places of the inputs that are read only after the sum.
+    late: Collection[int] = ()
+
+
+def product_rule(ops: Algebra, call: Call, run: Any = None) -> Rule:
+    """`run` stands for `ops.product` or `ops.outputs` on a device's parts of the factors."""
+    axes, names = axes_of(call), list(call.arrays)
+    # A range is checked against the largest element of all.
+    axes = axes.whole() if call.options.checked else axes
+    dropped = [x.axes for x in described(ops, call)] if has_outputs(call) else [()]
+    axes = axes.without(*(axes.result[axis] for each in dropped for axis in each))
+    axes = axes if _sums_in_parts(ops, call) else axes.without("k")
+    results = [
+        [x for axis, x in enumerate(axes.result, -len(axes.result)) if axis not in each] for each in dropped
+    ]
+
+    def local(parts: Sequence[Any], before: Cuts, after: Cuts) -> Sequence[Any]:
+        own = call.with_terms(dict(zip(names, parts, strict=True)))
+        if "k" in before:
+            return [_summed(ops, own, run, axes.result, before, after)]
+        made = run(_with_own_ends(own, before, own.terms["a"]))
+        return made if has_outputs(call) else [made]
+
+    late = [place for place, name in enumerate(names) if name in ("bias", *call.argument_names)]
+    return Rule(list(axes.arrays.values()), results, local, late)
+
+
+def _sums_in_parts(ops: Algebra, call: Call) -> bool:
+    """Whether devices can add up their sums with no loss, in an order that no batch's size decides."""
+    if has_outputs(call) or call.options.batch_invariant:
+        return False
+    types = ops.types(call)
+    return types.accumulator is types.scalar is ops.nearest(types.scalar)
+
+
+def _summed(
+    ops: Algebra, call: Call, run: Callable[[Call], Any], labels: Labels, before: Cuts, after: Cuts
+) -> Any:
+    """The devices add up unrounded sums, and the bias and the epilogue apply to the total."""
+    types, remaining = ops.types(call), before["k"]
+    part = _with_own_ends(call.before_epilogue(types.scalar).without("bias"), before, call.terms["a"])
+    if "c" in part.terms:
+        c = part.terms["c"]
+        part = part.with_terms({"c": jnp.where(jax.lax.axis_index(remaining) == 0, c, jnp.zeros_like(c))})
+    total = run(part)
+    for axis, label in enumerate(labels):
+        if further := after.get(label, ())[len(before.get(label, ())) :]:
+            total = jax.lax.psum_scatter(total, further, scatter_dimension=axis, tiled=True)
+            remaining = tuple(name for name in remaining if name not in further)
+    total = jax.lax.psum(total, remaining) if remaining else total
+    if call.function is None and "bias" not in call.terms and types.result.itemsize > 1:
+        return ops.sum(total, (), types.result)
+    last = rules.from_sums(ops, call, total, types.scalar)
+    last = last._replace(options=Options("native"), out_dtype=types.result)
+    if "bias" in call.terms:
+        marks = {name: x for name, x in call.marks.items() if name == "bias"}
+        last = last.with_terms({"bias": call.terms["bias"]})._replace(marks={**last.marks, **marks})
+    return ops.product(_with_own_ends(last, after, total))
+
+
+def _with_own_ends(call: Call, cuts: Cuts, rows: Any) -> Call:
+    """With the groups' ends counted within this device's rows."""
+    if call.ragged not in cuts:
+        return call
+    count, ends = rows.shape[0], call.terms["ends"].astype(int)
+    first = jax.lax.axis_index(cuts[call.ragged]).astype(int) * count
+    return call.with_terms({"ends": jnp.clip(ends, first, first + count) - first})
+
+
+class _Placed(NamedTuple):
+    """An array's labels and sizes, and the mesh's axes along which each of its own is cut."""
+
+    labels: Labels
+    shape: Sequence[int]
+    cuts: Sequence[MeshAxes]
+
+
+def _chosen(mesh: Any, inputs: Sequence[_Placed], results: Sequence[_Placed]) -> tuple[Cuts, Cuts]:
+    """The cuts before and after the sum. Each of the mesh's axes goes to the first label that has it."""
+
+    def wishes(arrays: Iterable[_Placed]) -> list[tuple[Label, int, MeshAxes]]:
+        return [wish for x in arrays for wish in zip(*x, strict=True) if wish[0] is not None]
+
+    def grant(cuts: Cuts, wanted: Iterable[tuple[Label, int, MeshAxes]], free: list[Any]) -> Cuts:
+        for label, size, names in wanted:
+            for name in names:
+                longer = (*cuts.get(label, ()), name)
+                if name in free and size % math.prod(mesh.shape[each] for each in longer) == 0:
+                    cuts[label] = longer
+                    free.remove(name)
+        return cuts
+
+    sums = [wish for wish in wishes(inputs) if wish[0] == "k"]
+    # Where both factors are cut along K, as for a weight's gradient, neither has to move.
+    agreed = [
+        ("k", size, tuple(x for x in names if all(x in each[2] for each in sums))) for _, size, names in sums
+    ]
+    others = [wish for wish in wishes(inputs) if wish[0] != "k"]
+    free = [name for name in mesh.axis_names if mesh.shape[name] > 1]
+    before = grant({}, [*agreed, *wishes(results), *others, *sums], free)
+    after = {label: names for label, names in before.items() if label != "k"}
+    return before, grant(after, wishes(results), list(before.get("k", ())))
+
+
+def _sharding(mesh: Any, labels: Labels, cuts: Cuts) -> Any:
+    return NamedSharding(mesh, PartitionSpec(*map(cuts.get, labels)))
+
+
+def _cuts_of(mesh: Any, array: Any) -> list[MeshAxes]:
+    """Of a sharding in XLA's form, which may cut along a part of an axis: that then counts as all of it."""
+    rank, origin = len(array.shape), (0,) * mesh.devices.ndim
+    parts = array.sharding.devices_indices_map((mesh.size,) * rank)
+
+    def start(index: Sequence[int], axis: int) -> int:
+        return parts[mesh.devices[tuple(index)]][axis].start or 0
+
+    cuts = []
+    for axis in range(rank):
+        steps = {
+            name: start([*origin[:place], -1, *origin[place + 1 :]], axis) - start(origin, axis)
+            for place, name in enumerate(mesh.axis_names)
+        }
+        cuts.append(tuple(sorted(filter(steps.get, steps), key=lambda name: -abs(steps[name]))))
+    return cuts
+
+
+def partitioned(
+    rule: Rule, arrays: Sequence[Any], results: Sequence[Any], site: Site, digest: str
+) -> Sequence[Any]:
+    """The results, by a call that XLA cuts up while it compiles."""
+    is_wide = jax.config.jax_enable_x64
+
+    def partition(mesh: Any, given: Sequence[Any], wanted: Sequence[Any]) -> tuple[Any, ...]:
+        inputs, outputs = (
+            [_Placed(labels, x.shape, _cuts_of(mesh, x)) for labels, x in zip(*pair, strict=False)]
+            for pair in ((rule.inputs, given), (rule.results, wanted))
+        )
+        before, after = _chosen(mesh, inputs, outputs)
+
+        def local(*parts: Any) -> list[Any]:
+            # XLA may compile on another thread.
+            with jax.enable_x64(is_wide), telling_jax("simulation", site.simulated):
+                return list(rule.local(parts[:-1], before, after))
+
+        taken = [_sharding(mesh, x, after if n in rule.late else before) for n, x in enumerate(rule.inputs)]
+        return (
+            mesh,
+            local,
+            [_sharding(mesh, x, after) for x in rule.results],
+            (*taken, _sharding(mesh, [], {})),
+        )
+
+    # Only the types of these results are used.
+    call = custom_partitioning(lambda *_: [jax.lax.empty(x.shape, x.dtype) for x in results])
+    text, whole = _notation([*rule.inputs, [None]], rule.results)
+    call.def_partition(partition, decode_shardings=False, sharding_rule=text, need_replication_factors=whole)
+    # Without this operand, JAX's compilation cache would take any two such calls for the same.
+    made: Sequence[Any] = call(*arrays, jnp.asarray(np.frombuffer(digest.encode(), np.uint8)))
+    return made
+
+
+def _notation(inputs: Sequence[Labels], results: Sequence[Labels]) -> tuple[str, tuple[str, ...]]:
+    """Shardy's rule, which is like `einsum`'s, and its factors that are never cut."""
+    whole: list[str] = []
+
+    def factor(label: Label) -> str:
+        if label is None:
+            whole.append(f"w{len(whole)}")
+            return whole[-1]
+        return label if isinstance(label, str) else f"b{-label}"
+
+    sides = [", ".join(" ".join(map(factor, labels)) for labels in side) for side in (inputs, results)]
+    return " -> ".join(sides), tuple(whole)
+
+
+def explicit_mesh(arrays: Iterable[Any]) -> Any:
+    """The mesh of the first array whose type says that it is sharded, or None."""
+    shardings = (jax.typeof(x).sharding for x in arrays)
+    return next((each.mesh for each in shardings if any(each.spec)), None)
+
+
+def typed_results(rule: Rule, arrays: Sequence[Any]) -> list[Any]:
+    """The results' shardings, where those of the arrays are in their types."""
+    mesh = explicit_mesh(arrays)
+    inputs = [_Placed(labels, x.shape, _typed_cuts(x)) for labels, x in zip(rule.inputs, arrays, strict=True)]
+    return [_sharding(mesh, labels, _chosen(mesh, inputs, [])[1]) for labels in rule.results]
+
+
+def _typed_cuts(x: Any) -> list[MeshAxes]:
+    spec = jax.typeof(x).sharding.spec
+    return [() if names is None else names if isinstance(names, tuple) else (names,) for names in spec]
+
+
+def left_to_xla(function: Callable[..., Any], arrays: Sequence[Any], shardings: Any) -> Any:
+    """Calls it with `Explicit` axes as `Auto` ones. Its results then get those shardings."""
+    axes = jax.tree.leaves(shardings)[0].mesh.explicit_axes
+    return jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings)(*arrays)
+
+
+def by_tokens(function: Callable[..., Any], arrays: Mapping[str, Any]) -> Any:
+    """`left_to_xla` for a layer. A result with a row or a number for each token is sharded as they are."""
+    mesh, x = explicit_mesh(arrays.values()), arrays["x"]
+    everything = functools.partial(left_to_xla, function, list(arrays.values()))
+    tokens = jax.typeof(x).sharding.spec[: x.ndim - 1]
+    shardings = [
+        NamedSharding(mesh, PartitionSpec(*tokens if each.shape[: x.ndim - 1] == x.shape[:-1] else ()))
+        for each in jax.eval_shape(lambda: everything(NamedSharding(mesh, PartitionSpec())))
+    ]
+    return everything(shardings)

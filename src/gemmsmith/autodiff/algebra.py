@@ -12,7 +12,7 @@ from gemmsmith.call.call import FACTORS, ROWS, Call, Shape, is_number
 from gemmsmith.call.scalars import promoting_type
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
-from gemmsmith.core.formula import Formula, integer_table
+from gemmsmith.core.formula import Formula, Outputs, integer_table
 from gemmsmith.core.promotion import Types, promote, resolve_types
 from gemmsmith.core.quantization import factor_types
 from gemmsmith.epilogue.tracing import trace
@@ -69,6 +69,10 @@ class Algebra(ABC):
     def nearest(self, dtype: DType) -> DType:
         """The type that stands for `dtype` in the framework's arrays."""
         return dtype
+
+    def rounder(self, x: Any) -> Callable[[Outputs, Sequence[Any]], Sequence[Any]] | None:
+        """`call.rounding.rounded` for arrays like `x`, if the framework and their device have it."""
+        return None
 
     def is_column_major(self, x: Any) -> bool:
         return False

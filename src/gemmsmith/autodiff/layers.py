@@ -13,6 +13,7 @@ from gemmsmith.arrays.marked import Marks
 from gemmsmith.autodiff import rules
 from gemmsmith.autodiff.algebra import Algebra, operand_shape
 from gemmsmith.autodiff.compounds import INTEGERS, Compound, SeveralOutputs, kinds_of
+from gemmsmith.autodiff.float8_mlp import Float8Mlp
 from gemmsmith.autodiff.narrowing import carrier
 from gemmsmith.call.call import Call, Shape, argument_name
 from gemmsmith.core import dtypes
@@ -84,6 +85,8 @@ class GatedMlp(Compound):
 
     def forward(self, ops: Algebra, call: Call, wanted: Collection[str]) -> Sequence[Any]:
         self.check(ops, call)
+        if (call.out_dtype is None or call.out_dtype.itemsize > 1) and (layer := Float8Mlp.of(ops, call)):
+            return layer.forward()[: 3 if wanted else 1]
         if not wanted:
             return [ops.product(self.last_product(ops.product, call))]
         assert call.function is not None
@@ -101,6 +104,8 @@ class GatedMlp(Compound):
         self, ops: Algebra, call: Call, made: Sequence[Any], seeds: Sequence[Any], wanted: Collection[str]
     ) -> dict[str, Any]:
         assert call.function is not None
+        if (layer := Float8Mlp.of(ops, call)) and layer.has_saved(made[1:]):
+            return layer.backward(made[1:], seeds[0], wanted)
         (_, gate, up), (seed,), x = made, seeds, call.terms["x"]
         activation = as_function(call.function)
         slope = as_function(derivatives.pullback(call.function, 0, is_complex=False))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gemmsmith.arrays.library import Library
@@ -11,11 +11,11 @@ from gemmsmith.arrays.numpy import window
 from gemmsmith.arrays.storage import OWN, Storage, borrowing_from
 from gemmsmith.autodiff.algebra import Algebra, joint_shape, sum_type
 from gemmsmith.autodiff.running import run, run_outputs
-from gemmsmith.call import shapes
+from gemmsmith.call import rounding, shapes
 from gemmsmith.call.call import Call, Options, Shape, is_number
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
-from gemmsmith.core.formula import Formula
+from gemmsmith.core.formula import Formula, Outputs
 from gemmsmith.core.promotion import real_part
 from gemmsmith.core.view import CPU, Device, View, dense_strides, permuted
 from gemmsmith.epilogue.derivatives import as_function
@@ -44,6 +44,13 @@ class Strided(Algebra):
     def outputs(self, call: Call) -> Sequence[Storage]:
         with borrowing_from(self._library):
             return run_outputs(call, stream=self._stream)
+
+    def rounder(self, x: Storage) -> Callable[[Outputs, Sequence[Any]], Sequence[Any]] | None:
+        def rounded(outputs: Outputs, sources: Sequence[Storage]) -> Sequence[Storage]:
+            with borrowing_from(self._library):
+                return rounding.rounded(outputs, sources, self._stream)
+
+        return rounded if rounding.serves(self._device) else None
 
     def arange(self, size: int, like: Any = None) -> Storage:
         """Each step adds to a copy of those before, so nothing comes from the host."""

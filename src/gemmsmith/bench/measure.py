@@ -13,6 +13,7 @@ from gemmsmith.bench.results import Measurement
 from gemmsmith.bench.rows import (
     experts,
     extremes,
+    float8,
     fused,
     host_costs,
     jitted,
@@ -28,7 +29,7 @@ from gemmsmith.core.errors import UnavailableError
 from gemmsmith.planner.algorithm import Family
 
 PEERS = contenders.PEERS | fused.PEERS | ragged.PEERS | lists.PEERS | weights.PEERS
-PROBES = host_costs.PROBES | jitted.PROBES | models.PROBES | experts.PROBES
+PROBES = float8.PROBES | host_costs.PROBES | jitted.PROBES | models.PROBES | experts.PROBES
 
 
 def measure(bench: Workbench, workload: Workload) -> Measurement:

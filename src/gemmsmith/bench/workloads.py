@@ -38,6 +38,7 @@ GPT2_BFLOAT16, GPT2_FLOAT32 = (f"GPT-2 small training step, 16 x 1024, {x}" for 
 UNDER_JIT = "each of 32 products under jax.jit"
 BERT_FLOAT32 = "BERT-base inference, 64 x 256, float32"
 GATED_MLP = "gated_mlp, forward and backward, 8192 tokens, 2048 to 8192, bfloat16"
+FLOAT8_MLP = "gated_mlp in float8, forward and backward, 8192 tokens, 4096 to 14336, against bfloat16"
 MOE = "moe, forward and backward, 16384 tokens, 2048 to 768, 8 of 128 experts, bfloat16"
 CROSS_ENTROPY = "linear_cross_entropy, forward and backward, 8192 x 2048 x 128256, bfloat16"
 
@@ -116,6 +117,7 @@ def _card_workloads(draw: Draw | None) -> list[Workload]:
         *_fused_workloads(),
         *_weight_workloads(),
         Workload("models", GATED_MLP, Goal(1.04, 1.15)),
+        Workload("models", FLOAT8_MLP, Goal(1.35, 1.65)),
         Workload("models", CROSS_ENTROPY, Goal(1.04, 1.15)),
         Workload("models", MOE, Goal(1.3, 1.7)),
         Workload("models", GPT2_BFLOAT16, Goal(1.2, 1.35)),

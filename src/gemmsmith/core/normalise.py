@@ -117,10 +117,12 @@ def normalise(
     columns = Axis(out.shape[-1], (0, b.strides[-1], *(view.strides[-1] for view in views[2:])))
     has_blocks = any(each.role in BLOCK_SCALE_ROLES for each in inputs)
     is_gram = b.mirrors_a and k > 0 and rows.size > 1 and not (has_blocks or b.quantization)
-    keeps_batch = keeps_batch or is_gram or has_blocks
+    # Scales for the blocks of each single row go along with the rows.
+    is_tied = any(x.role == "b_scales" or (x.role == "a_scales" and x.span > 1) for x in inputs)
+    keeps_batch = keeps_batch or is_gram or is_tied
     if not (a.structure or a.quantization or keeps_batch):
         rows = _absorb(batch, rows, shared=1)
-    if not (batch_invariant or b.structure or b.quantization or keeps_batch):
+    if not (batch_invariant or b.structure or b.quantization or keeps_batch or has_blocks):
         # A kernel may choose its order of summation by N.
         columns = _absorb(batch, columns, shared=0)
 
@@ -140,9 +142,8 @@ def normalise(
     def further(index: int, name: str, role: Role, view: View | None, span: int) -> Operand:
         if view is None:
             return Operand(types.scalar, (0,) * len(batch), 0, 0, name=name, role=role, is_number=True)
-        steps = (
-            view.strides[-2:] if role in BLOCK_SCALE_ROLES else (rows.strides[index], columns.strides[index])
-        )
+        down = view.strides[-2] if role == "b_scales" else rows.strides[index]
+        steps = down, view.strides[-1] if role in BLOCK_SCALE_ROLES else columns.strides[index]
         return replace(strided(index, name, role, *steps), negated=view.negated, span=span)
 
     m, n = rows.size, columns.size

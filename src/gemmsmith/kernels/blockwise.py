@@ -6,20 +6,24 @@ find a column's largest size by shuffles, and each store of theirs is one whole 
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import gemmsmith.language as T
 from gemmsmith.core import dtypes
+from gemmsmith.core.formula import Formula, Outputs
 from gemmsmith.core.problem import MAX_ALIGNMENT
 from gemmsmith.core.quantization import BLOCK, Quantization
+from gemmsmith.kernels import formulas
 from gemmsmith.kernels.quantized import Scaling, Sections, greatest_size, matrices, size_bits
 from gemmsmith.kernels.spec import TensorSpec
-from gemmsmith.kernels.tensors import declare, unravel
+from gemmsmith.kernels.tensors import declare, decoded, unravel
 
 # The codes that a thread stores at once, and the lanes that share a block of them.
 _RUN, _LANES = 16, 8
-_THREADS, _SEARCH_THREADS = 128, 256
+_THREADS, _SEARCH_THREADS, _OUTPUT_THREADS = 128, 256, 256
 
 
 def _shares(batch: Sequence[T.Scalar]) -> T.Buffer:
@@ -102,6 +106,137 @@ def quantize_columns(matrix: Quantization, spec: TensorSpec, multiple: int, batc
                     stored.scales[*index, y if matrix.group else 0, left + j] = scaling.stored
 
     return quantize
+
+
+def quantize_outputs(
+    matrix: Quantization, outputs: Outputs, spec: TensorSpec, multiple: int, ahead: int
+) -> T.PrimFunc:
+    """Quantises each output in groups of 128 along its axis, and reads `source0` and so on once.
+
+    The outputs along rows are the batch of `row_codes` and `row_scales`. Those along columns wait in shared
+    memory, as bfloat16, and leave transposed.
+    """
+    by_rows, by_columns = ([x.function for x in outputs.parts if x.axis == axis] for axis in (-1, -2))
+    lines, vector = _OUTPUT_THREADS // _LANES, MAX_ALIGNMENT // spec.dtype.itemsize
+
+    @T.macro
+    def load(sources: Sequence[T.Buffer], row: T.Scalar, left: T.Scalar, given: T.Buffer) -> None:
+        for (n, source), first in itertools.product(enumerate(sources), range(0, _RUN, vector)):
+            for j in T.vectorized(vector):
+                given[n, first + j] = source[row, left + first + j]
+
+    @T.macro
+    def evaluate(given: T.Buffer, inside: T.Value) -> dict[Formula, T.Buffer]:
+        """Only so many of the values count. A function need not be zero at the zeros beyond the edge."""
+        made = {each: T.alloc_local(_RUN, T.float32) for each in dict.fromkeys((*by_rows, *by_columns))}
+        for j in T.unroll(_RUN):
+            inputs = [(T.float32(given[n, j]),) for n in list(range(outputs.inputs))]
+            for function, values in made.items():
+                values[j] = formulas.evaluate(function, inputs, dtypes.float32)[0]
+        if inside < _RUN:
+            for values in made.values():
+                for j in T.unroll(_RUN):
+                    values[j] = T.if_then_else(j < inside, values[j], 0)
+        return made
+
+    @T.prim_func
+    def quantize() -> None:
+        sources = [matrices(f"source{n}", spec, multiple, 0) for n in list(range(outputs.inputs))]
+        rows, columns = sources[0].shape
+        along_rows = [_Blocks("row", matrix, len(by_rows), rows)] * len(by_rows) if by_rows else []
+        along_columns = _Blocks("column", matrix, len(by_columns), columns) if by_columns else None
+        tiles = T.ceildiv(rows, BLOCK), T.ceildiv(columns, BLOCK)
+        with T.Kernel(math.prod(tiles), threads=_OUTPUT_THREADS, min_blocks=2) as block:
+            y, x = unravel(block, tiles)
+            line, lane = divmod(T.get_thread_binding(), _LANES)
+            left, waiting = x * BLOCK + lane * _RUN, [_Tile() for _ in by_columns]
+            given = T.alloc_local((len(sources), _RUN), spec.dtype)
+            T.pdl_sync()
+            T.pdl_trigger()
+            if ahead:
+                load(sources, y * BLOCK + line, left, given)
+            for top in T.serial(0, BLOCK, lines):
+                row = y * BLOCK + top + line
+                if not ahead:
+                    load(sources, row, left, given)
+                made = evaluate(given, T.if_then_else(row < rows, columns - left, 0).named("inside"))
+                if ahead and top + lines < BLOCK:
+                    load(sources, row + lines, left, given)
+                for n, (blocks, function) in enumerate(zip(along_rows, by_rows, strict=True)):
+                    values = [made[function][j] for j in list(range(_RUN))]
+                    blocks.write(values, _greatest(values), (n, row, x), lane)
+                for tile, function in zip(waiting, by_columns, strict=True):
+                    tile.put(made[function], top + line, lane * _RUN)
+            if along_columns is not None:
+                T.sync_threads()
+                for n, tile in enumerate(waiting):
+                    for j, values, size in tile.columns(lane, line):
+                        along_columns.write(values, size, (n, x * BLOCK + j, y), lane)
+
+    return quantize
+
+
+def _greatest(values: Sequence[T.Value]) -> T.Value:
+    """The largest size among the values of the lanes that share a block. A NaN shows in its own code."""
+    most: T.Value = functools.reduce(T.max, map(T.abs, values)).named("most")
+    for distance in (1, 2, 4):
+        most = T.max(most, T.shfl_xor(most, distance)).named("most")
+    return most
+
+
+class _Tile:
+    """A square of bfloat16 in shared memory, as pairs. The padding puts each lane's rows in other banks."""
+
+    _ROW, _VECTOR = BLOCK // 2, 4
+    _PITCH, _OWN = _RUN * _ROW + _VECTOR, _ROW * _LANES // _OUTPUT_THREADS
+
+    def __init__(self) -> None:
+        self._pairs = T.alloc_shared(_LANES * self._PITCH, T.bfloat16x2)
+
+    @T.macro
+    def put(self, values: T.Buffer, row: T.Scalar, column: T.Scalar) -> None:
+        pairs = T.alloc_local(_RUN // 2, T.bfloat16x2)
+        for j in T.unroll(_RUN // 2):
+            pairs[j] = T.bfloat16x2(values[2 * j], values[2 * j + 1])
+        start = row // _RUN * self._PITCH + row % _RUN * self._ROW + column // 2
+        for first in (0, self._VECTOR):
+            for j in T.vectorized(self._VECTOR):
+                self._pairs[start + first + j] = pairs[first + j]
+
+    @T.macro
+    def columns(self, lane: T.Scalar, strip: T.Scalar) -> Iterator[tuple[T.Scalar, list[T.Value], T.Value]]:
+        """Each column of that strip, with the lane's values in it and its largest size."""
+        own = T.alloc_local((_RUN, self._OWN), T.bfloat16x2)
+        for i in T.unroll(_RUN):
+            for j in T.vectorized(self._OWN):
+                own[i, j] = self._pairs[lane * self._PITCH + i * self._ROW + strip * self._OWN + j]
+        for j in list(range(self._OWN)):
+            pairs = [own[i, j] for i in list(range(_RUN))]
+            sizes = _greatest(pairs)
+            for half in (0, 1):
+                values = [T.float32(T.extract(pair, half)) for pair in pairs]
+                yield 2 * (strip * self._OWN + j) + half, values, T.extract(sizes, half)
+
+
+class _Blocks:
+    """Declares the codes of a batch of matrices with so many lines, and a float32 for each 128 of a line."""
+
+    def __init__(self, name: str, matrix: Quantization, count: int, lines: T.Scalar) -> None:
+        assert matrix.kind.code_type is not None
+        pitch, groups = T.dynamic(f"{name}_pitch", multiple_of=_RUN), T.dynamic(f"{name}_groups")
+        codes = TensorSpec(matrix.kind.code_type, -1, MAX_ALIGNMENT)
+        self._matrix, self._codes = matrix, declare(f"{name}_codes", codes, (count, lines, pitch))
+        self._scales = declare(f"{name}_scales", TensorSpec(dtypes.float32, -1, 4), (count, groups, lines))
+
+    @T.macro
+    def write(
+        self, values: Sequence[T.Value], size: T.Value, block: Sequence[T.Scalar], lane: T.Scalar
+    ) -> None:
+        """`block` is the matrix, the line and the group."""
+        (number, line, group), scaling = block, Scaling(self._matrix, size_bits(size))
+        _store_codes(scaling, values, self._codes, (number, line), group * BLOCK + lane * _RUN)
+        if lane == 0:
+            self._scales[number, group, line] = decoded(scaling.stored, self._matrix.scale_type)
 
 
 @T.macro

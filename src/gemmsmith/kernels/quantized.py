@@ -500,7 +500,10 @@ class Scaling:
         self.stored = T.if_then_else(self._is_finite, scale, _not_a_number(matrix.scale_type))
 
     def code(self, element: T.Scalar) -> T.Value:
-        value = T.if_then_else(self._is_finite, T.float32(element), 0)
+        value = T.float32(element)
+        # A NaN scale decides the values anyway. Only codes that may be stored for good are cleared.
+        if self._matrix.scale_type is not dtypes.float8_e8m0fnu:
+            value = T.if_then_else(self._is_finite, value, 0)
         return _byte(self._matrix, _quotient(self._matrix, value, self._step, self._inverse))
 
 

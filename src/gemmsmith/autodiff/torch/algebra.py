@@ -9,10 +9,11 @@ import torch
 
 from gemmsmith.arrays.libraries.torch import TORCH_DTYPES
 from gemmsmith.autodiff.algebra import Algebra, joint_shape, operator_table, sum_type
+from gemmsmith.autodiff.torch import rounding
 from gemmsmith.call.call import Call, Shape, is_number
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentTypeError
-from gemmsmith.core.formula import Formula
+from gemmsmith.core.formula import Formula, Outputs
 from gemmsmith.core.promotion import real_part
 
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
@@ -40,6 +41,9 @@ class Tensors(Algebra):
 
     def outputs(self, call: Call) -> Sequence[Any]:
         return self._outputs(call)
+
+    def rounder(self, x: Any) -> Callable[[Outputs, Sequence[Any]], Sequence[Any]] | None:
+        return rounding.rounder(x)
 
     def arange(self, size: int, like: Any) -> Any:
         return torch.arange(size, device=like.device)

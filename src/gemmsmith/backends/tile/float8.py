@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterable
 
+from gemmsmith.backends import roofline
 from gemmsmith.backends.quantized import float8
+from gemmsmith.backends.tile import copy
 from gemmsmith.backends.tile import quantized as passes
-from gemmsmith.backends.tile.gemm import KNOBS
-from gemmsmith.backends.tile.tensor_cores import TensorCores
+from gemmsmith.backends.tile.gemm import ANY_TILING, KNOBS, Gemm, Operands
+from gemmsmith.backends.tile.tensor_cores import GENERATIONS, TensorCores, ranked, with_splits
 from gemmsmith.core.problem import Problem
 from gemmsmith.planner.algorithm import Algorithm, Knob, Knobs, Rejected
-from gemmsmith.planner.builder import Builder
+from gemmsmith.planner.builder import Builder, distinct_shape
 from gemmsmith.runtime.gpu import Gpu
 
 _GEMM = TensorCores("gemm")
+_MOST_TILINGS = 24
+# The GEMM's speed, and the share of its time that scales for blocks add.
+_TERAFLOPS, _COST_OF_BLOCKS = 1300, 0.04
 
 
 class Float8(Algorithm[Problem]):
@@ -31,11 +38,46 @@ class Float8(Algorithm[Problem]):
         return float8.reject(problem) or _GEMM.reject(remainder(Builder(gpu), problem, "none"), gpu)
 
     def configs(self, problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterable[Knobs]:
-        return _GEMM.configs(remainder(Builder(gpu), problem, "none"), gpu, exhaustive)
+        choices = _worth_blocks(problem, gpu)
+        for blocks in choices if exhaustive else choices[:1]:
+            left = remainder(Builder(gpu), problem, blocks)
+            for knobs in itertools.islice(_tilings(left, gpu, exhaustive), _MOST_TILINGS):
+                yield {**knobs, "blocks": blocks}
 
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
         _GEMM.emit(plan, remainder(plan, problem, knobs["blocks"]), knobs)
         plan.arithmetic = "float8"
+
+
+def _worth_blocks(problem: Problem, gpu: Gpu) -> list[str]:
+    """The values of `blocks`, the best first."""
+    gains = {"none": 0.0}
+    has_blocks = problem.block_scales or any(
+        x.quantization and x.quantization.group for x in (problem.a, problem.b)
+    )
+    for factor, lines in ((problem.a, problem.m), (problem.b.transposed(), problem.n)):
+        if float8.is_rounded(factor) and factor.is_by_columns and not has_blocks:
+            size = (
+                math.prod(distinct_shape(factor, (*problem.batch, lines, problem.k))) * factor.dtype.itemsize
+            )
+            loss = _COST_OF_BLOCKS * roofline.arithmetic_microseconds(problem.flops, _TERAFLOPS, gpu)
+            gains[factor.role] = copy.microseconds(size, gpu) - loss
+    if problem.ragged:
+        gains.pop("b", None)
+    return sorted(gains, key=lambda role: -gains[role])
+
+
+def _tilings(problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterable[Knobs]:
+    """A thread has two rows of the MMA's result and many columns, so scales for single lines go to its A."""
+    sides = {each.role for each in problem.block_scales if each.span == 1}
+    if len(sides) != 1 or problem.ragged:
+        return _GEMM.configs(problem, gpu, exhaustive)
+    operands = Operands(problem, gpu.target, sides == {"b_scales"})
+    wholes = (
+        Gemm(operands, x, group_m=max(16 // x.cluster_m, 1))
+        for x in GENERATIONS[operands.main_loop].tilings(Gemm(operands, ANY_TILING), exhaustive)
+    )
+    return map(Gemm.knobs, ranked((x for whole in wholes for x in with_splits(whole, gpu)), gpu))
 
 
 def remainder(plan: Builder, problem: Problem, blocks: str) -> Problem:

@@ -6,13 +6,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gemmsmith.backends.quantized import float8
 from gemmsmith.backends.quantized.operands import matrix_of, section_of
 from gemmsmith.backends.tile import copy
 from gemmsmith.backends.tile.arguments import loose_spec, tensor_spec
 from gemmsmith.core import dtypes
+from gemmsmith.core.formula import Outputs
 from gemmsmith.core.integers import ceildiv, round_up
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
 from gemmsmith.core.quantization import BLOCK, WHOLE_ROW, Quantization
+from gemmsmith.core.view import View
 from gemmsmith.kernels.spec import TensorSpec
 from gemmsmith.planner.builder import CACHE_LINE, Builder, Tensor
 from gemmsmith.planner.rewrites import scratch_limit
@@ -26,6 +29,7 @@ _TILE, _LONGEST_ROW, _THREADS = 4096, 16384, 128
 _MOST_SEARCHERS = 256
 # The blocks that look for the largest of each column: on each SM, and at most for one column.
 _SEARCHERS_PER_SM, _MOST_SHARES = 3, 64
+_TURNS_AHEAD = 1
 # How much longer scattered reads make an expansion. It is a guess.
 _GATHER_COST = 4
 
@@ -149,6 +153,30 @@ def _quantize_columns(plan: Builder, batch: Sequence[int], source: Operand, targ
         {**tensors, **_sections(plan, batch, target)},
         copy.microseconds(size + math.prod(batch) * matrix.nbytes, plan.gpu),
     )
+
+
+def quantize_outputs(
+    plan: Builder, outputs: Outputs, sources: Sequence[View], shapes: Sequence[Sequence[int]]
+) -> list[str]:
+    """The step of `call.rounding`, whose results have those shapes. It gives the names of a run's values."""
+    (rows, columns), dtype = sources[0].shape, sources[0].dtype
+    assert all((x.shape, x.strides, x.dtype) == ((rows, columns), (columns, 1), dtype) for x in sources)
+    alignment = math.gcd(MAX_ALIGNMENT, *(x.address for x in sources))
+    operand, names = Operand(dtype, (), columns, 1, alignment), [f"source{n}" for n in range(len(sources))]
+    tensors = {name: Tensor(name, (rows, columns), operand.strides, dtype) for name in names}
+    sides = [
+        x for x in (("row", -1, rows), ("column", -2, columns)) if any(y.axis == x[1] for y in outputs.parts)
+    ]
+    for (side, _, lines), (stacked, pitch), (groups, _) in zip(sides, shapes[::2], shapes[1::2], strict=True):
+        count, codes, scales = stacked // lines, f"{side}_codes", f"{side}_scales"
+        tensors[codes] = Tensor(codes, (count, lines, pitch), (lines * pitch, pitch, 1), float8.CODE_TYPE)
+        tensors[scales] = Tensor(scales, (count, groups, lines), (lines, stacked, 1), dtypes.float32)
+    specs = float8.encoding(0, 0, BLOCK), outputs, *_rows_spec(operand, columns), _TURNS_AHEAD
+    size = rows * columns * (len(sources) * dtype.itemsize + len(outputs.parts))
+    plan.launch(
+        "quantize", Kernel("blockwise:quantize_outputs", specs), tensors, copy.microseconds(size, plan.gpu)
+    )
+    return list(tensors)
 
 
 def _byte_tiling(matrix: Quantization) -> tuple[tuple[int, int], int, bool]:

@@ -1,0 +1,73 @@
+"""A pass that computes elementwise functions of some matrices, and leaves them as float8 codes and scales.
+
+Each `Output` is quantised in groups of 128 along its `axis`, and is then the `a` of a product over that axis.
+A layer thus writes what its next products read, in both orientations, and nothing wider.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from gemmsmith.arrays.library import Library
+from gemmsmith.arrays.registry import library_of
+from gemmsmith.backends.quantized import float8
+from gemmsmith.backends.tile import quantized as passes
+from gemmsmith.call.call import Shape
+from gemmsmith.core import dtypes
+from gemmsmith.core.dtypes import DType
+from gemmsmith.core.formula import Outputs
+from gemmsmith.core.memo import Memo
+from gemmsmith.core.problem import MAX_ALIGNMENT
+from gemmsmith.core.quantization import BLOCK
+from gemmsmith.core.view import Device, View
+from gemmsmith.planner.builder import Builder
+from gemmsmith.planner.steps import bind
+from gemmsmith.runtime.gpu import gpu_for, setting
+
+
+def serves(device: Device) -> bool:
+    gpu = gpu_for(device)
+    return gpu is not None and gpu.target.has_float8
+
+
+def results(outputs: Outputs, shape: Shape) -> list[tuple[Shape, DType]]:
+    """Codes of (lines, padded length) and scales of (groups, lines), for rows and then for columns.
+
+    The outputs of one axis lie one below the other. An axis that has none is left out. Sizes may be symbolic.
+    """
+    found: list[tuple[Shape, DType]] = []
+    for axis, (lines, length) in ((-1, shape), (-2, shape[::-1])):
+        if count := sum(x.axis == axis for x in outputs.parts):
+            pitch = (length + MAX_ALIGNMENT - 1) // MAX_ALIGNMENT * MAX_ALIGNMENT
+            found += [((count * lines, pitch), float8.CODE_TYPE)]
+            found += [(((length + BLOCK - 1) // BLOCK, count * lines), dtypes.float32)]
+    return found
+
+
+class _Prepared:
+    def __init__(self, outputs: Outputs, sources: Sequence[View], library: Library) -> None:
+        self._library, self._device = library, sources[0].device
+        self._results, plan = results(outputs, sources[0].shape), Builder(gpu_for(self._device))
+        names = passes.quantize_outputs(plan, outputs, sources, [shape for shape, _ in self._results])
+        self._run = bind(plan.finish(), plan.gpu, names)
+
+    def run(self, sources: Sequence[int], stream: int | None) -> list[Any]:
+        library, device = self._library, self._device
+        made = [library.empty(shape, dtype, device, stream) for shape, dtype in self._results]
+        if stream is None:
+            stream = library.current_stream(device) if device.kind == "cuda" else 0
+        self._run(stream, [*sources, *(address for _, address in made), 0])
+        return [array for array, _ in made]
+
+
+_known: Memo[object, _Prepared] = Memo(256)
+
+
+def rounded(outputs: Outputs, sources: Sequence[Any], stream: int | None = None) -> list[Any]:
+    """The `results`, as new arrays. The sources are row-major matrices of one shape and type."""
+    library = library_of(sources[0])
+    keys, addresses = zip(*map(library.probe, sources), strict=True)
+    key = outputs, keys, library, setting()
+    prepared = _known.get(key) or _known.keep(key, _Prepared(outputs, [*map(library.view, sources)], library))
+    return prepared.run(addresses, stream)

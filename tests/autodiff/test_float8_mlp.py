@@ -1,0 +1,113 @@
+"""The layers under `precision="float8"`."""
+
+import numpy as np
+import pytest
+
+import gemmsmith as gs
+from gemmsmith.autodiff import float8_mlp
+from gemmsmith.call import rounding
+from gemmsmith.core.formula import Output, Outputs
+from gemmsmith.epilogue.tracing import trace
+from support import machines
+from support.frameworks import differentiate, on_frameworks
+from support.products import dtype_of, widened
+
+NAMES = ("x", "gate", "up", "down")
+
+
+def layer_of(leading, width, hidden, dtype):
+    """Its arrays, and a tiny seed."""
+    rng, tiny = np.random.default_rng(0), 2.0**-12 if dtype == "float16" else 2.0**-80
+    shapes = (*leading, width), (hidden, width), (hidden, width), (width, hidden), (*leading, width)
+    sizes = 1, width**-0.5, width**-0.5, hidden**-0.5, tiny
+    return [(rng.standard_normal(x) * y).astype(dtype_of(dtype)) for x, y in zip(shapes, sizes, strict=True)]
+
+
+def exactly(x, gate, up, down, seed):
+    """The result and the four gradients."""
+    shape, (x, seed) = x.shape, (widened(each).reshape(-1, each.shape[-1]) for each in (x, seed))
+    gate, up, down = map(widened, (gate, up, down))
+    g, u, change = x @ gate.T, x @ up.T, seed @ down
+    s = 1 / (1 + np.exp(-g))
+    hidden, to_gate, to_up = g * s * u, change * u * s * (1 + g * (1 - s)), change * g * s
+    to_x = (to_gate @ gate + to_up @ up).reshape(shape)
+    return (hidden @ down.T).reshape(shape), to_x, to_gate.T @ x, to_up.T @ x, seed.T @ hidden
+
+
+def assert_like_float8(found, expected):
+    """No row is far off, and the whole is further off than in 16 bits."""
+    error = widened(found) - expected
+    assert (np.linalg.norm(error, axis=-1) <= 0.2 * np.linalg.norm(expected, axis=-1)).all()
+    assert 0.02 < np.linalg.norm(error) / np.linalg.norm(expected) < 0.08
+
+
+def in_float8(*arrays):
+    return gs.gated_mlp(*arrays, precision="float8")
+
+
+@on_frameworks()
+def test_the_gated_mlp_and_its_tiny_gradients(framework):
+    sizes = ((4, 1025), 2048, 2312) if "cuda" in framework else ((3, 20), 48, 72)
+    *arrays, seed = layer_of(*sizes, "bfloat16")
+    for pair in zip(
+        differentiate(framework, in_float8, arrays, seed=seed), exactly(*arrays, seed), strict=True
+    ):
+        assert_like_float8(*pair)
+
+
+@pytest.mark.parametrize(
+    ("framework", "dtype", "wanted"),
+    [
+        ("tape-sm_90a", "bfloat16", NAMES),
+        ("torch-compiled", "bfloat16", NAMES),
+        pytest.param("torch", "bfloat16", ("down",), marks=pytest.mark.sweep),
+        pytest.param("torch", "bfloat16", ("up", "x"), marks=pytest.mark.sweep),
+        pytest.param("torch-cuda", "float32", NAMES, marks=pytest.mark.gpu),
+        pytest.param("torch-cuda", "float16", NAMES, marks=pytest.mark.gpu),
+    ],
+)
+def test_a_large_one_writes_its_wide_matrices_only_as_codes(framework, dtype, wanted, monkeypatch):
+    passes, real, is_card = [], rounding.rounded, "cuda" in framework
+    monkeypatch.setattr(
+        rounding, "rounded", lambda outputs, *rest: passes.append(outputs) or real(outputs, *rest)
+    )
+    monkeypatch.setattr(float8_mlp, "SHORTEST_SIDE", 1)
+    *arrays, seed = layer_of(*(((2, 1029), 1024, 1157) if is_card else ((2, 20), 32, 136)), dtype)
+    given, others = dict(zip(NAMES, arrays, strict=True)), [name for name in NAMES if name not in wanted]
+
+    def function(*arrays):
+        return in_float8(*map(dict(zip((*wanted, *others), arrays, strict=True)).get, NAMES))
+
+    with machines.opened("card" if is_card else "sm_90a"):
+        found = differentiate(
+            framework, function, [given[x] for x in wanted], [given[x] for x in others], seed
+        )
+    expected = dict(zip(("y", *NAMES), exactly(*arrays, seed), strict=True))
+    for name, each in zip(("y", *wanted), found, strict=True):
+        assert_like_float8(each, expected[name])
+    assert [len(x.parts) for x in passes] == [1, len(wanted) + ("x" in wanted)]
+
+
+@pytest.mark.parametrize("name", ["sm_90a", pytest.param("card", marks=pytest.mark.gpu)])
+def test_the_pass_gives_each_block_its_nearest_codes(name):
+    """The function is not zero at zero, so what lies outside the matrix must not count."""
+    x = (1024 + 8 * np.random.default_rng(0).integers(-3, 4, (131, 141))).astype(dtype_of("bfloat16"))
+    x[0] = 1024 - 4 * np.arange(141)
+    x[7] = 1024
+    x[5, 130] = np.inf
+    function = trace(lambda x: x - 1024, 0)
+    with machines.opened(name) as machine:
+        source = gs.array(x, device=None if machine.simulated else "cuda")
+        made = rounding.rounded(
+            Outputs(1, (Output(function, None, -1), Output(function, None, -2))), [source]
+        )
+        made = [widened(gs.array(each).numpy()) for each in made]
+    values = widened(x) - 1024
+    for codes, scales, lines in zip(made[::2], made[1::2], (values, values.T), strict=True):
+        largest = np.maximum.reduceat(abs(lines), [0, 128], 1)
+        with np.errstate(all="ignore"):
+            wanted = np.where(largest < np.inf, np.exp2(np.ceil(np.log2(largest / 448)).clip(-127)), np.nan)
+            steps = wanted.repeat(128, 1)[:, : lines.shape[1]]
+            nearest = widened((lines / steps).astype(dtype_of("float8_e4m3fn")))
+        np.testing.assert_array_equal(scales.T, wanted)
+        np.testing.assert_array_equal(codes[:, : lines.shape[1]] * steps, nearest * steps)

@@ -93,4 +93,5 @@ def path(request: pytest.FixtureRequest) -> Iterator[paths.Path]:
 @pytest.fixture
 def routes_everything(monkeypatch: pytest.MonkeyPatch) -> None:
     """`accelerate` takes even the small products that PyTorch would do faster on the CPU."""
-    monkeypatch.setattr("gemmsmith.api.accelerate._wins_on_cpu", lambda *_: True)
+    monkeypatch.setattr("gemmsmith.torch.policy._slower_on_cpu", lambda *_: None)
+    monkeypatch.setattr("gemmsmith.torch.policy.is_worth_fusing", lambda *_: True)

@@ -6,7 +6,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from gemmsmith.bench.rows import models, networks  # noqa: E402
+from gemmsmith.bench.rows import language_models, models, networks  # noqa: E402
 from gemmsmith.torch import accelerate  # noqa: E402
 
 TINY = networks.Sizes(vocabulary=37, width=16, layers=1, heads=2, positions=8)
@@ -21,6 +21,23 @@ def test_a_model_is_checked_and_then_timed(is_causal, step):
     found = models.compare(model, TOKENS, step, 1e-4, seconds=0)
     assert found.error is None and found.seconds > 0 and found.peers.keys() == {"PyTorch"}
     assert "differs" in models.compare(model, TOKENS, step, -1, seconds=0).error
+
+
+@pytest.mark.parametrize("row", ["training", "experts", "generation", "decoding"])
+def test_a_language_model_is_checked_and_then_timed(row, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr(language_models, "NEW_TOKENS", 2)
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 2}
+    sizes |= {"vocab_size": 37, "intermediate_size": 32, "num_experts": 8, "moe_intermediate_size": 16}
+    llama, qwen = language_models.LLAMA_8B | sizes, language_models.QWEN_30B | sizes
+    steps = {
+        "training": lambda: language_models.training(llama, (1, 4)),
+        "experts": lambda: language_models.training(qwen, (1, 4), batch_invariant=True),
+        "generation": lambda: language_models.generation(llama),
+        "decoding": lambda: language_models.decoding(llama, is_compiled=False),
+    }[row]()
+    found = models.compare_steps(steps, 2e-2, seconds=0)
+    assert found.error is None and found.seconds > 0 and found.peers.keys() == {"PyTorch"}
 
 
 def test_a_layer_is_checked_and_then_timed():

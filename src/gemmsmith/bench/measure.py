@@ -17,6 +17,7 @@ from gemmsmith.bench.rows import (
     fused,
     host_costs,
     jitted,
+    language_models,
     lists,
     models,
     ragged,
@@ -29,7 +30,14 @@ from gemmsmith.core.errors import UnavailableError
 from gemmsmith.planner.algorithm import Family
 
 PEERS = contenders.PEERS | fused.PEERS | ragged.PEERS | lists.PEERS | weights.PEERS
-PROBES = float8.PROBES | host_costs.PROBES | jitted.PROBES | models.PROBES | experts.PROBES
+PROBES = (
+    float8.PROBES
+    | host_costs.PROBES
+    | jitted.PROBES
+    | models.PROBES
+    | experts.PROBES
+    | language_models.PROBES
+)
 
 
 def measure(bench: Workbench, workload: Workload) -> Measurement:

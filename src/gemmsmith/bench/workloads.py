@@ -37,6 +37,12 @@ from gemmsmith.runtime.timing import DEFAULT_SECONDS
 GPT2_BFLOAT16, GPT2_FLOAT32 = (f"GPT-2 small training step, 16 x 1024, {x}" for x in ("bfloat16", "float32"))
 UNDER_JIT = "each of 32 products under jax.jit"
 BERT_FLOAT32 = "BERT-base inference, 64 x 256, float32"
+LLAMA_EAGER = "Llama-3.2-1B training step, 4 x 2048, eager"
+LLAMA_COMPILED = "Llama-3.2-1B training step, 4 x 2048, layers and loss compiled"
+LLAMA_FLOAT8 = 'four Llama-3-8B layers, training step, 4 x 2048, compiled, precision="float8"'
+LLAMA_GENERATE = "Llama-3.2-1B generate, eager, each token"
+LLAMA_INT4 = 'Llama-3-8B, one token in a CUDA graph, compiled, quantize="int4"'
+QWEN_EXPERTS = "four Qwen3-30B-A3B layers, training step, 4 x 2048, eager"
 GATED_MLP = "gated_mlp, forward and backward, 8192 tokens, 2048 to 8192, bfloat16"
 FLOAT8_MLP = "gated_mlp in float8, forward and backward, 8192 tokens, 4096 to 14336, against bfloat16"
 MOE = "moe, forward and backward, 16384 tokens, 2048 to 768, 8 of 128 experts, bfloat16"
@@ -123,6 +129,12 @@ def _card_workloads(draw: Draw | None) -> list[Workload]:
         Workload("models", GPT2_BFLOAT16, Goal(1.2, 1.35)),
         Workload("models", GPT2_FLOAT32, Goal(1.4, 1.6)),
         Workload("models", BERT_FLOAT32, Goal(1.5, 1.8)),
+        Workload("accelerate", LLAMA_EAGER, Goal(1.18, 1.45)),
+        Workload("accelerate", LLAMA_COMPILED, Goal(1.04, 1.15)),
+        Workload("accelerate", LLAMA_FLOAT8, Goal(1.2, 1.45)),
+        Workload("accelerate", LLAMA_GENERATE, Goal(0.98, 1.15)),
+        Workload("accelerate", LLAMA_INT4, Goal(1.9, 2.6)),
+        Workload("accelerate", QWEN_EXPERTS, Goal(1.2, 1.5)),
         *(
             Workload("sweep", case, Goal(0.9), peers=("cuBLAS",), seconds=_SWEEP_SECONDS)
             for case in random_cases(sweep.count or _SWEEP_SIZE, sweep.seed)

@@ -9,6 +9,7 @@ from typing import Any
 
 # Each with the modules in which its names now are. A package needs an entry too.
 MOVED: dict[str, tuple[str, ...]] = {
+    "api.accelerate": ("torch.routing",),
     "api.calls": (),
     "api.calls.grouped": ("api.products",),
     "api.calls.lists": ("api.stored",),

@@ -1,5 +1,7 @@
 """PyTorch helpers. `gs.matmul` needs none of them to work with autograd or `torch.compile`."""
 
-from gemmsmith.api.accelerate import accelerate
+from gemmsmith.torch.models import accelerate, from_pretrained, restore
+from gemmsmith.torch.quantized import Linear
+from gemmsmith.torch.reports import report
 
-__all__ = ["accelerate"]
+__all__ = ["Linear", "accelerate", "from_pretrained", "report", "restore"]

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from gemmsmith.core.errors import UnavailableError
@@ -27,6 +29,11 @@ def require(feature: str, first_working: tuple[int, int]) -> None:
 
 
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
+function_mode_count = torch._C._len_torch_function_stack
+without_top_function_mode = torch.overrides._pop_mode_temporarily
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+# What stands for a plain tensor in `torch.export`.
+TRACED_TENSORS = (FakeTensor, FunctionalTensor)
 function_modes = torch.overrides._get_current_function_mode_stack
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_transform_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
@@ -144,3 +151,33 @@ def checkpoint_slots() -> list[tuple[type, str]]:
         (module.CheckpointFunction._backward_cls, "run_function"),
         (module._CheckpointFrame, "recompute_fn"),
     ]
+
+
+def is_profiling() -> bool:
+    return bool(torch.autograd.profiler._is_profiler_enabled)
+
+
+def is_intercepted(module: Any) -> bool:
+    """Whether calling a module runs more than its `forward`: hooks, or compiled code."""
+    everyone = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module._compiled_call_impl
+        or everyone._global_forward_hooks
+        or everyone._global_forward_pre_hooks
+        or everyone._global_backward_hooks
+        or everyone._global_backward_pre_hooks
+    )
+
+
+def is_compiled(module: Any) -> bool:
+    """By `module.compile()` or `torch.compile(module)`."""
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
+def hollow_tensor(kind: Any, shape: Any, dtype: Any, device: Any) -> Any:
+    """An instance of a subclass, with no memory."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -25,7 +26,9 @@ from gemmsmith.runtime.timing import HostClock, race
 _TOLERANCES = {"bfloat16": 2e-2, "float32": 1e-4}
 
 
-def training_step(model: Any, tokens: Any) -> Callable[[], Any]:
+def training_step(
+    model: Any, tokens: Any, loss_of: Callable[[Any, Any], Any] = operator.call
+) -> Callable[[], Any]:
     """Forward, backward and AdamW. Each call gives the loss."""
     import torch
 
@@ -33,7 +36,7 @@ def training_step(model: Any, tokens: Any) -> Callable[[], Any]:
 
     def step() -> Any:
         optimiser.zero_grad()
-        loss = model(tokens)
+        loss = loss_of(model, tokens)
         loss.backward()
         optimiser.step()
         return loss.detach()
@@ -50,10 +53,16 @@ def inference_step(model: Any, tokens: Any) -> Callable[[], Any]:
 def compare(
     model: Any, tokens: Any, make_step: Callable[..., Any], tolerance: float, seconds: float
 ) -> Measurement:
-    """Wall time, so that what the host adds counts too."""
     from gemmsmith.torch import accelerate
 
     steps = {"ours": make_step(accelerate(copy.deepcopy(model)), tokens), "PyTorch": make_step(model, tokens)}
+    return compare_steps(steps, tolerance, seconds)
+
+
+def compare_steps(
+    steps: Mapping[str, Callable[[], Any]], tolerance: float, seconds: float, parts: int = 1
+) -> Measurement:
+    """Wall time, so that what the host adds counts too, for each of a step's `parts`. "ours" is the first."""
     # A second step's loss depends on the first one's gradients.
     ours, theirs = ([step().double() for _ in range(2)][-1] for step in steps.values())
     error = float((ours - theirs).norm() / theirs.norm())
@@ -64,6 +73,7 @@ def compare(
         return lambda: step().flatten()[0].item()
 
     times = race({name: HostClock().prepare([finished(step)]) for name, step in steps.items()}, seconds)
+    times = {name: time / parts for name, time in times.items()}
     return Measurement(times.pop("ours"), times, "accelerate")
 
 

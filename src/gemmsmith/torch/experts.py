@@ -1,0 +1,137 @@
+"""Expert layers, as the implementation "gemmsmith" of Transformers' `ExpertsInterface`."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from transformers.integrations import moe as interface
+
+from gemmsmith.api.layers import moe
+from gemmsmith.api.products import ragged_matmul
+from gemmsmith.torch import policy
+from gemmsmith.torch.fusion import activation_of
+from gemmsmith.torch.policy import Options
+from gemmsmith.torch.products import as_operator, cast, note_fused, served
+from gemmsmith.torch.quantized import Weights
+from gemmsmith.torch.routing import routed
+
+NAME, KEY = "gemmsmith", "_gemmsmith_experts"
+# The child of a quantised layer. It maps the names below, or "gate" and "up" for the first, to `Weights`.
+QUANTIZED = "quantized"
+STACKS = {"gate_up": "gate_up_proj", "down": "down_proj"}
+# Any other is a kernel that the user chose.
+_STOCK = (None, "auto", "eager", "grouped_mm", "batched_mm")
+
+
+class Choice(NamedTuple):
+    """Pickles name it, so loading one registers the implementation."""
+
+    options: Options = policy.INNER
+    # The implementation that serves what we decline.
+    previous: str | None = "grouped_mm"
+
+
+def is_supported(module: Any) -> bool:
+    is_special = getattr(module, "has_post_expert_norm", False) or not module.has_gate
+    return not is_special and module.config._experts_implementation in (*_STOCK, NAME)
+
+
+def take_over(modules: list[Any], options: Options) -> None:
+    """Layers share their config, so all are read before it is changed."""
+    for module in modules:
+        previous = module.config._experts_implementation
+        setattr(module, KEY, Choice(options) if previous == NAME else Choice(options, previous))
+    for module in modules:
+        module.config._experts_implementation = NAME
+
+
+def give_back(modules: list[Any]) -> None:
+    """Quantised layers stay ours, and so does a config that has one."""
+    needed = {id(module.config) for module in modules if QUANTIZED in module._modules}
+    for module in modules:
+        previous = vars(module)[KEY].previous
+        if id(module.config) in needed:
+            setattr(module, KEY, Choice(previous=previous))
+            continue
+        delattr(module, KEY)
+        if module.config._experts_implementation == NAME:
+            module.config._experts_implementation = previous
+
+
+def stack_of(module: Any, name: str) -> Any:
+    """A float stack, as (experts, out, in)."""
+    stack = getattr(module, STACKS[name])
+    return stack.mT if module.is_transposed else stack
+
+
+def convert(module: Any, stacks: dict[str, Weights]) -> None:
+    for name in STACKS.values():
+        delattr(module, name)
+    module.add_module(QUANTIZED, torch.nn.ModuleDict(stacks))
+
+
+def forward(module: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
+    options, previous = getattr(module, KEY, Choice())
+    x, ids, weights = hidden_states, top_k_index, top_k_weights
+    if QUANTIZED in module._modules:
+        stacks = {name: each.matrix() for name, each in module._modules[QUANTIZED].items()}
+    elif _takes(module, x, options):
+        stacks = {name: cast(stack_of(module, name)) for name in STACKS}
+    elif previous in (None, "eager"):
+        return routed(Options(*options[:2]), type(module).forward.__wrapped__, module, x, ids, weights)
+    else:
+        return interface.ALL_EXPERTS_FUNCTIONS[previous](module, x, ids, weights)
+    width, inner = x.shape[-1], stacks["down"].shape[-1]
+    note_fused("fused experts", 6 * ids.numel() * width * inner, x, options, [module])
+    keywords, activation = policy.keywords_for(options), activation_of(module)
+    is_usual = (
+        module.is_concatenated and not module.has_bias and "gate_up" in stacks and _has_usual_gate(module)
+    )
+    if is_usual and activation is not None and not policy.observers():
+        result = served(
+            moe, x, stacks["gate_up"], stacks["down"], ids, weights, activation=activation, **keywords
+        )
+    else:
+        result = _by_ragged_products(module, x, ids, weights, stacks, keywords)
+    return result.to(x.dtype)
+
+
+def _has_usual_gate(module: Any) -> bool:
+    return type(module)._apply_gate is interface._default_apply_gate and "_apply_gate" not in module.__dict__
+
+
+def _takes(module: Any, x: Any, options: Options) -> bool:
+    if not is_supported(module):
+        return False
+    stacks = [module.gate_up_proj, module.down_proj]
+    if policy.is_demanded(options):
+        return policy.are_alike(x, *stacks)
+    is_faster = policy.is_forced(options) or (x.is_cuda and x.dtype != torch.float64)
+    return is_faster and policy.may_fuse(x, stacks)
+
+
+def _by_ragged_products(
+    module: Any, x: Any, ids: Any, weights: Any, stacks: dict[str, Any], keywords: dict[str, Any]
+) -> Any:
+    """With the layer's own gate and biases. An id of the number of experts adds nothing."""
+    experts, order = ids.flatten().sort(stable=True)
+    places = torch.arange(stacks["down"].shape[0], device=ids.device, dtype=ids.dtype)
+    ends = torch.searchsorted(experts, places, right=True)
+
+    def project(rows: Any, name: str) -> Any:
+        terms = {"bias": getattr(module, f"{STACKS[name]}_bias")} if module.has_bias else {}
+        if policy.observers():
+            return as_operator("ragged_matmul", rows, stacks[name].mT, ends=ends, **terms, **keywords)
+        return served(ragged_matmul, rows, stacks[name].mT, ends, **terms, **keywords)
+
+    rows = x[order // ids.shape[-1]]
+    if "gate_up" in stacks:
+        both = project(rows, "gate_up")
+    else:
+        both = torch.cat([project(rows, "gate"), project(rows, "up")], -1)
+    made = project(module._apply_gate(both), "down")[order.argsort()]
+    return (made.view(*ids.shape, x.shape[-1]) * weights[..., None]).sum(-2)
+
+
+interface.ExpertsInterface.register(NAME, forward)

@@ -166,7 +166,7 @@ def test_gated_mlp_in_bfloat16(framework):
 def test_gated_mlp_runs_no_product_twice(monkeypatch):
     arrays = [torch.tensor(x, requires_grad=True) for x in normal(7, *MLP)]
     depths = depths_of_products(monkeypatch, lambda: gs.gated_mlp(*arrays).sum().backward())
-    assert depths == [8, 10, 10, 10, 16, 16, 24, 24, 24]
+    assert depths == [8, 10, 10, 16, 24, 24]
 
 
 def test_layers_take_quantised_weights():

@@ -78,7 +78,10 @@ def scaled(dtype, span):
 
 DECODED = {"a": LoadCodes(int8, True), "b": Load(bfloat16, True), "transform": Decode()}
 NF4 = LoadCodes(uint32, True, NF4_VALUES, GroupScales(float32, 32))
-PREFETCHED = {"store": Store("tma", "c"), "epilogue": EpilogueSpec(HALVES, float32, HALVES, "host", "host")}
+PREFETCHED = {
+    "store": Store("tma", ("c",)),
+    "epilogue": EpilogueSpec(HALVES, float32, HALVES, "host", "host"),
+}
 # Each with the generations that have it.
 PARTS = {
     "dense": (ALL, {}),

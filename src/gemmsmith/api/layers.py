@@ -104,7 +104,13 @@ def moe(
 
 
 def _loss_call(
-    terms: dict[str, Any], ignore_index: Any, reduction: Any, softcap: Any, temperature: Any, tracer: Any
+    terms: dict[str, Any],
+    ignore_index: Any,
+    reduction: Any,
+    softcap: Any,
+    temperature: Any,
+    options: Options,
+    tracer: Any,
 ) -> Call:
     if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
         raise ArgumentError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
@@ -120,7 +126,7 @@ def _loss_call(
 
     given = {name: x for name, x in terms.items() if name != "bias" or x is not None}
     given["ignore_index"] = int(ignore_index)
-    return Call("cross_entropy_" + reduction, given, {}, Options(None, None), tracer(logit))
+    return Call("cross_entropy_" + reduction, given, {}, options, tracer(logit))
 
 
 def _compiled_loss(
@@ -133,11 +139,21 @@ def _compiled_loss(
     reduction: str = "mean",
     softcap: float | None = None,
     temperature: float = 1,
+    precision: str | None = None,
+    impl: str | None = None,
 ) -> Any:
     from gemmsmith.autodiff.torch.compiling import compiled_activation, compiled_compound
 
     terms = {"x": x, "w": w, "labels": labels, "bias": bias}
-    call = _loss_call(terms, ignore_index, reduction, softcap, temperature, compiled_activation)
+    call = _loss_call(
+        terms,
+        ignore_index,
+        reduction,
+        softcap,
+        temperature,
+        Options(precision, None, impl),
+        compiled_activation,
+    )
     return compiled_compound(call)[0]
 
 
@@ -152,6 +168,8 @@ def linear_cross_entropy(
     reduction: str = "mean",
     softcap: float | None = None,
     temperature: float = 1,
+    precision: str | None = None,
+    impl: str | None = None,
 ) -> Any:
     """The cross-entropy of the logits `x @ w.T + bias`, which neither it nor its backward pass stores whole.
 
@@ -165,10 +183,19 @@ def linear_cross_entropy(
         reduction: "mean", "sum" or "none".
         softcap: Replaces each logit by `softcap * tanh(logit / softcap)`.
         temperature: Divides the logits, after any cap.
+        precision, impl: As for `matmul`.
 
     Returns:
         The loss, or with "none" that of each token, in float32, or in float64 for such inputs.
     """
     terms = {"x": x, "w": w, "labels": labels, "bias": bias}
-    call = _loss_call(terms, ignore_index, reduction, softcap, temperature, lambda logit: trace(logit, 0))
+    call = _loss_call(
+        terms,
+        ignore_index,
+        reduction,
+        softcap,
+        temperature,
+        Options(precision, None, impl),
+        lambda logit: trace(logit, 0),
+    )
     return public(direct.layer(call))

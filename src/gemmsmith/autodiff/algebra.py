@@ -66,6 +66,10 @@ class Algebra(ABC):
     def evaluate(self, formula: Formula, inputs: Sequence[Any], working: DType, dtype: DType) -> Any:
         """Computes in `working`. The result has the shape that all the inputs broadcast to."""
 
+    def update(self, call: Call) -> Any:
+        """A product whose `c` is like its result and of no further use, so that it may take its place."""
+        return self.product(call)
+
     def nearest(self, dtype: DType) -> DType:
         """The type that stands for `dtype` in the framework's arrays."""
         return dtype

@@ -12,7 +12,7 @@ from gemmsmith.autodiff import rules
 from gemmsmith.autodiff.algebra import Algebra, operand_shape, result_shape
 from gemmsmith.autodiff.narrowing import carrier
 from gemmsmith.call.call import FACTORS, Call, Shape
-from gemmsmith.call.outputs import Result, merged, outputs_of, results, with_outputs
+from gemmsmith.call.outputs import Result, ordinary, outputs_of, results, with_outputs
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentTypeError
 from gemmsmith.core.formula import INDICES, Output, Reduction
@@ -61,7 +61,7 @@ def kinds_of(ops: Algebra, arguments: Sequence[Any]) -> list[Any]:
 
 def plain(call: Call) -> Call:
     """An ordinary call with the same shapes and types as one with several outputs."""
-    return call._replace(function=merged(outputs_of(call)), out_dtype=None)
+    return ordinary(call)
 
 
 def described(ops: Algebra, call: Call) -> list[Result]:

@@ -117,7 +117,9 @@ def layer(given: Call) -> Any:
     if rule is GATED_MLP:
         # Products alone, which make their results in the user's library.
         rule.check(ops, stored)
-        return run(GATED_MLP.last_product(lambda x: run(x, stream=given.stream), call), out, given.stream)
+        return run(
+            GATED_MLP.last_product(lambda x: run_outputs(x, stream=given.stream), call), out, given.stream
+        )
     if rule is EXPERTS:
         return _experts(ops, stored, library, out, handle)
     result = rule.forward(ops, stored, ())[0]

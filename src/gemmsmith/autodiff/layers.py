@@ -5,29 +5,34 @@ A layer is a `Call` whose kind and terms have the layer's own names. Weights are
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from gemmsmith.arrays.marked import Marks
-from gemmsmith.autodiff import rules
 from gemmsmith.autodiff.algebra import Algebra, operand_shape
-from gemmsmith.autodiff.compounds import INTEGERS, Compound, SeveralOutputs, kinds_of
+from gemmsmith.autodiff.compounds import INTEGERS, Compound, SeveralOutputs
 from gemmsmith.autodiff.float8_mlp import Float8Mlp
 from gemmsmith.autodiff.narrowing import carrier
-from gemmsmith.call.call import Call, Shape, argument_name
+from gemmsmith.call.call import Call, Options, argument_name
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
-from gemmsmith.core.integers import ceildiv, round_up
+from gemmsmith.core.formula import SUM, Formula, Output, Outputs
+from gemmsmith.core.integers import ceildiv
 from gemmsmith.epilogue import derivatives
 from gemmsmith.epilogue import ops as elementwise
 from gemmsmith.epilogue.derivatives import as_function
 from gemmsmith.epilogue.tracing import trace
 
-# The elements of the logits' gradient that exist at a time, and what its pieces are multiples of.
-LOGITS_AT_ONCE, _GRAIN = 1 << 26, 256
-_FEWEST_PIECES = 8
+# The loss takes its tokens in pieces, which are multiples of the grain. It is not worth cutting fewer logits.
+PIECES, FEW_LOGITS, _GRAIN = 4, 1 << 20, 128
+WIDE_SUMS = False
+_TRANSPOSED = Marks(transposed=True)
+_BOTH = Outputs(2, (Output(Formula(2, (), 0)), Output(Formula(2, (), 1))), may_round=True)
+_TOTAL = Outputs(2, (Output(SUM),))
 
 
 def _linear(call: Call, x: Any, weights: str, *, back: bool = False, **terms: Any) -> Call:
@@ -45,10 +50,34 @@ def _fused(call: Call, function: Callable[..., Any], *arguments: Any, kinds: Seq
     return call.with_terms(terms)._replace(function=traced, out_dtype=types)
 
 
-def _weights_gradient(ops: Algebra, call: Call, x: Any, weights: str, seed: Any) -> Any:
-    return rules.pullback(ops, _linear(call, x, weights)._replace(out_dtype=ops.dtype(seed)), seed, ["b"])[
-        "b"
-    ]
+def _with_outputs(call: Call, outputs: Outputs, *types: DType | None) -> Call:
+    function: Any = outputs
+    return call._replace(function=function, out_dtype=types or (None,) * len(outputs.parts))
+
+
+def _with_second(call: Call, second: Call, *names: str) -> Call:
+    """With those factors of a second product. See `core.formula.Outputs`."""
+    marks = {f"{name}2": second.marks[name] for name in names if name in second.marks}
+    call = call.with_terms({f"{name}2": second.terms[name] for name in names})
+    return call._replace(marks={**call.marks, **marks})
+
+
+def _outer(call: Call, change: Any, inputs: Any, dtype: DType, **terms: Any) -> Call:
+    """The gradient of some weights, from the change of their outputs and their inputs."""
+    return Call("matmul", {"a": change, "b": inputs, **terms}, {"a": _TRANSPOSED}, call.options, None, dtype)
+
+
+def _as_matrix(ops: Algebra, x: Any) -> Any:
+    *leading, width = x.shape
+    return x if len(leading) == 1 else ops.reshape(x, (math.prod(leading), width))
+
+
+def _in_one_pass(ops: Algebra, function: Formula, dtype: DType, x: Any, *more: Any) -> Any:
+    """A function of a zero, the matrix `x` and further arrays, as the epilogue of a product with K = 0."""
+    (rows, columns), kind = x.shape, ops.dtype(more[0])
+    empty = {"a": ops.ones((rows, 0), kind, x), "b": ops.ones((0, columns), kind, x)}
+    call = Call("matmul", empty, {}, _NATIVE, None, dtype)
+    return ops.product(call.with_epilogue(function, x, *more))
 
 
 def _check_types(ops: Algebra, call: Call, names: Sequence[str]) -> None:
@@ -62,8 +91,29 @@ def _check_types(ops: Algebra, call: Call, names: Sequence[str]) -> None:
         raise ArgumentTypeError("x must be a plain array")
 
 
+@functools.lru_cache(maxsize=64)
+def _gating(activation: Formula, saves: bool) -> Outputs:
+    def gated(gate: Any, up: Any) -> tuple[Any, ...]:
+        return (as_function(activation)(gate) * up, gate, up)[: 3 if saves else 1]
+
+    traced: Any = trace(gated, 1, takes_outputs=True)
+    return traced._replace(may_round=True)  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=64)
+def _back_through_gating(activation: Formula, gives_hidden: bool) -> Outputs:
+    slope = as_function(derivatives.pullback(activation, 0, is_complex=False))
+
+    def changes(change: Any, gate: Any, up: Any) -> tuple[Any, ...]:
+        opened = as_function(activation)(gate)
+        return (slope(gate, change * up), change * opened, opened * up)[: 2 + gives_hidden]
+
+    traced: Any = trace(changes, 2, takes_outputs=True)
+    return traced._replace(may_round=True)  # type: ignore[no-any-return]
+
+
 class GatedMlp(Compound):
-    """Only the pre-activations are saved. The product through `down` makes all else that is needed."""
+    """Two products forward and four backward. Only the pre-activations are saved."""
 
     factors = ("x", "gate", "up", "down")
 
@@ -75,30 +125,26 @@ class GatedMlp(Compound):
                 f"x must be (..., D), gate and up (I, D) and down (O, I), but their shapes are {shapes}"
             )
 
-    def last_product(self, product: Callable[[Call], Any], call: Call) -> Call:
-        """Runs the first two, for a call that needs no gradient."""
+    def first_product(self, call: Call, saves: bool) -> Call:
+        """It makes the hidden layer, and if it `saves` them the pre-activations."""
         assert call.function is not None
-        x, activation = call.terms["x"], as_function(call.function)
-        up = product(_linear(call, x, "up"))
-        hidden = product(_fused(_linear(call, x, "gate"), lambda gate, up: activation(gate) * up, up))
+        gate, up = (_linear(call, call.terms["x"], name) for name in ("gate", "up"))
+        return _with_outputs(_with_second(gate, up, "b"), _gating(call.function, saves))
+
+    def last_product(self, outputs: Callable[[Call], Sequence[Any]], call: Call) -> Call:
+        """Runs the first, for a call that needs no gradient."""
+        (hidden,) = outputs(self.first_product(call, saves=False))
         return _linear(call, hidden, "down")._replace(out_dtype=call.out_dtype)
 
     def forward(self, ops: Algebra, call: Call, wanted: Collection[str]) -> Sequence[Any]:
         self.check(ops, call)
         if (call.out_dtype is None or call.out_dtype.itemsize > 1) and (layer := Float8Mlp.of(ops, call)):
             return layer.forward()[: 3 if wanted else 1]
-        if not wanted:
-            return [ops.product(self.last_product(ops.product, call))]
-        assert call.function is not None
-        x, activation = call.terms["x"], as_function(call.function)
-        up = ops.product(_linear(call, x, "up"))
-        hidden, gate = ops.outputs(
-            _fused(_linear(call, x, "gate"), lambda z, up: (activation(z) * up, z), up)
-        )
+        hidden, *saved = ops.outputs(self.first_product(call, any(name != "down" for name in wanted)))
         last = _linear(call, hidden, "down")._replace(out_dtype=call.out_dtype)
-        if ops.types(last).result.itemsize == 1:
+        if wanted and call.out_dtype is not None and call.out_dtype.itemsize == 1:
             raise ArgumentTypeError(f"a gradient is needed, but a result of {call.out_dtype} has none here")
-        return [ops.product(last), gate, up]
+        return [ops.product(last), *(saved or ([hidden] if wanted else []))]
 
     def backward(
         self, ops: Algebra, call: Call, made: Sequence[Any], seeds: Sequence[Any], wanted: Collection[str]
@@ -106,32 +152,52 @@ class GatedMlp(Compound):
         assert call.function is not None
         if (layer := Float8Mlp.of(ops, call)) and layer.has_saved(made[1:]):
             return layer.backward(made[1:], seeds[0], wanted)
-        (_, gate, up), (seed,), x = made, seeds, call.terms["x"]
-        activation = as_function(call.function)
-        slope = as_function(derivatives.pullback(call.function, 0, is_complex=False))
-
-        def changes(change: Any, gate: Any, up: Any) -> tuple[Any, ...]:
-            return slope(gate, change * up), change * activation(gate), activation(gate) * up
-
-        through = _fused(_linear(call, seed, "down", back=True), changes, gate, up)
-        *pair, hidden = ops.outputs(through._replace(out_dtype=(None, None, ops.dtype(up))))
-        gradients, sent = {}, dict(zip(("gate", "up"), pair, strict=True))
+        x, seed, *saved = (_as_matrix(ops, each) for each in (call.terms["x"], *seeds, *made[1:]))
+        types, gradients = {name: ops.dtype(call.terms[name]) for name in wanted}, {}
+        if len(saved) == 2:
+            outputs = _back_through_gating(call.function, "down" in wanted)
+            through = _linear(call, seed, "down", back=True)
+            through = through.with_terms({argument_name(place): each for place, each in enumerate(saved)})
+            kinds = (None, None, ops.dtype(saved[1]))[: len(outputs.parts)]
+            to_gate, to_up, *saved = ops.outputs(_with_outputs(through, outputs, *kinds))
         if "down" in wanted:
-            gradients["down"] = _weights_gradient(ops, call, hidden, "down", seed)
-        del hidden
-        gradients |= {
-            name: _weights_gradient(ops, call, x, name, sent[name]) for name in sent if name in wanted
-        }
+            gradients["down"] = ops.product(_outer(call, seed, saved.pop(), types["down"]))
+        if all(name == "down" for name in wanted):
+            return gradients
+        changes = {"gate": to_gate, "up": to_up}
+        outers = {name: _outer(call, changes[name], x, types[name]) for name in changes if name in wanted}
+        if len(outers) == 2:
+            both = _with_second(outers["gate"], outers["up"], "a")
+            found = ops.outputs(_with_outputs(both, _BOTH, types["gate"], types["up"]))
+            gradients |= zip(outers, found, strict=True)
+        else:
+            gradients |= {name: ops.product(outer) for name, outer in outers.items()}
         if "x" in wanted:
-            first = ops.product(_linear(call, sent["gate"], "gate", back=True))
-            both = _linear(call, sent["up"], "up", back=True, c=first)
-            gradients["x"] = ops.product(both._replace(out_dtype=ops.dtype(x)))
+            first, second = (_linear(call, change, name, back=True) for name, change in changes.items())
+            (total,) = ops.outputs(_with_outputs(_with_second(first, second, "a", "b"), _TOTAL, types["x"]))
+            gradients["x"] = ops.reshape(total, operand_shape(call, "x"))
         return gradients
 
 
-class CrossEntropy(Compound):
-    """Only each token's `logsumexp` is saved. The backward pass makes the logits again, in pieces.
+class _Sweep(NamedTuple):
+    """The gradients for a cotangent of one, but for the last piece's share of the weights'."""
 
+    # What each token's row of the logits' gradient is multiplied by, as a column.
+    factors: Any
+    # The last piece's logits' gradient and scaled rows of `x`, and the earlier pieces' gradient of `w`.
+    change: Any
+    scaled: Any
+    earlier: Any
+    bias: Any
+    # For each piece, the gradient of `x`, before the factors.
+    pieces: Sequence[Any]
+
+
+class CrossEntropy(Compound):
+    """Three products for each piece of the tokens, which makes the logits' gradient and uses it up.
+
+    A sum or a mean has one number as its cotangent, so the forward pass does that work, and the backward pass
+    scales the results. Separate losses need their cotangents first, and so the logits once more.
     The call's function turns a sum into a logit.
     """
 
@@ -155,70 +221,88 @@ class CrossEntropy(Compound):
 
     def forward(self, ops: Algebra, call: Call, wanted: Collection[str]) -> Sequence[Any]:
         self.check(ops, call)
-        assert call.function is not None
-        logit, shape, call = as_function(call.function), operand_shape(call, "labels"), _flattened(ops, call)
-        labels, words, ignored = call.terms["labels"], _words(call), call.terms["ignore_index"]
-
-        def reductions(total: Any, label: Any, word: Any) -> tuple[Any, ...]:
-            own = elementwise.where(label == word, logit(total), 0)
-            return elementwise.reduce_logsumexp(logit(total), -1), elementwise.reduce_sum(own, -1)
-
-        def loss(spread: Any, own: Any, label: Any) -> Any:
-            known = elementwise.where((label >= 0) & (label < words), spread - own, math.nan)
-            return elementwise.where(label == ignored, 0, known)
-
-        places = _places(ops, labels, words)
-        fused = _fused(_logits(call), reductions, *places, kinds=kinds_of(ops, places))
-        spread, own = (ops.reshape(each, tuple(labels.shape)) for each in ops.outputs(fused))
-        dtype = ops.dtype(spread)
-        losses = ops.elementwise(trace(loss, 2, [INTEGERS]), spread, own, labels, dtype=dtype)
-        if self._reduction == "none":
-            return [ops.reshape(losses, shape), spread]
-        total = ops.sum_to(losses, (), dtype)
+        shape, call = operand_shape(call, "labels"), _flattened(ops, call)
+        labels, is_reduced, sweep = call.terms["labels"], self._reduction != "none", None
+        if wanted and is_reduced:
+            losses, sweep = _sweep(ops, call, wanted)
+        else:
+            (losses,) = ops.outputs(_softmax(ops, call, None))
+        dtype, counts = ops.dtype(losses), _counts(_words(call), call.terms["ignore_index"])
+        losses = _in_one_pass(ops, counts.loss, dtype, labels, ops.reshape(losses, tuple(labels.shape)))
+        if not is_reduced:
+            return [ops.reshape(losses, shape)]
+        total, count = ops.sum_to(losses, (), dtype), ops.ones((), dtype, losses)
         if self._reduction == "mean":
-            total = ops.elementwise(
-                lambda total, count: total / count, total, _count(ops, call, dtype), dtype=dtype
-            )
-        return [total, spread]
+            count = ops.sum_to(ops.elementwise(counts.token, labels, dtype=dtype), (), dtype)
+            total = ops.elementwise(_QUOTIENT, total, count, dtype=dtype)
+        if sweep is None:
+            return [total]
+        # Not every framework can save a None.
+        saved = [ops.ones((0,), dtype, losses) if x is None else x for x in sweep[:-1]]
+        return [total, count, *saved, *sweep.pieces]
 
     def backward(
         self, ops: Algebra, call: Call, made: Sequence[Any], seeds: Sequence[Any], wanted: Collection[str]
     ) -> dict[str, Any]:
-        shape, call = operand_shape(call, "x"), _flattened(ops, call)
-        tokens, words, labels = call.terms["x"].shape[0], _words(call), call.terms["labels"]
-        scalar = ops.dtype(made[1])
-        seed = ops.reshape(seeds[0], (tokens, 1) if self._reduction == "none" else (1, 1))
-        count = _count(ops, call, scalar) if self._reduction == "mean" else 1
+        shape, call, (seed,) = operand_shape(call, "x"), _flattened(ops, call), seeds
+        types, gradients = {name: ops.dtype(call.terms[name]) for name in wanted}, {}
+        if self._reduction == "none":
+            scale, (_, sweep) = (
+                1,
+                _sweep(ops, call, wanted, ops.reshape(seed, tuple(call.terms["labels"].shape))),
+            )
+        else:
+            _, count, *saved = made
+            scale = ops.elementwise(_SHARE, seed, count, dtype=ops.dtype(count))
+            sweep = _Sweep._make([*saved[:5], saved[5:]])
+        if "w" in wanted:
+            has_earlier = sweep.earlier is not None and len(sweep.earlier.shape) == 2
+            earlier = {"c": sweep.earlier, "beta": scale} if has_earlier else {}
+            change = _unpadded(ops, call, sweep.change)
+            gradients["w"] = ops.product(
+                _outer(call, change, sweep.scaled, types["w"], alpha=scale, **earlier)
+            )
+        if "bias" in wanted:
+            found = ops.elementwise(lambda x, scale: x * scale, sweep.bias, scale, dtype=types["bias"])
+            gradients["bias"] = ops.reshape(found, (_words(call),))
+        if "x" in wanted:
+            pieces, start = [], 0
+            for piece in sweep.pieces:
+                factors, start = (
+                    ops.rows(sweep.factors, start, start + piece.shape[0]),
+                    start + piece.shape[0],
+                )
+                pieces.append(_in_one_pass(ops, _RESCALED, types["x"], piece, factors, scale))
+            gradients["x"] = ops.reshape(_joined(ops, pieces), shape)
+        return gradients
 
-        def weight(seed: Any, count: Any, label: Any) -> Any:
-            known = elementwise.where((label >= 0) & (label < words), seed / count, math.nan)
-            return elementwise.where(label == call.terms["ignore_index"], 0, known)
 
-        weights = ops.elementwise(trace(weight, 2, [INTEGERS]), seed, count, labels, dtype=scalar)
-        labels, word = _places(ops, labels, words)
-        call = call.with_terms({"spread": made[1], "weight": weights, "labels": labels, "word": word})
-        # Cut by words, each piece of the weights' gradient is one product. Quantised weights cannot be cut.
-        by_words = "w" in wanted and "w" not in call.marks
-        cut = ("w", "bias", "word") if by_words else ("x", "labels", "spread", "weight")
-        length, other = (words, tokens) if by_words else (tokens, words)
-        step = round_up(max(min(LOGITS_AT_ONCE // max(other, 1), ceildiv(length, _FEWEST_PIECES)), 1), _GRAIN)
-        pieces: dict[str, list[Any]] = {name: [] for name in wanted if name in cut}
-        gradients: dict[str, Any] = {}
-        for start in range(0, max(length, 1), step):
-            stop = min(start + step, length)
-            piece = call.with_terms({x: ops.rows(call.terms[x], start, stop) for x in cut if x in call.terms})
-            change = _logits_gradient(ops, piece)
-            for name in wanted:
-                is_last = name in cut or stop == length
-                dtype = ops.dtype(call.terms[name]) if is_last else scalar
-                found = _gradient(ops, piece, change, name, gradients.get(name), dtype)
-                if name in cut:
-                    pieces[name].append(found)
-                else:
-                    gradients[name] = found
-        gradients |= {name: ops.concatenate(found) for name, found in pieces.items()}
-        shapes: dict[str, Shape] = {"x": shape, "w": operand_shape(call, "w"), "bias": (words,)}
-        return {name: ops.reshape(x, shapes[name]) for name, x in gradients.items()}
+_NATIVE = Options("native")
+_QUOTIENT = trace(lambda total, count: total / count, 1)
+_SHARE = trace(lambda seed, count: seed / elementwise.maximum(count, 1), 1)
+_RESCALED = trace(lambda _, x, factor, scale: elementwise.where(factor == 0, 0, x * factor * scale), 3)
+
+
+class _Counts(NamedTuple):
+    """How a token counts: not at all if it is ignored, and as NaN if its label is no word."""
+
+    token: Formula
+    # These take a zero and the label, and then the loss, or a cotangent and the total of its row.
+    loss: Formula
+    factor: Formula
+
+
+@functools.lru_cache(maxsize=64)
+def _counts(words: int, ignored: int) -> _Counts:
+    def counted(label: Any, value: Any) -> Any:
+        known = elementwise.where((label >= 0) & (label < words), value, math.nan)
+        return elementwise.where(label == ignored, 0, known)
+
+    return _Counts(
+        trace(lambda label: label != ignored, 0, [INTEGERS]),
+        trace(lambda _, label, loss: counted(label, loss), 2, [INTEGERS, 1.0]),
+        trace(lambda _, label, total, seed: counted(label, seed / total), 3, [INTEGERS, 1.0, 1.0]),
+    )
 
 
 def _words(call: Call) -> int:
@@ -228,9 +312,8 @@ def _words(call: Call) -> int:
 
 def _flattened(ops: Algebra, call: Call) -> Call:
     """With one row of `x` and of `labels` for each token."""
-    *leading, width = operand_shape(call, "x")
-    shapes = {"x": (math.prod(leading), width), "labels": (math.prod(leading), 1)}
-    return call.with_terms({name: ops.reshape(call.terms[name], shape) for name, shape in shapes.items()})
+    x = _as_matrix(ops, call.terms["x"])
+    return call.with_terms({"x": x, "labels": ops.reshape(call.terms["labels"], (x.shape[0], 1))})
 
 
 def _logits(call: Call) -> Call:
@@ -239,40 +322,72 @@ def _logits(call: Call) -> Call:
     )
 
 
-def _count(ops: Algebra, call: Call, dtype: DType) -> Any:
-    """Of the tokens that are not ignored."""
-    counts = trace(lambda label: label != call.terms["ignore_index"], 0, [INTEGERS])
-    return ops.sum_to(ops.elementwise(counts, call.terms["labels"], dtype=dtype), (), dtype)
+@functools.lru_cache(maxsize=64)
+def _softmax_outputs(logit: Formula, count: int) -> Outputs:
+    function = trace(lambda total, label: as_function(logit)(total), 1, [INTEGERS])
+    parts = Output(function, "logsumexp", -1), Output(function), Output(function, "sum", -1)
+    return Outputs(2, parts[:count], is_softmax=True)
 
 
-def _places(ops: Algebra, labels: Any, words: int) -> list[Any]:
-    """The labels and each word's number. float32 takes half the registers, where it tells words apart."""
-    both = [labels, ops.arange(words, labels)]
-    return [ops.sum(x, (), dtypes.float32) for x in both] if words <= 1 << 24 else both
+def _softmax(ops: Algebra, call: Call, dtype: DType | None) -> Call:
+    """The losses, and the logits' gradient in any `dtype`.
 
-
-def _logits_gradient(ops: Algebra, call: Call) -> Any:
+    Only bfloat16 keeps its digits whatever each row's scale, and so is left for its users to normalise.
+    """
     assert call.function is not None
-    logit = as_function(call.function)
-    slope = as_function(derivatives.pullback(call.function, 0, is_complex=False))
-
-    def change(total: Any, spread: Any, weight: Any, label: Any, word: Any) -> Any:
-        share = elementwise.exp(elementwise.minimum(logit(total) - spread, 0)) - (label == word)
-        return elementwise.where(weight == 0, 0, slope(total, share * weight))
-
-    arguments = [call.terms[name] for name in ("spread", "weight", "labels", "word")]
-    fused = _fused(_logits(call), change, *arguments, kinds=kinds_of(ops, arguments))
-    return ops.product(fused._replace(out_dtype=carrier(ops.types(fused), fused.function)))
+    count = 1 if dtype is None else 2 + (dtype is dtypes.bfloat16 and call.options.precision != "float8")
+    logits = _logits(call).with_terms({argument_name(0): call.terms["labels"]})
+    return _with_outputs(logits, _softmax_outputs(call.function, count), *(None, dtype, None)[:count])
 
 
-def _gradient(ops: Algebra, call: Call, change: Any, name: str, earlier: Any, dtype: DType) -> Any:
-    """What one piece of the logits adds to `earlier`."""
-    added = {} if earlier is None else {"c": earlier}
-    if name == "x":
-        return ops.product(_linear(call, change, "w", back=True, **added)._replace(out_dtype=dtype))
-    other = call.terms["x"] if name == "w" else ops.ones((change.shape[0], 1), ops.dtype(change), change)
-    terms = {"a": change, "b": other, **added}
-    return ops.product(Call("matmul", terms, {"a": Marks(transposed=True)}, call.options, None, dtype))
+def _unpadded(ops: Algebra, call: Call, change: Any) -> Any:
+    return change if change.shape[1] == _words(call) else ops.corner(change, change.shape[0], _words(call))
+
+
+def _joined(ops: Algebra, pieces: Sequence[Any]) -> Any:
+    return pieces[0] if len(pieces) == 1 else ops.concatenate(pieces)
+
+
+def _cuts(tokens: Any, words: int) -> list[Any]:
+    """Where the pieces start, and the last ends. Their number is plain even if that of the tokens is not."""
+    count = PIECES
+    while count > 1 and (tokens < _GRAIN * count * count or tokens * words < FEW_LOGITS * count):
+        count -= 1
+    step = ceildiv(tokens, count * _GRAIN) * _GRAIN
+    return [*(step * place for place in range(count)), tokens]
+
+
+def _sweep(ops: Algebra, call: Call, wanted: Collection[str], seeds: Any = None) -> tuple[Any, _Sweep]:
+    """The losses and the gradients. `seeds` is a column of each loss's own cotangent."""
+    types, words = ops.types(_logits(call)._replace(function=_SHARE)), _words(call)
+    dtype, scalar = ops.nearest(carrier(types, _SHARE)), ops.nearest(types.scalar)
+    cuts, counts = _cuts(call.terms["x"].shape[0], words), _counts(words, call.terms["ignore_index"])
+    losses, factors, pieces = [], [], []
+    change = scaled = earlier = bias = None
+    for start, stop in itertools.pairwise(cuts):
+        if scaled is not None:
+            outer = _outer(call, _unpadded(ops, call, change), scaled, scalar if WIDE_SUMS else dtype)
+            earlier = ops.product(outer) if earlier is None else ops.update(outer.with_terms({"c": earlier}))
+            del outer
+        # The last piece's memory is free before the next needs any.
+        change = None
+        x, labels = (ops.rows(call.terms[name], start, stop) for name in ("x", "labels"))
+        loss, change, *total = ops.outputs(_softmax(ops, call.with_terms({"x": x, "labels": labels}), dtype))
+        column = ops.reshape(total[0], tuple(labels.shape)) if total else ops.ones((1, 1), scalar, loss)
+        seed = 1.0 if seeds is None else ops.rows(seeds, start, stop)
+        losses.append(loss)
+        factors.append(_in_one_pass(ops, counts.factor, scalar, labels, column, seed))
+        if "x" in wanted:
+            back = _linear(call, _unpadded(ops, call, change), "w", back=True)
+            pieces.append(ops.product(back._replace(out_dtype=scalar)))
+            del back
+        if "bias" in wanted:
+            narrow, added = ops.sum(factors[-1], (), dtype), {} if bias is None else {"c": bias}
+            bias = ops.product(_outer(call, _unpadded(ops, call, change), narrow, scalar, **added))
+        if "w" in wanted:
+            scaled = _in_one_pass(ops, _RESCALED, dtype, x, factors[-1], 1.0)
+    change = change if "w" in wanted else None
+    return _joined(ops, losses), _Sweep(_joined(ops, factors), change, scaled, earlier, bias, pieces)
 
 
 GATED_MLP = GatedMlp()

@@ -79,7 +79,11 @@ def formula_fields(function: Formula | Outputs | None) -> Any:
     """Plain values, which JSON can hold."""
     if isinstance(function, Outputs):
         parts = [(formula_fields(x.function), x.reduction, x.axis) for x in function.parts]
-        return {"inputs": function.inputs, "outputs": parts}
+        return {
+            "inputs": function.inputs,
+            "outputs": parts,
+            "flags": (function.may_round, function.is_softmax),
+        }
     return (
         None if function is None else (function.inputs, [tuple(s) for s in function.steps], function.result)
     )
@@ -89,9 +93,8 @@ def formula_from(fields: Any) -> Any:
     if fields is None:
         return None
     if isinstance(fields, dict):
-        return Outputs(
-            fields["inputs"], tuple(Output(formula_from(x), *rest) for x, *rest in fields["outputs"])
-        )
+        parts = tuple(Output(formula_from(x), *rest) for x, *rest in fields["outputs"])
+        return Outputs(fields["inputs"], parts, True, *fields.get("flags", ()))
     inputs, steps, result = fields
     return Formula(inputs, tuple(Step(op, tuple(operands), x) for op, operands, x in steps), result)
 

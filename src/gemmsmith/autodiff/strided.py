@@ -41,6 +41,10 @@ class Strided(Algebra):
             result: Storage = run(call, out=out, stream=self._stream)
         return result
 
+    def update(self, call: Call) -> Storage:
+        self.product(call, total := call.terms["c"])
+        return total  # type: ignore[no-any-return]
+
     def outputs(self, call: Call) -> Sequence[Storage]:
         with borrowing_from(self._library):
             return run_outputs(call, stream=self._stream)

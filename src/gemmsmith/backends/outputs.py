@@ -28,8 +28,13 @@ PAIR = dtypes.complex128
 class Chooser(NamedTuple):
     """How ordinary products are served under the call's options."""
 
-    best: Callable[[Problem], Candidate | None]
+    # The candidates, best first. There are none if what is forced cannot serve.
+    ranked: Callable[[Problem], Sequence[Candidate]]
     plan: Callable[[Problem], Plan]
+    # Whether the user has chosen knobs.
+    is_pinned: bool = False
+    # Whether the sums may be rounded first.
+    may_round: bool = False
 
 
 class Partials(NamedTuple):
@@ -114,6 +119,16 @@ def emit(plan: Builder, problem: Problem, outputs: Sequence[Output], chooser: Ch
             passes.fold(plan, Fold(reduction, states[number], target, True))
 
 
+def paired(
+    plan: Builder, problem: Problem, second: Problem, outputs: Sequence[Output], chooser: Chooser
+) -> bool:
+    """Adds one launch that makes the outputs of two products, if there is one."""
+    if plan.any_gpu is None:
+        return False
+    passes = importlib.import_module("gemmsmith.backends.tile.outputs")
+    return bool(passes.paired(plan, problem, second, outputs, chooser))
+
+
 class _Made(NamedTuple):
     """One panel's steps, and the partial reductions that they leave, by the outputs' numbers."""
 
@@ -125,7 +140,7 @@ def _fused(
     whole: Builder, part: Problem, outputs: Sequence[Output], passes: Any, chooser: Chooser
 ) -> _Made | None:
     plan = Builder(whole.any_gpu)
-    left = passes.fused(plan, part, outputs, chooser.best)
+    left = passes.fused(plan, part, outputs, chooser)
     return None if left is None else _Made(plan.finish(), left)
 
 

@@ -5,8 +5,9 @@ Such a call has `Outputs` as its function, a tuple as its `out_dtype`, and any `
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,9 +19,10 @@ from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.registry import library_of
 from gemmsmith.arrays.types import as_dtype
 from gemmsmith.backends import outputs as planning
+from gemmsmith.backends import softmax
 from gemmsmith.call import epilogue
 from gemmsmith.call.adopt import Adopted, adopt, adopt_out, resolve_stream
-from gemmsmith.call.call import Call, Shape
+from gemmsmith.call.call import Call, Shape, argument_name
 from gemmsmith.call.caller import probe
 from gemmsmith.call.describe import Frame, describe, sums_integers, types_of
 from gemmsmith.call.overlap import check_distinct, distances_in_reach, overlap
@@ -28,13 +30,14 @@ from gemmsmith.call.prepared import assign, assignment, borrow
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
-from gemmsmith.core.formula import INDICES, Formula, Output, Outputs, Step
+from gemmsmith.core.formula import INDICES, ROW_PADDING, SUM, Formula, Output, Outputs, Step
+from gemmsmith.core.integers import round_up
 from gemmsmith.core.memo import Memo
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.core.promotion import Types, integer_range, real_part
 from gemmsmith.core.view import View, dense_strides
 from gemmsmith.dispatch.ranking import Pin, choose, preferences, rank
-from gemmsmith.epilogue import ops
+from gemmsmith.epilogue import derivatives, ops
 from gemmsmith.epilogue.derivatives import as_function
 from gemmsmith.epilogue.tracing import trace
 from gemmsmith.planner.algorithm import Candidate
@@ -44,6 +47,8 @@ from gemmsmith.runtime.gpu import Gpu
 from gemmsmith.runtime.native.program import Program
 
 _OF_NOTHING = {"sum": 0.0, "logsumexp": -math.inf}
+# The factors of a second product.
+SECOND = ("a2", "b2")
 
 
 def has_outputs(call: Call) -> bool:
@@ -83,10 +88,34 @@ def _one_each(name: str, given: Any, outputs: Outputs) -> tuple[Any, ...]:
     return tuple(given)
 
 
+@functools.lru_cache(maxsize=256)
 def merged(outputs: Outputs, more: int = 0) -> Formula:
     """One formula with every step of the outputs, and that many further inputs. It decides the types."""
     formulas, count = [as_function(x.function) for x in outputs.parts], outputs.inputs
     return trace(lambda *inputs: [each(*inputs[:count]) for each in formulas] and inputs[0], count - 1 + more)
+
+
+def ordinary(call: Call) -> Call:
+    """An ordinary call with the same shapes and types as one with several outputs."""
+    function = merged(outputs_of(call))
+    if second_of(call) is not None:
+        call, function = call.without(*SECOND), _without_last_input(function)
+    return call._replace(function=function, out_dtype=None)
+
+
+@functools.lru_cache(maxsize=256)
+def _without_last_input(function: Formula) -> Formula:
+    return trace(lambda *inputs: as_function(function)(*inputs, inputs[0]), function.inputs - 2)
+
+
+def second_of(call: Call) -> Call | None:
+    """Its second product, if it has one."""
+    names = {name: f"{name}2" if f"{name}2" in call.terms else name for name in "ab"}
+    if names == {"a": "a", "b": "b"}:
+        return None
+    marks = {name: call.marks[own] for name, own in names.items() if own in call.marks}
+    terms = {name: call.terms[own] for name, own in names.items()}
+    return Call(call.kind, terms, marks, call.options, stream=call.stream)
 
 
 class Result(NamedTuple):
@@ -120,6 +149,8 @@ def results(call: Call, shape: Shape, vectors: int, types: Types) -> list[Result
                 f"{name} is finished in {types.scalar}, so it cannot be stored as {dtype}"
             )
         kept = tuple(size for axis, size in enumerate(shape, -len(shape)) if axis not in axes)
+        if outputs_of(call).is_softmax and not axes:
+            kept = (*kept[:-1], round_up(kept[-1], ROW_PADDING))
         found.append(Result(kept, dtype, axes))
     return found
 
@@ -147,7 +178,7 @@ class PlannedOutputs:
         self._fused: list[Problem] = []
         given = [call.terms[name] for name in map(_out_name, range(len(outputs.parts))) if name in call.terms]
         self.call = call = call.without(*map(_out_name, range(len(given))))
-        plain = call._replace(function=merged(outputs), out_dtype=None)
+        plain = ordinary(call)
         product, types = describe(plain, gpu).result, types_of(plain)
         for place, (view, dtype) in enumerate(zip(given, call.out_dtype, strict=False)):
             if dtype not in (None, view.dtype):
@@ -165,10 +196,10 @@ class PlannedOutputs:
         for place, view in enumerate(given):
             _check_out(_out_name(place), view, self._results[place].shape)
         # Each pair of an array and a later `out`, by their places among the values, and when they may meet.
-        views = [*plain.terms.values(), *given]
+        views = [*call.terms.values(), *given]
         self._hazards = [
             (first, second, *distances_in_reach(views[first], views[second]), views[first], views[second])
-            for second in range(len(plain.terms), len(views))
+            for second in range(len(call.terms), len(views))
             for first in range(second)
             if isinstance(views[first], View)
         ]
@@ -179,6 +210,10 @@ class PlannedOutputs:
         spread = [
             _spread(view, x.axes, product.shape) for view, x in zip(self._outs, self._results, strict=True)
         ]
+        plain, self._second = call._replace(function=merged(outputs)), self._place_second(outputs)
+        # The second product's sums are an argument too, but none that a run brings.
+        inner = [] if self._second is None else [argument_name(outputs.inputs - 2)]
+        plain = plain.with_terms({name: self._second.terms["out"] for name in inner if self._second})
         plain = plain.with_epilogue(merged(outputs, len(spread)), *spread)._replace(out_dtype=types.scalar)
         keeps_batch = vectors > 0 or any(product.shape[axis] == 1 for x in self._results for axis in x.axes)
         described = describe(plain, gpu, keeps_batch and any(x.reduction for x in parts))
@@ -187,10 +222,14 @@ class PlannedOutputs:
             # An index or a greatest value must tell every two sums apart.
             problem = replace(problem, scalar_type=dtypes.float64)
             parts = [x._replace(function=epilogue.with_exact_remainders(x.function)) for x in parts]
-        self._frame = Frame(plain, described._replace(problem=problem), gpu)
+        self._frame = Frame(plain.without(*inner), described._replace(problem=problem), gpu)
         plan, self._names = Builder(gpu), plain.argument_names[-len(spread) :]
         if problem is None:
             self._emit_empty(plan)
+        elif outputs.is_softmax:
+            self._emit_softmax(plan, problem)
+        elif inner:
+            self._emit_pair(plan, problem, parts, *inner)
         else:
             self._emit(plan, problem, parts)
         self._scalar_type = types.scalar if problem is None else problem.scalar_type
@@ -210,24 +249,91 @@ class PlannedOutputs:
             }
         else:
             found = {each.name: each for each in problem.inputs}
-        outs = tuple(
-            replace(found[name], dtype=view.dtype, role="out", alignment=math.gcd(view.address, 16))
-            for name, view in zip(self._names, self._outs, strict=True)
-        )
+        outs = self._operands_of_outputs(found)
         inputs = [each for each in problem.inputs if each.name not in self._names]
         if problem.ragged == "m":
             inputs.insert(-1, self._emit_mask(plan, problem))
             parts = [x._replace(function=_masked(x.function)) for x in parts]
         problem = replace(problem, inputs=tuple(inputs), outputs=outs, function=None)
-        planning.emit(plan, problem, parts, planning.Chooser(self._best, self._plan_of_sums))
+        planning.emit(plan, problem, parts, self._chooser)
 
-    def _best(self, problem: Problem) -> Candidate | None:
+    def _operands_of_outputs(self, found: Mapping[str, Operand]) -> tuple[Operand, ...]:
+        return tuple(
+            replace(found[name], dtype=view.dtype, role="out", alignment=math.gcd(view.address, 16))
+            for name, view in zip(self._names, self._outs, strict=True)
+        )
+
+    def _emit_softmax(self, plan: Builder, problem: Problem) -> None:
+        found, function = {x.name: x for x in problem.inputs}, outputs_of(self.call).parts[0].function
+        losses, matrix, totals = (*self._operands_of_outputs(found), None, None)[:3]
+        assert losses is not None
+        if matrix is not None:
+            matrix = replace(matrix, row_stride=self._outs[1].strides[0], column_stride=1)
+        logit = _without_last_input(function).pruned()
+        slope = trace(lambda x: as_function(derivatives.pullback(logit, 0, is_complex=False))(x, 1), 0)
+        asked = softmax.Softmax(logit, slope, found[argument_name(0)], losses, totals, matrix)
+        inputs = tuple(x for x in problem.inputs if x.role != "argument")
+        softmax.emit(plan, replace(problem, inputs=inputs, function=None), asked, self._chooser)
+
+    def _place_second(self, outputs: Outputs) -> Call | None:
+        """Any second product. Its `out` is an output that is just its sum, or else stands for scratch."""
+        if (second := second_of(self.call)) is None:
+            return None
+        sums, last = describe(second, self.gpu).result, outputs.inputs - 1
+        if sums.shape != self.result.shape:
+            raise ArgumentError(f"the second product has shape {sums.shape}, not {self.result.shape}")
+        places = [n for n, x in enumerate(outputs.parts) if x.function.result == last and not x.reduction]
+        self._kept = places[0] if places and len(outputs.parts) > 1 else None
+        return second.with_terms({"out": sums if self._kept is None else self._outs[self._kept]})
+
+    def _emit_pair(self, plan: Builder, problem: Problem, parts: list[Output], sums: str) -> None:
+        """In one launch, or else the second product first."""
+        assert self._second is not None
+        second, kept = describe(self._second, self.gpu).problem, self._kept
+        assert second is not None
+        twins = {name[0]: name for name in SECOND if name in self.call.terms}
+        outs = self._operands_of_outputs({each.name: each for each in problem.inputs})
+        inputs = tuple(each for each in problem.inputs if each.name not in self._names)
+        problem = replace(problem, inputs=inputs, outputs=outs, function=None)
+        named = second.map_operands(lambda x: replace(x, name=twins.get(x.name, x.name)))
+        if planning.paired(plan, problem, named, parts, self._chooser):
+            return
+        if kept is None:
+            plan.scratch(sums, self._second.terms["out"].span[1])
+        else:
+            plan.alias(sums, Ref(self._names[kept]))
+        plan.include(_renamed(self._plan_of(second), {**twins, "out": sums}), {}, "_second")
+        rest = [place for place in range(len(parts)) if place != kept]
+        if len(rest) > 1 or parts[rest[0]].reduction:
+            problem = replace(problem, outputs=tuple(outs[place] for place in rest))
+            planning.emit(plan, problem, [parts[place] for place in rest], self._chooser)
+            return
+        function, first = parts[rest[0]].function, self.call.without(*SECOND)
+        first = first._replace(function=None, out_dtype=None).with_terms({"out": self._outs[rest[0]]})
+        names, given = {"out": self._names[rest[0]]}, self._second.terms["out"]
+        if function == SUM and "c" not in first.terms:
+            first, names["c"] = (
+                first.with_terms({"c": given._replace(address=given.address + (1 << 62))}),
+                sums,
+            )
+        elif function.steps or function.result:
+            first = first._replace(function=function).with_terms({sums: given})
+        last = describe(first, self.gpu).problem
+        assert last is not None
+        plan.include(_renamed(self._plan_of(last), names), {}, "_first")
+
+    @property
+    def _chooser(self) -> planning.Chooser:
+        is_pinned, may_round = self.call.pin is not None, outputs_of(self.call).may_round
+        return planning.Chooser(self._ranked, self._plan_of_sums, is_pinned, may_round)
+
+    def _ranked(self, problem: Problem) -> Sequence[Candidate]:
         self._fused.append(problem)
         try:
-            return rank(problem, self.gpu, self.call.options.impl, self.call.pin).ranked[0]
+            return rank(problem, self.gpu, self.call.options.impl, self.call.pin).ranked
         except ArgumentError:
             # What is forced may still serve the sums, or else is refused for them.
-            return None
+            return ()
 
     def _plan_of_sums(self, problem: Problem) -> Plan:
         self._summed.append(problem)
@@ -337,6 +443,15 @@ class PreparedOutputs(PlannedOutputs):
         return []
 
 
+def _renamed(plan: Plan, names: Mapping[str, str]) -> Plan:
+    """With other names for some of its arguments."""
+
+    def renamed(ref: Ref | int) -> Ref | int:
+        return ref._replace(name=names.get(ref.name, ref.name)) if isinstance(ref, Ref) else ref
+
+    return replace(plan, steps=tuple(replace(x, refs=tuple(map(renamed, x.refs))) for x in plan.steps))
+
+
 def _check_out(name: str, view: View, shape: Shape) -> None:
     if view.shape != shape:
         raise ArgumentError(f"{name} has shape {view.shape}, not that output's {shape}")
@@ -366,7 +481,15 @@ def _masked(function: Formula) -> Formula:
 def adopt_outputs(given: Call) -> Adopted:
     """`adopt`, for such a call without its `out`."""
     outputs = outputs_of(given)
-    call, stand_ins, library, gpu = adopt(given._replace(function=merged(outputs), out_dtype=None))
+    call, stand_ins, library, gpu = adopt(ordinary(given))
+    if (second := second_of(given)) is not None:
+        views, others, *_ = adopt(second)
+        if views.terms["a"].device != call.terms["a"].device:
+            raise ArgumentError("the two products' factors are on different devices: move them to one")
+        call, stand_ins = (
+            x._replace(terms={n: y.terms[n[0]] if n in SECOND else x.terms[n] for n in given.terms})
+            for x, y in ((call, views), (stand_ins, others))
+        )
     types = given.out_dtype
     if types is not None and not library.can_hold(dtypes.int64):
         pairs = zip(types, outputs.parts, strict=True)

@@ -154,8 +154,12 @@ class Formula(NamedTuple):
         return "; ".join([f"{listed(range(self.inputs))} -> x{self.result}", *lines])
 
 
+SUM = Formula(2, (Step("add", (0, 1)),), 2)
+
 Reduction = Literal["sum", "max", "min", "absmax", "logsumexp", "argmax", "argmin"]
 INDICES = ("argmax", "argmin")
+# The rows of a softmax's matrix are filled up to a multiple of this, so that any vocabulary is aligned.
+ROW_PADDING = 64
 
 
 class Output(NamedTuple):
@@ -167,8 +171,24 @@ class Output(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """An epilogue that returns a tuple or a reduction. Its formulas all take the same `inputs`."""
+    """An epilogue that returns a tuple or a reduction. Its formulas all take the same `inputs`.
+
+    The layers' calls may have a second product, whose sum is the last input. It is that of the terms `a2` and
+    `b2`, or of one of them with the first product's other factor, and may be rounded to the result's type.
+
+    They may also ask for the softmax of one matrix's rows, whose one argument is a column of labels. All
+    parts then have one function, of the sum alone, which gives a logit and never falls. In their order:
+
+    | Reduction | Output |
+    |---|---|
+    | `logsumexp` | That less the label's logit: the cross-entropy |
+    | None, if wanted | Its derivative by each sum, with undefined columns up to a multiple of `ROW_PADDING` |
+    | `sum`, if wanted | What each row of that derivative must still be divided by, which spares a pass |
+    """
 
     inputs: int
     parts: tuple[Output, ...]
     is_tuple: bool = True
+    # Whether the sums may be rounded to the first matrix's type before the formulas get them.
+    may_round: bool = False
+    is_softmax: bool = False

@@ -72,7 +72,9 @@ class Epilogue:
         """Whether it has an input that changes along both axes, and so needs many registers."""
         return any(x and not x.repeated for x in (self.spec.c, *(each.tensor for each in self.spec.inputs)))
 
-    def with_output(self, function: Formula, name: str = "", out: TensorSpec | None = None) -> Epilogue:
+    def with_output(
+        self, function: Formula | None, name: str = "", out: TensorSpec | None = None
+    ) -> Epilogue:
         """For another function of the same inputs, whose `out` it declares. Without one, it has `value`."""
         epilogue = copy.copy(self)
         unrounded = replace(self.spec.out, dtype=self.spec.scalar_type)
@@ -82,9 +84,15 @@ class Epilogue:
             epilogue.out = epilogue._out.buffer
         return epilogue
 
-    def value(self, acc: Number, index: Index) -> Number:
-        """What an accumulator becomes at that place."""
-        return self._result(acc, index, {})
+    def bare(self, name: str, out: TensorSpec, shape: Index) -> Epilogue:
+        """One that only rounds, into a result that it declares."""
+        epilogue = copy.copy(self)
+        epilogue.spec, epilogue._shape = EpilogueSpec(out, self.spec.scalar_type), shape
+        return epilogue.with_output(None, name, out)
+
+    def value(self, acc: Number, index: Index, fetched: Mapping[str, T.Value] | None = None) -> Number:
+        """What an accumulator becomes at that place, where the `fetched` inputs have those values."""
+        return self._result(acc, self._inside(index), fetched or {})
 
     def stored(self, index: Index) -> Number:
         """What `out` holds there."""
@@ -113,8 +121,8 @@ class Epilogue:
         """Takes a fragment of real accumulators to the result, or else `into` a tile on the way there.
 
         The fragment may reach outside the result. A mirrored one lies in `into` as a stack of transposed
-        squares, and a `transposed` one as one transposed tile. `fetched` has the tiles of those of `tensors`
-        that the caller has loaded itself.
+        squares, and a `transposed` one as one transposed tile. `fetched` has the tiles of those inputs
+        that the caller has loaded or computed itself.
         """
         side = acc.shape[1]
         for i, j in T.Parallel(*acc.shape):
@@ -145,7 +153,7 @@ class Epilogue:
     def _result(self, acc: Number, index: Index, fetched: Mapping[str, Any]) -> Number:
         def read(name: str, as_integer: bool = False) -> Number:
             if name in self._numbers:
-                return self._working(self._numbers[name]())
+                return self._working((fetched[name],) if name in fetched else self._numbers[name]())
             number = (fetched[name],) if name in fetched else self.tensors[name].read(index)
             is_exact = as_integer and self.tensors[name].dtype.is_integer
             return converted(number, dtypes.int64) if is_exact else self._working(number)

@@ -12,7 +12,7 @@ A partial result is two float64 numbers, and is stored as a complex128:
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gemmsmith.language as T
@@ -26,8 +26,8 @@ from gemmsmith.kernels.tensors import Index, Number, Tensor, batch_sizes, conver
 THREADS = 256
 _PAIRS = TensorSpec(dtypes.complex128, None, dtypes.complex128.itemsize)
 
-# Gives the accumulator at a place in a piece of a tile, which has that first column and width.
-Sums = Callable[..., Number]
+# Gives the accumulator at a place in a piece of a tile.
+Sums = Callable[[T.Value, T.Value], Number]
 
 
 class Partials:
@@ -46,22 +46,28 @@ class Partials:
             pair = _joined(self._kind, *((x[i], y[i]) for x, y in (totals, more)))
             totals[0][i], totals[1][i] = (part.named("joined") for part in pair)
 
-    def write(self, totals: Sequence[T.Buffer], place: Placement, slots: Index) -> None:
-        axis = self._axis
+    def write(
+        self, totals: Sequence[T.Buffer], place: Placement, slots: Index, stop: T.Scalar | None
+    ) -> None:
+        axis, lines = self._axis, self._pairs.buffer.shape[-2]
         origin, first_line = (place.column, place.row) if axis == -1 else (place.row, place.column)
         for line in T.Parallel(totals[0].shape[0]):
             first, second = converted([total[line] for total in totals], dtypes.float64)
             pair = first, second + origin if self._kind in INDICES else second
-            self._pairs.write((*place.matrix, slots[axis], first_line + line), pair)
+            index = first_line + line
+            index = index if stop is None else T.if_then_else(index < stop, index, lines)
+            self._pairs.write((*place.matrix, slots[axis], index), pair)
 
-    def of_piece(self, sums: Sums, shape: Sequence[int], place: Placement, start: int) -> Sequence[T.Buffer]:
+    def of_piece(
+        self, sums: Sums, shape: Sequence[int], place: Placement, start: int, fetched: Mapping[str, T.Buffer]
+    ) -> Sequence[T.Buffer]:
         """The partial results of the tile's columns from `start`. An index counts from the tile's corner."""
         kind, axis, dtype = self._kind, self._axis, self._dtype
         count = part_count(self._epilogue.spec.scalar_type) if kind == "sum" else 1
         parts = [T.alloc_fragment(shape, dtype) for _ in range(count)]
         for i, j in T.Parallel(*shape):
             index = place.element(i, start + j)
-            value = self._epilogue.value(sums(i, j, start, shape[1]), index)
+            value = self._epilogue.value(sums(i, j), index, {name: x[i, j] for name, x in fetched.items()})
             # Lines outside the result are never stored, so only the reduced axis needs a test.
             is_inside = index[axis] < self._shape[axis]
             for part, term in zip(parts, (*value, T.cast(0, dtype)), strict=False):
@@ -111,27 +117,41 @@ class Outputs:
 
     def __init__(self, specs: Sequence[OutputSpec], epilogue: Epilogue, shape: Index) -> None:
         named = {f"output{number}": spec for number, spec in enumerate(specs)}
-        self.matrices = [
-            epilogue.with_output(x.function, name, x.matrix) for name, x in named.items() if x.matrix
-        ]
+        self.matrices = {
+            name: epilogue.with_output(x.function, name, x.matrix) for name, x in named.items() if x.matrix
+        }
         self._reductions = [Partials(name, x, epilogue, shape) for name, x in named.items() if x.reduction]
 
-    def reduce(self, sums: Sums, tile: Sequence[int], place: Placement, slots: Index, width: int) -> None:
-        """Takes a tile, which may reach outside the result, and along a row only `width` columns at a time.
+    def add(
+        self,
+        totals: list[Sequence[T.Buffer]],
+        sums: Sums,
+        shape: Sequence[int],
+        place: Placement,
+        start: int,
+        fetched: Mapping[str, T.Buffer],
+    ) -> None:
+        """Reduces the piece of a tile from the column `start` on into `totals`, which begin empty.
 
-        `slots` has the tile's number along M and along N. All reductions take a piece before the next, since
-        what they share would otherwise stay in registers.
+        All reductions take a piece before the next, since what they share would otherwise stay in registers.
         """
-        (rows, columns), totals = tile, []
-        for start in range(0, columns, width):
-            for number, each in enumerate(self._reductions):
-                found = each.of_piece(sums, (rows, min(width, columns - start)), place, start)
-                if start == 0:
-                    totals.append(found)
-                else:
-                    each.join(totals[number], found)
+        for number, each in enumerate(self._reductions):
+            found = each.of_piece(sums, shape, place, start, fetched)
+            if start == 0:
+                totals.append(found)
+            else:
+                each.join(totals[number], found)
+
+    def write(
+        self,
+        totals: Sequence[Sequence[T.Buffer]],
+        place: Placement,
+        slots: Index,
+        stop: T.Scalar | None = None,
+    ) -> None:
+        """`slots` has the tile's number along M and along N. Lines from `stop` on are another group's."""
         for each, found in zip(self._reductions, totals, strict=True):
-            each.write(found, place, slots)
+            each.write(found, place, slots, stop)
 
 
 def from_sums(spec: EpilogueSpec, specs: tuple[OutputSpec, ...], batch_axes: int) -> T.PrimFunc:
@@ -149,13 +169,15 @@ def from_sums(spec: EpilogueSpec, specs: tuple[OutputSpec, ...], batch_axes: int
             T.pdl_sync()
             T.pdl_trigger()
 
-            def sums(i: T.Value, j: T.Value, *piece: int) -> Number:
+            def sums(i: T.Value, j: T.Value) -> Number:
                 return epilogue.stored(place.element(i, j))
 
-            for each in results.matrices:
+            for each in results.matrices.values():
                 for i, j in T.Parallel(height, width):
                     each.store(sums(i, j), place.element(i, j))
-            results.reduce(sums, OUTPUTS_TILE, place, (y, x), width)
+            totals: list[Sequence[T.Buffer]] = []
+            results.add(totals, sums, OUTPUTS_TILE, place, 0, {})
+            results.write(totals, place, (y, x))
 
     return outputs
 

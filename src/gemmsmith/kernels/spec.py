@@ -25,6 +25,9 @@ DIAGONAL_BLOCK = 256
 OUTPUTS_TILE = (32, 128)
 # Those of a block in the passes around an expert layer.
 ROUTING_THREADS = 256
+# A softmax subtracts nothing from logits up to this size. Their exponentials, any row's sum of them, and its
+# reciprocal all stay far inside the range of float32 and bfloat16.
+UNSHIFTED_LOGITS = 40
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,19 @@ class OutputSpec:
     reduction: Reduction | None = None
     # -1 or -2.
     axis: int = -1
+
+
+@dataclass(frozen=True)
+class SoftmaxSpec:
+    """The outputs of a softmax. See `core.formula.Outputs`."""
+
+    # Functions of the sum alone: the logit, which never falls, and its derivative.
+    logit: Formula
+    slope: Formula
+    labels: DType
+    matrix: TensorSpec | None
+    # What the matrix's number of columns is a multiple of.
+    multiple: int = 1
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,13 @@ _OPERATORS = operator_table(
 
 
 class Tensors(Algebra):
-    def __init__(self, product: Callable[[Call], Any], outputs: Callable[[Call], Sequence[Any]]) -> None:
-        self._product, self._outputs = product, outputs
+    def __init__(
+        self,
+        product: Callable[[Call], Any],
+        outputs: Callable[[Call], Sequence[Any]],
+        update: Callable[[Call], Any],
+    ) -> None:
+        self._product, self._outputs, self._update = product, outputs, update
 
     def dtype(self, x: Any) -> DType:
         if x.dtype not in _DTYPES:
@@ -44,6 +49,9 @@ class Tensors(Algebra):
 
     def rounder(self, x: Any) -> Callable[[Outputs, Sequence[Any]], Sequence[Any]] | None:
         return rounding.rounder(x)
+
+    def update(self, call: Call) -> Any:
+        return self._update(call)
 
     def arange(self, size: int, like: Any) -> Any:
         return torch.arange(size, device=like.device)

@@ -56,7 +56,17 @@ def _outputs(call: Call) -> Sequence[Any]:
     return made
 
 
-TENSORS = Tensors(product, _outputs)
+def _update(call: Call) -> Any:
+    total = call.terms["c"]
+    if internals.is_transforming():
+        return product(call)
+    if _is_eager(call):
+        return run(call, total)
+    torch.ops.gemmsmith.update.default(total, *recipes.encode(call.without("c")))
+    return total
+
+
+TENSORS = Tensors(product, _outputs, _update)
 
 
 def register_sharding() -> None:
@@ -217,6 +227,11 @@ def _map_outputs(info: Any, axes: tuple[Any, ...], tensors: list[Any], *rest: An
     return stacks, [0] * len(stacks)
 
 
+def _run_update(total: Any, tensors: list[Any], numbers: list[Any], recipe: str) -> None:
+    with torch.no_grad():
+        run(recipes.decode(tensors, numbers, recipe).with_terms({"c": total}), total)
+
+
 def _refuse_gradients(context: Any, *seeds: Any) -> Any:
     raise ArgumentError("a graph that was exported with several outputs or a layer has no backward pass")
 
@@ -251,6 +266,12 @@ _LIBRARY.define(
 _LIBRARY.impl("outputs", _run_outputs, "CompositeExplicitAutograd")
 torch.library.register_fake("gemmsmith::outputs", _describe_outputs, lib=_LIBRARY)
 torch.library.register_autograd("gemmsmith::outputs", _refuse_gradients, lib=_LIBRARY)
+_LIBRARY.define(
+    "update(Tensor(a!) total, Tensor[] tensors, Scalar[] numbers, str recipe) -> ()",
+    tags=torch.Tag.pt2_compliant_tag,
+)
+_LIBRARY.impl("update", _run_update, "CompositeExplicitAutograd")
+torch.library.register_fake("gemmsmith::update", lambda *arguments: None, lib=_LIBRARY)
 _LIBRARY.define("convert(Tensor array, str recipe) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
 _LIBRARY.impl("convert", _run_conversion, "CompositeExplicitAutograd")
 torch.library.register_fake("gemmsmith::convert", _describe_conversion, lib=_LIBRARY)

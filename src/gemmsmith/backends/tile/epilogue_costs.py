@@ -49,7 +49,7 @@ def units(gemm: Gemm) -> int:
     """The work for each element."""
     spec = gemm.epilogue
     operations = () if spec.function is None else spec.function.steps
-    loaded = len(gemm.matrices) - (gemm.spec.store.prefetched is not None) if gemm.matrices else 0
+    loaded = len(gemm.matrices) - len(gemm.spec.store.prefetched) if gemm.matrices else 0
     return len(spec.inputs) + sum(_UNITS.get(step.operator, 1) for step in operations) + _LOAD_UNITS * loaded
 
 

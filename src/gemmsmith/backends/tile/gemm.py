@@ -380,20 +380,20 @@ class Gemm:
         is_whole = out.alignment == MAX_ALIGNMENT and problem.m % 8 == 0 and suits_tma(problem.out)
         return out.unit_axis == -2 and out.dtype.itemsize == 2 and is_whole and self.tiling.block_n > _NARROW
 
-    def _prefetched(self, route: Route) -> str | None:
+    def _prefetched(self, route: Route) -> tuple[str, ...]:
         """The first matrix that is laid out like the results, if it can come through their buffers.
 
         In a ragged product its tiles would reach into other groups.
         """
         problem, out = self.problem, self.epilogue.out
         if not self.tiling.ping_pong or route != "tma" or self.pattern.gram or problem.ragged:
-            return None
+            return ()
         for name, operand in self.matrices.items():
             is_whole = distinct_shape(operand, problem.result_shape) == problem.result_shape
             has_rows = operand.row_stride >= problem.n and suits_tma(operand)
             if tensor_spec(operand) == out and out.dtype.itemsize <= 2 and is_whole and has_rows:
-                return name
-        return None
+                return (name,)
+        return ()
 
     @cached_property
     def spec(self) -> GemmSpec:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any, NamedTuple
 
-from gemmsmith.backends.outputs import Fold, Partials, partials
+from gemmsmith.backends.outputs import Chooser, Fold, Partials, partials
 from gemmsmith.backends.tile import copy
 from gemmsmith.backends.tile.arguments import (
     block_scale_arguments,
@@ -19,19 +21,25 @@ from gemmsmith.backends.tile.gemm import MOST_BATCH_AXES, Gemm, Operands
 from gemmsmith.backends.tile.stage import suits_tma
 from gemmsmith.backends.tile.tensor_cores import checked
 from gemmsmith.core import dtypes
-from gemmsmith.core.formula import Output
-from gemmsmith.core.integers import ceildiv
+from gemmsmith.core.formula import SUM, Output
+from gemmsmith.core.integers import ceildiv, round_up
 from gemmsmith.core.problem import Operand, Problem
-from gemmsmith.kernels.gemm.spec import Store
+from gemmsmith.kernels.gemm.spec import CHUNK_BYTES, GemmSpec, LoadBeside, LoadJoined, Route, Store, Tiling
 from gemmsmith.kernels.spec import OUTPUTS_TILE, OutputSpec
 from gemmsmith.planner.algorithm import Candidate, Rejected
-from gemmsmith.planner.builder import Builder, Tensor, staged
+from gemmsmith.planner.builder import Builder, Tensor, distinct_shape, staged
 from gemmsmith.planner.steps import Kernel, Resident
+from gemmsmith.runtime.gpu import Gpu
 
 # The threads that share a line's slots, where there are many lines and where there is one.
 _LANES, _ALL_LANES = 8, 256
 # With wider tiles, a consumer of many rows or few registers has none left for a reduction.
 _WIDEST_CROWDED = 128
+# One launch for two products is taken unless another algorithm is faster than ours by more than this.
+_WORTH_OF_A_PAIR = 1.1
+_DEFERRING = Tiling(128, 256, 64, 4, 2, cluster_m=2, defer_store=True)
+_PING_PONG = Tiling(128, 128, 64, 8, 2, ping_pong=True, cluster_m=2)
+_SMALL = Tiling(64, 128, 64, 8, 1)
 
 
 class _Described:
@@ -81,56 +89,297 @@ def fold(plan: Builder, fold: Fold) -> None:
     )
 
 
+class Choice(NamedTuple):
+    gemm: Gemm
+    microseconds: float
+
+
 def fused(
+    plan: Builder, problem: Problem, outputs: Sequence[Output], chooser: Chooser
+) -> dict[int, Partials] | None:
+    """Has the tensor-core GEMM make the outputs, if it can and is the fastest."""
+    if not can_fuse(problem, outputs, plan):
+        return None
+    single, reduces = _with_one_output(problem, outputs), any(x.reduction for x in outputs)
+    defers = chooser.may_round and _can_defer(problem, outputs, plan.gpu)
+    # A deferred epilogue costs next to nothing, so the choice is that of a bare product.
+    best = _ours(chooser.ranked(single.summed_into(single.out) if defers else single), defers)
+    if best is None or (reduces and best.knobs["swap"]):
+        return None
+    gemm = Operands(single, plan.gpu.target, best.knobs["swap"]).tiled(best.knobs)
+    if not _sums_all_of_k(gemm):
+        return None
+    if defers and not chooser.is_pinned and gemm.matrices and (whole := _in_whole_chunks(single, plan.gpu)):
+        gemm = whole
+    tiling = gemm.tiling
+    gemm = _deferring(gemm, defers)
+    is_crowded = tiling.consumer_rows > 64 or tiling.num_consumers > 2 or tiling.occupancy > 1
+    if reduces and is_crowded and tiling.block_n > _WIDEST_CROWDED:
+        gemm = gemm.with_tiling(block_n=_WIDEST_CROWDED, num_stages=tiling.num_stages + 1)
+    with suppress(Rejected):
+        return emit_fused(plan, Choice(checked(gemm), best.microseconds), problem, outputs)
+    return None
+
+
+def paired(
+    plan: Builder, problem: Problem, second: Problem, outputs: Sequence[Output], chooser: Chooser
+) -> bool:
+    """Has one launch make both products, if it can. The second's sums are `problem`'s last input."""
+    sides = [side for side in "ab" if getattr(problem, side).name != getattr(second, side).name]
+    is_twin = (problem.batch, problem.m, problem.n, problem.k) == (second.batch, second.m, second.n, second.k)
+    is_twin = is_twin and all(
+        x == replace(y, name=x.name) for x, y in zip(problem.inputs[:2], second.inputs[:2], strict=True)
+    )
+    if not (is_twin and can_fuse(problem, outputs, plan) and _is_bare(problem, plan.gpu)):
+        return False
+    if len(problem.inputs) > 3 or any(x.reduction for x in outputs):
+        return False
+    with suppress(Rejected):
+        if len(sides) == 2:
+            return list(outputs) == [Output(SUM)] and _joined(plan, problem, second, chooser)
+        number = Operand(
+            problem.scalar_type, (0,) * len(problem.batch), 0, 0, role="argument", is_number=True
+        )
+        problem = replace(problem, inputs=(*problem.inputs[:2], number))
+        return _beside(plan, problem, getattr(second, sides[0]), outputs, chooser)
+    return False
+
+
+def _beside(
+    plan: Builder, problem: Problem, twin: Operand, outputs: Sequence[Output], chooser: Chooser
+) -> bool:
+    """The factor that has a twin becomes the kernel's B."""
+    swap, single = twin.role == "a", _with_one_output(problem, outputs)
+    operands = Operands(single, plan.gpu.target, swap)
+    best = _ours(chooser.ranked(_doubled(single, "m" if swap else "n")), True)
+    if best is None or operands.b.copy is not None or operands.main_loop != "wgmma":
+        return False
+    gemm, unit = operands.tiled(best.knobs), 32 if operands.b.k_major else 128
+    if best.knobs["swap"] != swap or not _sums_all_of_k(gemm) or gemm.tiling.block_n % unit:
+        is_whole = _sums_all_of_k(gemm) and gemm.tiling.block_m > 64 and not chooser.is_pinned
+        if not (is_whole and (whole := _in_whole_chunks(single, plan.gpu, swap, sides=2))):
+            return False
+        gemm = whole
+    defers = chooser.may_round and _can_defer(problem, outputs, plan.gpu)
+    gemm = checked(_deferring(gemm, defers, sides=2))
+    emit_fused(plan, Choice(gemm, best.microseconds), problem, outputs, twin)
+    return True
+
+
+def _joined(plan: Builder, problem: Problem, second: Problem, chooser: Chooser) -> bool:
+    single = problem.summed_into(problem.out)
+    best = _ours(chooser.ranked(_doubled(single, "k")), True)
+    if best is None or best.knobs["parts"] > 1 or plan.gpu.target.tensor_core == "mma":
+        return False
+    operands = Operands(single, plan.gpu.target, best.knobs["swap"])
+    if operands.a.copy is not None or operands.b.copy is not None:
+        return False
+    gemm = checked(operands.tiled(best.knobs))
+    spec, arguments = gemm.spec, main_arguments(plan, gemm)
+    for side, twin in zip("ab", second.inputs[:2][:: -1 if operands.swap else 1], strict=True):
+        arguments[f"{side}_second"] = arguments[side]._replace(name=twin.name)
+    if spec.store.transposed:
+        arguments["out_transposed"] = _transposed(arguments["out"])
+    a, b = (LoadJoined(x.dtype, x.k_major) for x in (spec.a, spec.b))
+    kernel = Kernel("gemm.kernel", (replace(spec, a=a, b=b),))
+    plan.launch("gemm", kernel, arguments, best.microseconds, f"{gemm}, through the K of both products")
+    return True
+
+
+def for_softmax(problem: Problem, columns: int, gpu: Gpu, chooser: Chooser) -> Choice | None:
+    """`problem.out` has room for so many columns."""
+    best = _ours(chooser.ranked(replace(problem, n=columns).summed_into(problem.out)), True)
+    if best is None:
+        return None
+    gemm = Operands(problem, gpu.target).tiled(best.knobs)
+    if not chooser.is_pinned:
+        gemm = _in_whole_chunks(problem, gpu, tilings=(_PING_PONG,)) or Gemm(gemm.operands, _SMALL)
+    # The limits are those of the padded matrix.
+    with suppress(Rejected):
+        tiling = checked(replace(gemm, operands=Operands(replace(problem, n=columns), gpu.target))).tiling
+        return Choice(replace(gemm, tiling=tiling), best.microseconds) if _sums_all_of_k(gemm) else None
+    return None
+
+
+def emit_fused(
     plan: Builder,
+    choice: Choice,
     problem: Problem,
     outputs: Sequence[Output],
-    best_for: Callable[[Problem], Candidate | None],
-) -> dict[int, Partials] | None:
-    """Has the tensor-core GEMM make the outputs, if it can and is among the fastest."""
-    matrices = [x for x, output in zip(problem.outputs, outputs, strict=True) if not output.reduction]
-    gemm = None
-    if _can_fuse(problem, outputs, plan):
-        like = matrices[0] if matrices else staged("out", dtypes.bfloat16, problem.result_shape).operand
-        longest = max((x.function for x in outputs), key=lambda function: len(function.steps))
-        single = replace(problem, outputs=(like,), function=longest)
-        best = best_for(single)
-        if best and (best.family, best.name) == ("tile", "gemm"):
-            gemm = _plain(
-                Operands(single, plan.gpu.target, best.knobs["swap"]).tiled(best.knobs),
-                len(matrices) < len(outputs),
-            )
-    if gemm is None or best is None:
-        return None
-    spec, tiling, problem = gemm.spec, gemm.tiling, problem.with_batch_axis()
-    slots = 1, ceildiv(problem.n, tiling.block_n)
-    described = _Described(plan, problem, outputs, slots)
-    arguments = {**gemm.emit_factors(plan), **block_scale_arguments(gemm.problem), **described.arguments}
-    arguments |= {**epilogue_arguments(gemm.problem), "group_m": gemm.group_m}
-    arguments["clusters"] = Resident(gemm.cluster_tiles, tiling.cluster_size)
-    if spec.prefetches:
-        arguments["prefetch_tiles"] = gemm.prefetch
-    spec = replace(spec, store=Store(spec.store.route), schedule=replace(spec.schedule, overlaps=None))
-    if not matrices:
-        # `out` is never written, and only gives the kernel its sizes.
-        unused = replace(described.partials[0].operand, dtype=like.dtype)
-        arguments["out"] = Tensor(unused.name, problem.result_shape, (0,) * len(unused.strides), like.dtype)
-        spec = replace(spec, store=Store("direct"), epilogue=replace(spec.epilogue, out=loose_spec(unused)))
+    twin: Operand | None = None,
+    more: Any = (),
+) -> dict[int, Partials]:
+    """Launches a GEMM that makes the outputs of `problem`. Its `twin` of B takes half of each tile.
+
+    `more` has any further arguments of the kernel.
+    """
+    gemm, tiling = choice.gemm, choice.gemm.tiling
+    narrow = gemm.with_tiling(block_n=tiling.block_n // 2) if twin else gemm
+    own = (problem.transposed() if gemm.operands.swap else problem).with_batch_axis()
+    described = _Described(plan, own, outputs, (1, ceildiv(own.n, narrow.tiling.block_n)))
+    spec, arguments = narrow.spec, {**main_arguments(plan, narrow), **described.arguments, **dict(more)}
+    store = replace(spec.store, prefetched=_prefetched(narrow, described.specs))
+    spec = replace(spec, tiling=tiling, store=store, schedule=replace(spec.schedule, overlaps=None))
+    spec, arguments = without_alpha(spec, arguments, problem)
+    if twin:
+        spec = replace(spec, b=LoadBeside(spec.b.dtype, spec.b.k_major))
+        arguments["b_second"] = arguments["b"]._replace(name=twin.name)
+        arguments[f"input{len(spec.epilogue.inputs) - 1}"] = 0
+    if len(described.partials) == len(outputs):
+        unused = described.partials[0].operand
+        arguments["out"] = Tensor(
+            unused.name, own.result_shape, (0,) * len(unused.strides), gemm.problem.out.dtype
+        )
+        spec = without_out(spec, "direct")
     # A matrix with the spec of `out` takes its route, which may be TMA.
     specs = tuple(
         replace(x, matrix=loose_spec(operand)) if x.matrix and not suits_tma(operand) else x
-        for x, operand in zip(described.specs, problem.outputs, strict=True)
+        for x, operand in zip(described.specs, own.outputs, strict=True)
     )
-    kernel = Kernel("gemm.kernel", (spec, specs))
-    plan.launch("gemm", kernel, arguments, best.microseconds, f"{gemm}, which make the outputs")
-    if single.batch:
+    if store.transposed:
+        arguments["out_transposed"] = _transposed(arguments["out"])
+        staged_ones = [f"output{n}" for n, x in enumerate(specs) if x.matrix == spec.epilogue.out]
+        arguments |= {f"{name}_transposed": _transposed(arguments[name]) for name in staged_ones}
+    note = f"{gemm}{', two products side by side' * bool(twin)}, which make the outputs"
+    plan.launch("gemm", Kernel("gemm.kernel", (spec, specs)), arguments, choice.microseconds, note)
+    if problem.batch:
         return described.partials
     return {
         n: Partials(replace(x, batch_strides=()), shape[1:]) for n, (x, shape) in described.partials.items()
     }
 
 
-def _can_fuse(problem: Problem, outputs: Sequence[Output], plan: Builder) -> bool:
+def main_arguments(plan: Builder, gemm: Gemm) -> dict[str, Any]:
+    """Those of a dense GEMM with one output. It adds the steps that stage the factors."""
+    arguments = {**gemm.emit_factors(plan), **block_scale_arguments(gemm.problem), "group_m": gemm.group_m}
+    arguments |= {
+        **epilogue_arguments(gemm.problem),
+        "clusters": Resident(gemm.cluster_tiles, gemm.tiling.cluster_size),
+    }
+    return arguments | ({"prefetch_tiles": gemm.prefetch} if gemm.spec.prefetches else {})
+
+
+def without_alpha(
+    spec: GemmSpec, arguments: dict[str, Any], problem: Problem
+) -> tuple[GemmSpec, dict[str, Any]]:
+    """A product by one is worth leaving out of a heavy epilogue."""
+    if problem.alpha != "one":
+        return spec, arguments
+    others = {name: x for name, x in arguments.items() if name != "alpha"}
+    return replace(spec, epilogue=replace(spec.epilogue, alpha=None)), others
+
+
+def without_out(spec: GemmSpec, route: Route) -> GemmSpec:
+    """For a kernel that never writes `out`, which then only gives it its sizes."""
+    out = replace(spec.epilogue.out, unit_axis=None, alignment=spec.epilogue.out.dtype.itemsize)
+    epilogue, schedule = replace(spec.epilogue, out=out), replace(spec.schedule, overlaps=None)
+    tiling = replace(spec.tiling, defer_store=spec.tiling.defer_store and route == "tma")
+    return replace(spec, tiling=tiling, store=Store(route), epilogue=epilogue, schedule=schedule)
+
+
+def _transposed(x: Tensor) -> Tensor:
+    shape, strides = ((*each[:-2], *each[:-3:-1]) for each in (x.shape, x.strides))
+    return x._replace(shape=shape, strides=strides)
+
+
+def _with_one_output(problem: Problem, outputs: Sequence[Output]) -> Problem:
+    """The ordinary product that is most like it."""
+    matrices = [x for x, output in zip(problem.outputs, outputs, strict=True) if not output.reduction]
+    like = matrices[0] if matrices else staged("out", dtypes.bfloat16, problem.result_shape).operand
+    longest = max((x.function for x in outputs), key=lambda function: len(function.steps))
+    return replace(problem, outputs=(like,), function=longest)
+
+
+def _doubled(problem: Problem, axis: str) -> Problem:
+    """The bare product that is twice as long along that axis. It is only estimated, and never run."""
+
+    def widened(operand: Operand) -> Operand:
+        *batch, down, across = (step if step == 1 else 2 * step for step in operand.strides)
+        return replace(operand, batch_strides=tuple(batch), row_stride=down, column_stride=across)
+
+    return problem.summed_into(problem.out).map_operands(widened, **{axis: 2 * getattr(problem, axis)})
+
+
+def _ours(ranked: Sequence[Candidate], is_favoured: bool) -> Candidate | None:
+    """The tensor-core GEMM, if it is the best, or with `is_favoured` nearly so."""
+    found = next((x for x in ranked if (x.family, x.name) == ("tile", "gemm")), None)
+    is_near = (
+        found
+        and is_favoured
+        and ranked[0].microseconds * _WORTH_OF_A_PAIR >= found.microseconds >= ranked[0].microseconds
+    )
+    return found if found and (found is ranked[0] or is_near) else None
+
+
+def _deferring(gemm: Gemm, may: bool, sides: int = 1) -> Gemm:
+    """With the deferred stores that it has only if it `may`, and its chunks are whole and go by TMA."""
+    narrow = gemm.with_tiling(block_n=gemm.tiling.block_n // sides)
+    store = narrow.spec.store
+    is_even = store.route == "tma" and len({width for _, width in store.chunks(narrow.spec)}) == 1
+    return gemm.with_tiling(
+        defer_store=may and is_even and gemm.tiling.defer_store and not gemm.tiling.ping_pong
+    )
+
+
+def _sums_all_of_k(gemm: Gemm) -> bool:
+    return gemm.splits == gemm.tiling.cluster_k == 1
+
+
+def _in_whole_chunks(
+    problem: Problem,
+    gpu: Gpu,
+    swap: bool = False,
+    sides: int = 1,
+    tilings: Sequence[Tiling] = (_DEFERRING, _PING_PONG),
+) -> Gemm | None:
+    """The first of those tilings that about fills the GPU, with so many products side by side."""
+    operands = Operands(problem, gpu.target, swap)
+    for tiling in tilings:
+        tiles = sides * problem.batch_count * problem.m * problem.n / (tiling.block_m * tiling.block_n)
+        if tiles > 0.8 * gpu.multiprocessors:
+            is_paired = round_up(operands.problem.m, 256) < operands.problem.m * 1.1
+            depth = CHUNK_BYTES // operands.mma_type.itemsize
+            return Gemm(
+                operands, replace(tiling, cluster_m=1 + is_paired, block_k=depth), group_m=16 >> is_paired
+            )
+    return None
+
+
+def _is_bare(problem: Problem, gpu: Gpu) -> bool:
+    """Whether 16-bit operands' sums go straight to the formulas."""
+    is_narrow = problem.a.dtype is problem.b.dtype and problem.a.dtype.itemsize == 2
+    has_terms = problem.alpha != "one" or any(x.role != "argument" for x in problem.inputs[2:])
+    return is_narrow and not has_terms and problem.precision == "full"
+
+
+def _can_defer(problem: Problem, outputs: Sequence[Output], gpu: Gpu) -> bool:
+    """Whether all of the epilogue can wait for the next tile. At most one result then waits in registers."""
+    first, layouts = problem.outputs[0], {tensor_spec(x) for x in problem.outputs}
+    is_uniform = len(layouts) == 1 and first.dtype is problem.a.dtype and all(map(suits_tma, problem.outputs))
+    is_few = len(outputs) <= 3 and not any(x.reduction for x in outputs)
+    return gpu.target.tensor_core == "wgmma" and _is_bare(problem, gpu) and is_uniform and is_few
+
+
+def _prefetched(gemm: Gemm, outputs: Sequence[OutputSpec]) -> tuple[str, ...]:
+    """The inputs that are laid out like the results, as far as they can come through their buffers."""
+    tiling, store, out, shape = gemm.tiling, gemm.spec.store, gemm.epilogue.out, gemm.problem.result_shape
+    chunks, rest = divmod(tiling.block_n, CHUNK_BYTES // 2)
+    buffers, results = min(chunks, tiling.store_buffers), sum(x.matrix == out for x in outputs)
+    if store.route != "tma" or store.transposed or rest or out.dtype.itemsize != 2 or not results:
+        return ()
+    if not (tiling.ping_pong or (tiling.defer_store and results <= buffers + 1)):
+        return ()
+
+    def fitting() -> Iterator[str]:
+        for name, x in gemm.matrices.items():
+            is_whole = distinct_shape(x, shape) == distinct_shape(gemm.problem.out, shape) == shape
+            if tensor_spec(x) == out and is_whole and x.row_stride >= shape[-1] and suits_tma(x):
+                yield name
+
+    return tuple(fitting())[:buffers]
+
+
+def can_fuse(problem: Problem, outputs: Sequence[Output], plan: Builder) -> bool:
     """Only under wgmma does a warp hold whole rows, and so reduce them with no shared memory.
 
     The tiling decides the order of a sum and depends on M, which batch invariance forbids.
@@ -150,17 +399,3 @@ def _can_fuse(problem: Problem, outputs: Sequence[Output], plan: Builder) -> boo
             if not output.reduction
         )
     )
-
-
-def _plain(gemm: Gemm, reduces: bool) -> Gemm | None:
-    """With its stores made at once, if it sums all of K in one block and stores rows."""
-    if gemm.operands.swap or gemm.splits > 1 or gemm.tiling.cluster_k > 1 or gemm.spec.store.transposed:
-        return None
-    tiling, gemm = gemm.tiling, gemm.with_tiling(defer_store=False)
-    is_crowded = tiling.consumer_rows > 64 or tiling.num_consumers > 2 or tiling.occupancy > 1
-    if reduces and is_crowded and tiling.block_n > _WIDEST_CROWDED:
-        gemm = gemm.with_tiling(block_n=_WIDEST_CROWDED, num_stages=tiling.num_stages + 1)
-    try:
-        return checked(gemm)
-    except Rejected:
-        return None

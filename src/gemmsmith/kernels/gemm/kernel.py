@@ -7,19 +7,19 @@ from gemmsmith.kernels.epilogue import Epilogue
 from gemmsmith.kernels.gemm import decode, gather, guard, microscale, sm80, sm90, sm100, split  # noqa: F401
 from gemmsmith.kernels.gemm.accumulate import promotion_for
 from gemmsmith.kernels.gemm.load import loaders_for
+from gemmsmith.kernels.gemm.outputs import writer_of_outputs
 from gemmsmith.kernels.gemm.schedule import Sizes, scheduler_for
 from gemmsmith.kernels.gemm.spec import GemmSpec, LoadMixed
-from gemmsmith.kernels.gemm.store import OutputsWriter, Writer, writer_for
+from gemmsmith.kernels.gemm.store import writer_for
 from gemmsmith.kernels.gemm.transform import transform_for
-from gemmsmith.kernels.outputs import Outputs
 from gemmsmith.kernels.ragged import Layout
-from gemmsmith.kernels.spec import OutputSpec
+from gemmsmith.kernels.spec import OutputSpec, SoftmaxSpec
 from gemmsmith.kernels.tensors import batch_sizes
 
 _MAIN_LOOPS = {"mma": sm80.main_loop, "wgmma": sm90.main_loop, "tcgen05": sm100.main_loop}
 
 
-def kernel(spec: GemmSpec, outputs: tuple[OutputSpec, ...] = ()) -> T.PrimFunc:
+def kernel(spec: GemmSpec, outputs: tuple[OutputSpec, ...] | SoftmaxSpec = ()) -> T.PrimFunc:
     """The kernel of a spec. Each part declares its own parameters, and says which in its docstring.
 
     With `outputs` it writes those, and not `out`.
@@ -38,7 +38,7 @@ def kernel(spec: GemmSpec, outputs: tuple[OutputSpec, ...] = ()) -> T.PrimFunc:
         period = 1 if promotion is None else promotion.period
         scheduler = scheduler_for(spec, sizes, layout, [loader.batch for loader in loaders], period)
         if outputs:
-            writer: Writer = OutputsWriter(spec, epilogue, Outputs(outputs, epilogue, _result_shape(sizes)))
+            writer = writer_of_outputs(spec, outputs, epilogue, _result_shape(sizes), layout)
         else:
             writer = writer_for(spec, epilogue, layout)
         _MAIN_LOOPS[spec.main_loop](spec, loaders, transform, scheduler, promotion, writer)

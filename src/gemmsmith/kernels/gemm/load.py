@@ -18,6 +18,8 @@ from gemmsmith.kernels.gemm.spec import (
     TRANSPOSED_SQUARE,
     GemmSpec,
     Load,
+    LoadBeside,
+    LoadJoined,
     LoadMixed,
     LoadRepeatingRows,
     LoadSlices,
@@ -159,6 +161,37 @@ class _RepeatingLoader(Loader):
                     (*batch, T.if_then_else(top < rows_left, row + top, 0), k),
                     tile[top : top + _REPEATED_ROWS],
                 )
+
+
+class _TwinLoader(Loader):
+    """Also declares `a_second` or `b_second`: a second product's operand of the same shape."""
+
+    def __init__(self, load: Load, side: Side, spec: GemmSpec, sizes: Sizes) -> None:
+        super().__init__(load, side, spec, sizes)
+        self._block_k, self._k = spec.tiling.block_k, sizes.k
+
+    def declare_prepared(self) -> None:
+        self._second = self._declare(f"{self.side}_second", self._shape)
+
+
+@loader_for.register(LoadBeside)
+class _BesideLoader(_TwinLoader):
+    def tma_loads(self, origin: Indices, tile: T.Buffer) -> Iterator[TmaLoad]:
+        half = self.ordered(*tile.shape)[0] // 2
+        for first, tensor in ((0, self.tensor), (half, self._second)):
+            yield TmaLoad(tensor, origin, tile[self.ordered(slice(first, first + half), slice(None))])
+
+
+@loader_for.register(LoadJoined)
+class _JoinedLoader(_TwinLoader):
+    @T.macro
+    def tma_loads(self, origin: Indices, tile: T.Buffer) -> Iterator[TmaLoad]:
+        outer, k = self.ordered(*origin[-2:])
+        beyond = k - T.ceildiv(self._k, self._block_k) * self._block_k
+        if beyond < 0:
+            yield TmaLoad(self.tensor, origin, tile)
+        else:
+            yield TmaLoad(self._second, (*origin[:-2], *self.ordered(outer, beyond)), tile)
 
 
 @loader_for.register(LoadTriangle)

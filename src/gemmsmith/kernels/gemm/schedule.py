@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 
 import gemmsmith.language as T
 from gemmsmith.core.structure import Pattern
-from gemmsmith.kernels.gemm.spec import GemmSpec, Guard, Tiling
+from gemmsmith.kernels.gemm.spec import GemmSpec, Guard, LoadJoined, Tiling
 from gemmsmith.kernels.grouped import GroupedTiles
 from gemmsmith.kernels.ragged import Layout, takes
 from gemmsmith.kernels.slices.fallback import declare_flag, declare_mask
@@ -87,7 +87,7 @@ def scheduler_for(
     spec: GemmSpec, sizes: Sizes, layout: Layout | None, batches: Sequence[Index], period: int
 ) -> Scheduler:
     """`batches` are the batch sizes of A and of B, and `period` the K tiles in a run of the promotion."""
-    schedule, tiling, axis = spec.schedule, spec.tiling, spec.schedule.ragged_axis
+    schedule, tiling, axis = spec.schedule, spec.result_tiling, spec.schedule.ragged_axis
     guard = spec.accumulate if isinstance(spec.accumulate, Guard) else None
     scheduler: Scheduler
     if layout is not None and axis != "k":
@@ -99,6 +99,8 @@ def scheduler_for(
         scheduler = _Patterned(sizes, tiling, schedule.pattern)
     else:
         scheduler = _Grid(sizes, tiling)
+    if isinstance(spec.b, LoadJoined):
+        scheduler = _Twice(scheduler)
     if schedule.overlaps:
         scheduler = _Overlapping(scheduler, sizes, tiling, along_m=schedule.overlaps == "m")
     if layout is not None and axis == "k":
@@ -272,6 +274,18 @@ class _Interleaved:
     def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
         for work in self._inner.tiles(cluster, clusters, rank):
             yield work._replace(column=2 * work.column)
+
+
+class _Twice:
+    """The tiles of a sum of two products, whose K tiles follow one another."""
+
+    def __init__(self, inner: Scheduler) -> None:
+        self._inner = inner
+
+    @T.macro
+    def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
+        for work in self._inner.tiles(cluster, clusters, rank):
+            yield work._replace(k_tiles=2 * work.k_tiles)
 
 
 class _Overlapping:

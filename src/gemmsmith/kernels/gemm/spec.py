@@ -136,6 +136,16 @@ class LoadRepeatingRows(Load):
 
 
 @dataclass(frozen=True)
+class LoadBeside(Load):
+    """Fills each half of B's tile from a matrix of its own, for two products of one A. Only under wgmma."""
+
+
+@dataclass(frozen=True)
+class LoadJoined(Load):
+    """Loads the K tiles of one matrix and then another's, for the sum of two products. Not under mma."""
+
+
+@dataclass(frozen=True)
 class LoadTriangle(Load):
     """Reads a stored triangle where it lies, and a copy of its diagonal blocks."""
 
@@ -385,14 +395,14 @@ class Store(Part):
     """Takes finished accumulators through the epilogue to global memory."""
 
     route: Route
-    # The epilogue's input that TMA brings into the staging buffers, in ping-pong.
-    prefetched: str | None = None
+    # The epilogue's inputs that TMA brings into the staging buffers. With one output: one, in ping-pong.
+    prefetched: tuple[str, ...] = ()
     # Whether the result's columns are contiguous, so that chunks are transposed on their way to TMA.
     transposed: bool = False
 
     def chunks(self, gemm: GemmSpec) -> list[tuple[int, int]]:
         """The first column and the width of each chunk. Blocks along K get about equal shares of them."""
-        columns, blocks, dtype = gemm.tiling.block_n, gemm.tiling.cluster_k, gemm.epilogue.out.dtype
+        columns, blocks, dtype = gemm.result_tiling.block_n, gemm.tiling.cluster_k, gemm.epilogue.out.dtype
         # A transposed chunk of any width has whole rows, so taller ones can be narrower.
         widest = _TRANSPOSED_CHUNK // gemm.tiling.consumer_rows // 8 * 8 if self.transposed else CHUNK_BYTES
         if blocks == 1:
@@ -410,7 +420,7 @@ class Store(Part):
         inbox = round_up(4 * math.prod(self.inbox_shape(gemm)), _TILE_ALIGNMENT)
         if self.route == "direct":
             return inbox
-        (consumers, rows), tiling, dtype = gemm.epilogue_tiles, gemm.tiling, gemm.epilogue.out.dtype
+        (consumers, rows), tiling, dtype = gemm.epilogue_tiles, gemm.result_tiling, gemm.epilogue.out.dtype
         widths = [width for _, width in self.chunks(gemm)]
         if self.transposed:
             columns = min(len(widths), tiling.store_buffers) * widths[0]
@@ -465,6 +475,12 @@ class GemmSpec:
         return WARPGROUP if gathers and self.tiling.occupancy == 1 else 32
 
     @property
+    def result_tiling(self) -> Tiling:
+        """What a tile covers of the result. Two products side by side have half of its columns each."""
+        tiling = self.tiling
+        return replace(tiling, block_n=tiling.block_n // 2) if isinstance(self.b, LoadBeside) else tiling
+
+    @property
     def epilogue_tiles(self) -> tuple[int, int]:
         """How many tiles a block finishes side by side, and the rows of each."""
         tiling = self.tiling
@@ -498,7 +514,7 @@ class GemmSpec:
             return "a grouped launch has no ragged axis, fallback mask or deferred store"
         if axis == "k" and (self.a.k_major or self.b.k_major or has_block_scales):
             return "a ragged K takes neither a K-major operand nor block scales"
-        if (axis == "n" and store.route != "direct") or (axis in ("m", "n") and store.prefetched):
+        if (axis == "n" and store.route != "direct") or (axis == "n" and store.prefetched):
             return "whole chunks of results or of an epilogue input would reach into the next group"
         if store.transposed and (store.route != "tma" or store.prefetched or axis or schedule.pattern.gram):
             return "chunks are transposed only for TMA, and neither clipped, mirrored nor prefetched"

@@ -7,7 +7,7 @@ ragged group, and mirror its tiles.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
@@ -18,7 +18,6 @@ from gemmsmith.kernels.epilogue import Epilogue, Placement
 from gemmsmith.kernels.gemm.exchange import Exchange
 from gemmsmith.kernels.gemm.schedule import Work
 from gemmsmith.kernels.gemm.spec import GemmSpec, Promote
-from gemmsmith.kernels.outputs import Outputs
 from gemmsmith.kernels.ragged import Bounds
 from gemmsmith.kernels.tensors import declare
 
@@ -26,8 +25,6 @@ from gemmsmith.kernels.tensors import declare
 Accumulators = Callable[[int, int], T.Buffer]
 # The rows of unaligned or clipped results that are copied out at a time.
 _COPIED_ROWS = 16
-# The elements of a tile that a consumer holds in registers beside the accumulators while it reduces them.
-_REDUCED_AT_ONCE = 4096
 
 
 class _Clip(NamedTuple):
@@ -76,14 +73,22 @@ class _Staging:
         staging._out = out
         return staging
 
-    def finish(self, epilogue: Epilogue, acc: T.Buffer, place: Placement, buffer: T.Buffer) -> None:
+    def finish(
+        self,
+        epilogue: Epilogue,
+        acc: T.Buffer,
+        place: Placement,
+        buffer: T.Buffer,
+        fetched: Mapping[str, T.Buffer] | None = None,
+    ) -> None:
         """Takes a chunk of accumulators through the epilogue into its buffer."""
         if not self._transposed:
-            epilogue.apply(acc, place, into=buffer)
+            epilogue.apply(acc, place, buffer, fetched)
             return
         for start, stop in _stmatrix_pieces(acc.shape[1]):
             moved = place._replace(column=place.column + start)
-            epilogue.apply(acc[:, start:stop], moved, into=buffer[start:stop], transposed=True)
+            pieces = {name: x[:, start:stop] for name, x in (fetched or {}).items()}
+            epilogue.apply(acc[:, start:stop], moved, buffer[start:stop], pieces, transposed=True)
 
     def copy(self, results: T.Buffer, buffer: T.Buffer) -> None:
         """Moves a chunk of finished results into its buffer."""
@@ -160,11 +165,15 @@ class Writer:
         self, spec: GemmSpec, epilogue: Epilogue, clip: _Clip | None, mirror: _Mirror | None
     ) -> None:
         self._spec, self.epilogue, self._clip, self._mirror = spec, epilogue, clip, mirror
-        self._target = epilogue.out
-        if spec.store.transposed:
-            *matrices, rows, columns = epilogue.out.shape
-            layout = replace(epilogue.spec.out, unit_axis=-1)
-            self._target = declare("out_transposed", layout, (*matrices, columns, rows))
+        self._target = self._target_for(epilogue.out, "out")
+
+    def _target_for(self, out: T.Buffer, name: str) -> T.Buffer:
+        """What the chunks of a result with the layout of `out` are sent to."""
+        if not self._spec.store.transposed:
+            return out
+        *matrices, rows, columns = out.shape
+        layout = replace(self.epilogue.spec.out, unit_axis=-1)
+        return declare(f"{name}_transposed", layout, (*matrices, columns, rows))
 
     def allocate(self, consumers: int, rows: int, buffers: int) -> None:
         """Called once inside the kernel, with the rows of the tile that each consumer writes."""
@@ -323,8 +332,7 @@ class _PrefetchingWriter(Writer):
 
     def allocate(self, consumers: int, rows: int, buffers: int) -> None:
         super().allocate(consumers, rows, buffers)
-        assert self._spec.store.prefetched is not None
-        self._name = self._spec.store.prefetched
+        (self._name,) = self._spec.store.prefetched
         self._landed = T.alloc_barrier([1] * consumers * len(self._chunks))
         self._parity = T.alloc_var("int32")
 
@@ -359,42 +367,19 @@ class _PrefetchingWriter(Writer):
             T.mbarrier_arrive(landed)
 
 
-class OutputsWriter(Writer):
-    """Makes several outputs of each tile. Matrices that are laid out like `out` take turns in its buffers.
-
-    It reduces only rows, and only accumulators that are in registers.
-    """
-
-    def __init__(self, spec: GemmSpec, epilogue: Epilogue, outputs: Outputs) -> None:
-        super().__init__(spec, epilogue, None, None)
-        self._outputs = outputs
-
-    def write(self, acc: Accumulators, work: Work, consumer: T.Scalar, first_row: T.Scalar) -> None:
-        row, columns = work.row + first_row, self._spec.tiling.block_n
-        for matrix in self._outputs.matrices:
-            if matrix.spec.out == self.epilogue.spec.out:
-                self._staging = self._staging.towards(matrix.out)
-                self._write(matrix, acc, work, consumer, first_row)
-            else:
-                for start, width in self._chunks:
-                    matrix.apply(acc(start, width), Placement(work.destination, row, work.column + start))
-        place, slots = Placement(work.destination, row, work.column), (0, work.column // columns)
-        width = max(_REDUCED_AT_ONCE // self._rows // 8, 1) * 8
-        self._outputs.reduce(
-            lambda i, j, *piece: (acc(*piece)[i, j],), (self._rows, columns), place, slots, width
-        )
+def clip_of(spec: GemmSpec, bounds: Bounds | None) -> _Clip | None:
+    axis = spec.schedule.ragged_axis
+    return None if bounds is None or axis == "k" else _Clip(-2 if axis == "m" else -1, bounds)
 
 
 def writer_for(spec: GemmSpec, epilogue: Epilogue, bounds: Bounds | None) -> Writer:
-    tiling, axis, clip, mirror = spec.tiling, spec.schedule.ragged_axis, None, None
-    if bounds is not None and axis != "k":
-        clip = _Clip(-2 if axis == "m" else -1, bounds)
+    tiling, clip, mirror = spec.tiling, clip_of(spec, bounds), None
     if spec.schedule.pattern.gram and spec.is_complex:
         mirror = _Mirror("conjugate", tiling.in_complex_numbers().square)
     elif spec.schedule.pattern.gram:
         mirror = _Mirror("transpose", tiling.square)
     if tiling.cluster_k > 1:
         return _SummingWriter(spec, epilogue, clip, mirror)
-    if spec.store.prefetched is not None:
+    if spec.store.prefetched:
         return _PrefetchingWriter(spec, epilogue, clip, mirror)
     return (_DeferringWriter if tiling.defer_store else Writer)(spec, epilogue, clip, mirror)

@@ -1,0 +1,59 @@
+"""Plans for the softmax of a product's rows, on any family. `kernels/softmax.py` explains the method."""
+
+from __future__ import annotations
+
+import importlib
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from gemmsmith.backends import outputs
+from gemmsmith.core.formula import Formula
+from gemmsmith.core.problem import Operand, Problem
+from gemmsmith.planner.builder import Builder, Staged, staged
+from gemmsmith.planner.rewrites import grid_of_panels
+from gemmsmith.planner.steps import Plan, Ref
+
+
+class Softmax(NamedTuple):
+    """What is asked of one matrix of sums. See `core.formula.Outputs`."""
+
+    logit: Formula
+    slope: Formula
+    # These have a value for each row.
+    labels: Operand
+    losses: Operand
+    totals: Operand | None
+    matrix: Operand | None
+
+
+def emit(plan: Builder, problem: Problem, softmax: Softmax, chooser: outputs.Chooser) -> None:
+    """`problem` has no batch, no function and no arguments."""
+    passes: Any = importlib.import_module(f"gemmsmith.backends.{'tile' if plan.any_gpu else 'cpu'}.softmax")
+    if plan.any_gpu and passes.fused(plan, problem, softmax, chooser):
+        return
+    rows = passes.Rows(plan, problem, softmax)
+    sums_of: dict[Problem, tuple[Plan, Operand, str]] = {}
+    size = outputs.GPU_PANEL if plan.any_gpu else outputs.CPU_PANEL
+    panels = list(grid_of_panels(replace(problem, outputs=()), size))
+    plan.scratch("sums", max(_sums(panel.problem).size for panel in panels))
+    plan.alias("out", Ref("sums"))
+    for part, offsets, row, column in panels:
+        if part not in sums_of:
+            sums = _sums(part).operand
+            product = chooser.plan(replace(part, outputs=(replace(sums, name="out"),)))
+            sums_of[part] = product, sums, f"_{len(sums_of)}"
+        product, sums, suffix = sums_of[part]
+        plan.include(product, offsets, suffix)
+        rows.exponentiate(sums, part.m, part.n, row, column)
+    rows.finish()
+
+
+def _sums(part: Problem) -> Staged:
+    return staged("sums", part.scalar_type, part.result_shape)
+
+
+def moved(plan: Builder, operand: Operand, row: int, column: int = 0) -> Operand:
+    """From that element on."""
+    offset = (row * operand.row_stride + column * operand.column_stride) * operand.dtype.itemsize
+    plan.alias(f"{operand.name} panel", Ref(operand.name, offset))
+    return replace(operand, name=f"{operand.name} panel")

@@ -1,0 +1,199 @@
+"""The softmax of a product's rows against a label for each, with no pass over the matrix.
+
+As in an online softmax (Milakov and Gimelshein), each tile stores `exp(logit - shift)`, with its greatest
+logit and the sum of its terms. The shift is 0 unless that would overflow or underflow, so all tiles of a row
+usually agree, and `finish` has only the label's term to write. It rescales the tiles that do not agree.
+The label's term stays out of every sum, so a confident row loses nothing to cancellation.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import gemmsmith.language as T
+from gemmsmith.core import dtypes
+from gemmsmith.core.dtypes import DType
+from gemmsmith.core.formula import Formula
+from gemmsmith.kernels import formulas
+from gemmsmith.kernels.epilogue import Epilogue, Placement
+from gemmsmith.kernels.spec import OUTPUTS_TILE, UNSHIFTED_LOGITS, EpilogueSpec, SoftmaxSpec, TensorSpec
+from gemmsmith.kernels.tensors import Index, Tensor, declare, unravel
+
+THREADS = 256
+
+
+def _loose(name: str, dtype: DType, *shape: T.Scalar) -> T.Buffer:
+    return declare(name, TensorSpec(dtype, None, dtype.itemsize), shape)
+
+
+def _declare_rows(spec: SoftmaxSpec, dtype: DType, rows: T.Scalar) -> tuple[T.Buffer, T.Buffer, T.Buffer]:
+    """`labels`; `picked`, the sum at each label; and `partials`, a greatest logit and a sum for each tile."""
+    pairs = TensorSpec(dtype, -1, 2 * dtype.itemsize)
+    partials = declare("partials", pairs, (rows, T.dynamic("slots"), 2))
+    return _loose("labels", spec.labels, rows), _loose("picked", dtype, rows), partials
+
+
+def _of(function: Formula, total: T.Value) -> Any:
+    return formulas.evaluate(function, [(total,)], total.dtype)[0]
+
+
+def _shift(top: T.Value) -> Any:
+    return T.if_then_else(T.abs(top) <= UNSHIFTED_LOGITS, 0, top)
+
+
+def _exp(x: T.Value) -> Any:
+    return T.fast_exp2(x * math.log2(math.e)) if x.dtype == T.float32 else T.exp(x)
+
+
+def _log1p(x: T.Value) -> Any:
+    """Kahan's: the quotient undoes the rounding of `1 + x`."""
+    rounded = (1 + x).named("rounded")
+    return T.if_then_else(rounded == 1, x, T.log(rounded) * x / (rounded - 1))
+
+
+class Softmax:
+    """The tiles of one matrix. Declares what `_declare_rows` does, any `output0`, and `first_column`.
+
+    That is where the product starts in the whole row. `output0` may have more columns, which become zeros.
+    """
+
+    def __init__(self, spec: SoftmaxSpec, epilogue: Epilogue, shape: Index) -> None:
+        self._spec, self._columns, self._dtype = spec, shape[-1], epilogue.spec.scalar_type
+        self._epilogue = epilogue.with_output(None)
+        self._labels, self._picked, self._partials = _declare_rows(spec, self._dtype, shape[-2])
+        self._first_column = T.parameter("first_column", T.int32)
+        padded = (*shape[:-1], T.dynamic("padded", multiple_of=spec.multiple))
+        self.matrix = spec.matrix and epilogue.bare("output0", spec.matrix, padded)
+
+    @T.macro
+    def exponentiate(self, tile: T.Buffer, place: Placement, width: int) -> None:
+        """Replaces a tile's sums by its terms, `width` columns at a time.
+
+        Columns are compared by their distances from a piece's start, which spares a register for each.
+        """
+        (rows, columns), dtype, spec = tile.shape, self._dtype, self._spec
+        origin, inside = self._first_column + place.column, self._columns - place.column
+        pieces = [(start, tile[:, start : start + width]) for start in range(0, columns, width)]
+        shift, top, rest, picked = (T.alloc_fragment(rows, dtype) for _ in range(4))
+        terms, chosen = (T.alloc_fragment((rows, width), dtype) for _ in range(2))
+        own, to_label, to_edge = (T.alloc_fragment(x, T.int32) for x in (rows, (rows, width), (rows, width)))
+        for i in T.Parallel(rows):
+            own[i] = T.int32(T.clamp(T.int64(self._labels[place.row + i]) - origin, -1, columns))
+        for i, j in T.Parallel(rows, width):
+            to_label[i, j], to_edge[i, j], terms[i, j], chosen[i, j] = own[i] - j, inside - j, 0, 0
+        for i, j in T.Parallel(rows, columns):
+            tile[i, j] = self._epilogue.value((tile[i, j],), place.element(i, j))[0]
+        if inside < columns:
+            for start, piece in pieces:
+                for i, j in T.Parallel(rows, width):
+                    piece[i, j] = T.if_then_else(to_edge[i, j] > start, piece[i, j], -T.infinity(dtype))
+        T.reduce_max(tile, top, dim=1)
+        for i in T.Parallel(rows):
+            top[i] = _of(spec.logit, top[i])
+            shift[i] = T.if_then_else(top[i] == -T.infinity(dtype), 0, _shift(top[i]))
+        for start, piece in pieces:
+            for i, j in T.Parallel(rows, width):
+                total, is_own = piece[i, j], to_label[i, j] == start
+                # A cap would bring the -Inf of a column outside back into range.
+                is_left_out = is_own | (to_edge[i, j] <= start) if spec.logit.steps else is_own
+                term = T.if_then_else(is_left_out, 0, _exp(_of(spec.logit, total) - shift[i]))
+                terms[i, j] += term
+                chosen[i, j] = T.if_then_else(is_own, total, chosen[i, j])
+                piece[i, j] = term * _of(spec.slope, total) if spec.logit.steps else term
+        T.reduce_sum(terms, rest, dim=1)
+        T.reduce_sum(chosen, picked, dim=1)
+        # A tile that lies wholly outside would take another panel's slot.
+        if inside > 0:
+            for i in T.Parallel(rows):
+                for part in T.vectorized(2):
+                    self._partials[place.row + i, origin // columns, part] = T.if_then_else(
+                        part == 0, top[i], rest[i]
+                    )
+                if own[i] >= 0 and own[i] < T.min(inside, columns):
+                    self._picked[place.row + i] = picked[i]
+
+
+def from_sums(epilogue_spec: EpilogueSpec, spec: SoftmaxSpec) -> T.PrimFunc:
+    """The pass after any product. The sums are in `out`, which is only read."""
+
+    @T.prim_func
+    def softmax() -> None:
+        shape, (height, width) = T.dynamic("M, N"), OUTPUTS_TILE
+        epilogue = Epilogue(epilogue_spec, shape)
+        softmax, tiles = (
+            Softmax(spec, epilogue, shape),
+            (T.ceildiv(shape[0], height), T.ceildiv(shape[1], width)),
+        )
+        with T.Kernel(math.prod(tiles), threads=THREADS) as block:
+            y, x = unravel(block, tiles)
+            place, tile = (
+                Placement((), y * height, x * width),
+                T.alloc_fragment(OUTPUTS_TILE, epilogue.out.dtype),
+            )
+            T.pdl_sync()
+            T.pdl_trigger()
+            for i, j in T.Parallel(height, width):
+                tile[i, j] = epilogue.stored(place.element(i, j))[0]
+            softmax.exponentiate(tile, place, width)
+            if softmax.matrix:
+                softmax.matrix.apply(tile, place)
+
+    return softmax
+
+
+def finish(spec: SoftmaxSpec, dtype: DType, width: int, normalises: bool) -> T.PrimFunc:
+    """A block takes a row, whose tiles are `width` wide. It writes `losses`, and any `totals` and terms."""
+
+    @T.prim_func
+    def softmax_finish() -> None:
+        rows, columns = T.dynamic("M"), T.parameter("N", T.int32)
+        labels, picked, partials = _declare_rows(spec, dtype, rows)
+        losses, slots = _loose("losses", dtype, rows), partials.shape[1]
+        if spec.matrix:
+            padded = T.dynamic("padded", multiple_of=spec.multiple)
+            matrix = Tensor("output0", spec.matrix, (rows, padded)).buffer
+            if not normalises:
+                totals = _loose("totals", dtype, rows)
+        with T.Kernel(rows, threads=THREADS) as row:
+            shares, joined = T.alloc_fragment(THREADS, dtype), T.alloc_fragment(1, dtype)
+            strays, any_stray = T.alloc_fragment(THREADS, T.int32), T.alloc_fragment(1, T.int32)
+            T.pdl_sync()
+            T.pdl_trigger()
+            for lane in T.Parallel(THREADS):
+                shares[lane] = -T.infinity(dtype)
+                for slot in T.serial(lane, slots, THREADS):
+                    shares[lane] = T.max(shares[lane], partials[row, slot, 0])
+            T.reduce_max(shares, joined, dim=0)
+            shift = _shift(joined[0]).named("shift")
+            for lane in T.Parallel(THREADS):
+                shares[lane], strays[lane] = 0, 0
+                for slot in T.serial(lane, slots, THREADS):
+                    gap = _shift(partials[row, slot, 0]) - shift
+                    shares[lane] += partials[row, slot, 1] * T.exp(gap)
+                    strays[lane] = T.max(strays[lane], T.int32(gap != 0 and partials[row, slot, 1] != 0))
+            T.reduce_sum(shares, joined, dim=0)
+            T.reduce_max(strays, any_stray, dim=0)
+            label = T.int32(T.clamp(T.int64(labels[row]), -1, columns))
+            has_label, rest = label >= 0 and label < columns, joined[0].named("rest")
+            below = T.if_then_else(has_label, _of(spec.logit, picked[row]) - shift, -T.infinity(dtype))
+            term = T.exp(below)
+            total = rest + term
+            if spec.matrix:
+                scale = 1 / total if normalises else T.cast(1, dtype)
+                if normalises or any_stray[0] != 0:
+                    for first in T.serial(0, columns, 8 * THREADS):
+                        for j in T.Parallel(8 * THREADS):
+                            factor = T.exp(_shift(partials[row, (first + j) // width, 0]) - shift) * scale
+                            if first + j < columns:
+                                matrix[row, first + j] = T.cast(matrix[row, first + j], dtype) * factor
+                    T.sync_threads()
+            if T.get_thread_binding() == 0:
+                losses[row] = T.if_then_else(term >= rest, _log1p(rest / term), T.log(total) - below)
+                if spec.matrix:
+                    if has_label:
+                        matrix[row, label] = -rest * scale * _of(spec.slope, picked[row])
+                    if not normalises:
+                        totals[row] = total
+
+    return softmax_finish

@@ -382,7 +382,8 @@ def _sweep(ops: Algebra, call: Call, wanted: Collection[str], seeds: Any = None)
             pieces.append(ops.product(back._replace(out_dtype=scalar)))
             del back
         if "bias" in wanted:
-            narrow, added = ops.sum(factors[-1], (), dtype), {} if bias is None else {"c": bias}
+            narrow = ops.sum(factors[-1], (), dtype)
+            added: dict[str, Any] = {} if bias is None else {"c": bias}
             bias = ops.product(_outer(call, _unpadded(ops, call, change), narrow, scalar, **added))
         if "w" in wanted:
             scaled = _in_one_pass(ops, _RESCALED, dtype, x, factors[-1], 1.0)

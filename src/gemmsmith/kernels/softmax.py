@@ -35,7 +35,9 @@ def _declare_rows(spec: SoftmaxSpec, dtype: DType, rows: T.Scalar) -> tuple[T.Bu
 
 
 def _of(function: Formula, total: T.Value) -> Any:
-    return formulas.evaluate(function, [(total,)], total.dtype)[0]
+    return formulas.evaluate(
+        function, [(total,)], dtypes.float32 if total.dtype == T.float32 else dtypes.float64
+    )[0]
 
 
 def _shift(top: T.Value) -> Any:

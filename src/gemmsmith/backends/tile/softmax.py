@@ -27,7 +27,7 @@ class Rows:
         self._slots, dtype = ceildiv(problem.n, width), problem.scalar_type
         self._picked = plan.matrices(staged("picked", dtype, (problem.m, 1), row_bytes=dtype.itemsize))
         self._partials = plan.matrices(staged("partials", dtype, (problem.m, 2 * self._slots)))
-        matrix = softmax.matrix and tensor_spec(softmax.matrix)
+        matrix = tensor_spec(softmax.matrix) if softmax.matrix else None
         self.spec = SoftmaxSpec(softmax.logit, softmax.slope, softmax.labels.dtype, matrix, ROW_PADDING)
 
     def arguments(self, height: int, width: int, row: int = 0, column: int = 0) -> dict[str, Tensor | int]:

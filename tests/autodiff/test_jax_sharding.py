@@ -1,6 +1,7 @@
 """Sharded arrays under JAX: they stay sharded, and the results are those of one device."""
 
 import re
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -127,7 +128,8 @@ STAYS = {
 def test_sharded_arrays_stay_sharded(name, kind):
     function, shapes, specs, spec, is_summed = STAYS[name]
     arrays = integers(*shapes)
-    found, collectives = compiled(function, placed(kind, arrays, specs))
+    with jax.set_mesh(mesh_of(kind)) if len(name) % 2 else nullcontext():
+        found, collectives = compiled(function, placed(kind, arrays, specs))
     np.testing.assert_array_equal(found, jax.jit(function)(*arrays), strict=True)
     assert is_sharded(found, kind, spec) and collectives == ({"all-reduce"} if is_summed else set())
 

@@ -147,6 +147,34 @@ class ShardMap(Jax):
         return self._run(sharded, self._with(np.stack(self._shards)), seeds, jax.jit)
 
 
+class Sharded(Jax):
+    """Each array has a random sharding on a mesh of two axes. Only small integers add up exactly in parts."""
+
+    def transformed(self) -> Outcome:
+        jax, rng = self.jax, self.trial.rng
+        kind = jax.sharding.AxisType[rng.choice(["Auto", "Explicit"])]
+        devices = np.reshape(self.devices, (-1, min(len(self.devices), 2)))
+        mesh = jax.sharding.Mesh(devices, ("i", "j"), axis_types=(kind, kind))
+
+        def sharding(x: Any) -> Any:
+            names = zip(rng.permutation(["i", "j", *[""] * x.ndim]).tolist(), x.shape, strict=False)
+            is_exact = self.trial.case.values.kind != "random"
+            spec = [name if name and is_exact and size and size % 2 == 0 else None for name, size in names]
+            return jax.NamedSharding(mesh, jax.P(*spec))
+
+        def function(*arrays: Any) -> list[Any]:
+            whole = jax.NamedSharding(mesh, jax.P())
+            place = jax.reshard if kind.name == "Explicit" else jax.lax.with_sharding_constraint
+            return [place(x, whole) for x in self.trial.function(*arrays)]
+
+        def jit(both: Function) -> Function:
+            return lambda values, seeds: jax.jit(both)(
+                [jax.device_put(x, sharding(x)) for x in values], seeds
+            )
+
+        return self._run(function, self.trial.values, self.trial.seeds, jit)
+
+
 class Torch:
     """The backward pass runs outside the block that gave the mode."""
 
@@ -210,6 +238,7 @@ TRANSFORMATIONS = {
     "remat": Remat,
     "compile": Compile,
     "checkpoint": Checkpoint,
+    "sharded": Sharded,
 }
 
 

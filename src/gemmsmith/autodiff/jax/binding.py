@@ -64,9 +64,11 @@ class _Arrays(Algebra):
     def outputs(self, call: Call) -> Sequence[Any]:
         _check_call(plain(call))
         _check_numbers(plain(call))
-        for each in described(self, call):
-            check_held(numpy_dtype(each.dtype))
-        made: Sequence[Any] = self._bound(call)
+        types = tuple(each.dtype for each in described(self, call))
+        for dtype in types:
+            check_held(numpy_dtype(dtype))
+        # An index's type depends on `jax_enable_x64`, which may differ where the call is lowered.
+        made: Sequence[Any] = self._bound(call._replace(out_dtype=types))
         return made
 
     def _bound(self, call: Call) -> Any:
@@ -349,8 +351,7 @@ def _run_eagerly(*given: Any, simulated: Any, **parameters: Any) -> Any:
             name: x if x.committed else jax.device_put(x, *home.device_set) for name, x in arrays.items()
         }
     if has_outputs(call):
-        types = tuple(x.dtype for x in described(ALGEBRA, call))
-        return running.run_outputs(call.with_terms(arrays)._replace(out_dtype=types))
+        return running.run_outputs(call.with_terms(arrays))
     return running.run(call.with_terms(arrays))
 
 

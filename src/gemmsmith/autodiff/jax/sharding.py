@@ -179,8 +179,9 @@ def partitioned(
         before, after = _chosen(mesh, inputs, outputs)
 
         def local(*parts: Any) -> list[Any]:
-            # XLA may compile on another thread.
-            with jax.enable_x64(is_wide), telling_jax("simulation", site.simulated):
+            # XLA may compile on another thread, or on this one inside the user's mesh.
+            no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+            with jax.enable_x64(is_wide), telling_jax("simulation", site.simulated), no_mesh:
                 return list(rule.local(parts[:-1], before, after))
 
         taken = [_sharding(mesh, x, after if n in rule.late else before) for n, x in enumerate(rule.inputs)]

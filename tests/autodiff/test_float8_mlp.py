@@ -1,5 +1,7 @@
 """The layers under `precision="float8"`."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -53,6 +55,21 @@ def test_the_gated_mlp_and_its_tiny_gradients(framework):
         differentiate(framework, in_float8, arrays, seed=seed), exactly(*arrays, seed), strict=True
     ):
         assert_like_float8(*pair)
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax", pytest.param("torch-cuda", marks=pytest.mark.gpu)])
+def test_experts_and_their_tiny_gradients(framework):
+    tokens, width, hidden = (8192, 4096, 4096) if "cuda" in framework else (240, 48, 72)
+    x, gate, up, down, seed = layer_of((tokens,), width, hidden, "bfloat16")
+    ids, weights = np.arange(tokens, dtype=np.int32)[:, None] % 2, np.ones((tokens, 1), np.float32)
+    experts = [np.stack([each, each]) for each in (np.concatenate([gate, up]), down)]
+    layer = functools.partial(gs.moe, precision="float8")
+    y, to_x, to_both, to_down = differentiate(framework, layer, [x, *experts], [ids, weights], seed)
+    for expert in range(2):
+        own = slice(expert, None, 2)
+        found = y[own], to_x[own], *np.split(to_both[expert], 2), to_down[expert]
+        for pair in zip(found, exactly(x[own], gate, up, down, seed[own]), strict=True):
+            assert_like_float8(*pair)
 
 
 @pytest.mark.parametrize(

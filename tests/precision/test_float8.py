@@ -22,7 +22,7 @@ from support.products import (
     random_values,
     widened,
 )
-from support.ragged import by_rows
+from support.ragged import by_rows, groups_of
 
 E4M3 = dtype_of("float8_e4m3fn")
 PATHS = ("cpu", "sm_90a", "card-tile")
@@ -32,7 +32,7 @@ def rounded(x, axis):
     """Under the least power of two for each line along that axis which clips nothing."""
     x = widened(x)
     with np.errstate(divide="ignore"):
-        scale = np.exp2(np.maximum(np.ceil(np.log2(abs(x).max(axis, keepdims=True) / 448)), -127))
+        scale = np.exp2(np.maximum(np.ceil(np.log2(abs(x).max(axis, keepdims=True, initial=0) / 448)), -127))
     return widened((x / scale).astype(E4M3)) * scale
 
 
@@ -89,6 +89,17 @@ def test_each_expert_and_row_of_a_ragged_product_has_its_own_scales(path):
     x[37:], ends = np.nan, np.array([5, 5, 37])
     result = in_float8(path, x, w, ends, function=gs.ragged_matmul)
     assert_exact(result, by_rows(rounded(x[:37], -1)[np.minimum(range(40), 36)], rounded(w, -2), ends))
+
+
+@on_paths(*PATHS)
+@pytest.mark.parametrize("parts", [1, 2])
+def test_a_tiny_group_of_a_ragged_outer_product_survives_its_neighbours(path, parts):
+    ends, (m, n) = np.array([0, 3, 131, 131, 300]), (24, 40) if path.is_slow else (264, 520)
+    x, y = lines((310, m), "bfloat16", 0), lines((310, n), "bfloat16", 0, 1)
+    x[:3] *= 2.0**-60
+    x[300:], y[300:], out = np.nan, np.inf, poisoned((5, m, n), "float32")
+    in_float8(path, x, y, ends, function=gs.ragged_outer, knobs={"parts": parts}, out=out)
+    assert_exact(out, [rounded(x[rows], 0).T @ rounded(y[rows], 0) for rows in groups_of(ends)])
 
 
 @on_paths(*PATHS)

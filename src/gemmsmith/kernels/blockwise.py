@@ -10,6 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import gemmsmith.language as T
 from gemmsmith.core import dtypes
@@ -18,6 +19,7 @@ from gemmsmith.core.problem import MAX_ALIGNMENT
 from gemmsmith.core.quantization import BLOCK, Quantization
 from gemmsmith.kernels import formulas
 from gemmsmith.kernels.quantized import Scaling, Sections, greatest_size, matrices, size_bits
+from gemmsmith.kernels.ragged import Bounds, spaced_start
 from gemmsmith.kernels.spec import TensorSpec
 from gemmsmith.kernels.tensors import declare, decoded, unravel
 
@@ -32,8 +34,11 @@ def _shares(batch: Sequence[T.Scalar]) -> T.Buffer:
     return declare("largest", TensorSpec(dtypes.int32, -1, MAX_ALIGNMENT), shape)
 
 
-def largest(spec: TensorSpec, multiple: int, batch_axes: int) -> T.PrimFunc:
-    """Fills `largest`. It goes from the last rows to the first, which the next pass then finds in L2."""
+def largest(spec: TensorSpec, multiple: int, batch_axes: int, is_ragged: bool = False) -> T.PrimFunc:
+    """Fills `largest`. It goes from the last rows to the first, which the next pass then finds in L2.
+
+    If it `is_ragged`, the groups of one matrix's rows are the batch.
+    """
     width, turns = MAX_ALIGNMENT // spec.dtype.itemsize, 8
     lines = _SEARCH_THREADS // _LANES
 
@@ -41,25 +46,25 @@ def largest(spec: TensorSpec, multiple: int, batch_axes: int) -> T.PrimFunc:
     def largest() -> None:
         source = matrices("source", spec, multiple, batch_axes)
         *batch, rows, columns = source.shape
-        found = _shares(batch)
-        blocks = (*batch, found.shape[-2], T.ceildiv(columns, _LANES * width))
+        bounds = Bounds() if is_ragged else None
+        found = _shares([T.dynamic("groups")] if is_ragged else batch)
+        blocks = (*found.shape[:-1], T.ceildiv(columns, _LANES * width))
         with T.Kernel(math.prod(blocks), threads=_SEARCH_THREADS) as block:
             *index, share, x = unravel(block, blocks)
             line, lane = divmod(T.get_thread_binding(), _LANES)
             elements, most = T.alloc_local((turns, width), spec.dtype), T.alloc_local(width, T.int32)
             of_lines = T.alloc_shared((lines, _LANES * width), T.int32)
             of_block = T.alloc_fragment(_LANES * width, T.int32)
-            chunks = T.ceildiv(rows, turns * lines)
             T.clear(most)
             T.pdl_sync()
             T.pdl_trigger()
+            own = (
+                _Rows(source, index, 0, rows) if bounds is None else _Rows(source, (), *bounds.span(index[0]))
+            )
+            chunks = T.ceildiv(own.size, turns * lines)
             for chunk in T.serial(share, chunks, T.max(found.shape[-2], 1)):
                 top = T.max(chunks - 1 - chunk, 0) * (turns * lines) + line
-                for turn in T.unroll(turns):
-                    for j in T.vectorized(width):
-                        elements[turn, j] = source[
-                            *index, top + turn * lines, (x * _LANES + lane) * width + j
-                        ]
+                own.load(elements, top, lines, (x * _LANES + lane) * width)
                 for turn in T.unroll(turns):
                     for j in T.unroll(width):
                         most[j] = T.max(most[j], size_bits(elements[turn, j]))
@@ -72,13 +77,30 @@ def largest(spec: TensorSpec, multiple: int, batch_axes: int) -> T.PrimFunc:
     return largest
 
 
+class _Rows(NamedTuple):
+    """Some rows of one matrix. Those beyond them read as zeros."""
+
+    source: T.Buffer
+    matrix: Sequence[T.Scalar]
+    start: T.Scalar
+    size: T.Scalar
+
+    @T.macro
+    def load(self, elements: T.Buffer, top: T.Scalar, step: int, left: T.Scalar) -> None:
+        beyond = self.source.shape[-2]
+        for i in T.unroll(elements.shape[0]):
+            own = top + i * step
+            row = own if self.size is beyond else T.if_then_else(own < self.size, self.start + own, beyond)
+            for j in T.vectorized(elements.shape[1]):
+                elements[i, j] = self.source[*self.matrix, row, left + j]
+
+
 def quantize_columns(matrix: Quantization, spec: TensorSpec, multiple: int, batch_axes: int) -> T.PrimFunc:
-    """`quantization.rounding` of the transpose of `source`, bit for bit, in groups of 128 or whole columns.
+    """`quantization.rounding` of the transpose of `source`, in groups of 128 or whole columns.
 
     The latter take their scales from `largest`.
     """
-    width = MAX_ALIGNMENT // spec.dtype.itemsize
-    span = _THREADS // _LANES * width
+    span = _THREADS // _LANES * MAX_ALIGNMENT // spec.dtype.itemsize
 
     @T.prim_func
     def quantize() -> None:
@@ -88,24 +110,77 @@ def quantize_columns(matrix: Quantization, spec: TensorSpec, multiple: int, batc
         tiles = (*batch, T.ceildiv(rows, BLOCK), T.ceildiv(columns, span))
         with T.Kernel(math.prod(tiles), threads=_THREADS, min_blocks=4) as block:
             *index, y, x = unravel(block, tiles)
-            strip, lane = divmod(T.get_thread_binding(), _LANES)
-            top, left = y * BLOCK + lane * _RUN, x * span + strip * width
-            elements = T.alloc_local((_RUN, width), spec.dtype)
             T.pdl_sync()
             T.pdl_trigger()
-            for i in T.unroll(_RUN):
-                for j in T.vectorized(width):
-                    elements[i, j] = source[*index, top + i, left + j]
-            sizes = None if found is None else _whole_sizes(found, index, lane, left, width)
-            for j in list(range(width)):
-                values = [elements[i, j] for i in list(range(_RUN))]
-                among = values if sizes is None else [T.reinterpret(sizes[j], T.float32)]
-                scaling = Scaling(matrix, greatest_size(among, _LANES))
-                _store_codes(scaling, values, stored.codes, (*index, left + j), top)
-                if lane == j and (matrix.group or y == 0):
-                    stored.scales[*index, y if matrix.group else 0, left + j] = scaling.stored
+            own = _Rows(source, index, 0, rows)
+            for column, scale in _columns(
+                matrix, own, found, index, (y * BLOCK, x * span), stored.codes, y * BLOCK
+            ):
+                if matrix.group or y == 0:
+                    stored.scales[*index, y if matrix.group else 0, column] = scale
 
     return quantize
+
+
+def quantize_groups(matrix: Quantization, spec: TensorSpec, multiple: int) -> T.PrimFunc:
+    """Quantises the whole columns of each group of rows. In `codes`, a group lies from its `spaced_start`."""
+    span, code_type = _THREADS // _LANES * MAX_ALIGNMENT // spec.dtype.itemsize, matrix.kind.code_type
+    assert code_type is not None
+
+    @T.prim_func
+    def quantize() -> None:
+        source, bounds, groups = matrices("source", spec, multiple, 0), Bounds(), T.dynamic("groups")
+        columns, length = source.shape[-1], T.dynamic("length", multiple_of=BLOCK)
+        found, codes = _shares([groups]), declare("codes", TensorSpec(code_type, -1, _RUN), (columns, length))
+        scales = declare("scales", TensorSpec(matrix.scale_type, -1, 1), (groups, columns))
+        tiles = length // BLOCK, T.ceildiv(columns, span)
+        with T.Kernel(math.prod(tiles), threads=_THREADS, min_blocks=4) as block:
+            y, x = unravel(block, tiles)
+            low, high = T.alloc_var("int32"), T.alloc_var("int32", init=groups)
+            T.pdl_sync()
+            T.pdl_trigger()
+            while high - low > 1:
+                middle = (low + high) >> 1
+                if spaced_start(bounds.bound(middle), middle) <= y * BLOCK:
+                    low = middle
+                else:
+                    high = middle
+            group = T.max(low, 0)
+            own = _Rows(source, (), *bounds.span(group))
+            top = y * BLOCK - spaced_start(own.start, group)
+            if top < T.max(own.size, 1):
+                for column, scale in _columns(
+                    matrix, own, found, (group,), (top, x * span), codes, y * BLOCK
+                ):
+                    if top == 0:
+                        scales[group, column] = scale
+
+    return quantize
+
+
+@T.macro
+def _columns(
+    matrix: Quantization,
+    rows: _Rows,
+    found: T.Buffer | None,
+    index: Sequence[T.Scalar],
+    corner: Sequence[T.Scalar],
+    codes: T.Buffer,
+    first: T.Scalar,
+) -> Iterator[tuple[T.Scalar, T.Value]]:
+    """Stores the codes of a block's tile from `first` on, and gives one thread each column and its scale."""
+    (strip, lane), dtype = divmod(T.get_thread_binding(), _LANES), rows.source.dtype
+    width = MAX_ALIGNMENT // dtype.itemsize
+    left, elements = corner[1] + strip * width, T.alloc_local((_RUN, width), dtype)
+    rows.load(elements, corner[0] + lane * _RUN, 1, left)
+    sizes = None if found is None else _whole_sizes(found, index, lane, left, width)
+    for j in list(range(width)):
+        values = [elements[i, j] for i in list(range(_RUN))]
+        among = values if sizes is None else [T.reinterpret(sizes[j], T.float32)]
+        scaling = Scaling(matrix, greatest_size(among, _LANES))
+        _store_codes(scaling, values, codes, (*rows.matrix, left + j), first + lane * _RUN)
+        if lane == j:
+            yield left + j, scaling.stored
 
 
 def quantize_outputs(

@@ -8,6 +8,7 @@ from typing import Any
 
 import gemmsmith.language as T
 from gemmsmith.core.dtypes import DType
+from gemmsmith.core.problem import SCALE_BLOCK
 from gemmsmith.kernels.spec import RaggedSpec, TensorSpec
 from gemmsmith.kernels.tensors import declare
 
@@ -62,6 +63,11 @@ class Layout(Bounds):
 
     def tile(self, number: T.Scalar) -> tuple[T.Scalar, T.Scalar]:
         return T.max(self.tiles[number + 1, 0], 0), T.max(self.tiles[number + 1, 1], 0)
+
+
+def spaced_start(start: T.Scalar, group: T.Scalar) -> Any:
+    """Where a group lies along the K of a copy in which each has whole blocks to itself, and one at least."""
+    return (start // SCALE_BLOCK + group) * SCALE_BLOCK
 
 
 def takes(ragged: RaggedSpec, size: T.Value) -> Any:

@@ -66,7 +66,7 @@ def section(plan: Builder, problem: Problem, operand: Operand, name: str) -> Ten
     return section_of(plan, distinct_shape(operand, problem.shape_of(operand))[:-2], operand, name)
 
 
-def _with_inputs(problem: Problem, added: Sequence[Operand]) -> Problem:
+def with_inputs(problem: Problem, added: Sequence[Operand]) -> Problem:
     """Block scales come before the epilogue's inputs."""
     main = 2 + (problem.c is not None) + len(problem.block_scales)
     ordered = sorted(added, key=lambda each: each.role == "scale")
@@ -95,7 +95,7 @@ def as_bytes(plan: Builder, problem: Problem, roles: Collection[str]) -> Problem
             scales.append(replace(scale, role="a_scales" if is_a else "b_scales", span=matrix.group_rows))
         else:
             scales.append(scale if is_a else scale.transposed())
-    return _with_inputs(problem.replacing(**factors), scales)
+    return with_inputs(problem.replacing(**factors), scales)
 
 
 class Rewritten(Algorithm[Problem]):
@@ -166,4 +166,4 @@ class Simplified(Rewritten):
             if operand.quantization and "global_scale" in operand.quantization.sections:
                 own = section(plan, problem, operand, "global_scale")
                 scales.append(Operand(own.dtype, own.strides[:-1], 0, 0, name=own.name, role="scale"))
-        return _with_inputs(in_stored_order(plan, problem, self._passes), scales)
+        return with_inputs(in_stored_order(plan, problem, self._passes), scales)

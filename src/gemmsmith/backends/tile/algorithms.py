@@ -12,7 +12,7 @@ from gemmsmith.backends.tile.batched_small import SmallBatch
 from gemmsmith.backends.tile.batched_tiny import TinyBatch
 from gemmsmith.backends.tile.decode import Decoded, weight_of
 from gemmsmith.backends.tile.emulate import Emulated
-from gemmsmith.backends.tile.float8 import Float8
+from gemmsmith.backends.tile.float8 import Float8, Float8Outer
 from gemmsmith.backends.tile.gemm import MOST_BATCH_AXES
 from gemmsmith.backends.tile.gemv import Gemv
 from gemmsmith.backends.tile.grouped.algorithms import GROUPED
@@ -38,7 +38,8 @@ STORED = StoredHalves("stored")
 DECODED = quantized.Simplified(BatchLoop(Decoded(), MOST_BATCH_AXES), quantized_passes)
 MICROSCALED = BatchLoop(Microscaled(), MOST_BATCH_AXES)
 RAGGED_DECODED = quantized.Simplified(Decoded(), quantized_passes)
-FLOAT8, RAGGED_FLOAT8 = BatchLoop(Float8(), MOST_BATCH_AXES), Float8()
+# By the ragged axis.
+FLOAT8 = {None: BatchLoop(Float8(), MOST_BATCH_AXES), "m": Float8(), "n": Float8(), "k": Float8Outer()}
 
 
 def algorithms(problem: Problem | Group) -> Sequence[Algorithm[Any]]:
@@ -46,7 +47,7 @@ def algorithms(problem: Problem | Group) -> Sequence[Algorithm[Any]]:
         return GROUPED
     if problem.is_gathered:
         return [GATHERING, *gathered.general(problem, algorithms)]
-    rounded = [RAGGED_FLOAT8 if problem.ragged else FLOAT8] if problem.precision == "float8" else []
+    rounded = [FLOAT8[problem.ragged]] if problem.precision == "float8" else []
     return [*_unrounded(problem), *rounded]
 
 

@@ -5,16 +5,18 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 from gemmsmith.backends import roofline
 from gemmsmith.backends.quantized import float8
-from gemmsmith.backends.tile import copy
+from gemmsmith.backends.quantized.operands import with_inputs
+from gemmsmith.backends.tile import copy, ragged
 from gemmsmith.backends.tile import quantized as passes
-from gemmsmith.backends.tile.gemm import ANY_TILING, KNOBS, Gemm, Operands
-from gemmsmith.backends.tile.tensor_cores import GENERATIONS, TensorCores, ranked, with_splits
-from gemmsmith.core.problem import Problem
+from gemmsmith.backends.tile.gemm import ANY_TILING, KNOBS, Gemm, Operands, reject_sizes
+from gemmsmith.backends.tile.tensor_cores import GENERATIONS, TensorCores, checked, cost, ranked, with_splits
+from gemmsmith.core.problem import SCALE_BLOCK, Operand, Problem
 from gemmsmith.planner.algorithm import Algorithm, Knob, Knobs, Rejected
-from gemmsmith.planner.builder import Builder, distinct_shape
+from gemmsmith.planner.builder import Builder, Tensor, distinct_shape
 from gemmsmith.runtime.gpu import Gpu
 
 _GEMM = TensorCores("gemm")
@@ -33,9 +35,7 @@ class Float8(Algorithm[Problem]):
     knobs = {**KNOBS, "blocks": Knob(str, ("none", "a", "b"), "none")}  # noqa: RUF012
 
     def reject(self, problem: Problem, gpu: Gpu) -> str | None:
-        if not gpu.target.has_float8:
-            return f"the tensor cores of {gpu.target.name} do not multiply float8"
-        return float8.reject(problem) or _GEMM.reject(remainder(Builder(gpu), problem, "none"), gpu)
+        return _reject(problem, gpu) or _GEMM.reject(remainder(Builder(gpu), problem, "none"), gpu)
 
     def configs(self, problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterable[Knobs]:
         choices = _worth_blocks(problem, gpu)
@@ -47,6 +47,52 @@ class Float8(Algorithm[Problem]):
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
         _GEMM.emit(plan, remainder(plan, problem, knobs["blocks"]), knobs)
         plan.arithmetic = "float8"
+
+
+class Float8Outer(Algorithm[Problem]):
+    """For a ragged K. Tensor cores take bytes only along K, so each group's codes start a new block."""
+
+    family, name, knobs = "tile", "float8", KNOBS
+
+    def reject(self, problem: Problem, gpu: Gpu) -> str | None:
+        if not (float8.is_rounded(problem.a) and float8.is_rounded(problem.b)) or problem.block_scales:
+            return "the groups of an operand's own codes or scales may start anywhere"
+        return _reject(problem, gpu) or reject_sizes(_spaced(Builder(gpu), problem)[0])
+
+    def configs(self, problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterable[Knobs]:
+        return _GEMM.configs(_spaced(Builder(gpu), problem)[0], gpu, exhaustive)
+
+    def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
+        left, tables = _spaced(plan, problem)
+        gemm = checked(Operands(left, plan.gpu.target, knobs["swap"]).tiled(knobs))
+        plan.knobs, plan.arithmetic, time = dict(gemm.knobs()), "float8", cost(gemm, plan.gpu)
+        if gemm.partials:
+            plan.matrices(gemm.partials)
+        gemm.emit_product(plan, {**gemm.emit_factors(plan), **tables}, time.product, str(gemm))
+        gemm.emit_reduce(plan, tables, time.reduce)
+
+
+def _reject(problem: Problem, gpu: Gpu) -> str | None:
+    if not gpu.target.has_float8:
+        return f"the tensor cores of {gpu.target.name} do not multiply float8"
+    return float8.reject(problem) or (ragged.reject(problem) if problem.ragged else None)
+
+
+def _spaced(plan: Builder, problem: Problem) -> tuple[Problem, dict[str, Tensor]]:
+    """Adds the passes, and gives the product of their codes, with the tables of the groups as they were."""
+    tables, groups = ragged.emit_tables(plan, problem, problem.k), problem.batch_count
+    length, factors, scales = (problem.k // SCALE_BLOCK + groups) * SCALE_BLOCK, {}, []
+    for source, lines in ((problem.a.transposed(), problem.m), (problem.b, problem.n)):
+        role, source = source.role, replace(source, batch_strides=())
+        codes = plan.array(f"{role}_float8", (lines, length), float8.CODE_TYPE)
+        own = plan.array(f"{role}_float8_scales", (groups, lines), float8.SCALE_TYPE)
+        passes.quantize_groups(plan, source, (problem.k, lines), tables["bounds"], codes, own)
+        factor = Operand(codes.dtype, (0,), length, 1, name=codes.name)
+        scale = Operand(own.dtype, (lines,), int(lines > 1), 0, name=own.name, role="scale")
+        factors[role] = factor if role == "a" else factor.transposed()
+        scales.append(scale if role == "a" else scale.transposed())
+    left = problem.replacing(**factors, k=length, product=float8.CODE_TYPE, precision="full")
+    return with_inputs(left, scales), tables
 
 
 def _worth_blocks(problem: Problem, gpu: Gpu) -> list[str]:

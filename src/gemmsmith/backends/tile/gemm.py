@@ -451,7 +451,7 @@ class Gemm:
         arguments = self.operands.a.emit(plan) | self.operands.b.emit(plan)
         if self.problem.ragged == "k":
             for side in "ab":
-                if f"{side}_rows" not in arguments:
+                if f"{side}_rows" not in arguments and not self.operands.a.k_major:
                     arguments[side] = _windows(arguments[side], self.tiling.block_k)
         return arguments
 

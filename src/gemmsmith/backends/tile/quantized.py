@@ -141,18 +141,43 @@ def _quantize_columns(plan: Builder, batch: Sequence[int], source: Operand, targ
     size, rows = math.prod(shape) * source.dtype.itemsize, (*_rows_spec(source, matrix.rows), len(batch))
     tensors = {"source": Tensor.of(source, shape)}
     if not matrix.group:
-        strips = math.prod(batch) * ceildiv(matrix.rows * source.dtype.itemsize, CACHE_LINE)
-        wanted = ceildiv(_SEARCHERS_PER_SM * plan.gpu.multiprocessors, strips)
-        shares = min(round_up(wanted, 8), ceildiv(matrix.columns, 2 * BLOCK), _MOST_SHARES)
-        found = (*batch, shares, round_up(matrix.rows, BLOCK))
-        tensors["largest"] = plan.array(f"{target.name}_largest", found, dtypes.int32)
-        plan.launch("largest", Kernel("blockwise:largest", rows), tensors, copy.microseconds(size, plan.gpu))
+        tensors["largest"] = _largest_in_columns(plan, target.name, batch, tensors, rows)
     plan.launch(
         "quantize",
         Kernel("blockwise:quantize_columns", (_unsized(matrix), *rows)),
         {**tensors, **_sections(plan, batch, target)},
         copy.microseconds(size + math.prod(batch) * matrix.nbytes, plan.gpu),
     )
+
+
+def quantize_groups(
+    plan: Builder, source: Operand, shape: tuple[int, int], bounds: Tensor, codes: Tensor, scales: Tensor
+) -> None:
+    """Rounds each group of rows to float8, with a scale for each of its columns. See `spaced_start`."""
+    tensors, rows = {"source": Tensor.of(source, shape), "bounds": bounds}, _rows_spec(source, shape[1])
+    found = _largest_in_columns(plan, codes.name, scales.shape[:1], tensors, (*rows, 0, True))
+    plan.launch(
+        "quantize",
+        Kernel("blockwise:quantize_groups", (float8.encoding(0, 0), *rows)),
+        {**tensors, "largest": found, "codes": codes, "scales": scales},
+        copy.microseconds(math.prod(shape) * source.dtype.itemsize + math.prod(codes.shape), plan.gpu),
+        copies=[f"rounds {source.name} to float8"],
+    )
+
+
+def _largest_in_columns(
+    plan: Builder, name: str, batch: Sequence[int], tensors: dict[str, Tensor], specs: tuple[object, ...]
+) -> Tensor:
+    """The groups of a ragged source are its `batch`."""
+    source, count = tensors["source"], math.prod(batch)
+    size, columns = math.prod(source.shape) * source.dtype.itemsize, source.shape[-1]
+    strips = count * ceildiv(columns * source.dtype.itemsize, CACHE_LINE)
+    wanted = round_up(ceildiv(_SEARCHERS_PER_SM * plan.gpu.multiprocessors, strips), 8)
+    shares = min(wanted, ceildiv(math.prod(source.shape[:-1]), count * 2 * BLOCK), _MOST_SHARES)
+    found = plan.array(f"{name}_largest", (*batch, shares, round_up(columns, BLOCK)), dtypes.int32)
+    kernel = Kernel("blockwise:largest", specs)
+    plan.launch("largest", kernel, {**tensors, "largest": found}, copy.microseconds(size, plan.gpu))
+    return found
 
 
 def quantize_outputs(

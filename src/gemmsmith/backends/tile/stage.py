@@ -274,9 +274,11 @@ _BY_ENCODING: dict[type, type[Factor]] = {
 def required_major(problem: Problem, side: Side) -> bool | None:
     """Whether K must be the contiguous axis, if it matters.
 
-    A group may start anywhere, so the ragged axis must not be the one that is loaded along.
+    A group may start anywhere, so the ragged axis must not be the one that is loaded along. Bytes have no
+    other way, and `float8.py` spaces their groups out.
     """
-    return {"k": False, "m" if side == "a" else "n": True}.get(problem.ragged or "")
+    is_spaced = problem.a.dtype.itemsize == problem.b.dtype.itemsize == 1
+    return {"k": is_spaced, "m" if side == "a" else "n": True}.get(problem.ragged or "")
 
 
 def stage(problem: Problem, side: Side, dtype: DType) -> Factor:

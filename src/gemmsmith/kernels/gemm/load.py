@@ -49,8 +49,8 @@ class TmaLoad(NamedTuple):
 class Loader:
     """Loads a dense operand. In global and in shared memory alike, the last axis is the contiguous one.
 
-    Declares `a` or `b`. A batch axis of length one is broadcast. With a ragged K the tensor has no batch, and
-    comes as the overlapping windows that `Window` describes.
+    Declares `a` or `b`. A batch axis of length one is broadcast. With a ragged K that is not its last axis,
+    the tensor has no batch, and comes as the overlapping windows that `Window` describes.
     """
 
     # The tiles that it has in each stage.
@@ -64,7 +64,7 @@ class Loader:
         self.side, self.dtype, self.k_major = side, load.dtype, load.k_major
         self.batch = batch_sizes(f"{side}_batch", spec.batch_axes)
         extent = sizes.m if side == "a" else sizes.n
-        if spec.schedule.ragged_axis == "k":
+        if spec.schedule.ragged_axis == "k" and not load.k_major:
             self._shape: Indices = (sizes.k, spec.tiling.block_k, extent)
         else:
             self._shape = (*self.batch, *self.ordered(extent, sizes.k))

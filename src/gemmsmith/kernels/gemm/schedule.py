@@ -17,7 +17,7 @@ import gemmsmith.language as T
 from gemmsmith.core.structure import Pattern
 from gemmsmith.kernels.gemm.spec import GemmSpec, Guard, LoadJoined, Tiling
 from gemmsmith.kernels.grouped import GroupedTiles
-from gemmsmith.kernels.ragged import Layout, takes
+from gemmsmith.kernels.ragged import Layout, spaced_start, takes
 from gemmsmith.kernels.slices.fallback import declare_flag, declare_mask
 from gemmsmith.kernels.slices.spec import STRIP
 from gemmsmith.kernels.tensors import Index, clamped, unravel
@@ -373,13 +373,15 @@ class _RaggedK:
         self._inner, self._layout, self._ragged = inner, layout, spec.schedule.ragged
         self._block_k, self._period, self._splits = spec.tiling.block_k, period, sizes.splits
         self._is_aligned = isinstance(spec.accumulate, Guard) and spec.accumulate.scheme.is_scaled
+        self._is_spaced, self._length = spec.a.k_major, sizes.k
 
     @T.macro
     def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
         T.pdl_sync()
         for work in self._inner.tiles(cluster, clusters, rank):
             start, size = self._layout.span(work.batch[0])
-            own = (self._aligned if self._is_aligned else self._packed)(work, start, size)
+            share = self._spaced if self._is_spaced else self._aligned if self._is_aligned else self._packed
+            own = share(work, start, size)
             is_empty = not self._ragged.shortest and size == 0
             if takes(self._ragged, size):
                 yield own._replace(is_empty=is_empty)
@@ -392,6 +394,13 @@ class _RaggedK:
             start, T.if_then_else(is_idle, self._block_k, all_tiles * self._block_k - size)
         )
         return work._replace(first_k_tile=first, k_tiles=k_tiles, window=window)
+
+    @T.macro
+    def _spaced(self, work: Work, start: T.Value, size: T.Value) -> Work:
+        """For K-major operands, in which `spaced_start` has left zeros after each group."""
+        first, k_tiles, is_idle = self._share(work, T.max(T.ceildiv(size, self._block_k), 1))
+        origin = T.if_then_else(is_idle, self._length, spaced_start(start, work.batch[0]))
+        return work._replace(first_k_tile=origin // self._block_k + first, k_tiles=k_tiles)
 
     @T.macro
     def _aligned(self, work: Work, start: T.Value, size: T.Value) -> Work:

@@ -512,8 +512,9 @@ class GemmSpec:
             return "a pattern goes with neither split-K nor a ragged axis"
         if schedule.capacity and (axis or is_masked or self.tiling.defer_store):
             return "a grouped launch has no ragged axis, fallback mask or deferred store"
-        if axis == "k" and (self.a.k_major or self.b.k_major or has_block_scales):
-            return "a ragged K takes neither a K-major operand nor block scales"
+        is_spaced = all(load.k_major and load.dtype.itemsize == 1 for load in (self.a, self.b))
+        if axis == "k" and (((self.a.k_major or self.b.k_major) and not is_spaced) or has_block_scales):
+            return "a ragged K takes no block scales, and K-major operands only if both are bytes"
         if (axis == "n" and store.route != "direct") or (axis == "n" and store.prefetched):
             return "whole chunks of results or of an epilogue input would reach into the next group"
         if store.transposed and (store.route != "tma" or store.prefetched or axis or schedule.pattern.gram):

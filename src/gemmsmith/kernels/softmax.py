@@ -69,51 +69,72 @@ class Softmax:
         self.matrix = spec.matrix and epilogue.bare("output0", spec.matrix, padded)
 
     @T.macro
-    def exponentiate(self, tile: T.Buffer, place: Placement, width: int) -> None:
-        """Replaces a tile's sums by its terms, `width` columns at a time.
+    def start(self, tile: T.Buffer, place: Placement, width: int) -> None:
+        """Finds each row's shift. It will take the tile's sums `width` columns at a time.
 
-        Columns are compared by their distances from a piece's start, which spares a register for each.
+        Columns are compared by their distances from such a piece's start, which spares a register for each.
         """
-        (rows, columns), dtype, spec = tile.shape, self._dtype, self._spec
-        origin, inside = self._first_column + place.column, self._columns - place.column
-        pieces = [(start, tile[:, start : start + width]) for start in range(0, columns, width)]
-        shift, top, rest, picked = (T.alloc_fragment(rows, dtype) for _ in range(4))
-        terms, chosen = (T.alloc_fragment((rows, width), dtype) for _ in range(2))
-        own, to_label, to_edge = (T.alloc_fragment(x, T.int32) for x in (rows, (rows, width), (rows, width)))
+        (rows, columns), dtype = tile.shape, self._dtype
+        self._tile, self._place, self._width, self._inside = tile, place, width, self._columns - place.column
+        self._origin = origin = self._first_column + place.column
+        self._top, self._shift = top, shift = [T.alloc_fragment(rows, dtype) for _ in range(2)]
+        self._own = own = T.alloc_fragment(rows, T.int32)
+        tops, self._terms, self._chosen = (T.alloc_fragment((rows, width), dtype) for _ in range(3))
+        self._to_label, self._to_edge = (T.alloc_fragment((rows, width), T.int32) for _ in range(2))
         for i in T.Parallel(rows):
             own[i] = T.int32(T.clamp(T.int64(self._labels[place.row + i]) - origin, -1, columns))
         for i, j in T.Parallel(rows, width):
-            to_label[i, j], to_edge[i, j], terms[i, j], chosen[i, j] = own[i] - j, inside - j, 0, 0
-        for i, j in T.Parallel(rows, columns):
-            tile[i, j] = self._epilogue.value((tile[i, j],), place.element(i, j))[0]
-        if inside < columns:
-            for start, piece in pieces:
-                for i, j in T.Parallel(rows, width):
-                    piece[i, j] = T.if_then_else(to_edge[i, j] > start, piece[i, j], -T.infinity(dtype))
-        T.reduce_max(tile, top, dim=1)
+            self._to_label[i, j], self._to_edge[i, j] = own[i] - j, self._inside - j
+            tops[i, j], self._terms[i, j], self._chosen[i, j] = -T.infinity(dtype), 0, 0
+        if self._inside < columns:
+            self._raise(tops, is_at_edge=True)
+        else:
+            self._raise(tops, is_at_edge=False)
+        T.reduce_max(tops, top, dim=1)
         for i in T.Parallel(rows):
-            top[i] = _of(spec.logit, top[i])
+            top[i] = _of(self._spec.logit, top[i])
             shift[i] = T.if_then_else(top[i] == -T.infinity(dtype), 0, _shift(top[i]))
-        for start, piece in pieces:
-            for i, j in T.Parallel(rows, width):
-                total, is_own = piece[i, j], to_label[i, j] == start
-                # A cap would bring the -Inf of a column outside back into range.
-                is_left_out = is_own | (to_edge[i, j] <= start) if spec.logit.steps else is_own
-                term = T.if_then_else(is_left_out, 0, _exp(_of(spec.logit, total) - shift[i]))
-                terms[i, j] += term
-                chosen[i, j] = T.if_then_else(is_own, total, chosen[i, j])
+
+    def _raise(self, tops: T.Buffer, is_at_edge: bool) -> None:
+        for start in range(0, self._tile.shape[1], self._width):
+            for i, j in T.Parallel(*tops.shape):
+                higher = T.max(tops[i, j], self._total(start, i, j))
+                is_inside = not is_at_edge or self._to_edge[i, j] > start
+                tops[i, j] = T.if_then_else(is_inside, higher, tops[i, j])
+
+    def _total(self, start: int, i: T.Value, j: T.Value) -> T.Value:
+        sums = self._tile[:, start : start + self._width]
+        return self._epilogue.value((sums[i, j],), self._place.element(i, start + j))[0]
+
+    def terms(self, first: int, count: int) -> T.Buffer:
+        """The terms of so many columns, times their slopes. Each column is asked for once."""
+        spec, found = self._spec, T.alloc_fragment((self._tile.shape[0], count), self._dtype)
+        for start in range(first, first + count, self._width):
+            piece = found[:, start - first : start - first + self._width]
+            for i, j in T.Parallel(*piece.shape):
+                total, is_own = self._total(start, i, j).named("total"), self._to_label[i, j] == start
+                term = _exp(_of(spec.logit, total) - self._shift[i])
+                term = T.if_then_else(is_own | (self._to_edge[i, j] <= start), 0, term).named("term")
+                self._terms[i, j] += term
+                self._chosen[i, j] = T.if_then_else(is_own, total, self._chosen[i, j])
                 piece[i, j] = term * _of(spec.slope, total) if spec.logit.steps else term
-        T.reduce_sum(terms, rest, dim=1)
-        T.reduce_sum(chosen, picked, dim=1)
+        return found
+
+    @T.macro
+    def end(self) -> None:
+        """Writes what `finish` needs of the tile."""
+        (rows, columns), row, own = self._tile.shape, self._place.row, self._own
+        rest, picked = (T.alloc_fragment(rows, self._dtype) for _ in range(2))
+        T.reduce_sum(self._terms, rest, dim=1)
+        T.reduce_sum(self._chosen, picked, dim=1)
         # A tile that lies wholly outside would take another panel's slot.
-        if inside > 0:
+        if self._inside > 0:
             for i in T.Parallel(rows):
                 for part in T.vectorized(2):
-                    self._partials[place.row + i, origin // columns, part] = T.if_then_else(
-                        part == 0, top[i], rest[i]
-                    )
-                if own[i] >= 0 and own[i] < T.min(inside, columns):
-                    self._picked[place.row + i] = picked[i]
+                    value = T.if_then_else(part == 0, self._top[i], rest[i])
+                    self._partials[row + i, self._origin // columns, part] = value
+                if own[i] >= 0 and own[i] < T.min(self._inside, columns):
+                    self._picked[row + i] = picked[i]
 
 
 def from_sums(epilogue_spec: EpilogueSpec, spec: SoftmaxSpec) -> T.PrimFunc:
@@ -137,9 +158,11 @@ def from_sums(epilogue_spec: EpilogueSpec, spec: SoftmaxSpec) -> T.PrimFunc:
             T.pdl_trigger()
             for i, j in T.Parallel(height, width):
                 tile[i, j] = epilogue.stored(place.element(i, j))[0]
-            softmax.exponentiate(tile, place, width)
+            softmax.start(tile, place, width)
+            terms = softmax.terms(0, width)
+            softmax.end()
             if softmax.matrix:
-                softmax.matrix.apply(tile, place)
+                softmax.matrix.apply(terms, place)
 
     return softmax
 

@@ -267,7 +267,7 @@ class _DeferringOutputsWriter(_SteppingWriter):
 
 
 class _SoftmaxWriter(Writer):
-    """Turns the accumulators into a softmax's terms where they lie, and hands them to an ordinary writer."""
+    """Hands a softmax's terms to an ordinary writer, in place of the accumulators."""
 
     def __init__(self, spec: GemmSpec, epilogue: Epilogue, softmax: Softmax) -> None:
         super().__init__(spec, epilogue, None, None)
@@ -284,9 +284,12 @@ class _SoftmaxWriter(Writer):
             Placement(work.destination, work.row + first_row, work.column),
             self._spec.tiling.block_n,
         )
-        self._softmax.exponentiate(acc(0, columns), place, _NARROWEST)
+        self._softmax.start(acc(0, columns), place, _NARROWEST)
         if self._inner:
-            self._inner.write(acc, work, consumer, first_row)
+            self._inner.write(self._softmax.terms, work, consumer, first_row)
+        else:
+            self._softmax.terms(0, columns)
+        self._softmax.end()
 
     def store_next_chunk(self, consumer: T.Scalar, k_tile: T.Scalar, k_tiles: T.Scalar) -> None:
         if self._inner:

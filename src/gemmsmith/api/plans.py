@@ -176,6 +176,17 @@ class _Single(_Planned):
         self._outlines = [_Outline(prepared.call, prepared.result)]
         self._defaults = {name: x for name, x in prepared.call.epilogue_inputs.items() if is_number(x)}
         self._defaults |= {"alpha": options.get("alpha", _ONE), "beta": options.get("beta")}
+        self._note_form()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._note_form()
+
+    def _note_form(self) -> None:
+        """For `Caller.matmul`, if the plan adds nothing to the factors of a call."""
+        added = [name for name, x in self._defaults.items() if x is not (_ONE if name == "alpha" else None)]
+        is_bare = not added and self._stream is None and self._outlines[0].call.function is None
+        self._bare_form = (self._options, None, None) if is_bare else None
 
     def __repr__(self) -> str:
         terms = self._outlines[0].call.terms
@@ -238,8 +249,6 @@ class Plan(_Single):
     always has the same type. Other strides or alignments are planned when they first appear.
     """
 
-    _is_bare: bool | None = None
-
     def __call__(
         self,
         a: Any,
@@ -255,21 +264,10 @@ class Plan(_Single):
         out: Any = None,
         stream: Any = None,
     ) -> Any:
-        if c is alpha is beta is bias is epilogue_args is scale_a is scale_b is stream is None:
-            if self._is_bare is None:
-                defaults, has_more = (
-                    self._defaults,
-                    self._stream is not None or self._outlines[0].call.function,
-                )
-                self._is_bare = (
-                    defaults["alpha"] is _ONE
-                    and defaults["beta"] is None
-                    and len(defaults) == 2
-                    and not has_more
-                )
-            if self._is_bare:
-                result = self._caller.bare(a, b, out, self._options, None)
-                return public(result) if out is None else out
+        is_bare = c is alpha is beta is bias is epilogue_args is scale_a is scale_b is stream is None
+        if is_bare and self._bare_form is not None:
+            result = self._caller.matmul(a, b, None, out, self._bare_form)
+            return public(result) if out is None else out
         return self._run((a, b, c, None), alpha, beta, bias, epilogue_args, scale_a, scale_b, out, stream)
 
 

@@ -10,7 +10,7 @@ from gemmsmith.arrays.library import WatchedError
 from gemmsmith.autodiff.entry import CALLER, divert_casts, serve, traced_as, watched
 from gemmsmith.call.adopt import Adopted
 from gemmsmith.call.blocks import as_blocks
-from gemmsmith.call.call import Call, check_options, parse_call, split_list
+from gemmsmith.call.call import Call, check_options, further_terms, parse_call, split_list
 from gemmsmith.call.grouped import ListCaller, adopt_list, parse_list
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.formula import Outputs
@@ -32,7 +32,7 @@ def _adopt_list_unless_cast(calls: Sequence[Call]) -> list[Adopted]:
 
 
 _list_caller = ListCaller(capacity=256, adopt=_adopt_list_unless_cast, recombines=True)
-_bare = CALLER.bare
+_matmul = CALLER.matmul
 store.watch(_list_caller.forget)
 
 
@@ -98,15 +98,18 @@ def matmul(
     Returns:
         `out`, or a new array of the first array's library, or a tuple of them if the epilogue returns one.
     """
-    is_plain = c is beta is bias is epilogue is scale_a is scale_b is stream is None
-    if is_bare := is_plain and alpha is _ONE and epilogue_args is _NO_ARGUMENTS:
+    if is_plain := epilogue is stream is None and epilogue_args is _NO_ARGUMENTS:
+        is_bare = c is beta is bias is scale_a is scale_b is None and alpha is _ONE
+        others = None if is_bare else further_terms({}, alpha, None, c, beta, scale_a, scale_b, bias)
         try:
-            return public(_bare(a, b, out, (precision, batch_invariant, impl, out_dtype), setting()))
+            return public(
+                _matmul(a, b, others, out, ((precision, batch_invariant, impl, None), out_dtype, setting()))
+            )
         except WatchedError:
             pass
     terms = a, b, c, None, alpha, beta, bias, epilogue, epilogue_args, scale_a, scale_b, out
     call = parse_call("matmul", *terms, out_dtype, precision, batch_invariant, impl, stream, True)
-    return public(watched(call)) if is_bare else _served(call)
+    return public(watched(call)) if is_plain else _served(call)
 
 
 def _served(call: Call) -> Any:

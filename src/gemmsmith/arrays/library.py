@@ -19,6 +19,9 @@ _REFUSED = {
     "sparse": "sparse",
 }
 
+# A bound plan, which takes a stream and its values.
+Run = Callable[[int, Sequence[Any]], None]
+
 
 class WatchedError(ArgumentError):
     """A framework has to see this call.
@@ -46,6 +49,8 @@ class Library(ABC):
     """
 
     name: str
+    # Whether `profiled` has anything to do just now.
+    is_profiling: Callable[[], bool] = bool
 
     def adopt(self, array: Any, stream: int | None) -> Any:
         """The array itself, or a stand-in if `view` cannot take it. Its values are ready on `stream`."""
@@ -91,6 +96,10 @@ class Library(ABC):
         """The owner and the address of bytes on a GPU, which a captured graph can go on using."""
         return self.empty((size,), uint8, device, stream)
 
+    def lender(self, size: int, device: Device) -> Callable[[], tuple[object, int]]:
+        """`scratch` on the current stream, for a caller that needs it often."""
+        return functools.partial(self.scratch, size, device, None)
+
     def export(self, array: Any) -> Any:
         """What the user gets for an array from `empty`, once the work that fills it has been launched."""
         return array
@@ -98,6 +107,14 @@ class Library(ABC):
     def current_stream(self, device: Device) -> int:
         """The raw handle of the stream that this library would use on a CUDA device."""
         return 0
+
+    def stream_getter(self, device: Device) -> Callable[[], int]:
+        """`current_stream`, for a caller that asks often."""
+        return functools.partial(self.current_stream, device)
+
+    def profiled(self, run: Run, name: str, inputs: Mapping[str, View]) -> Run:
+        """A plan's run, which the library's profiler shows under that name."""
+        return run
 
     def is_watched(self, array: Any) -> bool:
         """Whether a gradient or a transformation depends on the array. Its key must then be unlike others."""
@@ -109,6 +126,10 @@ class Library(ABC):
 
     def is_cast(self, array: Any) -> bool:
         """Whether autocast would change the array's type. Its key must then be unlike others."""
+        return False
+
+    def is_observed(self) -> bool:
+        """Whether a tool sees the library's operations, and should see ours. Keys are then unlike others."""
         return False
 
     def mark_written(self, array: Any) -> None:  # noqa: B027

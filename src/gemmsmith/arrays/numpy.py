@@ -67,6 +67,20 @@ class Numpy(Library):
             raise out_of_memory(shape, dtype, device) from None
         return array, address_of(array)
 
+    def allocator(
+        self, shape: tuple[int, ...], dtype: DType, device: Device
+    ) -> Callable[[], tuple[Any, int]]:
+        empty, kind = np.empty, numpy_dtype(dtype)
+
+        def allocate() -> tuple[Any, int]:
+            try:
+                array = empty(shape, kind)
+            except (MemoryError, ValueError):
+                raise out_of_memory(shape, dtype, device) from None
+            return array, address_of(array)
+
+        return allocate
+
 
 class Quantities(Numpy):
     """Subclasses of NumPy's array that have a unit. Their keys are unlike those of plain ones."""

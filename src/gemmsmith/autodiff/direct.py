@@ -15,7 +15,7 @@ from gemmsmith.arrays.streams import stream_handle
 from gemmsmith.arrays.wrappers import computing_once
 from gemmsmith.autodiff import rules
 from gemmsmith.autodiff.algebra import Algebra, operand_shape, result_shape
-from gemmsmith.autodiff.entry import binding_for, with_binding
+from gemmsmith.autodiff.entry import binding_for, observer_of, repeating_binding, with_binding
 from gemmsmith.autodiff.experts import EXPERTS
 from gemmsmith.autodiff.layers import GATED_MLP, rule_for
 from gemmsmith.autodiff.running import check_call, run, run_outputs, understood
@@ -88,7 +88,7 @@ def backward(call: Call, binding: Any, seed: Any, stream: Any) -> dict[str, Any]
 def several_outputs(given: Call) -> tuple[Any, ...]:
     """Runs a public product whose epilogue returns a tuple or a reduction."""
     call, out = separated(given)
-    if binding_for([*call.arrays.values(), *(out or ())]) is not None:
+    if binding_for([*call.arrays.values(), *(out or ())]) or (out is None and observer_of(call)):
         if out is None:
             call, binding = with_binding(call, None)
             return tuple(binding.apply_compound(call, given.stream))
@@ -97,11 +97,22 @@ def several_outputs(given: Call) -> tuple[Any, ...]:
     return run_outputs(call, out, given.stream)
 
 
-@computing_once()
 def layer(given: Call) -> Any:
     """Runs a public layer."""
+    repeating = repeating_binding(type(given.terms["x"]))
+    if repeating is not None and (result := repeating.repeated_layer(given)) is not None:
+        return result
+    call, binding = with_binding(given, given.terms.get("out"))
+    result = _new_layer(given, call, binding)
+    # Unwatched, the others run our own passes in place of the framework's.
+    if repeating is not None and (binding is not None or rule_for(call) is GATED_MLP):
+        repeating.remember_layer(given, call, binding is not None)
+    return result
+
+
+@computing_once()
+def _new_layer(given: Call, call: Call, binding: Any) -> Any:
     out, rule = given.terms.get("out"), rule_for(given)
-    call, binding = with_binding(given, out)
     for name, x in call.terms.items():
         if is_number(x) and name != "ignore_index":
             raise ArgumentTypeError(f"{name} must be an array, not {type(x).__name__}")

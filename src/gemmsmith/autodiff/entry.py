@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import numbers
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from gemmsmith.arrays.library import Library, WatchedError
 from gemmsmith.arrays.marked import Marked
-from gemmsmith.arrays.registry import detached, library_of
+from gemmsmith.arrays.registry import detached, library_for, library_of
 from gemmsmith.arrays.types import as_dtype
 from gemmsmith.call.adopt import Adopted, adopt
 from gemmsmith.call.call import ARRAYS, Call, Options, parse_call
@@ -49,7 +49,7 @@ def serve(call: Call) -> Any:
 def operator_product(a: Any, b: Any) -> Any:
     """`a @ b`, with no options."""
     try:
-        return CALLER.bare(a, b, None, (None, None, None, None), setting())
+        return CALLER.matmul(a, b, None, None, ((None, None, None, None), None, setting()))
     except WatchedError:
         pass
     return watched(parse_call("matmul", a, b))
@@ -59,7 +59,10 @@ def watched(given: Call) -> Any:
     """Serves a call that raised `WatchedError`."""
     out = given.terms.get("out")
     call, binding = with_binding(given, out)
-    return binding.apply(call, out, given.stream)
+    result = binding.apply(call, out, given.stream)
+    if out is given.stream is None and hasattr(binding, "repeater") and (repeat := binding.repeater(call)):
+        CALLER.divert(given, setting(), lambda terms: repeat(_plain_terms(terms)))
+    return result
 
 
 def converted(conversion: Conversion, array: Any) -> Any:
@@ -75,7 +78,9 @@ def converted(conversion: Conversion, array: Any) -> Any:
 def with_binding(given: Call, other: Any) -> tuple[Call, Any]:
     """The settled call, and the binding for its arrays and one other."""
     call = settled(given, default_precision(), default_batch_invariant())
-    binding = binding_for([*call.arrays.values(), other])
+    binding: Any = binding_for([*call.arrays.values(), other]) or (
+        observer_of(call) if other is None else None
+    )
     if hasattr(binding, "defaults"):
         call = settled(given, *binding.defaults())
     return call, binding
@@ -93,7 +98,7 @@ def settled(given: Call, default_precision: Mode, is_invariant: bool) -> Call:
     has_outputs = isinstance(given.function, Outputs)
     return Call(
         given.kind,
-        {name: x.array if isinstance(x, Marked) else _plain(name, x) for name, x in terms.items()},
+        _plain_terms(terms),
         {name: x.marks for name, x in terms.items() if isinstance(x, Marked)},
         Options(
             mode, bool(batch_invariant) if isinstance(batch_invariant, np.bool_) else batch_invariant, impl
@@ -101,6 +106,10 @@ def settled(given: Call, default_precision: Mode, is_invariant: bool) -> Call:
         given.function,
         given.out_dtype if given.out_dtype is None or has_outputs else as_dtype(given.out_dtype),
     )
+
+
+def _plain_terms(terms: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: x.array if isinstance(x, Marked) else _plain(name, x) for name, x in terms.items()}
 
 
 def _plain(name: str, value: Any) -> Any:
@@ -122,16 +131,35 @@ def binding_for(arrays: Iterable[Any]) -> Any:
     return None
 
 
+def observer_of(call: Call) -> Any:
+    """The module for a tool, such as a counter of operations, that sees all of a settled call's arrays."""
+    arrays = [x for name, x in call.arrays.items() if not call.quantization(name)] or call.arrays.values()
+    libraries = [library for _, library in _with_libraries(arrays)]
+    is_observed = len(libraries) == len(arrays) and all(library.is_observed() for library in libraries)
+    return _module(libraries[0].name) if is_observed else None
+
+
+def _repeating_binding(kind: type) -> Any:
+    """The module that has `repeated_layer` and `remember_layer` for arrays of this class, if there is one."""
+    with suppress(ArgumentTypeError):
+        return _module("PyTorch") if library_for(kind).name == "PyTorch" else None
+
+
+repeating_binding: Callable[[type], Any] = functools.lru_cache(maxsize=256)(_repeating_binding)
+
+
 @functools.cache
 def _module(library: str) -> Any:
     return importlib.import_module(f"gemmsmith.autodiff.{_BINDINGS[library]}")
 
 
 def divert_casts(call: Call) -> None:
-    """Raises `WatchedError` where autocast applies, which as in PyTorch is never with `out`."""
-    factors = _with_libraries((call.terms["a"], call.terms["b"]))
-    if "out" not in call.terms and any(library.is_cast(array) for array, library in factors):
+    """Raises `WatchedError` where autocast or an observer applies, which is never with `out`."""
+    factors = [] if "out" in call.terms else list(_with_libraries((call.terms["a"], call.terms["b"])))
+    if any(library.is_cast(array) for array, library in factors):
         raise WatchedError("autocast applies to it")
+    if any(library.is_observed() for _, library in factors) and with_binding(call, None)[1] is not None:
+        raise WatchedError("a tool observes it")
 
 
 def adopt_unless_cast(call: Call) -> Adopted:

@@ -47,6 +47,13 @@ def prepared(call: Call, out: Any) -> tuple[Prepared | PreparedOutputs, list[Any
     return _caller.prepare(adopt(call.with_marked_terms().with_terms({"out": out})), setting())
 
 
+def find_prepared(call: Call) -> tuple[Prepared | PreparedOutputs | None, list[Any]]:
+    """For a call that has just run: what does all of that on its values, if anything does, and those."""
+    if call.options.checked is not None or call.stream is not None or "out" in call.terms:
+        return None, []
+    return (OUTPUTS_CALLER if has_outputs(call) else _caller).find(call.with_marked_terms(), setting())
+
+
 def understood(call: Call, **like_result: Any) -> tuple[Call, Spelling]:
     """With labels checked and elements spelled out, which the spelling also does for the other arrays."""
     terms = {**call.with_marked_terms().terms, **like_result}

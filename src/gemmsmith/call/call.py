@@ -190,21 +190,9 @@ def parse_call(
     takes_outputs: bool = False,
 ) -> Call:
     """It traces the epilogue, and leaves the other checks to `adopt`, which a remembered call never needs."""
-    terms = {"a": a, "b": b, "alpha": alpha}
-    if ends is not None:
-        terms["ends"] = ends
-    elif kind != "matmul":
+    if ends is None and kind != "matmul":
         raise ArgumentTypeError("ends must be an array of integers, not None")
-    if c is not None:
-        terms["c"] = c
-    if beta is not None:
-        terms["beta"] = beta
-    if scale_a is not None:
-        terms["scale_a"] = scale_a
-    if scale_b is not None:
-        terms["scale_b"] = scale_b
-    if bias is not None:
-        terms["bias"] = bias
+    terms = further_terms({"a": a, "b": b}, alpha, ends, c, beta, scale_a, scale_b, bias)
     if not isinstance(epilogue_args, (tuple, list)):
         raise ArgumentTypeError(f"epilogue_args must be a tuple, not {type(epilogue_args).__name__}")
     function = None
@@ -218,6 +206,26 @@ def parse_call(
     if out is not None:
         terms["out"] = out
     return Call(kind, terms, {}, Options(precision, batch_invariant, impl), function, out_dtype, stream)
+
+
+def further_terms(
+    terms: dict[str, Any], alpha: Any, ends: Any, c: Any, beta: Any, scale_a: Any, scale_b: Any, bias: Any
+) -> dict[str, Any]:
+    """Adds those that were given."""
+    terms["alpha"] = alpha
+    if ends is not None:
+        terms["ends"] = ends
+    if c is not None:
+        terms["c"] = c
+    if beta is not None:
+        terms["beta"] = beta
+    if scale_a is not None:
+        terms["scale_a"] = scale_a
+    if scale_b is not None:
+        terms["scale_b"] = scale_b
+    if bias is not None:
+        terms["bias"] = bias
+    return terms
 
 
 def _with_dtype(value: Any, name: str) -> Any:

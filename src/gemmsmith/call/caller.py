@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,44 +11,79 @@ import numpy as np
 from gemmsmith.arrays.foreign import hold_until_read
 from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.marked import Marked
-from gemmsmith.arrays.registry import MARKED, library_for, maker_of
+from gemmsmith.arrays.registry import library_for, maker_of
 from gemmsmith.call.adopt import Adopted, adopt, resolve_stream
-from gemmsmith.call.call import SCALARS, Call, Options
-from gemmsmith.call.prepared import Prepared, Shortcut
+from gemmsmith.call.call import FACTORS, Call, Options
+from gemmsmith.call.prepared import Prepared
 from gemmsmith.core.memo import Memo
 
-_NUMBERS = frozenset((int, float, complex))
-_BARE_TERMS, _ONE = ("a", "b", "alpha"), 1
+_NUMBERS = (int, float, complex, np.number)
+_ONE = 1
+_PLAIN = ("a", "b", "alpha")
+
+# Takes the terms of a call, and gives its result.
+Diversion = Callable[[Mapping[str, Any]], Any]
 
 
-def probe(call: Call, library: Library | None = None) -> tuple[object, list[Any]]:
+def probe(call: Call, library: Library | None = None, context: object = None) -> tuple[object, list[Any]]:
     """A key under which everything that was checked and planned stays true, and each term's value.
 
     The result is of `library`, by default `a`'s.
     """
     kind, terms, _, options, function, out_dtype, _, pin = call
-    if library is None and (library := library_for(type(terms["a"]))) is MARKED:
-        library = maker_of(terms["a"])
-    if tuple(terms) == _BARE_TERMS and terms["alpha"] is _ONE:
-        # Only the factors, as in most products of a list, where the loop below would add up.
-        a, b = terms["a"], terms["b"]
-        (left, first), (right, second) = library_for(type(a)).probe(a), library_for(type(b)).probe(b)
-        is_same = first == second and _are_dense(a, b)
-        return (library, kind, options, function, out_dtype, pin, left, right, is_same), [first, second, 1]
-    key, values, at = [library, kind, options, function, out_dtype, pin, *terms], [], {}
-    for name, value in terms.items():
-        if type(value) in _NUMBERS or isinstance(value, np.number):
-            value = value if type(value) in _NUMBERS else value.item()
-            key.append((type(value), value == 0, value == 1) if name in SCALARS else type(value))
-        else:
-            found, value = library_for(type(value)).probe(value)
-            key.append(found)
-            at[name] = value
-        values.append(value)
+    a, b, out, names = terms["a"], terms["b"], terms.get("out"), (*terms,)
+    if library is not None and library is _library_of_result(a):
+        library = None
+    form: object = options, out_dtype, context
+    if function or pin or library or kind != "matmul":
+        form = form, function, pin, library, kind
+    usual = names[:-1] if names[-1] == "out" else names
+    if usual == _PLAIN and terms["alpha"] is _ONE:
+        return _probe(form, a, b, None, out)
+    others = {**terms}
+    del others["a"], others["b"]
+    others.pop("out", None)
+    key, values = _probe(form, a, b, others, out)
+    if names[:2] == FACTORS and "out" not in usual:
+        return key, values
+    places = [*FACTORS, *others, "out"]
+    return (key, names), [values[places.index(name)] for name in names]
+
+
+def _probe(form: object, a: Any, b: Any, others: Mapping[str, Any] | None, out: Any) -> tuple[Any, list[Any]]:
+    """`probe`, for the arguments of `Caller.matmul`. The key starts with `a`'s library."""
+    kind = type(a)
+    library = library_for(kind)
+    left, first = library.probe(a)
+    right, second = (library if type(b) is kind else library_for(type(b))).probe(b)
+    if others is None:
+        middle, values = None, [first, second, 1]
+    else:
+        keys, values = [*others], [first, second]
+        for term in others.values():
+            found, term = (None, term) if term is _ONE else _probe_for(type(term))(term)
+            keys.append(found)
+            values.append(term)
+        middle = (*keys,)
     # One factor may be the other's transpose, and `c` may be `out`.
-    key.append(at.get("a") == at.get("b") and _are_dense(terms["a"], terms["b"]))
-    key.append(at.get("c") == at.get("out"))
-    return tuple(key), values
+    is_same = first == second and _are_dense(a, b)
+    if out is None:
+        return (library, form, left, right, is_same, middle), values
+    last, address = (library if type(out) is kind else library_for(type(out))).probe(out)
+    is_in_place = others is not None and "c" in others and values[2 + keys.index("c")] == address
+    values.append(address)
+    return (library, form, left, right, is_same, middle, last, is_in_place), values
+
+
+@functools.lru_cache(maxsize=256)
+def _probe_for(kind: type) -> Callable[[Any], tuple[Hashable, Any]]:
+    return _probe_number if kind is not bool and issubclass(kind, _NUMBERS) else library_for(kind).probe
+
+
+def _probe_number(number: Any) -> tuple[Hashable, Any]:
+    """A zero or a one may drop a term or a multiplication."""
+    number = number.item() if isinstance(number, np.number) else number
+    return None if number is _ONE else (type(number), number == 0, number == 1), number
 
 
 def _library_of_result(a: Any) -> Library:
@@ -67,76 +103,84 @@ class Caller:
     def __init__(self, capacity: int, adopt: Callable[[Call], Adopted] = adopt) -> None:
         self._adopt = adopt
         self._known: Memo[object, Prepared] = Memo(capacity)
-        # The bare products that were called again, under shorter keys.
-        self._shortcuts: Memo[object, Shortcut] = Memo(capacity)
+        self._diverted: Memo[object, Diversion] = Memo(capacity)
 
-    def bare(self, a: Any, b: Any, out: Any, options: tuple[Any, ...], context: object) -> Any:
-        """`a @ b`. `options` are the precision, `batch_invariant`, `impl` and `out_dtype`."""
-        short_key = shortcut = None
+    def matmul(
+        self, a: Any, b: Any, others: Mapping[str, Any] | None, out: Any, form: tuple[Any, Any, object]
+    ) -> Any:
+        """`run` with no epilogue or stream, which needs no `Call` if the product is known.
+
+        No `others` means an `alpha` of one. `form` is the fields of `Options`, `out_dtype` and the context.
+        """
         try:
-            kind = type(a)
-            first = library_for(kind)
-            a_key, a_address = first.probe(a)
-            b_key, b_address = (first if type(b) is kind else library_for(type(b))).probe(b)
-            last = first if out is None or type(out) is kind else library_for(type(out))
-            out_key, out_address = (None, 0) if out is None else last.probe(out)
-            may_mirror = a_address == b_address and _are_dense(a, b)
-            short_key = (first, a_key, b_key, out_key, options, context, may_mirror)
-            shortcut = self._shortcuts.get(short_key)
+            key, values = _probe(form, a, b, others, out)
+            prepared = self._known.get(key)
         except Exception:
-            # The careful way says what is wrong.
-            short_key = None
-        if shortcut is None:
-            terms = {"a": a, "b": b, "alpha": 1} if out is None else {"a": a, "b": b, "alpha": 1, "out": out}
-            return self.run(
-                Call("matmul", terms, {}, Options(*options[:3]), None, options[3]), context, short_key
-            )
-        result = shortcut(a_address, b_address, out_address)
+            key = prepared = None
+        if prepared is None:
+            terms, (options, out_dtype, context) = {"a": a, "b": b, **(others or {"alpha": 1})}, form
+            if (diversion := self._diverted.get(key)) is not None:
+                return diversion(terms)
+            terms = terms if out is None else {**terms, "out": out}
+            call = Call("matmul", terms, {}, Options(*options), None, out_dtype)
+            return self._run_carefully(call, context)
         if out is None:
-            return result
-        last.mark_written(out)
+            return prepared.repeat(values)
+        prepared.repeat(values)
+        (key[0] if type(out) is type(a) else library_for(type(out))).mark_written(out)
         return out
 
-    def run(self, call: Call, context: object, short_key: object = None) -> Any:
+    def run(self, call: Call, context: object) -> Any:
         try:
-            key, values = probe(call)
-            prepared = self._known.get((key, context))
+            key, values = probe(call, None, context)
+            prepared = self._known.get(key)
         except Exception:
-            # The careful way says what is wrong.
-            prepared = None
+            key = prepared = None
         out, stream = call.terms.get("out"), call.stream
         if prepared is None:
-            result = self._run_carefully(self._adopt(call), out, context)
-        else:
-            if short_key is not None and prepared.library is _library_of_result(call.terms["a"]):
-                self._shortcuts.keep(short_key, prepared.shortcut)
-            if stream is not None:
-                stream = resolve_stream(stream, prepared.device, prepared.gpu)
-            # Only libraries that need stand-ins have anything to export.
-            result = prepared.run(values, stream)
+            if stream is None and (diversion := self._diverted.get(key)) is not None:
+                return diversion(call.terms)
+            return self._run_carefully(call, context)
+        if stream is not None:
+            stream = resolve_stream(stream, prepared.device, prepared.gpu)
+        # Only libraries that need stand-ins have anything to export.
+        result = prepared.repeat(values) if stream is None else prepared.run(values, stream)
         if out is None:
             return result
         library_for(type(out)).mark_written(out)
         return out
 
+    def find(self, call: Call, context: object) -> tuple[Prepared | None, list[Any]]:
+        """What `run` would use at once for a call that it has just served, and the values."""
+        key, values = probe(call, None, context)
+        return self._known.get(key), values
+
+    def divert(self, call: Call, context: object, diversion: Diversion) -> None:
+        """Sends later calls like this one, which `adopt` refused, there unless they name a stream."""
+        self._diverted.keep(probe(call, None, context)[0], diversion)
+
     def prepare(self, adopted: Adopted, context: object) -> tuple[Prepared, list[Any]]:
         """With the values to run it on."""
-        key, values = probe(adopted.stand_ins, adopted.library)
-        prepared = self._known.get((key, context)) or self._known.keep(
-            (key, context), Prepared(adopted.call, adopted.library, adopted.gpu)
+        key, values = probe(adopted.stand_ins, adopted.library, context)
+        prepared = self._known.get(key) or self._known.keep(
+            key, Prepared(adopted.call, adopted.library, adopted.gpu)
         )
         return prepared, values
 
     def forget(self) -> None:
         """Makes later calls choose again."""
         self._known.clear()
-        self._shortcuts.clear()
+        self._diverted.clear()
 
-    def _run_carefully(self, adopted: Adopted, out: Any, context: object) -> Any:
-        """For a new kind of call, and for arrays that need a stand-in."""
+    def _run_carefully(self, call: Call, context: object) -> Any:
+        """For a new kind of call, for arrays that need a stand-in, and to say why one cannot be probed."""
+        adopted, out = self._adopt(call), call.terms.get("out")
         (prepared, values), stream = self.prepare(adopted, context), adopted.call.stream
         result = prepared.run(values, stream)
         hold_until_read(list(adopted.call.views.values()), adopted.library, stream)
+        if out is None:
+            return adopted.library.export(result)
         if isinstance(out, np.ndarray) and adopted.stand_ins.terms["out"] is not out:
             out[...] = adopted.stand_ins.terms["out"]
-        return None if out is not None else adopted.library.export(result)
+        library_for(type(out)).mark_written(out)
+        return out

@@ -166,6 +166,9 @@ class Frame:
             self.names.append("out")
             self._implied.append(0)
         self.out = self.names.index("out")
+        # Whether a run's values are those of the call's terms, which end with `out` or lack only that.
+        is_converted = self._converters or self.unconverted or len(self._implied) > ("out" not in call.terms)
+        self.is_as_given = not is_converted and self.out == len(self.names) - 1
 
     def _convert(self, name: str, convert: Callable[[Any], Any]) -> None:
         if name in self.names:

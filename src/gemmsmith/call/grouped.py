@@ -61,15 +61,17 @@ class PreparedList:
         self._shared = []
         for places, candidate in groups:
             names = [f"{name}[{place}]" for place in places for name in products[place].frame.names]
-            self._shared.append(
-                _Shared(places, bind(candidate.plan, self.gpu, names), candidate.plan.scratch_bytes)
-            )
+            run = self.library.profiled(bind(candidate.plan, self.gpu, names), "grouped_matmul", {})
+            self._shared.append(_Shared(places, run, candidate.plan.scratch_bytes))
         self._alone: dict[int, Prepared] = {}
         for place in alone:
             with naming(place):
                 self._alone[place] = products[place].alone(self.library)
         self._plans = [candidate.plan for _, candidate in groups]
         self._has_outs = "out" in first.call.terms
+        self._allocators = [
+            self.library.allocator(x.result.shape, x.result.dtype, self.device) for x in products
+        ]
         self._uses = [(i, *use) for i, x in enumerate(products) for use in x.arrays] if self._has_outs else []
         # The last addresses that were examined, and whether a result overlapped an input there.
         self._examined: tuple[list[int], bool] = [], False
@@ -102,7 +104,11 @@ class PreparedList:
             for place in places:
                 if not self._has_outs:
                     like = products[place].result
-                    results[place], frames[place][-1] = library.empty(like.shape, like.dtype, device, stream)
+                    results[place], frames[place][-1] = (
+                        self._allocators[place]()
+                        if stream is None
+                        else library.empty(like.shape, like.dtype, device, stream)
+                    )
                 flat += frames[place]
             flat.append(scratch)
             run(self._handle(stream), flat)

@@ -383,7 +383,8 @@ class PreparedOutputs(PlannedOutputs):
             (place, assignment(x, scalar, library, gpu, call.options.impl))
             for place, x in self._frame.unconverted.items()
         ]
-        self._run = bind(self.plan, gpu, self._frame.names)
+        self._run = library.profiled(bind(self.plan, gpu, self._frame.names), call.kind, self.call.views)
+        self._allocators = [library.allocator(x.shape, x.dtype, self.device) for x in self._results]
 
     def _plan_of(self, problem: Problem, pin: Pin | None = None) -> Plan:
         """Binding it shows whether a library is missing."""
@@ -398,7 +399,10 @@ class PreparedOutputs(PlannedOutputs):
             if near and overlap(one._replace(address=values[first]), other._replace(address=values[second])):
                 return self._run_apart(values, stream)
         if self._is_allocating:
-            made = [library.empty(x.shape, x.dtype, device, stream) for x in self._results]
+            made = [
+                allocate() if stream is None else library.empty(x.shape, x.dtype, device, stream)
+                for allocate, x in zip(self._allocators, self._results, strict=True)
+            ]
             arrays, values = [array for array, _ in made], [*values, *(address for _, address in made)]
         frame = self._frame.filled(values)
         for place, conversion in self._conversions:
@@ -413,6 +417,9 @@ class PreparedOutputs(PlannedOutputs):
             stream = library.current_stream(device) if device.kind == "cuda" else 0
         self._run(stream, [*frame, scratch])
         return arrays
+
+    def repeat(self, values: list[Any]) -> list[Any]:
+        return self.run(values, None)
 
     def program(self, values: list[Any]) -> Program | None:
         """See `Prepared.program`."""
@@ -541,6 +548,11 @@ class OutputsCaller:
         for array in out or ():
             library_of(array).mark_written(array)
         return tuple(arrays if out is None else out)
+
+    def find(self, call: Call, context: object) -> tuple[PreparedOutputs | None, list[Any]]:
+        """See `Caller.find`."""
+        key, values = probe(call)
+        return self._known.get((key, context)), values
 
     def prepare(self, adopted: Adopted, context: object) -> tuple[PreparedOutputs, list[Any]]:
         """With the values to run it on."""

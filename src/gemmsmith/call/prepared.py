@@ -23,10 +23,8 @@ from gemmsmith.planner.steps import Plan, Run, Step, bind, program
 from gemmsmith.runtime.gpu import Gpu
 from gemmsmith.runtime.native.program import Program
 
-# `run` for the addresses of `a`, `b` and `out` alone.
-Shortcut = Callable[[int, int, int], Any]
-
 _LARGE_RESULT = 1 << 30
+_is_logging, _DEBUG = log.isEnabledFor, logging.DEBUG
 
 
 class _Hazard(NamedTuple):
@@ -54,6 +52,8 @@ class Prepared:
         self._hazards: list[_Hazard] = []
         self.steps: tuple[Step, ...] = ()
         self.scratch_bytes = 0
+        # `run` on the current stream. It may extend the list.
+        self.repeat: Callable[[list[Any]], Any] = lambda values: self.run(values, None)
         if (problem := self._problem) is None and (call.kind not in routing.KINDS or 0 in self.result.shape):
             return
         if self._layout is not None and not self._on_gpu and self.result.span[1] > _LARGE_RESULT:
@@ -64,6 +64,8 @@ class Prepared:
         else:
             self._bound = choose(problem, gpu, call.options.impl, call.pin, self._frame.names)
         self.steps, self.scratch_bytes = self._bound.plan.steps, self._bound.plan.scratch_bytes
+        self._launch = library.profiled(self._bound.run, call.kind, call.views)
+        self._current_stream = library.stream_getter(self.device) if self._on_gpu else (0).__int__
         # The same candidate under lower limits on scratch.
         self._thriftier: dict[int, tuple[int, Run]] = {}
         scalar = View(0, (), (), problem.scalar_type if problem else self.result.dtype, self.device)
@@ -76,6 +78,8 @@ class Prepared:
                 for name, view in call.views.items()
                 if name != "out" and (problem is None or _is_hazard(name, problem))
             ]
+        if self._frame.is_as_given and (self._on_gpu or not self.scratch_bytes):
+            self.repeat = self._repeater(self._bound.run)
 
     def run(self, values: list[Any], stream: int | None) -> Any:
         """Gives the new result, or None if there is an `out`. No stream means the library's current one.
@@ -93,23 +97,46 @@ class Prepared:
                     return self._run_apart(values, stream)
         if self._bound is None:
             return result
-        # They are dropped after the launch, and their allocator keeps to the stream's order.
-        owners = []
-        for place, conversion in self._conversions:
-            owner, converted = borrow(self.library, conversion.result.dtype.itemsize, self.device, stream)
-            assign(conversion, frame[place], converted, stream)
-            frame[place] = converted
-            owners.append(owner)
-        run, scratch = self._bound.run, 0
+        if self._conversions:
+            # They are dropped after the launch, and their allocator keeps to the stream's order.
+            _owners = [self._convert(frame, *each, stream) for each in self._conversions]
+        run, scratch = self._launch, 0
         if self.scratch_bytes:
             run, _owner, scratch = self._with_scratch(self.scratch_bytes, run, stream)
         frame.append(scratch)
         if stream is None:
-            stream = self.library.current_stream(self.device) if self._on_gpu else 0
-        if log.isEnabledFor(logging.DEBUG):
+            stream = self._current_stream()
+        if _is_logging(_DEBUG):
             self._log(frame, stream)
         run(stream, frame)
         return result
+
+    def _repeater(self, run: Run) -> Callable[[list[Any]], Any]:
+        """`repeat` for a call that converts nothing, with all else decided ahead."""
+        general, allocate, current_stream = self.run, self._allocate, self._current_stream
+        lend = self.library.lender(self.scratch_bytes, self.device) if self.scratch_bytes else None
+        hazards, is_profiling = [x[:3] for x in self._hazards], self.library.is_profiling
+
+        def repeat(values: list[Any]) -> Any:
+            if _is_logging(_DEBUG) or is_profiling():
+                return general(values, None)
+            result, scratch = None, 0
+            for place, low, high in hazards:
+                if low < values[-1] - values[place] < high:
+                    return general(values, None)
+            if lend is not None:
+                try:
+                    _owner, scratch = lend()
+                except OutOfMemoryError:
+                    return general(values, None)
+            if allocate is not None:
+                result, out = allocate()
+                values.append(out)
+            values.append(scratch)
+            run(current_stream(), values)
+            return result
+
+        return repeat
 
     def program(self, values: list[Any]) -> Program | None:
         """For the native launcher, with the numbers among `values` fixed. It neither allocates nor checks."""
@@ -118,28 +145,12 @@ class Prepared:
         plan = Plan(()) if self._bound is None else self._bound.plan
         return program(plan, self.gpu, self._frame.names, self._frame.numbers(self.call, values))
 
-    @cached_property
-    def shortcut(self) -> Shortcut:
-        """For a bare `a @ b` on the current stream, with all else worked out beforehand."""
-        general, count = self.run, len(self.call.terms)
-        if self._bound is None or self.scratch_bytes:
-            return lambda a, b, out: general([a, b, 1, out][:count], None)
-        assert self._frame.names == ["a", "b", "alpha", "out"]
-        run, allocate, current_stream = self._bound.run, self._allocate, self.library.current_stream
-        device, on_gpu, is_logging = self.device, self._on_gpu, log.isEnabledFor
-        alpha = self._frame.filled([0, 0, 1, 0][:count])[2]
-        (a_low, a_high), (b_low, b_high) = [(each.low, each.high) for each in self._hazards] or [(0, 0)] * 2
-
-        def shortcut(a: int, b: int, out: int) -> Any:
-            if a_low < out - a < a_high or b_low < out - b < b_high or is_logging(logging.DEBUG):
-                return general([a, b, 1, out][:count], None)
-            result = None
-            if allocate is not None:
-                result, out = allocate()
-            run(current_stream(device) if on_gpu else 0, (a, b, alpha, out, 0))
-            return result
-
-        return shortcut
+    def _convert(self, frame: list[Any], place: int, conversion: Prepared, stream: int | None) -> object:
+        """Replaces a scalar on the device by one of the plan's type, and gives the owner of that."""
+        owner, converted = borrow(self.library, conversion.result.dtype.itemsize, self.device, stream)
+        assign(conversion, frame[place], converted, stream)
+        frame[place] = converted
+        return owner
 
     def _log(self, frame: list[Any], stream: int) -> None:
         assert self._bound is not None

@@ -12,8 +12,10 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+from gemmsmith.arrays.library import Run as Run
 from gemmsmith.core.memo import Memo
 from gemmsmith.core.targets import Target
 from gemmsmith.runtime.native import launcher
@@ -30,8 +32,6 @@ MOST_UNROLLED = 1024
 
 # Takes the stream, and then a value for each of its step's references.
 Start = Callable[..., None]
-# Takes the stream and a run's values: see `bind`.
-Run = Callable[[int, Sequence[Any]], None]
 
 
 class Ref(NamedTuple):
@@ -328,54 +328,29 @@ def _located(plan: Plan, places: Mapping[str, int], ref: Ref) -> Late:
 
 
 def _bind_steps(plan: Plan, gpu: Gpu | None, names: Sequence[str]) -> Run:
-    """`bind`, with Python starting each step."""
+    """`bind`, with Python starting each step.
+
+    The function is written out, as `start0(stream, values[0], values[4] + 256, 1)`, since gathering the
+    arguments in a loop would take longer than a small product. Its text has only numbers of ours.
+    """
     places = {name: place for place, name in enumerate(names)}
 
-    def located(ref: Ref | int) -> _Value:
+    def argument(ref: Ref | int) -> str:
         if not isinstance(ref, Ref):
-            return _CONSTANT, 0, ref
+            return repr(ref)
         place, offset, part = _located(plan, places, ref)
-        return (_PART, place, part) if part else (_MOVED, place, offset) if offset else (_GIVEN, place, 0)
+        return f"values[{place}]" + (f".{part}" if part else f" + {offset}" if offset else "")
 
-    # A run's frame has its given values, and then one of each kind that has to be worked out from them.
-    used = [[located(ref) for ref in step.refs] for step in plan.steps]
-    derived = sorted({value for values in used for value in values if value[0] != _GIVEN})
-    slots = {value: slot for slot, value in enumerate(derived, len(names) + 1)}
-    moved, parts, numbers = ([x[1:] for x in derived if x[0] == kind] for kind in (_MOVED, _PART, _CONSTANT))
-    constants = tuple(number for _, number in numbers)
-    loaded = {each: each.load(gpu) for each in dict.fromkeys(step.operation for step in plan.steps)}
-    steps = [
-        (loaded[step.operation], _picker([slots.get(value, value[1]) for value in values]))
-        for step, values in zip(plan.steps, used, strict=True)
-    ]
-
-    if len(steps) == 1 and not (moved or parts):
-        ((start, pick),) = steps
-        if constants:
-            return lambda stream, values: start(stream, *pick((*values, *constants)))
-        return lambda stream, values: start(stream, *pick(values))
-
-    def run(stream: int, values: Sequence[Any]) -> None:
-        frame = [*values, *[values[place] + offset for place, offset in moved]]
-        if parts:
-            frame += [getattr(values[place], part) for place, part in parts]
-        frame += constants
-        for start, pick in steps:
-            start(stream, *pick(frame))
-
-    return run
+    starts = {each: f"start{n}" for n, each in enumerate(dict.fromkeys(x.operation for x in plan.steps))}
+    scope: dict[str, Any] = {name: operation.load(gpu) for operation, name in starts.items()}
+    calls = [f"{starts[x.operation]}(stream, {', '.join(map(argument, x.refs))})" for x in plan.steps]
+    exec(_compiled(f"def run(stream, values): {'; '.join(calls) or 'pass'}"), scope)
+    return cast(Run, scope.pop("run"))
 
 
-# How a step's value comes about: its kind, the given value that it starts from, and an offset, a part's name
-# or a constant.
-_Value = tuple[int, int, Any]
-_GIVEN, _MOVED, _PART, _CONSTANT = range(4)
-
-
-def _picker(slots: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    return (
-        operator.itemgetter(*slots) if len(slots) > 1 else operator.itemgetter(slice(slots[0], slots[0] + 1))
-    )
+@functools.lru_cache(maxsize=64)
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<gemmsmith plan>", "exec")
 
 
 def _resolved(constants: Constants, function: Function) -> dict[str, Any]:

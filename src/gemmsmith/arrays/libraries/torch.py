@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from gemmsmith.arrays.libraries.torch_internals import (
     increment_versions,
     raw_stream,
 )
-from gemmsmith.arrays.library import Library, needs_gradient, not_dense, out_of_memory
+from gemmsmith.arrays.library import Library, Run, needs_gradient, not_dense, out_of_memory
 from gemmsmith.arrays.types import as_dtype
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
@@ -25,6 +26,7 @@ from gemmsmith.core.memo import Memo
 from gemmsmith.core.view import CPU, Device, View, dense_strides
 
 TORCH_DTYPES = {dtype: getattr(torch, name) for name, dtype in dtypes.BY_NAME.items() if hasattr(torch, name)}
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _CPU = torch.device("cpu")
 
@@ -114,6 +116,8 @@ class _Sighting:
         shape, strides = list(tensor.shape), list(tensor.stride())
         # Text keeps its hash.
         self.key = str((shape, strides, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg()))
+        if type(tensor) not in PLAIN:
+            self.key += type(tensor).__qualname__
         self.reach, self.itemsize, self.requires_grad = _reach(tensor), tensor.itemsize, tensor.requires_grad
         # The guard knows whether autocast is on, but not to which type. It ignores dispatch modes.
         self.may_be_cast = internals.is_any_autocast_enabled()
@@ -125,7 +129,7 @@ class _Sighting:
 
 # By shape, the latest first.
 _sightings: Memo[Hashable, list[_Sighting]] = Memo(4096)
-_SIGHTINGS_OF_A_SHAPE = 16
+_sightings_of, _SIGHTINGS_OF_A_SHAPE = _sightings.get, 16
 
 
 def _new_sighting(tensor: Any) -> _Sighting:
@@ -139,7 +143,7 @@ class Torch(Library):
     name = "PyTorch"
 
     def __init__(self) -> None:
-        self._devices = {CPU: _CPU}
+        self._devices, self.is_profiling = {CPU: _CPU}, internals.is_profiling
 
     def view(self, array: Any) -> View:
         _check_kind(array)
@@ -151,22 +155,23 @@ class Torch(Library):
         return View(address, tuple(array.shape), array.stride(), dtype, device, *flags, array)
 
     def probe(self, array: Any) -> tuple[Hashable, int]:
-        for seen in _sightings.get(array.shape, ()):
+        for seen in _sightings_of(array.shape, ()):
             if seen.matches(array):
                 break
         else:
             seen = _new_sighting(array)
         # A storage can be resized under its tensors, as FSDP does, and nothing else about them shows it.
-        address, start = array.data_ptr(), array.storage_offset() * seen.itemsize
-        if address <= start or array.untyped_storage().nbytes() < start + seen.reach:
+        address, room = array.data_ptr(), array.untyped_storage().nbytes()
+        if start := array.storage_offset():
+            start *= seen.itemsize
+            room = room - start if address > start else 0
+        if room < seen.reach or not address:
             _checked_address(array)
-        if (
-            seen.may_be_cast
-            or dispatch_mode_count()
-            or (seen.requires_grad and _is_grad_enabled())
-            or forward_ad_state[DUAL_LEVEL] >= 0
-        ):
-            return (seen.key, address & 15, self.is_cast(array), self.is_watched(array)), address
+        if seen.may_be_cast or dispatch_mode_count() or forward_ad_state[DUAL_LEVEL] >= 0:
+            state = self.is_cast(array), self.is_watched(array), self.is_observed(), internals.has_duals()
+            return (seen.key, address & 15, state), address
+        if seen.requires_grad and _is_grad_enabled():
+            return (seen.key, address & 15, "needs a gradient"), address
         return (seen.key, address & 15) if address & 15 else seen.key, address
 
     def empty(
@@ -217,6 +222,32 @@ class Torch(Library):
 
     def current_stream(self, device: Device) -> int:
         return raw_stream(device.ordinal)  # type: ignore[no-any-return]
+
+    def stream_getter(self, device: Device) -> Callable[[], int]:
+        return functools.partial(raw_stream, device.ordinal)
+
+    def lender(self, size: int, device: Device) -> Callable[[], tuple[object, int]]:
+        return self.allocator((size,), dtypes.uint8, device)
+
+    def profiled(self, run: Run, name: str, inputs: Mapping[str, View]) -> Run:
+        @functools.cache
+        def outlines() -> list[Any]:
+            with internals.outside_modes():
+                return [
+                    torch.empty(x.shape, dtype=TORCH_DTYPES.get(x.dtype), device="meta")
+                    for x in inputs.values()
+                ]
+
+        def profiled(stream: int, values: Sequence[Any]) -> None:
+            if not self.is_profiling():
+                return run(stream, values)
+            with internals.profiler_range(f"gemmsmith::{name}", outlines()):
+                return run(stream, values)
+
+        return profiled
+
+    def is_observed(self) -> bool:
+        return bool(dispatch_mode_count())
 
     def is_watched(self, array: Any) -> bool:
         return _needs_gradient(array) or internals.is_transform_wrapper(array) or _is_tracing()

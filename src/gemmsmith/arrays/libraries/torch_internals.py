@@ -5,6 +5,7 @@ The exceptions are three attributes that `traced_as` in `autodiff/entry.py` sets
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -38,6 +39,11 @@ function_modes = torch.overrides._get_current_function_mode_stack
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_transform_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 outside_transforms = torch._C._DisableFuncTorch
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+outside_modes = torch._C._DisableTorchDispatch
+is_profiling = torch._C._autograd._profiler_enabled
+# Takes a name and the inputs. The public way calls two operators, and takes no inputs.
+profiler_range = torch._C._profiler._RecordFunctionFast
 current_ordinal = getattr(torch._C, "_cuda_getDevice", None)
 # The public way builds a Stream object, which costs as much as a launch.
 raw_stream = getattr(
@@ -64,6 +70,32 @@ def has_tangent(tensor: Any) -> bool:
 
 def is_transforming() -> bool:
     return bool(torch._C._are_functorch_transforms_active() or has_duals())
+
+
+def is_intercepted() -> bool:
+    """Whether a compiler, a mode or a transformation has to see each operation."""
+    return bool(_is_dynamo_compiling() or dispatch_mode_count() or is_transforming())
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """An autograd function's `apply`, less its work for `torch.func`, which doubles the time."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
+
+
+def shortcut_operator(overload: Any, shortcut: Callable[..., Any]) -> None:
+    """Lets calls from Python, as those of compiled code are, skip the dispatcher by trying a shortcut.
+
+    That gives None where it does not apply. The way there and back takes longer than a small product.
+    """
+    usual, has_function_mode = overload._op, torch._C._is_torch_function_mode_enabled
+
+    @functools.wraps(usual)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        result = None if keywords or has_function_mode() else shortcut(*arguments)
+        return usual(*arguments, **keywords) if result is None else result
+
+    hide_from_compiler(call)
+    overload._op = call
 
 
 def has_tracing_mode() -> bool:

@@ -2,26 +2,89 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from gemmsmith.arrays.libraries.torch import autocast_type, on_stream
+from gemmsmith.arrays.libraries.torch_internals import is_transforming
+from gemmsmith.arrays.marked import Marked
 from gemmsmith.arrays.streams import stream_handle
 from gemmsmith.autodiff import recipes
+from gemmsmith.autodiff.algebra import Algebra
+from gemmsmith.autodiff.layers import rule_for
+from gemmsmith.autodiff.torch import products
 from gemmsmith.autodiff.torch.compounds import compound
 from gemmsmith.autodiff.torch.products import TENSORS, product
+from gemmsmith.autodiff.torch.replay import Replay, key_of, replayed
 from gemmsmith.call.call import FACTORS, Call, arrays_of
 from gemmsmith.call.conversion import Conversion
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
+from gemmsmith.core.memo import Memo
 
 ALGEBRA = TENSORS
+
+_layers: Memo[object, Replay] = Memo(1024)
 
 
 def apply(call: Call, out: Any, stream: Any) -> Any:
     return _applied(lambda call: served(product, call, out), adopted(call, out), stream)
+
+
+def repeater(call: Call) -> Callable[[dict[str, Any]], Any] | None:
+    """`apply` for the terms of any call that looks like one it has just served, if its tensors are plain."""
+    if key_of([*call.arrays.values()]) is None:
+        return None
+    names, template = [*call.arrays], call.with_terms(dict.fromkeys(call.arrays))
+    # Only this number is the same in all calls that look alike.
+    has_numbers = any(type(x) is not int or x != 1 for x in call.without(*names).terms.values())
+    known = None if has_numbers else products.repeater(call)
+
+    def repeat(terms: dict[str, Any]) -> Any:
+        if known is None or is_transforming():
+            return served(product, template.with_terms(terms), None)
+        return known(*[terms[name] for name in names])
+
+    return repeat
+
+
+def repeated_layer(given: Call) -> Any:
+    """The result of a layer as the user gave it, if `remember_layer` has seen one like it. Otherwise None."""
+    try:
+        key, tensors = _layer_key(given)
+        repeat = _layers.get(key)
+    except TypeError:
+        # An option cannot be hashed, and will be refused.
+        return None
+    return repeat and repeat(tensors)[0]
+
+
+def remember_layer(given: Call, call: Call, is_watched: bool) -> None:
+    """`call` is the settled one, which has just been served."""
+    key, _ = _layer_key(given)
+    if key[-1] is None:
+        return
+    skeleton, layer = products.Skeleton(call), rule_for(call)
+
+    def rule(ops: Algebra, given: Sequence[Any]) -> Sequence[Any]:
+        return layer.forward(ops, skeleton.filled(given), ())
+
+    if is_watched:
+        _layers.keep(key, lambda given: compound(skeleton.filled(given)))
+    else:
+        _layers.keep(key, lambda given: replayed(TENSORS, skeleton, rule, given, ()))
+
+
+def _layer_key(given: Call) -> tuple[tuple[Any, ...], list[Any]]:
+    kind, terms, _, options, function, out_dtype, stream, _ = given
+    tensors, marks = [], []
+    for x in terms.values():
+        marks.append(x.marks if isinstance(x, Marked) else None)
+        tensors.append(x.array if isinstance(x, Marked) else x)
+    is_usual = stream is None and "out" not in terms
+    return (kind, *marks, options, function, out_dtype, key_of(tensors) if is_usual else None), tensors
 
 
 def apply_compound(call: Call, stream: Any) -> Any:

@@ -9,9 +9,11 @@ import torch
 
 from gemmsmith.arrays.libraries.torch import autocast_type
 from gemmsmith.arrays.libraries.torch_internals import is_transforming
+from gemmsmith.autodiff.algebra import Algebra
 from gemmsmith.autodiff.compounds import FIRST_ORDER_ONLY
 from gemmsmith.autodiff.layers import rule_for
 from gemmsmith.autodiff.torch.products import TENSORS, Skeleton
+from gemmsmith.autodiff.torch.replay import replayed
 from gemmsmith.call.call import Call
 from gemmsmith.core.errors import ArgumentError
 
@@ -37,9 +39,12 @@ class _Compound(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(skeleton: Skeleton, *tensors: Any) -> tuple[Any, ...]:
-        call = skeleton.filled(tensors)
+        def rule(ops: Algebra, given: Sequence[Any]) -> Sequence[Any]:
+            call = skeleton.filled(given)
+            return rule_for(call).forward(ops, call, skeleton.wanted)
+
+        made = replayed(TENSORS, (skeleton.form, *skeleton.wanted), rule, tensors)
         # A view could not be changed in place, as a loss often is. Only such small results are views.
-        made = rule_for(call).forward(TENSORS, call, skeleton.wanted)
         return tuple(x if x._base is None else x.clone() for x in made)
 
     @staticmethod
@@ -56,18 +61,23 @@ class _Compound(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(context: Any, *seeds: Any) -> tuple[Any, ...]:
         skeleton, saved, seeds = context.skeleton, context.saved_tensors, seeds[: context.count]
-        tensors, made = saved[: len(skeleton.names)], saved[len(skeleton.names) :]
-        call, wanted = skeleton.filled(tensors), skeleton.chosen(context.needs_input_grad[1:])
+        count, wanted = len(skeleton.names), skeleton.chosen(context.needs_input_grad[1:])
         seeds = tuple(
             x if x is not None and (x.is_floating_point() or x.is_complex()) else None for x in seeds
         )
-        given, gradients = [x for x in seeds if x is not None], {}
+
+        def rule(ops: Algebra, given: Sequence[Any]) -> Sequence[Any]:
+            call, made = skeleton.filled(given[:count]), given[count : len(saved)]
+            found = rule_for(call).backward(ops, call, made, given[len(saved) :], wanted)
+            return [found.get(name) for name in skeleton.names]
+
+        tensors, given, gradients = saved[:count], [x for x in seeds if x is not None], [None] * count
         if given:
             with torch.no_grad():
-                gradients = rule_for(call).backward(TENSORS, call, made, seeds, wanted)
+                gradients = replayed(TENSORS, ("backward", skeleton.form, *wanted), rule, (*saved, *seeds))
         if torch.is_grad_enabled():
-            gradients = {name: _Final.apply(x, *tensors, *given) for name, x in gradients.items()}
-        return None, *map(gradients.get, skeleton.names)
+            gradients = [x if x is None else _Final.apply(x, *tensors, *given) for x in gradients]
+        return None, *gradients
 
     @staticmethod
     def jvp(context: Any, *tangents: Any) -> Any:

@@ -2,31 +2,54 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from gemmsmith.arrays.libraries import torch_internals as internals
-from gemmsmith.arrays.libraries.torch import TORCH_DTYPES
+from gemmsmith.arrays.libraries.torch import PLAIN, TORCH_DTYPES
 from gemmsmith.autodiff import recipes, rules
-from gemmsmith.autodiff.algebra import result_shape
+from gemmsmith.autodiff.algebra import Algebra, result_shape
 from gemmsmith.autodiff.batching import mapped
 from gemmsmith.autodiff.compounds import described, plain
 from gemmsmith.autodiff.running import check_call, run, run_outputs
 from gemmsmith.autodiff.torch.algebra import Tensors, loop
+from gemmsmith.autodiff.torch.replay import form_of, key_of, recorded, replayed
 from gemmsmith.call.call import Call
 from gemmsmith.call.conversion import convert, remembered
 from gemmsmith.core.errors import ArgumentError
-
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+from gemmsmith.core.memo import Memo
 
 
 def product(call: Call) -> Any:
-    if internals.is_transforming() or (torch.is_grad_enabled() and _is_eager(call)):
+    if internals.is_transforming():
         return _Product.apply(Skeleton(call), *call.arrays.values())
-    return _run(call)
+    if not torch.is_grad_enabled() or not _is_eager(call):
+        return _run(call)
+    tensors = [*call.arrays.values()]
+    if not any(x.requires_grad for x in tensors):
+        return run(call)
+    key = _key(call)
+    if (saving := _savings.get(key)) is not None:
+        return _apply_repeated(saving, *tensors)
+    result = _Product.apply(Skeleton(call), *tensors)
+    if key is not None:
+        _savings.keep(key, _Saving(Skeleton(call), tensors, [x.requires_grad for x in tensors], True))
+    return result
+
+
+def _key(call: Call) -> Hashable | None:
+    layouts = key_of([*call.arrays.values()])
+    return None if layouts is None else (form_of(call), layouts)
+
+
+def repeater(call: Call) -> Callable[..., Any] | None:
+    """`product` for the tensors of any call that has the same numbers and looks the same, if it is known."""
+    saving = _savings.get(_key(call))
+    return None if saving is None else functools.partial(_apply_repeated, saving)
 
 
 def _run(call: Call) -> Any:
@@ -67,6 +90,7 @@ def _update(call: Call) -> Any:
 
 
 TENSORS = Tensors(product, _outputs, _update)
+_UNWATCHED = Tensors(run, run_outputs, lambda call: run(call, call.terms["c"]))
 
 
 def register_sharding() -> None:
@@ -75,7 +99,7 @@ def register_sharding() -> None:
 
 
 def _is_eager(call: Call) -> bool:
-    is_plain = all(type(x) in _PLAIN and not internals.is_zero_tensor(x) for x in call.arrays.values())
+    is_plain = all(type(x) in PLAIN and not internals.is_zero_tensor(x) for x in call.arrays.values())
     return is_plain and not internals.dispatch_mode_count()
 
 
@@ -88,6 +112,10 @@ class Skeleton:
         self.wanted: Sequence[str] = ()
         self._call = call.with_terms(dict.fromkeys(self.names))
 
+    @property
+    def form(self) -> Hashable:
+        return form_of(self._call)
+
     def filled(self, tensors: Sequence[Any]) -> Call:
         return self._call.with_terms(dict(zip(self.names, tensors, strict=True)))
 
@@ -95,25 +123,66 @@ class Skeleton:
         return [name for name, is_wanted in zip(self.names, are_wanted, strict=True) if is_wanted]
 
 
-def _save(context: Any, skeleton: Skeleton, tensors: Sequence[Any], wanted: Sequence[bool]) -> None:
+class _Saving:
     """Keeps only the tensors that the backward pass reads. Of the others it keeps the layout."""
-    call = skeleton.filled(tensors)
-    if any(wanted) or internals.has_duals():
-        rules.check_differentiable(TENSORS, call, skeleton.chosen(wanted))
-    needed = rules.values_needed(call, skeleton.chosen(wanted))
-    context.skeleton = skeleton
-    context.layouts = [(x.shape, x.stride(), x.dtype) for x in tensors]
-    context.save_for_backward(*(call.terms[name] if name in needed else None for name in skeleton.names))
+
+    def __init__(
+        self, skeleton: Skeleton, tensors: Sequence[Any], wanted: Sequence[bool], is_repeated: bool = False
+    ) -> None:
+        self.is_repeated, call = is_repeated, skeleton.filled(tensors)
+        if any(wanted) or internals.has_duals():
+            rules.check_differentiable(TENSORS, call, skeleton.chosen(wanted))
+        needed = rules.values_needed(call, skeleton.chosen(wanted))
+        self.skeleton, self._are_needed = skeleton, [name in needed for name in skeleton.names]
+        self._layouts = [(x.shape, x.stride(), x.dtype) for x in tensors]
+
+    def save(self, context: Any, tensors: Sequence[Any]) -> None:
+        context.saving = self
+        context.save_for_backward(
+            *[x if is_needed else None for x, is_needed in zip(tensors, self._are_needed, strict=True)]
+        )
+
+    def forward(self, ops: Algebra, tensors: Sequence[Any]) -> Sequence[Any]:
+        return [ops.product(self.skeleton.filled(tensors))]
+
+    def gradients(self, context: Any, seed: Any, wanted: Sequence[bool]) -> Sequence[Any]:
+        def rule(ops: Algebra, given: Sequence[Any]) -> Sequence[Any]:
+            tensors = [
+                torch.empty_strided(shape, strides, dtype=dtype, device="meta") if saved is None else saved
+                for saved, (shape, strides, dtype) in zip(given[1:], self._layouts, strict=True)
+            ]
+            found = rules.pullback(ops, self.skeleton.filled(tensors), given[0], self.skeleton.chosen(wanted))
+            return [found.get(name) for name in self.skeleton.names]
+
+        given = seed, *context.saved_tensors
+        if not self.is_repeated or torch.is_grad_enabled():
+            return rule(TENSORS, given)
+        return replayed(TENSORS, (self, wanted), rule, given)
 
 
-def _gradients(context: Any, seed: Any, wanted: Sequence[bool]) -> list[Any]:
-    tensors = [
-        torch.empty_strided(shape, strides, dtype=dtype, device="meta") if saved is None else saved
-        for saved, (shape, strides, dtype) in zip(context.saved_tensors, context.layouts, strict=True)
-    ]
-    skeleton = context.skeleton
-    gradients = rules.pullback(TENSORS, skeleton.filled(tensors), seed, skeleton.chosen(wanted))
-    return [gradients.get(name) for name in skeleton.names]
+_savings: Memo[object, _Saving] = Memo(4096)
+
+
+class _Repeated(torch.autograd.Function):  # type: ignore[misc]
+    """`_Product` outside any transformation, for a call like one that it has served."""
+
+    @staticmethod
+    def forward(context: Any, saving: _Saving, *tensors: Any) -> Any:
+        saving.save(context, tensors)
+        context.set_materialize_grads(False)
+        return replayed(TENSORS, saving, saving.forward, tensors, ())[0]
+
+    @staticmethod
+    def backward(context: Any, seed: Any) -> tuple[Any, ...]:
+        wanted = context.needs_input_grad
+        return (
+            (None,) * len(wanted)
+            if seed is None
+            else (None, *context.saving.gradients(context, seed, wanted[1:]))
+        )
+
+
+_apply_repeated = internals.bare_apply(_Repeated)
 
 
 def _mapped(call: Call, axes: Sequence[int | None]) -> tuple[Any, int]:
@@ -131,19 +200,15 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def setup_context(context: Any, inputs: tuple[Any, ...], output: Any) -> None:
         skeleton, *tensors = inputs
-        _save(context, skeleton, tensors, context.needs_input_grad[1:])
+        _Saving(skeleton, tensors, context.needs_input_grad[1:]).save(context, tensors)
         context.save_for_forward(*tensors)
         context.set_materialize_grads(False)
 
-    @staticmethod
-    def backward(context: Any, seed: Any) -> tuple[Any, ...]:
-        if seed is None:
-            return (None,) * len(context.needs_input_grad)
-        return None, *_gradients(context, seed, context.needs_input_grad[1:])
+    backward = staticmethod(_Repeated.backward)
 
     @staticmethod
     def jvp(context: Any, _: None, *tangents: Any) -> Any:
-        call = context.skeleton.filled(context.saved_tensors)
+        call = context.saving.skeleton.filled(context.saved_tensors)
         given = {name: x for name, x in zip(call.arrays, tangents, strict=True) if x is not None}
         rules.check_differentiable(TENSORS, call, given)
         # It may be an input's tangent, or broadcast, and in-place operations on the result write into it.
@@ -166,8 +231,20 @@ class _Example(NamedTuple):
 
 
 def _run_operator(tensors: list[Any], numbers: list[Any], recipe: str) -> Any:
+    def rule(ops: Algebra, given: Sequence[Any]) -> Sequence[Any]:
+        return [ops.product(recipes.decode(given, numbers, recipe))]
+
     with torch.no_grad():
-        return run(recipes.decode(tensors, numbers, recipe))
+        return replayed(_UNWATCHED, (recipe, repr(numbers)), rule, tensors)[0]
+
+
+def _repeat_operator(*arguments: Any) -> Any:
+    """The results of a call like one that has reached either operator's kernel, or else None."""
+    if len(arguments) != 3 or type(arguments[0]) is not list or type(arguments[2]) is not str:
+        return None
+    tensors, numbers, recipe = arguments
+    replay = recorded((recipe, repr(numbers)), tensors)
+    return replay and replay(tensors)
 
 
 def _check_traced(call: Call) -> None:
@@ -189,13 +266,13 @@ def _set_up_operator(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     tensors, numbers, _ = inputs
     skeleton = Skeleton(recipes.decode(*inputs))
     own = tensors[: len(skeleton.names)]
-    _save(ctx, skeleton, own, [x.requires_grad for x in own])
+    _Saving(skeleton, own, [x.requires_grad for x in own]).save(ctx, own)
     ctx.has_numbers = bool(numbers)
 
 
 def _operator_gradients(context: Any, seed: Any) -> tuple[Any, ...]:
-    wanted, count = context.needs_input_grad[0], len(context.layouts)
-    gradients = _gradients(context, seed, wanted[:count]) + [None] * len(wanted[count:])
+    wanted, count = context.needs_input_grad[0], len(context.saving.skeleton.names)
+    gradients = [*context.saving.gradients(context, seed, wanted[:count]), *[None] * len(wanted[count:])]
     # PyTorch takes an empty list for one of tensors.
     return gradients, None if context.has_numbers else [], None
 
@@ -206,8 +283,11 @@ def _map_operator(info: Any, axes: tuple[Any, ...], *inputs: Any) -> tuple[Any, 
 
 
 def _run_outputs(tensors: list[Any], numbers: list[Any], recipe: str) -> list[Any]:
+    def rule(ops: Algebra, given: Sequence[Any]) -> Sequence[Any]:
+        return ops.outputs(recipes.decode(given, numbers, recipe))
+
     with torch.no_grad():
-        return list(run_outputs(recipes.decode(tensors, numbers, recipe)))
+        return list(replayed(_UNWATCHED, (recipe, repr(numbers)), rule, tensors))
 
 
 def _describe_outputs(tensors: list[Any], numbers: list[Any], recipe: str) -> list[Any]:
@@ -275,6 +355,10 @@ torch.library.register_fake("gemmsmith::update", lambda *arguments: None, lib=_L
 _LIBRARY.define("convert(Tensor array, str recipe) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
 _LIBRARY.impl("convert", _run_conversion, "CompositeExplicitAutograd")
 torch.library.register_fake("gemmsmith::convert", _describe_conversion, lib=_LIBRARY)
+internals.shortcut_operator(
+    torch.ops.gemmsmith.product.default, lambda *x: (_repeat_operator(*x) or [None])[0]
+)
+internals.shortcut_operator(torch.ops.gemmsmith.outputs.default, _repeat_operator)
 if hasattr(torch.library, "register_vmap"):
     torch.library.register_vmap("gemmsmith::product", _map_operator, lib=_LIBRARY)
     torch.library.register_vmap("gemmsmith::outputs", _map_outputs, lib=_LIBRARY)

@@ -23,7 +23,7 @@ class Library(NamedTuple):
         return (1 << 8 * ctypes.sizeof(self.integer) - 1) - 1
 
     def routine(self, name: str, arguments: int) -> Callable[..., None]:
-        """A call releases the GIL."""
+        """A call releases the GIL. Arguments beyond that many must be ctypes' pointers, which pass faster."""
         return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arguments)(self.address_of(name))
 
 

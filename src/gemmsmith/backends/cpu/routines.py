@@ -50,6 +50,9 @@ class Matrix(NamedTuple):
         return ("C" if self.conjugated else "T", leading) if leading else None
 
 
+_at = ctypes.c_void_p
+
+
 class Call:
     """`out = alpha * a @ b + beta * out` for a column-major `out`; `swapped` exchanges `a` and `b`."""
 
@@ -58,15 +61,15 @@ class Call:
         self.name = name
         self._settings = settings
         self._swapped = swapped
-        self._function = blas.routine(name, len(settings))
+        self._function = blas.routine(name, 0)
         self._pair = (ctypes.c_float if name[0] in "sc" else ctypes.c_double) * 2
-        self._zero, self._one = self._pair(0, 0), self._pair(1, 0)
+        self._zero, self._one = ctypes.byref(self._pair(0, 0)), ctypes.byref(self._pair(1, 0))
         self._values = [
             ctypes.c_char(value.encode()) if isinstance(value, str) else blas.integer(value)
             for value in settings.values()
             if value is not None
         ]
-        *leading, self._lda, self._ldb, self._ldc = map(ctypes.addressof, self._values)
+        *leading, self._lda, self._ldb, self._ldc = map(ctypes.byref, self._values)
         self._leading = tuple(leading)
 
     def __call__(self, a: int, b: int, out: int, alpha: Scalar, beta: Scalar) -> None:
@@ -74,9 +77,11 @@ class Call:
             a, b = b, a
         if log.isEnabledFor(logging.DEBUG):
             log.debug("%s", self._text(alpha, hex(a), hex(b), beta, hex(out)))
-        alpha = self._one if alpha == 1 else self._pair(alpha.real, alpha.imag)
-        beta = self._zero if beta == 0 else self._pair(beta.real, beta.imag)
-        self._function(*self._leading, alpha, a, self._lda, b, self._ldb, beta, out, self._ldc)
+        first = self._one if alpha == 1 else self._pair(alpha.real, alpha.imag)
+        second = self._zero if beta == 0 else self._pair(beta.real, beta.imag)
+        self._function(
+            *self._leading, first, _at(a), self._lda, _at(b), self._ldb, second, _at(out), self._ldc
+        )
 
     def __str__(self) -> str:
         first, second = ("b", "a") if self._swapped else ("a", "b")

@@ -1,7 +1,8 @@
 """Calls that cover every derivative rule, each with a NumPy reference and its finite differences."""
 
 from collections.abc import Callable
-from contextlib import contextmanager
+import sys
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from unittest import mock
 
@@ -79,8 +80,17 @@ def modes_of_products():
             modes.append(call.options.precision)
         return run(call, *arguments, **keywords)
 
-    with mock.patch.object(running._caller, "run", spy):
+    with mock.patch.object(running._caller, "run", spy), without_replays():
         yield modes
+
+
+def without_replays():
+    """Within the block PyTorch's rules run, even for tensors that they have seen."""
+    if "torch" not in sys.modules:
+        return nullcontext()
+    from gemmsmith.autodiff.torch import replay
+
+    return mock.patch.object(replay._replays, "get", lambda key: None)
 
 
 def _h(x):

@@ -71,7 +71,8 @@ class _Compound(torch.autograd.Function):  # type: ignore[misc]
             found = rule_for(call).backward(ops, call, made, given[len(saved) :], wanted)
             return [found.get(name) for name in skeleton.names]
 
-        tensors, given, gradients = saved[:count], [x for x in seeds if x is not None], [None] * count
+        tensors, given = saved[:count], [x for x in seeds if x is not None]
+        gradients: Sequence[Any] = [None] * count
         if given:
             with torch.no_grad():
                 gradients = replayed(TENSORS, ("backward", skeleton.form, *wanted), rule, (*saved, *seeds))

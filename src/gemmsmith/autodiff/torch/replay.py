@@ -48,7 +48,7 @@ def key_of(tensors: Sequence[Any]) -> Hashable | None:
     """What tensors share that look the same. None unless they are plain, and PyTorch is plainly eager."""
     if internals.is_intercepted():
         return None
-    keys: list[Hashable] = [setting()]
+    keys: list[Any] = [setting()]
     addresses = []
     for tensor in tensors:
         if tensor is None:

@@ -7,6 +7,7 @@ import pytest
 import gemmsmith as gs
 from gemmsmith import ops
 from gemmsmith.autodiff import layers
+from support.derivatives import without_replays
 from support.frameworks import differentiate, on_frameworks
 from support.paths import on_paths
 
@@ -108,7 +109,8 @@ def depths_of_products(monkeypatch, run):
             return original(call)
 
         monkeypatch.setattr(products, name, counting)
-    run()
+    with without_replays():
+        run()
     return sorted(filter(None, depths))
 
 

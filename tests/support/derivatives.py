@@ -1,7 +1,7 @@
 """Calls that cover every derivative rule, each with a NumPy reference and its finite differences."""
 
-from collections.abc import Callable
 import sys
+from collections.abc import Callable
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from unittest import mock

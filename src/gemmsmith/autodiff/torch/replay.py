@@ -218,7 +218,7 @@ class _Recorder(Tensors):
 
     def _prepared_run(self, call: Call, has_outputs: bool) -> Callable[[list[Any]], Any] | None:
         """None if the product does more than run a plan on its tensors' addresses."""
-        prepared, values = find_prepared(call, has_outputs)
+        prepared, values = find_prepared(call)
         if prepared is None or not self._is_complete:
             return None
         roots = {name: self._roots[self._slot_of(x)] for name, x in call.arrays.items()}

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from gemmsmith.runtime.timing import Call, HostClock, race
 # So small that the card keeps up with the host, and no call waits for room in its queue.
 _SMALL_ON_A_CARD = (64, 64)
 _SMALL_ON_THE_CPU = (8, 8)
-_LISTED = 32
+_LISTED, _CHAINED = 32, 16
 
 _IMPORT = """
 import time, numpy
@@ -79,6 +80,68 @@ def repeated_list_call(bench: Workbench, workload: Workload) -> Measurement:
     return _race(calls, HostClock(torch.cuda.synchronize), workload.seconds, impl)
 
 
+def call_on_a_parameter(bench: Workbench, workload: Workload) -> Measurement:
+    torch, x, b = _small_tensors(bench)
+    w, impl, linear = torch.nn.Parameter(b), workload.impl, torch.nn.functional.linear
+    calls = {"ours": lambda: gs.matmul(x, w.T, impl=impl), "F.linear": lambda: linear(x, w)}
+    with torch.no_grad():
+        return _race(calls, HostClock(torch.cuda.synchronize), workload.seconds, served_by(x, b.T, impl=impl))
+
+
+def forward_and_backward(bench: Workbench, workload: Workload) -> Measurement:
+    torch, a, b = _small_tensors(bench)
+    x, w, seed, impl = a.clone().requires_grad_(), torch.nn.Parameter(b), a, workload.impl
+    gradients, linear = torch.autograd.grad, torch.nn.functional.linear
+    calls = {
+        "ours": lambda: gradients(gs.matmul(x, w.T, impl=impl), (x, w), seed),
+        "F.linear": lambda: gradients(linear(x, w), (x, w), seed),
+    }
+    return _race(calls, HostClock(torch.cuda.synchronize), workload.seconds, served_by(a, b.T, impl=impl))
+
+
+def compiled_chain(bench: Workbench, workload: Workload) -> Measurement:
+    torch, x, b = _small_tensors(bench)
+    weights, impl = [torch.nn.Parameter(torch.randn_like(b) / 8) for _ in range(_CHAINED)], workload.impl
+
+    def ours(x: Any, weights: list[Any]) -> Any:
+        for w in weights:
+            x = gs.matmul(x, w.T, impl=impl)
+        return x
+
+    def theirs(x: Any, weights: list[Any]) -> Any:
+        for w in weights:
+            x = torch.nn.functional.linear(x, w)
+        return x
+
+    chains = {"ours": ours, "F.linear": theirs}
+    calls = {
+        name: partial(torch.compile(chain, fullgraph=True), x, weights) for name, chain in chains.items()
+    }
+    with torch.no_grad():
+        name = served_by(x, b.T, impl=impl)
+        return _race(calls, HostClock(torch.cuda.synchronize), workload.seconds, name, _CHAINED)
+
+
+def quantized_call(bench: Workbench, workload: Workload) -> Measurement:
+    torch, _, b = _small_tensors(bench)
+    x, w = b.new_ones(1, 1, 256), b.repeat(4, 4)
+    codes, impl, linear = gs.quantize(w, "int4").T, workload.impl, torch.nn.functional.linear
+    calls = {"ours": lambda: gs.matmul(x, codes, impl=impl), "F.linear": lambda: linear(x, w)}
+    return _race(calls, HostClock(torch.cuda.synchronize), workload.seconds, served_by(x, codes, impl=impl))
+
+
+def gated_mlp_call(bench: Workbench, workload: Workload) -> Measurement:
+    torch, a, b = _small_tensors(bench)
+    x, (gate, up, down) = a[None, :1], (torch.nn.Parameter(torch.randn_like(b)) for _ in range(3))
+    impl, linear, silu = workload.impl, torch.nn.functional.linear, torch.nn.functional.silu
+    calls = {
+        "ours": lambda: gs.gated_mlp(x, gate, up, down, impl=impl),
+        "F.linear": lambda: linear(silu(linear(x, gate)) * linear(x, up), down),
+    }
+    with torch.no_grad():
+        return _race(calls, HostClock(torch.cuda.synchronize), workload.seconds, served_by(x, b.T, impl=impl))
+
+
 def first_compile(bench: Workbench, workload: Workload) -> Measurement:
     with tempfile.TemporaryDirectory() as empty:
         return Measurement(_in_new_process(_FIRST_CALL, str(bench.device), GEMMSMITH_CACHE_DIR=empty))
@@ -99,6 +162,11 @@ PROBES: dict[str, Callable[[Workbench, Workload], Measurement]] = {
     "repeated call": repeated_call,
     "planned call": planned_call,
     "repeated list call": repeated_list_call,
+    "call on a Parameter": call_on_a_parameter,
+    "forward and backward": forward_and_backward,
+    "each of 16 products under torch.compile": compiled_chain,
+    "call on int4 weights": quantized_call,
+    "gated_mlp call": gated_mlp_call,
     "first compile": first_compile,
     "load from the disk cache": disk_load,
     "import": import_time,
@@ -112,10 +180,14 @@ def _small_tensors(bench: Workbench) -> tuple[Any, Any, Any]:
     return torch, a, b
 
 
-def _race(calls: Mapping[str, Call], clock: HostClock, seconds: float, impl: str) -> Measurement:
+def _race(
+    calls: Mapping[str, Call], clock: HostClock, seconds: float, impl: str, count: int = 1
+) -> Measurement:
+    """The time of each of the `count` products in a call."""
     for call in calls.values():
         call()
     times = race({name: clock.prepare([call]) for name, call in calls.items()}, seconds)
+    times = {name: time / count for name, time in times.items()}
     return Measurement(times.pop("ours"), times, impl)
 
 

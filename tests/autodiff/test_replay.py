@@ -161,7 +161,7 @@ def test_a_replay_frees_each_tensor_after_its_last_use():
             x = ops.sum(x, (), None)
         return [x]
 
-    ops, form = Counting(None, None), object()
+    ops, form = Counting(None, None, None), object()
     for start in (0, 10):
         assert replay.replayed(ops, form, rule, [torch.tensor([start])])[0].item() == start + 4
     assert counts == [0, 1, 1, 1] * 2

@@ -100,18 +100,18 @@ def several_outputs(given: Call) -> tuple[Any, ...]:
 def layer(given: Call) -> Any:
     """Runs a public layer."""
     repeating = repeating_binding(type(given.terms["x"]))
-    if repeating is not None and (result := repeating.repeated_layer(given)) is not None:
-        return result
+    if repeating is not None and (repeat := repeating.known_layer(given)):
+        return repeat()[0]
     call, binding = with_binding(given, given.terms.get("out"))
-    result = _new_layer(given, call, binding)
-    # Unwatched, the others run our own passes in place of the framework's.
-    if repeating is not None and (binding is not None or rule_for(call) is GATED_MLP):
-        repeating.remember_layer(given, call, binding is not None)
-    return result
+    # Unwatched, the other layers run our own elementwise passes in place of the framework's.
+    is_replayed = repeating is not None and (binding is not None or rule_for(call) is GATED_MLP)
+    if is_replayed and (repeat := repeating.new_layer(given, call, binding is not None)):
+        return repeat()[0]
+    return _checked_layer(given, call, binding)
 
 
 @computing_once()
-def _new_layer(given: Call, call: Call, binding: Any) -> Any:
+def _checked_layer(given: Call, call: Call, binding: Any) -> Any:
     out, rule = given.terms.get("out"), rule_for(given)
     for name, x in call.terms.items():
         if is_number(x) and name != "ignore_index":

@@ -140,7 +140,7 @@ def observer_of(call: Call) -> Any:
 
 
 def _repeating_binding(kind: type) -> Any:
-    """The module that has `repeated_layer` and `remember_layer` for arrays of this class, if there is one."""
+    """The module that has `known_layer` and `new_layer` for arrays of this class, if there is one."""
     with suppress(ArgumentTypeError):
         return _module("PyTorch") if library_for(kind).name == "PyTorch" else None
 

@@ -72,7 +72,7 @@ def is_transforming() -> bool:
     return bool(torch._C._are_functorch_transforms_active() or has_duals())
 
 
-def is_intercepted() -> bool:
+def is_each_operation_seen() -> bool:
     """Whether a compiler, a mode or a transformation has to see each operation."""
     return bool(_is_dynamo_compiling() or dispatch_mode_count() or is_transforming())
 
@@ -183,10 +183,6 @@ def checkpoint_slots() -> list[tuple[type, str]]:
         (module.CheckpointFunction._backward_cls, "run_function"),
         (module._CheckpointFrame, "recompute_fn"),
     ]
-
-
-def is_profiling() -> bool:
-    return bool(torch.autograd.profiler._is_profiler_enabled)
 
 
 def is_intercepted(module: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -50,41 +51,46 @@ def repeater(call: Call) -> Callable[[dict[str, Any]], Any] | None:
     return repeat
 
 
-def repeated_layer(given: Call) -> Any:
-    """The result of a layer as the user gave it, if `remember_layer` has seen one like it. Otherwise None."""
-    try:
-        key, tensors = _layer_key(given)
-        repeat = _layers.get(key)
-    except TypeError:
-        # An option cannot be hashed, and will be refused.
+def known_layer(given: Call) -> Callable[[], Sequence[Any]] | None:
+    """What gives the results of a layer as the user called it, if `new_layer` has seen one like it."""
+    key, tensors = _layer_key(given)
+    repeat = _layers.get(key)
+    return repeat and functools.partial(repeat, tensors)
+
+
+def new_layer(given: Call, call: Call, is_watched: bool) -> Callable[[], Sequence[Any]] | None:
+    """The same for plain tensors with no `out` or stream, and otherwise None. `call` is the settled one."""
+    key, tensors = _layer_key(given)
+    if key is None:
         return None
-    return repeat and repeat(tensors)[0]
-
-
-def remember_layer(given: Call, call: Call, is_watched: bool) -> None:
-    """`call` is the settled one, which has just been served."""
-    key, _ = _layer_key(given)
-    if key[-1] is None:
-        return
     skeleton, layer = products.Skeleton(call), rule_for(call)
 
-    def rule(ops: Algebra, given: Sequence[Any]) -> Sequence[Any]:
-        return layer.forward(ops, skeleton.filled(given), ())
+    def rule(ops: Algebra, tensors: Sequence[Any]) -> Sequence[Any]:
+        return layer.forward(ops, skeleton.filled(tensors), ())
 
-    if is_watched:
-        _layers.keep(key, lambda given: compound(skeleton.filled(given)))
-    else:
-        _layers.keep(key, lambda given: replayed(TENSORS, skeleton, rule, given, ()))
+    def repeat(tensors: Sequence[Any]) -> Sequence[Any]:
+        return (
+            compound(skeleton.filled(tensors))
+            if is_watched
+            else replayed(TENSORS, skeleton, rule, tensors, ())
+        )
+
+    return functools.partial(_layers.keep(key, repeat), tensors)
 
 
-def _layer_key(given: Call) -> tuple[tuple[Any, ...], list[Any]]:
+def _layer_key(given: Call) -> tuple[object, list[Any]]:
     kind, terms, _, options, function, out_dtype, stream, _ = given
     tensors, marks = [], []
     for x in terms.values():
         marks.append(x.marks if isinstance(x, Marked) else None)
         tensors.append(x.array if isinstance(x, Marked) else x)
-    is_usual = stream is None and "out" not in terms
-    return (kind, *marks, options, function, out_dtype, key_of(tensors) if is_usual else None), tensors
+    try:
+        hash((options, out_dtype))
+    except TypeError:
+        # Such an option will be refused.
+        return None, tensors
+    layouts = key_of(tensors) if stream is None and "out" not in terms else None
+    return layouts and (kind, *marks, options, function, out_dtype, layouts), tensors
 
 
 def apply_compound(call: Call, stream: Any) -> Any:

@@ -25,7 +25,7 @@ from gemmsmith.dispatch.tuning import store
 from gemmsmith.runtime.gpu import setting
 
 _VIEWS = frozenset(("permute", "reshape", "broadcast", "conj", "real", "corner", "rows"))
-_OPERATIONS = (Algebra.__abstractmethods__ | _VIEWS) - {"dtype"}
+_OPERATIONS = (Algebra.__abstractmethods__ | _VIEWS | {"update"}) - {"dtype"}
 
 # Takes an algebra and some tensors, and gives others. None may stand for any of them.
 Rule = Callable[[Algebra, Sequence[Any]], Sequence[Any]]
@@ -46,7 +46,7 @@ def form_of(call: Call) -> Hashable:
 
 def key_of(tensors: Sequence[Any]) -> Hashable | None:
     """What tensors share that look the same. None unless they are plain, and PyTorch is plainly eager."""
-    if internals.is_intercepted():
+    if internals.is_each_operation_seen():
         return None
     keys: list[Any] = [setting()]
     addresses = []
@@ -130,7 +130,7 @@ class _Recorder(Tensors):
     """An algebra that notes what it does. It keeps no tensor alive."""
 
     def __init__(self, ops: Tensors, tensors: Sequence[Any]) -> None:
-        super().__init__(ops.product, ops.outputs)
+        super().__init__(ops.product, ops.outputs, ops.update)
         self._steps: list[_Step] = []
         self._slots: dict[int, tuple[weakref.ref[Any], int]] = {}
         # For each slot, that of the tensor whose memory it views, and its offset from there in bytes.
@@ -140,6 +140,10 @@ class _Recorder(Tensors):
             self._add(tensor)
         for name in _OPERATIONS:
             setattr(self, name, functools.partial(self._apply, name, getattr(ops, name)))
+
+    def rounder(self, x: Any) -> Any:
+        operation = super().rounder(x)
+        return operation and functools.partial(self._apply, "rounded", operation)
 
     def finish(self, results: Sequence[Any]) -> Replay | None:
         places = [len(self._roots) if x is None else self._slot_of(x) for x in results]

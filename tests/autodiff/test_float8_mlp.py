@@ -7,11 +7,13 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith.autodiff import float8_mlp
+from gemmsmith.backends.quantized import float8
 from gemmsmith.call import rounding
 from gemmsmith.core.formula import Output, Outputs
 from gemmsmith.epilogue.tracing import trace
 from support import machines
 from support.frameworks import differentiate, on_frameworks
+from support.planning import idle_gpu
 from support.products import dtype_of, widened
 
 NAMES = ("x", "gate", "up", "down")
@@ -128,3 +130,31 @@ def test_the_pass_gives_each_block_its_nearest_codes(name):
             nearest = widened((lines / steps).astype(dtype_of("float8_e4m3fn")))
         np.testing.assert_array_equal(scales.T, wanted)
         np.testing.assert_array_equal(codes[:, : lines.shape[1]] * steps, nearest * steps)
+
+
+@pytest.mark.parametrize(
+    "framework", ["torch", "tape-sm_90a", pytest.param("torch-cuda", marks=pytest.mark.gpu)]
+)
+def test_the_loss_and_its_tiny_gradients(framework, monkeypatch):
+    monkeypatch.setattr(float8, "_COST_OF_OUTPUTS", 0.01)
+    tokens, width, words = (2051, 1024, 20003) if "cuda" in framework else (24, 48, 203)
+    x, w, *_ = layer_of((tokens,), width, words, "bfloat16")
+    labels = np.random.default_rng(0).integers(words, size=tokens)
+    layer = functools.partial(gs.linear_cross_entropy, precision="float8", reduction="sum")
+    loss, to_x, to_w = differentiate(framework, layer, [x, w], [labels], 2.0**-80)
+    x, w = widened(x), widened(w)
+    shares = np.exp(x @ w.T) / np.exp(x @ w.T).sum(1, keepdims=True)
+    assert 1e-6 < abs(loss / -np.log(shares[range(tokens), labels]).sum() - 1) < 5e-3
+    shares[range(tokens), labels] -= 1
+    for found, expected in ((to_x, shares @ w), (to_w, shares.T @ x)):
+        errors = np.linalg.norm(found * 2.0**80 - expected, axis=1) / np.linalg.norm(expected, axis=1)
+        # A logit is off by 0.04 on average, and so is its share.
+        assert errors.max() < 0.2 and errors.mean() < 0.06
+
+
+@pytest.mark.parametrize(("side", "passes"), [(8192, 2), (1024, 0)])
+def test_several_outputs_come_from_one_gemm_on_operands_that_are_rounded_once(side, passes):
+    a = np.empty((side, side), dtype_of("bfloat16"))
+    with idle_gpu():
+        plan = gs.plan(a, a.T, epilogue=lambda x: (x, x * x), precision="float8", impl="tile")
+    assert [step.name for step in plan.steps] == ["quantize"] * passes + ["gemm"]

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gemmsmith.backends import gathered
+from gemmsmith.backends.quantized import float8
 from gemmsmith.core import dtypes
 from gemmsmith.core.formula import Output, Reduction
 from gemmsmith.core.problem import Operand, Problem
@@ -68,6 +69,7 @@ def partials(plan: Builder, problem: Problem, number: int, output: Output, slots
 def emit(plan: Builder, problem: Problem, outputs: Sequence[Output], chooser: Chooser) -> None:
     """`problem` has no function, and an operand for each output, with strides of zero where it is reduced."""
     passes = importlib.import_module(f"gemmsmith.backends.{'tile' if plan.any_gpu else 'cpu'}.outputs")
+    problem = rounded_once(plan, problem, chooser)
     # A reduction's state between panels: one partial result for each row, or for each column.
     batch, states = _as_dense(problem).batch, {}
     for number, output in enumerate(outputs):
@@ -117,6 +119,14 @@ def emit(plan: Builder, problem: Problem, outputs: Sequence[Output], chooser: Ch
         elif not is_whole:
             target = target if axis == -2 else target.transposed()
             passes.fold(plan, Fold(reduction, states[number], target, True))
+
+
+def rounded_once(plan: Builder, problem: Problem, chooser: Chooser) -> Problem:
+    """Under "float8", a GPU quantises the factors once for all panels. Its GEMM may then make the outputs."""
+    if plan.any_gpu is None or problem.precision != "float8" or problem.ragged == "k" or chooser.is_pinned:
+        return problem
+    passes = importlib.import_module("gemmsmith.backends.tile.quantized")
+    return float8.rounded(plan, gathered.copied(plan, problem), passes)
 
 
 def paired(

@@ -29,6 +29,7 @@ class Softmax(NamedTuple):
 def emit(plan: Builder, problem: Problem, softmax: Softmax, chooser: outputs.Chooser) -> None:
     """`problem` has no batch, no function and no arguments."""
     passes: Any = importlib.import_module(f"gemmsmith.backends.{'tile' if plan.any_gpu else 'cpu'}.softmax")
+    problem = outputs.rounded_once(plan, problem, chooser)
     if plan.any_gpu and passes.fused(plan, problem, softmax, chooser):
         return
     rows = passes.Rows(plan, problem, softmax)

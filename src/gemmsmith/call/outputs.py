@@ -20,6 +20,7 @@ from gemmsmith.arrays.registry import library_of
 from gemmsmith.arrays.types import as_dtype
 from gemmsmith.backends import outputs as planning
 from gemmsmith.backends import softmax
+from gemmsmith.backends.quantized import float8
 from gemmsmith.call import epilogue
 from gemmsmith.call.adopt import Adopted, adopt, adopt_out, resolve_stream
 from gemmsmith.call.call import Call, Shape, argument_name
@@ -224,6 +225,8 @@ class PlannedOutputs:
             parts = [x._replace(function=epilogue.with_exact_remainders(x.function)) for x in parts]
         self._frame = Frame(plain.without(*inner), described._replace(problem=problem), gpu)
         plan, self._names = Builder(gpu), plain.argument_names[-len(spread) :]
+        if gpu is not None and problem is not None and problem.precision == "float8":
+            problem = float8.for_outputs(problem, self._ranked)
         if problem is None:
             self._emit_empty(plan)
         elif outputs.is_softmax:

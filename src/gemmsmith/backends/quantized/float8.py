@@ -19,7 +19,7 @@ from gemmsmith.core.precision import Mode
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.core.quantization import BLOCK, WHOLE_ROW, Quantization
 from gemmsmith.core.view import dense_strides
-from gemmsmith.planner.algorithm import Algorithm, Knobs
+from gemmsmith.planner.algorithm import Algorithm, Candidate, Knobs
 from gemmsmith.planner.builder import Builder, distinct_shape
 
 # Gradients take it too: with a scale for each line, its range is enough.
@@ -27,6 +27,7 @@ CODE_TYPE = dtypes.float8_e4m3fn
 LEAST_SCALE = 2.0**-127
 SCALE_TYPE: DType = dtypes.float8_e8m0fnu
 _ROUNDED = (dtypes.float16, dtypes.bfloat16, dtypes.float32)
+_COST_OF_OUTPUTS = 1.25
 _FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 
 
@@ -53,7 +54,26 @@ def mode_for(problem: Problem) -> Mode:
     # Whether rounding pays depends on M.
     if has_types and is_real and not (problem.is_structured or problem.batch_invariant):
         return "float8"
+    return _stricter(problem)
+
+
+def _stricter(problem: Problem) -> Mode:
     return "bf16" if problem.product is dtypes.float32 else "full"
+
+
+def for_outputs(problem: Problem, ranked: Callable[[Problem], Sequence[Candidate]]) -> Problem:
+    """On a GPU, several outputs keep the mode only if it gains more than their epilogue then costs.
+
+    A float8 GEMM has no registers left to hide an epilogue behind the next tile, as a 16-bit one does.
+    """
+    offers = ranked(problem.summed_into(replace(problem.out, dtype=dtypes.bfloat16)))
+    times = [
+        min([x.microseconds for x in offers if (x.arithmetic == "float8") == rounds], default=math.inf)
+        for rounds in (True, False)
+    ]
+    return (
+        problem if _COST_OF_OUTPUTS * times[0] < times[1] else replace(problem, precision=_stricter(problem))
+    )
 
 
 def reject(problem: Problem) -> str | None:

@@ -28,7 +28,8 @@ _TERAFLOPS, _COST_OF_BLOCKS = 1300, 0.04
 class Float8(Algorithm[Problem]):
     """Its knob `blocks` names a factor that has a scale for each 128 of K.
 
-    That saves a factor whose K is not contiguous from being read twice, and costs the GEMM a little.
+    That saves a factor whose K is very long, or not contiguous, from being read twice, and costs the GEMM a
+    little.
     """
 
     family, name = "tile", "float8"
@@ -102,7 +103,7 @@ def _worth_blocks(problem: Problem, gpu: Gpu) -> list[str]:
         x.quantization and x.quantization.group for x in (problem.a, problem.b)
     )
     for factor, lines in ((problem.a, problem.m), (problem.b.transposed(), problem.n)):
-        if float8.is_rounded(factor) and factor.is_by_columns and not has_blocks:
+        if float8.is_rounded(factor) and passes.reads_twice(factor, problem.k) and not has_blocks:
             size = (
                 math.prod(distinct_shape(factor, (*problem.batch, lines, problem.k))) * factor.dtype.itemsize
             )

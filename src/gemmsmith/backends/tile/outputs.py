@@ -39,6 +39,7 @@ _WIDEST_CROWDED = 128
 _WORTH_OF_A_PAIR = 1.1
 _DEFERRING = Tiling(128, 256, 64, 4, 2, cluster_m=2, defer_store=True)
 _PING_PONG = Tiling(128, 128, 64, 8, 2, ping_pong=True, cluster_m=2)
+_PROMOTED = Tiling(128, 192, 128, 8, 2, cluster_m=2)
 _SMALL = Tiling(64, 128, 64, 8, 1)
 
 
@@ -193,7 +194,8 @@ def for_softmax(problem: Problem, columns: int, gpu: Gpu, chooser: Chooser) -> C
         return None
     gemm = Operands(problem, gpu.target).tiled(best.knobs)
     if not chooser.is_pinned:
-        gemm = _in_whole_chunks(problem, gpu, tilings=(_PING_PONG,)) or Gemm(gemm.operands, _SMALL)
+        tiling = _PROMOTED if gemm.operands.is_promoted else _PING_PONG
+        gemm = _in_whole_chunks(problem, gpu, tilings=(tiling,)) or Gemm(gemm.operands, _SMALL)
     # The limits are those of the padded matrix.
     with suppress(Rejected):
         tiling = checked(replace(gemm, operands=Operands(replace(problem, n=columns), gpu.target))).tiling

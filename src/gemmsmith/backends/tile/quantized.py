@@ -134,6 +134,11 @@ def quantize(plan: Builder, batch: Sequence[int], source: Operand, target: Opera
     )
 
 
+def reads_twice(source: Operand, columns: int) -> bool:
+    """Whether `quantize` does, to give each row one scale."""
+    return source.is_by_columns or columns > _LONGEST_ROW
+
+
 def _quantize_columns(plan: Builder, batch: Sequence[int], source: Operand, target: Operand) -> None:
     """The rows of `target` are the columns of `source`. A whole one is read twice."""
     matrix = matrix_of(target)

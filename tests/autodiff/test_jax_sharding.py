@@ -143,6 +143,31 @@ def test_a_data_parallel_step_only_adds_up_the_weights_gradient(kind):
     assert is_sharded(dx, kind, P(("i", "j"))) and collectives == {"all-reduce"}
 
 
+IDS, LABELS = np.arange(16).reshape(8, 2) % 3, np.array([[0, 5], [-100, 2], [1, 1], [-100, -100]])
+# A layer, and its arrays' shapes and shardings. The first array has the tokens.
+LAYERS = {
+    "gated_mlp": (gs.gated_mlp, [(4, 2, 4), (6, 4), (6, 4), (4, 6)], [P("i"), P("j"), P("j"), P(None, "j")]),
+    "moe": (
+        lambda x, up, down, shares: gs.moe(x, up, down, IDS, shares),
+        [(8, 4), (3, 4, 4), (3, 4, 2), (8, 2)],
+        [P(("i", "j")), P(), P(), P(("i", "j"))],
+    ),
+    "loss": (lambda x, w: gs.linear_cross_entropy(x, w, LABELS), [(4, 2, 4), (6, 4)], [P(("i", "j")), P()]),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layers_step_gathers_nothing(name, kind):
+    layer, shapes, specs = LAYERS[name]
+    arrays = [x / 4 for x in integers(*shapes)]
+    step = jax.value_and_grad(lambda *arrays: (layer(*arrays) ** 2).sum(), range(len(arrays)))
+    found, collectives = compiled(step, placed(kind, arrays, specs))
+    for pair in zip(*map(jax.tree.leaves, (found, jax.jit(step)(*arrays))), strict=True):
+        np.testing.assert_allclose(*pair, rtol=1e-5, atol=1e-5)
+    assert is_sharded(found[1][0], kind, specs[0]) and collectives == {"all-reduce"}
+
+
 def test_a_sum_is_scattered_where_the_result_is_wanted_in_parts():
     arrays, wanted = integers(*FUSED), jax.NamedSharding(mesh_of("Auto"), P(("i", "j")))
     given = placed("Auto", arrays, [P("i", "j"), P("j"), P("i"), P(), P(("i", "j"))])

@@ -8,6 +8,7 @@ from gemmsmith.autodiff.algebra import operand_shape, result_shape
 from gemmsmith.autodiff.blocks import block_scales
 from gemmsmith.autodiff.canonical import matrix_shape
 from gemmsmith.call.call import FACTORS, RAGGED_AXES, SCALARS, SCALES, Call
+from gemmsmith.call.outputs import SECOND, second_of
 
 # "m", "n", "k", or a batch axis counted from the right. An axis that is never cut has None.
 Label = str | int | None
@@ -34,12 +35,18 @@ class Axes(NamedTuple):
 
 
 def axes_of(call: Call) -> Axes:
-    result, whole = _result_labels(call), _whole(call)
+    shape, second = result_shape(call), second_of(call)
+    first = call if second is None else call.without(*SECOND)
     known = (*FACTORS, *SCALARS, *SCALES, "c", "bias", "ends", *call.argument_names)
-    if call.kind not in ("matmul", *RAGGED_AXES) or any(name not in known for name in call.arrays):
-        return Axes({name: [None] * len(x.shape) for name, x in call.arrays.items()}, [None] * len(result))
-    arrays = {name: _labels(call, name, result) for name in call.arrays}
-    return Axes(arrays, _unless_one(result_shape(call), result)).without(*whole)
+    is_known = call.kind in ("matmul", *RAGGED_AXES) and all(name in known for name in first.arrays)
+    if not is_known or (second and any(operand_shape(second, x) != operand_shape(call, x) for x in FACTORS)):
+        return Axes({name: [None] * len(x.shape) for name, x in call.arrays.items()}, [None] * len(shape))
+    result = _result_labels(call)
+    arrays = {
+        name: _labels(second, name[0], result) if second and name in SECOND else _labels(call, name, result)
+        for name in call.arrays
+    }
+    return Axes(arrays, _unless_one(shape, result)).without(*_whole(call), *_whole(second or call))
 
 
 def _whole(call: Call) -> set[Label]:

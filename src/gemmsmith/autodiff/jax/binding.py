@@ -281,8 +281,9 @@ def check_held(dtype: np.dtype[Any]) -> None:
 def apply_compound(given: Call, stream: Any) -> Any:
     _check_no_stream(stream)
     given = adopted(given)
-    if sharding.explicit_mesh(given.arrays.values()) is None:
+    if sharding.explicit_mesh(given.arrays.values()) is None and sharding.token_mesh(given) is None:
         return _compound(given)
+    rule_for(given).check(ALGEBRA, given)
     arrays, numbers, recipe = recipes.encode(given)
     return _sharded_compound(*arrays, recipe=recipe, numbers=tuple(numbers))
 
@@ -293,8 +294,10 @@ def _sharded_compound(*arrays: Any, recipe: str, numbers: tuple[Any, ...]) -> An
         return _compound(recipes.decode(arrays, numbers, recipe))
 
     call = recipes.decode(arrays, numbers, recipe)
-    if "x" in call.terms:
-        return sharding.by_tokens(run, call.arrays)
+    if not has_outputs(call):
+        return (sharding.by_products if sharding.token_mesh(call) is None else sharding.by_tokens)(
+            _compound, call
+        )
     _check_call(plain(call))
     return sharding.left_to_xla(
         run, arrays, sharding.typed_results(sharding.product_rule(ALGEBRA, call), arrays)

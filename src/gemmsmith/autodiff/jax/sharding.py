@@ -7,9 +7,8 @@ a call, and its result's type follows from the same choice.
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,11 +20,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from gemmsmith.autodiff import rules
 from gemmsmith.autodiff.algebra import Algebra
 from gemmsmith.autodiff.axes import Label, Labels, axes_of
-from gemmsmith.autodiff.compounds import described
+from gemmsmith.autodiff.compounds import described, plain
 from gemmsmith.autodiff.jax.custom_call import Site
 from gemmsmith.autodiff.modes import telling_jax
-from gemmsmith.call.call import Call, Options
-from gemmsmith.call.outputs import has_outputs
+from gemmsmith.call.call import FACTORS, Call, Options
+from gemmsmith.call.outputs import SECOND, has_outputs, outputs_of
 
 MeshAxes = tuple[Any, ...]
 # The mesh's axes along which each label is cut.
@@ -58,7 +57,7 @@ def product_rule(ops: Algebra, call: Call, run: Any = None) -> Rule:
     def local(parts: Sequence[Any], before: Cuts, after: Cuts) -> Sequence[Any]:
         own = call.with_terms(dict(zip(names, parts, strict=True)))
         if "k" in before:
-            return [_summed(ops, own, run, axes.result, before, after)]
+            return _summed(ops, own, run, axes.result, before, after)
         made = run(_with_own_ends(own, before, own.terms["a"]))
         return made if has_outputs(call) else [made]
 
@@ -68,35 +67,56 @@ def product_rule(ops: Algebra, call: Call, run: Any = None) -> Rule:
 
 def _sums_in_parts(ops: Algebra, call: Call) -> bool:
     """Whether devices can add up their sums with no loss, in an order that no batch's size decides."""
-    if has_outputs(call) or call.options.batch_invariant:
+    if call.options.batch_invariant or (has_outputs(call) and not _only_adds(call)):
         return False
-    types = ops.types(call)
+    types = ops.types(plain(call) if has_outputs(call) else call)
     return types.accumulator is types.scalar is ops.nearest(types.scalar)
+
+
+def _only_adds(call: Call) -> bool:
+    """Whether its several outputs are sums of its products, as the gradients of a gated MLP are."""
+    pairs = zip(outputs_of(call).parts, call.out_dtype, strict=True)
+    return call.terms.keys() <= {*FACTORS, *SECOND, "alpha"} and all(
+        x.reduction is None
+        and dtype
+        and dtype.itemsize > 1
+        and all(y.operator == "add" for y in x.function.steps)
+        for x, dtype in pairs
+    )
 
 
 def _summed(
     ops: Algebra, call: Call, run: Callable[[Call], Any], labels: Labels, before: Cuts, after: Cuts
-) -> Any:
+) -> Sequence[Any]:
     """The devices add up unrounded sums, and the bias and the epilogue apply to the total."""
-    types, remaining = ops.types(call), before["k"]
+    if has_outputs(call):
+        parts = run(call._replace(out_dtype=(ops.types(plain(call)).scalar,) * len(call.out_dtype)))
+        totals = [_added(part, labels, before, after) for part in parts]
+        return [ops.sum(total, (), dtype) for total, dtype in zip(totals, call.out_dtype, strict=True)]
+    types = ops.types(call)
     part = _with_own_ends(call.before_epilogue(types.scalar).without("bias"), before, call.terms["a"])
     if "c" in part.terms:
         c = part.terms["c"]
-        part = part.with_terms({"c": jnp.where(jax.lax.axis_index(remaining) == 0, c, jnp.zeros_like(c))})
-    total = run(part)
-    for axis, label in enumerate(labels):
-        if further := after.get(label, ())[len(before.get(label, ())) :]:
-            total = jax.lax.psum_scatter(total, further, scatter_dimension=axis, tiled=True)
-            remaining = tuple(name for name in remaining if name not in further)
-    total = jax.lax.psum(total, remaining) if remaining else total
+        part = part.with_terms({"c": jnp.where(jax.lax.axis_index(before["k"]) == 0, c, jnp.zeros_like(c))})
+    total = _added(run(part), labels, before, after)
     if call.function is None and "bias" not in call.terms and types.result.itemsize > 1:
-        return ops.sum(total, (), types.result)
+        return [ops.sum(total, (), types.result)]
     last = rules.from_sums(ops, call, total, types.scalar)
     last = last._replace(options=Options("native"), out_dtype=types.result)
     if "bias" in call.terms:
         marks = {name: x for name, x in call.marks.items() if name == "bias"}
         last = last.with_terms({"bias": call.terms["bias"]})._replace(marks={**last.marks, **marks})
-    return ops.product(_with_own_ends(last, after, total))
+    return [ops.product(_with_own_ends(last, after, total))]
+
+
+def _added(part: Any, labels: Labels, before: Cuts, after: Cuts) -> Any:
+    """The sum over the devices that share K. It is scattered along those axes that then cut the result."""
+    remaining = before["k"]
+    for axis, label in enumerate(labels):
+        if further := after.get(label, ())[len(before.get(label, ())) :]:
+            part = jax.lax.psum_scatter(part, further, scatter_dimension=axis, tiled=True)
+            remaining = tuple(name for name in remaining if name not in further)
+    return jax.lax.psum(part, remaining) if remaining else part
 
 
 def _with_own_ends(call: Call, cuts: Cuts, rows: Any) -> Call:
@@ -229,8 +249,11 @@ def typed_results(rule: Rule, arrays: Sequence[Any]) -> list[Any]:
 
 
 def _typed_cuts(x: Any) -> list[MeshAxes]:
-    spec = jax.typeof(x).sharding.spec
-    return [() if names is None else names if isinstance(names, tuple) else (names,) for names in spec]
+    return list(map(_names, jax.typeof(x).sharding.spec))
+
+
+def _names(entry: Any) -> MeshAxes:
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
 def left_to_xla(function: Callable[..., Any], arrays: Sequence[Any], shardings: Any) -> Any:
@@ -239,13 +262,68 @@ def left_to_xla(function: Callable[..., Any], arrays: Sequence[Any], shardings: 
     return jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings)(*arrays)
 
 
-def by_tokens(function: Callable[..., Any], arrays: Mapping[str, Any]) -> Any:
-    """`left_to_xla` for a layer. A result with a row or a number for each token is sharded as they are."""
-    mesh, x = explicit_mesh(arrays.values()), arrays["x"]
-    everything = functools.partial(left_to_xla, function, list(arrays.values()))
-    tokens = jax.typeof(x).sharding.spec[: x.ndim - 1]
-    shardings = [
-        NamedSharding(mesh, PartitionSpec(*tokens if each.shape[: x.ndim - 1] == x.shape[:-1] else ()))
-        for each in jax.eval_shape(lambda: everything(NamedSharding(mesh, PartitionSpec())))
-    ]
-    return everything(shardings)
+def by_products(layer: Callable[[Call], Any], call: Call) -> Any:
+    """A layer whose products are each cut by their own rule. Its result is sharded as its tokens are."""
+    arrays, x = call.arrays, call.terms["x"]
+    tokens = NamedSharding(explicit_mesh(arrays.values()), PartitionSpec(*jax.typeof(x).sharding.spec[:-1]))
+    return left_to_xla(
+        lambda *given: layer(call.with_terms(dict(zip(arrays, given, strict=True)))),
+        list(arrays.values()),
+        tokens,
+    )
+
+
+# The layers that sort their tokens or take them in pieces, and the terms that have a row for each token.
+_LOSSES = ("cross_entropy_mean", "cross_entropy_sum", "cross_entropy_none")
+_OF_TOKENS = {"moe": ("x", "ids", "weights"), **dict.fromkeys(_LOSSES, ("x", "labels"))}
+
+
+def token_mesh(call: Call) -> Any:
+    """The mesh whose devices should each run this layer on their own tokens, or None."""
+    arrays = call.arrays.values() if call.kind in _OF_TOKENS else ()
+    meshes = (jax.typeof(x).sharding.mesh for x in arrays)
+    return explicit_mesh(arrays) or next(filter(_free_axes, meshes), None)
+
+
+def _free_axes(mesh: Any) -> list[Any]:
+    return [name for name, size in mesh.shape.items() if size > 1 and name not in mesh.manual_axes]
+
+
+def by_tokens(layer: Callable[[Call], Any], call: Call) -> Any:
+    """Each device runs it with all the weights. Where no type places the tokens, they spread evenly."""
+    mesh, x, arrays = token_mesh(call), call.terms["x"], call.arrays
+    cuts = _typed_cuts(x)[:-1]
+    for name in _free_axes(mesh):
+        if (
+            cuts
+            and name in mesh.auto_axes
+            and x.shape[0] % math.prod(mesh.shape[n] for n in (*cuts[0], name)) == 0
+        ):
+            cuts[0] = (*cuts[0], name)
+    tokens, is_reduced = PartitionSpec(*(names or None for names in cuts)), call.kind in _LOSSES[:2]
+    specs = [tokens if name in _OF_TOKENS[call.kind] else PartitionSpec() for name in arrays]
+
+    def local(*parts: Any) -> Any:
+        own = call.with_terms(dict(zip(arrays, parts, strict=True)))
+        if not is_reduced:
+            return layer(own)[0]
+        return jax.lax.psum(layer(own._replace(kind="cross_entropy_sum"))[0], sum(cuts, ()))
+
+    def typed(spec: Any) -> Any:
+        explicit = [tuple(n for n in _names(each) if n in mesh.explicit_axes) or None for each in spec]
+        return NamedSharding(mesh, PartitionSpec(*explicit))
+
+    given = list(arrays.values())
+    given = jax.sharding.reshard(given, list(map(typed, specs))) if mesh.explicit_axes else given
+    result = jax.shard_map(
+        local,
+        mesh=mesh,
+        in_specs=tuple(specs),
+        out_specs=PartitionSpec() if is_reduced else tokens,
+        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
+    )(*given)
+    if call.kind == "cross_entropy_mean":
+        count = jnp.sum(call.terms["labels"].astype(int) != call.terms["ignore_index"])
+        # The mean of no tokens is NaN, and its gradient is zero.
+        result = result / jnp.maximum(count, 1) + jnp.where(count == 0, jnp.nan, 0)
+    return [result]

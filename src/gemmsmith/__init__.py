@@ -41,6 +41,7 @@ _EXPORTS = {
     "conj": ".structured",
     "diagnose": ".precision",
     "diagonal": ".structured",
+    "einsum": ".contractions",
     "error_bound": ".precision",
     "explain": ".planning",
     "gated_mlp": ".layers",
@@ -62,6 +63,8 @@ _EXPORTS = {
     "simulate": ".simulate",
     "sum": ".gradients",
     "symmetric": ".structured",
+    "tensordot": ".contractions",
+    "transpose": ".contractions",
     "triangular": ".structured",
     "tune": ".planning",
 }
@@ -90,6 +93,7 @@ __all__ = [
     "conj",
     "diagnose",
     "diagonal",
+    "einsum",
     "error_bound",
     "explain",
     "gated_mlp",
@@ -111,6 +115,8 @@ __all__ = [
     "simulate",
     "sum",
     "symmetric",
+    "tensordot",
+    "transpose",
     "triangular",
     "tune",
 ]
@@ -118,6 +124,7 @@ __all__ = [
 if TYPE_CHECKING:
     from gemmsmith.api.array import Array, array
     from gemmsmith.api.capture import capture
+    from gemmsmith.api.contractions import einsum, tensordot, transpose
     from gemmsmith.api.gradients import Tape, matmul_backward, sum
     from gemmsmith.api.layers import gated_mlp, linear_cross_entropy, moe
     from gemmsmith.api.ops import ops

@@ -140,7 +140,8 @@ def test_repeated_calls_are_prepared_once_and_old_ones_are_forgotten():
 
 
 def test_the_shared_options_are_those_of_matmul():
-    _, _, *options = inspect.signature(gs.matmul).parameters.values()
+    _, _, *options, device = inspect.signature(gs.matmul).parameters.values()
+    assert device.name == "device", "only dense products take it"
     parsed = inspect.signature(call.parse_call).parameters
     assert {x.name: x.default for x in options} == {name: parsed[name].default for name in call.OPTIONS}
 

@@ -181,7 +181,7 @@ def test_a_mask_is_refused_in_any_wrapper():
     da, masked = pytest.importorskip("dask.array"), pytest.importorskip("astropy.utils.masked")
     with pytest.raises(gs.ArgumentTypeError, match="masked"):
         # Dask does not know that these chunks will have masks.
-        gs.matmul(da.ma.masked_greater(da.from_array(A), 2), B)
+        gs.matmul(da.ma.masked_greater(da.from_array(A), 2), B).compute()
     lazy = da.from_array(np.ma.masked_greater(A, 2), asarray=False)
     for a in (lazy, [lazy], masked.Masked(A, A > 2)):
         for call in (gs.matmul, gs.explain):

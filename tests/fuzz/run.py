@@ -26,6 +26,7 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import gemmsmith as gs
+from support.fuzz.contractions import ContractionsMachine
 from support.fuzz.experts import ExpertsMachine
 from support.fuzz.judge import CASES_IN_A_SETUP, Machine
 from support.fuzz.transformations import TRANSFORMATIONS
@@ -147,9 +148,11 @@ def main() -> int:
         "--under", choices=TRANSFORMATIONS, nargs="+", default=[], help="compare these with eager calls"
     )
     parser.add_argument("--experts", action="store_true", help="call gs.moe, in place of the products")
+    parser.add_argument("--contractions", action="store_true", help="call gs.einsum, and matmul with device")
     given = parser.parse_args()
-    machine = (ExpertsMachine if given.experts else Machine)(given.machine or best_machine())
-    if given.under and (machine.is_simulated or given.experts):
+    kind = ExpertsMachine if given.experts else ContractionsMachine if given.contractions else Machine
+    machine = kind(given.machine or best_machine())
+    if given.under and (machine.is_simulated or kind is not Machine):
         parser.error("--under takes products, on the machines cpu and cuda")
     if given.replay:
         for seed in given.replay:

@@ -12,6 +12,7 @@ import gemmsmith as gs
 from gemmsmith.core.quantization import FORMATS
 from support.fuzz.arena import Layout
 from support.fuzz.cases import EPILOGUES
+from support.fuzz.contractions import ContractionsMachine
 from support.fuzz.experts import ExpertsMachine
 from support.fuzz.judge import CASES_IN_A_SETUP, LIBRARIES, Machine, Wrong
 from support.fuzz.setups import PRODUCTS, Setup
@@ -52,6 +53,16 @@ def test_random_expert_layers_are_right(name, count):
     machine = ExpertsMachine(name)
     for case, seed in cases(machine, range(count), 1):
         print(f"seed {seed}: {case}")
+        machine.check(case, seed)
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("cpu", 40), ("sm_90a", 4), pytest.param("cuda", 12, marks=pytest.mark.gpu)]
+)
+def test_random_contractions_are_right(name, count):
+    machine = ContractionsMachine(name)
+    for seed in range(count):
+        print(f"seed {seed}: {(case := machine.case(seed))}")
         machine.check(case, seed)
 
 
@@ -107,8 +118,8 @@ def test_a_seed_from_a_card_replays_in_the_simulator():
 def test_every_call_option_and_type_is_drawn():
     setups = list(map(Machine("cuda").setup, range(900)))
     drawn = {name for each in setups for name in (*each.terms, *each.options)}
-    # The gate is an argument of the epilogue. Streams have their own tests.
-    others = {"a", "b", "out", "epilogue", "epilogue_args", "stream"}
+    # The gate is an argument of the epilogue. Streams have their own tests, and `device` its own cases.
+    others = {"a", "b", "out", "epilogue", "epilogue_args", "stream", "device"}
     assert drawn - {"gate"} == inspect.signature(gs.matmul).parameters.keys() - others
     assert {each.product for each in setups} == PRODUCTS.keys()
     assert {each.epilogue for each in setups} == EPILOGUES.keys()

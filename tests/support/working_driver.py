@@ -26,7 +26,7 @@ class WorkingDriver(fake_driver.FakeDriver):
 
     def _answer(self, name, *arguments):
         match name, *arguments:
-            case "cuMemAllocFromPoolAsync", size, *_:
+            case (("cuMemAllocFromPoolAsync" | "cuMemHostAlloc"), size, *_):
                 self.blocks.append(np.zeros(size, np.uint8))
                 return (self.blocks[-1].ctypes.data,)
             case "cuMemsetD8Async", address, byte, size, stream:

@@ -8,16 +8,20 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
+from gemmsmith.api import contractions
+from gemmsmith.api.array import parse_device
 from gemmsmith.api.plans import GramPlan, GroupedPlan, Plan, RaggedPlan
 from gemmsmith.api.products import grouped_matmul, matmul, ragged_matmul, ragged_outer
 from gemmsmith.api.structured import adjoint, gram
 from gemmsmith.arrays.registry import detached
+from gemmsmith.arrays.storage import OWN
 from gemmsmith.arrays.wrappers import leaving_unread
 from gemmsmith.call.adopt import Adopted, adopt_detached
 from gemmsmith.call.blocks import adopted_as_blocks
 from gemmsmith.call.call import check_options, parse_call, split_list
 from gemmsmith.call.describe import describe
 from gemmsmith.call.grouped import listed, parse_list
+from gemmsmith.call.offload import Offload
 from gemmsmith.call.outputs import PlannedOutputs, adopt_outputs, has_outputs, separated, with_outs
 from gemmsmith.call.sharing import for_each, share
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, Error
@@ -45,6 +49,17 @@ class _Subject(NamedTuple):
     def is_list(self) -> bool:
         return self.plan_class is GroupedPlan
 
+    @property
+    def offload(self) -> Offload | None:
+        return Offload(self.products[0].call, self.options["device"]) if "device" in self.options else None
+
+    @property
+    def running(self) -> list[Adopted]:
+        """Its products, or with a `device` the one that stands for those of its panels."""
+        if (offload := self.offload) is None or offload.is_empty:
+            return self.products
+        return [Adopted(offload.first_part(), self.products[0].stand_ins, OWN, offload.gpu)]
+
     def pinned(self, pin: Pin | None) -> _Subject:
         return self._replace(
             products=[x._replace(call=x.call._replace(pin=pin)) for x in self.products], pin=pin
@@ -64,8 +79,12 @@ def _adopted(kind: str, *operands: Any, **options: Any) -> Adopted:
 
 
 def _matmul(verb: str, /, a: Any, b: Any, c: Any = None, **options: Any) -> _Subject:
+    device = options.pop("device", None)
     check_options(verb, options)
-    return _Subject(Plan, [_adopted("matmul", a, b, c, **options)], options)
+    adopted = _adopted("matmul", a, b, c, **options)
+    if device is not None and (device := parse_device(device)) != adopted.call.terms["a"].device:
+        options["device"] = device
+    return _Subject(Plan, [adopted], options)
 
 
 def _gram(verb: str, /, a: Any, c: Any = None, **options: Any) -> _Subject:
@@ -135,11 +154,24 @@ def _subject(verb: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> 
         return about(verb, *operands, **options).pinned(pin)
 
 
+def _of_contraction(verb: str, product: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    pin = None if verb == "tune" else check_pin(options.pop("kernel", None), options.pop("knobs", None))
+    subject = contractions.Subject(product, arguments, options, pin)
+    if verb == "explain":
+        return contractions.explained(subject)
+    if verb == "tune":
+        for problem in dict.fromkeys(problem for way in subject.planned().ways for problem in way.problems):
+            _measure(subject.adopted, problem)
+    return contractions.ContractionPlan(subject)
+
+
 def _of_any_product(verb: Callable[[_Subject], _Result]) -> Callable[..., _Result]:
     """Makes the public function of a verb."""
 
     @functools.wraps(verb)
-    def function(*arguments: Any, **options: Any) -> _Result:
+    def function(*arguments: Any, **options: Any) -> Any:
+        if arguments and (arguments[0] is contractions.einsum or arguments[0] is contractions.tensordot):
+            return _of_contraction(verb.__name__, arguments[0], arguments[1:], options)
         return verb(_subject(verb.__name__, arguments, options))
 
     # What `help` and `inspect.signature` show.
@@ -154,7 +186,8 @@ def explain(call: _Subject) -> Explanation:
 
     Another product may come first, as in `explain(gs.gram, a)`. It takes `kernel` and `knobs` as `plan` does.
     """
-    return _explained_list(call.products, call.options) if call.is_list else _explained(*call.products)
+    found = _explained_list(call.products, call.options) if call.is_list else _explained(*call.running)
+    return found if call.offload is None else replace(found, tuning=(str(call.offload), *found.tuning))
 
 
 @_of_any_product
@@ -174,7 +207,7 @@ def tune(call: _Subject) -> Any:
     The arrays only describe the problem: they are neither read nor written. Later calls with the same or a
     nearly equal description use the winner, in this process and in new ones. Another product may come first.
     """
-    products = call.products
+    products = call.running
     if call.is_list and products:
         # One of each kind among those that run on their own.
         checked = listed(products)
@@ -197,6 +230,8 @@ def precompile(*arguments: Any, rows: Iterable[int] = range(1, 8193), **options:
     from gemmsmith.dispatch.tuning import progress
 
     counts, call = ahead.check_rows(rows), _subject("precompile", arguments, options)
+    if "device" in call.options:
+        raise ArgumentError("gs.precompile takes no device: gs.plan builds the kernels of such a call")
     if call.is_list:
         raise ArgumentError("gs.precompile varies the rows of one product, and takes no list")
     if has_outputs(call.products[0].call):

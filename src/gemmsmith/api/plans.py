@@ -21,6 +21,7 @@ from gemmsmith.call.blocks import adopted_as_blocks, as_blocks
 from gemmsmith.call.call import SCALARS, Call, Options, is_number, parse_call, split_list
 from gemmsmith.call.caller import Caller
 from gemmsmith.call.grouped import ListCaller, PreparedList, adopt_list, parse_list
+from gemmsmith.call.offload import Offload, OffloadCaller
 from gemmsmith.call.outputs import (
     OutputsCaller,
     PreparedOutputs,
@@ -41,8 +42,10 @@ from gemmsmith.runtime.gpu import Gpu, Setting, gpu_for, setting, using
 # Of a pickled plan's state. `api.stored` migrates that of format 1.
 FORMAT = 2
 _CAPACITY = 64
-_FIXED_OPTIONS = ("epilogue", "out_dtype", "precision", "batch_invariant", "impl")
+_FIXED_OPTIONS = ("epilogue", "out_dtype", "precision", "batch_invariant", "impl", "device")
 _ONE = 1
+
+_Ready = Prepared | PreparedOutputs | PreparedList | Offload
 
 
 class _Outline(NamedTuple):
@@ -75,7 +78,7 @@ class _Planned(ABC):
         self._fixed = {name: options[name] for name in _FIXED_OPTIONS if name in options}
         self._setting, self._stream, self._pin = setting(), options.get("stream"), pin
         self._start()
-        self._prepared: Prepared | PreparedOutputs | PreparedList | None = None
+        self._prepared: _Ready | None = None
         self._outlines: list[_Outline] = []
         # For whatever a call leaves out.
         self._defaults: dict[str, Any] = {}
@@ -95,10 +98,10 @@ class _Planned(ABC):
         """Makes its caller, which remembers nothing yet."""
 
     @abstractmethod
-    def _prepare(self, gpu: Gpu | None) -> Prepared | PreparedOutputs | PreparedList:
+    def _prepare(self, gpu: Gpu | None) -> _Ready:
         """The outlined products, without any arrays."""
 
-    def _as_planned(self) -> Prepared | PreparedOutputs | PreparedList:
+    def _as_planned(self) -> _Ready:
         if self._prepared is None:
             with using(self._setting):
                 self._prepared = self._prepare(gpu_for(self._outlines[0].result.device))
@@ -171,7 +174,7 @@ class _Single(_Planned):
         (adopted,) = products
         # Under the key that its own calls have, which name no type of result.
         adopted = adopted._replace(stand_ins=adopted.stand_ins._replace(out_dtype=None))
-        caller = self._outputs_caller if has_outputs(adopted.call) else self._caller
+        caller = self._offloader or (self._outputs_caller if has_outputs(adopted.call) else self._caller)
         self._prepared = prepared = caller.prepare(adopted, None)[0]
         self._outlines = [_Outline(prepared.call, prepared.result)]
         self._defaults = {name: x for name, x in prepared.call.epilogue_inputs.items() if is_number(x)}
@@ -186,7 +189,7 @@ class _Single(_Planned):
         """For `Caller.matmul`, if the plan adds nothing to the factors of a call."""
         added = [name for name, x in self._defaults.items() if x is not (_ONE if name == "alpha" else None)]
         is_bare = not added and self._stream is None and self._outlines[0].call.function is None
-        self._bare_form = (self._options, None, None) if is_bare else None
+        self._bare_form = (self._options, None, None) if is_bare and not self._offloader else None
 
     def __repr__(self) -> str:
         terms = self._outlines[0].call.terms
@@ -195,10 +198,13 @@ class _Single(_Planned):
     def _start(self) -> None:
         fixed, self._caller = self._fixed, Caller(_CAPACITY, self._adopt)
         self._outputs_caller = OutputsCaller(_CAPACITY, self._adopt)
+        self._offloader = OffloadCaller(fixed["device"], self._adopt) if "device" in fixed else None
         self._options = fixed.get("precision"), fixed.get("batch_invariant"), fixed.get("impl"), None
 
-    def _prepare(self, gpu: Gpu | None) -> Prepared | PreparedOutputs:
+    def _prepare(self, gpu: Gpu | None) -> Prepared | PreparedOutputs | Offload:
         call = self._outlines[0].call
+        if "device" in self._fixed:
+            return Offload(call, self._fixed["device"])
         return PreparedOutputs(call, OWN, gpu) if has_outputs(call) else Prepared(call, OWN, gpu)
 
     def _adopt(self, call: Call) -> Adopted:
@@ -229,7 +235,7 @@ class _Single(_Planned):
             takes_outputs := has_outputs(planned),
         )
         if not takes_outputs:
-            return public(self._caller.run(call, None))
+            return public((self._offloader or self._caller).run(call, None))
         if not has_outputs(call) or len(outputs_of(call).parts) != len(outputs_of(planned).parts):
             raise ArgumentError("the epilogue no longer returns the outputs that this plan was made for")
         call, outs = separated(call)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from gemmsmith.api.array import public
+from gemmsmith.api.array import parse_device, public
 from gemmsmith.arrays.library import WatchedError
-from gemmsmith.autodiff.entry import CALLER, divert_casts, serve, traced_as, watched
+from gemmsmith.autodiff.entry import CALLER, divert_casts, offloaded, serve, traced_as, watched
 from gemmsmith.call.adopt import Adopted
 from gemmsmith.call.blocks import as_blocks
 from gemmsmith.call.call import Call, check_options, further_terms, parse_call, split_list
@@ -70,6 +70,7 @@ def matmul(
     batch_invariant: bool | None = None,
     impl: Family | None = None,
     stream: Any = None,
+    device: Any = None,
 ) -> Any:
     """Computes `epilogue(alpha * (scale_a * a) @ (scale_b * b) + beta * c + bias, *epilogue_args)`.
 
@@ -94,11 +95,12 @@ def matmul(
             the enclosing `gs.batch_invariant` says, or else False.
         impl: "tile", "cublas" or "blas" forces that family, or raises with the reason that it cannot serve.
         stream: A stream of any of the libraries, or a raw handle. By default, that of `a`'s library.
+        device: "cuda" or "cuda:N" streams host arrays through that GPU in panels, and waits for the result.
 
     Returns:
         `out`, or a new array of the first array's library, or a tuple of them if the epilogue returns one.
     """
-    if is_plain := epilogue is stream is None and epilogue_args is _NO_ARGUMENTS:
+    if is_plain := epilogue is stream is device is None and epilogue_args is _NO_ARGUMENTS:
         is_bare = c is beta is bias is scale_a is scale_b is None and alpha is _ONE
         others = None if is_bare else further_terms({}, alpha, None, c, beta, scale_a, scale_b, bias)
         try:
@@ -109,6 +111,8 @@ def matmul(
             pass
     terms = a, b, c, None, alpha, beta, bias, epilogue, epilogue_args, scale_a, scale_b, out
     call = parse_call("matmul", *terms, out_dtype, precision, batch_invariant, impl, stream, True)
+    if device is not None:
+        return public(offloaded(call, parse_device(device)))
     return public(watched(call)) if is_plain else _served(call)
 
 

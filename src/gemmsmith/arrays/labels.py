@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +46,28 @@ def checked(terms: dict[str, Any], function: Formula | None, ragged: RaggedAxis 
         name: x for name, x in given.items() if not (name == "bias" and type(x) in (int, float) and not x)
     }
     _check_units({name: unit_of(x, name) for name, x in nonzero.items()}, function)
+    return {name: x if name == "out" else _magnitudes(x) for name, x in terms.items()}
+
+
+def checked_by_label(
+    terms: dict[str, Any],
+    labels: Mapping[str, Sequence[Hashable]],
+    output: Sequence[Hashable],
+    function: Formula | None,
+) -> dict[str, Any]:
+    """`checked`, for a contraction. `labels` has each operand's, and other terms are like `output`."""
+    if not any(map(_may_be_labelled, terms.values())):
+        return terms
+    seen: dict[Hashable, list[tuple[str, _Axis]]] = {}
+    for name, x in terms.items():
+        # The subscripts say which axes meet, so only their labels count, and not their names.
+        for label, axis in zip(labels.get(name, output)[::-1], _axes(x, name)[::-1], strict=False):
+            if label is not None and axis.size != 1:
+                for other_name, other in seen.setdefault(label, []):
+                    _compare(other_name, other._replace(name=None), name, axis, None)
+                seen[label].append((name, axis))
+    units = {name: unit_of(x, name) for name, x in terms.items()}
+    _check_units({**units, "a": functools.reduce(_times, map(units.get, labels))}, function)
     return {name: x if name == "out" else _magnitudes(x) for name, x in terms.items()}
 
 

@@ -51,6 +51,8 @@ class Library(ABC):
     name: str
     # Whether `profiled` has anything to do just now.
     is_profiling: Callable[[], bool] = bool
+    # Whether its arrays may have their axes in any order in memory.
+    has_strides = True
 
     def adopt(self, array: Any, stream: int | None) -> Any:
         """The array itself, or a stand-in if `view` cannot take it. Its values are ready on `stream`."""
@@ -80,6 +82,10 @@ class Library(ABC):
     ) -> Callable[[], tuple[Any, int]]:
         """`empty` on the current stream, for a caller that needs many such arrays."""
         return functools.partial(self.empty, shape, dtype, device, None)
+
+    def transposed(self, array: Any, axes: Sequence[int]) -> Any:
+        """A view of an array from `empty`, with its axes in this order."""
+        return array.transpose(axes)
 
     def placed(self, inputs: Iterable[View]) -> Library:
         """The one that allocates for a call with these inputs, if a `Device` does not say all of where."""

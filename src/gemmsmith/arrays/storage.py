@@ -8,7 +8,7 @@ import sys
 import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -21,7 +21,7 @@ from gemmsmith.arrays.numpy import NUMPY, address_of, host_array
 from gemmsmith.arrays.streams import stream_handle
 from gemmsmith.core import dtypes, forks
 from gemmsmith.core.dtypes import DType
-from gemmsmith.core.view import CPU, Device, View, dense_strides
+from gemmsmith.core.view import CPU, Device, View, dense_strides, permuted
 from gemmsmith.runtime import memory, streams
 
 if TYPE_CHECKING:
@@ -193,6 +193,9 @@ class Own(Library):
         return Storage(
             View(address, shape, dense_strides(shape), dtype, device, owner=owner), stream
         ), address
+
+    def transposed(self, array: Storage, axes: Sequence[int]) -> Storage:
+        return Storage(permuted(array.view, axes), array.stream)
 
     def current_stream(self, device: Device) -> int:
         """That of `gs.capture`, or else CuPy's, whose arrays ours often share."""

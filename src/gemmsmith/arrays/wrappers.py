@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import numbers
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -31,6 +32,19 @@ def contents(array: Any) -> Any:
 
 def is_lazy(array: Any) -> bool:
     return hasattr(type(array), "__dask_graph__") and array.__dask_graph__() is not None
+
+
+def is_dask_array(array: Any) -> bool:
+    """Whether it is one of Dask's own, with chunks of known sizes."""
+    is_array = "dask" in packages_of(type(array)) and hasattr(type(array), "numblocks")
+    return is_array and all(size == size for size in array.shape)
+
+
+def suits_dask(value: Any) -> bool:
+    """Whether it is a number, a plain array of NumPy, or one of Dask whose chunks are plain."""
+    if is_dask_array(value):
+        return type(value._meta).__name__ == "ndarray" or isinstance(value._meta, np.generic)
+    return isinstance(value, numbers.Number | np.generic) or type(value) in (np.ndarray, np.memmap)
 
 
 def computed(array: Any) -> Any:

@@ -81,6 +81,13 @@ class Algebra(ABC):
     def is_column_major(self, x: Any) -> bool:
         return False
 
+    def strides(self, x: Any) -> Sequence[int] | None:
+        return None
+
+    def diagonal(self, x: Any, first: int, second: int) -> Any:
+        """Without those two axes, and with their diagonal as its last."""
+        return x.diagonal(0, first, second)
+
     def swap(self, x: Any) -> Any:
         rank = len(x.shape)
         return x if rank < 2 else self.permute(x, [*range(rank - 2), rank - 1, rank - 2])

@@ -15,13 +15,15 @@ from gemmsmith.arrays.library import Library, WatchedError
 from gemmsmith.arrays.marked import Marked
 from gemmsmith.arrays.registry import detached, library_for, library_of
 from gemmsmith.arrays.types import as_dtype
+from gemmsmith.arrays.wrappers import is_dask_array, suits_dask
 from gemmsmith.call.adopt import Adopted, adopt
-from gemmsmith.call.call import ARRAYS, Call, Options, parse_call
+from gemmsmith.call.call import ARRAYS, FACTORS, Call, Options, parse_call
 from gemmsmith.call.caller import Caller
 from gemmsmith.call.conversion import Conversion, convert, remembered
-from gemmsmith.core.errors import ArgumentTypeError
+from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.formula import Outputs
 from gemmsmith.core.precision import Mode, check_mode
+from gemmsmith.core.view import CPU, Device
 from gemmsmith.dispatch.tuning import store
 from gemmsmith.runtime.gpu import default_batch_invariant, default_precision, setting
 
@@ -31,7 +33,13 @@ _Product = TypeVar("_Product", bound=Callable[..., Any])
 # several outputs `apply_compound(call, stream)`. That of a framework which
 # differentiates by itself also has `ALGEBRA`, `adopted(call)` and `convert(conversion, array)`; that of a
 # tape, `is_recording` and `record`.
-_BINDINGS = {"gemmsmith": "tape", "PyTorch": "torch.binding", "JAX": "jax.binding", "Warp": "warp"}
+_BINDINGS = {
+    "gemmsmith": "tape",
+    "PyTorch": "torch.binding",
+    "JAX": "jax.binding",
+    "Warp": "warp",
+    "Dask": "dask",
+}
 
 # The functions that `torch.compile` traces another in place of.
 SUBSTITUTED: list[Callable[..., Any]] = []
@@ -57,12 +65,51 @@ def operator_product(a: Any, b: Any) -> Any:
 
 def watched(given: Call) -> Any:
     """Serves a call that raised `WatchedError`."""
+    if is_lazy(given, FACTORS):
+        return _module("Dask").matmul(given)
     out = given.terms.get("out")
     call, binding = with_binding(given, out)
     result = binding.apply(call, out, given.stream)
     if out is given.stream is None and hasattr(binding, "repeater") and (repeat := binding.repeater(call)):
         CALLER.divert(given, setting(), lambda terms: repeat(_plain_terms(terms)))
     return result
+
+
+def is_lazy(call: Call, factors: Iterable[str]) -> bool:
+    """Whether a factor is Dask's, and blocks can serve the call. Otherwise such arrays are computed."""
+    arrays = {name: x.array if isinstance(x, Marked) else x for name, x in call.terms.items()}
+    if not any(is_dask_array(arrays[name]) for name in factors):
+        return False
+    if call.ragged or "out" in arrays or call.stream is not None or isinstance(call.function, Outputs):
+        return False
+    is_encoded = any(
+        x.marks.structure or x.marks.quantization for x in call.terms.values() if isinstance(x, Marked)
+    )
+    # A scale that changes along K has blocks of its own.
+    lengths = (
+        *getattr(arrays.get("scale_a"), "shape", ())[-1:],
+        *getattr(arrays.get("scale_b"), "shape", ())[-2:-1],
+    )
+    return not is_encoded and set(lengths) <= {1} and all(map(suits_dask, arrays.values()))
+
+
+def offloaded(given: Call, device: Device) -> Any:
+    """Serves `matmul(..., device=)`."""
+    # Most programs never need it.
+    from gemmsmith.call.offload import NO_OUTPUTS, run_offloaded
+
+    if is_lazy(given, FACTORS):
+        return _module("Dask").matmul(given, None if device == CPU else device)
+    if any(library.is_watched(x) for x, library in _with_libraries(given.terms.values())):
+        raise ArgumentError(
+            "an array needs a gradient or is being traced, which a call with device does not record"
+        )
+    if isinstance(given.function, Outputs):
+        raise ArgumentError(NO_OUTPUTS)
+    adopted = adopt(given)
+    if adopted.call.terms["a"].device == device:
+        return CALLER.run(given, setting())
+    return run_offloaded(adopted, given.terms.get("out"), device)
 
 
 def converted(conversion: Conversion, array: Any) -> Any:
@@ -165,6 +212,8 @@ def divert_casts(call: Call) -> None:
 def adopt_unless_cast(call: Call) -> Adopted:
     """For the public products. Plans and tile kernels keep their types."""
     divert_casts(call)
+    if is_lazy(call, FACTORS):
+        raise WatchedError("its result is lazy")
     return adopt(call)
 
 

@@ -94,6 +94,11 @@ class Strided(Algebra):
         assert view is not None
         return Storage(view, x.stream)
 
+    def diagonal(self, x: Storage, first: int, second: int) -> Storage:
+        others = [axis for axis in range(len(x.shape)) if axis not in (first, second)]
+        *_, step = (view := permuted(x.view, [*others, first])).strides
+        return _changed(x, shape=view.shape, strides=(*view.strides[:-1], step + x.view.strides[second]))
+
     def corner(self, x: Storage, rows: int, columns: int) -> Storage:
         return _changed(x, shape=(*x.shape[:-2], rows, columns))
 

@@ -11,6 +11,7 @@ from gemmsmith.bench.limits import limits_of
 from gemmsmith.bench.problems import problem_of
 from gemmsmith.bench.results import Measurement
 from gemmsmith.bench.rows import (
+    contractions,
     experts,
     extremes,
     float8,
@@ -32,6 +33,7 @@ from gemmsmith.planner.algorithm import Family
 PEERS = contenders.PEERS | fused.PEERS | ragged.PEERS | lists.PEERS | weights.PEERS
 PROBES = (
     float8.PROBES
+    | contractions.PROBES
     | host_costs.PROBES
     | jitted.PROBES
     | models.PROBES

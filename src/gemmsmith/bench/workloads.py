@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import get_args
 
-from gemmsmith.bench import layers
+from gemmsmith.bench import contractions, layers
 from gemmsmith.bench.case import LAYOUTS, Case, Kind
 from gemmsmith.bench.results import Goal
 from gemmsmith.bench.rows.extremes import Data, ExtremeCase
@@ -115,6 +115,7 @@ def _card_workloads(draw: Draw | None) -> list[Workload]:
         Workload("batched", Case(3, 3, 3, float32, "nn", 1000000), Goal(40, 50), quick=True),
         Workload("batched", Case(8, 8, 8, float64, "nn", 200000), Goal(5.5, 6.3)),
         *_float32_workloads(),
+        *_contraction_workloads(),
         Workload("float64", Case(8192, 8192, 8192, float64, "nn"), Goal(0.97, 1.0)),
         *_hard_workloads(),
         *_structured_workloads(),
@@ -216,6 +217,16 @@ def _float32_workloads() -> list[Workload]:
         row(8192, tf32x3, mode="tf32x3"),
         row(4096, level, mode="tf32"),
         row(4096, level, mode="bf16"),
+    ]
+
+
+def _contraction_workloads() -> list[Workload]:
+    cases = (*contractions.USUAL, *contractions.drawn())
+    return [
+        *(Workload("contractions", str(case), Goal(1.8, 2.5)) for case in contractions.CHEMISTRY),
+        Workload("contractions", contractions.OFFLOADED, Goal(1.3, 2)),
+        *(Workload("einsum", str(case), Goal(0.95), seconds=_SWEEP_SECONDS) for case in cases),
+        *(Workload("einsum-eager", f"{case}, eager", Goal(0.95), seconds=_SWEEP_SECONDS) for case in cases),
     ]
 
 

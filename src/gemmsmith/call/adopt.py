@@ -49,12 +49,19 @@ def check_batch_invariant(value: Any) -> bool:
     return bool(value)
 
 
+def adopt_options(options: Options) -> Options:
+    """Checked, and with the enclosing blocks' defaults."""
+    precision, batch_invariant, impl, _ = options
+    return Options(
+        default_precision() if precision is None else check_mode(precision),
+        default_batch_invariant() if batch_invariant is None else check_batch_invariant(batch_invariant),
+        check_impl(impl),
+    )
+
+
 @computing_once()
 def adopt(call: Call) -> Adopted:
-    precision, batch_invariant, impl, _ = call.options
-    is_invariant = (
-        default_batch_invariant() if batch_invariant is None else check_batch_invariant(batch_invariant)
-    )
+    options = adopt_options(call.options)
     terms, exporters = registry.understood(dict(call.terms), call.function, call.ragged)
     ready_on = None if call.stream is None else stream_handle(call.stream)
     arrays = {"a": registry.adopt(terms["a"], "a", ready_on, is_factor=True)}
@@ -73,15 +80,18 @@ def adopt(call: Call) -> Adopted:
     gpu, stand_ins, values = gpu_for(device), {}, {}
     for name in call.terms:
         stand_ins[name], values[name] = (
-            arrays[name][1:] if name in arrays else _adopt_term(terms[name], name, gpu, ready_on)
+            arrays[name][1:] if name in arrays else adopt_term(terms[name], name, gpu, ready_on)
         )
         _check_device(name, values[name], device)
-    if gpu is None and not (is_invariant or call.ragged) and _is_transpose(values["a"], values["b"]):
+    if (
+        gpu is None
+        and not (options.batch_invariant or call.ragged)
+        and _is_transpose(values["a"], values["b"])
+    ):
         values["b"] = arrays["b"].view._replace(mirrors_a=True)
-    mode = default_precision() if precision is None else check_mode(precision)
     adopted = call._replace(
         terms=values,
-        options=Options(mode, is_invariant, check_impl(impl)),
+        options=options,
         out_dtype=None if call.out_dtype is None else as_dtype(call.out_dtype),
         stream=None if call.stream is None else resolve_stream(call.stream, device, gpu),
     )
@@ -102,7 +112,7 @@ def _is_transpose(a: Any, b: Any) -> bool:
     return (b.shape, b.strides) == tuple(turned) and not any(x.structure or x.quantization for x in (a, b))
 
 
-def _adopt_term(value: Any, name: str, gpu: Gpu | None, stream: int | None) -> tuple[Any, Number | View]:
+def adopt_term(value: Any, name: str, gpu: Gpu | None, stream: int | None) -> tuple[Any, Number | View]:
     """One that may be a number. It gives what can be probed, and the number or the view."""
     if name not in SCALARS and not isinstance(value, numbers.Complex | np.generic):
         _, value, view = registry.adopt(value, name, stream)

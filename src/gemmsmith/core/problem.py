@@ -117,8 +117,25 @@ class Gathered:
         return "gathered"
 
 
+@dataclass(frozen=True, slots=True)
+class Folded:
+    """The encoding of a tensor as a matrix whose rows and columns each count through several of its axes.
+
+    Each axis has a length and a stride, outermost first. The operand has the innermost ones' strides.
+    """
+
+    rows: tuple[tuple[int, int], ...]
+    columns: tuple[tuple[int, int], ...]
+
+    def transposed(self) -> Folded:
+        return Folded(self.columns, self.rows)
+
+    def __str__(self) -> str:
+        return "folded"
+
+
 # How an operand's values lie in its elements, unless it is dense.
-Encoding = Structure | Slices | Quantization | Gathered
+Encoding = Structure | Slices | Quantization | Gathered | Folded
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,6 +25,8 @@ DIAGONAL_BLOCK = 256
 OUTPUTS_TILE = (32, 128)
 # Those of a block in the passes around an expert layer.
 ROUTING_THREADS = 256
+# And in those over tensors with any number of axes.
+CONTRACTION_THREADS = 256
 # A softmax subtracts nothing from logits up to this size. Their exponentials, any row's sum of them, and its
 # reciprocal all stay far inside the range of float32 and bfloat16.
 UNSHIFTED_LOGITS = 40
@@ -270,3 +272,42 @@ class CombineSpec:
     run: int
     # The rows that a thread has in flight.
     at_once: int
+
+
+@dataclass(frozen=True)
+class PermuteSpec:
+    """A copy between any two layouts, which moves bits."""
+
+    word: DType
+    # Those that lie together in both layouts, and move as one unit.
+    words: int
+    # Each of these has a value for the rows and one for the columns.
+    tile: tuple[int, int]
+    axes: tuple[int, int]
+    # Whether the source is contiguous down a tile, which then passes through shared memory.
+    transposes: bool
+    # Whether offsets need 64 bits.
+    is_wide: bool
+
+
+@dataclass(frozen=True)
+class DirectSpec:
+    """A contraction that reads its tensors where they lie."""
+
+    # Their last axis is the one that runs follow.
+    factors: tuple[TensorSpec, ...]
+    accumulator: DType
+    epilogue: EpilogueSpec
+    # How many are kept, and how many summed.
+    axes: tuple[int, int]
+    # Whether runs and neighbouring threads follow the last summed axis, or else the last kept one.
+    along_sum: bool
+    # The elements that a thread takes at a time, and whether they are neighbours.
+    run: int
+    is_vector: bool
+    lanes: int
+    # The runs of each factor that a thread has in flight.
+    depth: int
+    is_split: bool
+    # Whether indices need 64 bits.
+    is_wide: bool

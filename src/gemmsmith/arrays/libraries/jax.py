@@ -37,6 +37,7 @@ class Jax(Foreign):
     """Makes its arrays on one of JAX's devices, or with None on the first that fits."""
 
     name = "JAX"
+    has_strides = False
 
     def __init__(self, home: Any = None, committed: bool = False) -> None:
         self._home, self._committed = home, committed

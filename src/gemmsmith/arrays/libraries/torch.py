@@ -220,6 +220,9 @@ class Torch(Library):
 
         return allocate
 
+    def transposed(self, array: Any, axes: Sequence[int]) -> Any:
+        return array.permute(*axes)
+
     def current_stream(self, device: Device) -> int:
         return raw_stream(device.ordinal)  # type: ignore[no-any-return]
 

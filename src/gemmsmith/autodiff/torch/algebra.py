@@ -108,6 +108,11 @@ class Tensors(Algebra):
         )
         return result.to(TORCH_DTYPES[dtype]).expand(joint_shape(*(x.shape for x in tensors)))
 
+    def strides(self, x: Any) -> Sequence[int] | None:
+        steps: Sequence[int] = x.stride()
+        # Comparing symbolic ones would tie a graph to their order.
+        return steps if all(type(step) is int for step in steps) else None
+
     def is_column_major(self, x: Any) -> bool:
         return bool(x.stride(-2) == 1 and x.stride(-1) > 1)
 

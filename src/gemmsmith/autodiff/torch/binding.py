@@ -132,13 +132,16 @@ def convert(conversion: Conversion, array: Any) -> Any:
     return torch.ops.gemmsmith.convert.default(array.detach(), recipes.encode_conversion(conversion))
 
 
+def autocast(call: Call, names: Sequence[str]) -> Call:
+    """With those terms in the type that autocast gives the factors of a product."""
+    casts = {name: autocast_type(call.terms[name]) for name in names}
+    return call.with_terms({name: call.terms[name].to(to) for name, to in casts.items() if to is not None})
+
+
 def served(run: Callable[[Call], Any], call: Call, out: Any) -> Any:
     """Applies autocast, or else writes `out`, around `run`."""
     if out is None:
-        casts = {name: autocast_type(call.terms[name]) for name in FACTORS}
-        return run(
-            call.with_terms({name: call.terms[name].to(to) for name, to in casts.items() if to is not None})
-        )
+        return run(autocast(call, FACTORS))
     if torch.is_grad_enabled() and any(x.requires_grad for x in (*arrays_of(call).values(), out)):
         raise ArgumentError(
             "an array needs a gradient, and PyTorch's autograd does not record a call with out"

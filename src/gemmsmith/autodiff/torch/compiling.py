@@ -21,17 +21,27 @@ from gemmsmith.arrays.libraries.torch_internals import (
 )
 from gemmsmith.arrays.types import as_dtype
 from gemmsmith.autodiff import recipes
+from gemmsmith.autodiff.contractions import Means, contracted
 from gemmsmith.autodiff.entry import SUBSTITUTED, settled
 from gemmsmith.autodiff.sums import summed
 from gemmsmith.autodiff.torch import ambient, products
-from gemmsmith.autodiff.torch.binding import adopted, served
+from gemmsmith.autodiff.torch.binding import adopted, autocast, served
 from gemmsmith.autodiff.torch.compounds import compound
 from gemmsmith.call.call import Call, parse_call
 from gemmsmith.call.conversion import Conversion
+from gemmsmith.call.einsum import Einsum, einsum_call
 from gemmsmith.call.outputs import output_types
 from gemmsmith.core.dtypes import DType, named
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.formula import Outputs
+from gemmsmith.core.subscripts import (
+    Subscripts,
+    check_optimize,
+    of_tensordot,
+    operand_name,
+    parse_lists,
+    parse_text,
+)
 from gemmsmith.epilogue.tracing import record, trace
 from gemmsmith.epilogue.values import Recording, Value
 
@@ -45,9 +55,12 @@ def compiled(
     stream: Any = None,
     epilogue: Any = None,
     out_dtype: Any = None,
+    device: Any = None,
     **arguments: Any,
 ) -> Any:
     _prepare(callable(epilogue))
+    if device is not None:
+        raise ArgumentError("under torch.compile a product runs where its arrays are, so it takes no device")
     if stream is not None:
         raise ArgumentError("under torch.compile a product runs on the graph's stream, so it takes no stream")
     formula = _formula(epilogue, arguments.get("epilogue_args", ()))
@@ -96,6 +109,64 @@ def compiled_sum(x: Any, fn: Any) -> Any:
     return _summed(x, _dumps(recipes.formula_fields(None if fn is None else trace(_formula(fn, ()), 0))))
 
 
+def compiled_einsum(subscripts: Any, arguments: Any, optimize: Any, options: Any) -> Any:
+    if isinstance(subscripts, str):
+        return _compiled_contraction("einsum", _parsed_text(subscripts), arguments, optimize, options)
+    given, count = [subscripts, *arguments], (len(arguments) + 1) // 2
+    lists = [
+        [x if x is Ellipsis else guard_scalar(x) for x in each]
+        for each in [*given[1::2], *given[2 * count :]]
+    ]
+    return _compiled_contraction(
+        "einsum", _parsed_lists(lists, count), given[: 2 * count : 2], optimize, options
+    )
+
+
+def compiled_tensordot(a: Any, b: Any, axes: Any, options: Any) -> Any:
+    subscripts = _parsed_axes([a.dim(), b.dim()], _specialised_dumps(axes))
+    others = {name: x for name, x in options.items() if name != "optimize"}
+    return _compiled_contraction("tensordot", subscripts, (a, b), "auto", others)
+
+
+def _compiled_contraction(function: str, subscripts: str, operands: Any, optimize: Any, options: Any) -> Any:
+    epilogue, out, out_dtype = options.get("epilogue"), options.get("out"), options.get("out_dtype")
+    _prepare(callable(epilogue))
+    if options.get("stream") is not None or out is not None:
+        raise ArgumentError("under torch.compile this call takes neither a stream nor out")
+    known = {
+        "epilogue": _formula(epilogue, options.get("epilogue_args", ())),
+        "out_dtype": None if out_dtype is None else _type_name(out_dtype),
+    }
+    call = einsum_call(function, operands, {**options, **known})
+    call = adopted(settled(call, ambient.precision, ambient.batch_invariant))
+    call = autocast(call, [operand_name(place) for place in range(len(operands))])
+    return _contracted(*recipes.encode(call, _dumps), subscripts, _specialised_dumps(optimize))
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _contracted(tensors: list[Any], numbers: list[Any], recipe: str, subscripts: str, optimize: str) -> Any:
+    inputs, output = json.loads(subscripts)
+    given = Subscripts(tuple(map(tuple, inputs)), None if output is None else tuple(output))
+    call = recipes.decode(tensors, numbers, recipe)
+    means = Means.of(products.TENSORS, lambda product: served(products.product, product, None))
+    return contracted(means, Einsum(given, check_optimize(json.loads(optimize)), call))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _parsed_text(text: str) -> str:
+    return json.dumps(parse_text(text))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _parsed_lists(lists: Any, count: int) -> str:
+    return json.dumps(parse_lists(lists[:count], lists[count:]))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _parsed_axes(ranks: Any, axes: str) -> str:
+    return json.dumps(of_tensordot(ranks, json.loads(axes)))
+
+
 def compiled_conversion(conversion: Conversion, array: Any) -> Any:
     _prepare(False)
     return torch.ops.gemmsmith.convert.default(
@@ -131,7 +202,7 @@ def _specialised_dumps(fields: Any) -> Any:
     def known(x: Any) -> Any:
         if isinstance(x, (tuple, list)):
             return [known(each) for each in x]
-        return guard_scalar(x) if isinstance(x, int) else x
+        return guard_scalar(x) if isinstance(x, int) and not isinstance(x, bool) else x
 
     return _dumps(known(fields))
 

@@ -182,7 +182,9 @@ class Slicing:
             return f"it splits in the kernel only dense products, for {FULL_SCHEME.name} and mma or wgmma"
         for side, factor in self.factors.items():
             source = factor.encoding.source
-            if isinstance(factor, FusedFactor) and stage(self.problem, side, dtypes.float32).copy is not None:
+            if isinstance(factor, FusedFactor) and (
+                source.encoding or stage(self.problem, side, dtypes.float32).copy is not None
+            ):
                 return (
                     f"to be split in the kernel, {source.name} must be float32 with aligned rows or columns"
                 )

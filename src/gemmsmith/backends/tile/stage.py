@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -13,7 +13,7 @@ from gemmsmith.backends.tile.arguments import tensor_spec
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.integers import ceildiv, round_up
-from gemmsmith.core.problem import MAX_ALIGNMENT, FusedSlices, Gathered, Operand, Problem, Slices
+from gemmsmith.core.problem import MAX_ALIGNMENT, Folded, FusedSlices, Gathered, Operand, Problem, Slices
 from gemmsmith.core.structure import Structure
 from gemmsmith.kernels.gemm.spec import (
     DIAGONAL_BLOCK,
@@ -191,6 +191,13 @@ class SlicedFactor(Factor):
         if source.dtype.is_complex:
             return SourceSpec(TensorSpec(dtypes.float32, -1, 8), self.k_major, complex_as(self.side, source))
         spec = tensor_spec(source)
+        if isinstance(folded := source.encoding, Folded):
+            *_, length = (tensor := self._folded_source(folded)).shape
+            steps = [step * source.dtype.itemsize for step in tensor.strides[:-1]]
+            is_aligned = length % RUN == 0 and math.gcd(source.alignment, *steps) == MAX_ALIGNMENT
+            spec = replace(spec, alignment=MAX_ALIGNMENT if is_aligned else source.dtype.itemsize)
+            folds = len(folded.rows), len(folded.columns)
+            return SourceSpec(spec, self.k_major, None, RUN if is_aligned else 1, folds)
         is_whole = (
             spec.unit_axis and spec.alignment == MAX_ALIGNMENT and self.shape[spec.unit_axis] % RUN == 0
         )
@@ -199,9 +206,20 @@ class SlicedFactor(Factor):
     def source_arguments(self, name: str) -> dict[str, Tensor | float]:
         """What was split, under that parameter's name."""
         source, (*batch, rows, columns) = self.encoding.source, self.shape
+        if isinstance(source.encoding, Folded):
+            return {name: self._folded_source(source.encoding)}
         per_row, per_column = real_factors(self.side, source)[:: 1 if self.k_major else -1]
         sign = {f"{name}_sign": -1.0 if source.conjugated else 1.0} if source.dtype.is_complex else {}
         return {name: Tensor.of(source, (*batch, rows // per_row, columns // per_column)), **sign}
+
+    def _folded_source(self, folded: Folded) -> Tensor:
+        """With its contiguous side last."""
+        source = self.encoding.source
+        outer, inner = (folded.rows, folded.columns)[:: 1 if source.column_stride == 1 else -1]
+        shape, strides = zip(*outer, *inner, strict=True)
+        return Tensor(
+            source.name, (*self.shape[:-2], *shape), (*source.batch_strides, *strides), source.dtype
+        )
 
     def slices(self, unit: int = 1) -> Tensor:
         """All of them, with rows whose length is rounded up to a multiple of `unit`."""

@@ -47,6 +47,8 @@ class SourceSpec:
     complex_as: ComplexAs = None
     # What the length of the operand's contiguous axis is known to be a multiple of.
     multiple: int = 1
+    # The axes that its rows and its columns count through, if it is a folded tensor.
+    folds: tuple[int, int] | None = None
 
     @property
     def is_transposed(self) -> bool:

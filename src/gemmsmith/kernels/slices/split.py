@@ -45,11 +45,30 @@ class Source:
 
     def __init__(self, name: str, spec: SourceSpec, batch: Sequence[T.Scalar]) -> None:
         self.spec, self.batch = spec, list(batch)
+        if spec.folds is not None:
+            self._declare_folded(name, spec.folds)
+            return
         rows = T.dynamic(f"{name}_rows", multiple_of=spec.multiple if spec.is_transposed else 1)
         columns = T.dynamic(f"{name}_columns", multiple_of=1 if spec.is_transposed else spec.multiple)
         parts = (2,) if spec.complex_as else ()
         self._tensor = declare(name, spec.tensor, (*batch, rows, columns, *parts))
         self._sign: Any = spec.complex_as and T.parameter(f"{name}_sign", T.float32)
+
+    def _declare_folded(self, name: str, folds: tuple[int, int]) -> None:
+        """The side that is contiguous comes last."""
+        spec = self.spec
+        outer, inner = folds[:: -1 if spec.is_transposed else 1]
+        last = T.dynamic(f"{name}_length", multiple_of=spec.multiple)
+        self._sides = batch_sizes(f"{name}_outer", outer), [*batch_sizes(f"{name}_inner", inner - 1), last]
+        tensor = TensorSpec(spec.tensor.dtype, -1, spec.tensor.alignment)
+        self._tensor = declare(name, tensor, (*self.batch, *self._sides[0], *self._sides[1]))
+
+    def _unfolded(self, row: T.Value, column: T.Value) -> Index:
+        """It divides whole runs, so that the compiler still sees their elements side by side."""
+        outer, inner = (row, column)[:: -1 if self.spec.is_transposed else 1]
+        run, (*sizes, last) = self.spec.multiple, self._sides[1]
+        *index, place = unravel(inner // run, (*sizes, last // run))
+        return *unravel(outer, self._sides[0]), *index, place * run + inner % run
 
     def ordered(self, outer: T.Scalar, k: T.Scalar) -> tuple[T.Scalar, T.Scalar]:
         """Puts a pair, along M or N and along K, in the order of memory, or takes it back."""
@@ -58,6 +77,8 @@ class Source:
     def read(self, matrix: Sequence[T.Scalar], row: T.Value, column: T.Value) -> T.Value:
         """Zero outside the matrix. A batch axis of length one is broadcast."""
         matrix = broadcast(matrix, self.batch)
+        if self.spec.folds is not None:
+            return T.float32(self._tensor[(*matrix, *self._unfolded(row, column))])
         if self.spec.complex_as is None:
             return T.float32(self._tensor[(*matrix, row, column)])
         outer, k = self.ordered(row, column)

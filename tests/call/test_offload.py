@@ -129,14 +129,11 @@ def test_the_arrays_own_device_changes_nothing():
 
 
 @pytest.mark.gpu
-def test_operands_larger_than_the_free_memory():
-    torch = pytest.importorskip("torch")
-    a, b = (np.ones((16384, 16384), np.float32) for _ in range(2))
-    a[:, 0] = b[1] = np.arange(16384) % 7
-    ballast = torch.empty(torch.cuda.mem_get_info()[0] - (3 << 29), dtype=torch.uint8, device="cuda")
-    try:
-        found = gs.matmul(a, b, device="cuda")
-    finally:
-        del ballast
-        torch.cuda.empty_cache()
-    np.testing.assert_array_equal(found, 16382 + a[:, :1] + b[1])
+def test_operands_larger_than_the_free_memory(monkeypatch):
+    a, b = (np.ones((8192, 8192), np.float32) for _ in range(2))
+    a[:, 0] = b[1] = np.arange(8192) % 7
+    changes, count = [], memory._Pool.count
+    monkeypatch.setattr(memory, "free_bytes", lambda device: a.nbytes)
+    monkeypatch.setattr(memory._Pool, "count", lambda pool, size: changes.append(size) or count(pool, size))
+    np.testing.assert_array_equal(gs.matmul(a, b, device="cuda"), 8190 + a[:, :1] + b[1])
+    assert 0 < np.cumsum(changes).max() <= a.nbytes * 3 // 4

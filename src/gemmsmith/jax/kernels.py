@@ -20,12 +20,11 @@ from gemmsmith.autodiff.modes import traced_simulation
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.view import CPU, View, dense_strides
 from gemmsmith.ir import tile
-from gemmsmith.ir.text import show
 from gemmsmith.runtime.card import CardFunction
 from gemmsmith.runtime.native.program import assemble
 from gemmsmith.runtime.protocols import Arguments, Function
 from gemmsmith.tile_jit.jit import DirectJit, Jit
-from gemmsmith.tile_jit.kernel import Kernel
+from gemmsmith.tile_jit.kernel import Kernel, kernel_digest
 from gemmsmith.tile_jit.variants import VECTOR_BYTES
 
 _KERNEL = Primitive("gemmsmith_kernel")
@@ -91,7 +90,7 @@ def _called(kernel: Kernel, arguments: Sequence[Any]) -> Any:
     views = [cast(View, everything[name]) for name in names]
     for view in views:
         binding.check_held(numpy_dtype(view.dtype))
-    _kernels.setdefault(digest := _digest(kernel), kernel)
+    _kernels.setdefault(digest := digest_of(kernel_digest(kernel)), kernel)
     made = _bound(
         *arrays.values(),
         job=KernelJob(digest, tuple(map(repr, numbers.values()))),
@@ -104,21 +103,6 @@ def _called(kernel: Kernel, arguments: Sequence[Any]) -> Any:
     ]
     is_one = len(returned) == 1 and (interface.returns_one or not interface.returned)
     return returned[0] if is_one else tuple(returned)
-
-
-def _digest(kernel: Kernel) -> str:
-    """Of its source, and of all that a launch adds to that."""
-    return _digest_for(kernel, kernel.target)
-
-
-@functools.lru_cache(maxsize=1024)
-def _digest_for(kernel: Kernel, target: str) -> str:
-    interface, about = kernel.interface, []
-    for signature in (each.signature for each in kernel.all_lowered()):
-        about += [show(signature.grid), str(signature.launch_shared_bytes)]
-        parts: list[Any] = [*signature.tensors, *signature.tensor_maps]
-        about += [show(getattr(each, field.name)) for each in parts for field in dataclasses.fields(each)]
-    return digest_of(repr((target, kernel.get_kernel_source(), about, interface.names)))
 
 
 @functools.partial(jax.jit, static_argnames=("job", "results", "aliases"))

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import enum
+import functools
+import hashlib
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
@@ -22,6 +25,7 @@ from gemmsmith.core.targets import TARGETS, Target
 from gemmsmith.core.view import CPU, Device, View
 from gemmsmith.ir import machine, tile
 from gemmsmith.ir.expr import Var
+from gemmsmith.ir.text import show
 from gemmsmith.language import PrimFunc
 from gemmsmith.runtime import nvrtc
 from gemmsmith.runtime.gpu import gpu_for, setting, target_named
@@ -308,6 +312,22 @@ class Kernel:
 
     def _present_target(self) -> Target:
         return self._target or present_gpu().target
+
+
+def kernel_digest(kernel: Kernel) -> str:
+    """Names it in a framework's graphs: by its source, and all that a launch adds to that."""
+    return _digest_for(kernel, kernel.target)
+
+
+@functools.lru_cache(maxsize=1024)
+def _digest_for(kernel: Kernel, target: str) -> str:
+    interface, about = kernel.interface, []
+    for signature in (each.signature for each in kernel.all_lowered()):
+        about += [show(signature.grid), str(signature.launch_shared_bytes)]
+        parts: list[Any] = [*signature.tensors, *signature.tensor_maps]
+        about += [show(getattr(each, field.name)) for each in parts for field in dataclasses.fields(each)]
+    text = repr((target, kernel.get_kernel_source(), about, interface.names))
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def _written(functions: Sequence[Function]) -> set[str]:

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import (  # noqa: E402
     checkpoint,
     create_selective_checkpoint_contexts,
 )
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from gemmsmith.autodiff import layers, recipes, rules  # noqa: E402
 from gemmsmith.autodiff.torch import products, replay  # noqa: E402
@@ -240,6 +241,30 @@ def test_a_dispatch_mode_sees_known_products_that_need_no_gradient():
             with Operators() as mode:
                 found = call()
             assert torch.equal(found, expected) and (mode.count > 0) == (call in seen)
+
+
+def test_the_flop_counter_counts_layers_as_it_does_pytorchs():
+    inputs, (seed,) = integers((2, 3, 7), (6, 7), (6, 7), (4, 6)), integers((2, 3, 4))
+    labels, linear = torch.tensor([[0, 1, 2]] * 2), functional.linear
+
+    def count(function, inputs, seed):
+        with FlopCounterMode(display=False) as counter:
+            # As if it had been made before our operators were.
+            del counter.flop_registry[torch.ops.gemmsmith.product]
+            with_gradients(function, inputs, seed)
+        return counter.get_total_flops()
+
+    def mlp(x, gate, up, down):
+        return linear(functional.silu(linear(x, gate)) * linear(x, up), down)
+
+    def loss(x, w):
+        return functional.cross_entropy(linear(x, w).flatten(0, 1), labels.flatten())
+
+    products.register_with_tools()
+    assert count(gs.gated_mlp, inputs, seed) == count(mlp, inputs, seed) > 0
+    assert count(lambda x, w: gs.linear_cross_entropy(x, w, labels), inputs[:2], None) == count(
+        loss, inputs[:2], None
+    )
 
 
 def test_selective_checkpointing_can_keep_a_product():

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from torch.utils.flop_counter import register_flop_formula
 
 from gemmsmith.api.products import matmul
 from gemmsmith.arrays.libraries import torch_internals as internals
 from gemmsmith.arrays.libraries.torch import autocast_type
-from gemmsmith.autodiff import recipes
-from gemmsmith.autodiff.algebra import joint_shape, operand_shape, result_shape
+from gemmsmith.autodiff.algebra import joint_shape
 from gemmsmith.autodiff.entry import settled
 from gemmsmith.autodiff.torch import ambient, binding
 from gemmsmith.call.call import parse_call
@@ -138,10 +135,3 @@ def linear(x: Any, weight: Any, bias: Any, options: Options) -> Any:
         reason = "gemmsmith does not take such tensors"
     declined(reason)
     return None
-
-
-@register_flop_formula([torch.ops.gemmsmith.product, torch.ops.gemmsmith.outputs], get_raw=True)  # type: ignore[untyped-decorator]
-def _flops(tensors: list[Any], numbers: list[Any], recipe: str, **_: Any) -> int:
-    call = recipes.decode(tensors, numbers, recipe)
-    a, b = operand_shape(call, "a"), operand_shape(call, "b")
-    return 2 * math.prod((*a, b[-1]) if call.ragged else (*result_shape(call), a[-1]))

@@ -98,6 +98,14 @@ def shortcut_operator(overload: Any, shortcut: Callable[..., Any]) -> None:
     overload._op = call
 
 
+def update_flop_counters(formulas: dict[Any, Any]) -> None:
+    """Each `FlopCounterMode` copies the formulas when it is made, which may be before our first product."""
+    for mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack():
+        known = getattr(getattr(mode, "counter", None), "flop_registry", {})
+        for packet, formula in formulas.items():
+            known.setdefault(packet, formula)
+
+
 def has_tracing_mode() -> bool:
     return any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
 

@@ -230,7 +230,7 @@ def _prepare(has_function: bool) -> None:
     # After a graph break the function itself runs, and the compiler would try each one that it calls.
     for function in SUBSTITUTED:
         hide_from_compiler(function)
-    products.register_sharding()
+    products.register_with_tools()
 
 
 class _Specialising(Recording):

@@ -17,6 +17,7 @@ from gemmsmith.autodiff.batching import mapped
 from gemmsmith.autodiff.compounds import described, plain
 from gemmsmith.autodiff.running import check_call, run, run_outputs
 from gemmsmith.autodiff.torch.algebra import Tensors, loop
+from gemmsmith.autodiff.torch.flops import register_flops
 from gemmsmith.autodiff.torch.replay import form_of, key_of, recorded, replayed
 from gemmsmith.call.call import Call
 from gemmsmith.call.conversion import convert, remembered
@@ -55,7 +56,7 @@ def repeater(call: Call) -> Callable[..., Any] | None:
 def _run(call: Call) -> Any:
     if _is_eager(call):
         return run(call)
-    register_sharding()
+    register_with_tools()
     return torch.ops.gemmsmith.product.default(*recipes.encode(call, rulers=rulers(call, _is_plain_number)))
 
 
@@ -75,6 +76,7 @@ def rulers(call: Call, is_static: Callable[[Any], bool]) -> dict[str, Any]:
 def _outputs(call: Call) -> Sequence[Any]:
     if _is_eager(call) and not internals.is_transforming():
         return run_outputs(call)
+    register_with_tools()
     made: Sequence[Any] = torch.ops.gemmsmith.outputs.default(*recipes.encode(call))
     return made
 
@@ -93,7 +95,9 @@ TENSORS = Tensors(product, _outputs, _update)
 _UNWATCHED = Tensors(run, run_outputs, lambda call: run(call, call.terms["c"]))
 
 
-def register_sharding() -> None:
+def register_with_tools() -> None:
+    """With those of PyTorch's that the program has imported."""
+    register_flops()
     if "torch.distributed.tensor" in sys.modules:
         import gemmsmith.autodiff.torch.sharding  # noqa: F401
 
@@ -359,6 +363,7 @@ internals.shortcut_operator(
     torch.ops.gemmsmith.product.default, lambda *x: (_repeat_operator(*x) or [None])[0]
 )
 internals.shortcut_operator(torch.ops.gemmsmith.outputs.default, _repeat_operator)
+register_flops()
 if hasattr(torch.library, "register_vmap"):
     torch.library.register_vmap("gemmsmith::product", _map_operator, lib=_LIBRARY)
     torch.library.register_vmap("gemmsmith::outputs", _map_outputs, lib=_LIBRARY)

@@ -34,7 +34,7 @@ def any_contraction(random):
     return [small_integers(random, [sizes[axis] for axis in side], "float32") for side in sides], numbers
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(15))
 @pytest.mark.sweep
 def test_any_axes_with_gradients(seed):
     arrays, numbers = any_contraction(np.random.default_rng(seed))

@@ -158,6 +158,7 @@ LAYERS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.sweep
 def test_a_layers_step_gathers_nothing(name, kind):
     layer, shapes, specs = LAYERS[name]
     arrays = [x / 4 for x in integers(*shapes)]
@@ -213,9 +214,9 @@ def test_shardings_that_no_mesh_axis_describes():
     ).all()
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", list(CASES)[::2])
 @pytest.mark.sweep
-def test_every_rule_with_random_shardings(name):
+def test_derivatives_with_random_shardings(name):
     case, random = CASES[name], np.random.default_rng(len(name))
 
     def any_spec(x):

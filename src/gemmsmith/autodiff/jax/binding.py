@@ -23,7 +23,7 @@ from gemmsmith.autodiff.algebra import Algebra, joint_shape, operator_table, res
 from gemmsmith.autodiff.batching import mapped
 from gemmsmith.autodiff.compounds import FIRST_ORDER_ONLY, described, plain
 from gemmsmith.autodiff.jax import internals, sharding
-from gemmsmith.autodiff.jax.custom_call import Order, Site, custom_call, digest_of, first_device
+from gemmsmith.autodiff.jax.custom_call import Order, Site, custom_call, digest_of, first_device, register
 from gemmsmith.autodiff.jax.jobs import ConversionJob, ProductJob
 from gemmsmith.autodiff.layers import rule_for
 from gemmsmith.autodiff.modes import safe_to_trace, traced_simulation
@@ -386,6 +386,8 @@ def register_lowering(primitive: Any, lower: Callable[..., Sequence[Any]]) -> No
     """`lower(site, is_partitioned, *arrays, **parameters)` traces to a list of the results."""
 
     def rule(platform: str, context: Any, *values: Any, simulated: Any, **parameters: Any) -> Any:
+        # A sharded program from JAX's cache has calls that this process never lowers.
+        register(platform != "cpu")
         site = Site(platform, simulated, context.module_context.lowering_parameters.for_export)
         traced = functools.partial(lower, site, _is_for_partitioner(context), **parameters)
         return mlir.lower_fun(lambda *arrays: traced(*arrays), multiple_results=True)(context, *values)

@@ -17,7 +17,7 @@ from gemmsmith.arrays.numpy import LISTS
 from gemmsmith.arrays.registry import detached, library_of, to_view
 from gemmsmith.arrays.storage import OWN
 from gemmsmith.arrays.wrappers import is_dask_array, leaving_unread
-from gemmsmith.autodiff.entry import binding_for, is_lazy, traced_as, with_binding
+from gemmsmith.autodiff.entry import is_lazy, traced_as, with_binding
 from gemmsmith.autodiff.variable import Variable
 from gemmsmith.call.adopt import Adopted
 from gemmsmith.call.call import SCALARS, is_number
@@ -43,13 +43,15 @@ from gemmsmith.runtime.gpu import gpu_for, setting, using
 # Of a pickled plan's state.
 FORMAT = 1
 _CAPACITY = 64
+_AUTO = "auto"
 _FIXED_OPTIONS = ("epilogue", "out_dtype", "precision", "batch_invariant", "impl", "optimize")
 
 
 def _adopt_unless_diverted(given: Einsum) -> Adopted:
     """Raises `WatchedError` for Dask's arrays, and where autocast applies."""
-    operands = [given.call.terms[name] for name in given.names]
-    if ("out" not in given.call.terms and binding_for(operands)) or is_lazy(given.call, given.names):
+    if ("out" not in given.call.terms and with_binding(given.call, None)[1]) or is_lazy(
+        given.call, given.names
+    ):
         raise WatchedError("a framework has to see it")
     return adopt_einsum(given)
 
@@ -65,7 +67,7 @@ def _compiled_einsum(subscripts: Any, *operands: Any, optimize: Any = "auto", **
 
 
 @traced_as(_compiled_einsum)
-def einsum(subscripts: Any, *operands: Any, out: Any = None, optimize: Any = "auto", **options: Any) -> Any:
+def einsum(subscripts: Any, *operands: Any, out: Any = None, optimize: Any = _AUTO, **options: Any) -> Any:
     """Contracts any number of arrays by the rules of `numpy.einsum`, as products of matrices.
 
     Args:
@@ -82,6 +84,12 @@ def einsum(subscripts: Any, *operands: Any, out: Any = None, optimize: Any = "au
     """
     if out is not None:
         options["out"] = out
+    elif type(subscripts) is str and not options and optimize is _AUTO:
+        try:
+            return public(_CALLER.bare(subscripts, operands, setting()))
+        except WatchedError:
+            pass
+        return _watched(parse_einsum("einsum", *parse(subscripts, operands), optimize, options))
     return _served(parse_einsum("einsum", *parse(subscripts, operands), optimize, options))
 
 
@@ -150,6 +158,11 @@ def _served(given: Einsum) -> Any:
         return public(_CALLER.run(given, setting()))
     except WatchedError:
         pass
+    return _watched(given)
+
+
+def _watched(given: Einsum) -> Any:
+    """Serves a call that raised `WatchedError`."""
     out, stream = given.call.terms.get("out"), given.call.stream
     if is_lazy(given.call, given.names):
         from gemmsmith.autodiff import dask

@@ -23,7 +23,7 @@ from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.integers import round_up
 from gemmsmith.core.normalise import Axis, merge_axes
 from gemmsmith.core.problem import Folded, Problem
-from gemmsmith.core.promotion import promote, resolve_types
+from gemmsmith.core.promotion import promote, real_part, resolve_types
 from gemmsmith.core.subscripts import Label, Labels, Stage, Typing, spelled
 from gemmsmith.core.view import Device, View, dense_strides
 from gemmsmith.dispatch.families import misplaced
@@ -40,6 +40,8 @@ DIRECT = "direct"
 _SHORTEST_FOLD = 8
 # Each further summed axis costs the direct pass a division for each term, and a kernel of its own.
 _MOST_SUMMED_AXES = 6
+# For NumPy's loops: the terms that cost less than a product's set-up, the longest float32 sum, and the axes.
+_FEW_TERMS, _LONGEST_LOOP, _MOST_LOOPS = 2048, 2048, 32
 
 # The best candidate for a problem, and its plan within the limit on scratch.
 Chooser = Callable[[Problem, Pin | None], tuple[Candidate, Plan]]
@@ -85,6 +87,10 @@ class Ending(NamedTuple):
     call: Call
     # Its other terms. With `out` among them, the result's layout is given.
     tensors: Mapping[str, Tensor] = {}
+
+    @property
+    def is_bare(self) -> bool:
+        return not (self.call.function or self.call.terms) and self.tensors.keys() <= {"out"}
 
 
 class Way(NamedTuple):
@@ -156,8 +162,7 @@ class Planner:
         """One tensor, with any of its axes summed."""
         summed = [label for label in x.strides if label not in ending.labels]
         result = self._result(ending, x.in_order(ending.labels))
-        is_bare = not (ending.call.function or x.view.negated or result.view.negated)
-        is_bare = is_bare and ending.call.terms.keys() | ending.tensors.keys() <= {"out"}
+        is_bare = ending.is_bare and not (x.view.negated or result.view.negated)
         if is_bare and not summed and (x.dtype, x.view.conjugated) == (result.dtype, result.view.conjugated):
             return self._permuted(x, result)
         working = self._typing.working(x.dtype)
@@ -190,6 +195,8 @@ class Planner:
                 ways.append(self._direct([a, b], working, ending))
             if self._pins_direct or not summed:
                 return ways[0]
+        if self._gpu is None and not is_widened and self._suits_loops(a, b, ending):
+            return self._loops(a, b, ending)
         earlier, pair = [], [a, b]
         for place, (x, other) in enumerate(((a, b), (b, a))):
             kept = tuple(label for label in x.strides if label in other.strides or label in ending.labels)
@@ -393,13 +400,8 @@ class Planner:
         return Way(_renamed(plan.finish(), a=x.name, out=target.name), target, None)
 
     def _direct(self, factors: Sequence[Tensor], working: DType, ending: Ending) -> Way:
-        """The pass that reads up to two tensors in place. A new result is laid out like the larger."""
-        by_size = sorted(factors, key=self._count)
-        order = ending.labels
-        if (by_size and set(order) <= by_size[-1].strides.keys()) or (
-            by_size and self._count(by_size[-1]) > math.prod(self._shape([order])) // 4
-        ):
-            order = by_size[-1].in_order(order)
+        """The pass that reads up to two tensors in place."""
+        by_size, order = sorted(factors, key=self._count), self._order_like(factors, ending.labels)
         result, groups = self._result(ending, order), [*((label,) for label in order), (), ()]
         absent = Tensor("", self._scratch_view(working), {})
         a, b = (self._seen(x, groups) for x in (*factors, absent, absent)[:2])
@@ -418,6 +420,37 @@ class Planner:
         gpu_passes.contract(plan, problem, len(factors), summed)
         names = dict(zip("ab", (x.name for x in factors), strict=False))
         return Way(_renamed(plan.finish(), **names, out=result.name), result, last)
+
+    def _order_like(self, factors: Sequence[Tensor], labels: Labels) -> Labels:
+        """A pass lays out a new result like its larger factor, unless that is far smaller than the result."""
+        larger = max(factors, key=self._count, default=None)
+        is_large = larger is not None and self._count(larger) > math.prod(self._shape([labels])) // 4
+        return larger.in_order(labels) if larger and is_large else labels
+
+    def _suits_loops(self, a: Tensor, b: Tensor, ending: Ending) -> bool:
+        """Whether NumPy's loops beat a product on the CPU: where no element is used again, or few are."""
+        views = [x.view for x in (a, b, *ending.tensors.values())]
+        is_plain = all(x.dtype is ending.dtype and not (x.conjugated or x.negated) for x in views)
+        is_plain = is_plain and ending.is_bare and ending.dtype.itemsize >= 4
+        if not is_plain or self._pin or self._options.batch_invariant:
+            return False
+        labels = a.strides.keys() | b.strides.keys()
+        terms, results = (math.prod(self._shape([x])) for x in (labels, ending.labels))
+        # They add in one chain, whose error grows faster than that of BLAS's blocks.
+        is_short = terms // results <= _LONGEST_LOOP or real_part(ending.dtype) is not dtypes.float32
+        is_streamed = terms in (results, self._count(a), self._count(b))
+        if not (is_short and (is_streamed or terms <= _FEW_TERMS) and len(labels) <= _MOST_LOOPS):
+            return False
+        has_matrices = terms > results and a.strides.keys() != b.strides.keys()
+        has_lone_sum = not a.strides.keys() ^ b.strides.keys() <= set(ending.labels)
+        return has_lone_sum or not (has_matrices and any(x.is_plain for x in self._layouts(a, b, ending)))
+
+    def _loops(self, a: Tensor, b: Tensor, ending: Ending) -> Way:
+        plan, result = Builder(None), self._result(ending, self._order_like([a, b], ending.labels))
+        groups = [(label,) for label in dict.fromkeys((*ending.labels, *a.strides, *b.strides))]
+        target = self._seen(result, groups[: len(ending.labels)])
+        cpu_passes.contract(plan, self._seen(a, groups), self._seen(b, groups), target)
+        return Way(_renamed(plan.finish(), a=a.name, b=b.name, out=result.name), result, None)
 
     def _ones(self, labels: Labels, dtype: DType) -> Way:
         ending = self._bare(self._name("ones"), labels, dtype)

@@ -36,6 +36,7 @@ from gemmsmith.core.subscripts import (
     check_optimize,
     distinct,
     operand_name,
+    parse_text,
     stages,
 )
 from gemmsmith.core.view import CPU, View, dense_strides
@@ -234,7 +235,9 @@ class PreparedEinsum(PlannedEinsum):
                 (place, assignment(x, scalar, library, gpu, call.options.impl))
                 for place, x in self._frame.unconverted.items()
             ]
-        self._run = steps.bind(self.plan, gpu, names)
+        self._run = library.profiled(steps.bind(self.plan, gpu, names), call.kind, call.views)
+        self._lend = library.lender(self.scratch_bytes, self.device) if self.scratch_bytes else None
+        self._current_stream = library.stream_getter(self.device) if self.device.kind == "cuda" else int
         self._hazards = [
             (given.index(name), *distances_in_reach(view, self.result), view)
             for name, view in call.views.items()
@@ -245,30 +248,31 @@ class PreparedEinsum(PlannedEinsum):
         last = self.ways[-1].last if self.ways else None
         return last is not None and last[1].problem is not None and last[1].problem.out_is_c
 
-    def run(self, values: list[Any], stream: int | None) -> Any:
+    def run(self, values: Sequence[Any], stream: int | None) -> Any:
         """Gives the new result, or None if there is an `out`. `values` are those of the call's terms."""
         library, device, result = self.library, self.device, None
+        values = [*values]
         if self._allocate is not None:
             result, address = self._allocate() if stream is None else library.empty(*self._layout, stream)
-            values = [*values, address]
+            values.append(address)
         out = values[self._out]
         for place, low, high, view in self._hazards:
             near = low < out - values[place] < high
             if near and overlap(view._replace(address=values[place]), self.result._replace(address=out)):
                 return self._run_apart(values, stream)
-        frame, owners = [*values] if self._frame is None else self._frame.filled(values), []
+        frame, owners = values if self._frame is None else self._frame.filled(values), []
         for place, conversion in self._conversions:
             owner, converted = borrow(library, conversion.result.dtype.itemsize, device, stream)
             assign(conversion, frame[place], converted, stream)
             frame[place] = converted
             owners.append(owner)
-        _owner, scratch = (
-            borrow(library, self.scratch_bytes, device, stream) if self.scratch_bytes else (0, 0)
-        )
+        scratch = 0
+        if self._lend is not None:
+            _owner, scratch = (
+                self._lend() if stream is None else borrow(library, self.scratch_bytes, device, stream)
+            )
         frame.append(scratch)
-        if stream is None:
-            stream = library.current_stream(device) if device.kind == "cuda" else 0
-        self._run(stream, frame)
+        self._run(self._current_stream() if stream is None else stream, frame)
         return result if self._axes is None or result is None else library.transposed(result, self._axes)
 
     @cached_property
@@ -330,15 +334,39 @@ class EinsumCaller:
     def __init__(self, capacity: int, adopt: Callable[[Einsum], Adopted] = adopt_einsum) -> None:
         self._adopt = adopt
         self._known: Memo[object, PreparedEinsum] = Memo(capacity)
-        self.forget = self._known.clear
+        # The calls with no options, under shorter keys.
+        self._bare: Memo[object, PreparedEinsum] = Memo(capacity)
 
-    def run(self, einsum: Einsum, context: object) -> Any:
+    def forget(self) -> None:
+        self._known.clear()
+        self._bare.clear()
+
+    def bare(self, subscripts: str, operands: Sequence[Any], context: object) -> Any:
+        """`run` with no options, which needs no `Einsum` if the call is known."""
+        try:
+            keys, values = zip(*[library_for(type(x)).probe(x) for x in operands], strict=True)
+            key: object = subscripts, type(operands[0]), keys, context
+            prepared = self._bare.get(key)
+        except Exception:
+            key = prepared = None
+        if prepared is not None:
+            return prepared.run(values, None)
+        einsum = parse_einsum("einsum", parse_text(subscripts), operands, "auto", {})
+        result = self.run(einsum, context)
+        if key is not None and (prepared := self._find(einsum, context)[0]) is not None:
+            self._bare.keep(key, prepared)
+        return result
+
+    def _find(self, einsum: Einsum, context: object) -> tuple[PreparedEinsum | None, list[Any]]:
         try:
             key, values = _probe(einsum)
-            prepared = self._known.get((key, context))
+            return self._known.get((key, context)), values
         except Exception:
             # The careful way says what is wrong.
-            prepared = None
+            return None, []
+
+    def run(self, einsum: Einsum, context: object) -> Any:
+        prepared, values = self._find(einsum, context)
         out, stream = einsum.call.terms.get("out"), einsum.call.stream
         if prepared is None:
             result = self._run_carefully(einsum, self._adopt(einsum), context)

@@ -52,6 +52,21 @@ def reduce(plan: Builder, source: View, axes: Sequence[int], target: View) -> No
     plan.call("reduce", lambda: start, [Ref("a"), Ref("out")], _microseconds(source), note)
 
 
+def contract(plan: Builder, a: View, b: View, target: View) -> None:
+    """Multiplies the buffers "a" and "b" by NumPy's own loops, and sums the axes that "out" lacks."""
+    layouts, axes, kept = (
+        list(map(_layout, (a, b, target))),
+        [*range(len(a.shape))],
+        [*range(len(target.shape))],
+    )
+
+    def start(stream: int, *addresses: int) -> None:
+        x, y, out = map(Layout.at, layouts, addresses)
+        np.einsum(x, axes, y, axes, kept, out=out)
+
+    plan.call("loops", lambda: start, [Ref("a"), Ref("b"), Ref("out")], _microseconds(a), "NumPy's loops")
+
+
 def ones(plan: Builder, target: View) -> None:
     """Fills the buffer "out"."""
     written = _layout(target)

@@ -85,6 +85,17 @@ def test_one_compiled_graph_serves_any_length():
             assert torch.equal(compiled(a), torch.einsum("ijk,kjl->li", a, b))
 
 
+def test_pytorchs_counter_sees_the_products():
+    torch = pytest.importorskip("torch")
+    from torch.utils.flop_counter import FlopCounterMode
+
+    a, b = torch.from_numpy(A), torch.from_numpy(B)
+    gs.einsum("ijk,kjl", a, b)
+    with FlopCounterMode(display=False) as counter:
+        gs.einsum("ijk,kjl", a, b)
+    assert counter.get_total_flops() == 2 * A.size * 6
+
+
 def test_a_tape_records_a_call_with_out():
     a, out = gs.array(A, requires_grad=True), gs.array(np.ones((6, 3), np.float32))
     with gs.Tape() as tape:

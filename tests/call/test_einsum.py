@@ -45,7 +45,9 @@ def steps_on_a_card(subscripts, dtype, **sizes):
 def test_random_subscripts_follow_numpy(types):
     for seed in range(60):
         case = draw([seed, len(types)], types)
-        found = gs.einsum(case.subscripts, *case.operands)
+        # A pin makes products of what NumPy's loops would serve at these sizes.
+        pinned = gs.plan(gs.einsum, case.subscripts, *case.operands, kernel="numpy")
+        found = pinned(*case.operands) if seed % 3 else gs.einsum(case.subscripts, *case.operands)
         assert found.dtype == np.result_type(*case.operands), case
         np.testing.assert_array_equal(found, case.exact(), str(case), strict=False)
         assert found.shape == case.exact().shape, case
@@ -218,7 +220,7 @@ def test_a_plan_keeps_its_numbers_and_survives_pickling():
 
 
 def test_explain_shows_each_stage_and_its_copies():
-    explanation = gs.explain(gs.einsum, "ijk,kjl,il->", A, B, C, optimize=False)
+    explanation = gs.explain(gs.einsum, "ijk,kjl,il->", A, B, C, optimize=False, kernel="numpy")
     assert explanation.impl == "blas" and len(explanation.stages) == 2
     assert "of operand 0 and operand 1" in str(explanation) and "permutes operand" in str(explanation)
 

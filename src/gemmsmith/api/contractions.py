@@ -168,28 +168,19 @@ def _watched(given: Einsum) -> Any:
         from gemmsmith.autodiff import dask
 
         return dask.einsum(given)
-    # Most programs need neither this module nor the rules that it imports.
-    from gemmsmith.autodiff.contractions import Means, contracted, on_tape
-
     call, binding = with_binding(given.call, out)
-    call = call.with_terms({x: given.call.terms[x] for x in given.names if is_number(call.terms[x])})
-    if not hasattr(binding, "ALGEBRA"):
-        if binding.is_recording():
-            return public(on_tape(binding, given.with_call(call), out, stream))
-        result = _CALLER.run(_detached(given), setting())
-        if out is None:
-            return public(result)
-        library_of(out).mark_written(out)
-        return out
-    if out is not None or stream is not None:
-        raise ArgumentError(
-            "an array needs a gradient or is being traced, so this call takes no out or stream"
-        )
-    means = Means.of(binding.ALGEBRA, lambda product: binding.apply(product, None, None))
-    call = binding.adopted(call)
-    return contracted(
-        means, given.with_call(binding.autocast(call, given.names) if hasattr(binding, "autocast") else call)
-    )
+    if hasattr(binding, "apply_contraction"):
+        return binding.apply_contraction(given.with_call(call), out, stream)
+    if binding.is_recording():
+        # Most programs need neither this module nor the rules that it imports.
+        from gemmsmith.autodiff.contractions import on_tape
+
+        return public(on_tape(binding, given.with_call(call), out, stream))
+    result = _CALLER.run(_detached(given), setting())
+    if out is None:
+        return public(result)
+    library_of(out).mark_written(out)
+    return out
 
 
 def _detached(given: Einsum) -> Einsum:

@@ -31,8 +31,8 @@ _Product = TypeVar("_Product", bound=Callable[..., Any])
 
 # By the name of the library. Each module has `apply(call, out, stream)`, and for layers and
 # several outputs `apply_compound(call, stream)`. That of a framework which
-# differentiates by itself also has `ALGEBRA`, `adopted(call)` and `convert(conversion, array)`; that of a
-# tape, `is_recording` and `record`.
+# differentiates by itself also has `ALGEBRA`, `adopted(call)`, `convert(conversion, array)` and
+# `apply_contraction(einsum, out, stream)`; that of a tape, `is_recording` and `record`.
 _BINDINGS = {
     "gemmsmith": "tape",
     "PyTorch": "torch.binding",
@@ -161,7 +161,7 @@ def _plain_terms(terms: Mapping[str, Any]) -> dict[str, Any]:
 
 def _plain(name: str, value: Any) -> Any:
     """Any library's number on the host as Python's."""
-    if name in ARRAYS or name == "labels" or type(value) in (int, float, complex):
+    if name in ARRAYS or name.startswith(("labels", "operand")) or type(value) in (int, float, complex):
         return value
     if isinstance(value, (np.generic, np.ndarray)) and not value.shape:
         return value.item()
@@ -182,7 +182,7 @@ def observer_of(call: Call) -> Any:
     """The module for a tool, such as a counter of operations, that sees all of a settled call's arrays."""
     arrays = [x for name, x in call.arrays.items() if not call.quantization(name)] or call.arrays.values()
     libraries = [library for _, library in _with_libraries(arrays)]
-    is_observed = len(libraries) == len(arrays) and all(library.is_observed() for library in libraries)
+    is_observed = 0 < len(libraries) == len(arrays) and all(library.is_observed() for library in libraries)
     return _module(libraries[0].name) if is_observed else None
 
 

@@ -22,6 +22,7 @@ from gemmsmith.autodiff import recipes, rules, running
 from gemmsmith.autodiff.algebra import Algebra, joint_shape, operator_table, result_shape, sum_type
 from gemmsmith.autodiff.batching import mapped
 from gemmsmith.autodiff.compounds import FIRST_ORDER_ONLY, described, plain
+from gemmsmith.autodiff.contractions import Means, contracted
 from gemmsmith.autodiff.jax import internals, sharding
 from gemmsmith.autodiff.jax.custom_call import Order, Site, custom_call, digest_of, first_device, register
 from gemmsmith.autodiff.jax.jobs import ConversionJob, ProductJob
@@ -31,6 +32,7 @@ from gemmsmith.autodiff.running import check_call, understood
 from gemmsmith.call import conversion as conversions
 from gemmsmith.call.call import FACTORS, SCALARS, Call, Shape, is_number
 from gemmsmith.call.conversion import Conversion
+from gemmsmith.call.einsum import Einsum
 from gemmsmith.call.epilogue import number_converter
 from gemmsmith.call.outputs import has_outputs
 from gemmsmith.core.dtypes import DType
@@ -47,6 +49,7 @@ _PRODUCT = Primitive("gemmsmith_product")
 _OUTPUTS = Primitive("gemmsmith_outputs")
 _OUTPUTS.multiple_results = True
 _CONVERSION = Primitive("gemmsmith_conversion")
+_NO_OUT = "under JAX's transformations nothing is written in place, so there can be no out"
 _OPERATORS = operator_table(jnp, jax.lax, imag=jnp.imag, sigmoid=jax.nn.sigmoid, normal_cdf=ndtr)
 
 
@@ -257,13 +260,21 @@ def _check_numbers(call: Call) -> None:
 @computing_once()
 def apply(call: Call, out: Any, stream: Any) -> Any:
     if out is not None:
-        raise ArgumentError("under JAX's transformations nothing is written in place, so there can be no out")
+        raise ArgumentError(_NO_OUT)
     _check_no_stream(stream)
     call = _with_traced_numbers(adopted(understood(call)[0]))
     _check_call(call)
     _check_numbers(call)
     check_held(_result_type(call))
     return ALGEBRA.product(call)
+
+
+def apply_contraction(einsum: Einsum, out: Any, stream: Any) -> Any:
+    if out is not None:
+        raise ArgumentError(_NO_OUT)
+    _check_no_stream(stream)
+    means = Means.of(ALGEBRA, lambda product: apply(product, None, None))
+    return contracted(means, einsum.with_call(adopted(einsum.call)))
 
 
 def _check_no_stream(stream: Any) -> None:

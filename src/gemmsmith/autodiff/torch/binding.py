@@ -15,6 +15,7 @@ from gemmsmith.arrays.marked import Marked
 from gemmsmith.arrays.streams import stream_handle
 from gemmsmith.autodiff import recipes
 from gemmsmith.autodiff.algebra import Algebra
+from gemmsmith.autodiff.contractions import Means, contracted
 from gemmsmith.autodiff.layers import rule_for
 from gemmsmith.autodiff.torch import products
 from gemmsmith.autodiff.torch.compounds import compound
@@ -22,6 +23,7 @@ from gemmsmith.autodiff.torch.products import TENSORS, product
 from gemmsmith.autodiff.torch.replay import Replay, key_of, replayed
 from gemmsmith.call.call import FACTORS, Call, arrays_of
 from gemmsmith.call.conversion import Conversion
+from gemmsmith.call.einsum import Einsum
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.memo import Memo
 
@@ -97,6 +99,13 @@ def apply_compound(call: Call, stream: Any) -> Any:
     return _applied(compound, adopted(call), stream)
 
 
+def apply_contraction(einsum: Einsum, out: Any, stream: Any) -> Any:
+    def run(call: Call) -> Any:
+        return contracted(Means.of(TENSORS, product), einsum.with_call(call))
+
+    return _applied(lambda call: served(run, call, out, einsum.names), adopted(einsum.call, out), stream)
+
+
 def _applied(run: Callable[[Call], Any], call: Call, stream: Any) -> Any:
     if torch.jit.is_tracing():
         raise ArgumentError("torch.jit.trace cannot record a product: use torch.compile or torch.export")
@@ -132,16 +141,13 @@ def convert(conversion: Conversion, array: Any) -> Any:
     return torch.ops.gemmsmith.convert.default(array.detach(), recipes.encode_conversion(conversion))
 
 
-def autocast(call: Call, names: Sequence[str]) -> Call:
-    """With those terms in the type that autocast gives the factors of a product."""
-    casts = {name: autocast_type(call.terms[name]) for name in names}
-    return call.with_terms({name: call.terms[name].to(to) for name, to in casts.items() if to is not None})
-
-
-def served(run: Callable[[Call], Any], call: Call, out: Any) -> Any:
+def served(run: Callable[[Call], Any], call: Call, out: Any, factors: Sequence[str] = FACTORS) -> Any:
     """Applies autocast, or else writes `out`, around `run`."""
     if out is None:
-        return run(autocast(call, FACTORS))
+        casts = {name: autocast_type(call.terms[name]) for name in factors}
+        return run(
+            call.with_terms({name: call.terms[name].to(to) for name, to in casts.items() if to is not None})
+        )
     if torch.is_grad_enabled() and any(x.requires_grad for x in (*arrays_of(call).values(), out)):
         raise ArgumentError(
             "an array needs a gradient, and PyTorch's autograd does not record a call with out"

@@ -25,7 +25,7 @@ from gemmsmith.autodiff.contractions import Means, contracted
 from gemmsmith.autodiff.entry import SUBSTITUTED, settled
 from gemmsmith.autodiff.sums import summed
 from gemmsmith.autodiff.torch import ambient, products
-from gemmsmith.autodiff.torch.binding import adopted, autocast, served
+from gemmsmith.autodiff.torch.binding import adopted, served
 from gemmsmith.autodiff.torch.compounds import compound
 from gemmsmith.call.call import Call, parse_call
 from gemmsmith.call.conversion import Conversion
@@ -131,16 +131,19 @@ def compiled_tensordot(a: Any, b: Any, axes: Any, options: Any) -> Any:
 def _compiled_contraction(function: str, subscripts: str, operands: Any, optimize: Any, options: Any) -> Any:
     epilogue, out, out_dtype = options.get("epilogue"), options.get("out"), options.get("out_dtype")
     _prepare(callable(epilogue))
-    if options.get("stream") is not None or out is not None:
-        raise ArgumentError("under torch.compile this call takes neither a stream nor out")
+    if options.get("stream") is not None:
+        raise ArgumentError("under torch.compile a product runs on the graph's stream, so it takes no stream")
     known = {
         "epilogue": _formula(epilogue, options.get("epilogue_args", ())),
         "out_dtype": None if out_dtype is None else _type_name(out_dtype),
     }
     call = einsum_call(function, operands, {**options, **known})
-    call = adopted(settled(call, ambient.precision, ambient.batch_invariant))
-    call = autocast(call, [operand_name(place) for place in range(len(operands))])
-    return _contracted(*recipes.encode(call, _dumps), subscripts, _specialised_dumps(optimize))
+    call = adopted(settled(call, ambient.precision, ambient.batch_invariant), out)
+
+    def run(call: Call) -> Any:
+        return _contracted(*recipes.encode(call, _dumps), subscripts, _specialised_dumps(optimize))
+
+    return served(run, call, out, [operand_name(place) for place in range(len(operands))])
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -148,7 +151,7 @@ def _contracted(tensors: list[Any], numbers: list[Any], recipe: str, subscripts:
     inputs, output = json.loads(subscripts)
     given = Subscripts(tuple(map(tuple, inputs)), None if output is None else tuple(output))
     call = recipes.decode(tensors, numbers, recipe)
-    means = Means.of(products.TENSORS, lambda product: served(products.product, product, None))
+    means = Means.of(products.TENSORS, products.product)
     return contracted(means, Einsum(given, check_optimize(json.loads(optimize)), call))
 
 

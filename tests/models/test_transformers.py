@@ -69,6 +69,15 @@ def test_each_family_trains_alike(family, fused):
     assert fast.config._experts_implementation == plain.config._experts_implementation
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_where_nothing_is_routed_the_bits_stay(dtype, monkeypatch):
+    monkeypatch.undo()
+    plain = tiny("Qwen3").to(dtype)
+    plain.model.norm.weight.data.normal_()
+    fast = accelerate(copy.deepcopy(plain))
+    assert report(fast, TOKENS).routed == 0 and torch.equal(fast(TOKENS).logits, plain(TOKENS).logits)
+
+
 def test_modules_that_make_no_product_are_not_touched():
     layer = pair()[1].model.layers[0]
     assert not any("forward" in vars(x) for x in (layer, layer.self_attn, layer.mlp.act_fn))

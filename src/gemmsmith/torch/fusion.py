@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from gemmsmith.api.layers import gated_mlp, linear_cross_entropy
-from gemmsmith.arrays.libraries.torch_internals import is_intercepted
+from gemmsmith.arrays.libraries.torch_internals import is_any_autocast_enabled, is_intercepted
 from gemmsmith.runtime.gpu import defaulting_to
 from gemmsmith.torch import policy
 from gemmsmith.torch.bindings import Binding, both, is_outermost
@@ -97,7 +97,7 @@ def _fused_mlp(module: Any, x: Any, options: Options) -> Any:
 
 
 class RmsNorm(Binding):
-    """Llama's, which many models copy. Eagerly it takes eight kernels, where PyTorch has one."""
+    """Llama's, which many models copy. Eagerly it takes eight operations, where PyTorch has one."""
 
     @staticmethod
     def suits(module: Any) -> bool:
@@ -116,16 +116,20 @@ class RmsNorm(Binding):
         if not is_dynamo_compiling() and binding is not None and binding.stands_for(module):
             weight = module._parameters.get("weight")
             if _has_fused_norm(x, weight):
-                return torch.rms_norm(x, weight.shape, weight, module.variance_epsilon)
+                shape, epsilon = weight.shape, module.variance_epsilon
+                if x.is_cuda and torch.is_grad_enabled() and not policy.is_demanded(binding.options):
+                    return torch.rms_norm(x, shape, weight, epsilon)
+                # The class rounds before the weight too. Only training gains much by leaving that out.
+                return weight * torch.rms_norm(x, shape, None, epsilon)
         return type(module).forward(module, x)
 
 
 def _has_fused_norm(x: Any, weight: Any) -> bool:
-    if type(x) is not torch.Tensor or type(weight) not in policy.PLAIN or not x.is_cuda or x.is_nested:
+    if type(x) is not torch.Tensor or type(weight) not in policy.PLAIN or x.is_nested:
         return False
     is_alike = x.dtype == weight.dtype != torch.float64 and x.shape[-1:] == weight.shape
     # Some versions' autocast widens its result.
-    return bool(is_alike and (x.dtype == torch.float32 or not torch.is_autocast_enabled("cuda")))
+    return bool(is_alike and (x.dtype == torch.float32 or not is_any_autocast_enabled()))
 
 
 class _Overlay:

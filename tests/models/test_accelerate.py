@@ -25,7 +25,7 @@ from support.processors import emulating  # noqa: E402
 @pytest.fixture
 def routed(routes_everything):
     """Counts the products that reach gemmsmith."""
-    with mock.patch.object(routing, "matmul", wraps=routing.matmul, __name__="matmul") as spy:
+    with mock.patch.object(routing, "matmul", wraps=routing.matmul) as spy:
         yield spy
 
 
@@ -217,6 +217,20 @@ def test_like_layers_share_one_graph(is_in_place, routes_everything):
         for _ in range(2):
             torch.testing.assert_close(model(X / 8), plain(X / 8))
     assert len(graphs) == 1 and graphs[0].code.count("torch.ops.gemmsmith") == 7
+
+
+@pytest.mark.parametrize("is_outer_accelerated", [False, True])
+def test_compiled_code_may_checkpoint_a_watched_module(is_outer_accelerated, routes_everything):
+    class Saving(Stack):
+        def forward(self, x):
+            return checkpoint.checkpoint(self.layers[0], x, use_reentrant=False)
+
+    plain, graphs = Saving([Mixer()]), []
+    fast = copy.deepcopy(plain)
+    accelerate(fast if is_outer_accelerated else fast.layers[0])
+    fast.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    assert_same_training_step(plain, fast, lambda model: model(X).sum())
+    assert graphs[0].print_readable(False).count("= torch.ops.gemmsmith") == 7
 
 
 def test_a_shallow_copy_and_a_replica_follow_their_own_state(routed):

@@ -12,7 +12,7 @@ from gemmsmith.api.products import ragged_matmul
 from gemmsmith.torch import policy
 from gemmsmith.torch.fusion import activation_of
 from gemmsmith.torch.policy import Options
-from gemmsmith.torch.products import as_operator, cast, note_fused, served
+from gemmsmith.torch.products import cast, note_fused, served
 from gemmsmith.torch.quantized import Weights
 from gemmsmith.torch.routing import routed
 
@@ -88,7 +88,7 @@ def forward(module: Any, hidden_states: Any, top_k_index: Any, top_k_weights: An
     is_usual = (
         module.is_concatenated and not module.has_bias and "gate_up" in stacks and _has_usual_gate(module)
     )
-    if is_usual and activation is not None and not policy.observers():
+    if is_usual and activation is not None:
         result = served(
             moe, x, stacks["gate_up"], stacks["down"], ids, weights, activation=activation, **keywords
         )
@@ -121,8 +121,6 @@ def _by_ragged_products(
 
     def project(rows: Any, name: str) -> Any:
         terms = {"bias": getattr(module, f"{STACKS[name]}_bias")} if module.has_bias else {}
-        if policy.observers():
-            return as_operator("ragged_matmul", rows, stacks[name].mT, ends=ends, **terms, **keywords)
         return served(ragged_matmul, rows, stacks[name].mT, ends, **terms, **keywords)
 
     rows = x[order // ids.shape[-1]]

@@ -98,6 +98,17 @@ def is_eager() -> bool:
     return not (torch.compiler.is_compiling() or observers() or is_transforming() or torch.jit.is_tracing())
 
 
+def is_routine(x: Any, weight: Any, options: Options) -> bool:
+    """True for most eager calls of `F.linear` that have an `objection`, in a fraction of its time."""
+    if options.batch_invariant or options.precision == "float8" or setting() or thread.tally:
+        return False
+    if type(x) is not torch.Tensor or type(weight) not in PLAIN or len(shape := weight.shape) != 2:
+        return False
+    if weight.is_cuda:
+        return weight.dtype in HALVES and not (shape[0] | shape[1]) % _ALIGNED
+    return bool(x.numel() * shape[0] < _LEAST_MULTIPLY_ADDS and shape[0] * shape[1] < _LEAST_WEIGHTS)
+
+
 def objection(a: Any, b: Any, options: Options, is_transposed: bool = False) -> str | None:
     """Why PyTorch should compute `a @ b`, or `a @ b.T`. `b` has at least one axis, and is not nested."""
     if type(a) not in PLAIN or type(b) not in PLAIN:

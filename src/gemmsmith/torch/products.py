@@ -1,4 +1,4 @@
-"""Serves one product of a model, so that autocast, the profiler and `report` treat it like PyTorch's."""
+"""Serves one product of a model, so that autocast and `report` treat it like PyTorch's."""
 
 from __future__ import annotations
 
@@ -13,9 +13,7 @@ from gemmsmith.api.products import matmul
 from gemmsmith.arrays.libraries import torch_internals as internals
 from gemmsmith.arrays.libraries.torch import autocast_type
 from gemmsmith.autodiff.algebra import joint_shape
-from gemmsmith.autodiff.entry import settled
-from gemmsmith.autodiff.torch import ambient, binding
-from gemmsmith.call.call import parse_call
+from gemmsmith.autodiff.torch import binding  # noqa: F401  Exported graphs need its operators.
 from gemmsmith.core.blocks import block
 from gemmsmith.torch import policy
 from gemmsmith.torch.policy import Options, thread
@@ -39,34 +37,19 @@ def watching(mode: Any) -> Iterator[None]:
 
 
 def served(function: Callable[..., Any], /, *operands: Any, **keywords: Any) -> Any:
-    """Calls a public function of ours."""
-    if is_dynamo_compiling() or not (thread.mode or internals.is_profiling()):
+    """Calls a public function of ours, which a watcher would only slow."""
+    if is_dynamo_compiling() or thread.mode is None:
         return function(*operands, **keywords)
-    is_shown = internals.is_profiling()
-    name = f"gemmsmith::{function.__name__}"
-    with watching(None), torch.profiler.record_function(name) if is_shown else nullcontext():
+    with watching(None):
         return function(*operands, **keywords)
 
 
 def product(a: Any, b: Any, options: Options, **terms: Any) -> Any:
     """`gs.matmul`. `b` may be quantised."""
-    keywords = policy.keywords_for(options)
-    if is_dynamo_compiling():
-        return matmul(a, b, **terms, **keywords)
-    if policy.observers():
-        result = as_operator("matmul", a, b, **terms, **keywords)
-    else:
-        result = served(matmul, a, b, **terms, **keywords)
-    if thread.tally is not None:
+    result = served(matmul, a, b, **terms, **policy.keywords_for(options))
+    if not is_dynamo_compiling() and thread.tally is not None:
         thread.tally.served(2 * result.numel() * a.shape[-1], getattr(b, "format", None), a, options)
     return result
-
-
-def as_operator(kind: str, a: Any, b: Any, **terms: Any) -> Any:
-    """A product that dispatch modes see even if it needs no gradient."""
-    call = settled(parse_call(kind, a, b, **terms), ambient.precision, ambient.batch_invariant)
-    with watching(None):
-        return binding.apply(call, None, None)
 
 
 def note_fused(how: str, flops: int, x: Any, options: Options, modules: Sequence[Any]) -> None:

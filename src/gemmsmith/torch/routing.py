@@ -107,6 +107,8 @@ class Routing(TorchFunctionMode):  # type: ignore[misc]
 
 
 def routed(options: Options, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    if is_dynamo_compiling():
+        internals.allow_function_modes(Routing(options))
     with Routing(options) if is_dynamo_compiling() else watching(Routing(options)):
         return function(*arguments, **keywords)
 
@@ -137,15 +139,22 @@ class Dense(Binding):
         binding, module = both(self)
         if binding is None or type(module).forward is not binding.original or binding.is_off:
             return type(module).forward(module, input)
-        if not is_dynamo_compiling() and thread.mode is not None:
-            # The product is not the watched module's own.
-            with watching(None):
-                return Dense.run(self, input)
         parameters = module._parameters
         weight = parameters["weight"] if "weight" in parameters else module.weight  # noqa: SIM401
         bias = parameters["bias"] if "bias" in parameters else module.bias  # noqa: SIM401
-        result = linear(input, weight, bias, binding.options) if weight.ndim == 2 else None
-        return functional.linear(input, weight, bias) if result is None else result
+        if not is_dynamo_compiling():
+            if thread.mode is not None:
+                # The product is not the watched module's own.
+                with watching(None):
+                    return _dense(input, weight, bias, binding.options)
+            if policy.is_routine(input, weight, binding.options):
+                return functional.linear(input, weight, bias)
+        return _dense(input, weight, bias, binding.options)
+
+
+def _dense(x: Any, weight: Any, bias: Any, options: Options) -> Any:
+    result = _linear(options, x, weight, bias)
+    return functional.linear(x, weight, bias) if result is None else result
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, unused-ignore]
@@ -176,6 +185,7 @@ class Watched(Binding):
             return forward(*arguments, **keywords)
         if is_dynamo_compiling():
             _note_traced(type(module))
+            internals.allow_function_modes(Routing(binding.options))
             with Routing(binding.options):
                 return forward(*arguments, **keywords)
         if not binding.multiplies and binding.is_idle(module):

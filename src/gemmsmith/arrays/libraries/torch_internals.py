@@ -217,3 +217,13 @@ def is_compiled(module: Any) -> bool:
 def hollow_tensor(kind: Any, shape: Any, dtype: Any, device: Any) -> Any:
     """An instance of a subclass, with no memory."""
     return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def allow_function_modes(mode: Any) -> None:
+    """In traced code. Dynamo takes a graph's first mode for a side effect, which a checkpoint refuses."""
+
+    def enter_and_leave() -> None:
+        with mode:
+            pass
+
+    torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(enter_and_leave)

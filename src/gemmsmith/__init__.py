@@ -46,7 +46,7 @@ _EXPORTS = {
     "explain": ".planning",
     "gated_mlp": ".layers",
     "gram": ".structured",
-    "grouped_matmul": ".products",
+    "grouped_matmul": ".lists",
     "hermitian": ".structured",
     "jit": "gemmsmith.tile_jit.jit",
     "linear_cross_entropy": ".layers",
@@ -127,10 +127,11 @@ if TYPE_CHECKING:
     from gemmsmith.api.contractions import einsum, tensordot, transpose
     from gemmsmith.api.gradients import Tape, matmul_backward, sum
     from gemmsmith.api.layers import gated_mlp, linear_cross_entropy, moe
+    from gemmsmith.api.lists import grouped_matmul
     from gemmsmith.api.ops import ops
     from gemmsmith.api.planning import explain, plan, precompile, tune
     from gemmsmith.api.precision import batch_invariant, diagnose, error_bound, precision
-    from gemmsmith.api.products import grouped_matmul, matmul, ragged_matmul, ragged_outer
+    from gemmsmith.api.products import matmul, ragged_matmul, ragged_outer
     from gemmsmith.api.quantized import Quantized, quantize
     from gemmsmith.api.simulate import simulate
     from gemmsmith.api.structured import conj, diagonal, gram, hermitian, symmetric, triangular

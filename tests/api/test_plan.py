@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.call import call, caller
+from gemmsmith.call import call, caller, prepared
 from support.products import assert_exact, poisoned, reference, small_integers
 
 A, B, C = (small_integers(np.random.default_rng(seed), (4, 4), "float16") for seed in range(3))
@@ -103,7 +103,7 @@ def test_a_deep_copy_follows_the_copy_of_its_scalar_and_prepares_nothing():
     with gs.precision("bf16"):
         copied_alpha, twin = copy.deepcopy((alpha, gs.plan(A, B, alpha=alpha)))
     copied_alpha[...] = 3
-    with mock.patch.object(caller, "Prepared", None):
+    with mock.patch.object(prepared, "Prepared", None):
         assert_exact(twin(A, B), reference(A, B, alpha=3))
 
 
@@ -133,10 +133,10 @@ def test_another_product_takes_its_operands_by_their_own_names():
 
 def test_repeated_calls_are_prepared_once_and_old_ones_are_forgotten():
     run = caller.Caller(capacity=2).run
-    with mock.patch.object(caller, "Prepared", wraps=caller.Prepared) as prepared:
+    with mock.patch.object(prepared, "Prepared", wraps=prepared.Prepared) as made:
         for rows, count in [(1, 1), (2, 2), (1, 2), (2, 2), (3, 3), (2, 3), (1, 4)]:
             run(call.parse_call("matmul", A[:rows].copy(), B, alpha=2), None)
-            assert prepared.call_count == count
+            assert made.call_count == count
 
 
 def test_the_shared_options_are_those_of_matmul():

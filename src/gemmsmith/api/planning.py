@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from gemmsmith.api import contractions
 from gemmsmith.api.array import parse_device
+from gemmsmith.api.lists import grouped_matmul
 from gemmsmith.api.plans import GramPlan, GroupedPlan, Plan, RaggedPlan
-from gemmsmith.api.products import grouped_matmul, matmul, ragged_matmul, ragged_outer
+from gemmsmith.api.products import matmul, ragged_matmul, ragged_outer
 from gemmsmith.api.structured import adjoint, gram
 from gemmsmith.arrays.registry import detached
 from gemmsmith.arrays.storage import OWN

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from gemmsmith.api.array import public
-from gemmsmith.api.products import grouped_matmul
+from gemmsmith.api.lists import grouped_matmul
 from gemmsmith.api.structured import adjoint
 from gemmsmith.arrays.storage import OWN
 from gemmsmith.call.adopt import Adopted, adopt

@@ -7,33 +7,17 @@ from typing import Any, TypeVar
 
 from gemmsmith.api.array import parse_device, public
 from gemmsmith.arrays.library import WatchedError
-from gemmsmith.autodiff.entry import CALLER, divert_casts, offloaded, serve, traced_as, watched
-from gemmsmith.call.adopt import Adopted
-from gemmsmith.call.blocks import as_blocks
-from gemmsmith.call.call import Call, check_options, further_terms, parse_call, split_list
-from gemmsmith.call.grouped import ListCaller, adopt_list, parse_list
-from gemmsmith.core.errors import ArgumentError
+from gemmsmith.autodiff.entry import CALLER, offloaded, serve, traced_as, watched
+from gemmsmith.call.call import Call, check_options, further_terms, parse_call
+from gemmsmith.core.choices import Family
 from gemmsmith.core.formula import Outputs
 from gemmsmith.core.precision import Mode
-from gemmsmith.dispatch.tuning import store
-from gemmsmith.epilogue.tracing import SeveralOutputsError
-from gemmsmith.planner.algorithm import Family
 from gemmsmith.runtime.gpu import setting
 
 _Product = TypeVar("_Product", bound=Callable[..., Any])
 
 _ONE, _NO_ARGUMENTS = 1, ()
-
-
-def _adopt_list_unless_cast(calls: Sequence[Call]) -> list[Adopted]:
-    for call in calls:
-        divert_casts(call)
-    return adopt_list(calls)
-
-
-_list_caller = ListCaller(capacity=256, adopt=_adopt_list_unless_cast, recombines=True)
 _matmul = CALLER.matmul
-store.watch(_list_caller.forget)
 
 
 def compiled_as(kind: str, **names: str) -> Callable[[_Product], _Product]:
@@ -160,42 +144,3 @@ def ragged_outer(x: Any, y: Any, ends: Any, **options: Any) -> Any:
     """
     check_options("ragged_outer", options)
     return _served(parse_call("ragged_outer", x, y, ends=ends, takes_outputs=True, **options))
-
-
-def _one_by_one(
-    a_list: Sequence[Any], b_list: Sequence[Any], c_list: Any = None, **options: Any
-) -> list[Any]:
-    """For arrays that a framework watches, which sees each product by itself, and for several outputs."""
-    if options.get("out") is not None:
-        raise ArgumentError(
-            "an array needs a gradient or is being traced, or the epilogue has several outputs, so "
-            "grouped_matmul takes no out"
-        )
-    return [matmul(**arguments) for arguments in split_list(a_list, b_list, c_list, options)]
-
-
-@traced_as(_one_by_one)
-def grouped_matmul(
-    a_list: Sequence[Any], b_list: Sequence[Any], c_list: Any = None, **options: Any
-) -> list[Any]:
-    """`[matmul(a, b, c, ...) for a, b, c in zip(a_list, b_list, c_list)]`, on a GPU in one launch.
-
-    All inputs are read before any result is written.
-
-    Args:
-        a_list, b_list: Lists of arrays on one device, with any shapes and strides.
-        c_list: A list, which may hold None.
-        **options: Those of `matmul`. `out` is a list. `alpha`, `beta`, `bias`, `scale_a`, `scale_b` and each
-            of `epilogue_args` are a list, or one value for all.
-
-    Returns:
-        The list of results.
-    """
-    if blocks := as_blocks(a_list, b_list, c_list, options):
-        return blocks.run(grouped_matmul)
-    try:
-        calls = parse_list(split_list(a_list, b_list, c_list, options))
-        return list(map(public, _list_caller.run(calls, setting())))
-    except (WatchedError, SeveralOutputsError):
-        pass
-    return _one_by_one(a_list, b_list, c_list, **options)

@@ -23,7 +23,8 @@ from gemmsmith.arrays.numpy import LISTS, NUMPY
 from gemmsmith.arrays.registry import adopt, detached, library_of, maker_of, to_view
 from gemmsmith.arrays.storage import OWN, to_host
 from gemmsmith.arrays.types import as_dtype, numpy_dtype
-from gemmsmith.autodiff.entry import converted, traced_as
+from gemmsmith.autodiff.direct import converted
+from gemmsmith.autodiff.entry import traced_as
 from gemmsmith.call.conversion import Conversion
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentTypeError

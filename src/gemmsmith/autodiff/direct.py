@@ -1,4 +1,4 @@
-"""Sums, layers, several outputs and backward passes that the user asks for, on any library's arrays."""
+"""Sums, conversions, layers, several outputs and backward passes, as users call them on any arrays."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from gemmsmith.arrays.labels import checked
 from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.marked import Marked
 from gemmsmith.arrays.numpy import LISTS, NUMPY
-from gemmsmith.arrays.registry import library_of
+from gemmsmith.arrays.registry import detached, library_of
 from gemmsmith.arrays.storage import Storage, to_host
 from gemmsmith.arrays.streams import stream_handle
 from gemmsmith.arrays.wrappers import computing_once
@@ -23,6 +23,7 @@ from gemmsmith.autodiff.steps import SumStep, bare, unwatched
 from gemmsmith.autodiff.strided import Strided, algebra_for
 from gemmsmith.autodiff.sums import summed
 from gemmsmith.call.call import Call, is_number
+from gemmsmith.call.conversion import Conversion, convert, remembered
 from gemmsmith.call.outputs import separated
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
@@ -56,6 +57,15 @@ def total(x: Any, fn: Any) -> Any:
             )
         result = ops.copy(result, narrow)
     return _handed_over({"sum": result}, [source], library, None)["sum"]
+
+
+def converted(conversion: Conversion, array: Any) -> Any:
+    """Quantises or dequantises. No gradient passes, but a framework that traces has to see it."""
+    if (run := remembered(conversion, array) or remembered(conversion, array := detached(array))) is not None:
+        return run()
+    if hasattr(binding := binding_for([array]), "convert") and library_of(array).is_watched(array):
+        return binding.convert(conversion, array)
+    return convert(conversion, array)
 
 
 @computing_once()

@@ -13,13 +13,12 @@ import numpy as np
 
 from gemmsmith.arrays.library import Library, WatchedError
 from gemmsmith.arrays.marked import Marked
-from gemmsmith.arrays.registry import detached, library_for, library_of
+from gemmsmith.arrays.registry import library_for, library_of
 from gemmsmith.arrays.types import as_dtype
 from gemmsmith.arrays.wrappers import is_dask_array, suits_dask
 from gemmsmith.call.adopt import Adopted, adopt
 from gemmsmith.call.call import ARRAYS, FACTORS, Call, Options, parse_call
 from gemmsmith.call.caller import Caller
-from gemmsmith.call.conversion import Conversion, convert, remembered
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.formula import Outputs
 from gemmsmith.core.precision import Mode, check_mode
@@ -110,16 +109,6 @@ def offloaded(given: Call, device: Device) -> Any:
     if adopted.call.terms["a"].device == device:
         return CALLER.run(given, setting())
     return run_offloaded(adopted, given.terms.get("out"), device)
-
-
-def converted(conversion: Conversion, array: Any) -> Any:
-    """Quantises or dequantises. No gradient passes, but a framework that traces has to see it."""
-    if (run := remembered(conversion, array) or remembered(conversion, array := detached(array))) is not None:
-        return run()
-    for _, library in _with_libraries([array]):
-        if library.is_watched(array) and hasattr(binding := _module(library.name), "convert"):
-            return binding.convert(conversion, array)
-    return convert(conversion, array)
 
 
 def with_binding(given: Call, other: Any) -> tuple[Call, Any]:

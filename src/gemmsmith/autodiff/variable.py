@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 from gemmsmith.arrays.registry import to_view
 from gemmsmith.arrays.storage import OWN, Storage
-from gemmsmith.autodiff.float8 import check_holds_gradient
 from gemmsmith.call.call import is_number
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.view import View, permuted
@@ -98,6 +97,8 @@ def track(array: Variable) -> None:
     """From now on the array, its base and their views need a gradient."""
     if array.view.dtype.is_integer or array.view.dtype.kind == "bool":
         raise ArgumentTypeError(f"an array of {array.view.dtype} cannot have a gradient")
+    from gemmsmith.autodiff.float8 import check_holds_gradient
+
     check_holds_gradient(array.view.dtype)
     base = array._base or array
     base._is_tracked = True

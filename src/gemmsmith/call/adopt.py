@@ -16,11 +16,11 @@ from gemmsmith.arrays.wrappers import computing_once
 from gemmsmith.call.call import SCALARS, Call, Options
 from gemmsmith.call.overlap import overlaps_itself
 from gemmsmith.call.scalars import Number, adopt_scalar
+from gemmsmith.core.choices import check_impl
 from gemmsmith.core.dtypes import uint8
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.precision import check_mode
 from gemmsmith.core.view import CPU, Device, View
-from gemmsmith.dispatch.ranking import check_impl
 from gemmsmith.runtime.gpu import Gpu, default_batch_invariant, default_precision, gpu_for
 
 

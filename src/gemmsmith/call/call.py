@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from gemmsmith.arrays.marked import Marked, Marks
 from gemmsmith.arrays.registry import to_view
+from gemmsmith.core.choices import Pin, check_impl
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.formula import Formula
 from gemmsmith.core.precision import check_mode
@@ -18,7 +19,6 @@ from gemmsmith.core.problem import RaggedAxis, Role
 from gemmsmith.core.quantization import Quantization
 from gemmsmith.core.structure import Structure
 from gemmsmith.core.view import View
-from gemmsmith.dispatch.ranking import Pin, check_impl
 from gemmsmith.epilogue.tracing import trace
 
 Shape = tuple[int, ...]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,8 +14,10 @@ from gemmsmith.arrays.marked import Marked
 from gemmsmith.arrays.registry import library_for, maker_of
 from gemmsmith.call.adopt import Adopted, adopt, resolve_stream
 from gemmsmith.call.call import FACTORS, Call, Options
-from gemmsmith.call.prepared import Prepared
 from gemmsmith.core.memo import Memo
+
+if TYPE_CHECKING:
+    from gemmsmith.call.prepared import Prepared
 
 _NUMBERS = (int, float, complex, np.number)
 _ONE = 1
@@ -161,6 +163,9 @@ class Caller:
 
     def prepare(self, adopted: Adopted, context: object) -> tuple[Prepared, list[Any]]:
         """With the values to run it on."""
+        # The planner would be a third of the time that the package takes to import.
+        from gemmsmith.call.prepared import Prepared
+
         key, values = probe(adopted.stand_ins, adopted.library, context)
         prepared = self._known.get(key) or self._known.keep(
             key, Prepared(adopted.call, adopted.library, adopted.gpu)

@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gemmsmith.backends.quantized import float8
 from gemmsmith.call import epilogue, ragged, routing
 from gemmsmith.call.call import SCALARS, SCALES, Call
 from gemmsmith.call.overlap import check_distinct
@@ -93,6 +92,8 @@ def _dense(call: Call, gpu: Gpu | None, keeps_batch: bool = False) -> Descriptio
         keeps_batch=keeps_batch,
     )
     if mode == "float8":
+        from gemmsmith.backends.quantized import float8
+
         problem = dataclasses.replace(problem, precision=float8.mode_for(problem))
     elif problem.product in TYPES_WITH_MODES:
         problem = dataclasses.replace(problem, precision=mode or "full")

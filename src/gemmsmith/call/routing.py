@@ -12,7 +12,6 @@ import functools
 import math
 from collections.abc import Sequence
 
-from gemmsmith.backends.gathered import passes
 from gemmsmith.call.call import Call, Shape
 from gemmsmith.call.overlap import check_distinct
 from gemmsmith.core import dtypes
@@ -64,6 +63,8 @@ class _Pass(Algorithm[Call]):
         self.family, self.name = "blas" if gpu is None else "tile", kind
 
     def emit(self, plan: Builder, problem: Call, knobs: Knobs) -> None:
+        from gemmsmith.backends.gathered import passes
+
         views = {**problem.views, "out": result(problem)}
         a, b = views["a"], views["b"]
         if problem.kind == "route":

@@ -16,9 +16,9 @@ from gemmsmith.bench.case import Case
 from gemmsmith.bench.results import Result, Run
 from gemmsmith.bench.workloads import Workload
 from gemmsmith.cli import options
+from gemmsmith.core.choices import check_impl
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.view import CPU, Device
-from gemmsmith.dispatch.ranking import check_impl
 from gemmsmith.dispatch.tuning import store
 from gemmsmith.planner.algorithm import Family
 from gemmsmith.runtime.gpu import target_named

@@ -11,9 +11,9 @@ import gemmsmith as gs
 from gemmsmith.bench.arena import placeholders
 from gemmsmith.bench.case import Case
 from gemmsmith.cli import options
+from gemmsmith.core.choices import check_impl
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.view import CPU
-from gemmsmith.dispatch.ranking import check_impl
 
 _H100_SMS = 132
 

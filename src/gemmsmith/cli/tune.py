@@ -17,9 +17,9 @@ from gemmsmith.bench.isolation import Place
 from gemmsmith.bench.tuning import Tuner, Tuning
 from gemmsmith.cli import options
 from gemmsmith.cli.options import Simulate, counted, place_named
+from gemmsmith.core.choices import check_impl
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.view import CPU, Device
-from gemmsmith.dispatch.ranking import check_impl
 from gemmsmith.dispatch.tuning import progress, store
 from gemmsmith.dispatch.tuning.records import Record, in_force
 from gemmsmith.dispatch.tuning.search import DEFAULT_SECONDS, title

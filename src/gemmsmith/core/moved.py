@@ -11,7 +11,7 @@ from typing import Any
 MOVED: dict[str, tuple[str, ...]] = {
     "api.accelerate": ("torch.routing",),
     "api.calls": (),
-    "api.calls.grouped": ("api.products",),
+    "api.calls.grouped": ("api.lists",),
     "api.calls.lists": ("api.stored",),
     "api.calls.matmul": ("api.products",),
     "api.calls.ragged": ("api.products",),

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any
 
 from gemmsmith.planner import algorithm
 from gemmsmith.planner.algorithm import Algorithm, Candidate, Family, Knobs, Offer, Refusal
 from gemmsmith.runtime.gpu import Gpu
 
-FAMILIES: tuple[Family, ...] = get_args(Family)
 _MODULES = {"tile": "tile", "cublas": "cublas", "blas": "cpu"}
 # A tuner does not race what is this many times slower than the best, by their estimates.
 _FAR_SLOWER = 4

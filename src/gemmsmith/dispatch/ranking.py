@@ -6,27 +6,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from gemmsmith.core.choices import FAMILIES
+from gemmsmith.core.choices import Pin as Pin
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError, UnavailableError
 from gemmsmith.core.problem import Problem
 from gemmsmith.dispatch import families, validation
-from gemmsmith.dispatch.families import FAMILIES
 from gemmsmith.dispatch.tuning import lookup
 from gemmsmith.planner.algorithm import Candidate, Family, Refusal, log, pinned
 from gemmsmith.planner.rewrites import Panels, scratch_limit
 from gemmsmith.planner.steps import Plan, Run, bind
 from gemmsmith.runtime.gpu import Gpu
-
-
-class Pin(NamedTuple):
-    """A user's own choice of algorithm and of some of its knobs."""
-
-    # As `gs.explain` names it, with or without its family. None stands for the best that has those knobs.
-    kernel: str | None
-    knobs: tuple[tuple[str, Any], ...]
-
-    def __str__(self) -> str:
-        given = (("kernel", self.kernel), ("knobs", dict(self.knobs)))
-        return ", ".join(f"{name}={value!r}" for name, value in given if value)
 
 
 @dataclass(frozen=True)
@@ -49,12 +38,6 @@ class Bound(NamedTuple):
     # The candidate's own, or that of its panels.
     plan: Plan
     run: Run
-
-
-def check_impl(impl: Any) -> Family | None:
-    if impl is not None and not (isinstance(impl, str) and impl in FAMILIES):
-        raise ArgumentError(f"impl must be None or one of {', '.join(map(repr, FAMILIES))}, not {impl!r}")
-    return impl
 
 
 def check_pin(kernel: Any, knobs: Any) -> Pin | None:

@@ -7,14 +7,14 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from gemmsmith.core.choices import Family as Family
 from gemmsmith.core.errors import UnavailableError
 from gemmsmith.planner.builder import Builder
 from gemmsmith.planner.steps import Plan
 from gemmsmith.runtime.gpu import Gpu
 
-Family = Literal["tile", "cublas", "blas"]
 # Values that survive a round trip through JSON. Tuning records store their names, which never change.
 Knobs = Mapping[str, Any]
 

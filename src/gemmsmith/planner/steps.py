@@ -18,13 +18,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from gemmsmith.arrays.library import Run as Run
 from gemmsmith.core.memo import Memo
 from gemmsmith.core.targets import Target
-from gemmsmith.runtime.native import launcher
-from gemmsmith.runtime.native.program import Late, Number, Program, Script, assemble, given
+from gemmsmith.runtime.native.program import OTHER_CONTEXT, Late, Number, Program, Script, assemble, given
 from gemmsmith.runtime.protocols import Arguments, Entry, Function, Gpu, nearest_target
 
 if TYPE_CHECKING:
     from gemmsmith.ir import machine
     from gemmsmith.runtime.card import CardFunction
+    from gemmsmith.runtime.native import compiler
 
 SCRATCH_ALIGNMENT = 256
 # A longer loop is left to Python, since the native launcher has every turn written out.
@@ -269,7 +269,7 @@ def bind(plan: Plan, gpu: Gpu | None, names: Sequence[str]) -> Run:
     Its values are an address or a number for each of `names`, and then the address of the scratch. A number
     is an int, a float or a complex, as the problem's scalar type is. Threads may run it at the same time.
     """
-    if (native := program(plan, gpu, names, {})) is None or (entry := launcher.load()) is None:
+    if (native := program(plan, gpu, names, {})) is None or (entry := _launcher()) is None:
         return _bind_steps(plan, gpu, names)
     launch, address, pack = entry.call, native.address, native.packer()
     stepwise = functools.cache(lambda: _bind_steps(plan, gpu, names))
@@ -284,7 +284,7 @@ def bind(plan: Plan, gpu: Gpu | None, names: Sequence[str]) -> Run:
         except (struct.error, OverflowError):
             # A step's own checks round such a number, or say what is wrong with it.
             return stepwise()(stream, values)
-        if status and status >> 32 != launcher.OTHER_CONTEXT:
+        if status and status >> 32 != OTHER_CONTEXT:
             raise native.failure(status)
         return stepwise()(stream, values) if status else None
 
@@ -298,11 +298,18 @@ def program(
 
     Its values are those of `names` that `numbers` does not fix, and then the address of the scratch.
     """
-    if gpu is None or gpu.simulated or launcher.load() is None:
+    if gpu is None or gpu.simulated or _launcher() is None:
         return None
     late = [name for name in names if name not in numbers]
     script = _script(plan, gpu, late, numbers)
     return None if script is None else assemble(script, [*late, "scratch"], gpu.device.ordinal)
+
+
+def _launcher() -> compiler.Kernel | None:
+    # Imported here, since only a card needs it.
+    from gemmsmith.runtime.native import launcher
+
+    return launcher.load()
 
 
 def _script(plan: Plan, gpu: Gpu, names: Sequence[str], numbers: Mapping[str, Number]) -> Script | None:

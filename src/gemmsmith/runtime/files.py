@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
-import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -78,7 +78,7 @@ def _draft(path: Path) -> Iterator[tuple[Path, Path]]:
     try:
         draft.touch(exist_ok=False)
         if target.exists():
-            shutil.copymode(target, draft)
+            os.chmod(draft, stat.S_IMODE(os.stat(target).st_mode))
         yield draft, target
     finally:
         draft.unlink(missing_ok=True)

@@ -23,8 +23,7 @@ from gemmsmith.ir.arith import before_narrowing, variables
 from gemmsmith.ir.expr import STORAGE_TYPES, Var
 from gemmsmith.ir.signature import Signature
 from gemmsmith.runtime import binding, driver, tensor_maps
-from gemmsmith.runtime.native.launcher import FRAME_ALIGNMENT
-from gemmsmith.runtime.native.program import STREAM, Frame, Late, Script
+from gemmsmith.runtime.native.program import FRAME_ALIGNMENT, STREAM, Frame, Late, Script
 from gemmsmith.runtime.protocols import Arguments, Encoded, Launch
 
 C_TYPES: dict[dtypes.DType, Any] = {

@@ -35,6 +35,7 @@ from gemmsmith.call.conversion import Conversion
 from gemmsmith.call.einsum import Einsum
 from gemmsmith.call.epilogue import number_converter
 from gemmsmith.call.outputs import has_outputs
+from gemmsmith.core.choices import check_impl
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.formula import Formula
@@ -42,7 +43,6 @@ from gemmsmith.core.precision import Mode
 from gemmsmith.core.promotion import real_part
 from gemmsmith.core.view import CPU
 from gemmsmith.dispatch.families import misplaced
-from gemmsmith.dispatch.ranking import check_impl
 from gemmsmith.runtime.gpu import default_batch_invariant, default_precision
 
 _PRODUCT = Primitive("gemmsmith_product")

@@ -36,6 +36,7 @@ from gemmsmith.core.view import CPU, Device, View, dense_strides, permuted
 from gemmsmith.planner.steps import SCRATCH_ALIGNMENT
 from gemmsmith.runtime.gpu import Setting, target_named, using
 from gemmsmith.runtime.native import launcher
+from gemmsmith.runtime.native.program import OTHER_CONTEXT
 from gemmsmith.runtime.simulated import SimulatedGpu
 
 # Exported programs store these names, and descriptions of this format.
@@ -268,7 +269,7 @@ def _serve(caller: handler.Handler, visit: Any) -> None:
     words = handler.words_of(visit)
     key = caller, words
     ready = _entered.get(key) or _ready.get(key) or _first_visit(caller, visit, words)
-    if visit.status and visit.status >> 32 != launcher.OTHER_CONTEXT:
+    if visit.status and visit.status >> 32 != OTHER_CONTEXT:
         raise ready.planned.program.failure(visit.status)
     if visit.stage == handler.EXECUTE:
         ready.run(handler.integers(visit.addresses, ready.scratch_place + 1), visit.stream)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
+from gemmsmith.core.choices import Family
 from gemmsmith.dispatch.tuning.keys import Key
-from gemmsmith.planner.algorithm import Family, Knobs
+
+if TYPE_CHECKING:
+    from gemmsmith.planner.algorithm import Knobs
 
 FORMAT = 1
 

@@ -2,7 +2,7 @@
 
     int64_t launch(const void *program, void *stream, const uint64_t *values)
 
-A program is a `Header`, and then instructions of four words. Each step copies its arguments to the stack,
+A program is a header, and then instructions of four words. Each step copies its arguments to the stack,
 stores the run's values among them, and calls the driver or cuBLAS. Nothing is written to the program, so
 threads may share one. The status is 0, or a function's code under the number of the call that failed.
 """
@@ -12,44 +12,14 @@ from __future__ import annotations
 import functools
 import importlib
 from dataclasses import dataclass
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar
 
 from gemmsmith.core.errors import UnavailableError
-from gemmsmith.runtime.native import compiler
+from gemmsmith.runtime.native import compiler, program
 from gemmsmith.runtime.native.builder import INDEX, POINTER, Builder, Type, Value, Variable
 
-# (COPY, size, address, 0) fills the frame. (STORE, offset, source, addend) writes a word of it.
-# (CALL, offset, function, number) takes its arguments from there.
-COPY, STORE, CALL = range(3)
-# The sources of a word, beside the places among the values.
-ZERO, FRAME, STREAM, HANDLE = -1, -2, -3, -4
-# Calls that every program may make. Its own are numbered after them.
-OTHER_CONTEXT, PUSH_CONTEXT, CREATE_HANDLE, FIRST_CALL = range(1, 5)
-
-# All of the function's stack lies within a page, which needs no probe.
-FRAME_BYTES, FRAME_ALIGNMENT = 3328, 128
-# Every call passes this many words. In C's conventions a function ignores those that it does not declare.
-MOST_ARGUMENTS = 24
-# A pool is the function that creates a handle, and then for each handle a lock and the handle.
-POOL_HANDLES = 64
 _CAPTURE_MODE_RELAXED = 2
 _OLDEST_LLVMLITE = (0, 45)
-
-_Word = TypeVar("_Word")
-
-
-class Header(NamedTuple, Generic[_Word]):
-    instruction_bytes: _Word
-    context: _Word
-    ordinal: _Word
-    # Zero if no step needs a handle.
-    pool: _Word
-    # The driver's functions.
-    get_current: _Word
-    get_device: _Word
-    push: _Word
-    pop: _Word
-    exchange_capture_mode: _Word
 
 
 @dataclass(frozen=True)
@@ -63,7 +33,7 @@ class Launcher:
 class _Writer:
     def __init__(self, code: Builder) -> None:
         self.code, (self.program, self.stream, self.values) = code, code.parameters
-        self.header = Header(*code.integers(self.program, len(Header._fields)))
+        self.header = program.Header(*code.integers(self.program, len(program.Header._fields)))
         self.handle = code.variable(code.index(0))
 
     def write(self) -> None:
@@ -74,9 +44,9 @@ class _Writer:
             with code.when(~current.get().equals(0)):
                 # The caller's own context on this card needs modules and handles of its own.
                 code.call(header.get_device, device.slot)
-                self._check(device.get().equals(header.ordinal).cast("zext", INDEX), OTHER_CONTEXT)
+                self._check(device.get().equals(header.ordinal).cast("zext", INDEX), program.OTHER_CONTEXT)
             with code.when(self._is_well()):
-                self._check(code.call(header.push, header.context), PUSH_CONTEXT)
+                self._check(code.call(header.push, header.context), program.PUSH_CONTEXT)
                 is_pushed.set(self._is_well().cast("zext", INDEX))
         with code.when(self._is_well()):
             lock, mode = code.variable(code.index(0)), code.variable(code.index(_CAPTURE_MODE_RELAXED))
@@ -96,33 +66,43 @@ class _Writer:
         code, pool = self.code, self.header.pool
         taken, turn = code.variable(code.index(0)), code.variable(code.index(0))
         with code.while_below(taken, 1):
-            lock.set(pool + 8 + turn.get() % POOL_HANDLES * 16)
+            lock.set(pool + 8 + turn.get() % program.POOL_HANDLES * 16)
             taken.set(self._exchange(lock.get(), 1) ^ 1)
             turn.set(turn.get() + 1)
         place = lock.get().cast("inttoptr", POINTER) + 8
         self.handle.set(code.load(INDEX, place))
         with code.when(self.handle.get().equals(0), likely=False):
             create = code.load(INDEX, pool.cast("inttoptr", POINTER))
-            self._check(code.call(create, self.handle.slot), CREATE_HANDLE)
+            self._check(code.call(create, self.handle.slot), program.CREATE_HANDLE)
             with code.when(self._is_well()):
                 code.store(self.handle.get(), place)
 
     def _interpret(self) -> None:
         code, size = self.code, self.header.instruction_bytes
-        frame, registers = code.slot(FRAME_BYTES + 8 * MOST_ARGUMENTS, FRAME_ALIGNMENT), code.slot(32) + 32
-        sources = {ZERO: code.index(0), FRAME: frame, STREAM: self.stream, HANDLE: self.handle.get()}
+        frame, registers = (
+            code.slot(program.FRAME_BYTES + 8 * program.MOST_ARGUMENTS, program.FRAME_ALIGNMENT),
+            code.slot(32) + 32,
+        )
+        sources = {
+            program.ZERO: code.index(0),
+            program.FRAME: frame,
+            program.STREAM.source: self.stream,
+            program.HANDLE.source: self.handle.get(),
+        }
         for number, value in sources.items():
             code.store(value, registers + 8 * number)
         position = code.variable(code.select(self._is_well(), code.index(0), size))
         with code.while_below(position, size) as at:
-            operation, offset, source, last = code.integers(self.program + 8 * len(Header._fields) + at, 4)
-            with code.when(operation.equals(COPY)):
+            operation, offset, source, last = code.integers(
+                self.program + 8 * len(program.Header._fields) + at, 4
+            )
+            with code.when(operation.equals(program.COPY)):
                 code.copy(source.cast("inttoptr", POINTER), frame, offset)
-            with code.when(operation.equals(STORE)):
+            with code.when(operation.equals(program.STORE)):
                 word = code.load(INDEX, code.select(source < 0, registers, self.values) + source * 8)
                 code.store(word + last, frame + offset)
-            with code.when(operation.equals(CALL)):
-                self._check(code.call(source, *code.integers(frame + offset, MOST_ARGUMENTS)), last)
+            with code.when(operation.equals(program.CALL)):
+                self._check(code.call(source, *code.integers(frame + offset, program.MOST_ARGUMENTS)), last)
             position.set(code.select(self._is_well(), at + 32, size))
 
     def _exchange(self, address: Value, word: int) -> Value:

@@ -6,11 +6,25 @@ import ctypes
 import struct
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from gemmsmith.core.errors import ArgumentError, Error
 from gemmsmith.runtime import driver
-from gemmsmith.runtime.native import launcher
+
+# (COPY, size, address, 0) fills the frame. (STORE, offset, source, addend) writes a word of it.
+# (CALL, offset, function, number) takes its arguments from there.
+COPY, STORE, CALL = range(3)
+# The sources of a word, beside the places among the values and the `Register`s below.
+ZERO, FRAME = -1, -2
+# Calls that every program may make. Its own are numbered after them.
+OTHER_CONTEXT, PUSH_CONTEXT, CREATE_HANDLE, FIRST_CALL = range(1, 5)
+
+# All of the launcher's stack lies within a page, which needs no probe.
+FRAME_BYTES, FRAME_ALIGNMENT = 3328, 128
+# Every call passes this many words. In C's conventions a function ignores those that it does not declare.
+MOST_ARGUMENTS = 24
+# A pool is the function that creates a handle, and then for each handle a lock and the handle.
+POOL_HANDLES = 64
 
 # `struct`'s code for an address, or for any argument of a call.
 WORD = ctypes.c_uint64._type_
@@ -25,6 +39,23 @@ _DRIVER_FUNCTIONS = (
 
 # Makes the error for a function's status.
 Failure = Callable[[int], Error]
+
+
+_Word = TypeVar("_Word")
+
+
+class Header(NamedTuple, Generic[_Word]):
+    instruction_bytes: _Word
+    context: _Word
+    ordinal: _Word
+    # Zero if no step needs a handle.
+    pool: _Word
+    # The driver's functions.
+    get_current: _Word
+    get_device: _Word
+    push: _Word
+    pop: _Word
+    exchange_capture_mode: _Word
 
 
 class Late(NamedTuple):
@@ -43,7 +74,7 @@ class Register(NamedTuple):
     offset: int = 0
 
 
-STREAM, HANDLE = Register(launcher.STREAM), Register(launcher.HANDLE)
+STREAM, HANDLE = Register(-3), Register(-4)
 Number = int | float | complex
 
 
@@ -52,7 +83,7 @@ class Pool:
 
     def __init__(self, create: Any, failure: Failure) -> None:
         self.failure = failure
-        self.words = (ctypes.c_uint64 * (1 + 2 * launcher.POOL_HANDLES))(_address(create))
+        self.words = (ctypes.c_uint64 * (1 + 2 * POOL_HANDLES))(_address(create))
 
 
 class Frame:
@@ -68,7 +99,7 @@ class Frame:
     def data(self, content: bytes, alignment: int = 8) -> Register:
         """Adds bytes, and gives their address."""
         self.image += bytes(-len(self.image) % alignment)
-        address = Register(launcher.FRAME, len(self.image))
+        address = Register(FRAME, len(self.image))
         self.image += content + bytes(-len(content) % 8)
         return address
 
@@ -87,15 +118,15 @@ class Frame:
         return address
 
     def call(self, function: Any, arguments: Sequence[int | Late | Register], failure: Failure) -> None:
-        assert len(arguments) <= launcher.MOST_ARGUMENTS
+        assert len(arguments) <= MOST_ARGUMENTS
         self.calls.append((self.words(*arguments).offset, function, failure))
 
     @cached_property
     def opening(self) -> bytes:
         """The instructions that do not depend on which values the step is given."""
         self._content = ctypes.create_string_buffer(bytes(self.image))
-        copy = _INSTRUCTION.pack(launcher.COPY, len(self.image), ctypes.addressof(self._content), 0)
-        return copy + b"".join(_INSTRUCTION.pack(launcher.STORE, at, *x) for at, x in self._registers)
+        copy = _INSTRUCTION.pack(COPY, len(self.image), ctypes.addressof(self._content), 0)
+        return copy + b"".join(_INSTRUCTION.pack(STORE, at, *x) for at, x in self._registers)
 
 
 # Frames in order, each with what stands at the places of its late values, or None if they stay as they are.
@@ -130,11 +161,9 @@ class Program:
         self._codes: list[str | None] = [None] * len(buffers)
         self._further: dict[tuple[int, str, str], int] = {}
         self._failures: dict[int, Failure] = {
-            launcher.OTHER_CONTEXT: lambda _: ArgumentError(
-                "a program runs only in its card's primary context"
-            ),
-            launcher.PUSH_CONTEXT: lambda status: driver.failure(status, f"using cuda:{context.ordinal}"),
-            **({} if self.pool is None else {launcher.CREATE_HANDLE: self.pool.failure}),
+            OTHER_CONTEXT: lambda _: ArgumentError("a program runs only in its card's primary context"),
+            PUSH_CONTEXT: lambda status: driver.failure(status, f"using cuda:{context.ordinal}"),
+            **({} if self.pool is None else {CREATE_HANDLE: self.pool.failure}),
         }
         calls = {frame: self._calls(frame) for frame in dict.fromkeys(frame for frame, _ in script)}
         instructions = b"".join(
@@ -143,7 +172,7 @@ class Program:
             + calls[frame]
             for frame, values in script
         )
-        header = launcher.Header(
+        header = Header(
             len(instructions),
             context.handle,
             context.ordinal,
@@ -171,24 +200,24 @@ class Program:
     def _calls(self, frame: Frame) -> bytes:
         instructions = []
         for offset, function, failure in frame.calls:
-            self._failures[number := launcher.FIRST_CALL + len(self._failures)] = failure
-            instructions.append(_INSTRUCTION.pack(launcher.CALL, offset, _address(function), number))
+            self._failures[number := FIRST_CALL + len(self._failures)] = failure
+            instructions.append(_INSTRUCTION.pack(CALL, offset, _address(function), number))
         return b"".join(instructions)
 
     def _store(self, offset: int, code: str, value: Late | Number) -> bytes:
         if not isinstance(value, Late):
             (word,) = struct.unpack("q", struct.pack(_padded(code), value))
-            return _INSTRUCTION.pack(launcher.STORE, offset, launcher.ZERO, word)
+            return _INSTRUCTION.pack(STORE, offset, ZERO, word)
         slot = value.place
         if value.part or self._codes[slot] not in (None, code):
             slot = self._further.setdefault((slot, value.part, code), len(self._codes))
         self._codes[slot : slot + 1] = [code]
-        return _INSTRUCTION.pack(launcher.STORE, offset, slot, value.offset)
+        return _INSTRUCTION.pack(STORE, offset, slot, value.offset)
 
 
 def assemble(script: Script, buffers: Sequence[str], ordinal: int) -> Program | None:
     """None if a frame is too large for the launcher, or a constant for its type."""
-    if any(len(frame.image) > launcher.FRAME_BYTES for frame, _ in script):
+    if any(len(frame.image) > FRAME_BYTES for frame, _ in script):
         return None
     try:
         return Program(script, buffers, driver.context(ordinal))

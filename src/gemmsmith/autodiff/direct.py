@@ -113,8 +113,8 @@ def layer(given: Call) -> Any:
     if repeating is not None and (repeat := repeating.known_layer(given)):
         return repeat()[0]
     call, binding = with_binding(given, given.terms.get("out"))
-    # Unwatched, the other layers run our own elementwise passes in place of the framework's.
-    is_replayed = repeating is not None and (binding is not None or rule_for(call) is GATED_MLP)
+    # Unwatched, the loss runs our own elementwise passes in place of the framework's.
+    is_replayed = repeating is not None and (binding is not None or rule_for(call) in (GATED_MLP, EXPERTS))
     if is_replayed and (repeat := repeating.new_layer(given, call, binding is not None)):
         return repeat()[0]
     return _checked_layer(given, call, binding)
@@ -158,7 +158,7 @@ def _experts(ops: Strided, call: Call, library: Library, out: Any, stream: int |
         if call.out_dtype not in (None, target.view.dtype):
             raise ArgumentTypeError(f"out_dtype is {call.out_dtype}, but out holds {target.view.dtype}")
         call = call._replace(out_dtype=target.view.dtype)
-    last, _ = EXPERTS.all_but_last(ops, call, saves=False)
+    last = EXPERTS.last_product(ops, call)
     shape, dtype = result_shape(last), last.out_dtype
     if target is None:
         array, address = library.empty(shape, dtype, device, stream)

@@ -6,6 +6,7 @@ of the seed as they load them. They store their own rows in order, and each toke
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -13,15 +14,17 @@ from gemmsmith.arrays.marked import Marks
 from gemmsmith.autodiff import layers
 from gemmsmith.autodiff.algebra import Algebra, operand_shape
 from gemmsmith.autodiff.compounds import Compound
-from gemmsmith.call.call import Call
+from gemmsmith.call.call import Call, Options, Shape, argument_name
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
+from gemmsmith.core.formula import Formula, Outputs
 from gemmsmith.core.promotion import promote
 from gemmsmith.core.routing import Routing
 from gemmsmith.epilogue import derivatives
 from gemmsmith.epilogue import ops as elementwise
 from gemmsmith.epilogue.derivatives import as_function
+from gemmsmith.epilogue.tracing import trace
 
 
 class _Rows:
@@ -92,53 +95,58 @@ class Experts(Compound):
         if call.out_dtype is not None and not _is_wide_float(call.out_dtype):
             raise ArgumentTypeError(f"the result must be of floats of 16 bits or more, not {call.out_dtype}")
 
-    def all_but_last(self, ops: Algebra, call: Call, saves: bool) -> tuple[Call, Sequence[Any]]:
+    def last_product(self, ops: Algebra, call: Call) -> Call:
+        """Runs all else, for a call that needs no gradient."""
+        return self._all_but_last(ops, call, saves=False)[0]
+
+    def forward(self, ops: Algebra, call: Call, wanted: Collection[str]) -> Sequence[Any]:
+        last, saved = self._all_but_last(ops, call, saves=bool(wanted))
+        return [ops.product(last), *(saved if wanted else ())]
+
+    def _all_but_last(self, ops: Algebra, call: Call, *, saves: bool) -> tuple[Call, Sequence[Any]]:
         """The call that makes the result, and what a backward pass needs."""
         self.check(ops, call)
         assert call.function is not None
-        rows, activation = _Rows(ops, call), as_function(call.function)
-        first = rows.through(call.terms["x"], "gate_up", gathered=True)
-        both = ops.product(first)
-        hidden = ops.elementwise(
-            lambda gate, up: activation(gate) * up, *_halves(ops, both), dtype=ops.dtype(both)
-        )
+        rows, x = _Rows(ops, call), call.terms["x"]
+        first = rows.through(x, "gate_up", gathered=True)
+        if _is_empty(call):
+            shape = x.shape[0], operand_shape(call, "down")[1]
+            second = rows.through(ops.ones((0, 0), ops.types(first).result, x), "down")
+            return _zeros(ops, shape, call.out_dtype or ops.types(second).result, x), []
+        gating = layers._gating(call.function, saves)._replace(has_halves=True)
+        hidden, *saved = ops.outputs(layers._with_outputs(first, gating))
         second = rows.through(hidden, "down")
         usual = ops.types(second).result
         dtype = call.out_dtype or usual
         outputs = ops.product(second._replace(out_dtype=promote(usual, dtype)))
-        return rows.combined(outputs, dtype, weights=call.terms["weights"]), [rows.table, both]
-
-    def forward(self, ops: Algebra, call: Call, wanted: Collection[str]) -> Sequence[Any]:
-        last, saved = self.all_but_last(ops, call, bool(wanted))
-        return [ops.product(last), *(saved if wanted else ())]
+        return rows.combined(outputs, dtype, weights=call.terms["weights"]), [rows.table, *saved]
 
     def backward(
         self, ops: Algebra, call: Call, made: Sequence[Any], seeds: Sequence[Any], wanted: Collection[str]
     ) -> dict[str, Any]:
         assert call.function is not None
-        (_, table, both), (seed,), x, weights = made, seeds, call.terms["x"], call.terms["weights"]
-        rows, activation = _Rows(ops, call, table), as_function(call.function)
-        slope = as_function(derivatives.pullback(call.function, 0, is_complex=False))
-
-        def changes(change: Any, gate: Any, up: Any, weight: Any) -> tuple[Any, ...]:
-            opened, weighted = activation(gate), change * weight
-            hidden = opened * up
-            share = elementwise.reduce_sum(change * hidden, -1)
-            return slope(gate, weighted * up), weighted * opened, hidden * weight, share
-
+        (seed,), x, weights = seeds, call.terms["x"], call.terms["weights"]
+        if _is_empty(call):
+            arrays = {name: call.terms[name] for name in wanted}
+            return {
+                name: ops.product(_zeros(ops, each.shape, ops.dtype(each), x))
+                for name, each in arrays.items()
+            }
+        rows, (gate, up) = _Rows(ops, call, made[1]), made[2:]
+        each = rows.picked(weights, "order", promote(ops.dtype(weights), dtypes.float32))
         through = rows.through(seed, "down", gathered=True, back=True)
-        each = rows.picked(weights, "order", ops.nearest(promote(ops.dtype(weights), dtypes.float32)))
-        through = layers._fused(through, changes, *_halves(ops, both), each)
-        *pair, hidden, shares = ops.outputs(through._replace(out_dtype=(None, None, ops.dtype(both), None)))
-        change = ops.swap(ops.concatenate([ops.swap(half) for half in pair]))
+        through = through.with_terms({argument_name(place): x for place, x in enumerate((gate, up, each))})
+        outputs = _back_through_gating(call.function, "down" in wanted, "weights" in wanted)
+        types = None, *[ops.dtype(up)] * ("down" in wanted), *[None] * ("weights" in wanted)
+        change, *others = ops.outputs(layers._with_outputs(through, outputs, *types))
         gradients = {}
         if "weights" in wanted:
-            found = rows.picked(shares, "places", ops.dtype(weights))
+            found = rows.picked(others.pop(), "places", ops.dtype(weights))
             gradients["weights"] = ops.reshape(found, tuple(weights.shape))
         if "down" in wanted:
-            gradients["down"] = rows.gradient("down", seed, hidden, gathered="a")
-        del hidden
+            gradients["down"] = rows.gradient("down", seed, others.pop(), gathered="a")
         if "x" in wanted:
+            # Not kept in a variable, the rows are freed before the largest gradient is made.
             gradients["x"] = ops.product(
                 rows.combined(ops.product(rows.through(change, "gate_up", back=True)), ops.dtype(x))
             )
@@ -147,9 +155,30 @@ class Experts(Compound):
         return gradients
 
 
-def _halves(ops: Algebra, x: Any) -> list[Any]:
-    half = x.shape[1] // 2
-    return [ops.swap(ops.rows(ops.swap(x), start, start + half)) for start in (0, half)]
+@functools.lru_cache(maxsize=64)
+def _back_through_gating(activation: Formula, gives_hidden: bool, gives_weights: bool) -> Outputs:
+    """Both pre-activations' changes side by side, the weighted hidden layer, and each weight's gradient."""
+    slope = as_function(derivatives.pullback(activation, 0, is_complex=False))
+
+    def changes(change: Any, gate: Any, up: Any, weight: Any) -> tuple[Any, ...]:
+        opened, weighted = as_function(activation)(gate), change * weight
+        hidden = opened * up
+        more = [hidden * weight] * gives_hidden + [
+            elementwise.reduce_sum(change * hidden, -1)
+        ] * gives_weights
+        return weighted * opened, slope(gate, weighted * up), *more
+
+    traced: Any = trace(changes, 3, takes_outputs=True)
+    return Outputs(traced.inputs, traced.parts[1:], may_round=True, beside=traced.parts[0].function)
+
+
+def _is_empty(call: Call) -> bool:
+    return any(size == 0 for name in ("ids", "gate_up", "down") for size in operand_shape(call, name))
+
+
+def _zeros(ops: Algebra, shape: Shape, dtype: DType, like: Any) -> Call:
+    a, b = (ops.ones(each, dtype, like) for each in ((*shape[:-1], 0), (0, shape[-1])))
+    return Call("matmul", {"a": a, "b": b}, {}, Options("native"), None, dtype)
 
 
 def _is_wide_float(dtype: DType) -> bool:

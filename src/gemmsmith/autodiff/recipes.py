@@ -82,7 +82,8 @@ def formula_fields(function: Formula | Outputs | None) -> Any:
         return {
             "inputs": function.inputs,
             "outputs": parts,
-            "flags": (function.may_round, function.is_softmax),
+            "flags": (function.may_round, function.is_softmax, function.has_halves),
+            "beside": formula_fields(function.beside),
         }
     return (
         None if function is None else (function.inputs, [tuple(s) for s in function.steps], function.result)
@@ -94,7 +95,8 @@ def formula_from(fields: Any) -> Any:
         return None
     if isinstance(fields, dict):
         parts = tuple(Output(formula_from(x), *rest) for x, *rest in fields["outputs"])
-        return Outputs(fields["inputs"], parts, True, *fields.get("flags", ()))
+        outputs = Outputs(fields["inputs"], parts, True, *fields.get("flags", ()))
+        return outputs._replace(beside=formula_from(fields.get("beside")))
     inputs, steps, result = fields
     return Formula(inputs, tuple(Step(op, tuple(operands), x) for op, operands, x in steps), result)
 

@@ -62,8 +62,10 @@ class Fold(NamedTuple):
 def partials(plan: Builder, problem: Problem, number: int, output: Output, slots: Sequence[int]) -> Partials:
     """Reserves those of an output, for so many slots along M and along N."""
     line = (slots[0], problem.n) if output.axis == -2 else (slots[1], problem.m)
-    layout = staged(f"partials{number}", PAIR, (*problem.batch, *line), row_bytes=PAIR.itemsize)
-    return Partials(plan.matrices(layout), layout.shape)
+    # The groups of a ragged M share them.
+    batch = (1,) if problem.ragged == "m" else problem.batch
+    layout = staged(f"partials{number}", PAIR, (*batch, *line), row_bytes=PAIR.itemsize)
+    return Partials(plan.matrices(layout), (*problem.batch, *line))
 
 
 def emit(plan: Builder, problem: Problem, outputs: Sequence[Output], chooser: Chooser) -> None:
@@ -71,7 +73,7 @@ def emit(plan: Builder, problem: Problem, outputs: Sequence[Output], chooser: Ch
     passes = importlib.import_module(f"gemmsmith.backends.{'tile' if plan.any_gpu else 'cpu'}.outputs")
     problem = rounded_once(plan, problem, chooser)
     # A reduction's state between panels: one partial result for each row, or for each column.
-    batch, states = _as_dense(problem).batch, {}
+    batch, states = as_dense(problem).batch, {}
     for number, output in enumerate(outputs):
         if output.reduction:
             lines = problem.n if output.axis == -2 else problem.m
@@ -103,7 +105,7 @@ def emit(plan: Builder, problem: Problem, outputs: Sequence[Output], chooser: Ch
             (_, reduction, axis), source = outputs[number], replace(source, name=source.name + suffixes[part])
             assert reduction is not None
             is_final = is_whole and axis is not None
-            target = (_as_dense(problem) if is_final else _as_dense(part)).outputs[number]
+            target = (as_dense(problem) if is_final else as_dense(part)).outputs[number]
             plan.alias("folded", Ref(target.name, offsets.get(target.name, 0)))
             target = replace(target if axis == -2 else target.transposed(), name="folded")
             start, pitch = row if axis == -2 else column, problem.n * (axis is None)
@@ -112,7 +114,7 @@ def emit(plan: Builder, problem: Problem, outputs: Sequence[Output], chooser: Ch
                 plan, Fold(reduction, Partials(source, shape), target, is_final, start > 0, origin, pitch)
             )
     for number, (state, (*_, lines)) in states.items():
-        (_, reduction, axis), target = outputs[number], _as_dense(problem).outputs[number]
+        (_, reduction, axis), target = outputs[number], as_dense(problem).outputs[number]
         assert reduction is not None
         if axis is None:
             passes.fold(plan, Fold(reduction, Partials(state.transposed(), (*batch, lines, 1)), target, True))
@@ -139,6 +141,16 @@ def paired(
     return bool(passes.paired(plan, problem, second, outputs, chooser))
 
 
+def fused_ragged(
+    plan: Builder, problem: Problem, outputs: Sequence[Output], chooser: Chooser, twin: Operand | None = None
+) -> bool:
+    """Adds the steps in which the GEMM of a ragged M makes the outputs, if it can."""
+    if plan.any_gpu is None:
+        return False
+    passes = importlib.import_module("gemmsmith.backends.tile.ragged_outputs")
+    return bool(passes.fused(plan, problem, outputs, chooser, twin))
+
+
 class _Made(NamedTuple):
     """One panel's steps, and the partial reductions that they leave, by the outputs' numbers."""
 
@@ -157,7 +169,7 @@ def _fused(
 def _in_two_steps(
     whole: Builder, part: Problem, outputs: Sequence[Output], passes: Any, chooser: Chooser
 ) -> _Made:
-    plan, dense = Builder(whole.any_gpu), _as_dense(part)
+    plan, dense = Builder(whole.any_gpu), as_dense(part)
     sums = plan.matrices(staged("sums", part.scalar_type, dense.result_shape))
     out = replace(sums, name="out", batch_strides=(0,) if part.ragged == "m" else sums.batch_strides)
     product = replace(part, inputs=tuple(x for x in part.inputs if x.role != "argument"), outputs=(out,))
@@ -169,7 +181,7 @@ def _in_two_steps(
     return _Made(plan.finish(), left)
 
 
-def _as_dense(problem: Problem) -> Problem:
+def as_dense(problem: Problem) -> Problem:
     """As far as the result goes. The groups of a ragged M share one matrix."""
     if problem.ragged != "m":
         return problem

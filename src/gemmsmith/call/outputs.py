@@ -18,8 +18,8 @@ from gemmsmith.arrays.foreign import hold_until_read
 from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.registry import library_of
 from gemmsmith.arrays.types import as_dtype
+from gemmsmith.backends import halves, softmax
 from gemmsmith.backends import outputs as planning
-from gemmsmith.backends import softmax
 from gemmsmith.backends.quantized import float8
 from gemmsmith.call import epilogue
 from gemmsmith.call.adopt import Adopted, adopt, adopt_out, resolve_stream
@@ -101,6 +101,8 @@ def ordinary(call: Call) -> Call:
     function = merged(outputs_of(call))
     if second_of(call) is not None:
         call, function = call.without(*SECOND), _without_last_input(function)
+    elif outputs_of(call).has_halves:
+        function = _without_last_input(function)
     return call._replace(function=function, out_dtype=None)
 
 
@@ -152,6 +154,10 @@ def results(call: Call, shape: Shape, vectors: int, types: Types) -> list[Result
         kept = tuple(size for axis, size in enumerate(shape, -len(shape)) if axis not in axes)
         if outputs_of(call).is_softmax and not axes:
             kept = (*kept[:-1], round_up(kept[-1], ROW_PADDING))
+        if outputs_of(call).has_halves:
+            kept = (kept[0], kept[1] // 2)
+        if outputs_of(call).beside and not place:
+            kept = (kept[0], 2 * kept[1])
         found.append(Result(kept, dtype, axes))
     return found
 
@@ -204,6 +210,9 @@ class PlannedOutputs:
             for first in range(second)
             if isinstance(views[first], View)
         ]
+        if outputs.has_halves or outputs.beside:
+            self._plan_halves(plain)
+            return
 
         parts = [x._replace(axis=None) if vectors else x for x in outputs.parts]
         parts = [x._replace(function=_prepared(x, types)) for x in parts]
@@ -254,11 +263,44 @@ class PlannedOutputs:
             found = {each.name: each for each in problem.inputs}
         outs = self._operands_of_outputs(found)
         inputs = [each for each in problem.inputs if each.name not in self._names]
+        self._emit_outputs(plan, replace(problem, inputs=tuple(inputs), outputs=outs, function=None), parts)
+
+    def _emit_outputs(self, plan: Builder, problem: Problem, parts: list[Output]) -> None:
         if problem.ragged == "m":
-            inputs.insert(-1, self._emit_mask(plan, problem))
+            if planning.fused_ragged(plan, problem, parts, self._chooser):
+                return
+            problem = replace(
+                problem, inputs=(*problem.inputs[:-1], self._emit_mask(plan, problem), problem.ends)
+            )
             parts = [x._replace(function=_masked(x.function)) for x in parts]
-        problem = replace(problem, inputs=tuple(inputs), outputs=outs, function=None)
         planning.emit(plan, problem, parts, self._chooser)
+
+    def _plan_halves(self, plain: Call) -> None:
+        """The outputs are not as wide as the product, so they cannot be described along with it."""
+        described, outputs, plan = describe(plain, self.gpu), outputs_of(self.call), Builder(self.gpu)
+        assert described.problem is not None and described.problem.ragged == "m"
+        self._names = list(map(_out_name, range(len(self._outs))))
+        self._frame = Frame(
+            plain.with_terms(dict(zip(self._names, self._outs, strict=True))), described, self.gpu
+        )
+        outs = [
+            Operand(x.dtype, (0,), x.strides[0], (*x.strides, 0)[1], math.gcd(x.address, 16), name=name)
+            for name, x in zip(self._names, self._outs, strict=True)
+        ]
+        parts = [x._replace(function=x.function.pruned()) for x in outputs.parts]
+        if outputs.beside is not None:
+            outs.insert(1, halves.right(plan, outs[0], described.problem.n))
+            parts.insert(1, Output(outputs.beside.pruned()))
+        problem = replace(described.problem, outputs=tuple(outs), function=None)
+        if outputs.has_halves:
+            halves.emit(plan, problem, parts, self._chooser)
+        else:
+            self._emit_outputs(plan, problem, parts)
+        self._scalar_type, self.plan, self.products = (
+            problem.scalar_type,
+            plan.finish(),
+            self._summed or self._fused,
+        )
 
     def _operands_of_outputs(self, found: Mapping[str, Operand]) -> tuple[Operand, ...]:
         return tuple(

@@ -192,3 +192,7 @@ class Outputs(NamedTuple):
     # Whether the sums may be rounded to the first matrix's type before the formulas get them.
     may_round: bool = False
     is_softmax: bool = False
+    # For a ragged M that is not empty: whether `b` is two matrices side by side, of which the second's sum is
+    # the last input; and the function of a matrix that lies to the right of the first output, in its array.
+    has_halves: bool = False
+    beside: Formula | None = None

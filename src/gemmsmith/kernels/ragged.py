@@ -76,19 +76,23 @@ def takes(ragged: RaggedSpec, size: T.Value) -> Any:
     return is_long if ragged.below is None else (size < ragged.below) & is_long
 
 
-def kernel(ends_dtype: DType, unit: DType) -> T.PrimFunc:
+def kernel(ends_dtype: DType, *units: DType) -> T.PrimFunc:
     """The pass before a ragged product: clamps the groups' ends, lists their tiles, and clears the rest.
 
-    `rest` is the result as (ragged axis, other axis, pieces of an element), in an integer type `unit`.
-    Its second axis is empty if the result has no ragged axis. Tiles are `height` long. The ends count
-    the axis from `origin`.
+    `rest0` and so on are results as (ragged axis, runs, pieces of a run), in the integer types `units`. Tiles
+    are `height` long. The ends count the axis, which is `length` long, from `origin`.
     """
 
     @T.prim_func
     def ragged_layout() -> None:
-        groups, length, width, pieces = T.dynamic("groups, length, width, pieces")
+        groups, length = T.dynamic("groups"), T.parameter("length", T.int32)
         ends = T.parameter("ends", T.StridedTensor((groups,), (None,), ends_dtype))
-        rest = declare("rest", TensorSpec(unit, None, unit.itemsize), (length, width, pieces))
+        rests = [
+            declare(
+                f"rest{n}", TensorSpec(unit, None, unit.itemsize), T.dynamic(f"rows{n}, runs{n}, pieces{n}")
+            )
+            for n, unit in enumerate(units)
+        ]
         layout = Layout()
         height, blocks = T.parameter("height", T.int32), T.parameter("blocks", T.int32)
         origin = T.parameter("origin", T.int32)
@@ -119,9 +123,10 @@ def kernel(ends_dtype: DType, unit: DType) -> T.PrimFunc:
                 layout.bounds[0] = 0
                 layout.tiles[0, 0] = count
             for row in T.serial(end + block, length, T.max(blocks, 1)):
-                for column in T.serial(thread, width, THREADS):
-                    for piece in T.serial(pieces):
-                        rest[row, column, piece] = 0
+                for rest in rests:
+                    for run in T.serial(thread, rest.shape[1], THREADS):
+                        for piece in T.serial(rest.shape[2]):
+                            rest[row, run, piece] = 0
 
     return ragged_layout
 

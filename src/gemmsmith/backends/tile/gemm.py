@@ -126,7 +126,7 @@ class Operands:
         self._given = given
         self.target, self.main_loop, self.swap = target, target.tensor_core, swap
         self.problem = problem = (given.transposed() if swap else given).with_batch_axis()
-        self.bytes_moved = problem.bytes_moved
+        self.bytes_moved = ragged.bytes_moved(problem)
         # float16 holds both float8 types, for GPUs that cannot multiply them.
         a, b = (x.dtype for x in (problem.a, problem.b))
         if a.itemsize == b.itemsize == 1 and a.is_float and not target.has_float8:
@@ -266,6 +266,10 @@ class Gemm:
     @cached_property
     def cluster_tiles(self) -> int:
         return self._cluster_tiles(ragged.expected_tiles)
+
+    @property
+    def grid(self) -> Resident:
+        return Resident(self._cluster_tiles(ragged.most_tiles), self.tiling.cluster_size)
 
     def _cluster_tiles(self, ragged_tiles: Any) -> int:
         problem, (height, width) = self.problem, self.tiling.cluster_tile
@@ -463,8 +467,12 @@ class Gemm:
 
     def emit_product(self, plan: Builder, given: KernelArguments, microseconds: float, note: str) -> None:
         problem = self.problem
-        grid = Resident(self._cluster_tiles(ragged.most_tiles), self.tiling.cluster_size)
-        arguments = {**given, **block_scale_arguments(problem), "clusters": grid, "group_m": self.group_m}
+        arguments = {
+            **given,
+            **block_scale_arguments(problem),
+            "clusters": self.grid,
+            "group_m": self.group_m,
+        }
         if self.spec.prefetches:
             arguments["prefetch_tiles"] = self.prefetch
         if self.partials is None:

@@ -24,11 +24,12 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.formula import SUM, Output
 from gemmsmith.core.integers import ceildiv, round_up
 from gemmsmith.core.problem import Operand, Problem
+from gemmsmith.core.targets import Target
 from gemmsmith.kernels.gemm.spec import CHUNK_BYTES, GemmSpec, LoadBeside, LoadJoined, Route, Store, Tiling
 from gemmsmith.kernels.spec import OUTPUTS_TILE, OutputSpec
 from gemmsmith.planner.algorithm import Candidate, Rejected
 from gemmsmith.planner.builder import Builder, Tensor, distinct_shape, staged
-from gemmsmith.planner.steps import Kernel, Resident
+from gemmsmith.planner.steps import Kernel
 from gemmsmith.runtime.gpu import Gpu
 
 # The threads that share a line's slots, where there are many lines and where there is one.
@@ -101,8 +102,8 @@ def fused(
     """Has the tensor-core GEMM make the outputs, if it can and is the fastest."""
     if not can_fuse(problem, outputs, plan):
         return None
-    single, reduces = _with_one_output(problem, outputs), any(x.reduction for x in outputs)
-    defers = chooser.may_round and _can_defer(problem, outputs, plan.gpu)
+    single, reduces = with_one_output(problem, outputs), any(x.reduction for x in outputs)
+    defers = chooser.may_round and can_defer(problem, outputs, plan.gpu.target)
     # A deferred epilogue costs next to nothing, so the choice is that of a bare product.
     best = _ours(chooser.ranked(single.summed_into(single.out) if defers else single), defers)
     if best is None or (reduces and best.knobs["swap"]):
@@ -113,7 +114,7 @@ def fused(
     if defers and not chooser.is_pinned and gemm.matrices and (whole := _in_whole_chunks(single, plan.gpu)):
         gemm = whole
     tiling = gemm.tiling
-    gemm = _deferring(gemm, defers)
+    gemm = deferring(gemm, defers)
     is_crowded = tiling.consumer_rows > 64 or tiling.num_consumers > 2 or tiling.occupancy > 1
     if reduces and is_crowded and tiling.block_n > _WIDEST_CROWDED:
         gemm = gemm.with_tiling(block_n=_WIDEST_CROWDED, num_stages=tiling.num_stages + 1)
@@ -131,7 +132,7 @@ def paired(
     is_twin = is_twin and all(
         x == replace(y, name=x.name) for x, y in zip(problem.inputs[:2], second.inputs[:2], strict=True)
     )
-    if not (is_twin and can_fuse(problem, outputs, plan) and _is_bare(problem, plan.gpu)):
+    if not (is_twin and can_fuse(problem, outputs, plan) and _is_bare(problem)):
         return False
     if len(problem.inputs) > 3 or any(x.reduction for x in outputs):
         return False
@@ -150,7 +151,7 @@ def _beside(
     plan: Builder, problem: Problem, twin: Operand, outputs: Sequence[Output], chooser: Chooser
 ) -> bool:
     """The factor that has a twin becomes the kernel's B."""
-    swap, single = twin.role == "a", _with_one_output(problem, outputs)
+    swap, single = twin.role == "a", with_one_output(problem, outputs)
     operands = Operands(single, plan.gpu.target, swap)
     best = _ours(chooser.ranked(_doubled(single, "m" if swap else "n")), True)
     if best is None or operands.b.copy is not None or operands.main_loop != "wgmma":
@@ -161,8 +162,8 @@ def _beside(
         if not (is_whole and (whole := _in_whole_chunks(single, plan.gpu, swap, sides=2))):
             return False
         gemm = whole
-    defers = chooser.may_round and _can_defer(problem, outputs, plan.gpu)
-    gemm = checked(_deferring(gemm, defers, sides=2))
+    defers = chooser.may_round and can_defer(problem, outputs, plan.gpu.target)
+    gemm = checked(deferring(gemm, defers, sides=2))
     emit_fused(plan, Choice(gemm, best.microseconds), problem, outputs, twin)
     return True
 
@@ -218,9 +219,13 @@ def emit_fused(
     gemm, tiling = choice.gemm, choice.gemm.tiling
     narrow = gemm.with_tiling(block_n=tiling.block_n // 2) if twin else gemm
     own = (problem.transposed() if gemm.operands.swap else problem).with_batch_axis()
-    described = _Described(plan, own, outputs, (1, ceildiv(own.n, narrow.tiling.block_n)))
+    # Deferred, each chunk has partial results of its own.
+    slot = CHUNK_BYTES // 2 if tiling.defer_store else narrow.tiling.block_n
+    described = _Described(plan, own, outputs, (1, ceildiv(own.n, slot)))
     spec, arguments = narrow.spec, {**main_arguments(plan, narrow), **described.arguments, **dict(more)}
-    store = replace(spec.store, prefetched=_prefetched(narrow, described.specs))
+    store = replace(
+        spec.store, prefetched=prefetches(narrow, sum(x.matrix == spec.epilogue.out for x in described.specs))
+    )
     spec = replace(spec, tiling=tiling, store=store, schedule=replace(spec.schedule, overlaps=None))
     spec, arguments = without_alpha(spec, arguments, problem)
     if twin:
@@ -256,7 +261,7 @@ def main_arguments(plan: Builder, gemm: Gemm) -> dict[str, Any]:
     arguments = {**gemm.emit_factors(plan), **block_scale_arguments(gemm.problem), "group_m": gemm.group_m}
     arguments |= {
         **epilogue_arguments(gemm.problem),
-        "clusters": Resident(gemm.cluster_tiles, gemm.tiling.cluster_size),
+        "clusters": gemm.grid,
     }
     return arguments | ({"prefetch_tiles": gemm.prefetch} if gemm.spec.prefetches else {})
 
@@ -284,7 +289,7 @@ def _transposed(x: Tensor) -> Tensor:
     return x._replace(shape=shape, strides=strides)
 
 
-def _with_one_output(problem: Problem, outputs: Sequence[Output]) -> Problem:
+def with_one_output(problem: Problem, outputs: Sequence[Output]) -> Problem:
     """The ordinary product that is most like it."""
     matrices = [x for x, output in zip(problem.outputs, outputs, strict=True) if not output.reduction]
     like = matrices[0] if matrices else staged("out", dtypes.bfloat16, problem.result_shape).operand
@@ -313,7 +318,7 @@ def _ours(ranked: Sequence[Candidate], is_favoured: bool) -> Candidate | None:
     return found if found and (found is ranked[0] or is_near) else None
 
 
-def _deferring(gemm: Gemm, may: bool, sides: int = 1) -> Gemm:
+def deferring(gemm: Gemm, may: bool, sides: int = 1) -> Gemm:
     """With the deferred stores that it has only if it `may`, and its chunks are whole and go by TMA."""
     narrow = gemm.with_tiling(block_n=gemm.tiling.block_n // sides)
     store = narrow.spec.store
@@ -347,34 +352,37 @@ def _in_whole_chunks(
     return None
 
 
-def _is_bare(problem: Problem, gpu: Gpu) -> bool:
+def _is_bare(problem: Problem) -> bool:
     """Whether 16-bit operands' sums go straight to the formulas."""
     is_narrow = problem.a.dtype is problem.b.dtype and problem.a.dtype.itemsize == 2
     has_terms = problem.alpha != "one" or any(x.role != "argument" for x in problem.inputs[2:])
     return is_narrow and not has_terms and problem.precision == "full"
 
 
-def _can_defer(problem: Problem, outputs: Sequence[Output], gpu: Gpu) -> bool:
+def can_defer(problem: Problem, outputs: Sequence[Output], target: Target) -> bool:
     """Whether all of the epilogue can wait for the next tile. At most one result then waits in registers."""
     first, layouts = problem.outputs[0], {tensor_spec(x) for x in problem.outputs}
     is_uniform = len(layouts) == 1 and first.dtype is problem.a.dtype and all(map(suits_tma, problem.outputs))
     is_few = len(outputs) <= 3 and not any(x.reduction for x in outputs)
-    return gpu.target.tensor_core == "wgmma" and _is_bare(problem, gpu) and is_uniform and is_few
+    return target.tensor_core == "wgmma" and _is_bare(problem) and is_uniform and is_few
 
 
-def _prefetched(gemm: Gemm, outputs: Sequence[OutputSpec]) -> tuple[str, ...]:
-    """The inputs that are laid out like the results, as far as they can come through their buffers."""
+def prefetches(gemm: Gemm, results: int) -> tuple[str, ...]:
+    """The inputs that are laid out like so many results, as far as they can come through their buffers."""
     tiling, store, out, shape = gemm.tiling, gemm.spec.store, gemm.epilogue.out, gemm.problem.result_shape
     chunks, rest = divmod(tiling.block_n, CHUNK_BYTES // 2)
-    buffers, results = min(chunks, tiling.store_buffers), sum(x.matrix == out for x in outputs)
+    buffers = min(chunks, tiling.store_buffers)
     if store.route != "tma" or store.transposed or rest or out.dtype.itemsize != 2 or not results:
         return ()
     if not (tiling.ping_pong or (tiling.defer_store and results <= buffers + 1)):
         return ()
 
+    # The groups of a ragged M share one matrix.
+    whole = (1, *shape[1:]) if gemm.problem.ragged else shape
+
     def fitting() -> Iterator[str]:
         for name, x in gemm.matrices.items():
-            is_whole = distinct_shape(x, shape) == distinct_shape(gemm.problem.out, shape) == shape
+            is_whole = distinct_shape(x, shape) == distinct_shape(gemm.problem.out, shape) == whole
             if tensor_spec(x) == out and is_whole and x.row_stride >= shape[-1] and suits_tma(x):
                 yield name
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
 from gemmsmith.core import dtypes
 from gemmsmith.core.integers import ceildiv
-from gemmsmith.core.problem import Problem
+from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.planner.builder import Builder, Tensor
 from gemmsmith.planner.steps import Kernel
 
@@ -33,34 +37,66 @@ def expected_tiles(problem: Problem, height: int) -> int:
     return max(ceildiv(problem.ragged_length, height) + groups // 2, groups)
 
 
+def bytes_moved(problem: Problem) -> int:
+    """With fewer rows than groups, most weights are never read."""
+    if problem.ragged in ("m", "n") and problem.ragged_length < problem.batch_count:
+        return replace(problem, batch=(problem.ragged_length,)).bytes_moved
+    return problem.bytes_moved
+
+
 def emit_tables(plan: Builder, problem: Problem, height: int) -> dict[str, Tensor]:
     """Clamps the ends, lists the tiles of that length, and clears the result past the last end."""
-    tables = {
-        "bounds": plan.array("group_bounds", (problem.batch_count + 1,), dtypes.int32),
-        "tiles": plan.array("group_tiles", (most_tiles(problem, height) + 1, 2), dtypes.int32),
-    }
-    ends, rest = problem.ends, _result_as_integers(problem)
-    arguments = {
-        "ends": Tensor(ends.name, problem.batch, ends.batch_strides, ends.dtype),
-        "rest": rest,
-        **tables,
-    }
-    blocks = min(problem.ragged_length, plan.gpu.multiprocessors) if rest.shape[1] else 1
-    plan.launch(
-        "ragged_layout",
-        Kernel("ragged", (ends.dtype, rest.dtype)),
-        {**arguments, "height": height, "blocks": blocks, "origin": problem.origin},
-        PASS_MICROSECONDS,
-        "the ends are read on the device",
+    tables, by_rows = (
+        reserve_tables(plan, problem, height),
+        problem.transposed() if problem.ragged == "n" else problem,
     )
+    fill_tables(plan, problem, height, tables, [(by_rows.out, by_rows.n)] * (problem.ragged != "k"))
     return tables
 
 
-def _result_as_integers(problem: Problem) -> Tensor:
-    """(ragged axis, other axis, pieces of an element). It is empty if the result has no ragged axis."""
-    problem = problem.transposed() if problem.ragged == "n" else problem
-    out, width = problem.out, problem.n * (problem.ragged == "m")
-    unit = dtypes.named(f"uint{8 * min(out.dtype.itemsize, out.alignment, _WIDEST_UNIT)}")
-    pieces = out.dtype.itemsize // unit.itemsize
-    strides = (out.row_stride * pieces, out.column_stride * pieces, 1)
-    return Tensor(out.name, (problem.ragged_length, width, pieces), strides, unit)
+def reserve_tables(plan: Builder, problem: Problem, height: int) -> dict[str, Tensor]:
+    return {
+        "bounds": plan.array("group_bounds", (problem.batch_count + 1,), dtypes.int32),
+        "tiles": plan.array("group_tiles", (most_tiles(problem, height) + 1, 2), dtypes.int32),
+    }
+
+
+def fill_tables(
+    plan: Builder,
+    problem: Problem,
+    height: int,
+    tables: Mapping[str, Tensor],
+    cleared: Sequence[tuple[Operand, int]],
+) -> None:
+    """`cleared` has the matrices whose rows follow the ragged axis, each with its columns."""
+    ends, rests = problem.ends, [_as_integers(x, problem.ragged_length, width) for x, width in cleared]
+    arguments = {
+        "ends": Tensor(ends.name, problem.batch, ends.batch_strides, ends.dtype),
+        **{f"rest{number}": rest for number, rest in enumerate(rests)},
+        **tables,
+    }
+    blocks = min(problem.ragged_length, plan.gpu.multiprocessors) if rests else 1
+    plan.launch(
+        "ragged_layout",
+        Kernel("ragged", (ends.dtype, *(rest.dtype for rest in rests))),
+        {
+            **arguments,
+            "length": problem.ragged_length,
+            "height": height,
+            "blocks": blocks,
+            "origin": problem.origin,
+        },
+        PASS_MICROSECONDS,
+        "the ends are read on the device",
+    )
+
+
+def _as_integers(matrix: Operand, rows: int, columns: int) -> Tensor:
+    """(rows, runs, pieces of a run). A run is an element, or where that allows wider pieces, a piece."""
+    size = matrix.dtype.itemsize
+    down, across, run = matrix.row_stride * size, matrix.column_stride * size, size
+    if across == size and math.gcd(matrix.alignment, down, columns * size) >= _WIDEST_UNIT:
+        across = run = _WIDEST_UNIT
+    unit = min(run, matrix.alignment, _WIDEST_UNIT)
+    shape, strides = (rows, columns * size // run, run // unit), (down // unit, across // unit, 1)
+    return Tensor(matrix.name, shape, strides, dtypes.named(f"uint{8 * unit}"))

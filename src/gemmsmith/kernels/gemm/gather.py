@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import gemmsmith.language as T
 from gemmsmith.core.integers import ceildiv
@@ -47,7 +48,9 @@ class _GatheringLoader(Loader):
         column = k if self.k_major else self.outer(work)
         with T.teams(self._lanes) as team:
             for turn in list(range(self._rows.shape[0])):
-                line, row = turn * self._teams + team, self._rows[turn].named("row")
+                line = turn * self._teams + team
+                # A line outside the group gets the row -1, which is filled with zeros.
+                row = T.if_then_else(self._index(work, k, line) >= 0, self._rows[turn], -1).named("row")
                 if line < self._height:
                     source = self.tensor[row : row + 1, column : column + tile.shape[1]]
                     T.async_copy(source, tile[line : line + 1], commit=False)
@@ -55,14 +58,13 @@ class _GatheringLoader(Loader):
             self._look_up(work, k + self._tiling.block_k)
 
     def _look_up(self, work: Work, k: T.Scalar) -> None:
-        """A line outside the group gets the row -1, which is filled with zeros."""
+        """Nothing reads the numbers before the next copy, so it does not wait for them."""
         team = T.get_thread_binding() % self.threads // self._lanes
         for turn in range(self._rows.shape[0]):
-            line = turn * self._teams + team
-            if work.window is None:
-                index = self.outer(work) + line
-                is_inside = index < work.stop
-            else:
-                index = work.window.row(k + line)
-                is_inside = index >= 0
-            self._rows[turn] = T.if_then_else(is_inside, self._indices[index], -1)
+            self._rows[turn] = self._indices[self._index(work, k, turn * self._teams + team)]
+
+    def _index(self, work: Work, k: T.Scalar, line: T.Scalar) -> Any:
+        """Where a line of the tile lies on the ragged axis, or -1 if that is outside its group."""
+        if work.window is not None:
+            return work.window.row(k + line)
+        return T.if_then_else(self.outer(work) + line < work.stop, self.outer(work) + line, -1)

@@ -86,9 +86,15 @@ class _OutputsWriter(Writer):
             totals, lambda i, j: (acc(start, width)[i, j],), (self._rows, width), place, start, fetched
         )
 
-    def _write_totals(self, totals: Sequence[Sequence[T.Buffer]], place: Placement) -> None:
+    def _reduce_alone(self, sums: T.Buffer, place: Placement, fetched: Mapping[str, T.Buffer]) -> None:
+        """A chunk that has a slot of its own, so that no total outlives a step."""
+        totals: list[Sequence[T.Buffer]] = []
+        self._reduce(totals, lambda *_: sums, place, 0, sums.shape[1], fetched)
+        self._write_totals(totals, place, sums.shape[1])
+
+    def _write_totals(self, totals: Sequence[Sequence[T.Buffer]], place: Placement, width: int = 0) -> None:
         stop = self._clip.bounds.stop(place.matrix[-1]) if totals and self._clip else None
-        self._outputs.write(totals, place, (0, place.column // self._columns), stop)
+        self._outputs.write(totals, place, (0, place.column // (width or self._columns)), stop)
 
 
 class _SteppingWriter(_OutputsWriter):
@@ -244,6 +250,7 @@ class _DeferringOutputsWriter(_SteppingWriter):
 
         def send_all() -> None:
             self._await_inputs(consumer)
+            self._reduce_alone(sums, self._place(), second | self._inputs(consumer))
             # The sums are of no more use, and lend their registers.
             self._send_all(sums, self._place(), consumer, second | self._inputs(consumer), [sums])
 

@@ -14,7 +14,7 @@ from gemmsmith.kernels.gemm.accumulate import Promotion, Run
 from gemmsmith.kernels.gemm.load import Loaders
 from gemmsmith.kernels.gemm.pipeline import Pipeline, PipelineState, declare_prefetch
 from gemmsmith.kernels.gemm.schedule import Scheduler, Work
-from gemmsmith.kernels.gemm.spec import WARPGROUP, GemmSpec
+from gemmsmith.kernels.gemm.spec import WARPGROUP, Accumulate, GemmSpec, Transform
 from gemmsmith.kernels.gemm.store import Writer
 from gemmsmith.kernels.gemm.transform import SharedOperands
 from gemmsmith.language import internal
@@ -96,6 +96,10 @@ class _Consumer:
             self.partials = [T.alloc_fragment(shape, accumulator) for _ in range(promotion.partial_count)]
         transform.allocate(tiling.consumer_rows)
         self.state = PipelineState(tiling.num_stages)
+        # Whether all its rows may lie past a group's end. It then leaves the tensor cores to the others.
+        is_alone = tiling.cluster_tile[0] == tiling.consumer_rows
+        self.may_idle = spec.schedule.ragged_axis == "m" and not is_alone and spec.accumulate == Accumulate()
+        self.may_idle &= tiling.cluster_k == 1 and spec.transform == Transform()
         if tiling.ping_pong:
             self.turn = PipelineState(tiling.num_consumers)
             self.may_start = T.alloc_barrier([4] * tiling.num_consumers)
@@ -103,8 +107,11 @@ class _Consumer:
     @T.macro
     def take(self, work: Work) -> None:
         if not self.tiling.ping_pong:
-            self._multiply(work)
-            self._write(work)
+            if self.may_idle and work.row + self.first_row >= work.stop:
+                self._release_all(work)
+            else:
+                self._multiply(work)
+                self._write(work)
             return
         # Consumers multiply in turn, so that one writes results while the next keeps the tensor cores busy.
         if self.turn.stage == self.index:
@@ -115,6 +122,13 @@ class _Consumer:
         else:
             self.state.skip(work.k_tiles)
         self.turn.advance()
+
+    @T.macro
+    def _release_all(self, work: Work) -> None:
+        for _ in T.serial(work.k_tiles):
+            T.mbarrier_wait_parity(self.pipeline.full[self.state.stage], self.state.parity)
+            self.pipeline.release(self.state.stage)
+            self.state.advance()
 
     @T.macro
     def _multiply(self, work: Work) -> None:

@@ -55,6 +55,8 @@ class _Staging:
     ) -> None:
         self._out, self._spec, self._clip, self._rows = out, spec.epilogue.out, clip, rows
         self.route, self._transposed = spec.store.route, spec.store.transposed
+        # Whether TMA also loads into the buffers, which no barrier is inserted for.
+        self._is_refilled = bool(spec.store.prefetched)
         self._widths = widths = [width for _, width in spec.store.chunks(spec)]
         if self._transposed:
             # A narrower chunk takes the first rows of a buffer.
@@ -147,6 +149,9 @@ class _Staging:
                 for i, j in T.Parallel(_COPIED_ROWS, staging.shape[1]):
                     if first + i < rows:
                         self._out[*matrix, row + first + i, column + j] = staging[first + i, j]
+            if self._is_refilled:
+                T.fence_proxy_async()
+                T.sync_threads()
 
 
 def _stmatrix_pieces(columns: int) -> list[tuple[int, int]]:

@@ -4,6 +4,7 @@ import copy
 import inspect
 import os
 import pickle
+import random
 import subprocess
 import sys
 
@@ -66,7 +67,7 @@ def test_each_family_trains_alike(family, fused):
     torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=0, atol=0)
     assert not fusions(accelerate(fast, fuse=False))
     assert report(restore(fast), TOKENS).routed == 0
-    assert fast.config._experts_implementation == plain.config._experts_implementation
+    assert all(x.config is fast.config for x in fast.modules() if "config" in vars(x))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -76,6 +77,12 @@ def test_where_nothing_is_routed_the_bits_stay(dtype, monkeypatch):
     plain.model.norm.weight.data.normal_()
     fast = accelerate(copy.deepcopy(plain))
     assert report(fast, TOKENS).routed == 0 and torch.equal(fast(TOKENS).logits, plain(TOKENS).logits)
+
+
+def test_a_model_that_shares_the_config_is_not_accelerated():
+    fast = pair("Qwen3Moe")[1]
+    with gs.batch_invariant():
+        assert report(type(fast)(fast.config), TOKENS).routed == 0
 
 
 def test_modules_that_make_no_product_are_not_touched():
@@ -172,6 +179,30 @@ def test_a_whole_model_compiles(family):
     torch.compiler.reset()
     fast.compile(backend="eager", fullgraph=True)
     assert_same_step(plain, fast, use_cache=False)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(24))
+def test_random_models_options_and_hooks_train_alike(seed):
+    draw = random.Random(seed)
+    family = draw.choice(["Llama", "Qwen3", "Gemma2", "Qwen2Moe", "GPT2LMHeadModel"])
+    options = {name: draw.random() < 0.7 for name in ("fuse", "batch_invariant")}
+    changes = {
+        "tie_word_embeddings": draw.random() < 0.5,
+        "attn_implementation": draw.choice(["eager", None]),
+    }
+    if family == "Llama":
+        changes |= {"mlp_bias": draw.random() < 0.3, "hidden_act": draw.choice(["gelu", "relu", "mish"])}
+    plain, fast = pair(family, options | {"precision": draw.choice([None, "native"])}, **changes)
+    fast = draw.choice([copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])(fast)
+    hooked = draw.choice([name for name, x in plain.named_modules() if isinstance(x, torch.nn.Linear)])
+    frozen = [name for name, _ in plain.named_parameters() if draw.random() < 0.3]
+    for model in (plain, fast):
+        model.get_submodule(hooked).register_forward_pre_hook(lambda _, inputs: inputs[0] / 2)
+        for name in frozen[1:]:
+            model.get_parameter(name).requires_grad_(False)
+    tokens = TOKENS[: draw.randint(1, 2), : draw.randint(2, 7)].contiguous()
+    assert_same_step(plain, fast, input_ids=tokens, labels=tokens)
 
 
 @pytest.mark.parametrize("order", ["before", "after"])

@@ -72,6 +72,15 @@ def test_an_accelerated_model_still_loads_and_routes(release, caplog):
     torch.testing.assert_close(result, plain(x.double()).float())
 
 
+def test_an_accelerated_model_with_a_list_loads_and_can_be_restored(release):
+    torch = pytest.importorskip("torch")
+    from gemmsmith.torch import restore
+
+    (layer,) = model = torch.load(release / "model_list.pt", weights_only=False)
+    assert layer(torch.ones(2)).tolist() == [3, 7]
+    assert not any("forward" in vars(module) for module in restore(model).modules())
+
+
 def test_an_exported_graph_still_runs(release):
     torch = pytest.importorskip("torch")
     import gemmsmith.torch  # noqa: F401

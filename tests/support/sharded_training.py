@@ -1,4 +1,4 @@
-"""A program that trains under FSDP2 on two forked processes. Its argument is a file for them to meet at."""
+"""Trains under DDP and FSDP2 on two forked processes. They meet at the file that it is given."""
 
 import copy
 import datetime
@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import init_device_mesh
+from torch.utils.flop_counter import FlopCounterMode
 
 from gemmsmith.torch import accelerate, report
-from support.language_models import TOKENS, assert_close, tiny
+from support.language_models import TOKENS, assert_close, gradients, tiny
 
 MODELS = {"Llama": tiny("Llama", tie_word_embeddings=True), "Qwen3Moe": tiny("Qwen3Moe")}
 
@@ -33,6 +34,18 @@ def train(model, tokens):
     return seen, [x.full_tensor() for x in model.parameters()]
 
 
+def check_replicated(plain, tokens):
+    """As the Trainer sets it up, DDP clones every output and sends each an empty gradient."""
+    fast = accelerate(copy.deepcopy(plain), batch_invariant=True)
+    for model in (plain, fast):
+        replicated = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+        output = replicated(tokens, labels=tokens, use_cache=False)
+        with FlopCounterMode(display=False) as counter:
+            output.loss.backward()
+    assert_close(gradients(fast), gradients(plain))
+    assert output.logits._value is None and torch.ops.aten.mm not in counter.get_flop_counts()["Global"]
+
+
 def run(rank, meeting):
     dist.init_process_group(
         "gloo", f"file://{meeting}", datetime.timedelta(seconds=60), world_size=2, rank=rank
@@ -42,6 +55,7 @@ def run(rank, meeting):
         first = sharded(accelerate(copy.deepcopy(plain), batch_invariant=True), mesh)
         second = accelerate(sharded(copy.deepcopy(plain), mesh), batch_invariant=True)
         second.gradient_checkpointing_enable()
+        check_replicated(copy.deepcopy(plain), tokens)
         expected = train(sharded(plain, mesh), tokens)
         for model in (first, second):
             assert_close(train(model, tokens), expected)

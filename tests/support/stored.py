@@ -157,6 +157,9 @@ def write(folder):
     accelerated = accelerate(model())
     accelerated(torch.from_numpy(A))
     torch.save(accelerated, folder / "model.pt")
+    layer = torch.nn.Linear(2, 2, bias=False)
+    layer.weight.data = torch.tensor([[1.0, 2], [3, 4]])
+    torch.save(accelerate(torch.nn.ModuleList([layer])), folder / "model_list.pt")
     module = type(
         "Products", (torch.nn.Module,), {"forward": lambda self, a, b, ends: products(a, b, ends)}
     )()

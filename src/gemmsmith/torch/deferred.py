@@ -41,7 +41,7 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
         if self._value is None:
             # Its first reader may want no gradient, and a later one may.
             with torch.inference_mode(False), torch.enable_grad():
-                self._value = _Read.apply(self)
+                self._value = _Copy.apply(self, None)
         return self._value
 
     def _without_values(self, function: Any, operands: Any, keywords: Any) -> Any:
@@ -49,9 +49,9 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
         if function in _METADATA:
             with without_subclass_functions():
                 return function(*operands, **keywords)
-        if function is torch.Tensor.float and not keywords:
-            # Accelerate widens every output under mixed precision.
-            return _Widen.apply(self)
+        # Accelerate widens every output under mixed precision, and DDP may clone it.
+        if function in (torch.Tensor.float, torch.Tensor.clone) and not keywords:
+            return _Copy.apply(self, torch.float32 if function is torch.Tensor.float else self.dtype)
         is_move = function is torch.Tensor.to and [type(x) for x in operands[1:]] in ([int], [torch.device])
         if is_move and torch.device(operands[1]) == self.device and keywords.keys() <= {"non_blocking"}:
             return self
@@ -109,26 +109,21 @@ class Dequantized(Deferred):
         return self._compute()
 
 
-def _like(tensor: Deferred, dtype: Any) -> Deferred:
-    compute = tensor._compute
-    return type(tensor)(lambda: compute().to(dtype), tensor.shape, dtype, tensor.device)
+class _Copy(torch.autograd.Function):  # type: ignore[misc]
+    """Another deferred tensor of this type, or without one, the values."""
 
-
-class _Read(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(context: Any, tensor: Deferred) -> Any:
-        # A view could not be changed in place.
-        return tensor._compute().detach()
+    def forward(context: Any, tensor: Deferred, dtype: Any) -> Any:
+        compute = tensor._compute
+        context.set_materialize_grads(False)
+        if dtype is None:
+            # A view could not be changed in place.
+            return compute().detach()
+        return type(tensor)(lambda: compute().to(dtype), tensor.shape, dtype, tensor.device)
 
     @staticmethod
     def backward(context: Any, seed: Any) -> Any:
-        return seed
-
-
-class _Widen(_Read):
-    @staticmethod
-    def forward(context: Any, tensor: Deferred) -> Any:
-        return _like(tensor, torch.float32)
+        return seed, None
 
 
 class _Defer(torch.autograd.Function):  # type: ignore[misc]
@@ -136,10 +131,13 @@ class _Defer(torch.autograd.Function):  # type: ignore[misc]
     def forward(context: Any, function: Callable[..., Any], shape: Sequence[int], *inputs: Any) -> Any:
         # Not `save_for_backward`, whose hooks would offload or recompute what is seldom needed.
         context.function, context.inputs = function, inputs
+        context.set_materialize_grads(False)
         return Logits(functools.partial(function, *inputs), shape, inputs[0].dtype, inputs[0].device)
 
     @staticmethod
     def backward(context: Any, seed: Any) -> Any:
+        if seed is None:
+            return (None,) * len(context.needs_input_grad)
         inputs, wanted, is_recorded = context.inputs, context.needs_input_grad[2:], torch.is_grad_enabled()
         with torch.enable_grad():
             result = context.function(*inputs)

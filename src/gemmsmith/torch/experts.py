@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, NamedTuple
 
 import torch
@@ -27,9 +28,9 @@ _STOCK = (None, "auto", "eager", "grouped_mm", "batched_mm")
 class Choice(NamedTuple):
     """Pickles name it, so loading one registers the implementation."""
 
-    options: Options = policy.INNER
-    # The implementation that serves what we decline.
-    previous: str | None = "grouped_mm"
+    options: Options
+    # The model's own. Its implementation serves what we decline.
+    config: Any
 
 
 def is_supported(module: Any) -> bool:
@@ -37,26 +38,19 @@ def is_supported(module: Any) -> bool:
     return not is_special and module.config._experts_implementation in (*_STOCK, NAME)
 
 
-def take_over(modules: list[Any], options: Options) -> None:
-    """Layers share their config, so all are read before it is changed."""
-    for module in modules:
-        previous = module.config._experts_implementation
-        setattr(module, KEY, Choice(options) if previous == NAME else Choice(options, previous))
-    for module in modules:
-        module.config._experts_implementation = NAME
+def take_over(module: Any, options: Options) -> None:
+    """The layer gets a config of its own, since other models may share the one that it has."""
+    shared = vars(module)[KEY].config if KEY in vars(module) else module.config
+    setattr(module, KEY, Choice(options, shared))
+    module.config = copy.copy(shared)
+    module.config._experts_implementation_internal = NAME
 
 
-def give_back(modules: list[Any]) -> None:
-    """Quantised layers stay ours, and so does a config that has one."""
-    needed = {id(module.config) for module in modules if QUANTIZED in module._modules}
-    for module in modules:
-        previous = vars(module)[KEY].previous
-        if id(module.config) in needed:
-            setattr(module, KEY, Choice(previous=previous))
-            continue
-        delattr(module, KEY)
-        if module.config._experts_implementation == NAME:
-            module.config._experts_implementation = previous
+def give_back(module: Any) -> None:
+    if QUANTIZED in module._modules:
+        take_over(module, policy.INNER)
+    else:
+        module.config = vars(module).pop(KEY).config
 
 
 def stack_of(module: Any, name: str) -> Any:
@@ -72,11 +66,12 @@ def convert(module: Any, stacks: dict[str, Weights]) -> None:
 
 
 def forward(module: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
-    options, previous = getattr(module, KEY, Choice())
+    options, config = getattr(module, KEY) if hasattr(module, KEY) else (policy.INNER, module.config)
+    previous = "grouped_mm" if config._experts_implementation == NAME else config._experts_implementation
     x, ids, weights = hidden_states, top_k_index, top_k_weights
     if QUANTIZED in module._modules:
         stacks = {name: each.matrix() for name, each in module._modules[QUANTIZED].items()}
-    elif _takes(module, x, options):
+    elif previous in _STOCK and _takes(module, x, options):
         stacks = {name: cast(stack_of(module, name)) for name in STACKS}
     elif previous in (None, "eager"):
         return routed(Options(*options[:2]), type(module).forward.__wrapped__, module, x, ids, weights)

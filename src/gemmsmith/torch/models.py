@@ -20,7 +20,7 @@ from gemmsmith.torch.fusion import CausalLm, GatedMlp, RmsNorm
 from gemmsmith.torch.inspection import has_experts_interface, is_conv1d, mentions_product
 from gemmsmith.torch.policy import Options
 from gemmsmith.torch.quantized import Linear, Weights
-from gemmsmith.torch.routing import Dense, Watched, _Routed
+from gemmsmith.torch.routing import Conv1d, Dense, Watched, _Routed
 
 _Module = TypeVar("_Module")
 
@@ -68,11 +68,12 @@ def accelerate(
         kind = _binding_for(module, fuse, batch_invariant)
         is_inner = module not in outer and (kind is GatedMlp or _is_linear(module))
         if isinstance(module, Linear):
-            module.options = Options(mode, invariant)
+            module.options = Options(mode, invariant, is_inner)
         elif kind is not None:
             bind(module, kind, Options(mode, invariant, is_inner))
-    if layers := [x for x in _expert_layers(root) if fuse or invariant or "quantized" in x._modules]:
-        _experts().take_over(layers, Options(mode, invariant, True))
+    for module in _expert_layers(root):
+        if fuse or invariant or "quantized" in module._modules:
+            _experts().take_over(module, Options(mode, invariant, True))
     return model
 
 
@@ -87,8 +88,8 @@ def restore(model: _Module) -> _Module:
         unbind(module)
         if isinstance(module, Linear):
             module.options = policy.DEFAULTS
-    if layers := [module for module in root.modules() if "_gemmsmith_experts" in vars(module)]:
-        _experts().give_back(layers)
+        if "_gemmsmith_experts" in vars(module):
+            _experts().give_back(module)
     return model
 
 
@@ -138,6 +139,8 @@ def _binding_for(module: Any, fuse: bool, is_thorough: bool) -> type[Binding] | 
     forward = type(module).forward
     if forward is nn.Linear.forward:
         return Dense
+    if is_conv1d(module):
+        return Conv1d
     for kind in (GatedMlp, CausalLm, RmsNorm) if fuse else ():
         if kind.suits(module):
             return kind

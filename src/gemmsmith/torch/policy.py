@@ -98,15 +98,17 @@ def is_eager() -> bool:
     return not (torch.compiler.is_compiling() or observers() or is_transforming() or torch.jit.is_tracing())
 
 
-def is_routine(x: Any, weight: Any, options: Options) -> bool:
-    """True for most eager calls of `F.linear` that have an `objection`, in a fraction of its time."""
+def is_routine(x: Any, weight: Any, options: Options, outputs_axis: int = 0) -> bool:
+    """True for most eager calls of a linear layer that have an `objection`, in a fraction of its time."""
     if options.batch_invariant or options.precision == "float8" or setting() or thread.tally:
         return False
     if type(x) is not torch.Tensor or type(weight) not in PLAIN or len(shape := weight.shape) != 2:
         return False
     if weight.is_cuda:
         return weight.dtype in HALVES and not (shape[0] | shape[1]) % _ALIGNED
-    return bool(x.numel() * shape[0] < _LEAST_MULTIPLY_ADDS and shape[0] * shape[1] < _LEAST_WEIGHTS)
+    return bool(
+        x.numel() * shape[outputs_axis] < _LEAST_MULTIPLY_ADDS and shape[0] * shape[1] < _LEAST_WEIGHTS
+    )
 
 
 def objection(a: Any, b: Any, options: Options, is_transposed: bool = False) -> str | None:

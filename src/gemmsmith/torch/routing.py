@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -157,6 +157,20 @@ def _dense(x: Any, weight: Any, bias: Any, options: Options) -> Any:
     return functional.linear(x, weight, bias) if result is None else result
 
 
+class Conv1d(Binding):
+    """Transformers' linear layer with a transposed weight. It is watched only when that may matter."""
+
+    def run(self, x: Any) -> Any:
+        binding, module = both(self)
+        forward = type(module).forward
+        if binding is None or binding.is_off:
+            return forward(module, x)
+        is_alone = not is_dynamo_compiling() and thread.mode is None
+        if is_alone and policy.is_routine(x, module._parameters.get("weight"), binding.options, 1):
+            return forward(module, x)
+        return routed(binding.options, forward, module, x)
+
+
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, unused-ignore]
 def _note_traced(kind: type) -> bool:
     _traced.add(kind)
@@ -223,6 +237,11 @@ class _Routed:
     """What the first release pickled in the place of `forward`. Its first call makes a binding."""
 
     __wrapped__: Any
+
+    def __new__(cls) -> Self:
+        # Its pickles ask a container such as `ModuleList` for its `forward` by that function's own name.
+        torch.nn.Module._forward_unimplemented = torch.nn.Module.forward
+        return super().__new__(cls)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         module = getattr(self.__wrapped__, "__self__", None)

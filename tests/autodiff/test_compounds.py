@@ -6,7 +6,7 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith import ops
-from gemmsmith.autodiff import layers
+from gemmsmith.autodiff import layers, rules
 from support.derivatives import without_replays
 from support.frameworks import differentiate, on_frameworks
 from support.paths import on_paths
@@ -118,6 +118,53 @@ def test_a_returned_pre_activation_spares_the_second_product(monkeypatch):
     a, b = (torch.tensor(x, requires_grad=True) for x in normal(3, (5, 3), (3, 7)))
     activation, _ = gs.matmul(a, b, epilogue=lambda z: (ops.gelu(z), z))
     assert depths_of_products(monkeypatch, activation.sum().backward) == [5, 7]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("framework", ["tape", "torch", "torch-compiled"])
+def test_a_plain_epilogue_saves_its_input(framework, dtype, monkeypatch):
+    depths, original = [], rules._through_epilogue
+
+    def counting(ops, call, *more):
+        depths.append(call.terms["a"].shape[-1])
+        return original(ops, call, *more)
+
+    monkeypatch.setattr(rules, "_through_epilogue", counting)
+    ours, theirs = lambda a, b: gs.matmul(a, b, epilogue="gelu"), lambda a, b: functional.gelu(a @ b)
+    with without_replays():
+        check(framework, ours, theirs, normal(3, (5, 3), (3, 7), dtype=dtype), tolerance=2**-7)
+    assert depths == [0]
+
+
+def test_jax_multiplies_once_for_an_epilogue_and_its_slope():
+    jax = pytest.importorskip("jax")
+    both = jax.value_and_grad(lambda a, b: gs.matmul(a, b, epilogue="gelu").sum(), (0, 1))
+    steps = jax.make_jaxpr(both)(*normal(3, (5, 3), (3, 7))).eqns
+    factors = [
+        [x.aval.shape for x in step.invars[:2]] for step in steps if "gemmsmith" in step.primitive.name
+    ]
+    assert factors.count([(5, 3), (3, 7)]) == 1
+
+
+def test_saved_inputs_keep_what_the_slope_needs():
+    """257 is no bfloat16, and -90000 no float16."""
+    a, b = np.array([[256, 1]], ml_dtypes.bfloat16), np.ones((2, 1), ml_dtypes.bfloat16)
+    steep = lambda a, b: gs.matmul(a, b, epilogue=lambda z: (z - 256) ** 2)  # noqa: E731
+    assert differentiate("torch", steep, [a], [b])[1].tolist() == [[2, 2]]
+    a, b = np.float16([[300], [-300]]), np.float16([[300]])
+    gelu = lambda a, b: gs.matmul(a, b, epilogue="gelu")  # noqa: E731
+    assert differentiate("tape", gelu, [a], [b])[1].tolist() == [[300], [0]]
+
+
+@on_paths("sm_90a", "card-tile")
+def test_a_large_pass_moves_whole_vectors(path):
+    c, column = normal(4, (1000, 136), (1000, 1), dtype=np.float16)
+    a, b = np.ones((1000, 0), np.float16), np.ones((0, 136), np.float16)
+    options = {"epilogue": lambda z, x: z * x, "epilogue_args": path.put((column,)), "impl": "tile"}
+    plan = gs.plan(*path.put((a, b, c)), **options)
+    assert [step.name for step in plan.steps] == ["elementwise"]
+    found = gs.matmul(*path.put((a, b, c)), **options)
+    np.testing.assert_array_equal(path.machine.get(found), c * column)
 
 
 def test_higher_derivatives_are_refused():

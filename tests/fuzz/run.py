@@ -29,6 +29,7 @@ import gemmsmith as gs
 from support.fuzz.contractions import ContractionsMachine
 from support.fuzz.experts import ExpertsMachine
 from support.fuzz.judge import CASES_IN_A_SETUP, Machine
+from support.fuzz.layers import LayersMachine
 from support.fuzz.transformations import TRANSFORMATIONS
 from support.machines import card_target
 
@@ -149,8 +150,10 @@ def main() -> int:
     )
     parser.add_argument("--experts", action="store_true", help="call gs.moe, in place of the products")
     parser.add_argument("--contractions", action="store_true", help="call gs.einsum, and matmul with device")
+    parser.add_argument("--layers", action="store_true", help="call gs.gated_mlp and the loss instead")
     given = parser.parse_args()
-    kind = ExpertsMachine if given.experts else ContractionsMachine if given.contractions else Machine
+    kinds = {"experts": ExpertsMachine, "contractions": ContractionsMachine, "layers": LayersMachine}
+    kind = next((each for name, each in kinds.items() if getattr(given, name)), Machine)
     machine = kind(given.machine or best_machine())
     if given.under and (machine.is_simulated or kind is not Machine):
         parser.error("--under takes products, on the machines cpu and cuda")

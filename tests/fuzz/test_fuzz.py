@@ -15,6 +15,7 @@ from support.fuzz.cases import EPILOGUES
 from support.fuzz.contractions import ContractionsMachine
 from support.fuzz.experts import ExpertsMachine
 from support.fuzz.judge import CASES_IN_A_SETUP, LIBRARIES, Machine, Wrong
+from support.fuzz.layers import LayersMachine
 from support.fuzz.setups import PRODUCTS, Setup
 from support.fuzz.transformations import TRANSFORMATIONS
 from support.machines import jax_card
@@ -49,8 +50,9 @@ def test_random_calls_are_right(name, setups, each):
 
 
 @pytest.mark.parametrize(("name", "count"), [("cpu", 8), pytest.param("cuda", 3, marks=pytest.mark.gpu)])
-def test_random_expert_layers_are_right(name, count):
-    machine = ExpertsMachine(name)
+@pytest.mark.parametrize("kind", [ExpertsMachine, LayersMachine])
+def test_random_layers_are_right(kind, name, count):
+    machine = kind(name)
     for case, seed in cases(machine, range(count), 1):
         print(f"seed {seed}: {case}")
         machine.check(case, seed)

@@ -24,9 +24,11 @@ from gemmsmith.call.call import FACTORS, MULTIPLIERS, ROWS, SCALES, Call, Lines,
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
+from gemmsmith.core.formula import Formula, Output, Outputs
 from gemmsmith.core.promotion import Types, real_part
 from gemmsmith.epilogue import derivatives
-from gemmsmith.epilogue.ops import conj
+from gemmsmith.epilogue.ops import clip, conj
+from gemmsmith.epilogue.tracing import ACTIVATIONS, trace
 
 
 def check_differentiable(ops: Algebra, call: Call, wanted: Collection[str]) -> None:
@@ -52,6 +54,46 @@ def values_needed(call: Call, wanted: Collection[str]) -> set[str]:
         if not any(name in wanted for name in MULTIPLIERS):
             unread |= {own for own, other in ("ab", "ba") if other not in wanted}
     return call.arrays.keys() - unread
+
+
+def saves_sums(ops: Algebra, call: Call) -> bool:
+    """Whether `pullback` would run the product again unless it got the epilogue's input."""
+    if call.function is None or call.kind in routing.KINDS or ops.types(call).product.is_integer:
+        return False
+    a, b = (operand_shape(call, name) for name in FACTORS)
+    depth = a[0] if call.kind == "ragged_outer" else a[-1:] and a[-1]
+    return len(a) > 1 and len(b) > 1 and not (type(depth) is int and depth == 0)
+
+
+def with_sums(ops: Algebra, call: Call, fused: bool = True) -> tuple[Any, Any]:
+    """The result, and the epilogue's input. Unless they may be `fused`, both can be differentiated.
+
+    Rounding that input to 16 bits moves a named activation's slope by less than a rounding of one. Any other
+    function may be steep, so its input is kept as it is.
+    """
+    assert call.function is not None
+    types = _types(ops, call)
+    is_dense = call.kind == "matmul" and not any(x.structure or x.quantization for x in call.marks.values())
+    if (
+        fused
+        and is_dense
+        and types.product.itemsize == 2
+        and types.product is types.result
+        and types.product.is_float
+    ):
+        dtype = types.result if call.function in ACTIVATIONS.values() else types.scalar
+        outputs: Any = _with_input(call.function, dtype)
+        result, sums = ops.outputs(call._replace(function=outputs, out_dtype=(types.result, dtype)))
+        return result, sums
+    sums = ops.product(call.before_epilogue(types.scalar))
+    return ops.product(from_sums(ops, call, sums, types.scalar)._replace(out_dtype=types.result)), sums
+
+
+@functools.lru_cache(maxsize=256)
+def _with_input(function: Formula, dtype: DType) -> Outputs:
+    """The activations' slopes have long been constant where float16 would overflow."""
+    own = trace(lambda x, *_: clip(x, -65504, 65504) if dtype is dtypes.float16 else x, function.inputs - 1)
+    return Outputs(function.inputs, (Output(function), Output(own)))
 
 
 def pullback(
@@ -171,7 +213,7 @@ def from_sums(ops: Algebra, call: Call, sums: Any, dtype: DType) -> Call:
 
 
 def _through_epilogue(ops: Algebra, call: Call, seed: Any, index: int, types: Types, dtype: DType) -> Any:
-    """The product runs again, with the derivative as its epilogue."""
+    """The derivative is the epilogue of `call`, which reads saved sums or else multiplies again."""
     assert call.function is not None
     derivative = derivatives.pullback(call.function, index, is_complex=types.scalar.is_complex)
     return ops.product(call.with_epilogue(derivative, seed)._replace(out_dtype=dtype))
@@ -197,7 +239,7 @@ def _times_conjugate(x: Any, *others: Any) -> Any:
     return functools.reduce(operator.mul, map(conj, others), x)
 
 
-def pushforward(ops: Algebra, call: Call, tangents: Mapping[str, Any]) -> Any:
+def pushforward(ops: Algebra, call: Call, tangents: Mapping[str, Any], sums: Any = None) -> Any:
     """The result's tangent, given those of some arrays. Every step that touches a tangent is linear in it.
 
     JAX transposes these steps, so they also decide the types in which its gradients are summed.
@@ -219,7 +261,8 @@ def pushforward(ops: Algebra, call: Call, tangents: Mapping[str, Any]) -> Any:
     else:
         names = simple.argument_names
         changes.update({index: tangents[name] for index, name in enumerate(names, 1) if name in tangents})
-        inputs = (ops.product(simple.before_epilogue(types.scalar)), *(simple.terms[name] for name in names))
+        sums = ops.product(simple.before_epilogue(types.scalar)) if sums is None else sums
+        inputs = (sums, *(simple.terms[name] for name in names))
         derivative = derivatives.pushforward(
             simple.function, tuple(changes), is_complex=types.scalar.is_complex
         )

@@ -121,14 +121,24 @@ class ProductStep(Step):
         needed = rules.values_needed(call, self.tracked) if self.tracked else set()
         doomed = [name for name in needed if target and overlap(call.terms[name].view, target.view)]
         copies = {name: ops.copy(call.terms[name]) for name in doomed}
-        self.result = ops.product(call, target)
+        self._sums = None
+        if not (self.tracked and rules.saves_sums(ops, call)):
+            self.result = ops.product(call, target)
+        elif target is None:
+            self.result, self._sums = rules.with_sums(ops, call)
+        else:
+            # The sums come first, since `out` may be one of the inputs.
+            self._sums = ops.product(call.before_epilogue(scalar := ops.types(call).scalar))
+            self.result = ops.product(
+                rules.from_sums(ops, call, self._sums, scalar)._replace(out_dtype=call.out_dtype), target
+            )
         if out is not None:
             library.mark_written(out)
         self._call = call.with_terms(copies)._replace(out_dtype=self.result.view.dtype)
         self._saved = {name: _Saved(self._call.terms[name].view) for name in needed}
 
     def _gradients(self, ops: Strided, seed: Storage) -> dict[str, Storage]:
-        return rules.pullback(ops, self._call, seed, self.tracked) if self.tracked else {}
+        return rules.pullback(ops, self._call, seed, self.tracked, self._sums) if self.tracked else {}
 
 
 class CompoundStep:

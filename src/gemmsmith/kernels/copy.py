@@ -48,6 +48,24 @@ def repack(spec: TensorSpec, batch_axes: int, width: int, dtype: DType | None = 
     return repack
 
 
+def elementwise(spec: EpilogueSpec, batch_axes: int, n_multiple: int, width: int) -> T.PrimFunc:
+    """The epilogue of a product with K = 0, in tiles that wide, so that rows move as whole vectors."""
+
+    @T.prim_func
+    def elementwise() -> None:
+        shape = (*batch_sizes("batch", batch_axes), T.dynamic("M"), T.dynamic("N", multiple_of=n_multiple))
+        epilogue, height = Epilogue(spec, shape), TILE // width
+        tiles = (*shape[:-2], T.ceildiv(shape[-2], height), T.ceildiv(shape[-1], width))
+        with T.Kernel(math.prod(tiles), threads=THREADS) as block:
+            *matrix, y, x = (T.max(index, 0) for index in unravel(block, tiles))
+            T.pdl_sync()
+            T.pdl_trigger()
+            for i, j in T.Parallel(height, width):
+                epilogue.store(0, (*matrix, y * height + i, x * width + j))
+
+    return elementwise
+
+
 @T.macro
 def each_element(shape: Sequence[T.Value], per_thread: int) -> Iterator[tuple[T.Value, ...]]:
     """Launches the kernel, and gives each thread its indices. Neighbours take neighbouring elements."""

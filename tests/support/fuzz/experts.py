@@ -74,12 +74,12 @@ class ExpertsMachine(Machine):
             machine = (
                 stack.enter_context(machines.opened("card")) if is_card else machines.SimulatedMachine("", {})
             )
-            fixed = {name: _codes(given[name], setup, machine) for name in ARRAYS[1:3] if setup.quantized}
+            fixed = {name: codes_of(given[name], setup, machine) for name in ARRAYS[1:3] if setup.quantized}
             arrays = {name: machine.put(laid_out(x, setup.layouts[name])) for name, x in given.items()}
             dtype = dtype_of(options["out_dtype"] or setup.dtypes["x"])
             out = laid_out(poisoned(given["x"].shape, dtype), setup.layouts["out"])
             out.base[...] = machine.get_base(gs.moe(**arrays | fixed, **options, out=machine.put(out)))
-            _compare("the result", out, wanted["out"], dtype)
+            compare("the result", out, wanted["out"], dtype)
             assert_surroundings_intact(out)
             names = [x for x in ARRAYS if x != "ids" and x not in fixed and rng.random() < 0.8] or ["x"]
             others = [name for name in ARRAYS if name not in names and name not in fixed]
@@ -90,9 +90,7 @@ class ExpertsMachine(Machine):
             parts = ([given[name] for name in each] for each in (names, others))
             found = differentiate("tape-cuda" if is_card else "tape", layer, *parts, cotangent)
         for name, values in zip(["out", *names], found, strict=True):
-            _compare(
-                f"on a tape, {name}", values, wanted[name], dtype if name == "out" else given[name].dtype
-            )
+            compare(f"on a tape, {name}", values, wanted[name], dtype if name == "out" else given[name].dtype)
         return True
 
 
@@ -118,7 +116,7 @@ def _arguments(rng: Any, setup: ExpertsSetup, tokens: int, takes_any_id: bool) -
     return {name: x.astype(dtype_of(setup.dtypes[name])) for name, x in values.items()}, signs(tokens, width)
 
 
-def _codes(values: np.ndarray, setup: ExpertsSetup, machine: Any) -> gs.Quantized:
+def codes_of(values: np.ndarray, setup: Any, machine: Any) -> gs.Quantized:
     groups = (-(-values.shape[-1] // 128),) * (setup.quantized == "int4")
     scales, group = np.ones((*values.shape[:-1], *groups), np.float32), 128 if groups else None
     found = gs.Quantized.from_codes(values.astype(np.int8), scales, setup.quantized, group=group)
@@ -148,7 +146,7 @@ def _reference(given: Any, cotangent: np.ndarray, activation: Any, slope: Any) -
     return found
 
 
-def _compare(name: str, found: np.ndarray, wanted: np.ndarray, dtype: Any) -> None:
+def compare(name: str, found: np.ndarray, wanted: np.ndarray, dtype: Any) -> None:
     if (wrong := np.argwhere(widened(found) != widened(wanted.astype(dtype)))).size:
         place = tuple(wrong[0])
         raise Wrong(f"{name} differs in {len(wrong)} places: {found[place]}, not {wanted[place]}, at {place}")

@@ -68,6 +68,11 @@ def has_tangent(tensor: Any) -> bool:
     return is_on and forward_ad.unpack_dual(tensor).tangent is not None
 
 
+def is_exporting() -> bool:
+    """PyTorch 2.6 cannot say."""
+    return bool(getattr(torch.compiler, "is_exporting", bool)())
+
+
 def is_transforming() -> bool:
     return bool(torch._C._are_functorch_transforms_active() or has_duals())
 

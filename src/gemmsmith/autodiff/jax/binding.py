@@ -453,6 +453,9 @@ def _pushforward(arrays: Sequence[Any], tangents: Sequence[Any], **parameters: A
         for name, order in zip(call.arrays, parameters["orders"], strict=True)
     }
     ops = _Arrays({id(x): orders[name] for name, x in (*call.arrays.items(), *given.items())})
+    if rules.saves_sums(ops, call):
+        result, sums = rules.with_sums(ops, call, fused=False)
+        return result, rules.pushforward(ops, call, given, sums)
     result = _PRODUCT.bind(*arrays, **{**parameters, "orders": tuple(orders.values())})
     return result, rules.pushforward(ops, call, given)
 

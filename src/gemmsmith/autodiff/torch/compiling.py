@@ -27,7 +27,7 @@ from gemmsmith.autodiff.sums import summed
 from gemmsmith.autodiff.torch import ambient, products
 from gemmsmith.autodiff.torch.binding import adopted, served
 from gemmsmith.autodiff.torch.compounds import compound
-from gemmsmith.call.call import Call, parse_call
+from gemmsmith.call.call import Call, arrays_of, parse_call
 from gemmsmith.call.conversion import Conversion
 from gemmsmith.call.einsum import Einsum, einsum_call
 from gemmsmith.call.outputs import output_types
@@ -193,7 +193,9 @@ def _summed(x: Any, function: str) -> Any:
 
 
 def _node(call: Call) -> Any:
-    function = _transformed if is_transforming() else torch.ops.gemmsmith.product.default
+    is_trained = torch.is_grad_enabled() and any(x.requires_grad for x in arrays_of(call).values())
+    needs_more = is_transforming() or (is_trained and call.function is not None)
+    function = _transformed if needs_more else torch.ops.gemmsmith.product.default
     has_codes = any(marks.quantization is not None for marks in call.marks.values())
     rulers = products.rulers(call, has_static_value)
     return function(*recipes.encode(call, _specialised_dumps if has_codes else _dumps, rulers))
@@ -212,8 +214,8 @@ def _specialised_dumps(fields: Any) -> Any:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _transformed(tensors: list[Any], numbers: list[Any], recipe: str) -> Any:
-    """The operator alone would drop a tangent without a word."""
-    return products.product(recipes.decode(tensors, numbers, recipe))
+    """The operator alone would drop a tangent without a word, and could not save an epilogue's input."""
+    return products.traced_product(recipes.decode(tensors, numbers, recipe))
 
 
 # These run once while the code is traced, and the compiler does not look inside.

@@ -36,10 +36,34 @@ def product(call: Call) -> Any:
     key = _key(call)
     if (saving := _savings.get(key)) is not None:
         return _apply_repeated(saving, *tensors)
-    result = _Product.apply(Skeleton(call), *tensors)
-    if key is not None:
-        _savings.keep(key, _Saving(Skeleton(call), tensors, [x.requires_grad for x in tensors], True))
+    if rules.saves_sums(TENSORS, call):
+        result = _keeping_sums(call, key)
+    else:
+        result = _Product.apply(Skeleton(call), *tensors)
+        if key is not None:
+            _savings.keep(key, _Saving(Skeleton(call), tensors, [x.requires_grad for x in tensors], True))
     return result
+
+
+def _keeping_sums(call: Call, key: Hashable | None) -> Any:
+    tensors = [*call.arrays.values()]
+    saving = _Saving(Skeleton(call), tensors, [x.requires_grad for x in tensors], key is not None, True)
+    result = _apply_repeated(saving, *tensors)
+    if key is not None:
+        _savings.keep(key, saving)
+    return result
+
+
+def traced_product(call: Call) -> Any:
+    """`product` under `torch.compile`. Exported and sharded products stay one operator, and save no sums."""
+    tensors = call.arrays.values()
+    is_plain = not (internals.is_transforming() or internals.is_exporting())
+    is_plain = is_plain and not any(hasattr(x, "placements") for x in tensors)
+    is_trained = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    if is_plain and is_trained and not _is_eager(call) and rules.saves_sums(TENSORS, call):
+        _check_traced(call)
+        return _keeping_sums(call, None)
+    return product(call)
 
 
 def _key(call: Call) -> Hashable | None:
@@ -131,8 +155,14 @@ class _Saving:
     """Keeps only the tensors that the backward pass reads. Of the others it keeps the layout."""
 
     def __init__(
-        self, skeleton: Skeleton, tensors: Sequence[Any], wanted: Sequence[bool], is_repeated: bool = False
+        self,
+        skeleton: Skeleton,
+        tensors: Sequence[Any],
+        wanted: Sequence[bool],
+        is_repeated: bool = False,
+        keeps_sums: bool = False,
     ) -> None:
+        self._keeps_sums = keeps_sums
         self.is_repeated, call = is_repeated, skeleton.filled(tensors)
         if any(wanted) or internals.has_duals():
             rules.check_differentiable(TENSORS, call, skeleton.chosen(wanted))
@@ -140,22 +170,26 @@ class _Saving:
         self.skeleton, self._are_needed = skeleton, [name in needed for name in skeleton.names]
         self._layouts = [(x.shape, x.stride(), x.dtype) for x in tensors]
 
-    def save(self, context: Any, tensors: Sequence[Any]) -> None:
+    def save(self, context: Any, tensors: Sequence[Any], sums: Any = None) -> None:
         context.saving = self
         context.save_for_backward(
-            *[x if is_needed else None for x, is_needed in zip(tensors, self._are_needed, strict=True)]
+            sums, *[x if is_needed else None for x, is_needed in zip(tensors, self._are_needed, strict=True)]
         )
 
     def forward(self, ops: Algebra, tensors: Sequence[Any]) -> Sequence[Any]:
-        return [ops.product(self.skeleton.filled(tensors))]
+        """The result, and any sums."""
+        call = self.skeleton.filled(tensors)
+        return rules.with_sums(ops, call) if self._keeps_sums else (ops.product(call), None)
 
     def gradients(self, context: Any, seed: Any, wanted: Sequence[bool]) -> Sequence[Any]:
         def rule(ops: Algebra, given: Sequence[Any]) -> Sequence[Any]:
             tensors = [
                 torch.empty_strided(shape, strides, dtype=dtype, device="meta") if saved is None else saved
-                for saved, (shape, strides, dtype) in zip(given[1:], self._layouts, strict=True)
+                for saved, (shape, strides, dtype) in zip(given[2:], self._layouts, strict=True)
             ]
-            found = rules.pullback(ops, self.skeleton.filled(tensors), given[0], self.skeleton.chosen(wanted))
+            # Saved sums have no history, so a gradient that is itself differentiated makes them again.
+            call, sums = self.skeleton.filled(tensors), None if torch.is_grad_enabled() else given[1]
+            found = rules.pullback(ops, call, given[0], self.skeleton.chosen(wanted), sums)
             return [found.get(name) for name in self.skeleton.names]
 
         given = seed, *context.saved_tensors
@@ -168,13 +202,17 @@ _savings: Memo[object, _Saving] = Memo(4096)
 
 
 class _Repeated(torch.autograd.Function):  # type: ignore[misc]
-    """`_Product` outside any transformation, for a call like one that it has served."""
+    """`_Product` outside any transformation, for a call that it has served or that saves its sums."""
 
     @staticmethod
     def forward(context: Any, saving: _Saving, *tensors: Any) -> Any:
-        saving.save(context, tensors)
+        if saving.is_repeated:
+            result, sums = replayed(TENSORS, saving, saving.forward, tensors, ())
+        else:
+            result, sums = saving.forward(TENSORS, tensors)
+        saving.save(context, tensors, sums)
         context.set_materialize_grads(False)
-        return replayed(TENSORS, saving, saving.forward, tensors, ())[0]
+        return result
 
     @staticmethod
     def backward(context: Any, seed: Any) -> tuple[Any, ...]:

@@ -30,6 +30,7 @@ _RANK_STEP = 2
 # Single elements are moved, so narrow types stay well below the memory's speed.
 _LEAST_BYTES_PER_ELEMENT = 8
 _TILE_ELEMENTS = 4096
+_SHORTEST_ROW, _FEWEST_FOR_TILES = 128, 1 << 17
 
 
 def microseconds(size: float, gpu: Gpu) -> float:
@@ -63,6 +64,27 @@ def finish(
         size = max(sum(each.dtype.itemsize for each in arrays), _LEAST_BYTES_PER_ELEMENT)
         time = microseconds(size * math.prod(shape), plan.gpu)
     plan.launch("relayout", kernel, {**source, **epilogue_arguments(flat, loose=True)}, time, **about)
+
+
+def suits_tiles(problem: Problem) -> bool:
+    """Whether it is an elementwise pass with rows that are long, aligned, and worth a kernel of their own."""
+    out, size = tensor_spec(problem.out), math.prod(problem.result_shape)
+    has_rows = out.unit_axis == -1 and out.alignment == MAX_ALIGNMENT and problem.n >= _SHORTEST_ROW
+    is_sized = size >= _FEWEST_FOR_TILES and max(problem.m, problem.n, size // _SHORTEST_ROW) < 1 << 30
+    return problem.k == 0 and has_rows and is_sized and not problem.scalar_type.is_complex
+
+
+def in_tiles(plan: Builder, problem: Problem) -> None:
+    """Makes the result of a product with K = 0."""
+    narrowest = min(
+        (x.dtype for x in (problem.out, *epilogue_arrays(problem).values())), key=lambda x: x.itemsize
+    )
+    specs = epilogue_spec(problem), len(problem.batch), _multiple(problem.n, narrowest)
+    kernel = Kernel(
+        "copy:elementwise", (*specs, 512 if problem.n % 512 == 0 or problem.n > 4096 else _SHORTEST_ROW)
+    )
+    time = microseconds(problem.bytes_moved, plan.gpu)
+    plan.launch("elementwise", kernel, epilogue_arguments(problem), time, "one pass applies the epilogue")
 
 
 def convert(

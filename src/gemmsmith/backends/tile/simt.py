@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from gemmsmith.backends import roofline
-from gemmsmith.backends.tile import ragged
+from gemmsmith.backends.tile import copy, ragged
 from gemmsmith.backends.tile.arguments import (
     block_scale_arguments,
     block_scale_specs,
@@ -226,7 +226,10 @@ class Simt(Algorithm[Problem]):
         # Adjacent threads take adjacent columns. Exchanging complex factors would reorder their terms.
         swap = problem.out.is_by_columns and not (problem.batch_invariant and problem.product.is_complex)
         split_k = _SplitK(problem.transposed() if swap else problem, splits)
-        if splits == 1:
+        if copy.suits_tiles(split_k.problem):
+            plan.knobs = {"width": width}
+            copy.in_tiles(plan, split_k.problem)
+        elif splits == 1:
             plan.knobs = {"width": width}
             emit_product(plan, split_k.problem, width, {}, time, note)
         else:

@@ -59,6 +59,7 @@ TENSOR_CORES = [
 ]
 OTHER_TILE_KERNELS = [
     Route("matmul", "float16", ODD, "small"),
+    *(Route("matmul", "float64", ODD, name) for name in ("float64", "residues")),
     *(Route("matmul", dtype, (3, 5, 7), "tiny") for dtype in ("float16", "float32")),
     Route("matmul", "float16", (3, 5, 289), "vector", {"parts": 2}),
     Route("matmul", "float32", (3, 13, 17), "vector"),

@@ -8,19 +8,31 @@ import pytest
 
 from gemmsmith.compiler.driver import lower
 from gemmsmith.compiler.options import Options
-from gemmsmith.core.dtypes import bfloat16, float8_e4m3fn, float16, float32, int8, uint32
+from gemmsmith.core.dtypes import (
+    bfloat16,
+    complex128,
+    float8_e4m3fn,
+    float16,
+    float32,
+    float64,
+    int8,
+    int32,
+    uint32,
+)
 from gemmsmith.core.precision import SCHEMES
 from gemmsmith.core.quantization import NF4_VALUES
 from gemmsmith.core.structure import Pattern, Structure
 from gemmsmith.core.targets import TARGETS
 from gemmsmith.kernels.gemm.kernel import kernel
 from gemmsmith.kernels.gemm.spec import (
+    Complex,
     Decode,
     GemmSpec,
     GroupScales,
     Guard,
     Load,
     LoadCodes,
+    LoadFloat64,
     LoadGathered,
     LoadMicroscaled,
     LoadMixed,
@@ -34,8 +46,10 @@ from gemmsmith.kernels.gemm.spec import (
     Schedule,
     Split,
     Store,
+    StoreComplex,
     Tiling,
 )
+from gemmsmith.kernels.residues.spec import StoreResidues, StoreVerdicts
 from gemmsmith.kernels.slices.spec import SourceSpec
 from gemmsmith.kernels.spec import BlockScaleSpec, EpilogueSpec, RaggedSpec, TensorSpec
 
@@ -76,6 +90,21 @@ def scaled(dtype, span):
     return {"a": Load(dtype, True), "b": Load(dtype, True), "accumulate": Promote(scales)}
 
 
+def residues(store):
+    epilogue, load = EpilogueSpec(TensorSpec(int8, -1, 16), int32), Load(int8, True)
+    parts = {"accumulator": int32, "epilogue": epilogue, "store": store, "multiples": (1, 16, 1)}
+    return {"a": load, "b": load, "schedule": Schedule(only="passed"), **parts}
+
+
+PAIRS = TensorSpec(complex128, None, 16)
+COMPLEX = {
+    **dict.fromkeys("ab", LoadFloat64(complex128, True, PAIRS)),
+    "accumulator": float64,
+    "epilogue": EpilogueSpec(PAIRS, complex128),
+    "transform": Complex(),
+    "store": StoreComplex("direct"),
+    "tiling": {"block_m": 64, "block_n": 16, "block_k": 8},
+}
 DECODED = {"a": LoadCodes(int8, True), "b": Load(bfloat16, True), "transform": Decode()}
 NF4 = LoadCodes(uint32, True, NF4_VALUES, GroupScales(float32, 32))
 PREFETCHED = {
@@ -128,6 +157,9 @@ PARTS = {
     "column scales": (ALL, scaled(float16, 1)),
     **{name: (ALL, sliced(name)) for name in ("bf16x6", "f16x3")},
     "split in the kernel": ([SM80, SM90], unsplit()),
+    "complex128": ([SM80], COMPLEX),
+    "residues": ([SM90, SM100], residues(StoreResidues("tma"))),
+    "verdicts": (ALL, residues(StoreVerdicts("direct"))),
     "direct": (ALL, {"store": Store("direct")}),
     "narrow last chunk": ([SM90, SM100], {"tiling": {"block_n": 160}}),
     "deferred": ([SM90], {"tiling": {"defer_store": True}}),

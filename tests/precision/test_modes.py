@@ -43,7 +43,7 @@ def test_explain_names_the_mode_and_the_arithmetic(mode, dtype):
         ("sm_120", {}, "no faster"),
         ("sm_90a", {"k": 63}, "below K = 64"),
         ("sm_90a", {"batch_invariant": True, "precision": "tf32x3"}, "batch_invariant"),
-        ("sm_90a", {"dtype": dtypes.float64, "precision": "bf16"}, "not float64"),
+        ("sm_90a", {"dtype": dtypes.float64, "precision": "native"}, "turns it off"),
     ],
 )
 def test_where_the_arithmetic_stays_native(target, options, reason):

@@ -25,6 +25,8 @@ _SAMPLED_LINES, _SAMPLED_TERMS = 48, 1 << 22
 _SAMPLED_VALUES = 4096
 # How far the worst element may lie above the typical error before something else must be at fault.
 _SPREAD = 32
+# No float32 arithmetic keeps so many bits.
+_BEYOND_FLOAT32 = 28
 # What to call an error that no guess explains, by the fewest bits that it leaves.
 _LEVELS = (
     (14.0, "tf32x3", "split inputs, or a long sum that a tensor core truncated"),
@@ -39,7 +41,7 @@ class Diagnosis:
 
     # Minus the binary logarithm of the typical relative error, and at most what the result's type holds.
     bits: float
-    # "full", "float32", "tf32x3", "tf32", "bf16", "narrow sum", "inconclusive" or "wrong".
+    # "full", "emulated", "float32", "tf32x3", "tf32", "bf16", "narrow sum", "inconclusive" or "wrong".
     likely: str
     cause: str
     # What the inputs' own arithmetic would keep at least, on this data.
@@ -267,6 +269,8 @@ def diagnose(pair: Factors, d: View, accumulator: DType) -> Diagnosis:
 
 
 def _level(bits: float, sample: _Sample, accumulator: DType) -> tuple[str, str]:
+    if real_part(accumulator) is dtypes.float64 and bits >= _BEYOND_FLOAT32:
+        return "emulated", "the error is that of float64 emulated with too few slices or moduli"
     if real_part(accumulator) is dtypes.float64 and bits >= 16:
         return "float32", "part of the work was done in a type narrower than float64"
     tf32 = _Guess("tf32", "TF32", 11, truncates=False)

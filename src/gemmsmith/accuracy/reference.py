@@ -137,7 +137,7 @@ class Product:
         total: Any = 0.0
         rest: Any = 0.0
         for stretch in self.stretches():
-            leading, trailing = map(self.shaped, _in_two_parts(*self.pieces(panel, stretch)))
+            leading, trailing = map(self.shaped, in_two_parts(*self.pieces(panel, stretch)))
             total, lost = _two_sum(total, leading)
             rest = rest + trailing + lost
         return _two_sum(total, rest)
@@ -156,12 +156,12 @@ def _leading(values: Array, bits: int, axis: int | tuple[()]) -> Array:
     return np.asarray(np.ldexp(np.trunc(np.ldexp(values, -exponent)), exponent))
 
 
-def _in_two_parts(a: Array, b: Array) -> tuple[Array, Array]:
+def in_two_parts(a: Array, b: Array) -> tuple[Array, Array]:
     """`a @ b` as a part without error and a far smaller one, as in Ozaki's scheme."""
     if np.iscomplexobj(a) or np.iscomplexobj(b):
         pairs = np.concatenate([a.real, a.imag], -1)
         real, imaginary = (
-            _in_two_parts(pairs, np.concatenate(y, -2)) for y in ((b.real, -b.imag), (b.imag, b.real))
+            in_two_parts(pairs, np.concatenate(y, -2)) for y in ((b.real, -b.imag), (b.imag, b.real))
         )
         leading, trailing = (np.stack(x, -1).view(complex)[..., 0] for x in zip(real, imaginary, strict=True))
         return leading, trailing

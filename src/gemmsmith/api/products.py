@@ -74,7 +74,8 @@ def matmul(
         out: Where to write the result. It may be `c`, or overlap any input. A tuple for several.
         out_dtype: The result's type, as a string or any library's object. A tuple for several.
         precision: For float32 and complex64: "full", "native", "tf32x3", "tf32" or "bf16". For float32 and
-            16-bit types: "float8". By default that of the enclosing `gs.precision`, or else "full".
+            16-bit types: "float8". For float64 and complex128, "native" rules out exact int8 products. By
+            default that of the enclosing `gs.precision`, or else "full".
         batch_invariant: Makes a row's bits independent of the other rows' values and number. By default as
             the enclosing `gs.batch_invariant` says, or else False.
         impl: "tile", "cublas" or "blas" forces that family, or raises with the reason that it cannot serve.

@@ -12,7 +12,16 @@ from gemmsmith.bench.isolation import Place, Worker
 from gemmsmith.bench.problems import problem_of
 from gemmsmith.bench.rows.ragged import RaggedCase
 from gemmsmith.bench.rows.weights import WeightsCase
-from gemmsmith.core.dtypes import bfloat16, complex64, float8_e4m3fn, float16, float32, float64, int8
+from gemmsmith.core.dtypes import (
+    bfloat16,
+    complex64,
+    complex128,
+    float8_e4m3fn,
+    float16,
+    float32,
+    float64,
+    int8,
+)
 from gemmsmith.core.errors import Error
 from gemmsmith.core.problem import Problem
 from gemmsmith.dispatch import families
@@ -20,7 +29,7 @@ from gemmsmith.dispatch.tuning import workers
 from gemmsmith.dispatch.tuning.progress import Progress
 from gemmsmith.dispatch.tuning.search import describe, field_for
 from gemmsmith.dispatch.tuning.trial import Entrant, Trial
-from gemmsmith.planner.algorithm import Candidate, Family, Knobs, Refusal
+from gemmsmith.planner.algorithm import Candidate, Family, Knobs, Offer, Refusal, pinned
 from gemmsmith.runtime.gpu import Gpu
 from gemmsmith.runtime.streams import Stream
 
@@ -38,6 +47,8 @@ SMALL: tuple[tuple[Case, dict[str, Any]], ...] = (
     (Case(70, 90, 300, float32, "nt"), {}),
     (Case(3, 3, 3, float32, "nn", 301), {}),
     (Case(8, 8, 8, float64, "tn", 37), {}),
+    (Case(70, 40, 600, float64, "nn"), {}),
+    (Case(40, 70, 90, complex128, "tn"), {"updates": True}),
     (Case(19, 23, 17, complex64, "nt"), {"updates": True, "device_scalars": True}),
     (RaggedCase(150, 40, 72, bfloat16, "nt", groups=3), {}),
     (RaggedCase(150, 40, 72, bfloat16, groups=3, is_outer=True), {}),
@@ -54,6 +65,7 @@ _LARGE = (
     Case(256, 256, 64, bfloat16, "tn", 300),
     Case(2, 3, 4, float32, "nn", 163837),
     Case(1100, 2100, 520, float32, "nn"),
+    Case(1100, 1300, 520, float64, "nt"),
 )
 # On a card, every setting of the knobs runs on this one.
 _EVERY_VARIANT = Case(1160, 2056, 520, bfloat16, "nt")
@@ -97,7 +109,7 @@ def _survey(place: Place, gpu: Gpu | None) -> tuple[list[tuple[str, Problem, Can
         problem = problem_of(case, place.device, **options)
         notes = [name if value is True else f"{name}={value}" for name, value in options.items()]
         for family in families.FAMILIES:
-            for offer in () if families.misplaced(family, gpu) else families.offers(family, problem, gpu):
+            for offer in () if families.misplaced(family, gpu) else _offers(family, problem, gpu):
                 if isinstance(offer, Refusal):
                     refusals[offer.family, offer.name] = offer
                 else:
@@ -107,6 +119,14 @@ def _survey(place: Place, gpu: Gpu | None) -> tuple[list[tuple[str, Problem, Can
         entries += [(str(_EVERY_VARIANT), problem, each) for each in field_for(problem, gpu, "tile")]
     served = {(candidate.family, candidate.name) for *_, candidate in entries}
     return entries, [refusal for name, refusal in refusals.items() if name not in served]
+
+
+def _offers(family: Family, problem: Problem, gpu: Gpu | None) -> Iterator[Offer]:
+    """Residues offer themselves only for products that are too large to simulate, so they are asked."""
+    yield from families.offers(family, problem, gpu)
+    for each in families.algorithms(family, problem):
+        if each.name == "residues" and each.avoid(problem, gpu) and not problem.batch:
+            yield pinned(each, problem, gpu, {})
 
 
 def _fault_of(

@@ -11,7 +11,7 @@ from typing import get_args
 from gemmsmith.bench import contractions, layers
 from gemmsmith.bench.case import LAYOUTS, Case, Kind
 from gemmsmith.bench.results import Goal
-from gemmsmith.bench.rows.extremes import Data, ExtremeCase
+from gemmsmith.bench.rows.extremes import Data, ExtremeCase, GradedCase
 from gemmsmith.bench.rows.fused import FusedCase
 from gemmsmith.bench.rows.lists import ListCase
 from gemmsmith.bench.rows.ragged import RaggedCase
@@ -116,7 +116,7 @@ def _card_workloads(draw: Draw | None) -> list[Workload]:
         Workload("batched", Case(8, 8, 8, float64, "nn", 200000), Goal(5.5, 6.3)),
         *_float32_workloads(),
         *_contraction_workloads(),
-        Workload("float64", Case(8192, 8192, 8192, float64, "nn"), Goal(0.97, 1.0)),
+        *_float64_workloads(),
         *_hard_workloads(),
         *_structured_workloads(),
         *_grouped_workloads(),
@@ -173,6 +173,21 @@ def _layer_workloads(draw: Draw | None) -> list[Workload]:
             for x in scaled
         ),
     ]
+
+
+def _float64_workloads() -> list[Workload]:
+    """Where int8 products pay, where they do not, and where the guard leaves all to the native kernel."""
+    rows = (
+        (Case(8192, 8192, 8192, float64), Goal(1.35, 1.6)),
+        (Case(4096, 4096, 4096, float64), Goal(1.05, 1.35)),
+        (Case(8192, 8192, 8192, complex128), Goal(2.1, 2.9)),
+        (Case(4096, 4096, 4096, complex128), Goal(1.7, 2.4)),
+        (Case(1536, 1536, 1536, float64), Goal(0.97, 1.0)),
+        (Case(8192, 8192, 256, float64), Goal(0.97, 1.0)),
+        (Case(768, 768, 768, complex128), Goal(0.97, 1.0)),
+        *((GradedCase(4096, 4096, 4096, dtype), Goal(0.8, 0.9)) for dtype in (float64, complex128)),
+    )
+    return [Workload("float64", case, goal) for case, goal in rows]
 
 
 def _hard_workloads() -> list[Workload]:

@@ -14,7 +14,7 @@ from gemmsmith.call.shapes import broadcast, factors
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.normalise import normalise
-from gemmsmith.core.precision import TYPES_WITH_MODES
+from gemmsmith.core.precision import DOUBLE_TYPES, TYPES_WITH_MODES
 from gemmsmith.core.problem import BLOCK_SCALE_ROLES, Problem
 from gemmsmith.core.promotion import Types, resolve_types
 from gemmsmith.core.quantization import factor_types
@@ -97,6 +97,8 @@ def _dense(call: Call, gpu: Gpu | None, keeps_batch: bool = False) -> Descriptio
         problem = dataclasses.replace(problem, precision=float8.mode_for(problem))
     elif problem.product in TYPES_WITH_MODES:
         problem = dataclasses.replace(problem, precision=mode or "full")
+    elif mode == "native" and problem.product in DOUBLE_TYPES:
+        problem = dataclasses.replace(problem, precision=mode)
     return Description(out, problem, negated)
 
 

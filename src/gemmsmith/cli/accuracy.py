@@ -17,7 +17,9 @@ from gemmsmith.bench.accuracy.entrants import OURS, libraries_for
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.plot import new_figure
 from gemmsmith.cli import options
+from gemmsmith.core.dtypes import float32
 from gemmsmith.core.errors import ArgumentError
+from gemmsmith.core.precision import DOUBLE_TYPES
 from gemmsmith.core.view import CPU, Device
 from gemmsmith.dispatch.tuning import store
 
@@ -26,8 +28,9 @@ _Sizes = Annotated[
     typer.Argument(metavar="M,N,K", help="The sizes, or one for all three: 4096, or 1024 on the CPU."),
 ]
 _Data = Annotated[
-    str, typer.Option("--data", callback=options.lower, help=f"One of {', '.join(data.KINDS)}.")
+    str, typer.Option("--data", callback=options.lower, help=f"One of {', '.join(data.ALL_KINDS)}.")
 ]
+_DType = Annotated[str, typer.Option("--dtype", help="float32, float64 or complex128.")]
 _ByData = Annotated[
     bool, typer.Option("--by-data", help="Compare the errors of full and native on every kind of data.")
 ]
@@ -46,14 +49,15 @@ def accuracy(
     as_json: options.Json = False,
     load: options.Load = None,
     by_data: _ByData = False,
+    dtype: _DType = "float32",
 ) -> None:
-    """Show the speed and the error of each float32 mode, beside those of other libraries."""
+    """Show the speed and the error of each precision mode, beside those of other libraries."""
     if not (0 < seconds < math.inf and time_limit > 0):
         raise ArgumentError("--seconds and --time-limit must be positive")
     if by_data:
         if plot is not None or kind != "normal":
             raise ArgumentError("--by-data times nothing and takes all data, so it has no --plot or --data")
-        _show(Survey.load(load) if load else survey(*_case_on(sizes, device_name)), as_json)
+        _show(Survey.load(load) if load else survey(*_case_on(sizes, dtype, device_name)), as_json)
         return
     figure = None if plot is None else new_figure(plot)
     if plot is not None:
@@ -61,8 +65,9 @@ def accuracy(
     if load is not None:
         report = Report.load(load)
     else:
-        case, device = _case_on(sizes, device_name)
-        found = hold(Task(case, data.check_kind(kind), device, seconds), libraries_for(device), time_limit)
+        case, device = _case_on(sizes, dtype, device_name)
+        libraries = libraries_for(device, case.dtype)
+        found = hold(Task(case, data.check_kind(kind), device, seconds), libraries, time_limit)
         report = Report(str(case), kind, machine.describe(device), found)
     standings = report.standings
     if as_json:
@@ -75,9 +80,12 @@ def accuracy(
         raise typer.Exit(1)
 
 
-def _case_on(sizes: str | None, device_name: str | None) -> tuple[Case, Device]:
+def _case_on(sizes: str | None, dtype: str, device_name: str | None) -> tuple[Case, Device]:
     device = options.device_named(device_name)
-    return Case.parse(sizes or ("1024" if device == CPU else "4096"), "float32"), device
+    case = Case.parse(sizes or ("1024" if device == CPU else "4096"), dtype)
+    if case.dtype not in (float32, *DOUBLE_TYPES) or case.precision != "full":
+        raise ArgumentError(f"--dtype must be float32, float64 or complex128, not {dtype!r}")
+    return case, device
 
 
 def _show(found: Survey, as_json: bool) -> None:

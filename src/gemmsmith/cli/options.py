@@ -45,7 +45,10 @@ Impl = Annotated[
     str | None, typer.Option("--impl", callback=lower, help="Force a family: tile, cublas or blas.")
 ]
 Precision = Annotated[
-    str, typer.Option("--precision", help="For float32: full, native, tf32x3, tf32 or bf16.")
+    str,
+    typer.Option(
+        "--precision", help="For float32: full, native, tf32x3, tf32 or bf16. For float64: full or native."
+    ),
 ]
 DeviceName = Annotated[
     str | None, typer.Option("--device", help="cpu, cuda or cuda:N. A GPU by default, if there is one.")

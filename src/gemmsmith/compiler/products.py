@@ -22,6 +22,8 @@ FLOAT8 = (dtypes.float8_e4m3fn, dtypes.float8_e5m2)
 INT8 = (dtypes.int8, dtypes.uint8)
 # Every tensor-core instruction takes this many bytes of K at a step.
 STEP_BYTES = 32
+# But for float64's forms of 16 rows, which may take this much of K.
+TALL_STEP = 8
 # The widest N of wgmma and of tcgen05.
 MAX_COLUMNS = 256
 
@@ -96,6 +98,8 @@ class MmaProduct:
     b: GemmOperand
     # The units along M and along N. Any others stay idle.
     units: tuple[int, int]
+    # Whether float64 has its forms of 16 rows, without which Hopper reaches half of its speed.
+    has_tall_float64: bool = False
 
     @property
     def unit_threads(self) -> int:
@@ -109,7 +113,16 @@ class MmaProduct:
     @property
     def rows(self) -> int:
         """The rows of one instruction."""
-        return _rows(self.instruction, self.a.dtype)
+        return 16 if self._is_tall else _rows(self.instruction, self.a.dtype)
+
+    @property
+    def step(self) -> int:
+        """The K of one instruction."""
+        return TALL_STEP if self._is_tall and self.a.k % TALL_STEP == 0 else self.a.step
+
+    @property
+    def _is_tall(self) -> bool:
+        return self.has_tall_float64 and self.a.dtype is dtypes.float64 and self.share[0] % 16 == 0
 
     @property
     def columns(self) -> int:
@@ -143,9 +156,9 @@ class MmaProduct:
     def _operand_layout(
         self, operand: GemmOperand, digits: tuple[Digit, ...], blocks: range, halves: tuple[int, ...]
     ) -> FragmentLayout:
-        quarters = range(0, operand.step, 4 * self._packed)
+        quarters = range(0, self.step, 4 * self._packed)
         slots = itertools.product(
-            range(0, operand.k, operand.step), blocks, quarters, halves, range(self._packed)
+            range(0, operand.k, self.step), blocks, quarters, halves, range(self._packed)
         )
         return FragmentLayout(
             (operand.extent, operand.k),
@@ -222,7 +235,7 @@ def choose(gemm: tile.Gemm, group: Group, target: Target, options: Options) -> M
         and _type_refusal(gemm, target) is None
         and {a.buffer.scope, b.buffer.scope} <= {"shared", "fragment"}
     ):
-        return MmaProduct("mma", a, b, _share_out("mma", gemm, group.size // WARP))
+        return MmaProduct("mma", a, b, _share_out("mma", gemm, group.size // WARP), target.capability >= 90)
     return None
 
 
@@ -307,7 +320,9 @@ def _share_out(instruction: str, gemm: tile.Gemm, available: int) -> tuple[int, 
         if gemm.policy == "full_col":
             return down * across, across
         # One wide wgmma reads less than two narrow ones, and an A in registers is then held only once.
-        if gemm.policy == "full_row" or instruction == "wgmma" or a.buffer.scope == "fragment":
+        # Two float64 fragments take too many registers unless each warp's share is square.
+        holds_a = a.buffer.scope == "fragment" and (b.buffer.scope, b.dtype) != ("fragment", dtypes.float64)
+        if gemm.policy == "full_row" or instruction == "wgmma" or holds_a:
             return down * across, down
         return down * across, -(a.extent // down + b.extent // across), down
 

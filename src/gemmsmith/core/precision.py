@@ -14,6 +14,8 @@ ALL_MODES: tuple[Mode, ...] = get_args(Mode)
 # Those that apply to float32 and complex64 alone.
 MODES = tuple(mode for mode in ALL_MODES if mode != "float8")
 TYPES_WITH_MODES = (dtypes.float32, dtypes.complex64)
+# These know only "native", and take every other mode for "full".
+DOUBLE_TYPES = (dtypes.float64, dtypes.complex128)
 
 # The leading bits of each input that a mode promises to use.
 INPUT_BITS: dict[Mode, int] = {"full": 24, "native": 24, "tf32x3": 21, "tf32": 11, "bf16": 8, "float8": 4}

@@ -253,7 +253,8 @@ class Problem:
     batch_invariant: bool = False
     function: Formula | None = None
     # How far the arithmetic may depart from the hardware's own. It is "float8" only where operands may be
-    # rounded to that, and otherwise "full" unless the product is float32 or complex64.
+    # rounded to that. Otherwise only float32 and complex64 have every mode, float64 and complex128 have
+    # "native" too, and the other types only "full".
     precision: Mode = "full"
     pattern: Pattern = Pattern()  # noqa: RUF009
     ragged: RaggedAxis | None = None

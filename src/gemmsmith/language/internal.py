@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 
-from gemmsmith.ir import tile
+from gemmsmith.core import dtypes
+from gemmsmith.ir import arith, tile
 from gemmsmith.language.tracing import buffers
 from gemmsmith.language.tracing.buffers import Buffer, Element
 from gemmsmith.language.tracing.builder import current
 from gemmsmith.language.tracing.source import here
-from gemmsmith.language.tracing.values import Scalar, int32, static, typed
+from gemmsmith.language.tracing.values import Scalar, Value, int32, static, typed
 
 
 def take_list(capacity: int) -> None:
@@ -51,6 +52,12 @@ def store_remote(element: Element, value: Scalar, rank: Scalar, barrier: Element
     node, signal = element.node, buffers.barrier(barrier, "a remote store")
     stored, place = typed(value, node.dtype), element.place().indices
     current().emit(tile.RemoteStore(node, place, stored, int32(rank, "a rank"), signal, location=here()))
+
+
+def dot_bytes(word: Value, other: int, total: Value) -> Value:
+    """`T.dp4a` on values: an int32 plus the products of the four int8 in a uint32 and in a constant."""
+    words = word.expr, arith.const(other, dtypes.uint32), arith.bitcast(total.expr, dtypes.uint32)
+    return Value(arith.bitcast(arith.on_words("dp4a", *words), dtypes.int32))
 
 
 def transposed(tiles: Buffer) -> Buffer:

@@ -134,6 +134,11 @@ class Builder:
         assert self.any_gpu is not None
         return self.any_gpu
 
+    @property
+    def reserved(self) -> int:
+        """The bytes of scratch that are in use."""
+        return self._top
+
     def finish(self) -> Plan:
         return Plan(tuple(self.steps), self._scratch)
 

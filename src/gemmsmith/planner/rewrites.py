@@ -46,10 +46,13 @@ class Panels:
     """Halves a problem until the candidate needs at most `limit` bytes of scratch, or no cut helps.
 
     Every panel has the same algorithm, knobs and alignment and all of K, so our kernels give the same bits as
-    in one go.
+    in one go. An algorithm that makes its own panels is first told the limit, through its knob `scratch`.
     """
 
     def __init__(self, problem: Problem, candidate: Candidate, gpu: Gpu | None, limit: int) -> None:
+        if candidate.plan.scratch_bytes > limit and "scratch" in candidate.algorithm.knobs:
+            thrifty = offer(candidate.algorithm, problem, gpu, {**candidate.knobs, "scratch": limit})
+            candidate = thrifty if isinstance(thrifty, Candidate) else candidate
         self._candidate, self._gpu, self.limit = candidate, gpu, limit
         self._plans: dict[Problem, Plan | None] = {}
         self._cuts: dict[Problem, _Cut | None] = {}

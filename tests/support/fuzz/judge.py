@@ -13,7 +13,7 @@ import numpy as np
 
 import gemmsmith as gs
 from gemmsmith.dispatch import families
-from gemmsmith.planner.algorithm import Candidate
+from gemmsmith.planner.algorithm import Candidate, pinned
 from gemmsmith.runtime.gpu import lowered_to
 from support import fake_cublas
 from support.fuzz.arena import Copy
@@ -251,9 +251,20 @@ def as_if_tuned(variant: float) -> Any:
     def offers(*question: Any) -> Any:
         untuned = usual(*question)
         able = [each for each in (*untuned, *families.variants(*question)) if isinstance(each, Candidate)]
+        able += _residues(*question) * len(able)
         return [able[int(variant * len(able))]] if able else untuned
 
     return mock.patch.object(families, "offers", offers)
+
+
+def _residues(family: Any, problem: Any, gpu: Any) -> list[Candidate]:
+    """They offer themselves only for large products. A small simulated GPU would take too long over them."""
+    if family != "tile" or gpu is None or (gpu.simulated and gpu.multiprocessors < _H100_MULTIPROCESSORS):
+        return []
+    asked = (
+        pinned(x, problem, gpu, {}) for x in families.algorithms(family, problem) if x.name == "residues"
+    )
+    return [each for each in asked if isinstance(each, Candidate)]
 
 
 def _compare(case: Case, product: Product, result: np.ndarray) -> None:

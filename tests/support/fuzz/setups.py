@@ -265,6 +265,8 @@ def _options(rng: np.random.Generator, result: str, impls: Mapping[str | None, f
         options["precision"] = pick(rng, ("native", "tf32x3", "tf32", "bf16"))
     if result in ("float32", "float16", "bfloat16") and rng.random() < 0.15:
         options["precision"] = "float8"
+    if result in ("float64", "complex128") and rng.random() < 0.2:
+        options["precision"] = pick(rng, ("native", "tf32"))
     if options["impl"] != "cublas" and rng.random() < 0.15:
         options["batch_invariant"] = True
     return options

@@ -13,11 +13,13 @@ from gemmsmith.backends.tile.batched_tiny import TinyBatch
 from gemmsmith.backends.tile.decode import Decoded, weight_of
 from gemmsmith.backends.tile.emulate import Emulated
 from gemmsmith.backends.tile.float8 import Float8, Float8Outer
+from gemmsmith.backends.tile.float64 import Float64Cores
 from gemmsmith.backends.tile.gemm import MOST_BATCH_AXES
 from gemmsmith.backends.tile.gemv import Gemv
 from gemmsmith.backends.tile.grouped.algorithms import GROUPED
 from gemmsmith.backends.tile.grouped.members import Group
 from gemmsmith.backends.tile.microscale import Microscaled, is_microscaled
+from gemmsmith.backends.tile.residues import Residues
 from gemmsmith.backends.tile.simt import RaggedSimt, Simt
 from gemmsmith.backends.tile.tensor_cores import Gathering, StoredHalves, TensorCores
 from gemmsmith.core.problem import Problem
@@ -27,6 +29,8 @@ from gemmsmith.planner.rewrites import BatchLoop
 DENSE: Sequence[Algorithm[Problem]] = (
     BatchLoop(TensorCores("gemm"), MOST_BATCH_AXES),
     BatchLoop(Emulated("split"), MOST_BATCH_AXES),
+    BatchLoop(Float64Cores(), MOST_BATCH_AXES),
+    BatchLoop(Residues(), 1),
     SmallBatch(),
     TinyBatch(),
     Gemv(),

@@ -24,6 +24,7 @@ from gemmsmith.bench.isolation import Place, Worker
 from gemmsmith.bench.results import read_saved
 from gemmsmith.bench.workbench import describe
 from gemmsmith.core.errors import Error
+from gemmsmith.core.precision import DOUBLE_TYPES
 from gemmsmith.core.view import CPU, Device
 
 # What a contest found, and the JSON that holds it.
@@ -57,7 +58,7 @@ class Report(NamedTuple):
     def title(self) -> str:
         sizes = self.problem.rpartition(" ")[2].replace(",", " x ")
         device = next(iter(self.machine.values()), "").partition(",")[0]
-        return f"float32 {sizes}, {self.data} data, {device}"
+        return f"{self.problem.partition(' ')[0]} {sizes}, {self.data} data, {device}"
 
     def to_json(self) -> dict[str, Any]:
         rows = [
@@ -126,9 +127,9 @@ def hold(task: Task, libraries: Sequence[str], time_limit: float) -> Standings:
 def _entered(task: Task, library: str) -> tuple[Entrants, dict[str, float], list[str]]:
     """The entrants, the error of each mode that works, and notes on the others."""
     case = task.case
-    a, b = data.operands(task.data, case.m, case.n, case.k)
+    a, b = data.operands(task.data, case.m, case.n, case.k, case.dtype.name)
     rows = data.sampled_rows(case.m)
-    exact = a[rows].astype(np.float64) @ b.astype(np.float64)
+    exact = data.Exact(a[rows], b)
     try:
         entrants = LIBRARIES[library](a, b, task.device)
     except Exception as error:
@@ -136,7 +137,7 @@ def _entered(task: Task, library: str) -> tuple[Entrants, dict[str, float], list
     errors, notes = {}, []
     for mode, multiply in entrants.modes.items():
         try:
-            errors[mode] = data.relative_error(entrants.to_host(multiply())[rows], exact)
+            errors[mode] = exact.relative_error(entrants.to_host(multiply())[rows])
         except Exception as error:
             notes.append(f"{library} {mode} is left out: {describe(error)}.")
     return entrants, errors, notes
@@ -215,15 +216,15 @@ class Survey(NamedTuple):
 
 def survey(case: Case, device: Device) -> Survey:
     lines, rows = data.sampled_rows(case.m), []
-    for kind in data.KINDS:
-        a, b = data.operands(kind, case.m, case.n, case.k)
+    for kind in data.ALL_KINDS if case.dtype in DOUBLE_TYPES else data.KINDS:
+        a, b = data.operands(kind, case.m, case.n, case.k, case.dtype.name)
         left, right = (gs.array(x, device=str(device)) for x in (a, b))
         full = gs.matmul(left, right, precision="full").numpy()
         native = a @ b if device == CPU else gs.matmul(left, right, precision="native", impl="cublas").numpy()
-        exact = a[lines].astype(np.float64) @ b.astype(np.float64)
-        error, bound = np.abs(full[lines] - exact), gs.error_bound(a[lines], b, precision="full")
+        exact = data.Exact(a[lines], b)
+        error, bound = exact.errors(full[lines]), gs.error_bound(a[lines], b, precision="full")
         share = float(np.divide(error, bound, out=np.zeros_like(error), where=error != 0).max())
-        ours, theirs = (data.relative_error(d[lines], exact) for d in (full, native))
+        ours, theirs = (exact.relative_error(d[lines]) for d in (full, native))
         rows.append(Errors(kind, ours, theirs, share))
     arithmetic = str(gs.explain(left, right, precision="full").arithmetic)
     return Survey(

@@ -1,4 +1,4 @@
-"""Each library's ways of multiplying float32. A library is imported only when its entrants are made."""
+"""Each library's ways of multiplying. A library is imported only when its entrants are made."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import gemmsmith as gs
 from gemmsmith.backends.cublas.library import session_for
 from gemmsmith.bench.accuracy.data import Array
 from gemmsmith.bench.contenders import torch_with_cuda
+from gemmsmith.core.dtypes import DType, float32
 from gemmsmith.core.errors import UnavailableError
 from gemmsmith.core.precision import MODES
 from gemmsmith.core.view import CPU, Device
@@ -30,11 +31,17 @@ class Entrants(NamedTuple):
     to_host: Callable[[Any], Array]
 
 
+def _distinct(modes: tuple[Any, ...], a: Array) -> tuple[Any, ...]:
+    """Those that do not just round float32."""
+    return modes if a.dtype == np.float32 else tuple(x for x in modes if x in ("full", "native", "highest"))
+
+
 def _ours(a: Array, b: Array, device: Device, **options: Any) -> Entrants:
     left, right = gs.array(a, device=str(device)), gs.array(b, device=str(device))
     out = gs.matmul(left, right, **options)
     modes: dict[str, Callable[[], Any]] = {
-        mode: functools.partial(gs.matmul, left, right, out=out, precision=mode, **options) for mode in MODES
+        mode: functools.partial(gs.matmul, left, right, out=out, precision=mode, **options)
+        for mode in _distinct(MODES, a)
     }
     return Entrants(modes, lambda _: None if device == CPU else streams.synchronize(device), gs.Array.numpy)
 
@@ -43,7 +50,8 @@ def _cublas(a: Array, b: Array, device: Device) -> Entrants:
     # Raises if cuBLAS is absent.
     session_for(card(device.ordinal, None))
     entrants = _ours(a, b, device, impl="cublas")
-    return entrants._replace(modes={mode: entrants.modes[mode] for mode in ("native", "tf32", "bf16")})
+    modes = _distinct(("native", "tf32", "bf16"), a)
+    return entrants._replace(modes={mode: entrants.modes[mode] for mode in modes})
 
 
 def _numpy(a: Array, b: Array, device: Device) -> Entrants:
@@ -69,7 +77,7 @@ def _pytorch(a: Array, b: Array, device: Device) -> Entrants:
         torch.set_float32_matmul_precision(mode)
         return torch.mm(left, right, out=out)
 
-    return _on_tensors(multiply, ("highest", "high"), a, b, device)
+    return _on_tensors(multiply, _distinct(("highest", "high"), a), a, b, device)
 
 
 def _triton(a: Array, b: Array, device: Device) -> Entrants:
@@ -114,5 +122,7 @@ LIBRARIES: dict[str, Callable[[Array, Array, Device], Entrants]] = {
 }
 
 
-def libraries_for(device: Device) -> list[str]:
-    return [OURS, "NumPy"] if device == CPU else [name for name in LIBRARIES if name != "NumPy"]
+def libraries_for(device: Device, dtype: DType) -> list[str]:
+    """Triton and JAX enter for their ways of splitting float32."""
+    others = ["cuBLAS", "PyTorch", *["Triton", "JAX"] * (dtype is float32)]
+    return [OURS, "NumPy"] if device == CPU else [OURS, *others]

@@ -27,7 +27,9 @@ _SMALLEST_ERROR = 1e-9
 
 
 def draw(figure: Any, rows: Sequence[Row], title: str, path: Path) -> None:
-    rows = [row._replace(error=max(row.error, _SMALLEST_ERROR)) for row in rows if math.isfinite(row.error)]
+    # A logarithmic axis has no place for an exact result.
+    least = min([_SMALLEST_ERROR, *(row.error for row in rows if row.error > 0)])
+    rows = [row._replace(error=max(row.error, least)) for row in rows if math.isfinite(row.error)]
     axes = figure.subplots()
     for library in dict.fromkeys(row.library for row in rows):
         colour, marker = _STYLES.get(library, _OTHER_STYLE)

@@ -1,4 +1,4 @@
-"""float32 products whose `a` holds huge values, a mask or NaN: their operands and their check."""
+"""Products whose operands hold huge values, a mask or NaN, or are graded: their operands and their check."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from gemmsmith.accuracy.reference import widened
 from gemmsmith.bench import check
 from gemmsmith.bench.arena import Arena
 from gemmsmith.bench.case import Case
@@ -26,7 +27,7 @@ _SAMPLED_ROWS, _SAMPLED_COLUMNS = 64, 512
 class ExtremeCase(Case):
     data: Data = "near 1e20"
 
-    def spoil(self, a: NDArray[Any]) -> None:
+    def spoil(self, a: NDArray[Any], b: NDArray[Any]) -> None:
         """Changes normal values in place. A mask is causal: it covers what lies above the diagonal."""
         if self.data == "near 1e20":
             a *= 1e20
@@ -40,6 +41,19 @@ class ExtremeCase(Case):
         return f"{super().__str__()}, {self.data}"
 
 
+@dataclass(frozen=True)
+class GradedCase(ExtremeCase):
+    """Along K, `a` shrinks as `b` grows, so that the guard of float64's residues rejects every element."""
+
+    def spoil(self, a: NDArray[Any], b: NDArray[Any]) -> None:
+        grades = np.logspace(-15, 15, self.k)
+        a /= grades
+        b *= grades[:, None]
+
+    def __str__(self) -> str:
+        return f"{Case.__str__(self)}, graded"
+
+
 class ExtremeOperands:
     """Sets of `(a, b, out)` to rotate over, and the means to check a sample of the first set's result."""
 
@@ -49,7 +63,7 @@ class ExtremeOperands:
         assert (case.layout, case.batch) == ("nn", 1)
         block = pool_of(case.dtype).block
         a, b = np.resize(block, (case.m, case.k)), np.resize(block[::-1], (case.k, case.n))
-        case.spoil(a)
+        case.spoil(a, b)
         self._out, self.sets, results = case.operands[2], [], []
         for _ in range(count_sets(case.nbytes, rotated_bytes)):
             arenas = [allocate(case.dtype, operand.size) for operand in case.operands]
@@ -59,7 +73,7 @@ class ExtremeOperands:
             self.sets.append(tuple(x.array(0, y) for x, y in zip(arenas, case.operands, strict=True)))
         self._result = results[0]
         rows, columns = spread(case.m, _SAMPLED_ROWS), spread(case.n, _SAMPLED_COLUMNS)
-        left, right = a[rows].astype(np.float64), b[:, columns].astype(np.float64)
+        left, right = widened(a[rows]), widened(b[:, columns])
         with np.errstate(invalid="ignore"):
             bound = summing_error(case.dtype, case.k) * (np.abs(left) @ np.abs(right))
             self._sample = check.Sample(rows, columns, left @ right, bound)

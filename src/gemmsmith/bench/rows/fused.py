@@ -24,6 +24,7 @@ from gemmsmith.call.describe import describe
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.integers import ceildiv
+from gemmsmith.core.precision import DOUBLE_TYPES
 from gemmsmith.core.problem import SCALE_BLOCK, Problem
 from gemmsmith.core.view import Device, View
 from gemmsmith.planner.algorithm import Family
@@ -159,7 +160,8 @@ def spread(size: int, count: int) -> Array:
 
 def summing_error(dtype: DType, terms: int) -> float:
     """As a share of the terms' magnitudes."""
-    return (math.sqrt(terms) + 4) * 2.0**-23 + _FLOAT8_SUMMING * (dtype.itemsize == 1)
+    epsilon = 2.0**-51 if dtype in DOUBLE_TYPES else 2.0**-23
+    return (math.sqrt(terms) + 4) * epsilon + _FLOAT8_SUMMING * (dtype.itemsize == 1)
 
 
 def with_rounding(exact: Array, bound: Array) -> Array:

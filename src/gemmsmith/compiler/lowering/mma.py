@@ -117,7 +117,7 @@ def lower_mma(context: LoweringContext, gemm: tile.Gemm) -> None:
     product, exists, first_row, first_column = share_of(context, gemm)
     a, b, sums = product.a, product.b, accumulator(context, gemm)
     rank = context.rank(context.groups[gemm])
-    down, across, steps = product.share[0] // product.rows, product.share[1] // 8, a.k // a.step
+    down, across, steps = product.share[0] // product.rows, product.share[1] // 8, a.k // product.step
     each = sums.count // (down * across)
     with context.only_if(exists):
         with context.only_if(evaluate(context, gemm.clear)):
@@ -131,7 +131,7 @@ def lower_mma(context: LoweringContext, gemm: tile.Gemm) -> None:
                 for column in range(across)[:: -1 if row % 2 else 1]:
                     context.emit(
                         machine.Mma,
-                        *((product.rows, 8, a.step), sums.file.dtype, a.dtype, b.dtype),
+                        *((product.rows, 8, product.step), sums.file.dtype, a.dtype, b.dtype),
                         machine.Registers(sums.file, sums.start + (row * across + column) * each, each),
                         *(tuple(_part(left, row, down)), tuple(_part(right, column, across))),
                     )

@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import gemmsmith.language as T
 from gemmsmith.kernels.epilogue import Epilogue
-from gemmsmith.kernels.gemm import decode, gather, guard, microscale, sm80, sm90, sm100, split  # noqa: F401
+from gemmsmith.kernels.gemm import (  # noqa: F401  Parts.
+    decode,
+    float64,
+    gather,
+    guard,
+    microscale,
+    residues,
+    sm80,
+    sm90,
+    sm100,
+    split,
+)
 from gemmsmith.kernels.gemm.accumulate import promotion_for
 from gemmsmith.kernels.gemm.load import loaders_for
 from gemmsmith.kernels.gemm.outputs import writer_of_outputs
 from gemmsmith.kernels.gemm.schedule import Sizes, scheduler_for
 from gemmsmith.kernels.gemm.spec import GemmSpec, LoadMixed
-from gemmsmith.kernels.gemm.store import writer_for
+from gemmsmith.kernels.gemm.store import Writer, special_writer, writer_for
 from gemmsmith.kernels.gemm.transform import transform_for
 from gemmsmith.kernels.ragged import Layout
 from gemmsmith.kernels.spec import OutputSpec, SoftmaxSpec
@@ -34,16 +45,23 @@ def kernel(spec: GemmSpec, outputs: tuple[OutputSpec, ...] | SoftmaxSpec = ()) -
         transform = transform_for(spec.transform, spec, loaders)
         promotion = promotion_for(spec.accumulate, spec, sizes, loaders)
         layout = None if spec.schedule.ragged is None else Layout()
-        epilogue = Epilogue(spec.epilogue, _result_shape(sizes))
+        writer = special_writer(spec.store, spec, sizes) or _writer(spec, outputs, sizes, layout)
         period = 1 if promotion is None else promotion.period
         scheduler = scheduler_for(spec, sizes, layout, [loader.batch for loader in loaders], period)
-        if outputs:
-            writer = writer_of_outputs(spec, outputs, epilogue, _result_shape(sizes), layout)
-        else:
-            writer = writer_for(spec, epilogue, layout)
+        if spec.schedule.only:
+            scheduler = residues.Selected(scheduler, spec.schedule.only == "rejected")
         _MAIN_LOOPS[spec.main_loop](spec, loaders, transform, scheduler, promotion, writer)
 
     return gemm
+
+
+def _writer(
+    spec: GemmSpec, outputs: tuple[OutputSpec, ...] | SoftmaxSpec, sizes: Sizes, layout: Layout | None
+) -> Writer:
+    epilogue = Epilogue(spec.epilogue, _result_shape(sizes))
+    if outputs:
+        return writer_of_outputs(spec, outputs, epilogue, _result_shape(sizes), layout)
+    return writer_for(spec, epilogue, layout)
 
 
 def _declare_sizes(spec: GemmSpec) -> Sizes:

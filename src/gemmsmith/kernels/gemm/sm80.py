@@ -50,7 +50,7 @@ class _Accumulators:
 
     def __init__(self, spec: GemmSpec, promotion: Promotion | None) -> None:
         tiling, accumulator = spec.tiling, spec.accumulator
-        self._promotion, shape = promotion, (tiling.block_m, tiling.block_n)
+        self._promotion, shape = promotion, (tiling.block_m, tiling.block_n * (1 + spec.a.dtype.is_complex))
         self.total = T.alloc_fragment(shape, accumulator if promotion is None else T.float32)
         self.targets = [self.total] * len(spec.products)
         self._partials: list[T.Buffer] = []

@@ -192,7 +192,7 @@ class _Consumer:
         self.writer.write(
             lambda start, width: self.acc[:, start : start + width], work, self.index, self.first_row
         )
-        if self.writer.epilogue.reads_matrices and self.promotion is None and not self.tiling.defer_store:
+        if self.writer.reads_matrices and self.promotion is None and not self.tiling.defer_store:
             # The next tile discards the accumulators under a run-time test, so the register allocator would
             # keep them through the epilogue. Clearing takes time, so it is left out where they fit.
             T.clear(self.acc)

@@ -20,7 +20,7 @@ from gemmsmith.core.precision import Scheme
 from gemmsmith.core.structure import Pattern, Structure
 from gemmsmith.kernels.slices.spec import NATIVE_DEPTH, SourceSpec
 from gemmsmith.kernels.spec import DIAGONAL_BLOCK as DIAGONAL_BLOCK
-from gemmsmith.kernels.spec import BlockScaleSpec, EpilogueSpec, RaggedSpec
+from gemmsmith.kernels.spec import BlockScaleSpec, EpilogueSpec, RaggedSpec, TensorSpec
 
 MainLoop = Literal["mma", "wgmma", "tcgen05"]
 # How results leave the registers: through shared memory and TMA, through shared memory and the threads, or
@@ -190,6 +190,13 @@ class LoadMixed(Load):
 
 
 @dataclass(frozen=True)
+class LoadFloat64(Load):
+    """Loads float64 with any strides, or complex128 as pairs of it. Only under mma."""
+
+    tensor: TensorSpec
+
+
+@dataclass(frozen=True)
 class GroupScales:
     """The scales of quantised codes, and any zero points: each a row for every group along K."""
 
@@ -305,6 +312,11 @@ class Split(Transform):
 
 
 @dataclass(frozen=True)
+class Complex(Transform):
+    """Makes real fragments of complex128 tiles. The accumulator has two columns for each of the result."""
+
+
+@dataclass(frozen=True)
 class Schedule(Part):
     """Deals out the tiles of a batch of matrices."""
 
@@ -318,6 +330,8 @@ class Schedule(Part):
     # The axis along which a tile that would hang over the edge moves back inside, since TMA is slow over
     # zeros. Some results are then written twice, with the same bits.
     overlaps: Literal["m", "n"] | None = None
+    # Takes only the tiles to which the guard of `kernels/residues` gave this verdict.
+    only: Literal["passed", "rejected"] | None = None
 
     @property
     def ragged_axis(self) -> str | None:
@@ -436,6 +450,17 @@ class Store(Part):
 
 
 @dataclass(frozen=True)
+class StoreComplex(Store):
+    """Takes the accumulators of `Complex` through the epilogue."""
+
+    def chunks(self, gemm: GemmSpec) -> list[tuple[int, int]]:
+        return [(start, 16) for start in range(0, gemm.tiling.block_n, 16)]
+
+    def shared_bytes(self, gemm: GemmSpec) -> int:
+        return gemm.tiling.block_m * self.chunks(gemm)[0][1] * gemm.a.dtype.itemsize
+
+
+@dataclass(frozen=True)
 class GemmSpec:
     main_loop: MainLoop
     tiling: Tiling
@@ -508,6 +533,8 @@ class GemmSpec:
             return "Microscale takes one dense product, to tcgen05"
         if isinstance(self.transform, Split) and (self.main_loop == "tcgen05" or axis or schedule.capacity):
             return "Split takes one dense product, to mma or wgmma"
+        if isinstance(self.a, LoadFloat64) and (self.main_loop != "mma" or axis or schedule.capacity):
+            return "float64 takes one dense product, to mma"
         if schedule.pattern and (schedule.split_k or axis):
             return "a pattern goes with neither split-K nor a ragged axis"
         if schedule.capacity and (axis or is_masked or self.tiling.defer_store):

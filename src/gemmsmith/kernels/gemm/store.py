@@ -7,6 +7,7 @@ ragged group, and mirror its tiles.
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
@@ -16,8 +17,8 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.problem import MAX_ALIGNMENT
 from gemmsmith.kernels.epilogue import Epilogue, Placement
 from gemmsmith.kernels.gemm.exchange import Exchange
-from gemmsmith.kernels.gemm.schedule import Work
-from gemmsmith.kernels.gemm.spec import GemmSpec, Promote
+from gemmsmith.kernels.gemm.schedule import Sizes, Work
+from gemmsmith.kernels.gemm.spec import GemmSpec, Promote, Store
 from gemmsmith.kernels.ragged import Bounds
 from gemmsmith.kernels.tensors import declare
 
@@ -179,6 +180,10 @@ class Writer:
         *matrices, rows, columns = out.shape
         layout = replace(self.epilogue.spec.out, unit_axis=-1)
         return declare(f"{name}_transposed", layout, (*matrices, columns, rows))
+
+    @property
+    def reads_matrices(self) -> bool:
+        return self.epilogue.reads_matrices
 
     def allocate(self, consumers: int, rows: int, buffers: int) -> None:
         """Called once inside the kernel, with the rows of the tile that each consumer writes."""
@@ -375,6 +380,12 @@ class _PrefetchingWriter(Writer):
 def clip_of(spec: GemmSpec, bounds: Bounds | None) -> _Clip | None:
     axis = spec.schedule.ragged_axis
     return None if bounds is None or axis == "k" else _Clip(-2 if axis == "m" else -1, bounds)
+
+
+@functools.singledispatch
+def special_writer(store: Store, spec: GemmSpec, sizes: Sizes) -> Writer | None:
+    """That of a subclass of `Store`, which declares its own epilogue if it has one."""
+    return None
 
 
 def writer_for(spec: GemmSpec, epilogue: Epilogue, bounds: Bounds | None) -> Writer:

@@ -1,0 +1,265 @@
+"""float64 and complex128 through int8 residues, and natively on tensor cores, against exact integers.
+
+The simulator takes long over each new kernel, so most cases run only on a card.
+"""
+
+import itertools
+import math
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+import gemmsmith as gs
+from gemmsmith.bench.accuracy import data
+from gemmsmith.kernels.residues.spec import COMPLEX, REAL, SQUARE, limbs
+from gemmsmith.planner.algorithm import offer
+from gemmsmith.planner.rewrites import Panels, scratch_limit
+from support import pinning
+from support.cubins import assert_clean_plan
+from support.paths import on_paths
+from support.pinning import Pin, with_knobs
+from support.planning import algorithm_for, idle_gpu, problem_of
+from support.products import (
+    assert_exact,
+    assert_surroundings_intact,
+    laid_out,
+    poisoned,
+    reference,
+    small_integers,
+)
+
+TYPES = ("float64", "complex128")
+RESIDUES, NATIVE = Pin("residues"), Pin("float64")
+DENSE = ("normal", "same-sign", "cancelling")
+CARDS = ("card-tile", "card-sm_80-tile")
+UNIT = Fraction(1, 2**53)
+# Every float64 is a whole number of these.
+SMALLEST = 1074
+
+
+def multiply(path, pin, *operands, product=gs.matmul, **options):
+    return path.matmul(*operands, call=pin.on(product), **options)
+
+
+def whole(values):
+    return np.frompyfunc(lambda x: int(Fraction(x) * 2**SMALLEST), 1, 1)(values)
+
+
+def squared_errors(a, b, d):
+    """Exactly, as fractions."""
+    scale = min(x & -x for x in [*whole(np.stack([a.real, a.imag])).flat, 1 << SMALLEST] if x)
+    (p, q), (r, s) = [whole(x) // scale for x in (a.real, a.imag)], map(whole, (b.real, b.imag))
+    sums = (p @ r - q @ s, p @ s + q @ r) if np.iscomplexobj(d) else (p @ r,)
+    missed = (x * scale - whole(y) * 2**SMALLEST for x, y in zip(sums, (d.real, d.imag), strict=False))
+    return sum(x * x for x in missed) * Fraction(1, 2 ** (4 * SMALLEST))
+
+
+def assert_promise(a, b, d, native, lines=10):
+    """On a sample of the rows and columns. Gives the share of the elements that differ from native ones."""
+    rows, columns = (np.unique(np.linspace(0, size - 1, lines, dtype=int)) for size in d.shape)
+    a, b, sample = a[rows], b[:, columns], np.ix_(rows, columns)
+    sizes = np.frompyfunc(Fraction, 1, 1)(np.abs(a) @ np.abs(b) * (1 - 1e-9))
+    is_within = squared_errors(a, b, d[sample]) <= a.shape[1] * (UNIT * sizes) ** 2
+    assert (is_within | (d[sample] == native[sample])).all()
+    return np.mean(d != native)
+
+
+def assert_same_bits(found, expected):
+    np.testing.assert_array_equal(*(np.ascontiguousarray(x).view(np.float64) for x in (found, expected)))
+
+
+def hard_operands(dtype, m, n, k):
+    """Each name, with operands that the guard must leave wholly to the native kernel."""
+    a, b = data.operands("normal", m, n, k, dtype)
+    spoilt, places = a.copy(), np.arange(m)
+    spoilt[places, places % k] = np.resize([np.nan, np.inf, -np.inf], m)
+    yield "graded", data.operands("graded", m, n, k, dtype)
+    yield "non-finite", (spoilt, np.where(np.arange(n) == 1, 0, b))
+    yield "overflowing", (a * 1e160, b * 1e148)
+    yield "underflowing", (a * 1e-200, b * 1e-115)
+    yield "permutation", (1 + data.operands("same-sign", m, n, k, dtype)[0], np.eye(k, n, dtype=dtype)[::-1])
+
+
+@pytest.mark.parametrize("moduli", [REAL, COMPLEX], ids=TYPES)
+def test_the_weights_recover_an_integer_and_their_limbs_sum_exactly(moduli):
+    assert all(math.gcd(*pair) == 1 for pair in itertools.combinations(moduli.values, 2))
+    for part in range(moduli.parts):
+        number, weights = -(moduli.product // 2) + 12345, moduli.weights(part)
+        residues = [moduli.parts * moduli.units(p)[part] * number % p for p in moduli.values]
+        assert (sum(x * w for x, w in zip(residues, weights, strict=True)) - number) % moduli.product == 0
+        most = 128 * moduli.parts
+        for place, unit in enumerate((2**80, 2**40, 1)):
+            multiples = most * len(weights) // 2 * abs(limbs(moduli.product)[place])
+            assert most * sum(abs(limbs(w)[place]) for w in weights) + multiples < 2**53 * unit
+        assert all(sum(map(int, limbs(w))) == w for w in (*weights, moduli.product))
+
+
+@on_paths("sm_90a", *CARDS)
+@pytest.mark.parametrize("dtype", TYPES)
+def test_the_promise_holds_on_every_kind_of_data(path, dtype):
+    """A batch holds all kinds, so that one call takes both ways."""
+    sizes = (4, 8, 64) if path.is_slow else (300, 521, 1100)
+    kinds = ("normal", "cancelling", "same-sign", "sparse", "spread") if path.is_slow else data.ALL_KINDS
+    kinds = kinds[:1] if path.is_slow and dtype == "complex128" else kinds
+    cases = {kind: data.operands(kind, *sizes, dtype) for kind in kinds}
+    hard = dict(hard_operands(dtype, *sizes))
+    a, b = map(np.stack, zip(*cases.values(), *hard.values(), strict=True))
+    found, native = (
+        multiply(path, pin, a, b, out=poisoned((len(a), *sizes[:2]), dtype)) for pin in (RESIDUES, NATIVE)
+    )
+    for kind, *matrices in zip(cases, a, b, found, native, strict=False):
+        differing = assert_promise(*matrices)
+        if kind in DENSE:
+            exact = data.Exact(*matrices[:2])
+            assert differing > 0.3 and exact.relative_error(matrices[2]) < exact.relative_error(matrices[3])
+    assert_same_bits(found[len(cases) :], native[len(cases) :])
+    assert_same_bits(found[-1], a[-1][:, ::-1][:, : sizes[1]])
+    with np.errstate(all="ignore"):
+        terms = (a[-4][:4, :, None] * b[-4]).sum(1)
+    assert_same_bits(found[-4][:4], terms)
+
+
+@on_paths("sm_90a", *CARDS)
+def test_a_row_of_nan_sends_only_its_own_squares_to_the_native_kernel(path):
+    a, b = data.operands("normal", *((SQUARE + 4, 8, 64) if path.is_slow else (1100, 900, 2100)), "float64")
+    a[3, 5] = np.nan
+    found, native = (multiply(path, pin, a, b) for pin in (RESIDUES, NATIVE))
+    assert np.isnan(found[3]).all() and not np.isnan(np.delete(found, 3, 0)).any()
+    assert_same_bits(found[:SQUARE], native[:SQUARE])
+    exact = data.Exact(a[SQUARE:], b)
+    assert exact.relative_error(found[SQUARE:]) < exact.relative_error(native[SQUARE:]) / 2
+
+
+@on_paths("sm_90a", *CARDS)
+def test_a_limit_on_scratch_changes_no_bit(path):
+    a, b = data.operands("normal", *((4, 8, SQUARE + 4) if path.is_slow else (1100, 900, 2100)), "float64")
+    a[SQUARE : SQUARE + 1] *= 1e-300
+    steps, thrifty = [], with_knobs("residues", scratch=170_000 if path.is_slow else 6_000_000)
+    found = multiply(path, thrifty._replace(inspect=lambda plan: steps.extend(plan.steps)), a, b)
+    assert sum(step.name == "gemm" for step in steps) > sum(step.name == "combine" for step in steps)
+    assert_promise(a[:4], b, found[:4], np.full_like(found, np.nan), lines=4)
+    if not path.is_slow:
+        assert_same_bits(found, multiply(path, RESIDUES, a, b))
+
+
+@on_paths(*CARDS)
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("scratch", [1 << 30, 14_000_000])
+@pytest.mark.parametrize("pin", ["residues", "float64"])
+def test_gram_and_triangles(path, dtype, scratch, pin):
+    pin = with_knobs(pin, **{"scratch": scratch} if pin == "residues" else {})
+    rng = np.random.default_rng(0)
+    a, b, c = (small_integers(rng, (777, 777), dtype) for _ in range(3))
+    out = laid_out(poisoned(a.shape, dtype), "padded")
+    multiply(path, pin, a, c, product=gs.gram, alpha=-1, out=out)
+    assert_exact(out, reference(a, a.conj().T, c, alpha=-1))
+    assert_surroundings_intact(out)
+    cuts = {None: np.asarray, "lower": np.tril, "upper": np.triu}
+    for sides in [("lower", None), ("upper", None), (None, "lower"), ("lower", "upper"), ("upper", "upper")]:
+        moved = [path.put(x) for x in (a, b)]
+        marked = [gs.triangular(x, uplo) if uplo else x for x, uplo in zip(moved, sides, strict=True)]
+        expected = reference(cuts[sides[0]](a), cuts[sides[1]](b))
+        assert_exact(path.machine.get(pin.on()(*marked)), expected)
+    x, _ = data.operands("normal", 777, 1, 900, dtype)
+    x[300] *= np.logspace(-20, 20, 900)
+    d = multiply(path, pin, x, product=gs.gram)
+    assert (d == d.conj().T).all()
+    assert (data.Exact(x, x.conj().T).errors(d) <= gs.error_bound(x, x.conj().T) / 20).all()
+
+
+@on_paths(*CARDS)
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("pin", [RESIDUES, NATIVE], ids=["residues", "native"])
+@pytest.mark.parametrize("layout", ["transposed", "shifted", "padded"])
+def test_layouts_batches_and_c(path, dtype, pin, layout):
+    batches = (3, 1), (2,)
+    pinning.check(path.machine, pin, ((3, 2), 131, 259, 77), dtype, (layout,) * 3, c=layout, batches=batches)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("layout", ["dense", "transposed", "shifted"])
+@pytest.mark.targets("sm_80")
+def test_the_native_kernel_is_exact_in_each_layout(machine, dtype, layout):
+    pinning.check(machine, NATIVE, ((), 35, 37, 21), dtype, (layout, layout, "padded"), c="dense")
+
+
+@on_paths(*CARDS)
+@pytest.mark.parametrize("pin", [RESIDUES, NATIVE], ids=["residues", "native"])
+def test_epilogues_and_conjugates(path, pin):
+    rng = np.random.default_rng(0)
+    a, b = (small_integers(rng, (300, 300), "float64") for _ in range(2))
+    found = multiply(path, pin, a, b, bias=b[0], epilogue="relu", out_dtype="float32")
+    assert_exact(found, np.maximum(a @ b + b[0], 0))
+    a, b = (small_integers(rng, (300, 300), "complex128") for _ in range(2))
+    for left, right in [(True, False), (False, True), (True, True)]:
+        operands = [gs.conj(path.put(x)) if flag else path.put(x) for x, flag in ((a, left), (b, right))]
+        expected = 2j * (a.conj() if left else a) @ (b.conj() if right else b)
+        assert_exact(path.machine.get(pin.on()(*operands, alpha=2j)), expected)
+
+
+@on_paths("card-tile")
+@pytest.mark.parametrize("dtype", TYPES)
+def test_sums_at_the_limits_of_the_moduli_and_of_int32(path, dtype):
+    """Equal rows and columns reach the product of the norms, here with norms just either side of a step."""
+    k, limit = 70_000, (COMPLEX if dtype == "complex128" else REAL).largest_norm
+    values = limit / 2**58 / math.sqrt(k) * (1 + np.linspace(-1e-4, 1e-4, 24))
+    a = np.repeat(values[:, None], k, 1).astype(dtype) * np.resize([1, -1], (24, 1))
+    exact = np.array([[float(k * Fraction(x) * Fraction(y)) for y in a[:, 0].real] for x in a[:, 0].real])
+    assert (abs(multiply(path, RESIDUES, a, a.T.copy()) - exact) <= 2.0**-48 * abs(exact)).all()
+
+
+@on_paths("card-default")
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("kind", DENSE)
+def test_a_large_product_is_emulated_and_errs_less_than_cublas(path, dtype, kind):
+    a, b = data.operands(kind, 4096, 4096, 4096, dtype)
+    left, right = path.put(a), path.put(b)
+    assert gs.explain(left, right).arithmetic.startswith("int8")
+    ours, theirs = (path.machine.get(gs.matmul(left, right, impl=x)[::512]) for x in (None, "cublas"))
+    exact = data.Exact(a[::512], b)
+    assert exact.relative_error(ours) < exact.relative_error(theirs)
+    assert gs.diagnose(a[::512], b, ours).likely == "full"
+    assert_promise(a[::512], b, ours, np.full_like(ours, np.nan), lines=4)
+
+
+def test_it_serves_large_products_unless_native_is_asked_for():
+    def served(dtype, n, k, **options):
+        a, b = np.empty((n, k), dtype), np.empty((k, n), dtype)
+        return gs.explain(a, b, impl="tile", **options).arithmetic
+
+    with idle_gpu():
+        assert served("float64", 4096, 4096) == served("float64", 4096, 4096, precision="bf16") == "int8x15"
+        assert served("complex128", 4096, 4096) == "int8x32"
+        assert served("float64", 512, 512) == served("float64", 8192, 128) == "native"
+        assert served("float64", 4096, 4096, batch_invariant=True) == "native"
+        with gs.precision("native"):
+            assert served("float64", 4096, 4096) == served("complex128", 4096, 4096) == "native"
+
+
+@pytest.mark.parametrize(
+    "sizes", [((), 8192, 8192, 8192), ((), 2048, 2048, 300_000), ((24,), 2048, 2048, 2048)]
+)
+@pytest.mark.parametrize("dtype", TYPES)
+def test_it_keeps_to_the_limit_on_scratch_and_to_a_lower_one(dtype, sizes):
+    problem = problem_of(sizes, dtype)
+    with idle_gpu() as gpu:
+        candidate = offer(algorithm_for(problem, "residues"), problem, gpu)
+        for limit in (scratch_limit(problem.bytes_moved), 600 << 20):
+            assert Panels(problem, candidate, gpu, limit).plan.scratch_bytes <= limit
+
+
+def test_diagnose_tells_an_emulation_with_too_few_bits():
+    a, b = data.operands("normal", 30, 30, 200, "float64")
+    found = gs.diagnose(a, b, np.ldexp(np.rint(np.ldexp(a, 40)), -40) @ b)
+    assert found.likely == "emulated" and 39 < found.bits < 43
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_100a"])
+def test_its_kernels_build_cleanly(dtype, target):
+    problem = problem_of(((), 4096, 4096, 4096), dtype)
+    with idle_gpu(target) as gpu:
+        assert_clean_plan(offer(algorithm_for(problem, "residues"), problem, gpu).plan, gpu.target)

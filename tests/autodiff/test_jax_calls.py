@@ -59,7 +59,7 @@ def _layer(x, w):
         (_layer, [(24, 16), (40, 16)]),
         (lambda x, w: gs.matmul(x.mT, jnp.swapaxes(w, 1, 2)), [(2, 16, 24), (2, 40, 16)]),
         (lambda q, k: gs.matmul(q.transpose(1, 0, 2), k.transpose(1, 2, 0)), [(8, 2, 16), (24, 2, 16)]),
-        (lambda x, w: gs.ragged_matmul(x, w.mT, np.array([5, 24], "i4")), [(24, 16), (2, 40, 16)]),
+        (lambda x, w: gs.ragged_matmul(x, w.mT, jnp.array([5, 24], "i4")), [(24, 16), (2, 40, 16)]),
         (lambda x, w: jax.vjp(_layer, x, w)[1](_layer(x, w))[1], [(24, 16), (40, 16)]),
         (lambda x, w: jax.vjp(jax.jit(_layer), x, w)[1](_layer(x, w))[1], [(24, 16), (40, 16)]),
     ],
@@ -172,6 +172,7 @@ def fake(monkeypatch):
     ctypes.memset(buckets, 0, ctypes.sizeof(buckets))
     custom_call._entered.clear()
     running._caller.forget()
+    running.OUTPUTS_CALLER.forget()
 
 
 def _addresses(launch):
@@ -203,6 +204,23 @@ def test_scratch_is_xlas(fake, is_native):
 
 def _summed(a, b):
     return gs.matmul(a, b, epilogue=lambda x: (2 * x, gs.ops.reduce_sum(x, -1)))
+
+
+@pytest.mark.parametrize(
+    "function", [_summed, lambda a, b: gs.matmul(a, b, a, alpha=2, epilogue="relu", impl="tile")]
+)
+def test_the_handler_launches_what_python_does(fake, function):
+    """These plans use an address both in a tensor map and as a parameter."""
+    fake.device_attributes["MULTIPROCESSOR_COUNT"] = 132
+    program, a = jax.jit(lambda a, b: function(a, b)), jnp.ones((128, 128), "bfloat16")
+    runs = []
+    for _ in range(2):
+        del fake.launches[:]
+        jax.block_until_ready(program(a, a))
+        words = [int.from_bytes(x[:8], "little") for launch in fake.launches for x in launch.parameters]
+        # XLA's buffers move, so each address counts by where it first appears.
+        runs.append([words.index(x) if 1 << 32 <= x < 1 << 48 else x for x in words])
+    assert fake.visits.call_count == 1 and runs[0] == runs[1] != []
 
 
 ON_A_CARD = {

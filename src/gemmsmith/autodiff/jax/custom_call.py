@@ -220,6 +220,8 @@ class _Ready:
             # Addresses that are apart, since equal ones would mean an update in place.
             apart = [place << 48 for place in range(1, len(self._views) + 1)]
             self.planned = contextvars.Context().run(self._job.plan, *self._arrays(apart))
+        if self.planned.program is not None and not self.planned.program.takes_plain_values:
+            self.planned = self.planned._replace(program=None)
 
     def _arrays(self, addresses: Sequence[int]) -> tuple[list[Storage], list[Storage]]:
         arrays = [Storage(view._replace(address=x)) for view, x in zip(self._views, addresses, strict=False)]

@@ -26,8 +26,9 @@ MOST_ARGUMENTS = 24
 # A pool is the function that creates a handle, and then for each handle a lock and the handle.
 POOL_HANDLES = 64
 
-# `struct`'s code for an address, or for any argument of a call.
-WORD = ctypes.c_uint64._type_
+# `struct`'s code for an address, or for any argument of a call. It is also that of a kernel's pointer, so an
+# address needs one slot however it is used.
+WORD = ctypes.c_int64._type_
 _INSTRUCTION = struct.Struct("4q")
 _DRIVER_FUNCTIONS = (
     "cuCtxGetCurrent",
@@ -181,6 +182,11 @@ class Program:
         )
         self._content = ctypes.create_string_buffer(struct.pack(f"{len(header)}Q", *header) + instructions)
         self.address = ctypes.addressof(self._content)
+
+    @property
+    def takes_plain_values(self) -> bool:
+        """Whether the launcher reads only one word for each of `buffers`. Otherwise they need `packer`."""
+        return not self._further
 
     def failure(self, status: int) -> Error:
         """The error for a status of the launcher."""

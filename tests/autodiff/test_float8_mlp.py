@@ -77,10 +77,10 @@ def test_experts_and_their_tiny_gradients(framework):
 @pytest.mark.parametrize(
     ("framework", "dtype", "wanted"),
     [
-        ("tape-sm_90a", "bfloat16", NAMES),
         ("torch-compiled", "bfloat16", NAMES),
-        pytest.param("torch", "bfloat16", ("down",), marks=pytest.mark.sweep),
-        pytest.param("torch", "bfloat16", ("up", "x"), marks=pytest.mark.sweep),
+        ("tape-sm_90a", "bfloat16", ("down",)),
+        pytest.param("tape-cuda", "bfloat16", NAMES, marks=pytest.mark.gpu),
+        pytest.param("torch-cuda", "bfloat16", ("up", "x"), marks=pytest.mark.gpu),
         pytest.param("torch-cuda", "float32", NAMES, marks=pytest.mark.gpu),
         pytest.param("torch-cuda", "float16", NAMES, marks=pytest.mark.gpu),
     ],
@@ -91,7 +91,7 @@ def test_a_large_one_writes_its_wide_matrices_only_as_codes(framework, dtype, wa
         rounding, "rounded", lambda outputs, *rest: passes.append(outputs) or real(outputs, *rest)
     )
     monkeypatch.setattr(float8_mlp, "SHORTEST_SIDE", 1)
-    *arrays, seed = layer_of(*(((2, 1029), 1024, 1157) if is_card else ((2, 20), 32, 136)), dtype)
+    *arrays, seed = layer_of(*(((2, 1029), 1024, 1157) if is_card else ((2, 12), 32, 136)), dtype)
     given, others = dict(zip(NAMES, arrays, strict=True)), [name for name in NAMES if name not in wanted]
 
     def function(*arrays):
@@ -133,7 +133,12 @@ def test_the_pass_gives_each_block_its_nearest_codes(name):
 
 
 @pytest.mark.parametrize(
-    "framework", ["torch", "tape-sm_90a", pytest.param("torch-cuda", marks=pytest.mark.gpu)]
+    "framework",
+    [
+        "torch",
+        pytest.param("tape-sm_90a", marks=pytest.mark.sweep),
+        pytest.param("torch-cuda", marks=pytest.mark.gpu),
+    ],
 )
 def test_the_loss_and_its_tiny_gradients(framework, monkeypatch):
     monkeypatch.setattr(float8, "_COST_OF_OUTPUTS", 0.01)

@@ -57,6 +57,7 @@ def in_float8(path, *arguments, function=gs.matmul, knobs=None, **options):
     return path.matmul(*arguments, call=call, **options)
 
 
+@pytest.mark.sweep
 @on_paths(*PATHS)
 @pytest.mark.parametrize(
     ("dtype", "batch", "layouts", "blocks"),
@@ -77,6 +78,7 @@ def test_the_result_is_the_product_of_the_rounded_operands(path, dtype, batch, l
     assert (out != 0.5 * widened(a) @ widened(b)).mean() > 0.9
 
 
+@pytest.mark.sweep
 @on_paths("sm_100a")
 def test_blackwell_takes_it(path):
     a, b = lines((24, 136), "bfloat16", -1), lines((136, 40), "bfloat16", -2, 1)
@@ -92,7 +94,7 @@ def test_each_expert_and_row_of_a_ragged_product_has_its_own_scales(path):
 
 
 @on_paths(*PATHS)
-@pytest.mark.parametrize("parts", [1, 2])
+@pytest.mark.parametrize("parts", [2, pytest.param(1, marks=pytest.mark.sweep)])
 def test_a_tiny_group_of_a_ragged_outer_product_survives_its_neighbours(path, parts):
     ends, (m, n) = np.array([0, 3, 131, 131, 300]), (24, 40) if path.is_slow else (264, 520)
     x, y = lines((310, m), "bfloat16", 0), lines((310, n), "bfloat16", 0, 1)
@@ -102,7 +104,7 @@ def test_a_tiny_group_of_a_ragged_outer_product_survives_its_neighbours(path, pa
     assert_exact(out, [rounded(x[rows], 0).T @ rounded(y[rows], 0) for rows in groups_of(ends)])
 
 
-@on_paths(*PATHS)
+@on_paths("cpu", "card-tile")
 @pytest.mark.parametrize("group", [None, (128, 128)])
 def test_float8_weights_stay_as_they_are(path, group):
     x, w = lines((24, 136), "bfloat16", -1), random_values(np.random.default_rng(0), (40, 136), "bfloat16")

@@ -236,6 +236,8 @@ class PlannedOutputs:
         plan, self._names = Builder(gpu), plain.argument_names[-len(spread) :]
         if gpu is not None and problem is not None and problem.precision == "float8":
             problem = float8.for_outputs(problem, self._ranked)
+            if problem.precision != "float8":
+                self._fused.clear()
         if problem is None:
             self._emit_empty(plan)
         elif outputs.is_softmax:

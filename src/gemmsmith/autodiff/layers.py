@@ -258,9 +258,8 @@ class CrossEntropy(Compound):
         if "w" in wanted:
             has_earlier = sweep.earlier is not None and len(sweep.earlier.shape) == 2
             earlier = {"c": sweep.earlier, "beta": scale} if has_earlier else {}
-            change = _unpadded(ops, call, sweep.change)
             gradients["w"] = ops.product(
-                _outer(call, change, sweep.scaled, types["w"], alpha=scale, **earlier)
+                _over_tokens(ops, call, sweep.change, sweep.scaled, types["w"], alpha=scale, **earlier)
             )
         if "bias" in wanted:
             found = ops.elementwise(lambda x, scale: x * scale, sweep.bias, scale, dtype=types["bias"])
@@ -335,13 +334,20 @@ def _softmax(ops: Algebra, call: Call, dtype: DType | None) -> Call:
     Only bfloat16 keeps its digits whatever each row's scale, and so is left for its users to normalise.
     """
     assert call.function is not None
-    count = 1 if dtype is None else 2 + (dtype is dtypes.bfloat16 and call.options.precision != "float8")
+    count = 1 if dtype is None else 2 + (dtype is dtypes.bfloat16)
     logits = _logits(call).with_terms({argument_name(0): call.terms["labels"]})
     return _with_outputs(logits, _softmax_outputs(call.function, count), *(None, dtype, None)[:count])
 
 
 def _unpadded(ops: Algebra, call: Call, change: Any) -> Any:
     return change if change.shape[1] == _words(call) else ops.corner(change, change.shape[0], _words(call))
+
+
+def _over_tokens(ops: Algebra, call: Call, change: Any, other: Any, dtype: DType, **terms: Any) -> Call:
+    """A gradient that sums the rows of `change`. In bfloat16 they differ in scale, more than float8 holds."""
+    if call.options.precision == "float8" and (ops.dtype(change) is dtypes.bfloat16 or other.shape[1] == 1):
+        call = call._replace(options=call.options._replace(precision="full"))
+    return _outer(call, _unpadded(ops, call, change), other, dtype, **terms)
 
 
 def _joined(ops: Algebra, pieces: Sequence[Any]) -> Any:
@@ -366,7 +372,7 @@ def _sweep(ops: Algebra, call: Call, wanted: Collection[str], seeds: Any = None)
     change = scaled = earlier = bias = None
     for start, stop in itertools.pairwise(cuts):
         if scaled is not None:
-            outer = _outer(call, _unpadded(ops, call, change), scaled, scalar if WIDE_SUMS else dtype)
+            outer = _over_tokens(ops, call, change, scaled, scalar if WIDE_SUMS else dtype)
             earlier = ops.product(outer) if earlier is None else ops.update(outer.with_terms({"c": earlier}))
             del outer
         # The last piece's memory is free before the next needs any.
@@ -384,7 +390,7 @@ def _sweep(ops: Algebra, call: Call, wanted: Collection[str], seeds: Any = None)
         if "bias" in wanted:
             narrow = ops.sum(factors[-1], (), dtype)
             added: dict[str, Any] = {} if bias is None else {"c": bias}
-            bias = ops.product(_outer(call, _unpadded(ops, call, change), narrow, scalar, **added))
+            bias = ops.product(_over_tokens(ops, call, change, narrow, scalar, **added))
         if "w" in wanted:
             scaled = _in_one_pass(ops, _RESCALED, dtype, x, factors[-1], 1.0)
     change = change if "w" in wanted else None

@@ -166,7 +166,7 @@ def test_a_replay_frees_each_tensor_after_its_last_use():
     for start in (0, 10):
         assert replay.replayed(ops, form, rule, [torch.tensor([start])])[0].item() == start + 4
     assert counts == [0, 1, 1, 1] * 2
-    assert replay.recorded(form, [torch.tensor([0])]) is not None
+    assert replay.recorded(form, replay.key_of([torch.tensor([0])])) is not None
 
 
 def test_a_rule_that_goes_around_its_algebra_is_run_every_time():
@@ -280,10 +280,10 @@ def test_selective_checkpointing_can_keep_a_product():
             )
 
         y = checkpoint(lambda a: gs.matmul(a, b).square(), a, use_reentrant=False, context_fn=contexts)
-        with torch.profiler.profile() as profile:
+        with torch.autograd.profiler.profile() as profile:
             (found,) = torch.autograd.grad(y.sum(), a)
         assert torch.equal(found, 2 * a @ b @ b.T)
-        counts.append(sum(event.name == "gemmsmith::matmul" for event in profile.events()))
+        counts.append(sum(event.name == "gemmsmith::matmul" for event in profile.function_events))
     assert counts == [2, 3]
 
 
@@ -294,8 +294,8 @@ def test_the_profiler_shows_known_calls_with_their_shapes(device):
     calls = [lambda: gs.matmul(a, b), lambda: plan(a, b, out=out)]
     for call in calls * 2:
         call()
-    with torch.profiler.profile(record_shapes=True) as profile:
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
         for call in calls:
             call()
-    events = [x for x in profile.events() if x.name == "gemmsmith::matmul" and x.device_type.name == "CPU"]
+    events = [x for x in profile.function_events if x.name == "gemmsmith::matmul"]
     assert [x.input_shapes[:2] for x in events] == [[[2, 3], [3, 4]]] * 2

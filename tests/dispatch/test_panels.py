@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
+from gemmsmith.arrays.library import Library
 from gemmsmith.call import prepared
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import OutOfMemoryError
@@ -44,6 +45,8 @@ def borrowed(monkeypatch):
         return borrow(library, size, device, stream)
 
     monkeypatch.setattr(prepared, "borrow", watched)
+    # What a repeated call on a card borrows with.
+    monkeypatch.setattr(Library, "lender", lambda *given: lambda: watched(*given, None))
     return sizes
 
 

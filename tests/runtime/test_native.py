@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
+from gemmsmith.arrays.library import Library
 from gemmsmith.backends.cublas import library
 from gemmsmith.call.adopt import adopt
 from gemmsmith.call.call import parse_call
@@ -122,7 +123,7 @@ def test_a_program_of_several_outputs(fake):
         launcher.load().call(program.address, 0, (ctypes.c_uint64 * 5)(*(n << 36 for n in range(1, 6)))) == 0
     )
     first, fake.launches = fake.launches, []
-    with mock.patch("gemmsmith.call.outputs.borrow", lambda *given: (None, 5 << 36)):
+    with mock.patch.object(Library, "scratch", lambda *given: (None, 5 << 36)):
         gs.matmul(a, b, alpha=2, epilogue=both, impl="tile", out=tuple(out))
     assert first == fake.launches != []
 

@@ -69,8 +69,12 @@ def watched(given: Call) -> Any:
     out = given.terms.get("out")
     call, binding = with_binding(given, out)
     result = binding.apply(call, out, given.stream)
-    if out is given.stream is None and hasattr(binding, "repeater") and (repeat := binding.repeater(call)):
-        CALLER.divert(given, setting(), lambda terms: repeat(_plain_terms(terms)))
+    if (
+        out is given.stream is None
+        and hasattr(binding, "repeater")
+        and (repeat := binding.repeater(call, _plain_terms))
+    ):
+        CALLER.divert(given, setting(), repeat)
     return result
 
 

@@ -431,6 +431,7 @@ class PreparedOutputs(PlannedOutputs):
             for place, x in self._frame.unconverted.items()
         ]
         self._run = library.profiled(bind(self.plan, gpu, self._frame.names), call.kind, self.call.views)
+        self._lend = library.lender(self.scratch_bytes, self.device) if self.device.kind == "cuda" else None
         self._allocators = [library.allocator(x.shape, x.dtype, self.device) for x in self._results]
 
     def _plan_of(self, problem: Problem, pin: Pin | None = None) -> Plan:
@@ -457,9 +458,11 @@ class PreparedOutputs(PlannedOutputs):
             assign(conversion, frame[place], converted, stream)
             frame[place] = converted
             owners.append(owner)
-        _owner, scratch = (
-            borrow(library, self.scratch_bytes, device, stream) if self.scratch_bytes else (0, 0)
-        )
+        scratch = 0
+        if size := self.scratch_bytes:
+            _owner, scratch = (
+                self._lend() if self._lend and stream is None else borrow(library, size, device, stream)
+            )
         if stream is None:
             stream = library.current_stream(device) if device.kind == "cuda" else 0
         self._run(stream, [*frame, scratch])

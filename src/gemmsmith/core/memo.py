@@ -1,7 +1,8 @@
-"""A cache of bounded size."""
+"""What makes repeated work cheap: a cache of bounded size, and functions written out for one case."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Self, TypeVar
 
 from gemmsmith.core import forks
@@ -36,3 +37,15 @@ class Memo(dict[K, V]):
 
     def __reduce__(self) -> tuple[type[Self], tuple[int]]:
         return type(self), (self.capacity,)
+
+
+def defined(source: str, names: dict[str, Any]) -> Any:
+    """The one function that `source` defines, with those global names."""
+    made: dict[str, Any] = {}
+    exec(_compiled(source), names, made)
+    return made.popitem()[1]
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(source: str) -> Any:
+    return compile(source, "<gemmsmith>", "exec")

@@ -12,11 +12,10 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from gemmsmith.arrays.library import Run as Run
-from gemmsmith.core.memo import Memo
+from gemmsmith.core.memo import Memo, defined
 from gemmsmith.core.targets import Target
 from gemmsmith.runtime.native.program import OTHER_CONTEXT, Late, Number, Program, Script, assemble, given
 from gemmsmith.runtime.protocols import Arguments, Entry, Function, Gpu, nearest_target
@@ -351,13 +350,7 @@ def _bind_steps(plan: Plan, gpu: Gpu | None, names: Sequence[str]) -> Run:
     starts = {each: f"start{n}" for n, each in enumerate(dict.fromkeys(x.operation for x in plan.steps))}
     scope: dict[str, Any] = {name: operation.load(gpu) for operation, name in starts.items()}
     calls = [f"{starts[x.operation]}(stream, {', '.join(map(argument, x.refs))})" for x in plan.steps]
-    exec(_compiled(f"def run(stream, values): {'; '.join(calls) or 'pass'}"), scope)
-    return cast(Run, scope.pop("run"))
-
-
-@functools.lru_cache(maxsize=64)
-def _compiled(source: str) -> CodeType:
-    return compile(source, "<gemmsmith plan>", "exec")
+    return cast(Run, defined(f"def run(stream, values): {'; '.join(calls) or 'pass'}", scope))
 
 
 def _resolved(constants: Constants, function: Function) -> dict[str, Any]:

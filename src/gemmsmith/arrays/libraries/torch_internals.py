@@ -40,6 +40,7 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_transform_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 outside_transforms = torch._C._DisableFuncTorch
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+are_transforms_active = torch._C._are_functorch_transforms_active
 outside_modes = torch._C._DisableTorchDispatch
 is_profiling = torch._C._autograd._profiler_enabled
 # Takes a name and the inputs. The public way calls two operators, and takes no inputs.
@@ -74,12 +75,13 @@ def is_exporting() -> bool:
 
 
 def is_transforming() -> bool:
-    return bool(torch._C._are_functorch_transforms_active() or has_duals())
+    return bool(are_transforms_active() or has_duals())
 
 
 def is_each_operation_seen() -> bool:
     """Whether a compiler, a mode or a transformation has to see each operation."""
-    return bool(_is_dynamo_compiling() or dispatch_mode_count() or is_transforming())
+    is_on = _is_dynamo_compiling() or dispatch_mode_count() or are_transforms_active()
+    return is_on or forward_ad_state[DUAL_LEVEL] >= 0  # type: ignore[no-any-return]
 
 
 def bare_apply(function: Any) -> Callable[..., Any]:
@@ -87,17 +89,17 @@ def bare_apply(function: Any) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
 
 
-def shortcut_operator(overload: Any, shortcut: Callable[..., Any]) -> None:
+def shortcut_operator(overload: Any, shortcut: Callable[..., Any], index: int | slice) -> None:
     """Lets calls from Python, as those of compiled code are, skip the dispatcher by trying a shortcut.
 
-    That gives None where it does not apply. The way there and back takes longer than a small product.
+    That gives a list with the result at `index`, or None. The dispatcher takes longer than a small product.
     """
     usual, has_function_mode = overload._op, torch._C._is_torch_function_mode_enabled
 
     @functools.wraps(usual)
     def call(*arguments: Any, **keywords: Any) -> Any:
         result = None if keywords or has_function_mode() else shortcut(*arguments)
-        return usual(*arguments, **keywords) if result is None else result
+        return usual(*arguments, **keywords) if result is None else result[index]
 
     hide_from_compiler(call)
     overload._op = call

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from gemmsmith.arrays.libraries.torch import autocast_type, on_stream
-from gemmsmith.arrays.libraries.torch_internals import is_transforming
+from gemmsmith.arrays.libraries.torch_internals import are_transforms_active
 from gemmsmith.arrays.marked import Marked
 from gemmsmith.arrays.streams import stream_handle
 from gemmsmith.autodiff import recipes
@@ -18,7 +19,7 @@ from gemmsmith.autodiff.algebra import Algebra
 from gemmsmith.autodiff.contractions import Means, contracted
 from gemmsmith.autodiff.layers import rule_for
 from gemmsmith.autodiff.torch import products
-from gemmsmith.autodiff.torch.compounds import compound
+from gemmsmith.autodiff.torch.compounds import compound, compound_like
 from gemmsmith.autodiff.torch.products import TENSORS, product
 from gemmsmith.autodiff.torch.replay import Replay, key_of, replayed
 from gemmsmith.call.call import FACTORS, Call, arrays_of
@@ -29,6 +30,8 @@ from gemmsmith.core.memo import Memo
 
 ALGEBRA = TENSORS
 
+Terms = Mapping[str, Any]
+
 _layers: Memo[object, Replay] = Memo(1024)
 
 
@@ -36,19 +39,22 @@ def apply(call: Call, out: Any, stream: Any) -> Any:
     return _applied(lambda call: served(product, call, out), adopted(call, out), stream)
 
 
-def repeater(call: Call) -> Callable[[dict[str, Any]], Any] | None:
-    """`apply` for the terms of any call that looks like one it has just served, if its tensors are plain."""
+def repeater(call: Call, plain: Callable[[Terms], Terms]) -> Callable[[Terms], Any] | None:
+    """`apply` for the terms of any call that looks like one it has just served, if its tensors are plain.
+
+    `plain` makes a user's terms those of a settled call.
+    """
     if key_of([*call.arrays.values()]) is None:
         return None
-    names, template = [*call.arrays], call.with_terms(dict.fromkeys(call.arrays))
+    template, tensors_of = call.with_terms(dict.fromkeys(call.arrays)), operator.itemgetter(*call.arrays)
     # Only this number is the same in all calls that look alike.
-    has_numbers = any(type(x) is not int or x != 1 for x in call.without(*names).terms.values())
+    has_numbers = any(type(x) is not int or x != 1 for x in call.without(*call.arrays).terms.values())
     known = None if has_numbers else products.repeater(call)
 
-    def repeat(terms: dict[str, Any]) -> Any:
-        if known is None or is_transforming():
-            return served(product, template.with_terms(terms), None)
-        return known(*[terms[name] for name in names])
+    def repeat(terms: Terms) -> Any:
+        if known is None or are_transforms_active():
+            return served(product, template.with_terms(plain(terms)), None)
+        return known(*tensors_of(plain(terms) if template.marks else terms))
 
     return repeat
 
@@ -70,13 +76,15 @@ def new_layer(given: Call, call: Call, is_watched: bool) -> Callable[[], Sequenc
     def rule(ops: Algebra, tensors: Sequence[Any]) -> Sequence[Any]:
         return layer.forward(ops, skeleton.filled(tensors), ())
 
-    def repeat(tensors: Sequence[Any]) -> Sequence[Any]:
-        return (
-            compound(skeleton.filled(tensors))
-            if is_watched
-            else replayed(TENSORS, skeleton, rule, tensors, ())
-        )
+    def unwatched(tensors: Sequence[Any]) -> Sequence[Any]:
+        return replayed(TENSORS, skeleton, rule, tensors, ())
 
+    def cast(tensors: Sequence[Any]) -> Sequence[Any]:
+        return compound(skeleton.filled(tensors))
+
+    # The key does not say to which type autocast casts.
+    is_cast = any(map(autocast_type, tensors))
+    repeat = cast if is_cast else compound_like(call) if is_watched else unwatched
     return functools.partial(_layers.keep(key, repeat), tensors)
 
 

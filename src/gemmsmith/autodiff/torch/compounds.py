@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from gemmsmith.arrays.libraries.torch import autocast_type
-from gemmsmith.arrays.libraries.torch_internals import is_transforming
+from gemmsmith.arrays.libraries.torch_internals import bare_apply, is_transforming
 from gemmsmith.autodiff.algebra import Algebra
 from gemmsmith.autodiff.compounds import FIRST_ORDER_ONLY
 from gemmsmith.autodiff.layers import rule_for
@@ -23,10 +23,18 @@ def compound(call: Call) -> Sequence[Any]:
     rule = rule_for(call)
     casts = {name: autocast_type(call.terms[name]) for name in rule.factors}
     call = call.with_terms({name: call.terms[name].to(to) for name, to in casts.items() if to is not None})
-    skeleton, tensors = Skeleton(call), list(call.arrays.values())
-    skeleton.wanted = skeleton.chosen([torch.is_grad_enabled() and _may_need_gradient(x) for x in tensors])
-    made: Sequence[Any] = _Compound.apply(skeleton, *tensors)
-    return made[: rule.count(call)]
+    return compound_like(call)([*call.arrays.values()])
+
+
+def compound_like(call: Call) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """What gives the results for tensors that look like the call's, in the same state of PyTorch."""
+    skeleton, count = Skeleton(call), rule_for(call).count(call)
+    are_wanted = [torch.is_grad_enabled() and _may_need_gradient(x) for x in call.arrays.values()]
+    skeleton.wanted, apply = (
+        skeleton.chosen(are_wanted),
+        _Compound.apply if is_transforming() else _apply_plainly,
+    )
+    return lambda tensors: apply(skeleton, *tensors)[:count]
 
 
 def _may_need_gradient(x: Any) -> bool:
@@ -83,6 +91,20 @@ class _Compound(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def jvp(context: Any, *tangents: Any) -> Any:
         raise ArgumentError(FIRST_ORDER_ONLY)
+
+
+class _PlainCompound(torch.autograd.Function):  # type: ignore[misc]
+    """`_Compound` outside any transformation, in the style that costs the host less."""
+
+    @staticmethod
+    def forward(context: Any, *inputs: Any) -> tuple[Any, ...]:
+        _Compound.setup_context(context, inputs, output := _Compound.forward(*inputs))
+        return output
+
+    backward = staticmethod(_Compound.backward)
+
+
+_apply_plainly = bare_apply(_PlainCompound)
 
 
 class _Final(torch.autograd.Function):  # type: ignore[misc]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -140,7 +141,7 @@ class Skeleton:
         self.wanted: Sequence[str] = ()
         self._call = call.with_terms(dict.fromkeys(self.names))
 
-    @property
+    @functools.cached_property
     def form(self) -> Hashable:
         return form_of(self._call)
 
@@ -167,14 +168,13 @@ class _Saving:
         if any(wanted) or internals.has_duals():
             rules.check_differentiable(TENSORS, call, skeleton.chosen(wanted))
         needed = rules.values_needed(call, skeleton.chosen(wanted))
-        self.skeleton, self._are_needed = skeleton, [name in needed for name in skeleton.names]
+        places = [place if name in needed else -1 for place, name in enumerate(skeleton.names)]
+        self.skeleton, self._needed = skeleton, operator.itemgetter(*places)
         self._layouts = [(x.shape, x.stride(), x.dtype) for x in tensors]
 
     def save(self, context: Any, tensors: Sequence[Any], sums: Any = None) -> None:
         context.saving = self
-        context.save_for_backward(
-            sums, *[x if is_needed else None for x, is_needed in zip(tensors, self._are_needed, strict=True)]
-        )
+        context.save_for_backward(sums, *self._needed((*tensors, None)))
 
     def forward(self, ops: Algebra, tensors: Sequence[Any]) -> Sequence[Any]:
         """The result, and any sums."""
@@ -217,11 +217,9 @@ class _Repeated(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(context: Any, seed: Any) -> tuple[Any, ...]:
         wanted = context.needs_input_grad
-        return (
-            (None,) * len(wanted)
-            if seed is None
-            else (None, *context.saving.gradients(context, seed, wanted[1:]))
-        )
+        if seed is None:
+            return (None,) * len(wanted)
+        return None, *context.saving.gradients(context, seed, wanted[1:])
 
 
 _apply_repeated = internals.bare_apply(_Repeated)
@@ -277,16 +275,20 @@ def _run_operator(tensors: list[Any], numbers: list[Any], recipe: str) -> Any:
         return [ops.product(recipes.decode(given, numbers, recipe))]
 
     with torch.no_grad():
-        return replayed(_UNWATCHED, (recipe, repr(numbers)), rule, tensors)[0]
+        return replayed(_UNWATCHED, _operator_form(numbers, recipe), rule, tensors)[0]
 
 
-def _repeat_operator(*arguments: Any) -> Any:
+def _repeat_operator(tensors: Any = None, numbers: Any = None, recipe: Any = None, *more: Any) -> Any:
     """The results of a call like one that has reached either operator's kernel, or else None."""
-    if len(arguments) != 3 or type(arguments[0]) is not list or type(arguments[2]) is not str:
+    if more or type(tensors) is not list or type(recipe) is not str or (key := key_of(tensors)) is None:
         return None
-    tensors, numbers, recipe = arguments
-    replay = recorded((recipe, repr(numbers)), tensors)
+    replay = recorded(_operator_form(numbers, recipe), key)
     return replay and replay(tensors)
+
+
+def _operator_form(numbers: Any, recipe: str) -> Hashable:
+    """The recipe has the numbers' types, but only their texts tell 0.0 from -0.0."""
+    return recipe if numbers == [1] else (recipe, repr(numbers))
 
 
 def _check_traced(call: Call) -> None:
@@ -329,7 +331,7 @@ def _run_outputs(tensors: list[Any], numbers: list[Any], recipe: str) -> list[An
         return ops.outputs(recipes.decode(given, numbers, recipe))
 
     with torch.no_grad():
-        return list(replayed(_UNWATCHED, (recipe, repr(numbers)), rule, tensors))
+        return list(replayed(_UNWATCHED, _operator_form(numbers, recipe), rule, tensors))
 
 
 def _describe_outputs(tensors: list[Any], numbers: list[Any], recipe: str) -> list[Any]:
@@ -397,10 +399,8 @@ torch.library.register_fake("gemmsmith::update", lambda *arguments: None, lib=_L
 _LIBRARY.define("convert(Tensor array, str recipe) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
 _LIBRARY.impl("convert", _run_conversion, "CompositeExplicitAutograd")
 torch.library.register_fake("gemmsmith::convert", _describe_conversion, lib=_LIBRARY)
-internals.shortcut_operator(
-    torch.ops.gemmsmith.product.default, lambda *x: (_repeat_operator(*x) or [None])[0]
-)
-internals.shortcut_operator(torch.ops.gemmsmith.outputs.default, _repeat_operator)
+internals.shortcut_operator(torch.ops.gemmsmith.product.default, _repeat_operator, 0)
+internals.shortcut_operator(torch.ops.gemmsmith.outputs.default, _repeat_operator, slice(None))
 register_flops()
 if hasattr(torch.library, "register_vmap"):
     torch.library.register_vmap("gemmsmith::product", _map_operator, lib=_LIBRARY)

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -20,10 +20,11 @@ from gemmsmith.autodiff.algebra import Algebra
 from gemmsmith.autodiff.running import find_prepared
 from gemmsmith.autodiff.torch.algebra import Tensors
 from gemmsmith.call.call import Call, is_number
-from gemmsmith.core.memo import Memo
+from gemmsmith.core.memo import Memo, defined
 from gemmsmith.dispatch.tuning import store
 from gemmsmith.runtime.gpu import setting
 
+_probe = TORCH.probe
 _VIEWS = frozenset(("permute", "reshape", "broadcast", "conj", "real", "corner", "rows"))
 _OPERATIONS = (Algebra.__abstractmethods__ | _VIEWS | {"update"}) - {"dtype"}
 
@@ -49,22 +50,20 @@ def key_of(tensors: Sequence[Any]) -> Hashable | None:
     if internals.is_each_operation_seen():
         return None
     keys: list[Any] = [setting()]
-    addresses = []
+    addresses: list[int] = []
     for tensor in tensors:
-        if tensor is None:
+        if type(tensor) in PLAIN:
+            try:
+                key, address = _probe(tensor)
+            except Exception:
+                # The usual way says what is wrong.
+                return None
+            keys.append((key, addresses.index(address)) if address in addresses else key)
+            addresses.append(address)
+        elif tensor is None:
             keys.append(None)
-            continue
-        if type(tensor) not in PLAIN:
+        else:
             return None
-        try:
-            key, address = TORCH.probe(tensor)
-        except Exception:
-            # The usual way says what is wrong.
-            return None
-        keys.append(key)
-        addresses.append(address)
-    if len({*addresses}) < len(addresses):
-        keys.append((*map(addresses.index, addresses),))
     return (*keys,)
 
 
@@ -87,55 +86,52 @@ def replayed(
     return results
 
 
-def recorded(form: Hashable, tensors: Sequence[Any]) -> Replay | None:
+def recorded(form: Hashable, key: Hashable) -> Replay | None:
     """What `replayed` would run, if it has a replay."""
-    return _replays.get((form, key_of(tensors)))
-
-
-class _Slot(NamedTuple):
-    """A tensor's place in the list that a replay works on."""
-
-    place: int
+    return _replays.get((form, key))
 
 
 class _Step(NamedTuple):
-    # Takes that list, and gives the new tensors.
-    run: Callable[[list[Any]], Sequence[Any]]
+    """A statement of the replay, in which tensor n is `tn`."""
+
+    text: str
     reads: list[int]
     writes: range
     is_view: bool
 
 
-def _mapped(function: Callable[[Any], Any], x: Any) -> Any:
-    """Applies it to the leaves of an operation's arguments or results."""
-    if type(x) in (list, tuple):
-        return type(x)([_mapped(function, each) for each in x])
-    if type(x) is dict:
-        return {name: _mapped(function, each) for name, each in x.items()}
-    return x._replace(terms=_mapped(function, dict(x.terms))) if type(x) is Call else function(x)
-
-
-def _leaves(x: Any) -> list[Any]:
-    found: list[Any] = []
-    _mapped(found.append, x)
-    return found
-
-
 def _tensors_in(x: Any) -> list[Any]:
-    """One on "meta" stands for a layout, which is a constant here."""
-    return [each for each in _leaves(x) if isinstance(each, torch.Tensor) and not each.is_meta]
+    """Of an operation's arguments or results. One on "meta" stands for a layout, which is a constant here."""
+    if type(x) in (list, tuple, dict, Call):
+        parts = x.terms.values() if type(x) is Call else x.values() if type(x) is dict else x
+        return [tensor for part in parts for tensor in _tensors_in(part)]
+    return [x] if isinstance(x, torch.Tensor) and not x.is_meta else []
+
+
+def _names(places: Iterable[int | None]) -> str:
+    return "".join("None, " if place is None else f"t{place}, " for place in places)
 
 
 class _Recorder(Tensors):
-    """An algebra that notes what it does. It keeps no tensor alive."""
+    """An algebra that writes what it does as a function, in whose text are only names and numbers of ours.
+
+        def replay(tensors):
+            (t0, t1) = tensors
+            t2 = c0([t0.data_ptr(), t1.data_ptr() + 256, c1])
+            t3 = c2(t2, c3)
+            return [t3]
+
+    It keeps no tensor alive.
+    """
 
     def __init__(self, ops: Tensors, tensors: Sequence[Any]) -> None:
         super().__init__(ops.product, ops.outputs, ops.update)
         self._steps: list[_Step] = []
-        self._slots: dict[int, tuple[weakref.ref[Any], int]] = {}
-        # For each slot, that of the tensor whose memory it views, and its offset from there in bytes.
+        self._constants: dict[str, Any] = {}
+        self._places: dict[int, tuple[weakref.ref[Any], int]] = {}
+        # For each tensor, the one whose memory it views, and its offset from there in bytes.
         self._roots: list[tuple[int, int]] = []
-        self._inputs, self._is_complete = len(tensors), True
+        self._inputs, self._is_complete = range(len(tensors)), True
         for tensor in tensors:
             self._add(tensor)
         for name in _OPERATIONS:
@@ -146,101 +142,85 @@ class _Recorder(Tensors):
         return operation and functools.partial(self._apply, "rounded", operation)
 
     def finish(self, results: Sequence[Any]) -> Replay | None:
-        places = [len(self._roots) if x is None else self._slot_of(x) for x in results]
+        places = [None if x is None else self._place_of(x) for x in results]
         if not self._is_complete:
             return None
-        steps, spare = list(self._live_steps(places))[::-1], [None] * (len(self._roots) + 1 - self._inputs)
-
-        def replay(tensors: Sequence[Any]) -> Sequence[Any]:
-            slots = [*tensors, *spare]
-            for run, writes, last_uses in steps:
-                slots[writes] = run(slots)
-                for place in last_uses:
-                    slots[place] = None
-            return [slots[place] for place in places]
-
-        return replay
-
-    def _live_steps(self, results: list[int]) -> Iterator[tuple[Any, slice, set[int]]]:
-        """Last first, each with the slots that nothing reads after it."""
-        needed = {*results, *range(self._inputs)}
-        for run, reads, writes, is_view in reversed(self._steps):
+        # From the last line to the first.
+        lines, needed = [f"return [{_names(places)}]"], {*places, *self._inputs}
+        for text, reads, writes, is_view in reversed(self._steps):
             if not is_view or not needed.isdisjoint(writes):
-                yield run, slice(writes.start, writes.stop), {*reads, *writes} - needed
+                lines += [f"del ({_names({*reads, *writes} - needed)})", text]
                 needed.update(reads)
+        lines += [f"({_names(self._inputs)}) = tensors", "def replay(tensors):"]
+        return cast(Replay, defined("\n    ".join(lines[::-1]), self._constants))
 
     def _add(self, tensor: Any, root: tuple[int, int] | None = None) -> None:
         if tensor is not None:
-            self._slots[id(tensor)] = weakref.ref(tensor), len(self._roots)
+            self._places[id(tensor)] = weakref.ref(tensor), len(self._roots)
         self._roots.append(root or (len(self._roots), 0))
 
-    def _slot_of(self, tensor: Any) -> int:
-        known, place = self._slots.get(id(tensor), (None, 0))
-        # It was made behind the algebra's back.
+    def _place_of(self, tensor: Any) -> int:
+        known, place = self._places.get(id(tensor), (None, 0))
+        # It may have been made behind the algebra's back.
         self._is_complete &= known is not None and known() is tensor
         return place
 
     def _apply(self, name: str, operation: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         result = operation(*arguments, **keywords)
         given, made = _tensors_in((arguments, keywords)), _tensors_in(result)
-        if not given and not made:
+        reads, start = [self._place_of(x) for x in given], len(self._roots)
+        if not self._is_complete or not (given or made):
             return result
-        reads, start = [self._slot_of(x) for x in given], len(self._roots)
         is_product = name in ("product", "outputs") and len(arguments) == 1 and not keywords
-        run = self._prepared_run(arguments[0], name == "outputs") if is_product else None
-        if run is None:
-            run = self._operation_run(operation, arguments, keywords)
-        else:
+        if text := self._prepared_run(arguments[0]) if is_product else None:
             reads = [self._roots[place][0] for place in reads]
+        else:
+            named = [f"**{self._text(keywords)}"] if keywords else []
+            text = f"{self._constant(operation)}({', '.join([*map(self._text, arguments), *named])})"
         for tensor in made:
             self._add(tensor, self._root_of(tensor, given[0]) if name in _VIEWS else None)
-        self._steps.append(_Step(run, reads, range(start, len(self._roots)), name in _VIEWS))
+        writes = range(start, len(self._roots))
+        if made and result is made[0]:
+            text = f"t{start} = {text}"
+        elif made and len(made) == len(result):
+            text = f"({_names(writes)}) = {text}"
+        else:
+            text = f"({_names(writes)}) = {self._constant(_tensors_in)}({text})"
+        self._steps.append(_Step(text, reads, writes, name in _VIEWS))
         return result
 
     def _root_of(self, view: Any, source: Any) -> tuple[int, int] | None:
         if not view.numel() or view.untyped_storage().data_ptr() != source.untyped_storage().data_ptr():
             return None
-        root, offset = self._roots[self._slot_of(source)]
+        root, offset = self._roots[self._place_of(source)]
         return root, offset + view.data_ptr() - source.data_ptr()
 
-    def _operation_run(self, operation: Callable[..., Any], *given: Any) -> Callable[[list[Any]], Any]:
-        def slot(x: Any) -> Any:
-            return _Slot(self._slot_of(x)) if isinstance(x, torch.Tensor) and not x.is_meta else x
+    def _constant(self, value: Any) -> str:
+        self._constants[name := f"c{len(self._constants)}"] = value
+        return name
 
-        arguments, keywords = _mapped(slot, given)
+    def _text(self, x: Any) -> str:
+        """An expression for an operation's argument."""
+        if not _tensors_in(x):
+            return self._constant(x)
+        if type(x) is Call:
+            return f"{self._constant(x._replace(terms={}))}.with_terms({self._text(dict(x.terms))})"
+        if type(x) is dict:
+            return f"{{{', '.join(f'{self._constant(name)}: {self._text(x[name])}' for name in x)}}}"
+        if type(x) in (list, tuple):
+            items = "".join(f"{self._text(each)}, " for each in x)
+            return f"[{items}]" if type(x) is list else f"({items})"
+        return f"t{self._place_of(x)}"
 
-        def run(slots: list[Any]) -> Sequence[Any]:
-            filled = _mapped(lambda x: slots[x.place] if type(x) is _Slot else x, (arguments, keywords))
-            return _tensors_in(operation(*filled[0], **filled[1]))
-
-        leaves = _leaves((arguments, keywords))
-        if keywords or type(arguments[0]) is not _Slot or _Slot in map(type, leaves[1:]):
-            return run
-        # Most take one tensor, and give one.
-        (place,), rest = arguments[0], arguments[1:]
-        return lambda slots: _listed(operation(slots[place], *rest))
-
-    def _prepared_run(self, call: Call, has_outputs: bool) -> Callable[[list[Any]], Any] | None:
+    def _prepared_run(self, call: Call) -> str | None:
         """None if the product does more than run a plan on its tensors' addresses."""
         prepared, values = find_prepared(call)
-        if prepared is None or not self._is_complete:
+        if prepared is None:
             return None
-        roots = {name: self._roots[self._slot_of(x)] for name, x in call.arrays.items()}
-        sources = [(place, *roots[name]) for place, name in enumerate(call.terms) if name in roots]
+        roots = {name: self._roots[self._place_of(x)] for name, x in call.arrays.items()}
         if call.terms["a"].data_ptr() == call.terms["b"].data_ptr() and roots["a"][1] != roots["b"][1]:
             # Its plan may rely on that, and `key_of` sees only tensors that start together.
             return None
-        repeat = prepared.repeat
-
-        def run(slots: list[Any]) -> Sequence[Any]:
-            current = values.copy()
-            for place, root, offset in sources:
-                current[place] = slots[root].data_ptr() + offset
-            made: Sequence[Any] = repeat(current) if has_outputs else (repeat(current),)
-            return made
-
-        return run
-
-
-def _listed(result: Any) -> Sequence[Any]:
-    return (result,) if isinstance(result, torch.Tensor) and not result.is_meta else _tensors_in(result)
+        addresses = {name: f"t{x}.data_ptr()" + f" + {by}" * (by != 0) for name, (x, by) in roots.items()}
+        texts = [addresses.get(name) or self._constant(x) for name, x in zip(call.terms, values, strict=True)]
+        return f"{self._constant(prepared.repeat)}([{', '.join(texts)}])"

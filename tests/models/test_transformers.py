@@ -35,6 +35,12 @@ def fusions(model, **keywords):
     return {name for name in ("MLP", "experts", "loss") if f"fused {name}" in text}
 
 
+def left_to_pytorch(model):
+    """But for attention, which some versions make of plain products, and rotary angles."""
+    rows = report(model, TOKENS).rows
+    return [x for x in rows if not (x.is_routed or x.layer.endswith(("self_attn", "rotary_emb")))]
+
+
 def assert_same_step(plain, fast, loss=lambda output: output.loss, **keywords):
     outputs = [model(**{"input_ids": TOKENS, "labels": TOKENS} | keywords) for model in (plain, fast)]
     for output in outputs:
@@ -61,7 +67,7 @@ def test_each_family_trains_alike(family, fused):
     plain, fast = pair(family)
     assert fusions(pickle.loads(pickle.dumps(fast))) == fused
     assert_same_step(plain, fast)
-    assert fusions(fast) == fused and report(fast, TOKENS).routed > 0.99
+    assert fusions(fast) == fused and not left_to_pytorch(fast)
     assert [type(x) for x in fast.modules()] == [type(x) for x in plain.modules()]
     assert inspect.signature(fast.forward) == inspect.signature(plain.forward)
     torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=0, atol=0)
@@ -243,7 +249,7 @@ def test_offloaded_weights_are_loaded_for_each_layer(order):
     plain, fast = pair()
     fast = offload(fast, "cpu") if order == "before" else accelerate(offload(restore(fast), "cpu"))
     assert_close(fast(TOKENS, labels=TOKENS).loss, plain(TOKENS, labels=TOKENS).loss)
-    assert fast.lm_head.weight.is_meta and report(fast, TOKENS).routed > 0.99
+    assert fast.lm_head.weight.is_meta and not left_to_pytorch(fast)
     assert_close(restore(fast)(TOKENS).logits, plain(TOKENS).logits)
     assert report(fast, TOKENS).routed == 0
 

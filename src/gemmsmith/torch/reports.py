@@ -16,6 +16,7 @@ from gemmsmith.torch import policy
 from gemmsmith.torch.bindings import binding_of
 from gemmsmith.torch.models import check_module
 from gemmsmith.torch.policy import Options, thread
+from gemmsmith.torch.quantized import Linear
 
 # PyTorch's products, each with the place of its first factor.
 _FACTORS = {
@@ -75,6 +76,8 @@ class _Tally(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self._model = model
         self._names = {id(x): name or type(x).__name__ for name, x in model.named_modules()}
+        is_accelerated = any(binding_of(x) or isinstance(x, Linear) for x in model.modules())
+        self._unrouted = "accelerate does not route this call" if is_accelerated else "it is not accelerated"
         self.flops: Counter[tuple[str, bool, str]] = Counter()
         self.notes: set[str] = set()
         # Why the next product is PyTorch's.
@@ -113,9 +116,8 @@ class _Tally(TorchDispatchMode):  # type: ignore[misc]
                 result = function.decompose(*operands, **keywords)
             return function(*operands, **keywords) if result is NotImplemented else result
         result, module = function(*operands, **keywords), self._running_module()
-        unwatched = "accelerate does not route this call" if binding_of(module) else "it is not accelerated"
         flops = 2 * math.prod(result.shape) * operands[place].shape[-1]
-        self.flops[self._names[id(module)], False, self.reason or unwatched] += flops
+        self.flops[self._names[id(module)], False, self.reason or self._unrouted] += flops
         self.reason = None
         return result
 

@@ -9,14 +9,15 @@ from __future__ import annotations
 
 import argparse
 import json
+import lzma
 import random
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rig import Entry, Rig
 
-from gemmsmith.backends.tile import tensor_cores
+from gemmsmith.backends.tile import learnt, tensor_cores
 from gemmsmith.backends.tile.gemm import Gemm
 from gemmsmith.bench import layers
 from gemmsmith.bench.case import Case
@@ -24,11 +25,10 @@ from gemmsmith.bench.problems import problem_of
 from gemmsmith.bench.rows.fused import FusedCase
 from gemmsmith.core import dtypes
 from gemmsmith.core.integers import round_up
+from gemmsmith.planner.algorithm import Knobs
 from gemmsmith.runtime.gpu import Gpu
 
-# Longer products only repeat their waves.
-_MOST_FLOPS = 1.5e12
-_FINALISTS = 5
+_FINALISTS, _FAVOURITES = 5, 4
 
 
 def cases(seed: int, count: int) -> Iterator[Case]:
@@ -51,21 +51,48 @@ def cases(seed: int, count: int) -> Iterator[Case]:
             yield Case(m, n, k, layout=generator.choice(("nn", "nn", "nt", "tn", "tt")))
 
 
+def within(drawn: Iterable[Case], least: float, most: float) -> list[Case]:
+    """Those of that many GFLOP. The longest products only repeat their waves."""
+    return [case for case in drawn if least <= 2e-9 * case.m * case.n * case.k <= most]
+
+
 def shortlisted(case: Case, gpu: Gpu) -> list[Gemm]:
     """Best first, by the present network."""
     operands, shape = tensor_cores.by_rows(problem_of(case, gpu.device), gpu)
-    if shape is None or operands.problem.flops > _MOST_FLOPS:
-        return []
-    return list(tensor_cores.learnt_gemms(operands, shape))
+    return list(tensor_cores.learnt_gemms(operands, shape)) if shape else []
+
+
+def _row(knobs: Knobs, itemsize: int) -> learnt.Table:
+    return learnt.row_of(knobs, itemsize)._replace(prefetches=0)
+
+
+def _timed_before() -> set[tuple[str, learnt.Table]]:
+    """The layouts and tilings of the stored timings."""
+    with lzma.open(Path(__file__).with_name("timings.jsonl.xz"), "rt") as file:
+        return {
+            (layout, _row(knobs, dtypes.named(dtype).itemsize))
+            for line in map(json.loads, file)
+            for *_, dtype, layout in [line["case"]]
+            for family, name, knobs, *_ in line["timings"]
+            if (family, name) == ("tile", "gemm")
+        }
 
 
 def jobs(drawn: list[Case], gpu: Gpu, kernels: int, each: int) -> list[tuple[Case, list[Entry]]]:
-    """Compiling takes most of the time, so the products share the kernels that they rank highest."""
-    listed = {case: gemms for case in drawn if (gemms := shortlisted(case, gpu))}
+    """Compiling takes most of the time, so the products share the kernels that they rank highest.
+
+    After the network's favourites come the tilings that it has never seen.
+    """
+    listed, seen = {}, _timed_before()
+    for case in drawn:
+        gemms = shortlisted(case, gpu)
+        is_seen = {id(x): (case.layout, _row(x.knobs(), case.dtype.itemsize)) in seen for x in gemms}
+        if gemms:
+            listed[case] = gemms[:_FAVOURITES] + sorted(gemms[_FAVOURITES:], key=lambda x: is_seen[id(x)])
     votes: dict[object, float] = Counter()
     for gemms in listed.values():
         for place, gemm in enumerate(gemms):
-            votes[gemm.spec] += 1 / (1 + place) ** 1.5
+            votes[gemm.spec] += 1 / (1 + place)
     built = set(sorted(votes, key=votes.__getitem__, reverse=True)[:kernels])
     found = []
     for case, gemms in listed.items():
@@ -85,8 +112,9 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=800, help="the products to draw")
     parser.add_argument("--kernels", type=int, default=2400, help="the most kernels to compile")
     parser.add_argument("--each", type=int, default=32, help="the most tilings to time on one product")
+    parser.add_argument("--gflop", type=float, nargs=2, default=(0, 1500), help="the least and most to keep")
     arguments = parser.parse_args()
-    rig, drawn = Rig(), list(cases(arguments.seed, arguments.count))
+    rig, drawn = Rig(), within(cases(arguments.seed, arguments.count), *arguments.gflop)
     random.Random(arguments.seed).shuffle(drawn)
     with arguments.file.open("w") as file:
         for case, timings in rig.run(jobs(drawn, rig.gpu, arguments.kernels, arguments.each), _FINALISTS):

@@ -94,34 +94,59 @@ def _families() -> Iterator[tuple[tuple[int, ...], range]]:
         yield (256, 2, 0, 0, m, n, 1, 1, 128, 0), range(96, 209)
         yield (256, 2, 0, 1, m, n, 1, 1, 128, 0), range(96, 137)
     for m, n in multicasts[:3]:
-        for rows, widths in ((64, range(32, 161)), (128, range(56, 161)), (192, range(56, 137))):
+        for rows, widths in ((64, range(32, 257)), (128, range(56, 257)), (192, range(56, 193))):
             yield (rows, rows // 64, 0, 0, m, n, 2, 1, 128, 0), widths
-        yield (256, 2, 0, 0, m, n, 2, 1, 128, 0), range(64, 105)
+        yield (256, 2, 0, 0, m, n, 2, 1, 128, 0), range(64, 137)
+        # Shallower K tiles leave room for the partial sums of the largest tiles.
+        yield (192, 3, 0, 0, m, n, 2, 1, 64, 0), range(160, 193)
+        yield (128, 2, 0, 0, m, n, 2, 1, 64, 0), range(192, 257)
+        yield (256, 2, 0, 0, m, n, 2, 1, 64, 0), range(128, 161)
     for splits in (1, 2, 3, 4, 6, 8):
         yield (64, 1, 0, 0, 1, 1, splits, 2, 128, 0), range(8, 65)
     for splits in (3, 4, 6):
         yield (64, 1, 0, 0, 1, 1, splits, 1, 128, 0), range(32, 137)
-        yield (128, 2, 0, 0, 1, 1, splits, 1, 128, 0), range(8, 137)
+        yield (128, 2, 0, 0, 1, 1, splits, 1, 128, 0), range(8, 201 if splits < 6 else 137)
+    for splits in (3, 4):
+        yield (192, 3, 0, 0, 1, 1, splits, 1, 128, 0), range(96, 145)
     yield (64, 1, 0, 0, 1, 1, 1, 1, 256, 0), range(8, 65)
-    for rows, columns in ((64, 64), (64, 128), (128, 128), (128, 256)):
+    for rows, columns in ((64, 64), (64, 128), (128, 128), (128, 192), (128, 256), (192, 192)):
         yield (rows, rows // 64, 0, 0, 1, 1, 1, 1, 128, 1), range(columns, columns + 1)
+    for (m, n), columns in itertools.product(multicasts[1:3], (192, 256)):
+        yield (128, 2, 0, 0, m, n, 1, 1, 128, 1), range(columns, columns + 1)
+
+
+class _Tilings(NamedTuple):
+    """The table for one layout and type, with what rules most of it out at a glance."""
+
+    table: Array
+    # Those of a cluster's tile, and the width of the next narrower one.
+    height: Array
+    width: Array
+    narrower: Array
+    # The SMs that a cluster takes if it splits K, and else zero.
+    splitting_sms: Array
 
 
 @functools.cache
-def _tilings(m_k_major: bool, n_k_major: bool, itemsize: int) -> tuple[Array, Array, Array]:
-    """The table for such operands, with each cluster's width and that of the next narrower one."""
+def _tilings(m_k_major: bool, n_k_major: bool, itemsize: int) -> _Tilings:
     rows, narrower = [], []
     for (family, widths), swap in itertools.product(_families(), (0, 1)):
-        # Rows of an MN-major tile that are not whole panels of 128 bytes load at half speed.
-        unit = (8 if swap else 16) if (m_k_major if swap else n_k_major) else 64
+        unit = (8 if swap else 16) if (m_k_major if swap else n_k_major) else 32
         for width in widths[::8]:
             row = Table._make((swap, *family, width, 0))
+            # Rows shorter than 128 bytes load at half speed.
+            if row.depth < 128 and m_k_major and n_k_major:
+                continue
             if (width % unit == 0 or (width, unit) == (8, 16)) and (itemsize == 2 or row.is_promotable):
                 rows.append(row)
-                # Rows of whole cache lines are stored faster, and may be worth a wider tile.
-                narrower.append(0 if row.fills else width - (64 if width % 64 == 0 and not swap else unit))
+                # Rows of whole cache lines move faster, and may be worth a wider tile.
+                is_whole = width % 64 == 0 and (unit == 32 or not swap)
+                narrower.append(0 if row.fills else width - (64 if is_whole else unit))
     table = Table(*np.array(rows, np.float64).T)
-    return np.array(table), table.block_n * table.cluster_n, np.array(narrower) * table.cluster_n
+    sms = table.cluster_m * table.cluster_n * (table.cluster_k + table.fills) / table.occupancy
+    height, width = table.block_m * table.cluster_m, table.block_n * table.cluster_n
+    splits = table.cluster_k + table.fills > 1
+    return _Tilings(np.array(table), height, width, np.array(narrower) * table.cluster_n, sms * splits)
 
 
 def shape_of(operands: Operands, gpu: Gpu) -> Shape | None:
@@ -167,6 +192,8 @@ class Estimates:
         self.shape, self.table = shape, table
         self.m = np.where(table.swap, shape.n.extent, shape.m.extent)
         self.n = np.where(table.swap, shape.m.extent, shape.n.extent)
+        self.a_k_major = np.where(table.swap, shape.n.k_major, shape.m.k_major)
+        self.b_k_major = np.where(table.swap, shape.m.k_major, shape.n.k_major)
         self.tiles_m = np.ceil(self.m / (table.block_m * table.cluster_m))
         self.tiles_n = np.ceil(self.n / (table.block_n * table.cluster_n))
         size, tiles = table.cluster_m * table.cluster_n * table.cluster_k, self.tiles_m * self.tiles_n
@@ -195,9 +222,15 @@ class Estimates:
         steps = self.waves * self.k_tiles * np.maximum(self.blocks / self.waves / shape.num_sms, 1)
         promoting = np.where(table.consumers - table.ping_pong > 1, 1.15, 1.5) if shape.itemsize == 1 else 1
         self.multiply = steps * area * table.depth / 8.1e6 * (1 + 0.2 * self.busy) * promoting
+        rows, columns = table.block_m / table.cluster_n, table.block_n / table.cluster_m
+        fetched = (rows + columns) * table.depth
+        # TMA spends as long on half a cache line as on a whole one.
+        is_shallow = table.depth < 128
+        short_a = is_shallow & self.a_k_major
+        short_b = np.where(self.b_k_major, is_shallow, table.block_n % 64 > 0)
+        self.wasted = (rows * short_a + columns * short_b) * table.depth
         # An SM takes in 64 bytes a cycle.
-        self.intake = steps * self.stage_bytes / 125e3
-        fetched = (table.block_m / table.cluster_n + table.block_n / table.cluster_m) * table.depth
+        self.intake = steps * np.maximum(self.stage_bytes, fetched + self.wasted) / 125e3
         self.l2 = self.blocks * self.k_tiles * fetched / 10e6
         m, n = shape.m.extent, shape.n.extent
         self.dram = ((m + n) * shape.k * shape.itemsize + 2 * m * n) / shape.bytes_per_microsecond
@@ -242,10 +275,8 @@ class Estimates:
 
     def features(self) -> Array:
         shape, table = self.shape, self.table
-        a, b = (
-            [np.where(table.swap, y, x) for x, y in zip(own[1:], other[1:], strict=True)]
-            for own, other in ((shape.m, shape.n), (shape.n, shape.m))
-        )
+        a = self.a_k_major, np.where(table.swap, shape.n.straddling, shape.m.straddling)
+        b = self.b_k_major, np.where(table.swap, shape.m.straddling, shape.n.straddling)
         terms = (self.multiply, self.intake, self.l2, self.dram, self.latency, self.write, 1.8)
         height, width = table.block_m * table.cluster_m, table.block_n * table.cluster_n
         sizes = (
@@ -261,7 +292,7 @@ class Estimates:
             *(term / self.rough for term in terms),
             *map(np.log2, sizes),
             *(self.tiles_m * height / self.m, self.tiles_n * width / self.n, self.busy),
-            table.prefetches,
+            *(table.prefetches, self.wasted / self.stage_bytes, self.inbox / 65536),
             *(*flags, *a, *b, table.block_n % 64 == 0, table.block_n % 16 == 0, table.cluster_k > 1),
         )
         features = np.empty((len(self.rough), len(columns)))
@@ -307,10 +338,15 @@ def _resident_clusters(num_sms: int) -> Array:
 
 def shortlist(shape: Shape) -> Estimates:
     """The tilings with the lowest rough estimates, each without and with a prefetch."""
-    tilings, width, narrower = _tilings(shape.m.k_major, shape.n.k_major, shape.itemsize)
-    # A tile is too wide if a narrower one covers N in as many tiles.
-    n = np.where(tilings[0], shape.m.extent, shape.n.extent)
-    tight = tilings.compress(np.ceil(n / width) * narrower < n, axis=1)
+    tilings = _tilings(shape.m.k_major, shape.n.k_major, shape.itemsize)
+    n = np.where(tilings.table[0], shape.m.extent, shape.n.extent)
+    tiles_m, tiles_n = (
+        np.ceil((shape.m.extent + shape.n.extent - n) / tilings.height),
+        np.ceil(n / tilings.width),
+    )
+    # A tile is too wide if a narrower one covers N in as many tiles. K is split only within one wave.
+    fits = (tiles_n * tilings.narrower < n) & (tiles_m * tiles_n * tilings.splitting_sms <= shape.num_sms)
+    tight = tilings.table.compress(fits, axis=1)
     found = Estimates(shape, Table(*tight))
     (able,) = found.is_worth_timing().nonzero()
     best = able[found.rough[able].argsort(kind="stable")[:SHORTLIST]].repeat(2)

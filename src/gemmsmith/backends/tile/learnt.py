@@ -100,7 +100,7 @@ def _families() -> Iterator[tuple[tuple[int, ...], range]]:
         # Shallower K tiles leave room for the partial sums of the largest tiles.
         yield (192, 3, 0, 0, m, n, 2, 1, 64, 0), range(160, 193)
         yield (128, 2, 0, 0, m, n, 2, 1, 64, 0), range(192, 257)
-        yield (256, 2, 0, 0, m, n, 2, 1, 64, 0), range(128, 161)
+        yield (256, 2, 0, 0, m, n, 2, 1, 64, 0), range(128, 153)
     for splits in (1, 2, 3, 4, 6, 8):
         yield (64, 1, 0, 0, 1, 1, splits, 2, 128, 0), range(8, 65)
     for splits in (3, 4, 6):
@@ -210,9 +210,13 @@ class Estimates:
     def _size_pipeline(self) -> None:
         table = self.table
         self.stage_bytes = (table.block_m + table.block_n) * table.depth
-        self.inbox = 4 * table.block_m * table.block_n * (table.cluster_k - 1) / table.cluster_k
+        # As `Store.chunks` cuts a tile.
+        widest, unit = np.where(table.swap, 4096 * table.consumers / table.block_m, 64), 16 - 8 * table.swap
+        each = np.ceil(np.ceil(table.block_n / widest) / table.cluster_k)
+        chunk = np.ceil(table.block_n / (each * table.cluster_k * unit)) * unit
+        self.inbox = 4 * table.block_m * each * chunk * (table.cluster_k - 1)
         rows = np.where(table.swap, 64 * table.consumers, table.block_m * (1 + table.ping_pong))
-        staging = 2 * rows * np.minimum(table.block_n / table.cluster_k, 64)
+        staging = 2 * rows * np.minimum(np.where(table.cluster_k > 1, chunk, table.block_n), 64)
         room = _SHARED_BYTES / table.occupancy - self.inbox - staging
         self.stages = np.minimum(room // self.stage_bytes, sm90.MOST_STAGES)
 

@@ -6,6 +6,7 @@ that was fitted to timings corrects each estimate there. `docs/tuning.md` says h
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 from collections.abc import Iterator
@@ -207,6 +208,13 @@ class Estimates:
         self._size_pipeline()
         self._add_up()
 
+    def of_rows(self, rows: Any, table: Table) -> Estimates:
+        """`table` holds those rows. They may differ in their prefetch, which no estimate here depends on."""
+        chosen = copy.copy(self)
+        vars(chosen).update((name, x[rows]) for name, x in vars(self).items() if isinstance(x, np.ndarray))
+        chosen.table = table
+        return chosen
+
     def _size_pipeline(self) -> None:
         table = self.table
         self.stage_bytes = (table.block_m + table.block_n) * table.depth
@@ -354,7 +362,7 @@ def shortlist(shape: Shape) -> Estimates:
     found = Estimates(shape, Table(*tight))
     (able,) = found.is_worth_timing().nonzero()
     best = able[found.rough[able].argsort(kind="stable")[:SHORTLIST]].repeat(2)
-    return Estimates(shape, Table(*tight.take(best, axis=1))._replace(prefetches=np.arange(len(best)) % 2))
+    return found.of_rows(best, Table(*tight.take(best, axis=1))._replace(prefetches=np.arange(len(best)) % 2))
 
 
 @functools.lru_cache(8)

@@ -117,6 +117,10 @@ class _SplitK:
 
 def microseconds(problem: Problem, gpu: Gpu, width: int, splits: int = 1) -> float:
     """That of the product's own kernel."""
+    return _microseconds(problem, gpu, width, splits, roofline.memory_microseconds(problem.bytes_moved, gpu))
+
+
+def _microseconds(problem: Problem, gpu: Gpu, width: int, splits: int, memory: float) -> float:
     variant, split_k = _VARIANTS[width], _SplitK(problem, splits)
     steps = ceildiv(min(split_k.length, problem.k), variant.depth)
     tiles = split_k.splits * _tile_count(problem, width)
@@ -133,7 +137,6 @@ def microseconds(problem: Problem, gpu: Gpu, width: int, splits: int = 1) -> flo
     arithmetic = roofline.arithmetic_microseconds(
         2 * tiles * width**2 * length * weight, variant.teraflops, gpu
     )
-    memory = roofline.memory_microseconds(problem.bytes_moved, gpu)
     results = split_k.splits * _tile_count(problem, 1)
     storing = results / (_RESULTS_PER_MICROSECOND * roofline.relative_size(gpu)) if width > 1 else 0
     return roofline.LAUNCH_MICROSECONDS + max(arithmetic, memory, storing, steps * variant.step_microseconds)
@@ -199,10 +202,11 @@ class Simt(Algorithm[Problem]):
         return None
 
     def configs(self, problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterable[Knobs]:
+        memory = roofline.memory_microseconds(problem.bytes_moved, gpu)
+
         def time(knobs: Knobs) -> float:
-            return microseconds(problem, gpu, knobs["width"], knobs["parts"]) + _reduce_microseconds(
-                _SplitK(problem, knobs["parts"]), gpu
-            )
+            reduce = _reduce_microseconds(_SplitK(problem, knobs["parts"]), gpu)
+            return _microseconds(problem, gpu, knobs["width"], knobs["parts"], memory) + reduce
 
         options = [
             {"width": x, "parts": splits}

@@ -60,6 +60,8 @@ def find(problem: Problem, gpu: Gpu | None, impl: Family | None, untuned: Family
 
 def _matches(problem: Problem, gpu: Gpu | None, impl: Family | None, untuned: Family) -> Iterator[_Match]:
     """Best first: exact before near, open races first, then nearest, then newest."""
+    if not (records := store.own()):
+        return
     sizes = (*problem.batch, problem.m, problem.n, problem.k)
     (least_m, most_m), (least_k, most_k) = ((x / NEAR - 1, x * NEAR) for x in (problem.m, problem.k))
     try:
@@ -68,7 +70,7 @@ def _matches(problem: Problem, gpu: Gpu | None, impl: Family | None, untuned: Fa
         # A GPU too old for our kernels has nothing to choose between.
         return
     found = []
-    for age, record in enumerate(reversed(store.own())):
+    for age, record in enumerate(reversed(records)):
         # A file may hold thousands, and this rules out most of them in a tenth of the time.
         if not (least_m <= record.problem["m"] <= most_m and least_k <= record.problem["k"] <= most_k):
             continue

@@ -43,6 +43,15 @@ def test_no_contender_gains_from_always_following_the_same_one(count):
     assert set(times.values()) == {1}
 
 
+def test_a_clock_that_falls_in_mid_race_favours_no_one():
+    turns = itertools.count()
+
+    def stopwatch(seconds):
+        return Turn(8 if next(turns) < 14 else 4, seconds)
+
+    assert len(set(race(dict.fromkeys("xyz", stopwatch), seconds=10).values())) == 1
+
+
 def test_one_disturbed_turn_does_not_count_even_for_slow_calls():
     log = []
     assert race({"slow": scripted("slow", [9.0, 2.0, 1.0], log)}) == {"slow": 2.0}

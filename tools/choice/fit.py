@@ -146,9 +146,8 @@ def report(title: str, races: Sequence[Race]) -> None:
             rough, features, theirs = race.cublas
             column = 0 if np.isnan(race.times[chosen, 1]) else 1
             ours.append(theirs[column] / race.times[chosen, column])
-            is_ours = estimates[chosen] < network.corrected(
-                cublas.__name__, np.array([rough]), features[None]
-            )
+            rival = network.corrected(cublas.__name__, np.array([rough]), features[None])
+            is_ours = estimates[chosen] < costs.MARGIN * rival
             default.append(ours[-1] if is_ours else 1)
     print(f"{title}: {len(races)} products")
     for name, values, sign in (

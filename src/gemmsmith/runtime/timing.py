@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -47,7 +48,11 @@ class Clock(Protocol):
 
 
 def race(stopwatches: Mapping[str, Stopwatch], seconds: float = DEFAULT_SECONDS) -> dict[str, float]:
-    """Each contender's median seconds a call, after running each of them for at least `seconds`."""
+    """Each contender's seconds a call, after running each of them for at least `seconds`.
+
+    A card's clock falls in steps of up to 15%. Medians of the turns alone would differ by a whole step if it
+    came in mid-race, so each turn counts relative to its round.
+    """
     turns: dict[str, list[Turn]] = {name: [] for name in stopwatches}
 
     def unfinished(taken: list[Turn]) -> bool:
@@ -57,7 +62,12 @@ def race(stopwatches: Mapping[str, Stopwatch], seconds: float = DEFAULT_SECONDS)
     while any(map(unfinished, turns.values())):
         for name in next(orders):
             turns[name].append(stopwatches[name](seconds / _TURNS))
-    return {name: statistics.median(t.seconds / t.calls for t in taken) for name, taken in turns.items()}
+    laps = {name: [turn.seconds / turn.calls for turn in taken] for name, taken in turns.items()}
+    levels = [statistics.median_low(each) for each in zip(*laps.values(), strict=True)]
+    return {
+        name: statistics.median(levels) * statistics.median(map(operator.truediv, own, levels))
+        for name, own in laps.items()
+    }
 
 
 def _balanced_orders(names: Sequence[str]) -> Iterator[list[str]]:

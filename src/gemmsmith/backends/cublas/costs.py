@@ -41,6 +41,9 @@ _FLOAT32_RAMP_MICROSECONDS = 5.0
 _UNALIGNED_MEMORY_COST = 1.8
 _K_PER_MICROSECOND = {1: 1200, 2: 600, 4: 100}
 _SPLIT_MICROSECONDS = 2.5
+# What a learnt estimate is lowered to, since ours err too. It costs 1.5% on average, and leaves one product in
+# 400 more than 3% slower than cuBLAS, in place of one in 70.
+MARGIN = 0.96
 
 
 def workspace_bytes(problem: Problem, capability: int) -> int:
@@ -68,7 +71,7 @@ def microseconds(problem: Problem, matrices: tuple[Matrix, ...], gpu: Gpu) -> fl
     ):
         return _by_roofline(problem, size, aligned_to, gpu)
     rough, features = rough_estimate(problem, gpu)
-    return float(network.corrected(__package__, np.array([rough]), features[None])[0])
+    return MARGIN * float(network.corrected(__package__, np.array([rough]), features[None])[0])
 
 
 def rough_estimate(problem: Problem, gpu: Gpu) -> tuple[float, network.Array]:

@@ -215,7 +215,10 @@ def ranked(gemms: Iterable[Gemm], gpu: Gpu) -> list[Gemm]:
     for gemm in gemms:
         if (reason := _reject_tiling(gemm)) is not None:
             reasons.append(reason)
-        elif (gemm := _fitted(gemm)).tiling.num_stages >= 2:
+            continue
+        # The small tiles of a gram product wait for their loads.
+        is_long = gemm.pattern.gram and gemm.k_tiles >= _LONG_K_TILES
+        if (gemm := _fitted(gemm, _ENOUGH_FOR_LONG_K if is_long else _ENOUGH_STAGES)).tiling.num_stages >= 2:
             able.append(gemm)
     if not able:
         raise Rejected(reasons[0] if reasons else "no tiling fits")

@@ -41,8 +41,8 @@ _FLOAT32_RAMP_MICROSECONDS = 5.0
 _UNALIGNED_MEMORY_COST = 1.8
 _K_PER_MICROSECOND = {1: 1200, 2: 600, 4: 100}
 _SPLIT_MICROSECONDS = 2.5
-# What a learnt estimate is lowered to, since ours err too. It costs 1.5% on average, and leaves one product in
-# 400 more than 3% slower than cuBLAS, in place of one in 70.
+# What a learnt estimate is lowered to, since ours err too. It costs 1.5% on average, and leaves one product
+# in 400 more than 3% slower than cuBLAS, in place of one in 70.
 MARGIN = 0.96
 
 

@@ -161,7 +161,7 @@ def test_sharded_calls_differ_in_more_than_an_address():
 def fake(monkeypatch):
     """XLA's CPU stands for a card that only records its launches. `visits` counts the calls of Python."""
     monkeypatch.setattr(custom_call, "device_of", lambda is_gpu, ordinal: CARD)
-    monkeypatch.setattr(custom_call, "CAPTURABLE_TARGET", custom_call.TARGET)
+    monkeypatch.setattr(custom_call, "ON_ONE_GPU", custom_call.TARGET)
     caller = custom_call._handlers(False)[custom_call.TARGET]
     monkeypatch.setattr(caller, "_serve", mock.Mock(wraps=caller._serve))
     with fake_driver.installed() as driver:
@@ -223,6 +223,19 @@ def test_the_handler_launches_what_python_does(fake, function):
     assert fake.visits.call_count == 1 and runs[0] == runs[1] != []
 
 
+def test_a_program_for_several_gpus_loads_its_kernels_first(fake):
+    sharded = jax.shard_map(
+        gs.matmul,
+        mesh=jax.make_mesh((4,), ("i",), devices=jax.devices("cpu")[:4]),
+        in_specs=jax.P(),
+        out_specs=jax.P(),
+    )
+    assert (
+        f"@{custom_call.ON_SEVERAL_GPUS}"
+        in jax.jit(sharded).lower(*integers((2, 2), (2, 2), dtype="int32")).as_text()
+    )
+
+
 ON_A_CARD = {
     "tile": (lambda a, b: gs.matmul(a, b, impl="tile"), np.matmul),
     "cublas": (lambda a, b: gs.matmul(a, b, impl="cublas"), np.matmul),
@@ -250,3 +263,28 @@ def test_on_a_card_a_program_calls_no_python_and_may_become_a_graph(name, monkey
         for each in custom_call._handlers(True).values():
             monkeypatch.setattr(each, "_serve", lambda *_: pytest.fail("Python was called"))
     assert f"@{custom_call.TARGET}" not in program.lower(*given).as_text()
+
+
+_IDS = np.arange(256).reshape(128, 2) % 3
+LAYERS = {
+    "gated_mlp": lambda x, w: gs.gated_mlp(x, w, w[::-1], w.T),
+    "loss": lambda x, w: gs.linear_cross_entropy(x, w, jnp.asarray(_IDS[:, 0])),
+    "moe": lambda x, w: gs.moe(
+        x, w.reshape(4, 32, 128), w[:64].reshape(4, 128, 16), jnp.asarray(_IDS), x[:, :2]
+    ),
+    "float8": lambda x, w: gs.matmul(x, w.T, precision="float8"),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", LAYERS)
+def test_on_a_card_a_layers_step_is_the_eager_one(name):
+    step = jax.value_and_grad(lambda x, w: (LAYERS[name](x, w).astype("float32") ** 2).sum(), (0, 1))
+    program = jax.jit(step)
+    with jax.default_device(jax_card()):
+        for turn in range(3):
+            x, w = jnp.asarray(np.random.default_rng(turn).standard_normal((2, 128, 128)) / 4, "bfloat16")
+            for found, expected in zip(*map(jax.tree.leaves, (program(x, w), step(x, w))), strict=True):
+                found, expected = (np.asarray(each, np.float64) for each in (found, expected))
+                # XLA fuses the steps between the products, and so rounds to bfloat16 less often.
+                assert abs(found - expected).max() <= 2**-5 * abs(expected).max()

@@ -399,7 +399,9 @@ def register_lowering(primitive: Any, lower: Callable[..., Sequence[Any]]) -> No
     def rule(platform: str, context: Any, *values: Any, simulated: Any, **parameters: Any) -> Any:
         # A sharded program from JAX's cache has calls that this process never lowers.
         register(platform != "cpu")
-        site = Site(platform, simulated, context.module_context.lowering_parameters.for_export)
+        module = context.module_context
+        is_alone = getattr(module.axis_context, "num_devices", None) == 1
+        site = Site(platform, simulated, module.lowering_parameters.for_export, is_alone)
         traced = functools.partial(lower, site, _is_for_partitioner(context), **parameters)
         return mlir.lower_fun(lambda *arrays: traced(*arrays), multiple_results=True)(context, *values)
 

@@ -39,8 +39,10 @@ from gemmsmith.runtime.native import launcher
 from gemmsmith.runtime.native.program import OTHER_CONTEXT
 from gemmsmith.runtime.simulated import SimulatedGpu
 
-# Exported programs store these names, and descriptions of this format.
-TARGET, CAPTURABLE_TARGET, FORMAT = "gemmsmith_call", "gemmsmith_capturable_call", 1
+# Exported programs store this name, and descriptions of this format.
+TARGET, FORMAT = "gemmsmith_call", 1
+# For calls that need no Python, and so may join XLA's command buffers.
+ON_ONE_GPU, ON_SEVERAL_GPUS = "gemmsmith_launch", "gemmsmith_mesh_launch"
 # For a call whose GPU or sizes are not known yet. A plan that needs more takes it from our own pool.
 _GUESSED_SCRATCH = 64 << 20
 
@@ -82,6 +84,7 @@ class Site(NamedTuple):
     platform: str
     simulated: SimulatedGpu | None
     is_exported: bool
+    is_on_one_device: bool
 
 
 class _Description(NamedTuple):
@@ -124,7 +127,8 @@ def custom_call(
     text = json.dumps(described._replace(fingerprint=digest_of(planned.fingerprint)), default=str)
     if register(site.platform != "cpu"):
         # An exported call may need another plan where it runs, and that plan may need Python.
-        target = TARGET if planned.program is None or site.is_exported else CAPTURABLE_TARGET
+        is_native = planned.program is not None and not site.is_exported
+        target = TARGET if not is_native else ON_ONE_GPU if site.is_on_one_device else ON_SEVERAL_GPUS
         run = jax.ffi.ffi_call(target, [*results, *scratch], input_output_aliases=dict(aliases or {}))
         return list(run(*arrays, call=text, digest=digest_of(text)))[: len(results)]
 
@@ -307,11 +311,13 @@ def _handlers(is_gpu: bool) -> dict[str, handler.Handler]:
     if launcher.load() is None:
         return {}
     made = {
-        target: handler.Handler(_serve, has_stream=is_gpu, is_capturable=target == CAPTURABLE_TARGET)
-        for target in (TARGET, CAPTURABLE_TARGET)[: 1 + is_gpu]
+        target: handler.Handler(_serve, has_stream=is_gpu, is_capturable=target != TARGET)
+        for target in ((TARGET, ON_ONE_GPU, ON_SEVERAL_GPUS) if is_gpu else (TARGET,))
     }
-    # Kernels load in the first stage. Loading one while a collective waits can deadlock.
-    platform, stages = ("CUDA", ("initialize", "execute")) if is_gpu else ("cpu", ("execute",))
     for target, each in made.items():
-        jax.ffi.register_ffi_target(target, dict.fromkeys(stages, jax.ffi.pycapsule(each.function)), platform)
+        # Loading a kernel while a collective waits can deadlock, so that is done in an earlier stage. But XLA
+        # runs the stage for every call of every run, even of a graph.
+        stages = ("initialize", "execute") if is_gpu and target != ON_ONE_GPU else ("execute",)
+        functions = dict.fromkeys(stages, jax.ffi.pycapsule(each.function))
+        jax.ffi.register_ffi_target(target, functions, "CUDA" if is_gpu else "cpu")
     return made

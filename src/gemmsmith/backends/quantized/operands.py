@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -109,16 +110,22 @@ class Rewritten(Algorithm[Problem]):
         """Adds those steps."""
 
     def reject(self, problem: Problem, gpu: Any) -> str | None:
-        return self.inner.reject(self.remainder(Builder(gpu), problem), gpu)
+        return self.inner.reject(_remainder(self, problem, gpu), gpu)
 
     def avoid(self, problem: Problem, gpu: Any) -> str | None:
-        return self.inner.avoid(self.remainder(Builder(gpu), problem), gpu)
+        return self.inner.avoid(_remainder(self, problem, gpu), gpu)
 
     def configs(self, problem: Problem, gpu: Any, exhaustive: bool) -> Iterable[Knobs]:
-        return self.inner.configs(self.remainder(Builder(gpu), problem), gpu, exhaustive)
+        return self.inner.configs(_remainder(self, problem, gpu), gpu, exhaustive)
 
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
         self.inner.emit(plan, self.remainder(plan, problem), knobs)
+
+
+@functools.lru_cache(1)
+def _remainder(algorithm: Rewritten, problem: Problem, gpu: Any) -> Problem:
+    """One offer asks for it three times."""
+    return algorithm.remainder(Builder(gpu), problem)
 
 
 def in_stored_order(plan: Builder, problem: Problem, passes: Passes) -> Problem:

@@ -6,7 +6,9 @@ loop with mma.sync, since tcgen05 takes no operand from registers.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import heapq
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 
 from gemmsmith.backends.quantized.operands import (
@@ -124,9 +126,9 @@ class Decoded(Algorithm[Problem]):
 
     def configs(self, problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterable[Knobs]:
         problem = _with_row_scales(Builder(gpu), problem)
-        gemms = _ranked(problem, gpu, False)[:1]
+        gemms = [next(_ranked(problem, gpu, False))]
         if exhaustive:
-            gemms += _ranked(problem, gpu, True)[:_MOST_VARIANTS]
+            gemms += itertools.islice(_ranked(problem, gpu, True), _MOST_VARIANTS)
         return map(self._knobs, gemms)
 
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
@@ -158,15 +160,28 @@ def _instructions(problem: Problem, target: Target) -> tuple[bool, ...]:
     return (target.tensor_core == "tcgen05",)
 
 
-def _ranked(problem: Problem, gpu: Gpu, exhaustive: bool) -> list[Gemm]:
-    """The valid configs, with the stages that fit, and the fastest first."""
-    able, reasons = [], []
-    for mma_sync in _instructions(problem, gpu.target):
-        for gemm in decode_costs.gemms(_Operands(problem, gpu.target, mma_sync), gpu, exhaustive):
-            try:
-                able.append(checked(gemm))
-            except Rejected as reason:
-                reasons.append(reason)
-    if not able:
+def _ranked(problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterator[Gemm]:
+    """The valid configs, with the stages that fit, and the fastest first. Raises if there is none.
+
+    Fitting the stages takes long and shortens the pipeline, so a config is fitted only once it leads.
+    """
+    listed = [
+        gemm
+        for mma_sync in _instructions(problem, gpu.target)
+        for gemm in decode_costs.gemms(_Operands(problem, gpu.target, mma_sync), gpu, exhaustive)
+    ]
+    queue = sorted((sum(decode_costs.cost(x, gpu)), number, False, x) for number, x in enumerate(listed))
+    reasons = {}
+    while queue:
+        _, number, is_fitted, gemm = heapq.heappop(queue)
+        if is_fitted:
+            yield gemm
+            continue
+        try:
+            gemm = checked(gemm)
+        except Rejected as reason:
+            reasons[number] = reason
+        else:
+            heapq.heappush(queue, (sum(decode_costs.cost(gemm, gpu)), number, True, gemm))
+    if len(reasons) == len(listed):
         raise reasons[0]
-    return sorted(able, key=lambda gemm: sum(decode_costs.cost(gemm, gpu)))

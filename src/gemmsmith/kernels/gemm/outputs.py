@@ -297,6 +297,9 @@ class _SoftmaxWriter(Writer):
         else:
             self._softmax.terms(0, columns)
         self._softmax.end()
+        if self._spec.tiling.ping_pong:
+            # Or else the sums would keep their registers until the next tile's first MMA.
+            T.clear(acc(0, columns))
 
     def store_next_chunk(self, consumer: T.Scalar, k_tile: T.Scalar, k_tiles: T.Scalar) -> None:
         if self._inner:

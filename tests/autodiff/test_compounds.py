@@ -6,7 +6,8 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith import ops
-from gemmsmith.autodiff import layers, rules
+from gemmsmith.autodiff import cross_entropy, rules
+from gemmsmith.autodiff.algebra import operand_shape
 from support.derivatives import without_replays
 from support.frameworks import differentiate, on_frameworks
 from support.paths import on_paths
@@ -104,9 +105,9 @@ def depths_of_products(monkeypatch, run):
     depths, originals = [], dict(vars(products))
     for name in ("run", "run_outputs"):
 
-        def counting(call, original=originals[name]):
-            depths.append(layers.operand_shape(call, "a")[-1])
-            return original(call)
+        def counting(call, *more, original=originals[name]):
+            depths.append(operand_shape(call, "a")[-1])
+            return original(call, *more)
 
         monkeypatch.setattr(products, name, counting)
     with without_replays():
@@ -268,6 +269,38 @@ def test_linear_cross_entropy_in_bfloat16(framework):
     ours = lambda *x: gs.linear_cross_entropy(*x, reduction="sum")  # noqa: E731
     theirs = lambda x, w, labels: functional.cross_entropy(x @ w.T, labels, reduction="sum")  # noqa: E731
     check(framework, ours, theirs, arrays, [np.arange(tokens) * 7 % words], tolerance=2**-6)
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    for name in ("FEWEST_LOGITS", "FEWEST_TOKENS"):
+        monkeypatch.setattr(cross_entropy, name, 1)
+
+
+@pytest.mark.parametrize("tokens", [1030, 2050])
+@on_frameworks()
+def test_a_loss_in_pieces(framework, tokens, small_pieces):
+    """Four pieces are summed in bfloat16, and eight in float32."""
+    if tokens > 2000 and framework in ("torch-compiled", "jax"):
+        tokens = 600
+    labels = np.where(np.arange(tokens) % 7, np.arange(tokens) % 37, -100)
+    ours = lambda x, w, bias, labels: gs.linear_cross_entropy(x, w, labels, bias=bias)  # noqa: E731
+    theirs = lambda x, w, bias, labels: functional.cross_entropy(x @ w.T + bias, labels)  # noqa: E731
+    arrays = normal(16, (tokens, 8), (37, 8), (37,), dtype=ml_dtypes.bfloat16)
+    check(framework, ours, theirs, arrays, [labels], tolerance=2**-6)
+
+
+def test_a_loss_takes_three_products_and_any_number_of_backward_passes(monkeypatch, small_pieces):
+    x, w = (torch.tensor(x, requires_grad=True) for x in normal(17, (512, 8), (37, 8)))
+    labels = torch.arange(512) % 37
+    run = lambda: gs.linear_cross_entropy(x, w, labels).backward()  # noqa: E731
+    assert depths_of_products(monkeypatch, run) == [8, 8, 37, 37, 256, 256]
+    wanted = torch.autograd.grad(functional.cross_entropy(x @ w.T, labels), (x, w))
+    for _ in range(2):
+        loss = gs.linear_cross_entropy(x, w, labels)
+        for scale, keeps in ((3, True), (0, True), (-2, False)):
+            found = torch.autograd.grad(loss * scale, (x, w), retain_graph=keeps)
+            torch.testing.assert_close(found, [each * scale for each in wanted])
 
 
 def test_large_logits_and_ignored_tokens():

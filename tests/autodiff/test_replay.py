@@ -19,7 +19,7 @@ from torch.utils.checkpoint import (  # noqa: E402
 )
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
-from gemmsmith.autodiff import layers, recipes, rules  # noqa: E402
+from gemmsmith.autodiff import gated_mlp, recipes, rules  # noqa: E402
 from gemmsmith.autodiff.torch import products, replay  # noqa: E402
 from gemmsmith.call import caller  # noqa: E402
 
@@ -143,7 +143,7 @@ def test_a_repeated_mlp_runs_no_rule(device, is_quantized):
         torch.testing.assert_close(found.double(), expected, rtol=1e-5, atol=0.05 * is_quantized)
 
     check(), check()
-    with forbidden(layers.GatedMlp, "check"):
+    with forbidden(gated_mlp.GatedMlp, "check"):
         check()
 
 

@@ -53,6 +53,12 @@ class Compound(ABC):
     ) -> dict[str, Any]:
         """`made` is what `forward` gave. Each result has a seed or None, and one at least has a seed."""
 
+    def last_backward(
+        self, ops: Algebra, call: Call, made: Sequence[Any], seeds: Sequence[Any], wanted: Collection[str]
+    ) -> dict[str, Any]:
+        """`backward` where no other will follow, so that it may overwrite what `forward` saved."""
+        return self.backward(ops, call, made, seeds, wanted)
+
 
 def kinds_of(ops: Algebra, arguments: Sequence[Any]) -> list[Any]:
     """What stands for them when an epilogue is traced."""

@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from gemmsmith.arrays.marked import Marks
-from gemmsmith.autodiff import layers
+from gemmsmith.autodiff import gated_mlp, linear
 from gemmsmith.autodiff.algebra import Algebra, operand_shape
 from gemmsmith.autodiff.compounds import Compound
 from gemmsmith.call.call import Call, Options, Shape, argument_name
@@ -74,7 +74,7 @@ class Experts(Compound):
     factors = ("x", "gate_up", "down")
 
     def check(self, ops: Algebra, call: Call) -> None:
-        layers._check_types(ops, call, self.factors)
+        linear.check_types(ops, call, self.factors)
         x, gate_up, down = shapes = [operand_shape(call, name) for name in self.factors]
         if len(x) != 2 or len(down) != 3 or gate_up != (down[0], 2 * down[2], x[1]):
             raise ArgumentError(
@@ -113,8 +113,8 @@ class Experts(Compound):
             shape = x.shape[0], operand_shape(call, "down")[1]
             second = rows.through(ops.ones((0, 0), ops.types(first).result, x), "down")
             return _zeros(ops, shape, call.out_dtype or ops.types(second).result, x), []
-        gating = layers._gating(call.function, saves)._replace(has_halves=True)
-        hidden, *saved = ops.outputs(layers._with_outputs(first, gating))
+        gating = gated_mlp.gating(call.function, saves)._replace(has_halves=True)
+        hidden, *saved = ops.outputs(linear.with_outputs(first, gating))
         second = rows.through(hidden, "down")
         usual = ops.types(second).result
         dtype = call.out_dtype or usual
@@ -138,7 +138,7 @@ class Experts(Compound):
         through = through.with_terms({argument_name(place): x for place, x in enumerate((gate, up, each))})
         outputs = _back_through_gating(call.function, "down" in wanted, "weights" in wanted)
         types = None, *[ops.dtype(up)] * ("down" in wanted), *[None] * ("weights" in wanted)
-        change, *others = ops.outputs(layers._with_outputs(through, outputs, *types))
+        change, *others = ops.outputs(linear.with_outputs(through, outputs, *types))
         gradients = {}
         if "weights" in wanted:
             found = rows.picked(others.pop(), "places", ops.dtype(weights))
@@ -185,4 +185,4 @@ def _is_wide_float(dtype: DType) -> bool:
     return dtype.is_float and dtype.itemsize > 1
 
 
-layers._LAYERS["moe"] = EXPERTS = Experts()
+EXPERTS = Experts()

@@ -21,6 +21,8 @@ from gemmsmith.kernels.spec import OUTPUTS_TILE, UNSHIFTED_LOGITS, EpilogueSpec,
 from gemmsmith.kernels.tensors import Index, Tensor, declare, unravel
 
 THREADS = 256
+# The terms that a thread rescales at a time. No tile ends among them.
+_RUN = 8
 
 
 def _loose(name: str, dtype: DType, *shape: T.Scalar) -> T.Buffer:
@@ -207,11 +209,11 @@ def finish(spec: SoftmaxSpec, dtype: DType, width: int, normalises: bool) -> T.P
             if spec.matrix:
                 scale = 1 / total if normalises else T.cast(1, dtype)
                 if normalises or any_stray[0] != 0:
-                    for first in T.serial(0, columns, 8 * THREADS):
-                        for j in T.Parallel(8 * THREADS):
-                            factor = T.exp(_shift(partials[row, (first + j) // width, 0]) - shift) * scale
-                            if first + j < columns:
-                                matrix[row, first + j] = T.cast(matrix[row, first + j], dtype) * factor
+                    for first in T.serial(0, padded, _RUN * THREADS):
+                        for lane, j in T.Parallel(THREADS, _RUN):
+                            start = first + lane * _RUN
+                            factor = _exp(_shift(partials[row, start // width, 0]) - shift) * scale
+                            matrix[row, start + j] = T.cast(matrix[row, start + j], dtype) * factor
                     T.sync_threads()
             if T.get_thread_binding() == 0:
                 losses[row] = T.if_then_else(term >= rest, _log1p(rest / term), T.log(total) - below)

@@ -78,6 +78,12 @@ def is_transforming() -> bool:
     return bool(are_transforms_active() or has_duals())
 
 
+def is_last_backward() -> bool:
+    """Whether the eager backward pass that is running frees what its steps saved."""
+    is_running = torch._C._current_graph_task_id() != -1 and not is_each_operation_seen()
+    return is_running and not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def is_each_operation_seen() -> bool:
     """Whether a compiler, a mode or a transformation has to see each operation."""
     is_on = _is_dynamo_compiling() or dispatch_mode_count() or are_transforms_active()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gemmsmith.arrays.libraries.torch import autocast_type
-from gemmsmith.arrays.libraries.torch_internals import bare_apply, is_transforming
+from gemmsmith.arrays.libraries.torch_internals import bare_apply, is_last_backward, is_transforming
 from gemmsmith.autodiff.algebra import Algebra
 from gemmsmith.autodiff.compounds import FIRST_ORDER_ONLY
 from gemmsmith.autodiff.layers import rule_for
@@ -74,16 +74,23 @@ class _Compound(torch.autograd.Function):  # type: ignore[misc]
             x if x is not None and (x.is_floating_point() or x.is_complex()) else None for x in seeds
         )
 
+        is_last = is_last_backward()
+
         def rule(ops: Algebra, given: Sequence[Any]) -> Sequence[Any]:
             call, made = skeleton.filled(given[:count]), given[count : len(saved)]
-            found = rule_for(call).backward(ops, call, made, given[len(saved) :], wanted)
+            own = rule_for(call)
+            found = (own.last_backward if is_last else own.backward)(
+                ops, call, made, given[len(saved) :], wanted
+            )
             return [found.get(name) for name in skeleton.names]
 
         tensors, given = saved[:count], [x for x in seeds if x is not None]
         gradients: Sequence[Any] = [None] * count
         if given:
             with torch.no_grad():
-                gradients = replayed(TENSORS, ("backward", skeleton.form, *wanted), rule, (*saved, *seeds))
+                gradients = replayed(
+                    TENSORS, ("backward", is_last, skeleton.form, *wanted), rule, (*saved, *seeds)
+                )
         if torch.is_grad_enabled():
             gradients = [x if x is None else _Final.apply(x, *tensors, *given) for x in gradients]
         return None, *gradients

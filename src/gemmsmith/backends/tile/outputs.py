@@ -41,6 +41,7 @@ _WORTH_OF_A_PAIR = 1.1
 _DEFERRING = Tiling(128, 256, 64, 4, 2, cluster_m=2, defer_store=True)
 _PING_PONG = Tiling(128, 128, 64, 8, 2, ping_pong=True, cluster_m=2)
 _PROMOTED = Tiling(128, 192, 128, 8, 2, cluster_m=2)
+_WIDE_PING_PONG = Tiling(128, 192, 64, 8, 2, ping_pong=True, cluster_m=2)
 _SMALL = Tiling(64, 128, 64, 8, 1)
 
 
@@ -188,15 +189,19 @@ def _joined(plan: Builder, problem: Problem, second: Problem, chooser: Chooser) 
     return True
 
 
-def for_softmax(problem: Problem, columns: int, gpu: Gpu, chooser: Chooser) -> Choice | None:
+def for_softmax(
+    problem: Problem, columns: int, is_crowded: bool, gpu: Gpu, chooser: Chooser
+) -> Choice | None:
     """`problem.out` has room for so many columns."""
     best = _ours(chooser.ranked(replace(problem, n=columns).summed_into(problem.out)), True)
     if best is None:
         return None
     gemm = Operands(problem, gpu.target).tiled(best.knobs)
     if not chooser.is_pinned:
-        tiling = _PROMOTED if gemm.operands.is_promoted else _PING_PONG
-        gemm = _in_whole_chunks(problem, gpu, tilings=(tiling,)) or Gemm(gemm.operands, _SMALL)
+        # A bias or a cap takes registers.
+        tilings = (_PING_PONG,) if is_crowded or problem.epilogue_inputs else (_WIDE_PING_PONG, _PING_PONG)
+        tilings = (_PROMOTED,) if gemm.operands.is_promoted else tilings
+        gemm = _in_whole_chunks(problem, gpu, tilings=tilings) or Gemm(gemm.operands, _SMALL)
     # The limits are those of the padded matrix.
     with suppress(Rejected):
         tiling = checked(replace(gemm, operands=Operands(replace(problem, n=columns), gpu.target))).tiling

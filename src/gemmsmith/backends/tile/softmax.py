@@ -70,7 +70,9 @@ def fused(plan: Builder, problem: Problem, softmax: Softmax, chooser: Chooser) -
     like = softmax.matrix or staged("out", dtypes.bfloat16, padded.result_shape).operand
     if not outputs.can_fuse(replace(problem, outputs=(like,)), [Output(softmax.logit, "sum", -1)], plan):
         return False
-    choice = outputs.for_softmax(replace(problem, outputs=(like,)), padded.n, plan.gpu, chooser)
+    choice = outputs.for_softmax(
+        replace(problem, outputs=(like,)), padded.n, len(softmax.logit.steps) > 2, plan.gpu, chooser
+    )
     if choice is None:
         return False
     gemm, microseconds = choice

@@ -1,0 +1,268 @@
+"""The forward and backward passes of a linear layer and its cross-entropy.
+
+The tokens go a piece at a time. One product makes a piece's losses and its logits' gradient, and two more use
+that up. Rows of that gradient have a factor of their own, which the smaller matrices around it take.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from gemmsmith.autodiff.algebra import Algebra, operand_shape
+from gemmsmith.autodiff.compounds import INTEGERS, Compound
+from gemmsmith.autodiff.linear import (
+    as_matrix,
+    check_types,
+    in_one_pass,
+    linear,
+    outer,
+    with_outputs,
+)
+from gemmsmith.autodiff.narrowing import carrier
+from gemmsmith.call.call import Call, argument_name
+from gemmsmith.core import dtypes
+from gemmsmith.core.dtypes import DType
+from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
+from gemmsmith.core.formula import Formula, Output, Outputs
+from gemmsmith.core.integers import ceildiv
+from gemmsmith.epilogue import ops as elementwise
+from gemmsmith.epilogue.derivatives import as_function
+from gemmsmith.epilogue.tracing import trace
+
+# Pieces start on multiples of this.
+_GRAIN = 256
+# It is not worth cutting out fewer logits, or with wide weights fewer tokens. Float32 sums need more of them.
+FEWEST_LOGITS, FEWEST_TOKENS, _FEWEST_FOR_WIDE_SUMS = 1 << 20, 1024, 4096
+# The weights' gradient is summed in bfloat16 over only so many pieces. A graph has steps for each piece.
+NARROW_PIECES, _MOST_PIECES = 4, 32
+
+_QUOTIENT = trace(lambda total, count: total / count, 1)
+_SHARE = trace(lambda seed, count: seed / elementwise.maximum(count, 1), 1)
+_RESCALED = trace(lambda _, x, factor, scale: elementwise.where(factor == 0, 0, x * factor * scale), 3)
+
+
+class _Sweep(NamedTuple):
+    """The gradients for a cotangent of one, but for the last piece's share of the weights'."""
+
+    # The last piece's logits' gradient and scaled rows of `x`, and the earlier pieces' gradient of `w`.
+    change: Any
+    scaled: Any
+    earlier: Any
+    bias: Any
+    # For each piece in turn, the gradient of `x` and the column of factors that it still lacks.
+    pieces: Sequence[Any]
+
+
+class CrossEntropy(Compound):
+    """The call's function turns a sum into a logit.
+
+    A sum or a mean has one number as its cotangent, so the forward pass makes the gradients, and the backward
+    pass scales them. Separate losses need their cotangents first, and so the logits once more.
+    """
+
+    factors = ("x", "w")
+
+    def __init__(self, reduction: str) -> None:
+        self._reduction = reduction
+
+    def check(self, ops: Algebra, call: Call) -> None:
+        check_types(ops, call, self.factors)
+        x, w, labels = (operand_shape(call, name) for name in ("x", "w", "labels"))
+        if not x or len(w) != 2 or x[-1] != w[1] or labels != x[:-1] or w[0] == 0:
+            raise ArgumentError(
+                f"x must be (..., D), w (V, D) with V > 0 and labels (...), "
+                f"but their shapes are {x}, {w} and {labels}"
+            )
+        if "bias" in call.terms and operand_shape(call, "bias") != w[:1]:
+            raise ArgumentError(f"bias has shape {operand_shape(call, 'bias')}, not {w[:1]}")
+        if not (dtype := ops.dtype(call.terms["labels"])).is_integer or dtype.name == "uint64":
+            raise ArgumentTypeError(f"labels must hold integers that int64 can hold, not {dtype}")
+
+    def forward(self, ops: Algebra, call: Call, wanted: Collection[str]) -> Sequence[Any]:
+        self.check(ops, call)
+        shape, call, sweep = operand_shape(call, "labels"), _flattened(ops, call), None
+        if wanted and self._reduction != "none":
+            losses, sweep = _sweep(ops, call, wanted)
+        else:
+            (losses,) = ops.outputs(_softmax(call, None))
+        labels, dtype, counts = call.terms["labels"], ops.dtype(losses), _counts_of(call)
+        column = ops.reshape(losses, tuple(labels.shape))
+        counted = in_one_pass(ops, counts.loss, dtype, labels, column)
+        if self._reduction == "none":
+            return [ops.reshape(counted, shape)]
+        total = ops.sum_to(counted, (), dtype)
+        if self._reduction == "mean":
+            count = ops.sum_to(in_one_pass(ops, counts.token, dtype, labels, column), (), dtype)
+            total = ops.elementwise(_QUOTIENT, total, count, dtype=dtype)
+        else:
+            count = ops.ones((), dtype, losses)
+        if sweep is None:
+            return [total]
+        # Not every framework can save a None.
+        saved = [ops.ones((0,), dtype, losses) if x is None else x for x in sweep[:-1]]
+        return [total, count, *saved, *sweep.pieces]
+
+    def backward(
+        self, ops: Algebra, call: Call, made: Sequence[Any], seeds: Sequence[Any], wanted: Collection[str]
+    ) -> dict[str, Any]:
+        return self._gradients(ops, call, made, seeds[0], wanted, is_last=False)
+
+    def last_backward(
+        self, ops: Algebra, call: Call, made: Sequence[Any], seeds: Sequence[Any], wanted: Collection[str]
+    ) -> dict[str, Any]:
+        return self._gradients(ops, call, made, seeds[0], wanted, is_last=True)
+
+    def _gradients(
+        self, ops: Algebra, call: Call, made: Sequence[Any], seed: Any, wanted: Collection[str], is_last: bool
+    ) -> dict[str, Any]:
+        shape, call = operand_shape(call, "x"), _flattened(ops, call)
+        types, gradients = {name: ops.dtype(call.terms[name]) for name in wanted}, {}
+        if self._reduction == "none":
+            _, sweep = _sweep(ops, call, wanted, ops.reshape(seed, tuple(call.terms["labels"].shape)))
+            scale, is_last = 1, True
+        else:
+            _, count, change, scaled, earlier, bias, *pieces = made
+            sweep = _Sweep(change, scaled, earlier if len(earlier.shape) == 2 else None, bias, pieces)
+            scale = ops.elementwise(_SHARE, seed, count, dtype=ops.dtype(count))
+        if "w" in wanted:
+            last = _over_tokens(ops, call, sweep.change, sweep.scaled, types["w"], alpha=scale)
+            if sweep.earlier is not None:
+                last = last.with_terms({"c": sweep.earlier, "beta": scale})
+            is_spare = is_last and sweep.earlier is not None and ops.dtype(sweep.earlier) is types["w"]
+            gradients["w"] = (ops.update if is_spare else ops.product)(last)
+        if "bias" in wanted:
+            found = ops.elementwise(operator.mul, sweep.bias, scale, dtype=types["bias"])
+            gradients["bias"] = ops.reshape(found, (_words(call),))
+        if "x" in wanted:
+            pairs = zip(sweep.pieces[::2], sweep.pieces[1::2], strict=True)
+            rows = [in_one_pass(ops, _RESCALED, types["x"], *pair, scale) for pair in pairs]
+            gradients["x"] = ops.reshape(_joined(ops, rows), shape)
+        return gradients
+
+
+class _Counts(NamedTuple):
+    """How a token counts: not at all if it is ignored, and as NaN if its label is no word.
+
+    Each takes a zero and the label, and then the token's loss, or its row's total and its cotangent.
+    """
+
+    token: Formula
+    loss: Formula
+    factor: Formula
+
+
+def _counts_of(call: Call) -> _Counts:
+    return _counts(_words(call), call.terms["ignore_index"])
+
+
+@functools.lru_cache(maxsize=64)
+def _counts(words: int, ignored: int) -> _Counts:
+    def counted(label: Any, value: Any) -> Any:
+        known = elementwise.where((label >= 0) & (label < words), value, math.nan)
+        return elementwise.where(label == ignored, 0, known)
+
+    return _Counts(
+        trace(lambda _, label, loss: label != ignored, 2, [INTEGERS, 1.0]),
+        trace(lambda _, label, loss: counted(label, loss), 2, [INTEGERS, 1.0]),
+        trace(lambda _, label, total, seed: counted(label, seed / total), 3, [INTEGERS, 1.0, 1.0]),
+    )
+
+
+def _words(call: Call) -> int:
+    """It is a constant of the epilogues, so a graph is tied to it."""
+    return int(operand_shape(call, "w")[0])
+
+
+def _flattened(ops: Algebra, call: Call) -> Call:
+    """With one row of `x` and of `labels` for each token."""
+    x = as_matrix(ops, call.terms["x"])
+    return call.with_terms({"x": x, "labels": ops.reshape(call.terms["labels"], (x.shape[0], 1))})
+
+
+def _logits(call: Call) -> Call:
+    return linear(
+        call, call.terms["x"], "w", **({"bias": call.terms["bias"]} if "bias" in call.terms else {})
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _softmax_outputs(logit: Formula, count: int) -> Outputs:
+    function = trace(lambda total, label: as_function(logit)(total), 1, [INTEGERS])
+    parts = Output(function, "logsumexp", -1), Output(function), Output(function, "sum", -1)
+    return Outputs(2, parts[:count], is_softmax=True)
+
+
+def _softmax(call: Call, dtype: DType | None) -> Call:
+    """The losses, and the logits' gradient in any `dtype`.
+
+    Only bfloat16 keeps its digits whatever each row's scale, and so is left for its users to normalise.
+    """
+    assert call.function is not None
+    count = 1 if dtype is None else 2 + (dtype is dtypes.bfloat16)
+    logits = _logits(call).with_terms({argument_name(0): call.terms["labels"]})
+    return with_outputs(logits, _softmax_outputs(call.function, count), *(None, dtype, None)[:count])
+
+
+def _unpadded(ops: Algebra, call: Call, change: Any) -> Any:
+    return change if change.shape[1] == _words(call) else ops.corner(change, change.shape[0], _words(call))
+
+
+def _over_tokens(ops: Algebra, call: Call, change: Any, other: Any, dtype: DType, **terms: Any) -> Call:
+    """A gradient that sums the rows of `change`. In bfloat16 they differ in scale, more than float8 holds."""
+    if call.options.precision == "float8" and (ops.dtype(change) is dtypes.bfloat16 or other.shape[1] == 1):
+        call = call._replace(options=call.options._replace(precision="full"))
+    return outer(call, _unpadded(ops, call, change), other, dtype, **terms)
+
+
+def _joined(ops: Algebra, pieces: Sequence[Any]) -> Any:
+    return pieces[0] if len(pieces) == 1 else ops.concatenate(pieces)
+
+
+def _cuts(call: Call) -> list[Any]:
+    """Where the pieces start, and the last ends. Their number is plain even if that of the tokens is not."""
+    (tokens, width), count = call.terms["x"].shape, 1
+    least = max(min(width, FEWEST_TOKENS), _GRAIN, FEWEST_LOGITS // _words(call))
+    # Beyond a few pieces the sums are wide, which has to save memory too.
+    more = max(least, width, min(4 * width, _FEWEST_FOR_WIDE_SUMS))
+    while count < _MOST_PIECES and tokens >= 2 * count * (least if count < NARROW_PIECES else more):
+        count *= 2
+    return [*(ceildiv(place * tokens, count * _GRAIN) * _GRAIN for place in range(count)), tokens]
+
+
+def _sweep(ops: Algebra, call: Call, wanted: Collection[str], seeds: Any = None) -> tuple[Any, _Sweep]:
+    """The losses and the gradients. `seeds` is a column of each loss's own cotangent."""
+    types, cuts = ops.types(_logits(call)._replace(function=_SHARE)), _cuts(call)
+    dtype, scalar = ops.nearest(carrier(types, _SHARE)), ops.nearest(types.scalar)
+    summed = dtype if len(cuts) - 1 <= NARROW_PIECES else scalar
+    losses, pieces = [], []
+    change = scaled = earlier = bias = None
+    for start, stop in itertools.pairwise(cuts):
+        if scaled is not None:
+            earlier = _added(ops, _over_tokens(ops, call, change, scaled, summed), earlier)
+        # One piece's memory is free before the next needs any.
+        change = None
+        x, labels = (ops.rows(call.terms[name], start, stop) for name in ("x", "labels"))
+        loss, change, *total = ops.outputs(_softmax(call.with_terms({"x": x, "labels": labels}), dtype))
+        column = ops.reshape(total[0], tuple(labels.shape)) if total else ops.ones((1, 1), scalar, loss)
+        seed = 1.0 if seeds is None else ops.rows(seeds, start, stop)
+        factors = in_one_pass(ops, _counts_of(call).factor, scalar, labels, column, seed)
+        losses.append(loss)
+        if "w" in wanted:
+            scaled = in_one_pass(ops, _RESCALED, dtype, x, factors, 1.0)
+        if "bias" in wanted:
+            bias = _added(ops, _over_tokens(ops, call, change, ops.sum(factors, (), dtype), scalar), bias)
+        if "x" in wanted:
+            back = ops.product(
+                linear(call, _unpadded(ops, call, change), "w", back=True)._replace(out_dtype=scalar)
+            )
+            pieces += [back, factors]
+    return _joined(ops, losses), _Sweep(change if "w" in wanted else None, scaled, earlier, bias, pieces)
+
+
+def _added(ops: Algebra, call: Call, earlier: Any) -> Any:
+    return ops.product(call) if earlier is None else ops.update(call.with_terms({"c": earlier}))

@@ -1,0 +1,74 @@
+"""The calls that layers are made of. A layer is a `Call` with names of its own, and weights are (out, in)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gemmsmith.arrays.marked import Marks
+from gemmsmith.autodiff.algebra import Algebra
+from gemmsmith.call.call import Call, Options, argument_name
+from gemmsmith.core.dtypes import DType
+from gemmsmith.core.errors import ArgumentTypeError
+from gemmsmith.core.formula import Formula, Outputs
+from gemmsmith.epilogue.tracing import trace
+
+_TRANSPOSED = Marks(transposed=True)
+_NATIVE = Options("native")
+
+
+def linear(call: Call, x: Any, weights: str, *, back: bool = False, **terms: Any) -> Call:
+    """`x @ weights.T`, or on the way `back`, `x @ weights`."""
+    marks = call.marks.get(weights, Marks())
+    marks = marks._replace(transposed=marks.transposed == back)
+    return Call("matmul", {"a": x, "b": call.terms[weights], "alpha": 1, **terms}, {"b": marks}, call.options)
+
+
+def fused(call: Call, function: Callable[..., Any], *arguments: Any, kinds: Sequence[Any] = ()) -> Call:
+    """With an epilogue, which may have several outputs. `kinds` are like its last arguments."""
+    traced: Any = trace(function, len(arguments), kinds, takes_outputs=True)
+    terms = {argument_name(place): x for place, x in enumerate(arguments)}
+    types = (None,) * len(traced.parts) if hasattr(traced, "parts") else None
+    return call.with_terms(terms)._replace(function=traced, out_dtype=types)
+
+
+def with_outputs(call: Call, outputs: Outputs, *types: DType | None) -> Call:
+    function: Any = outputs
+    return call._replace(function=function, out_dtype=types or (None,) * len(outputs.parts))
+
+
+def with_second(call: Call, second: Call, *names: str) -> Call:
+    """With those factors of a second product. See `core.formula.Outputs`."""
+    marks = {f"{name}2": second.marks[name] for name in names if name in second.marks}
+    call = call.with_terms({f"{name}2": second.terms[name] for name in names})
+    return call._replace(marks={**call.marks, **marks})
+
+
+def outer(call: Call, change: Any, inputs: Any, dtype: DType, **terms: Any) -> Call:
+    """The gradient of some weights, from the change of their outputs and their inputs."""
+    return Call("matmul", {"a": change, "b": inputs, **terms}, {"a": _TRANSPOSED}, call.options, None, dtype)
+
+
+def as_matrix(ops: Algebra, x: Any) -> Any:
+    *leading, width = x.shape
+    return x if len(leading) == 1 else ops.reshape(x, (math.prod(leading), width))
+
+
+def in_one_pass(ops: Algebra, function: Formula, dtype: DType, x: Any, *more: Any) -> Any:
+    """A function of a zero, the matrix `x` and further arrays, as the epilogue of a product with K = 0."""
+    (rows, columns), kind = x.shape, ops.dtype(more[0])
+    empty = {"a": ops.ones((rows, 0), kind, x), "b": ops.ones((0, columns), kind, x)}
+    call = Call("matmul", empty, {}, _NATIVE, None, dtype)
+    return ops.product(call.with_epilogue(function, x, *more))
+
+
+def check_types(ops: Algebra, call: Call, names: Sequence[str]) -> None:
+    for name in names:
+        dtype = ops.dtype(call.terms[name])
+        is_codes = name != "x" and call.quantization(name)
+        if not is_codes and (not dtype.is_float or dtype.itemsize == 1 or call.structure(name)):
+            also = "" if name == "x" else ", or be quantised"
+            raise ArgumentTypeError(f"{name} must be a plain array of real floats of 16 bits or more{also}")
+    if "x" in call.marks:
+        raise ArgumentTypeError("x must be a plain array")

@@ -2,7 +2,7 @@
 
     python tools/refresh_docs.py --gpu gpu.json --cpu cpu.json --accuracy accuracy.json --by-data by_data.json
 
-`--layers` takes a second run on a card. Any of them may be left out.
+`--layers` and `--models` take further runs on a card. Any of them may be left out.
 The README's figures are then taken from results.md and accuracy.json.
 """
 
@@ -20,7 +20,38 @@ HEADLINES = {
     "bfloat16 with odd sizes, such as GPT-2's output layer": r"bfloat16 \w\w \S*(4097|50257)\S*",
     "A million float32 3x3 matrices": r"float32 nn 1000000 x 3,3,3",
     "int8 8192³": r"int8 nt 8192,8192,8192",
-    "A GPT-2 training step through `accelerate`, bfloat16": r"GPT-2 small training step, .*, bfloat16",
+}
+# For each model: a pattern for its workload, and where the gain comes from.
+MODELS = {
+    "Llama-3.2-1B, training": (
+        r"Llama-3.2-1B training step, .*, eager",
+        "The loss stores no logits, the MLP has no elementwise pass, and norms use PyTorch's fused kernel",
+    ),
+    "The same, with layers and loss compiled": (
+        r"Llama-3.2-1B training step, .* compiled",
+        "The compiler already fuses the rest, and cuBLAS is near the card's limit",
+    ),
+    'Llama-3-8B\'s layers, training, compiled, `precision="float8"`': (
+        r"four Llama-3-8B layers.*",
+        "Products run on float8 tensor cores, with about 4% error in each",
+    ),
+    "Qwen3-30B-A3B's layers, training": (
+        r"four Qwen3-30B-A3B layers.*",
+        "The experts' gathering and gating are fused into their products",
+    ),
+    "Llama-3.2-1B, eager `generate`": (
+        r"Llama-3.2-1B generate.*",
+        "Python sets the pace. PyTorch keeps every product, and only the norms change",
+    ),
+    'Llama-3-8B, one token in a CUDA graph, `quantize="int4"`': (
+        r"Llama-3-8B, one token.*",
+        "The weights are a quarter of bfloat16's bytes, at some cost in quality",
+    ),
+    "GPT-2 small, training": (
+        r"GPT-2 small training step, .*, bfloat16",
+        "cuBLAS is slow on a vocabulary of 50257",
+    ),
+    "BERT-base, inference, float32": (r"BERT-base.*", "float32 runs on tensor cores at full precision"),
 }
 # The long groups that it sums up.
 SUMMARIES = {
@@ -49,16 +80,36 @@ def derived() -> list[tuple[Path, str, str]]:
     """Each page and region that repeats figures from elsewhere, with the text that it should have."""
     accuracy = json.loads((DOCS / "accuracy.json").read_text())
     by_data = json.loads((DOCS / "by_data.json").read_text())
-    runs = (read(DOCS / "results.md", name) for name in ("gpu", "layers"))
+    models, *runs = (read(DOCS / "results.md", name) for name in ("models", "gpu", "layers"))
     return [
+        (DOCS.parent / "README.md", "models", _models(models, *runs)),
         (DOCS.parent / "README.md", "headlines", _headlines(*runs, accuracy)),
         (DOCS / "precision.md", "accuracy", _accuracy_table(accuracy)),
         (DOCS / "precision.md", "by-data", _by_data_table(by_data)),
     ]
 
 
+def _speedups(run: str) -> list[tuple[str, str]]:
+    return re.findall(r"^\| (.+?) \|.*? \| ([\d.]+)x \|", run, re.MULTILINE)
+
+
+def _models(*runs: str) -> str:
+    """Each from the first run that measured it, if any did."""
+    rows = []
+    for title, (pattern, cause) in MODELS.items():
+        found = [(x, run) for run in runs for name, x in _speedups(run) if re.fullmatch(pattern, name)]
+        for figure, run in found[:1]:
+            card = "" if _card(run) == _card(runs[0]) else f" ({_card(run)})"
+            rows.append((title + card, f"{figure}x", cause))
+    return (
+        f"On an {_card(runs[0])}, against the same Transformers model without `accelerate`, with random "
+        "weights, and in bfloat16 unless a row says otherwise:\n\n"
+        + _table(("Model", "Speed-up", "Why"), "|---|--:|---|", rows)
+    )
+
+
 def _headlines(results: str, layers: str, accuracy: dict) -> str:
-    speedups = re.findall(r"^\| (.+?) \|.*? \| ([\d.]+)x \|", results, re.MULTILINE)
+    speedups = _speedups(results)
     rows = []
     for title, pattern in HEADLINES.items():
         found = sorted({figure for name, figure in speedups if re.fullmatch(pattern, name)}, key=float)
@@ -141,14 +192,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--gpu", type=Path, help="from `gemmsmith bench --save FILE` on a card")
     parser.add_argument("--layers", type=Path, help="the same for the groups of layers and weights")
+    parser.add_argument("--models", type=Path, help="the same for the group of `accelerate`")
     parser.add_argument("--cpu", type=Path, help="the same with `--device cpu`")
     parser.add_argument("--accuracy", type=Path, help="what `gemmsmith accuracy --json` printed on a card")
     parser.add_argument(
         "--by-data", type=Path, help="the same for `gemmsmith accuracy 2048 --by-data --json`"
     )
     given = parser.parse_args()
-    for name, run in (("gpu", given.gpu), ("layers", given.layers), ("cpu", given.cpu)):
-        if run is not None:
+    for name in ("gpu", "layers", "models", "cpu"):
+        if (run := getattr(given, name)) is not None:
             write(DOCS / "results.md", name, _gemmsmith("bench", "--load", run, "--markdown", "--goals"))
     if given.accuracy is not None:
         _gemmsmith("accuracy", "--load", given.accuracy, "--plot", DOCS / "accuracy.png")

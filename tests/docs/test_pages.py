@@ -2,6 +2,7 @@
 
 A page's blocks share one namespace. An HTML comment on the line before a block says how it runs:
 `<!-- needs a card -->` only on a GPU, and `<!-- simulate sm_90a -->` under `gs.simulate`.
+The README's real model is too large to download, so a tiny one stands for it.
 """
 
 import re
@@ -20,6 +21,7 @@ from gemmsmith.cli.app import app
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 OPTIONAL_LIBRARIES = ("cupy", "jax", "torch", "warp")
+HUB = "HuggingFaceTB/SmolLM2-1.7B"
 
 BLOCK = re.compile(
     r"^(?:<!-- (?:(?P<card>needs a card)|simulate (?P<target>\w+)) -->\n+)?```python\n(?P<code>.*?)^```",
@@ -65,7 +67,7 @@ def run(blocks: list[Block], folder: Path) -> None:
 
 def runs():
     for page in PAGES:
-        blocks = blocks_of(page)
+        blocks = [block for block in blocks_of(page) if HUB not in block.code]
         if without_card := [block for block in blocks if not block.needs_card]:
             yield pytest.param(without_card, id=page.name)
         if without_card != blocks:
@@ -76,6 +78,18 @@ def runs():
 def test_python_blocks_run(blocks, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run(blocks, tmp_path)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_readmes_model_trains(device, tmp_path, capsys):
+    pytest.importorskip("torch"), pytest.importorskip("transformers")
+    from support.language_models import tiny
+
+    tiny("Llama").save_pretrained(tmp_path)
+    (block,) = (block for block in blocks_of(PAGES[0]) if HUB in block.code)
+    code = block.code.replace(HUB, str(tmp_path)).replace("cuda", device).replace("2048", "16")
+    run([block._replace(code=code)], tmp_path)
+    assert "lm_head" in capsys.readouterr().out
 
 
 def test_blocks_are_found_with_their_marks_and_can_fail(tmp_path):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from gemmsmith.backends.tile.stage import suits_tma
 from gemmsmith.backends.tile.tensor_cores import checked
 from gemmsmith.core import dtypes
 from gemmsmith.core.formula import SUM, Output
-from gemmsmith.core.integers import ceildiv, round_up
+from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.core.targets import Target
 from gemmsmith.kernels.gemm.spec import CHUNK_BYTES, GemmSpec, LoadBeside, LoadJoined, Route, Store, Tiling
@@ -42,6 +42,9 @@ _DEFERRING = Tiling(128, 256, 64, 4, 2, cluster_m=2, defer_store=True)
 _PING_PONG = Tiling(128, 128, 64, 8, 2, ping_pong=True, cluster_m=2)
 _PROMOTED = Tiling(128, 192, 128, 8, 2, cluster_m=2)
 _WIDE_PING_PONG = Tiling(128, 192, 64, 8, 2, ping_pong=True, cluster_m=2)
+# The tilings that hide an epilogue behind MMAs, each with its time for a column.
+_HIDING = {_WIDE_PING_PONG: 1.0, _DEFERRING: 1.01, _PING_PONG: 1.05}
+_NEARLY_A_WAVE, _LAST_READING = 0.7, 0.5
 _SMALL = Tiling(64, 128, 64, 8, 1)
 
 
@@ -112,8 +115,8 @@ def fused(
     gemm = Operands(single, plan.gpu.target, best.knobs["swap"]).tiled(best.knobs)
     if not _sums_all_of_k(gemm):
         return None
-    if defers and not chooser.is_pinned and gemm.matrices and (whole := _in_whole_chunks(single, plan.gpu)):
-        gemm = whole
+    if defers and not chooser.is_pinned and (gemm.matrices or not _hides_epilogue(gemm, plan.gpu)):
+        gemm = _hiding(Operands(single, plan.gpu.target), plan.gpu) or gemm
     tiling = gemm.tiling
     gemm = deferring(gemm, defers)
     is_crowded = tiling.consumer_rows > 64 or tiling.num_consumers > 2 or tiling.occupancy > 1
@@ -154,15 +157,26 @@ def _beside(
     """The factor that has a twin becomes the kernel's B."""
     swap, single = twin.role == "a", with_one_output(problem, outputs)
     operands = Operands(single, plan.gpu.target, swap)
-    best = _ours(chooser.ranked(_doubled(single, "m" if swap else "n")), True)
+    doubled = _doubled(single, "m" if swap else "n")
+    best = _ours(chooser.ranked(doubled), True)
     if best is None or operands.b.copy is not None or operands.main_loop != "wgmma":
         return False
     gemm, unit = operands.tiled(best.knobs), 32 if operands.b.k_major else 128
-    if best.knobs["swap"] != swap or not _sums_all_of_k(gemm) or gemm.tiling.block_n % unit:
-        is_whole = _sums_all_of_k(gemm) and gemm.tiling.block_m > 64 and not chooser.is_pinned
-        if not (is_whole and (whole := _in_whole_chunks(single, plan.gpu, swap, sides=2))):
+    if not _sums_all_of_k(gemm):
+        return False
+    is_valid = best.knobs["swap"] == swap and gemm.tiling.block_n % unit == 0
+    if not (is_valid and (chooser.is_pinned or _hides_epilogue(gemm, plan.gpu, sides=2))):
+        tilings = [x for x in _HIDING if x.block_n % unit == 0]
+        # A product with few rows is better off in the orientation that it chose.
+        other = _hiding(operands, plan.gpu, tilings, sides=2) if gemm.tiling.block_m > 64 else None
+        # Apart, products with an epilogue between them also pass one's sums through memory.
+        slack = _WORTH_OF_A_PAIR ** (1 + any(x.function.steps for x in outputs))
+        own = Operands(doubled, plan.gpu.target, best.knobs["swap"]).tiled(best.knobs)
+        if other and _area(other, plan.gpu, sides=2) > slack * _area(own, plan.gpu):
+            other = None
+        if not (other or is_valid):
             return False
-        gemm = whole
+        gemm = other or gemm
     defers = chooser.may_round and can_defer(problem, outputs, plan.gpu.target)
     gemm = checked(deferring(gemm, defers, sides=2))
     emit_fused(plan, Choice(gemm, best.microseconds), problem, outputs, twin)
@@ -201,7 +215,7 @@ def for_softmax(
         # A bias or a cap takes registers.
         tilings = (_PING_PONG,) if is_crowded or problem.epilogue_inputs else (_WIDE_PING_PONG, _PING_PONG)
         tilings = (_PROMOTED,) if gemm.operands.is_promoted else tilings
-        gemm = _in_whole_chunks(problem, gpu, tilings=tilings) or Gemm(gemm.operands, _SMALL)
+        gemm = _hiding(gemm.operands, gpu, tilings) or Gemm(gemm.operands, _SMALL)
     # The limits are those of the padded matrix.
     with suppress(Rejected):
         tiling = checked(replace(gemm, operands=Operands(replace(problem, n=columns), gpu.target))).tiling
@@ -337,24 +351,37 @@ def _sums_all_of_k(gemm: Gemm) -> bool:
     return gemm.splits == gemm.tiling.cluster_k == 1
 
 
-def _in_whole_chunks(
-    problem: Problem,
-    gpu: Gpu,
-    swap: bool = False,
-    sides: int = 1,
-    tilings: Sequence[Tiling] = (_DEFERRING, _PING_PONG),
-) -> Gemm | None:
-    """The first of those tilings that about fills the GPU, with so many products side by side."""
-    operands = Operands(problem, gpu.target, swap)
+def _waves(gemm: Gemm, gpu: Gpu, sides: int = 1) -> float:
+    """The tiles for each SM, with so many products side by side."""
+    narrow = gemm.with_tiling(block_n=gemm.tiling.block_n // sides)
+    return narrow.cluster_tiles * gemm.tiling.cluster_size / gpu.multiprocessors
+
+
+def _area(gemm: Gemm, gpu: Gpu, sides: int = 1) -> int:
+    """The sums that the busiest SM makes."""
+    return math.ceil(_waves(gemm, gpu, sides)) * gemm.tiling.block_m * gemm.tiling.block_n
+
+
+def _hides_epilogue(gemm: Gemm, gpu: Gpu, sides: int = 1) -> bool:
+    """Whether MMAs run during it, as far as a block has another tile."""
+    is_deferred = deferring(gemm, True, sides).tiling.defer_store
+    return gemm.tiling.ping_pong or is_deferred or _waves(gemm, gpu, sides) <= 1
+
+
+def _hiding(operands: Operands, gpu: Gpu, tilings: Iterable[Tiling] = _HIDING, sides: int = 1) -> Gemm | None:
+    """The fastest of those tilings that about fill the GPU."""
+    found = []
     for tiling in tilings:
-        tiles = sides * problem.batch_count * problem.m * problem.n / (tiling.block_m * tiling.block_n)
-        if tiles > 0.8 * gpu.multiprocessors:
-            is_paired = round_up(operands.problem.m, 256) < operands.problem.m * 1.1
-            depth = CHUNK_BYTES // operands.mma_type.itemsize
-            return Gemm(
-                operands, replace(tiling, cluster_m=1 + is_paired, block_k=depth), group_m=16 >> is_paired
-            )
-    return None
+        # A pair of blocks shares its loads of B, unless too many of the pairs would be half empty.
+        rows = ceildiv(operands.problem.m, tiling.block_m)
+        size, depth = 2 if rows % 2 == 0 or rows > 10 else 1, CHUNK_BYTES // operands.mma_type.itemsize
+        gemm = Gemm(operands, replace(tiling, cluster_m=size, block_k=depth), group_m=16 // size)
+        if _waves(gemm, gpu, sides) > _NEARLY_A_WAVE:
+            # Only a ping-pong consumer has its first inputs by the end of its last tile.
+            waits = _LAST_READING * bool(operands.matrices and not tiling.ping_pong)
+            area = _area(gemm, gpu, sides) + waits * tiling.block_m * tiling.block_n
+            found.append((area * _HIDING.get(tiling, 1), gemm))
+    return min(found, key=lambda each: each[0])[1] if found else None
 
 
 def _is_bare(problem: Problem) -> bool:

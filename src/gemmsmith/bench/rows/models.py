@@ -132,8 +132,17 @@ def compare_layers(
         step(name)
         return lambda: step(name)[-1].flatten()[0].item()
 
+    def extra_memory(name: str) -> int:
+        torch.cuda.reset_peak_memory_stats()
+        _results = step(name)
+        return int(torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
+
     times = race({name: HostClock().prepare([finished(name)]) for name in layers}, seconds)
-    return Measurement(times.pop("ours"), times, "layer")
+    found = Measurement(times.pop("ours"), times, "layer")
+    if seed.is_cuda:
+        sizes = ", ".join(f"{name} {extra_memory(name) >> 20:,} MiB" for name in layers)
+        found.notes.append(f"Peak memory beside the inputs, the result and the gradients: {sizes}.")
+    return found
 
 
 def _layer_row(is_loss: bool, bench: Workbench, workload: Workload) -> Measurement:

@@ -17,7 +17,7 @@ test: $(VENV)/.with-test
 
 # The PyTorch bindings on the oldest supported version, or on another, in an environment of its own.
 TORCH ?= 2.8
-TORCH_TESTS := $(addprefix tests/autodiff/test_,$(addsuffix .py,torch checkpoint dtensor numerics)) \
+TORCH_TESTS := $(addprefix tests/autodiff/test_,$(addsuffix .py,torch replay as_op checkpoint dtensor numerics)) \
 	tests/arrays/test_torch.py tests/models/test_accelerate.py
 test-torch: TORCH_VENV = $(VENV)/torch-$(TORCH)
 test-torch: | $(BIN)/pip

@@ -12,6 +12,7 @@ from support.derivatives import CASES, assert_close, without_replays
 
 torch = pytest.importorskip("torch")
 
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.utils.checkpoint import (  # noqa: E402
     CheckpointPolicy,
     checkpoint,
@@ -212,6 +213,20 @@ def test_a_known_operator_still_records_gradients_and_shows_itself_to_modes():
     with torch.no_grad(), Watching():
         run(a, b)
     assert torch.ops.gemmsmith.product.default in seen
+
+
+def test_known_calls_and_graphs_can_be_traced_again_and_mapped():
+    a, b = (x.detach() for x in integers((3, 3), (3, 3)))
+
+    def product(x):
+        return gs.matmul(x, b)
+
+    graph = make_fx(product)(a)
+    for function in (graph, product):
+        function(a), function(a)
+        for pre_dispatch in (False, True):
+            assert torch.equal(make_fx(function, pre_dispatch=pre_dispatch)(a)(a + 1), (a + 1) @ b)
+        assert torch.equal(torch.vmap(function)(torch.stack([a, -a])), torch.stack([a @ b, -a @ b]))
 
 
 class Operators(torch.utils._python_dispatch.TorchDispatchMode):

@@ -39,7 +39,8 @@ def _needs_gradient(tensor: Any) -> bool:
 
 def _is_tracing() -> bool:
     """Whether a tracer is on, which must see every operation: `make_fx`, a fake mode or `torch.jit.trace`."""
-    return bool((dispatch_mode_count() and internals.has_tracing_mode()) or torch.jit.is_tracing())
+    has_mode = dispatch_mode_count() and internals.has_tracing_mode()
+    return bool(has_mode or internals.is_tracing_before_dispatch() or torch.jit.is_tracing())
 
 
 def autocast_type(tensor: Any) -> Any:

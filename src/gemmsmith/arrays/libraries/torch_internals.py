@@ -123,6 +123,11 @@ def has_tracing_mode() -> bool:
     return any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
 
 
+def is_tracing_before_dispatch() -> bool:
+    """As `make_fx(pre_dispatch=True)` does, whose modes are not on the usual stack."""
+    return bool(torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch))
+
+
 def is_zero_tensor(tensor: Any) -> bool:
     """Whether it stands for zeros, and has no memory."""
     return bool(tensor._is_zerotensor())

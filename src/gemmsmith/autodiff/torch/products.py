@@ -79,8 +79,10 @@ def repeater(call: Call) -> Callable[..., Any] | None:
 
 
 def _run(call: Call) -> Any:
-    if _is_eager(call):
-        return run(call)
+    return run(call) if _is_eager(call) else _as_operator(call)
+
+
+def _as_operator(call: Call) -> Any:
     register_with_tools()
     return torch.ops.gemmsmith.product.default(*recipes.encode(call, rulers=rulers(call, _is_plain_number)))
 
@@ -129,7 +131,7 @@ def register_with_tools() -> None:
 
 def _is_eager(call: Call) -> bool:
     is_plain = all(type(x) in PLAIN and not internals.is_zero_tensor(x) for x in call.arrays.values())
-    return is_plain and not internals.dispatch_mode_count()
+    return is_plain and not (internals.dispatch_mode_count() or internals.is_tracing_before_dispatch())
 
 
 class Skeleton:
@@ -225,9 +227,9 @@ class _Repeated(torch.autograd.Function):  # type: ignore[misc]
 _apply_repeated = internals.bare_apply(_Repeated)
 
 
-def _mapped(call: Call, axes: Sequence[int | None]) -> tuple[Any, int]:
+def _mapped(ops: Tensors, call: Call, axes: Sequence[int | None]) -> tuple[Any, int]:
     named = {name: axis for name, axis in zip(call.arrays, axes, strict=True) if axis is not None}
-    return mapped(TENSORS, call, named, loop), 0
+    return mapped(ops, call, named, loop), 0
 
 
 class _Product(torch.autograd.Function):  # type: ignore[misc]
@@ -256,7 +258,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def vmap(info: Any, axes: tuple[Any, ...], skeleton: Skeleton, *tensors: Any) -> tuple[Any, int]:
-        return _mapped(skeleton.filled(tensors), axes[1:])
+        return _mapped(TENSORS, skeleton.filled(tensors), axes[1:])
 
 
 class _Example(NamedTuple):
@@ -280,7 +282,7 @@ def _run_operator(tensors: list[Any], numbers: list[Any], recipe: str) -> Any:
 
 def _repeat_operator(tensors: Any = None, numbers: Any = None, recipe: Any = None, *more: Any) -> Any:
     """The results of a call like one that has reached either operator's kernel, or else None."""
-    if more or type(tensors) is not list or type(recipe) is not str or (key := key_of(tensors)) is None:
+    if more or not isinstance(tensors, list) or type(recipe) is not str or (key := key_of(tensors)) is None:
         return None
     replay = recorded(_operator_form(numbers, recipe), key)
     return replay and replay(tensors)
@@ -323,7 +325,8 @@ def _operator_gradients(context: Any, seed: Any) -> tuple[Any, ...]:
 
 def _map_operator(info: Any, axes: tuple[Any, ...], *inputs: Any) -> tuple[Any, int]:
     call = recipes.decode(*inputs)
-    return _mapped(call, axes[0][: len(call.arrays)])
+    # An autograd function cannot be called from here.
+    return _mapped(Tensors(_as_operator, _outputs, _update), call, axes[0][: len(call.arrays)])
 
 
 def _run_outputs(tensors: list[Any], numbers: list[Any], recipe: str) -> list[Any]:

@@ -104,6 +104,13 @@ STAYS = {
         P(None, "j"),
         True,
     ),
+    "einsum": (
+        lambda x, w: gs.einsum("bsd,dhk->bshk", x, w, optimize=[(0, 1)]),
+        [(4, 3, 4), (4, 2, 3)],
+        [P("i"), P(None, "j")],
+        P("i", None, "j"),
+        False,
+    ),
     "outputs": (_with_row_sums, [(4, 8), (8, 6)], [P("i"), P()], P("i"), False),
     "quantised": (
         lambda x, w: gs.matmul(x, gs.quantize(w, "int8").mT),

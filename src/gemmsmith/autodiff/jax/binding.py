@@ -273,8 +273,23 @@ def apply_contraction(einsum: Einsum, out: Any, stream: Any) -> Any:
     if out is not None:
         raise ArgumentError(_NO_OUT)
     _check_no_stream(stream)
-    means = Means.of(ALGEBRA, lambda product: apply(product, None, None))
-    return contracted(means, einsum.with_call(adopted(einsum.call)))
+    einsum = einsum.with_call(adopted(einsum.call))
+    if sharding.explicit_mesh(einsum.call.arrays.values()) is None:
+        return contracted(_MEANS, einsum)
+    arrays, numbers, recipe = recipes.encode(einsum.call)
+    return _sharded_contraction(arrays, einsum.subscripts, einsum.optimize, tuple(numbers), recipe)
+
+
+_MEANS = Means.of(ALGEBRA, lambda product: apply(product, None, None))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _sharded_contraction(arrays: Sequence[Any], subscripts: Any, optimize: Any, *encoded: Any) -> Any:
+    def filled(*arrays: Any) -> Einsum:
+        return Einsum(subscripts, optimize, recipes.decode(arrays, *encoded))
+
+    result = sharding.typed_contraction(filled(*arrays), ALGEBRA)
+    return sharding.left_to_xla(lambda *x: contracted(_MEANS, filled(*x)), arrays, result)
 
 
 def _check_no_stream(stream: Any) -> None:

@@ -17,13 +17,14 @@ import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
-from gemmsmith.autodiff import rules
+from gemmsmith.autodiff import contractions, rules
 from gemmsmith.autodiff.algebra import Algebra
 from gemmsmith.autodiff.axes import Label, Labels, axes_of
 from gemmsmith.autodiff.compounds import described, plain
 from gemmsmith.autodiff.jax.custom_call import Site
 from gemmsmith.autodiff.modes import telling_jax
 from gemmsmith.call.call import FACTORS, Call, Options
+from gemmsmith.call.einsum import Einsum
 from gemmsmith.call.outputs import SECOND, has_outputs, outputs_of
 
 MeshAxes = tuple[Any, ...]
@@ -246,6 +247,19 @@ def typed_results(rule: Rule, arrays: Sequence[Any]) -> list[Any]:
     mesh = explicit_mesh(arrays)
     inputs = [_Placed(labels, x.shape, _typed_cuts(x)) for labels, x in zip(rule.inputs, arrays, strict=True)]
     return [_sharding(mesh, labels, _chosen(mesh, inputs, [])[1]) for labels in rule.results]
+
+
+def typed_contraction(einsum: Einsum, ops: Algebra) -> Any:
+    """The sharding of an `einsum`'s result: each axis as that of the first operand which has it."""
+    call, (contraction, *_) = einsum.call, contractions.check(einsum, ops.dtype)
+    places = {label: place for place, label in enumerate(contraction.output) if label is not None}
+    inputs: list[Labels] = [[None] * x.ndim for x in call.arrays.values()]
+    for name, labels in zip(einsum.names, contraction.inputs, strict=True):
+        is_transposed = name in call.marks and call.marks[name].transposed
+        stored = (*labels[:-2], *labels[-2:][::-1]) if is_transposed else labels
+        inputs[list(call.arrays).index(name)] = [places.get(label) for label in stored]  # type: ignore[arg-type]
+    rule = Rule(inputs, [list(range(len(contraction.output)))], lambda *_: ())
+    return typed_results(rule, list(call.arrays.values()))[0]
 
 
 def _typed_cuts(x: Any) -> list[MeshAxes]:

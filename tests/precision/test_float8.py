@@ -93,8 +93,9 @@ def test_each_expert_and_row_of_a_ragged_product_has_its_own_scales(path):
     assert_exact(result, by_rows(rounded(x[:37], -1)[np.minimum(range(40), 36)], rounded(w, -2), ends))
 
 
+@pytest.mark.sweep
 @on_paths(*PATHS)
-@pytest.mark.parametrize("parts", [2, pytest.param(1, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("parts", [1, 2])
 def test_a_tiny_group_of_a_ragged_outer_product_survives_its_neighbours(path, parts):
     ends, (m, n) = np.array([0, 3, 131, 131, 300]), (24, 40) if path.is_slow else (264, 520)
     x, y = lines((310, m), "bfloat16", 0), lines((310, n), "bfloat16", 0, 1)
@@ -201,6 +202,20 @@ def test_a_gpu_rounds_where_that_is_faster(case, options, target, arithmetic):
     with idle_gpu(target):
         told = gs.explain(*placeholders(case, CPU), **options)
     assert (told.precision, told.arithmetic) == (options["precision"], arithmetic)
+
+
+def test_the_cotangent_of_a_sum_is_rounded_too():
+    codes, seed = (
+        np.empty((4096, 4096), E4M3),
+        np.broadcast_to(np.ones(1, dtype_of("bfloat16")), (4096, 4096)),
+    )
+    with idle_gpu():
+        assert gs.explain(seed, codes.T, precision="float8", impl="tile").arithmetic == "float8"
+
+
+def test_diagnose_names_it():
+    a, b = random_values(np.random.default_rng(0), (2, 40, 160), "bfloat16")
+    assert gs.diagnose(a, b.T, gs.matmul(a, b.T, precision="float8")).likely == "float8"
 
 
 def test_a_pin_needs_the_mode():

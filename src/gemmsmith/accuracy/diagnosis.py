@@ -41,7 +41,8 @@ class Diagnosis:
 
     # Minus the binary logarithm of the typical relative error, and at most what the result's type holds.
     bits: float
-    # "full", "emulated", "float32", "tf32x3", "tf32", "bf16", "narrow sum", "inconclusive" or "wrong".
+    # "full", "emulated", "float32", "tf32x3", "tf32", "bf16", "float8", "narrow sum", "inconclusive" or
+    # "wrong".
     likely: str
     cause: str
     # What the inputs' own arithmetic would keep at least, on this data.
@@ -80,6 +81,7 @@ class _Guess(NamedTuple):
 
 def _guesses() -> Iterator[_Guess]:
     yield _Guess("float32", "float32", 24, truncates=False)
+    yield _Guess("float8", "scaled float8", 4, truncates=False)
     for truncates in (False, True):
         yield _Guess("tf32", "TF32", 11, truncates)
         yield _Guess("bf16", "bfloat16", 8, truncates)

@@ -130,7 +130,8 @@ class Reference:
         if case.dtype.is_complex:
             epsilon *= 2
         summing = (math.sqrt(case.k) + 4) * epsilon * magnitude
-        if case.dtype in TYPES_WITH_MODES and INPUT_BITS[case.precision] < INPUT_BITS["full"]:
+        has_mode = case.dtype in TYPES_WITH_MODES or (case.precision, case.dtype.itemsize) == ("float8", 2)
+        if has_mode and INPUT_BITS[case.precision] < INPUT_BITS["full"]:
             summing += 2.0 ** (2 - INPUT_BITS[case.precision]) * min(1, 4 / math.sqrt(case.k)) * magnitude
         rounding = float(limits.eps) / 2 * (size + summing) + float(limits.smallest_subnormal)
         return np.asarray(summing + rounding)

@@ -47,7 +47,9 @@ Impl = Annotated[
 Precision = Annotated[
     str,
     typer.Option(
-        "--precision", help="For float32: full, native, tf32x3, tf32 or bf16. For float64: full or native."
+        "--precision",
+        help="For float32: full, native, tf32x3, tf32, bf16 or float8. For 16 bits: full or float8. "
+        "For float64: full or native.",
     ),
 ]
 DeviceName = Annotated[

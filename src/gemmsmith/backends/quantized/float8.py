@@ -28,6 +28,8 @@ LEAST_SCALE = 2.0**-127
 SCALE_TYPE: DType = dtypes.float8_e8m0fnu
 _ROUNDED = (dtypes.float16, dtypes.bfloat16, dtypes.float32)
 _COST_OF_OUTPUTS = 1.25
+# The cotangent of a sum repeats one number, and has the size of a real array.
+_MOST_EXPANDED = 1 << 28
 _FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 
 
@@ -79,7 +81,8 @@ def for_outputs(problem: Problem, ranked: Callable[[Problem], Sequence[Candidate
 def reject(problem: Problem) -> str | None:
     if problem.k == 0:
         return "there is nothing to multiply"
-    if any(is_rounded(x) and 0 in x.strides[-2:] for x in (problem.a, problem.b)):
+    repeating = [x for x in (problem.a, problem.b) if is_rounded(x) and 0 in x.strides[-2:]]
+    if any(math.prod(distinct_shape(x, problem.shape_of(x))) > _MOST_EXPANDED for x in repeating):
         return "an operand repeats a row or column, which its codes would have to expand"
     if problem.ragged and problem.a.quantization and problem.a.quantization.group_rows > 1:
         return "groups of rows would cut its blocks of scales"

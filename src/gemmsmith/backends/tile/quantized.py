@@ -194,11 +194,12 @@ def quantize_outputs(
     alignment = math.gcd(MAX_ALIGNMENT, *(x.address for x in sources))
     operand, names = Operand(dtype, (), columns, 1, alignment), [f"source{n}" for n in range(len(sources))]
     tensors = {name: Tensor(name, (rows, columns), operand.strides, dtype) for name in names}
-    sides = [
-        x for x in (("row", -1, rows), ("column", -2, columns)) if any(y.axis == x[1] for y in outputs.parts)
-    ]
-    for (side, _, lines), (stacked, pitch), (groups, _) in zip(sides, shapes[::2], shapes[1::2], strict=True):
-        count, codes, scales = stacked // lines, f"{side}_codes", f"{side}_scales"
+    axes = [x.axis for x in outputs.parts]
+    sides = [x for x in (("row", axes.count(-1), rows), ("column", axes.count(-2), columns)) if x[1]]
+    for (side, count, lines), (stacked, pitch), (groups, _) in zip(
+        sides, shapes[::2], shapes[1::2], strict=True
+    ):
+        codes, scales = f"{side}_codes", f"{side}_scales"
         tensors[codes] = Tensor(codes, (count, lines, pitch), (lines * pitch, pitch, 1), float8.CODE_TYPE)
         tensors[scales] = Tensor(scales, (count, groups, lines), (lines, stacked, 1), dtypes.float32)
     specs = float8.encoding(0, 0, BLOCK), outputs, *_rows_spec(operand, columns), _TURNS_AHEAD

@@ -454,6 +454,9 @@ def test_a_quantised_layer_is_saved_loaded_and_moved():
         other.load_state_dict(reloaded(layer.state_dict()), assign=other.bias.is_meta)
     for each in (layer, *others, reloaded(layer), copy.deepcopy(layer).double().type(torch.float32)):
         torch.testing.assert_close(each(x), expected)
+    replica = layer._replicate_for_data_parallel()
+    replica.bias = layer.bias.data
+    torch.testing.assert_close(replica(x), expected)
     layer(x).sum().backward()
     torch.testing.assert_close((x.grad[0], layer.bias.grad), (weight.sum(0), torch.full((6,), 3.0)))
     assert torch.equal(layer.weight, weight) and layer.bfloat16().weight.dtype == torch.bfloat16

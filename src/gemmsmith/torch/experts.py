@@ -102,7 +102,7 @@ def _takes(module: Any, x: Any, options: Options) -> bool:
     stacks = [module.gate_up_proj, module.down_proj]
     if policy.is_demanded(options):
         return policy.are_alike(x, *stacks)
-    is_faster = policy.is_forced(options) or (x.is_cuda and x.dtype != torch.float64)
+    is_faster = policy.is_forced(options) or (policy.has_our_kernels(x) and x.dtype != torch.float64)
     return is_faster and policy.may_fuse(x, stacks)
 
 

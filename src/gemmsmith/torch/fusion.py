@@ -138,6 +138,10 @@ class _Overlay:
     def __init__(self, target: Any, **replaced: Any) -> None:
         vars(self).update(replaced, _target=target)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self._target.__class__
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._target, name)
 
@@ -154,7 +158,8 @@ class CausalLm(Binding):
         if not (getattr(forward, "__module__", None) or "").startswith(_FAMILIES):
             return False
         names = names_of(forward)
-        is_cap_hidden = _CAP in names and names & {"text_config", "get_text_config"}
+        # Some keep their cap elsewhere than in their own config, where it cannot be replaced for one call.
+        is_cap_hidden = _CAP in names and (names & {"text_config", "get_text_config"} or _CAP in vars(module))
         return {"lm_head", "loss_function"} <= names and not (names & {"super", "weight"} or is_cap_hidden)
 
     def run(self, /, *arguments: Any, **keywords: Any) -> Any:
@@ -163,18 +168,18 @@ class CausalLm(Binding):
         is_training = (
             not is_dynamo_compiling() and keywords.get("labels") is not None and torch.is_grad_enabled()
         )
-        if is_training and binding is not None and binding.stands_for(module) and _has_stock_loss(module):
+        if is_training and binding is not None and binding.stands_for(module) and _has_stock_end(module):
             return binding.original(_Head(module, binding.options).overlay(), *arguments, **keywords)
         return type(module).forward(module, *arguments, **keywords)
 
 
-def _has_stock_loss(model: Any) -> bool:
-    """`torch.compile` may have wrapped it."""
+def _has_stock_end(model: Any) -> bool:
+    """Whether its head is a linear layer, and its loss Transformers' own, perhaps compiled."""
     function = model.loss_function
     if hasattr(function, "_torchdynamo_orig_callable"):
         function = inspect.unwrap(function)
     stock = sys.modules["transformers.loss.loss_utils"].ForCausalLMLoss
-    return function is stock and policy.is_eager()
+    return function is stock and type(model.lm_head) is nn.Linear and policy.is_eager()
 
 
 def _logits(x: Any, weight: Any, *, cap: float | None, options: Options) -> Any:
@@ -203,7 +208,7 @@ class _Head:
 
     def logits(self, x: Any) -> Any:
         head = self._model.lm_head
-        weight: Any = _bare_weight(head) if type(head) is nn.Linear else None
+        weight = _bare_weight(head)
         can_fuse = weight is not None and policy.may_fuse(x, [weight]) and x.shape[-1] == weight.shape[1]
         # In float16 the logits' gradient would be float32.
         if not (can_fuse and policy.is_worth_fusing(x, len(weight), self._options, (torch.bfloat16,))):

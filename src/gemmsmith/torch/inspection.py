@@ -94,5 +94,8 @@ def is_gated_mlp(forward: Any) -> bool:
 
 def has_code_of(function: Any, model: Any) -> bool:
     """Whether two functions differ only in their names and those of their variables."""
+    # A decorator's wrapper has the same code around any function.
+    if getattr(function, "__closure__", None):
+        return False
     codes = [getattr(each, "__code__", None) for each in (function, model)]
     return len({code and (code.co_code, code.co_names, code.co_consts) for code in codes}) == 1

@@ -197,8 +197,19 @@ def is_worth_fusing(x: Any, columns: int, options: Options, types: tuple[Any, ..
         return True
     if x.numel() * columns < (_LEAST_FUSED if x.is_cuda else _LEAST_MULTIPLY_ADDS):
         return False
-    dtype = working_type(x)
-    return dtype in types and (x.is_cuda or (x.numel() > x.shape[-1] and _cpu_peer(dtype) == "slow"))
+    if (dtype := working_type(x)) not in types:
+        return False
+    return has_our_kernels(x) if x.is_cuda else x.numel() > x.shape[-1] and _cpu_peer(dtype) == "slow"
+
+
+def has_our_kernels(x: Any) -> bool:
+    """Whether it is on a GPU whose tensor cores we can use."""
+    return bool(x.is_cuda and _is_ampere_or_later(x.device))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, unused-ignore]
+def _is_ampere_or_later(device: Any) -> bool:
+    return bool(torch.cuda.get_device_capability(device) >= (8, 0))
 
 
 def may_fuse(x: Any, weights: list[Any]) -> bool:

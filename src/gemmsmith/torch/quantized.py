@@ -148,7 +148,7 @@ class Linear(nn.Linear):  # type: ignore[misc]
 
     def forward(self, input: Any) -> Any:
         matrix = self._modules["quantized"].matrix().T
-        return product(input, matrix, self.options, bias=self._parameters["bias"])
+        return product(input, matrix, self.options, bias=self.bias)
 
     def reset_parameters(self) -> None:
         raise ArgumentError("a quantised layer cannot be initialised: quantise an initialised one")

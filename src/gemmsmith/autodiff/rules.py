@@ -34,7 +34,7 @@ from gemmsmith.epilogue.tracing import ACTIVATIONS, trace
 def check_differentiable(ops: Algebra, call: Call, wanted: Collection[str]) -> None:
     """Refuses a call that has no rule for the gradients of those arrays."""
     result = ops.types(call).result
-    if result.is_integer:
+    if result.is_integer and call.kind not in routing.KINDS:
         raise ArgumentTypeError(f"a gradient is needed, but a result of {result} has none")
     is_encoded = any(call.structure(name) or call.quantization(name) for name in FACTORS)
     for name in blocks.block_scales(call):

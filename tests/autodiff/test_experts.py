@@ -37,6 +37,14 @@ def test_results_and_gradients(framework):
     check(framework, *arguments(0, 9, 6, 5, 4, 3, unrouted=True), 2e-6)
 
 
+def test_gradients_for_each_sample():
+    trained, ids = arguments(0, 9, 6, 5, 4, 3)
+    x, gate_up, down, weights = map(torch.tensor, trained)
+    gradient = torch.func.grad(lambda down, x: gs.moe(x, gate_up, down, torch.tensor(ids), weights).sum())
+    found = torch.vmap(gradient, (None, 0))(down.requires_grad_(), torch.stack([-x, x]))
+    assert_close(found[1].detach().numpy(), reference(trained, ids, np.ones(x.shape))[3], 2e-6)
+
+
 def test_float64_keeps_its_precision():
     check("torch", *arguments(1, 9, 6, 5, 4, 2, np.float64), 1e-14, activation="gelu")
 

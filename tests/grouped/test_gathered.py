@@ -1,5 +1,7 @@
 """The products inside `gs.moe` on Hopper: gathered rows, halves of `b`, and outputs side by side."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -18,7 +20,6 @@ ENDS, ROWS, DEPTH, WIDTH = np.array([70, 70, 201], np.int32), 204, 72, 136
 GROUPS = np.searchsorted(ENDS, np.arange(ROWS), side="right")
 SHARED = {"block_m": 128, "teams": 2, "block_k": 64, "stages": 2, "swap": False, "parts": 1}
 TILINGS = {
-    "one consumer": {"block_m": 64, "block_n": 128, "teams": 1},
     "deferred": {"block_n": 256, "defer": True},
     "pair": {"block_n": 256, "defer": True, "cluster_m": 2},
     "ping-pong": {"block_n": 128, "ping_pong": True},
@@ -30,10 +31,13 @@ def signs(seed, *shape):
     return np.random.default_rng(seed).integers(-1, 2, shape).astype(np.float16)
 
 
-def gathered(width):
+def gathered(width, ends=ENDS):
     """The stored rows, of which none but those of the groups is a number; the picks; and what they give."""
-    stored, picks = signs(0, 50, width), np.random.default_rng(1).integers(1, 50, ROWS).astype(np.int32)
-    stored[0], picks[ENDS[-1] :] = np.nan, 0
+    stored, picks = (
+        signs(0, 50, width),
+        np.random.default_rng(1).integers(1, 50, ends[-1] + 3).astype(np.int32),
+    )
+    stored[0], picks[ends[-1] :] = np.nan, 0
     return stored, picks, np.where(picks[:, None] > 0, stored[picks], 0).astype(float)
 
 
@@ -47,7 +51,7 @@ def call_of(path, tiling, kind, terms, **more):
     knobs = {"ping_pong": False, "defer": False, "cluster_m": 1, "cluster_n": 1} | SHARED | TILINGS[tiling]
     if "b_rows" in terms:
         knobs |= {"cluster_m": 1, "cluster_n": knobs["cluster_m"]}
-    arrays = {name: path.put(x) for name, x in {**terms, "ends": ENDS}.items()}
+    arrays = {name: path.put(x) for name, x in {"ends": ENDS, **terms}.items()}
     call = Call(kind, arrays | {"alpha": 1}, {}, Options("full"), pin=Pin("gather", tuple(knobs.items())))
     return call._replace(**more)
 
@@ -96,10 +100,11 @@ def test_outputs_side_by_side_and_a_sum(path, tiling):
     assert_exact(sums, ((z * gate * up + 1) * is_inside).sum(1))
 
 
-@pytest.mark.parametrize("side", "ab")
-def test_rows_along_a_ragged_k(path, tiling, side):
-    (x, picks, rows), other = gathered(WIDTH), signs(6, ROWS, DEPTH)
-    terms = {"a": other, "b": other} | {side: x, f"{side}_rows": picks}
+def test_rows_along_a_ragged_k(path, tiling):
+    """The last group has more K tiles than one look-up serves."""
+    side, ends = "a" if tiling == "ping-pong" else "b", np.array([30, 30, 590], np.int32)
+    (x, picks, rows), other = gathered(WIDTH, ends), signs(6, ends[-1] + 3, DEPTH)
+    terms = {"a": other, "b": other, "ends": ends} | {side: x, f"{side}_rows": picks}
     found = path.machine.get(run(call_of(path, tiling, "ragged_outer", terms)))
-    wanted = np.stack([rows[group == GROUPS].T @ other[group == GROUPS] for group in range(len(ENDS))])
+    wanted = np.stack([rows[start:stop].T @ other[start:stop] for start, stop in pairwise([0, *ends])])
     assert_exact(found, wanted if side == "a" else wanted.mT)

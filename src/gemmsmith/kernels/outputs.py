@@ -36,7 +36,7 @@ class Partials:
     def __init__(self, name: str, spec: OutputSpec, epilogue: Epilogue, shape: Index) -> None:
         assert spec.reduction is not None
         self._kind, self._axis, self._shape = spec.reduction, spec.axis, shape
-        self._epilogue = epilogue.with_output(spec.function)
+        self.is_sum, self._epilogue = spec.reduction == "sum", epilogue.with_output(spec.function)
         self._dtype = real_part(epilogue.spec.scalar_type)
         lines = shape[-2 if spec.axis == -1 else -1]
         self._pairs = Tensor(name, _PAIRS, (*shape[:-2], T.dynamic(f"{name}_slots"), lines))
@@ -52,11 +52,16 @@ class Partials:
         axis, lines = self._axis, self._pairs.buffer.shape[-2]
         origin, first_line = (place.column, place.row) if axis == -1 else (place.row, place.column)
         for line in T.Parallel(totals[0].shape[0]):
-            first, second = converted([total[line] for total in totals], dtypes.float64)
+            first, second, *_ = converted([*(total[line] for total in totals), 0], dtypes.float64)
             pair = first, second + origin if self._kind in INDICES else second
             index = first_line + line
             index = index if stop is None else T.if_then_else(index < stop, index, lines)
             self._pairs.write((*place.matrix, slots[axis], index), pair)
+
+    def term(self, acc: T.Value, index: Index, fetched: Mapping[str, Any]) -> Any:
+        """What an element adds to a real sum."""
+        value = self._epilogue.value((acc,), index, fetched)[0]
+        return T.if_then_else(index[self._axis] < self._shape[self._axis], value, 0)
 
     def of_piece(
         self, sums: Sums, shape: Sequence[int], place: Placement, start: int, fetched: Mapping[str, T.Buffer]
@@ -121,6 +126,12 @@ class Outputs:
             name: epilogue.with_output(x.function, name, x.matrix) for name, x in named.items() if x.matrix
         }
         self._reductions = [Partials(name, x, epilogue, shape) for name, x in named.items() if x.reduction]
+
+    def take_sums(self) -> list[Partials]:
+        """Leaves the sums to the caller, which adds up their terms beside its matrices."""
+        sums = [x for x in self._reductions if x.is_sum]
+        self._reductions = [x for x in self._reductions if not x.is_sum]
+        return sums
 
     def add(
         self,

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import gemmsmith.language as T
 from gemmsmith.core.dtypes import DType
@@ -22,7 +23,7 @@ from gemmsmith.kernels.spec import CombineSpec
 from gemmsmith.kernels.tensors import declare
 
 # The ids that are read from shared memory at a time, and the counts from global memory.
-_IDS_AT_ONCE, _COUNTS_AT_ONCE = 8, 16
+_IDS_AT_ONCE, _COUNTS_AT_ONCE = 16, 32
 
 
 class _Chunks:
@@ -42,22 +43,36 @@ class _Chunks:
         return counts
 
     @T.macro
-    def read(self, chunk: T.Scalar) -> Iterator[tuple[T.Scalar, T.Scalar]]:
-        """Gives every thread the number and the expert of each of the chunk's ids, and then some padding."""
-        thread, piece = T.get_thread_binding(), T.alloc_shared(THREADS, T.int32)
+    def pieces(self, chunk: T.Scalar) -> Iterator[_Piece]:
+        """Puts the chunk's ids into shared memory, one for each thread at a time."""
+        thread, experts = T.get_thread_binding(), T.alloc_shared(THREADS, T.int32)
         stop = chunk * self._length + T.min(self._length, self._choices - chunk * self._length)
-        held = T.alloc_local(_IDS_AT_ONCE, T.int32)
         for first in T.serial(chunk * self._length, stop, THREADS):
             given = T.uint64(self._ids[divmod(first + thread, self.per_token)]).named("id")
             expert = T.int32(T.min(given, T.uint64(self.experts)))
+            expert = T.if_then_else(first + thread < stop, expert, T.max_value(T.int32)).named("expert")
             T.sync_threads()
-            piece[thread] = T.if_then_else(first + thread < stop, expert, T.max_value(T.int32))
+            experts[thread] = expert
             T.sync_threads()
-            for start in T.serial(0, T.min(stop - first, THREADS), _IDS_AT_ONCE):
-                for step in T.vectorized(_IDS_AT_ONCE):
-                    held[step] = piece[start + step]
-                for step in T.unroll(_IDS_AT_ONCE):
-                    yield first + start + step, held[step]
+            yield _Piece(experts, T.min(stop - first, THREADS), first + thread, expert)
+
+
+class _Piece(NamedTuple):
+    experts: T.Buffer
+    length: T.Scalar
+    # This thread's id.
+    choice: T.Scalar
+    expert: T.Scalar
+
+    @T.macro
+    def read(self) -> Iterator[tuple[T.Scalar, T.Scalar]]:
+        """Gives every thread the place and the expert of each id, and then some padding that exceeds all."""
+        held = T.alloc_local(_IDS_AT_ONCE, T.int32)
+        for start in T.serial(0, self.length, _IDS_AT_ONCE):
+            for step in T.vectorized(_IDS_AT_ONCE):
+                held[step] = self.experts[start + step]
+            for step in T.unroll(_IDS_AT_ONCE):
+                yield start + step, held[step]
 
 
 def count(dtype: DType) -> T.PrimFunc:
@@ -69,8 +84,9 @@ def count(dtype: DType) -> T.PrimFunc:
             own, total = block * THREADS + T.get_thread_binding(), T.alloc_var("int32")
             T.pdl_sync()
             T.pdl_trigger()
-            for _, expert in chunks.read(chunk):
-                total += T.int32(expert <= own)
+            for piece in chunks.pieces(chunk):
+                for _, expert in piece.read():
+                    total += T.int32(expert <= own)
             counts[chunk, own] = total
 
     return route_count
@@ -90,12 +106,13 @@ def place(dtype: DType, is_counted: bool) -> T.PrimFunc:
         )
         with T.Kernel(*chunks.grid, threads=THREADS) as (chunk, block):
             own = block * THREADS + T.get_thread_binding()
-            slot = T.alloc_var("int32")
+            slot, slots = T.alloc_var("int32"), T.alloc_shared(THREADS, T.int32)
             T.pdl_sync()
             T.pdl_trigger()
             if counts is None:
-                for _, expert in chunks.read(chunk):
-                    slot += T.int32(expert < own)
+                for piece in chunks.pieces(chunk):
+                    for _, expert in piece.read():
+                        slot += T.int32(expert < own)
             else:
                 held = T.alloc_local(_COUNTS_AT_ONCE, T.int32)
                 for first in T.serial(0, chunks.count, _COUNTS_AT_ONCE):
@@ -103,12 +120,18 @@ def place(dtype: DType, is_counted: bool) -> T.PrimFunc:
                         held[step] = counts[first + step, own - T.int32(first + step >= chunk)]
                     for step in T.unroll(_COUNTS_AT_ONCE):
                         slot += held[step]
-            for number, expert in chunks.read(chunk):
-                if expert == own:
-                    places[number] = T.if_then_else(own < chunks.experts, slot, -1)
-                    order[slot] = T.if_then_else(own < chunks.experts, number, -1)
-                    tokens[slot] = T.if_then_else(own < chunks.experts, number // chunks.per_token, -1)
-                    slot += 1
+            for piece in chunks.pieces(chunk):
+                # An expert's thread numbers its ids, and then each id's own thread writes it out.
+                for place, expert in piece.read():
+                    if expert == own:
+                        slots[place] = slot
+                    slot += T.int32(expert == own)
+                T.sync_threads()
+                if piece.expert // THREADS == block:
+                    row, is_routed = slots[T.get_thread_binding()].named("row"), piece.expert < chunks.experts
+                    places[piece.choice] = T.if_then_else(is_routed, row, -1)
+                    order[row] = T.if_then_else(is_routed, piece.choice, -1)
+                    tokens[row] = T.if_then_else(is_routed, piece.choice // chunks.per_token, -1)
             # The last chunk's ids end where the expert's do.
             if chunk == chunks.count - 1:
                 ends[own] = slot

@@ -238,9 +238,7 @@ def emit_fused(
     gemm, tiling = choice.gemm, choice.gemm.tiling
     narrow = gemm.with_tiling(block_n=tiling.block_n // 2) if twin else gemm
     own = (problem.transposed() if gemm.operands.swap else problem).with_batch_axis()
-    # Deferred, each chunk has partial results of its own.
-    slot = CHUNK_BYTES // 2 if tiling.defer_store else narrow.tiling.block_n
-    described = _Described(plan, own, outputs, (1, ceildiv(own.n, slot)))
+    described = _Described(plan, own, outputs, (1, ceildiv(own.n, narrow.tiling.block_n)))
     spec, arguments = narrow.spec, {**main_arguments(plan, narrow), **described.arguments, **dict(more)}
     store = replace(
         spec.store, prefetched=prefetches(narrow, sum(x.matrix == spec.epilogue.out for x in described.specs))

@@ -12,14 +12,15 @@ from gemmsmith.backends.tile import ragged
 from gemmsmith.backends.tile.gemm import Gemm, Operands
 from gemmsmith.backends.tile.tensor_cores import checked, ragged_group_m
 from gemmsmith.core.formula import Output
+from gemmsmith.core.integers import round_up
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.kernels.gemm.spec import Tiling
 from gemmsmith.planner.algorithm import Rejected
 from gemmsmith.planner.builder import Builder
 
-# For an epilogue that reads matrices, where the bare product would take two consumers.
-_READING = Tiling(128, 128, 64, 8, 2, ping_pong=True)
-_BESIDE = Tiling(128, 256, 64, 4, 2, defer_store=True)
+# Where the bare product would take two consumers, these hide a long epilogue behind the next tile's MMAs.
+_DEFERRING, _WIDTHS = Tiling(128, 256, 64, 4, 2, defer_store=True), (256, 192)
+_PING_PONG = Tiling(128, 128, 64, 8, 2, ping_pong=True)
 
 
 def fused(
@@ -40,10 +41,11 @@ def fused(
     operands = Operands(dense.with_one_output(problem, outputs), plan.gpu.target)
     gemm = operands.tiled(best.knobs)
     if gemm.tiling.num_consumers > 1 and not chooser.is_pinned and (twin or operands.matrices):
-        tiling = _BESIDE if twin else _READING
-        gemm = Gemm(
-            operands, tiling, group_m=ragged_group_m(Operands(bare, plan.gpu.target), tiling, plan.gpu)
-        )
+        width = min(_WIDTHS, key=lambda width: round_up(bare.n, width))
+        gemm = Gemm(operands, replace(_DEFERRING, block_n=_WIDTHS[0] if twin else width))
+        if not (twin or (chooser.may_round and _can_defer(gemm, outputs, problem))):
+            gemm = Gemm(operands, _PING_PONG)
+        gemm = replace(gemm, group_m=ragged_group_m(Operands(bare, plan.gpu.target), gemm.tiling, plan.gpu))
     unit = 32 if operands.b.k_major else 128
     if gemm.tiling.cluster_k > 1 or (twin and (gemm.tiling.block_n % unit or operands.b.copy)):
         return False

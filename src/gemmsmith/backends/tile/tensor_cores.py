@@ -37,6 +37,8 @@ _RAGGED_GROUP_ROWS = 2048
 # Where each group brings its own weights from memory, clusters and ping-pong ran slower than the dense
 # product's model says.
 _RAGGED_CLUSTER_COST, _RAGGED_PING_PONG_COST = 1.03, 1.03
+# Its smaller tiles gather more rows for the same work.
+_GATHERING_PING_PONG_COST = 1.1
 
 _BYTES = {dtypes.int8, dtypes.uint8}, {dtypes.float8_e4m3fn, dtypes.float8_e5m2}
 _HALVES = {dtypes.float16}, {dtypes.bfloat16}
@@ -201,6 +203,8 @@ def cost(gemm: Gemm, gpu: Gpu) -> Cost:
         product *= (
             _RAGGED_CLUSTER_COST ** (tiling.cluster_size > 1) * _RAGGED_PING_PONG_COST**tiling.ping_pong
         )
+    if gemm.problem.is_gathered and tiling.ping_pong:
+        product *= _GATHERING_PING_PONG_COST
     return Cost(product, _reduce_microseconds(gemm, gpu))
 
 

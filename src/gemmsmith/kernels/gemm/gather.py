@@ -20,7 +20,8 @@ _LANES = 8
 class _GatheringLoader(Loader):
     """Declares the stored rows as `a` or `b`, and as `a_rows` or `b_rows` which lies at each ragged index.
 
-    A thread keeps the numbers of its rows in registers: for a whole tile, or along K one K tile ahead.
+    A team of threads keeps the numbers of its rows in registers. Along a ragged K, each lane has those of
+    another K tile, since a look-up takes longer than a K tile's MMAs.
     """
 
     def __init__(self, load: LoadGathered, side: Side, spec: GemmSpec, sizes: Sizes) -> None:
@@ -40,28 +41,32 @@ class _GatheringLoader(Loader):
         return iter(())
 
     def begin(self, work: Work) -> None:
-        self._rows = T.alloc_local(ceildiv(self._height, self._teams), T.int32)
+        self._numbers = T.alloc_local(ceildiv(self._height, self._teams), T.int32)
         self._look_up(work, work.k(0, self._tiling))
 
     @T.macro
     def copy_async(self, work: Work, k: T.Scalar, tile: T.Buffer) -> None:
-        column = k if self.k_major else self.outer(work)
+        column, block_k = k if self.k_major else self.outer(work), self._tiling.block_k
+        lane = (k // block_k - work.first_k_tile) % self._lanes
+        numbers = [self._numbers[turn] for turn in range(self._numbers.shape[0])]
+        if not self.k_major:
+            numbers = [T.shfl_sync(number, lane, self._lanes) for number in numbers]
         with T.teams(self._lanes) as team:
-            for turn in list(range(self._rows.shape[0])):
+            for turn, number in enumerate(numbers):
                 line = turn * self._teams + team
                 # A line outside the group gets the row -1, which is filled with zeros.
-                row = T.if_then_else(self._index(work, k, line) >= 0, self._rows[turn], -1).named("row")
+                row = T.if_then_else(self._index(work, k, line) >= 0, number, -1).named("row")
                 if line < self._height:
                     source = self.tensor[row : row + 1, column : column + tile.shape[1]]
                     T.async_copy(source, tile[line : line + 1], commit=False)
-        if not self.k_major:
-            self._look_up(work, k + self._tiling.block_k)
+        if not self.k_major and lane == self._lanes - 1:
+            self._look_up(work, k + block_k)
 
     def _look_up(self, work: Work, k: T.Scalar) -> None:
-        """Nothing reads the numbers before the next copy, so it does not wait for them."""
-        team = T.get_thread_binding() % self.threads // self._lanes
-        for turn in range(self._rows.shape[0]):
-            self._rows[turn] = self._indices[self._index(work, k, turn * self._teams + team)]
+        team, lane = divmod(T.get_thread_binding() % self.threads, self._lanes)
+        for turn in range(self._numbers.shape[0]):
+            index = self._index(work, k + lane * self._tiling.block_k, turn * self._teams + team)
+            self._numbers[turn] = self._indices[index]
 
     def _index(self, work: Work, k: T.Scalar, line: T.Scalar) -> Any:
         """Where a line of the tile lies on the ragged axis, or -1 if that is outside its group."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import gemmsmith.language as T
@@ -15,9 +16,12 @@ from gemmsmith.kernels.ragged import Bounds
 from gemmsmith.kernels.softmax import Softmax
 from gemmsmith.kernels.spec import OutputSpec, SoftmaxSpec
 from gemmsmith.kernels.tensors import Index
+from gemmsmith.language import internal
 
 # The elements of a tile that a consumer holds in registers beside the accumulators while it reduces them.
 _REDUCED_AT_ONCE = 4096
+# The columns of several results that it computes at a time. More would spill, or outlast the MMAs in flight.
+_COMPUTED_COLUMNS = 16
 # The columns of the narrowest slice of wgmma's accumulators.
 _NARROWEST = 8
 _Step = Callable[[], None]
@@ -86,15 +90,9 @@ class _OutputsWriter(Writer):
             totals, lambda i, j: (acc(start, width)[i, j],), (self._rows, width), place, start, fetched
         )
 
-    def _reduce_alone(self, sums: T.Buffer, place: Placement, fetched: Mapping[str, T.Buffer]) -> None:
-        """A chunk that has a slot of its own, so that no total outlives a step."""
-        totals: list[Sequence[T.Buffer]] = []
-        self._reduce(totals, lambda *_: sums, place, 0, sums.shape[1], fetched)
-        self._write_totals(totals, place, sums.shape[1])
-
-    def _write_totals(self, totals: Sequence[Sequence[T.Buffer]], place: Placement, width: int = 0) -> None:
+    def _write_totals(self, totals: Sequence[Sequence[T.Buffer]], place: Placement) -> None:
         stop = self._clip.bounds.stop(place.matrix[-1]) if totals and self._clip else None
-        self._outputs.write(totals, place, (0, place.column // (width or self._columns)), stop)
+        self._outputs.write(totals, place, (0, place.column // self._columns), stop)
 
 
 class _SteppingWriter(_OutputsWriter):
@@ -106,8 +104,11 @@ class _SteppingWriter(_OutputsWriter):
     def allocate(self, consumers: int, rows: int, buffers: int) -> None:
         super().allocate(consumers, rows, buffers)
         self._buffers, self._width = min(buffers, len(self._chunks)), self._chunks[0][1]
+        columns = range(self._width)
+        self._pieces = [columns[start : start + _COMPUTED_COLUMNS] for start in columns[::_COMPUTED_COLUMNS]]
         if self._spec.store.prefetched:
             self._landed, self._parity = T.alloc_barrier([1] * consumers), T.alloc_var("int32")
+        self._sums = {each: T.alloc_reducer((rows,), T.float32) for each in self._outputs.take_sums()}
 
     def prefetch(self, work: Work, consumer: T.Scalar, first_row: T.Scalar) -> None:
         self._request(Placement(work.destination, work.row + first_row, work.column), consumer)
@@ -115,6 +116,7 @@ class _SteppingWriter(_OutputsWriter):
     def write(self, acc: Accumulators, work: Work, consumer: T.Scalar, first_row: T.Scalar) -> None:
         place = Placement(work.destination, work.row + first_row, work.column)
         totals: list[Sequence[T.Buffer]] = []
+        self._clear_sums()
         for start, width in self._chunks:
             moved, fetched = _moved(place, start), self._second(acc, start, width) | self._inputs(consumer)
             if start:
@@ -124,10 +126,22 @@ class _SteppingWriter(_OutputsWriter):
             self._reduce(totals, acc, place, start, width, fetched)
             dtype, count = self.epilogue.spec.out.dtype, len(self._staged) - self._buffers
             waiting = [T.alloc_fragment((self._rows, width), dtype) for _ in range(count)]
-            self._send_all(acc(start, width), moved, consumer, fetched, waiting)
+            for columns in self._pieces:
+                self._compute(acc(start, width), moved, consumer, fetched, waiting, columns)
+            self._send_buffers(moved, consumer)
             for number, results in enumerate(waiting, self._buffers):
                 self._send_one(number, results, moved, consumer, None)
         self._write_totals(totals, place)
+        self._write_sums(place)
+
+    def _clear_sums(self) -> None:
+        for total in self._sums.values():
+            T.clear(total)
+
+    def _write_sums(self, place: Placement) -> None:
+        for each, total in self._sums.items():
+            stop = self._clip.bounds.stop(place.matrix[-1]) if self._clip else None
+            each.write([total], place, (0, place.column // self._columns), stop)
 
     def _inputs(self, consumer: T.Scalar) -> dict[str, T.Buffer]:
         names = self._spec.store.prefetched
@@ -137,8 +151,10 @@ class _SteppingWriter(_OutputsWriter):
     def _request(self, place: Placement, consumer: T.Scalar) -> None:
         T.tma_store_wait(0)
         for name, buffer in self._inputs(consumer).items():
-            source = self.epilogue.tensors[name].buffer[*place.matrix, place.row, place.column]
-            T.tma_copy(source, buffer, barrier=self._landed[consumer])
+            source = self.epilogue.tensors[name].buffer
+            T.tma_copy(source[*place.matrix, place.row, place.column], buffer, barrier=self._landed[consumer])
+            if (place.column + self._width) % self._columns != 0:
+                internal.tma_prefetch(source[*place.matrix, place.row, place.column + self._width], buffer)
         if T.shuffle_elect(128):
             T.mbarrier_arrive(self._landed[consumer])
 
@@ -147,27 +163,34 @@ class _SteppingWriter(_OutputsWriter):
         T.mbarrier_wait_parity(self._landed[consumer], self._parity)
         self._parity = self._parity ^ 1
 
-    def _send_all(
+    def _compute(
         self,
         sums: T.Buffer,
         place: Placement,
         consumer: T.Scalar,
         fetched: Mapping[str, T.Buffer],
         waiting: Sequence[T.Buffer],
+        columns: range,
     ) -> None:
-        """Computes every result, and sends as many as there are buffers. The others go to `waiting`."""
-        staged = list(self._staged.values())
+        """Those columns of a chunk of every result, into the buffers and then into `waiting`."""
         buffers = [self._staging.buffer(slot, consumer, wait=False) for slot in range(self._buffers)]
-        matrices = [self._clipped(matrix, place) for matrix, _ in staged]
-        for i, j in T.Parallel(*sums.shape):
+        # Rows of the next group may be read, since `send` drops their results.
+        matrices = [matrix for matrix, _ in self._staged.values()]
+        for i, step in T.Parallel(self._rows, len(columns)):
+            j = columns.start + step
             inputs = {name: x[i, j] for name, x in fetched.items()}
             # All are computed before any overwrites an input.
             results = [
                 x.value((sums[i, j],), place.element(i, j), inputs)[0].named("result") for x in matrices
             ]
+            for each, total in self._sums.items():
+                total[i] += each.term(sums[i, j], place.element(i, j), inputs)
             for result, into in zip(results, (*buffers, *waiting), strict=False):
                 into[i, j] = result
-        for buffer, (_, target) in zip(buffers, staged, strict=False):
+
+    def _send_buffers(self, place: Placement, consumer: T.Scalar) -> None:
+        for slot, (_, target) in zip(range(self._buffers), self._staged.values(), strict=False):
+            buffer = self._staging.buffer(slot, consumer, wait=False)
             self._staging.towards(target).send(buffer, (*place.matrix, place.row, place.column))
 
     def _send_one(
@@ -218,6 +241,7 @@ class _DeferringOutputsWriter(_SteppingWriter):
         for axis, index in enumerate((*work.destination, work.row + first_row, work.column)):
             self._corner[axis] = index
         self._steps_left = len(self._steps(consumer)) * len(self._chunks)
+        self._clear_sums()
 
     @T.macro
     def store_next_chunk(self, consumer: T.Scalar, k_tile: T.Scalar, k_tiles: T.Scalar) -> None:
@@ -239,6 +263,8 @@ class _DeferringOutputsWriter(_SteppingWriter):
         for number, step in enumerate(steps):
             if phase == number:
                 step()
+        if self._sums and self._steps_left == 0:
+            self._write_sums(self._place())
         if phase == 0:
             self._corner[self._corner.shape[0] - 1] += self._width
             for start in [x for x in self._held if (x + self._width) % self._columns]:
@@ -248,18 +274,21 @@ class _DeferringOutputsWriter(_SteppingWriter):
         """Those of the first held chunk."""
         sums, second = self._held[0], self._second(lambda start, width: self._held[start], 0, self._width)
 
-        def send_all() -> None:
-            self._await_inputs(consumer)
-            self._reduce_alone(sums, self._place(), second | self._inputs(consumer))
+        def compute(columns: range) -> None:
+            if columns.start == 0:
+                self._await_inputs(consumer)
             # The sums are of no more use, and lend their registers.
-            self._send_all(sums, self._place(), consumer, second | self._inputs(consumer), [sums])
+            self._compute(sums, self._place(), consumer, second | self._inputs(consumer), [sums], columns)
+            if columns.stop == self._width:
+                self._send_buffers(self._place(), consumer)
 
         def send(number: int, values: T.Buffer, fetched: Mapping[str, T.Buffer] | None) -> _Step:
             return lambda: self._send_one(number, values, self._place(), consumer, fetched)
 
         if self._spec.store.prefetched:
             waiting = [send(number, sums, None) for number in range(self._buffers, len(self._staged))]
-            return [lambda: self._request(self._place(), consumer), send_all, *waiting]
+            pieces = [functools.partial(compute, x) for x in self._pieces]
+            return [lambda: self._request(self._place(), consumer), *pieces, *waiting]
         # A result that is only a sum is held as it will be stored.
         held = {0: sums, **{len(self.epilogue.spec.inputs): x for x in second.values()}}
         found = [x.spec.function and x.spec.function.result for x, _ in self._staged.values()]

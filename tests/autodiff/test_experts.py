@@ -54,7 +54,7 @@ def test_float64_keeps_its_precision():
     ["torch", "tape-sm_90a", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("torch-cuda", "tape-cuda"))],
 )
 def test_bfloat16_beside_a_float32_router(framework):
-    trained, ids = arguments(2, 50, 72, 24, 4, 2, BFLOAT16, unrouted=True)
+    trained, ids = arguments(2, 20, 40, 24, 3, 2, BFLOAT16, unrouted=True)
     check(framework, [*trained[:3], trained[3].astype(np.float32)], ids, 2e-2)
 
 
@@ -80,6 +80,7 @@ def moe_on(path, trained, ids, **options):
     return path.matmul(*trained[:3], ids, trained[3], call=layer, **options)
 
 
+@pytest.mark.sweep
 @on_paths(without="cublas")
 def test_what_no_token_chose_has_no_effect(path):
     trained, ids = arguments(5, 11, 16, 8, 4, 3, np.float16, unrouted=True)

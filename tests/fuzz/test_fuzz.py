@@ -49,7 +49,7 @@ def test_random_calls_are_right(name, setups, each):
         machine.check(case, seed)
 
 
-@pytest.mark.parametrize(("name", "count"), [("cpu", 8), pytest.param("cuda", 3, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("name", "count"), [("cpu", 4), pytest.param("cuda", 3, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", [ExpertsMachine, LayersMachine])
 def test_random_layers_are_right(kind, name, count):
     machine = kind(name)

@@ -94,7 +94,16 @@ def test_a_model_that_shares_the_config_is_not_accelerated():
 def test_modules_that_make_no_product_are_not_touched():
     layer = pair()[1].model.layers[0]
     assert not any("forward" in vars(x) for x in (layer, layer.self_attn, layer.mlp.act_fn))
-    assert report(pair(attn_implementation="eager")[1], TOKENS).routed > 0.99
+
+
+def test_eager_attention_is_routed_but_for_single_tokens():
+    def is_routed(tokens):
+        return {x.is_routed for x in report(fast, tokens).rows if x.layer.endswith("self_attn")}
+
+    fast = pair(attn_implementation="eager")[1]
+    assert (is_routed(TOKENS[:, :1]), is_routed(TOKENS)) == ({False}, {True})
+    with gs.batch_invariant():
+        assert True in is_routed(TOKENS[:, :1])
 
 
 @pytest.mark.parametrize("family", ["Llama", "Qwen3Moe"])

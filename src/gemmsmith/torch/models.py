@@ -17,16 +17,15 @@ from gemmsmith.core.quantization import format_named
 from gemmsmith.torch import policy
 from gemmsmith.torch.bindings import Binding, bind, foreign_forward, unbind
 from gemmsmith.torch.fusion import CausalLm, GatedMlp, RmsNorm
-from gemmsmith.torch.inspection import has_experts_interface, is_conv1d, mentions_product
+from gemmsmith.torch.inspection import has_experts_interface, is_conv1d, mentions_product, names_of
 from gemmsmith.torch.policy import Options
 from gemmsmith.torch.quantized import Linear, Weights
-from gemmsmith.torch.routing import Conv1d, Dense, Watched, _Routed
+from gemmsmith.torch.routing import Conv1d, Dense, EagerAttention, Watched, _Routed
 
 _Module = TypeVar("_Module")
 
 _HEADS = ("lm_head",)
 _ROUTERS = ("gate", "router", "shared_expert_gate")
-_EAGER_ATTENTION = ("eager_attention_forward",)
 
 
 def accelerate(
@@ -148,9 +147,12 @@ def _binding_for(module: Any, fuse: bool, is_thorough: bool) -> type[Binding] | 
     if home.startswith("torch.nn.modules.") or has_experts_interface(module):
         return None
     if home.startswith("transformers."):
-        attention = getattr(vars(module).get("config"), "_attn_implementation", "eager")
-        skipped = () if attention in (None, "eager") or is_thorough else _EAGER_ATTENTION
-        return Watched if mentions_product(module, skipped) else None
+        if "eager_attention_forward" not in names_of(forward):
+            return Watched if mentions_product(module) else None
+        attention = getattr(vars(module).get("config"), "_attn_implementation", None)
+        if attention in (None, "eager") or is_thorough:
+            return EagerAttention
+        return Watched if mentions_product(module, ("eager_attention_forward",)) else None
     return Watched
 
 

@@ -202,7 +202,7 @@ class Watched(Binding):
             internals.allow_function_modes(Routing(binding.options))
             with Routing(binding.options):
                 return forward(*arguments, **keywords)
-        if not binding.multiplies and binding.is_idle(module):
+        if binding.can_skip(arguments, keywords) or (not binding.multiplies and binding.is_idle(module)):
             return forward(*arguments, **keywords)
         mode = Routing(binding.options)
         with watching(mode):
@@ -210,6 +210,10 @@ class Watched(Binding):
         if not binding.multiplies:
             binding.learn(module, mode.has_seen_products)
         return result
+
+    def can_skip(self, arguments: Any, keywords: Any) -> bool:
+        """Whether this call is known to have no product that is worth taking."""
+        return False
 
     def is_idle(self, module: Any) -> bool:
         if module.training in self.idle:
@@ -227,6 +231,15 @@ class Watched(Binding):
             self.idle += (module.training,)
             if not (_spells_products(module) or type(module) in _traced) and is_outermost(module):
                 unbind(module)
+
+
+class EagerAttention(Watched):
+    """Transformers'. For one token its products are tiny, and have new sizes at every step."""
+
+    def can_skip(self, arguments: Any, keywords: Any) -> bool:
+        x = keywords.get("hidden_states", arguments[1] if len(arguments) > 1 else None)
+        is_one_token = type(x) is torch.Tensor and x.ndim == 3 and x.shape[1] == 1
+        return is_one_token and not policy.is_forced(self.options)
 
 
 def _spells_products(module: Any) -> bool:

@@ -86,11 +86,15 @@ def einsum(subscripts: Any, *operands: Any, out: Any = None, optimize: Any = _AU
         options["out"] = out
     elif type(subscripts) is str and not options and optimize is _AUTO:
         try:
-            return public(_CALLER.bare(subscripts, operands, setting()))
+            return public(_CALLER.bare(_parse_bare, subscripts, operands, setting()))
         except WatchedError:
             pass
-        return _watched(parse_einsum("einsum", *parse(subscripts, operands), optimize, options))
+        return _watched(_parse_bare(subscripts, operands))
     return _served(parse_einsum("einsum", *parse(subscripts, operands), optimize, options))
+
+
+def _parse_bare(subscripts: str, operands: Sequence[Any]) -> Einsum:
+    return parse_einsum("einsum", *parse(subscripts, operands), _AUTO, {})
 
 
 def _compiled_tensordot(a: Any, b: Any, axes: Any = 2, **options: Any) -> Any:
@@ -274,7 +278,9 @@ class ContractionPlan:
         )
         self._epilogue = options.get("epilogue")
         self._caller = EinsumCaller(_CAPACITY, self._adopt)
-        prepared = self._caller.prepare(given, adopted, None)[0]
+        # Under the key that its own calls have, which name no type of result.
+        stand_ins = adopted.stand_ins._replace(options=adopted.call.options, out_dtype=None)
+        prepared = self._caller.prepare(given, adopted._replace(stand_ins=stand_ins), None)[0]
         self._prepared: PreparedEinsum | None = prepared
         self._outline, self._result = prepared.einsum, prepared.result
         numbers = {name: x for name, x in prepared.einsum.call.terms.items() if is_number(x)}
@@ -297,20 +303,27 @@ class ContractionPlan:
         return self._prepared
 
     def __call__(self, *arguments: Any, **anew: Any) -> Any:
+        if (
+            not (anew or self._defaults)
+            and self._stream is self._epilogue is None
+            and len(arguments) == len(self._outline.subscripts.inputs)
+        ):
+            return public(self._caller.bare(self._parse, None, arguments, None))
         for name in sorted(anew.keys() & _FIXED_OPTIONS):
             raise ArgumentTypeError(f"{name} is fixed when a plan is made")
-        subscripts, optimize, planned = self._outline
         operands = self._operands(arguments, anew)
+        return public(self._caller.run(self._parse(anew, operands), None))
+
+    def _parse(self, anew: Mapping[str, Any] | None, operands: Sequence[Any]) -> Einsum:
+        subscripts, optimize, planned = self._outline
         options: dict[str, Any] = {"stream": self._stream, "epilogue": self._epilogue}
         options |= {name: x for name, x in self._defaults.items() if name not in planned.argument_names}
-        options |= {name: x for name, x in anew.items() if x is not None}
+        options |= {name: x for name, x in (anew or {}).items() if x is not None}
         if isinstance(given := options.get("epilogue_args", ()), tuple | list):
             missing = [name for name in planned.argument_names[len(given) :] if name in self._defaults]
             options["epilogue_args"] = (*given, *map(self._defaults.__getitem__, missing))
         call = parse_einsum("plan", subscripts, operands, None, options).call
-        # An `out` has the planned type too.
-        call = call._replace(options=planned.options, out_dtype=self._result.dtype, pin=planned.pin)
-        return public(self._caller.run(Einsum(subscripts, optimize, call), None))
+        return Einsum(subscripts, optimize, call._replace(options=planned.options, pin=planned.pin))
 
     def _operands(self, arguments: Sequence[Any], anew: dict[str, Any]) -> Sequence[Any]:
         """From the arguments of the function itself, or the operands alone."""
@@ -336,7 +349,7 @@ class ContractionPlan:
                 is_retyped = there.partition(" ")[2] == here.partition(" ")[2]
                 kind = ArgumentTypeError if is_retyped else ArgumentError
                 raise kind(f"in this plan {name} is {there}, but here it is {here}")
-        return adopted
+        return adopted._replace(call=adopted.call._replace(out_dtype=self._result.dtype))
 
     def __repr__(self) -> str:
         terms = self._outline.call.terms

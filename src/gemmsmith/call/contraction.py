@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gemmsmith.backends.cpu import contraction as cpu_passes
+from gemmsmith.backends.cublas import costs as cublas_costs
 from gemmsmith.backends.tile import contraction as gpu_passes
 from gemmsmith.call.call import Call, Options
 from gemmsmith.call.describe import Description, describe
@@ -102,6 +103,12 @@ class Way(NamedTuple):
     last: tuple[Call, Description] | None
     # Those that an algorithm was chosen for.
     problems: tuple[Problem, ...] = ()
+    # The microseconds by which it may well pass its plan's estimate.
+    doubt: float = 0
+
+    @property
+    def microseconds(self) -> float:
+        return self.plan.microseconds + self.doubt
 
 
 class Planner:
@@ -211,7 +218,7 @@ class Planner:
             ways.append(self._chain([*earlier, self._pair(pair[0], pair[1], ending)]))
         else:
             ways += self._products(a, b, ending)
-        return min(ways, key=lambda way: way.plan.microseconds)
+        return min(ways, key=lambda way: way.microseconds)
 
     def _products(self, a: Tensor, b: Tensor, ending: Ending) -> list[Way]:
         """Raises what ruled out the first, if a pin or `impl` rules out all."""
@@ -318,11 +325,16 @@ class Planner:
         def way(plan: Plan, read: Mapping[str, Tensor], last: tuple[Call, Description]) -> Way:
             plan = _renamed(plan, a=read["a"].name, b=read["b"].name, out=result.name)
             earlier = [x for role, x in copies.items() if x.result is read[role]]
-            return self._chain([*earlier, Way(plan, result, last, (problem,))])
+            return self._chain([*earlier, Way(plan, result, last, (problem,), doubt)])
 
         read, last = described()
         problem: Any = last[1].problem
         best, plan = self._choose(problem, self._pin)
+        doubt = (
+            cublas_costs.doubt(problem, best.microseconds, self._gpu)
+            if self._gpu and best.family == "cublas"
+            else 0
+        )
         ways = [way(plan, read, last)]
         folds = {
             role: Folded(
@@ -338,7 +350,7 @@ class Planner:
                 best, problem_folded.map_operands(lambda x: replace(x, encoding=folds[x.role]), folds)
             )
             ways += [way(found, read, last)] if found else []
-        return min(ways, key=lambda each: each.plan.microseconds)
+        return min(ways, key=lambda each: each.microseconds)
 
     def _can_fold(self, x: Tensor, side: tuple[Labels, Labels]) -> bool:
         inner = x.innermost
@@ -422,10 +434,11 @@ class Planner:
         return Way(_renamed(plan.finish(), **names, out=result.name), result, last)
 
     def _order_like(self, factors: Sequence[Tensor], labels: Labels) -> Labels:
-        """A pass lays out a new result like its larger factor, unless that is far smaller than the result."""
+        """A pass lays out a new result like its larger factor, unless the given order reads as well."""
         larger = max(factors, key=self._count, default=None)
-        is_large = larger is not None and self._count(larger) > math.prod(self._shape([labels])) // 4
-        return larger.in_order(labels) if larger and is_large else labels
+        is_small = larger is None or self._count(larger) <= math.prod(self._shape([labels])) // 16
+        reads_well = all(x.innermost in labels[-1:] for x in factors if x.strides.keys() & labels[-1:])
+        return labels if larger is None or (is_small and reads_well) else larger.in_order(labels)
 
     def _suits_loops(self, a: Tensor, b: Tensor, ending: Ending) -> bool:
         """Whether NumPy's loops beat a product on the CPU: where no element is used again, or few are."""
@@ -480,7 +493,7 @@ class Planner:
             plan.scratch(way.result.name, way.result.view.span[1])
         _include(plan, ways)
         problems = tuple(problem for way in ways for problem in way.problems)
-        return ways[-1]._replace(plan=plan.finish(), problems=problems)
+        return ways[-1]._replace(plan=plan.finish(), problems=problems, doubt=sum(way.doubt for way in ways))
 
     def _bare(self, name: str, labels: Labels, dtype: DType) -> Ending:
         return Ending(name, labels, dtype, Call("matmul", {}, {}, Options(*self._options[:3])))

@@ -36,7 +36,6 @@ from gemmsmith.core.subscripts import (
     check_optimize,
     distinct,
     operand_name,
-    parse_text,
     stages,
 )
 from gemmsmith.core.view import CPU, View, dense_strides
@@ -341,17 +340,23 @@ class EinsumCaller:
         self._known.clear()
         self._bare.clear()
 
-    def bare(self, subscripts: str, operands: Sequence[Any], context: object) -> Any:
-        """`run` with no options, which needs no `Einsum` if the call is known."""
+    def bare(
+        self,
+        parse: Callable[[Any, Sequence[Any]], Einsum],
+        form: Any,
+        operands: Sequence[Any],
+        context: object,
+    ) -> Any:
+        """`run` of `parse(form, operands)`, which has no other terms. A known call needs no `Einsum`."""
         try:
             keys, values = zip(*[library_for(type(x)).probe(x) for x in operands], strict=True)
-            key: object = subscripts, type(operands[0]), keys, context
+            key: object = form, type(operands[0]), keys, context
             prepared = self._bare.get(key)
         except Exception:
             key = prepared = None
         if prepared is not None:
             return prepared.run(values, None)
-        einsum = parse_einsum("einsum", parse_text(subscripts), operands, "auto", {})
+        einsum = parse(form, operands)
         result = self.run(einsum, context)
         if key is not None and (prepared := self._find(einsum, context)[0]) is not None:
             self._bare.keep(key, prepared)

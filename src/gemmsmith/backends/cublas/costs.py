@@ -74,6 +74,18 @@ def microseconds(problem: Problem, matrices: tuple[Matrix, ...], gpu: Gpu) -> fl
     return MARGIN * float(network.corrected(__package__, np.array([rough]), features[None])[0])
 
 
+def doubt(problem: Problem, estimate: float, gpu: Gpu) -> float:
+    """What an estimate may lack, for a caller that could pose the product otherwise.
+
+    Small matrices fill cuBLAS's tiles badly, and it has fewer kernels for a batch.
+    """
+    short, long = sorted((problem.m, problem.n))
+    padding = round_up(short, _FLOAT32_TILE // 2) * round_up(long, _FLOAT32_TILE) / (short * long)
+    teraflops = _TERAFLOPS[max(problem.product.itemsize, 2)]
+    padded = roofline.arithmetic_microseconds(problem.flops * (padding if short > 1 else 1), teraflops, gpu)
+    return max(estimate, _LAUNCH_MICROSECONDS + padded) * (1.25 if problem.batch else 1) - estimate
+
+
 def rough_estimate(problem: Problem, gpu: Gpu) -> tuple[float, network.Array]:
     """For one aligned 16-bit product, with the features by which the network corrects it."""
     rough = _by_roofline(problem, 2, MAX_ALIGNMENT, gpu)

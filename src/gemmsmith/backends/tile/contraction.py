@@ -28,10 +28,11 @@ _RANK_STEP = 3
 _LONG_SIDE = 1024
 # The threads that keep one SM's share of memory busy.
 _THREADS_PER_SM = 1024
+_BLOCKS_PER_SM = 2
 # A float32 chain of this many terms is still about as accurate as a pairwise sum.
 _LONGEST_CHAIN, _MOST_PARTS = 512, 65535
 # In microseconds: a kernel that waits for memory once, and each further wait.
-_LAUNCH, _WAIT = 2.0, 0.35
+_LAUNCH, _WAIT = 1.4, 0.35
 # For each SM and microsecond: the instructions that warps issue, and the cache lines that they can touch.
 _ISSUES, _LINES = 5000, 1500
 # The share of the memory's speed that a permutation reaches, by whether it transposes.
@@ -53,7 +54,9 @@ def permute(plan: Builder, source: View, target: View, note: str) -> None:
     rows, columns = _sides(axes)
     down, across = (abs(side[-1].strides[0]) * unit if side else math.inf for side in (rows, columns))
     transposes = together < _SECTOR and down < max(across, _SECTOR)
-    units = CONTRACTION_THREADS * min(64 // unit, 16)
+    # A small copy takes small tiles, so that every SM has some.
+    filling = _count(axes) // (CONTRACTION_THREADS * _BLOCKS_PER_SM * plan.gpu.multiprocessors)
+    units = CONTRACTION_THREADS * min(64 // unit, 16 if filling >= 16 else 4 if filling >= 4 else 1)
     longest = [1 << (_count(side) - 1).bit_length() for side in (rows, columns)]
     width = min(max(math.isqrt(units), units // longest[0]), max(longest[1], 2), _LONG_SIDE)
     width = 1 << width.bit_length() - 1

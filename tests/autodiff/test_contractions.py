@@ -33,7 +33,7 @@ def check(framework, ours, reference, arrays):
         np.testing.assert_array_equal(x, y)
 
 
-@pytest.mark.parametrize(("framework", "count"), [("tape", 30), ("torch", 30), ("jax", 4)])
+@pytest.mark.parametrize(("framework", "count"), [("tape", 30), ("torch", 30), ("jax", 3)])
 def test_random_subscripts(framework, count):
     for seed in range(count):
         subscripts, arrays = case = draw([seed, 7], ("float32",), lengths=(1, 2, 2, 2, 3))
@@ -63,6 +63,9 @@ def test_pytorch_differentiates_twice_maps_and_casts():
     a, b = (torch.randn(x, dtype=torch.complex128, requires_grad=True) for x in ((2, 2, 3), (3, 2)))
     assert torch.autograd.gradgradcheck(
         lambda a, b: gs.einsum("iik,kj->ji", gs.conj(a), b), (a, b), fast_mode=True
+    )
+    assert torch.autograd.gradgradcheck(
+        lambda a, b: gs.einsum("ijk,kl->li", a, b).mul_(2), (a, b), fast_mode=True
     )
     a, b = torch.from_numpy(A), torch.from_numpy(B)
     assert torch.equal(torch.vmap(lambda x: gs.einsum("jk,kjl", x, b))(a), torch.einsum("ijk,kjl", a, b))

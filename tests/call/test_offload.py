@@ -64,6 +64,12 @@ def test_memory_maps_in_and_out(small_gpu, tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), A[0] @ A[0].T + 1)
 
 
+def test_each_task_of_dask_streams_its_blocks(small_gpu):
+    lazy = pytest.importorskip("dask.array").from_array(A, (1, 100, 600))
+    found = gs.gram(lazy, epilogue="relu", device="cuda").compute(scheduler="threads")
+    np.testing.assert_array_equal(found, np.maximum(A @ A.mT, 0))
+
+
 def test_out_may_overlap_an_input(small_gpu):
     b = B.copy()
     gs.matmul(A[0], b, out=b[:150], device="cuda")

@@ -20,11 +20,11 @@ from dask.highlevelgraph import HighLevelGraph
 from gemmsmith.arrays.marked import Marked, Marks
 from gemmsmith.arrays.types import numpy_dtype
 from gemmsmith.arrays.wrappers import is_dask_array, leaving_unread
-from gemmsmith.autodiff.running import run
+from gemmsmith.autodiff.running import EINSUM_CALLER, run
 from gemmsmith.call.adopt import adopt
 from gemmsmith.call.call import FACTORS, SCALES, Call, Options, is_number
 from gemmsmith.call.describe import Frame, describe, types_of
-from gemmsmith.call.einsum import Einsum, EinsumCaller, adopt_einsum, result_of
+from gemmsmith.call.einsum import Einsum, adopt_einsum, result_of
 from gemmsmith.call.offload import run_offloaded
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.promotion import promote, resolve_types
@@ -44,7 +44,6 @@ from gemmsmith.runtime.gpu import setting
 # An array, and a label for each of its axes.
 _Labelled = tuple[Any, Labels]
 
-_CONTRACTIONS = EinsumCaller(1024)
 _IDENTITY = Subscripts(((ELLIPSIS,),), None)
 # The blocks that one task adds up, and so holds at once.
 _FAN_IN = 4
@@ -160,7 +159,7 @@ def _multiply(
 
 def _contract(subscripts: Subscripts, options: Options, dtype: DType, *blocks: Any) -> Any:
     terms = {operand_name(place): x for place, x in enumerate(blocks)}
-    return _CONTRACTIONS.run(
+    return EINSUM_CALLER.run(
         Einsum(subscripts, (None, None), Call("einsum", terms, {}, options, None, dtype)), setting()
     )
 
@@ -250,4 +249,4 @@ def _finished(sums: Any, call: Call, dtype: DType) -> Any:
 
 def _finish(call: Call, names: Sequence[str], *blocks: Any) -> Any:
     terms = {**dict(zip(names, blocks, strict=True)), **call.terms}
-    return _CONTRACTIONS.run(Einsum(_IDENTITY, (None, None), call._replace(terms=terms)), setting())
+    return EINSUM_CALLER.run(Einsum(_IDENTITY, (None, None), call._replace(terms=terms)), setting())

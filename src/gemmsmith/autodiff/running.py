@@ -13,6 +13,7 @@ from gemmsmith.call.adopt import adopt
 from gemmsmith.call.call import ARRAYS, Call
 from gemmsmith.call.caller import Caller
 from gemmsmith.call.describe import describe
+from gemmsmith.call.einsum import EinsumCaller
 from gemmsmith.call.outputs import OutputsCaller, PreparedOutputs, adopt_outputs, has_outputs, with_outs
 from gemmsmith.call.prepared import Prepared
 from gemmsmith.core.view import CPU, View, dense_strides
@@ -23,6 +24,8 @@ _caller = Caller(capacity=4096)
 store.watch(_caller.forget)
 OUTPUTS_CALLER = OutputsCaller(capacity=1024)
 store.watch(OUTPUTS_CALLER.forget)
+EINSUM_CALLER = EinsumCaller(capacity=1024)
+store.watch(EINSUM_CALLER.forget)
 
 
 def run(call: Call, out: Any = None, stream: Any = None) -> Any:

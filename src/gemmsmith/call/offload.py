@@ -118,7 +118,7 @@ class Offload:
         self.terms = self._terms(self.result)
         self.sum_type = types_of(call.before_epilogue(None).without("out", "bias")).scalar
         self.budget = (
-            BUDGET if gpu.simulated else min(BUDGET, 1 << (memory.free_bytes(device) // 2).bit_length() - 1)
+            BUDGET if gpu.simulated else min(BUDGET, 1 << max(memory.free_bytes(device).bit_length() - 2, 0))
         )
         self.extents = self.sizes if self.is_empty else self._extents()
 

@@ -16,10 +16,10 @@ from gemmsmith.arrays.marked import Marked
 from gemmsmith.arrays.streams import stream_handle
 from gemmsmith.autodiff import recipes
 from gemmsmith.autodiff.algebra import Algebra
-from gemmsmith.autodiff.contractions import Means, contracted
 from gemmsmith.autodiff.layers import rule_for
 from gemmsmith.autodiff.torch import products
 from gemmsmith.autodiff.torch.compounds import compound, compound_like
+from gemmsmith.autodiff.torch.contractions import contraction
 from gemmsmith.autodiff.torch.products import TENSORS, product
 from gemmsmith.autodiff.torch.replay import Replay, key_of, replayed
 from gemmsmith.call.call import FACTORS, Call, arrays_of
@@ -109,7 +109,7 @@ def apply_compound(call: Call, stream: Any) -> Any:
 
 def apply_contraction(einsum: Einsum, out: Any, stream: Any) -> Any:
     def run(call: Call) -> Any:
-        return contracted(Means.of(TENSORS, product), einsum.with_call(call))
+        return contraction(einsum.with_call(call))
 
     return _applied(lambda call: served(run, call, out, einsum.names), adopted(einsum.call, out), stream)
 

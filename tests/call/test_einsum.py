@@ -155,7 +155,12 @@ def test_no_stage_is_narrower_than_the_operands_promote_to():
         assert gs.einsum("i,i,i->", x, x, one, optimize=False) == 3 * float(x[0]) ** 2
     assert gs.einsum("i,j->", np.full(200, 300, np.int16), one) == 180000
     halves = np.full(3, 300, np.float16)
-    assert gs.einsum("i,i,i->", halves, halves, halves, out_dtype="float32") == 3 * 300**3
+    assert gs.einsum("i,i,i->", halves, halves, np.full(3, 2**-8, np.float16), optimize=False) == np.float16(
+        3 * 300**2 / 256
+    )
+    many = np.full(1 << 21, 256, np.float16)
+    assert gs.einsum("i,i,i->", many, many, many, out_dtype="float32") == 2.0**45
+    assert gs.einsum("i,j->", many, np.float16([2**-24, 0])) == 32
     assert gs.einsum("i->", np.full(10**6, 0.1, np.float32)) == np.float32(10**6 * float(np.float32(0.1)))
     assert [gs.einsum(x, np.ones((2, 2), np.int8)).dtype for x in ("ij->ji", "ij->")] == [np.int8, np.int32]
 

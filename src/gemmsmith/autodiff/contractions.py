@@ -212,6 +212,7 @@ def contracted(means: Means, einsum: Einsum) -> Any:
 
     tensors = [tensor(name, labels) for name, labels in zip(einsum.names, contraction.inputs, strict=True)]
     *earlier, last = stages(contraction, einsum.optimize, call.options.batch_invariant)
+    typing = typing.over(contraction, [*earlier, last], call.options.batch_invariant)
     for sources, labels in earlier:
         a, b = (tensors[place] for place in sources)
         kind = typing.intermediate(means.dtype(a.array), means.dtype(b.array))

@@ -112,6 +112,7 @@ def einsum(given: Einsum) -> Any:
         tensors.append((x.rechunk(tuple(x.chunks[own.index(label)] for label in own)), own))
         types.append(call.terms[name].dtype)
     found = stages(contraction, given.optimize, call.options.batch_invariant)
+    typing = typing.over(contraction, found, call.options.batch_invariant)
     for place, (sources, labels) in enumerate(found):
         read, kinds = [tensors[x] for x in sources], [types[x] for x in sources]
         if functools.reduce(promote, kinds) is not typing.working(*kinds):

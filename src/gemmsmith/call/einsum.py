@@ -188,6 +188,7 @@ class PlannedEinsum:
             for name, x in sorted(shaped.items(), key=lambda pair: pair[0] == "out")
         }
         ending = Ending("out", labels, self.result.dtype, rest.without(*tensors), tensors)
+        typing = typing.over(contraction, self.stages, call.options.batch_invariant)
         planner = Planner(contraction.sizes, typing, call, self.device, gpu, self._choose)
         if 0 in contraction.shape:
             self.ways = []

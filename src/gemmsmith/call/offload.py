@@ -263,9 +263,9 @@ class Offload:
         return 0 if self.is_empty else self.held_bytes + self.prepared(self.first_part()).scratch_bytes
 
     def __str__(self) -> str:
-        *_, m, n, k = self.extents
+        (*_, m, n, k), count = self.extents, math.prod(map(len, self._cuts))
         return (
-            f"from host memory, as {math.prod(map(len, self._cuts))} products of panels up to "
+            f"from host memory, as {count} product{'s' * (count > 1)} of panels up to "
             f"(M={m}, N={n}, K={k}), which hold {self.held_bytes / 2**20:,.1f} MiB of the GPU"
         )
 

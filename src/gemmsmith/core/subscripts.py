@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gemmsmith.core.dtypes import DType
+from gemmsmith.core.dtypes import DType, float32
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.promotion import promote, real_part, resolve_types
 
@@ -22,6 +23,8 @@ Path = tuple[tuple[int, ...], ...]
 Optimize = tuple[Path | str | Callable[..., Any] | None, int | None]
 
 ELLIPSIS = "..."
+# A product of so many terms takes a GPU no longer than a launch, in any type.
+_FEW_TERMS = 1 << 20
 
 
 class Subscripts(NamedTuple):
@@ -309,7 +312,7 @@ class Typing(NamedTuple):
 
     # The two whose product has the result's default type.
     factors: tuple[DType, DType]
-    # The result's, if it was asked for.
+    # The least for intermediates: the result's, if that was asked for.
     wanted: DType | None
 
     @staticmethod
@@ -324,6 +327,20 @@ class Typing(NamedTuple):
         kinds = list(dict.fromkeys(operands))
         kinds = kinds if len(kinds) <= 2 else [functools.reduce(promote, kinds)]
         return Typing((kinds[0], kinds[-1]), wanted)
+
+    def over(self, contraction: Contraction, order: Sequence[Stage], batch_invariant: bool) -> Typing:
+        """With float32 intermediates for 16-bit operands, if tensor cores would gain nothing on them."""
+        if batch_invariant or promote(*self.factors).itemsize != 2:
+            return self
+        tensors = [*map(distinct, contraction.inputs), *(stage.labels for stage in order)]
+        for sources, kept in order:
+            uses = Counter(label for labels in (kept, *(tensors[x] for x in sources)) for label in labels)
+            # Labels that one tensor alone has are summed first, into an intermediate.
+            reads_intermediate = max(sources) >= len(contraction.inputs) or 1 in uses.values()
+            terms = math.prod(contraction.sizes[label] for label, count in uses.items() if count > 1)
+            if reads_intermediate and terms > _FEW_TERMS:
+                return self
+        return self._replace(wanted=float32)
 
     def working(self, *sources: DType) -> DType:
         """What these are to be multiplied or summed in. Real ones stay real."""

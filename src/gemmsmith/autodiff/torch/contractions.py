@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from gemmsmith.arrays.libraries import torch_internals as internals
+from gemmsmith.arrays.libraries.torch import PLAIN
 from gemmsmith.autodiff.contractions import Means, contracted
 from gemmsmith.autodiff.running import EINSUM_CALLER
-from gemmsmith.autodiff.torch.products import PLAIN, TENSORS, product
+from gemmsmith.autodiff.torch.products import TENSORS, product
 from gemmsmith.call.call import Call, Options, Shape
 from gemmsmith.call.einsum import Einsum
 from gemmsmith.core.subscripts import Subscripts, bind, distinct, operand_name

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gemmsmith.api.array import public
@@ -199,3 +200,22 @@ def linear_cross_entropy(
         lambda logit: trace(logit, 0),
     )
     return public(direct.layer(call))
+
+
+LAYERS = (gated_mlp, moe, linear_cross_entropy)
+
+
+def parse_layer(layer: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
+    """The call that one of `LAYERS` would make."""
+    try:
+        bound = inspect.signature(layer).bind(*arguments, **keywords)
+    except TypeError as error:
+        raise ArgumentTypeError(f"gs.{layer.__name__}: {error}") from None
+    bound.apply_defaults()
+    terms = dict(bound.arguments)
+    if layer is not linear_cross_entropy:
+        activation, options = terms.pop("activation"), terms.pop("options")
+        return _mlp_call(terms, trace(activation, 0), options, layer.__name__)
+    options = Options(terms.pop("precision"), None, terms.pop("impl"))
+    ignored, reduction, cap, heat = map(terms.pop, ("ignore_index", "reduction", "softcap", "temperature"))
+    return _loss_call(terms, ignored, reduction, cap, heat, options, lambda logit: trace(logit, 0))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
-from gemmsmith.api import contractions
+from gemmsmith.api import contractions, layer_plans, layers
 from gemmsmith.api.array import parse_device
 from gemmsmith.api.lists import grouped_matmul
 from gemmsmith.api.plans import GramPlan, GroupedPlan, Plan, RaggedPlan
@@ -166,6 +166,19 @@ def _of_contraction(verb: str, product: Any, arguments: tuple[Any, ...], options
     return contractions.ContractionPlan(subject)
 
 
+def _of_layer(verb: str, layer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    if check_pin(options.pop("kernel", None), options.pop("knobs", None)) is not None:
+        raise ArgumentError(f"gs.{layer.__name__} has several products, so it takes neither kernel nor knobs")
+    given = layers.parse_layer(layer, arguments, options)
+    call = layer_plans.outlined(given)
+    if verb == "explain":
+        return layer_plans.explained(call, _explained)
+    for product in layer_plans.products(call) if verb == "tune" else ():
+        for problem in dict.fromkeys(_problems(product)[0]):
+            _measure(product, problem)
+    return layer_plans.LayerPlan(call, given.stream)
+
+
 def _of_any_product(verb: Callable[[_Subject], _Result]) -> Callable[..., _Result]:
     """Makes the public function of a verb."""
 
@@ -173,6 +186,8 @@ def _of_any_product(verb: Callable[[_Subject], _Result]) -> Callable[..., _Resul
     def function(*arguments: Any, **options: Any) -> Any:
         if arguments and (arguments[0] is contractions.einsum or arguments[0] is contractions.tensordot):
             return _of_contraction(verb.__name__, arguments[0], arguments[1:], options)
+        if arguments and any(arguments[0] is layer for layer in layers.LAYERS):
+            return _of_layer(verb.__name__, arguments[0], arguments[1:], options)
         return verb(_subject(verb.__name__, arguments, options))
 
     # What `help` and `inspect.signature` show.

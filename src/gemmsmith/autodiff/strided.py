@@ -67,10 +67,13 @@ class Strided(Algebra):
             done += count
         return numbers
 
+    def empty(self, shape: Shape, dtype: DType) -> Storage:
+        with borrowing_from(self._library):
+            return OWN.empty(shape, dtype, self._device, self._stream)[0]
+
     def concatenate(self, pieces: Sequence[Storage]) -> Storage:
         first, ends = pieces[0].view, [0, *itertools.accumulate(x.shape[0] for x in pieces)]
-        with borrowing_from(self._library):
-            whole, _ = OWN.empty((ends[-1], *first.shape[1:]), first.dtype, self._device, self._stream)
+        whole = self.empty((ends[-1], *first.shape[1:]), first.dtype)
         for piece, (start, stop) in zip(pieces, itertools.pairwise(ends), strict=True):
             self.copy(piece, out=self.rows(whole, start, stop))
         return whole

@@ -50,7 +50,7 @@ class _Prepared:
         self._library, self._device = library, sources[0].device
         self._results, plan = results(outputs, sources[0].shape), Builder(gpu_for(self._device))
         names = passes.quantize_outputs(plan, outputs, sources, [shape for shape, _ in self._results])
-        self._run = bind(plan.finish(), plan.gpu, names)
+        self._run, self.steps, self.scratch_bytes = bind(plan.finish(), plan.gpu, names), plan.steps, 0
 
     def run(self, sources: Sequence[int], stream: int | None) -> list[Any]:
         library, device = self._library, self._device
@@ -66,8 +66,14 @@ _known: Memo[object, _Prepared] = Memo(256)
 
 def rounded(outputs: Outputs, sources: Sequence[Any], stream: int | None = None) -> list[Any]:
     """The `results`, as new arrays. The sources are row-major matrices of one shape and type."""
+    found, addresses = prepared(outputs, sources)
+    return found.run(addresses, stream)
+
+
+def prepared(outputs: Outputs, sources: Sequence[Any]) -> tuple[_Prepared, Sequence[int]]:
+    """With the addresses to run it on."""
     library = library_of(sources[0])
     keys, addresses = zip(*map(library.probe, sources), strict=True)
     key = outputs, keys, library, setting()
-    prepared = _known.get(key) or _known.keep(key, _Prepared(outputs, [*map(library.view, sources)], library))
-    return prepared.run(addresses, stream)
+    found = _known.get(key) or _known.keep(key, _Prepared(outputs, [*map(library.view, sources)], library))
+    return found, addresses

@@ -16,7 +16,7 @@ from gemmsmith.core.integers import round_up
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.kernels.gemm.spec import Tiling
 from gemmsmith.planner.algorithm import Rejected
-from gemmsmith.planner.builder import Builder
+from gemmsmith.planner.builder import Builder, staged
 
 # Where the bare product would take two consumers, these hide a long epilogue behind the next tile's MMAs.
 _DEFERRING, _WIDTHS = Tiling(128, 256, 64, 4, 2, defer_store=True), (256, 192)
@@ -29,7 +29,8 @@ def fused(
     """Whether it has added the steps. A `twin` of `b` lies to its right, and gives the last input."""
     if whole.gpu.target.tensor_core != "wgmma" or not _is_fusable(whole, problem, outputs):
         return False
-    bare = replace(problem, n=problem.n * (1 + bool(twin))).summed_into(problem.outputs[0])
+    like = staged("out", problem.out.dtype, (1, problem.m, columns := problem.n * (1 + bool(twin))))
+    bare = replace(problem, n=columns).summed_into(like.operand)
     best = next(iter(chooser.ranked(bare)), None)
     if best is None or best.name not in ("gather", "ragged") or best.knobs["swap"] or best.knobs["parts"] > 1:
         return False

@@ -19,7 +19,7 @@ from gemmsmith.dispatch.tuning import workers
 from gemmsmith.dispatch.tuning.keys import device_key, problem_key
 from gemmsmith.dispatch.tuning.progress import Progress, silent
 from gemmsmith.dispatch.tuning.records import Record
-from gemmsmith.dispatch.tuning.trial import Entrant, Trial
+from gemmsmith.dispatch.tuning.trial import Entrant, Trial, in_order
 from gemmsmith.planner.algorithm import Candidate, Family, Knobs, Refusal, log
 from gemmsmith.runtime import timing
 from gemmsmith.runtime.gpu import Gpu
@@ -93,7 +93,7 @@ def search(
     barred: Mapping[int, str] | None = None,
 ) -> Search:
     """Stores nothing. `barred` gives the faults of candidates that must not run, by index in the field."""
-    field = field_for(problem, gpu, impl)
+    field = field_for(problem := in_order(problem), gpu, impl)
     outcomes = [
         Outcome(each.family, each.name, _through_json(each.knobs), each.microseconds) for each in field
     ]

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from gemmsmith.arrays.numpy import address_of, window
 from gemmsmith.arrays.storage import ALIGNMENT, host_memory
 from gemmsmith.arrays.types import numpy_dtype
-from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem, ScalarKind
+from gemmsmith.core.problem import MAX_ALIGNMENT, Gathered, Operand, Problem, ScalarKind
 from gemmsmith.core.view import CPU, View
 from gemmsmith.dispatch.tuning.reference import reference_for
 from gemmsmith.planner.steps import Plan, Run, bind
@@ -99,7 +100,22 @@ class Entrant(NamedTuple):
 
 
 def value_names(problem: Problem) -> list[str]:
-    return [*(each.name for each in (*problem.inputs, *problem.outputs)), "alpha", "beta"]
+    return [*(each.name for each in (*problem.inputs, *problem.outputs)), *_indices(problem), "alpha", "beta"]
+
+
+def in_order(problem: Problem) -> Problem:
+    """As a trial runs it: any gathered factor has as many rows as are picked, and each is picked in turn."""
+
+    def whole(x: Operand) -> Operand:
+        if not isinstance(x.encoding, Gathered):
+            return x
+        return replace(x, encoding=replace(x.encoding, lines=problem.ragged_length))
+
+    return problem.map_operands(whole) if problem.is_gathered else problem
+
+
+def _indices(problem: Problem) -> list[str]:
+    return [x.encoding.indices for x in (problem.a, problem.b) if isinstance(x.encoding, Gathered)]
 
 
 class Trial:
@@ -123,6 +139,9 @@ class Trial:
         self._blocks = {name: _Block(self._sets * slot.size, stream) for name, slot in self._slots.items()}
         for name, block in self._blocks.items():
             block.repeat(self._patterns[name], block.size)
+        for name in _indices(problem):
+            self._blocks[name] = block = _Block(4 * problem.ragged_length, stream)
+            block.repeat(np.arange(problem.ragged_length, dtype=np.int32), block.size)
         self._alpha = self._scalar("alpha", problem.alpha, self._reference.alpha)
         self._beta = self._scalar("beta", problem.beta, self._reference.beta)
         # A graph may still use an outgrown one.
@@ -180,6 +199,9 @@ class Trial:
             at[problem.ends.name] = self._places(0)[problem.ends.name]
         if problem.out_is_c:
             at["c"] = at["out"]
+        at |= {name: self._blocks[name].address for name in _indices(problem)}
+        # Within a larger plan, these have other names than their roles.
+        at |= {each.name: at[each.role] for each in (problem.a, problem.b, problem.out)}
         return [at.get(name, self._reference.number) for name in value_names(problem)]
 
     def _scratch(self, plan: Entrant) -> _Block:

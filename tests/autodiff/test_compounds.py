@@ -8,6 +8,7 @@ import gemmsmith as gs
 from gemmsmith import ops
 from gemmsmith.autodiff import cross_entropy, rules
 from gemmsmith.autodiff.algebra import operand_shape
+from support import planning
 from support.derivatives import without_replays
 from support.frameworks import differentiate, on_frameworks
 from support.paths import on_paths
@@ -219,6 +220,24 @@ def test_gated_mlp_runs_no_product_twice(monkeypatch):
     assert depths == [8, 10, 10, 16, 24, 24]
 
 
+def test_large_layers_launch_only_their_products(monkeypatch):
+    """Nothing runs, so the arrays' memory is never touched."""
+    launched = []
+
+    def prepare(self, arguments, late=()):
+        return lambda stream, *values: launched.append("clusters" in arguments)
+
+    monkeypatch.setattr(planning._IdleFunction, "prepare", prepare)
+    shapes = (3000, 1024), (2816, 1024), (2816, 1024), (1024, 2816)
+    x, *weights = arrays = [torch.empty(x, dtype=torch.bfloat16, requires_grad=True) for x in shapes]
+    with planning.idle_gpu():
+        torch.autograd.grad(gs.gated_mlp(*arrays, impl="tile"), arrays, x.detach())
+        assert launched == [True] * 6
+        loss = gs.linear_cross_entropy(x, weights[0], torch.zeros(3000, dtype=torch.int64), impl="tile")
+        torch.autograd.grad(loss, arrays[:2])
+        assert sum(launched) == 6 + 2 * 3
+
+
 def test_layers_take_quantised_weights():
     x, *weights = normal(8, (300, 128), (128, 128), (128, 128), (128, 128))
     codes, labels = [gs.quantize(w / 8, "int8") for w in weights], np.arange(300) % 128
@@ -277,6 +296,7 @@ def small_pieces(monkeypatch):
         monkeypatch.setattr(cross_entropy, name, 1)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("tokens", [1030, 2050])
 @on_frameworks()
 def test_a_loss_in_pieces(framework, tokens, small_pieces):

@@ -72,6 +72,7 @@ def sizes(path):
 GATED = traced(lambda gate, up: (ops.relu(gate) * up, gate, up), 1)
 
 
+@pytest.mark.sweep
 @on_hopper
 @on_tilings
 def test_two_products_side_by_side(path, knobs):
@@ -155,6 +156,7 @@ def check_softmax(path, knobs, m, n, count, logit=lambda z: z, slope=lambda z: 1
     return steps
 
 
+@pytest.mark.sweep
 @on_hopper
 @on_tilings
 def test_a_softmax_needs_no_pass(path, knobs):
@@ -162,6 +164,7 @@ def test_a_softmax_needs_no_pass(path, knobs):
     assert check_softmax(path, knobs, m, n, 3) == ["repack", "gemm", "softmax_finish"]
 
 
+@pytest.mark.sweep
 @on_paths("cpu", "sm_80", "sm_90a", "card-cublas", "card-default")
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_softmax_in_panels(path, count, monkeypatch):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from gemmsmith.arrays.marked import Marks
 from gemmsmith.bench.case import Case
 from gemmsmith.bench.rows.fused import FusedCase
@@ -9,7 +11,7 @@ from gemmsmith.call.call import parse_call
 from gemmsmith.call.describe import describe
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
-from gemmsmith.core.problem import Problem
+from gemmsmith.core.problem import Gathered, Problem
 from gemmsmith.core.structure import Structure
 from gemmsmith.core.view import Device, View
 
@@ -23,10 +25,11 @@ def problem_of(
     device_scalars: bool = False,
     misaligned: bool = False,
     batch_invariant: bool = False,
+    gathered: bool = False,
 ) -> Problem:
     """With `updates` it is `c = alpha * a @ b + beta * c`. `misaligned` shifts each operand by an element."""
     if isinstance(case, FusedCase):
-        return case.problem(device)
+        return _with_gathered_a(case.problem(device)) if gathered else case.problem(device)
     address = case.dtype.itemsize * misaligned
     a, b, c = (View(address, x.shape, x.strides, case.dtype, device) for x in case.operands)
     if case.structure == "gram":
@@ -42,3 +45,8 @@ def problem_of(
     problem = describe(call, None).problem
     assert problem is not None, "a case is never empty"
     return problem
+
+
+def _with_gathered_a(problem: Problem) -> Problem:
+    encoding = Gathered(problem.ragged_length, "a_rows")
+    return problem.map_operands(lambda x: replace(x, encoding=encoding) if x.role == "a" else x)

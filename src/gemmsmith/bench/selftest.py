@@ -12,6 +12,7 @@ from gemmsmith.bench.isolation import Place, Worker
 from gemmsmith.bench.problems import problem_of
 from gemmsmith.bench.rows.ragged import RaggedCase
 from gemmsmith.bench.rows.weights import WeightsCase
+from gemmsmith.core.choices import FAMILIES
 from gemmsmith.core.dtypes import (
     bfloat16,
     complex64,
@@ -52,6 +53,7 @@ SMALL: tuple[tuple[Case, dict[str, Any]], ...] = (
     (Case(19, 23, 17, complex64, "nt"), {"updates": True, "device_scalars": True}),
     (RaggedCase(150, 40, 72, bfloat16, "nt", groups=3), {}),
     (RaggedCase(150, 40, 72, bfloat16, groups=3, is_outer=True), {}),
+    (RaggedCase(150, 40, 72, bfloat16, "nt", groups=3), {"gathered": True}),
     (RaggedCase(50, 24, 256, float32, "nn", groups=2), {}),
     (Case(40, 72, 144, int8, "nt"), {}),
     (Case(40, 72, 144, float8_e4m3fn, "nt"), {}),
@@ -108,7 +110,7 @@ def _survey(place: Place, gpu: Gpu | None) -> tuple[list[tuple[str, Problem, Can
     for case, options in (*SMALL, *((case, {}) for case in _LARGE if on_card)):
         problem = problem_of(case, place.device, **options)
         notes = [name if value is True else f"{name}={value}" for name, value in options.items()]
-        for family in families.FAMILIES:
+        for family in FAMILIES:
             for offer in () if families.misplaced(family, gpu) else _offers(family, problem, gpu):
                 if isinstance(offer, Refusal):
                     refusals[offer.family, offer.name] = offer

@@ -80,7 +80,8 @@ def test_selftest_in_the_simulator_vouches_for_no_card(run, monkeypatch):
 def test_the_selftests_problems_reach_every_tile_implementation(target):
     place = Place(CPU, target)
     with place.entered() as gpu:
-        assert [each.family for each in selftest._survey(place, gpu)[1]] == ["cublas"]
+        idle = [each.name for each in selftest._survey(place, gpu)[1] if each.family != "cublas"]
+    assert idle == ([] if target == "sm_90a" else ["gather"]), "only Hopper's loop gathers rows"
 
 
 def test_selftest_goes_on_after_a_crash_and_fails(run, monkeypatch):

@@ -323,6 +323,19 @@ def test_a_loss_takes_three_products_and_any_number_of_backward_passes(monkeypat
             torch.testing.assert_close(found, [each * scale for each in wanted])
 
 
+@pytest.mark.parametrize(
+    "framework", ["torch", "tape-sm_90a", pytest.param("torch-cuda", marks=pytest.mark.gpu)]
+)
+def test_float16_keeps_small_probabilities(framework):
+    """The second word's probability, 2e-9, is far below the least float16."""
+    x, w, labels = np.zeros((3, 8), np.float16), np.zeros((5, 8), np.float16), np.zeros(3, int)
+    x[:, 0], w[:, 0] = 1, [0, -0.625, -9, -9, -9]
+    ours = lambda x, w, labels: gs.linear_cross_entropy(x, w, labels, temperature=1 / 32)  # noqa: E731
+    loss, _, found = differentiate(framework, ours, [x, w], [labels], seed=65536)
+    np.testing.assert_allclose(loss, np.exp(-20), rtol=1e-5)
+    np.testing.assert_allclose(found[:, 0], np.exp(-20) * 65536 * 32 * np.array([-1, 1, 0, 0, 0]), rtol=2**-9)
+
+
 def test_large_logits_and_ignored_tokens():
     x, w = normal(12, (6, 4), (9, 4), dtype=np.float64)
     theirs = lambda x, w, labels: functional.cross_entropy(x @ w.T, labels, ignore_index=2)  # noqa: E731

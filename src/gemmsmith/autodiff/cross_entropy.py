@@ -13,6 +13,8 @@ import operator
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gemmsmith.autodiff.algebra import Algebra, operand_shape
 from gemmsmith.autodiff.compounds import INTEGERS, Compound
 from gemmsmith.autodiff.linear import (
@@ -23,13 +25,13 @@ from gemmsmith.autodiff.linear import (
     outer,
     with_outputs,
 )
-from gemmsmith.autodiff.narrowing import carrier
 from gemmsmith.call.call import Call, argument_name
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.formula import Formula, Output, Outputs
 from gemmsmith.core.integers import ceildiv
+from gemmsmith.epilogue import derivatives
 from gemmsmith.epilogue import ops as elementwise
 from gemmsmith.epilogue.derivatives import as_function
 from gemmsmith.epilogue.tracing import trace
@@ -42,7 +44,7 @@ FEWEST_LOGITS, FEWEST_TOKENS, _FEWEST_FOR_WIDE_SUMS = 1 << 20, 1024, 4096
 NARROW_PIECES, _MOST_PIECES = 4, 32
 
 _QUOTIENT = trace(lambda total, count: total / count, 1)
-_SHARE = trace(lambda seed, count: seed / elementwise.maximum(count, 1), 1)
+_SHARE = trace(lambda seed, count, unit: seed / elementwise.maximum(count, 1) * unit, 2)
 _RESCALED = trace(lambda _, x, factor, scale: elementwise.where(factor == 0, 0, x * factor * scale), 3)
 
 
@@ -128,7 +130,9 @@ class CrossEntropy(Compound):
         else:
             _, count, change, scaled, earlier, bias, *pieces = made
             sweep = _Sweep(change, scaled, earlier if len(earlier.shape) == 2 else None, bias, pieces)
-            scale = ops.elementwise(_SHARE, seed, count, dtype=ops.dtype(count))
+            assert call.function is not None
+            gain = _gain(call.function, _type_of_change(ops, call, False))
+            scale = ops.elementwise(_SHARE, seed, count, 1 / gain, dtype=ops.dtype(count))
         if "w" in wanted:
             last = _over_tokens(ops, call, sweep.change, sweep.scaled, types["w"], alpha=scale)
             if sweep.earlier is not None:
@@ -191,9 +195,10 @@ def _logits(call: Call) -> Call:
 
 
 @functools.lru_cache(maxsize=64)
-def _softmax_outputs(logit: Formula, count: int) -> Outputs:
+def _softmax_outputs(logit: Formula, count: int, gain: float) -> Outputs:
     function = trace(lambda total, label: as_function(logit)(total), 1, [INTEGERS])
-    parts = Output(function, "logsumexp", -1), Output(function), Output(function, "sum", -1)
+    scaled = function if gain == 1 else trace(lambda *x: as_function(function)(*x) * gain, 1, [INTEGERS])
+    parts = Output(function, "logsumexp", -1), Output(scaled), Output(function, "sum", -1)
     return Outputs(2, parts[:count], is_softmax=True)
 
 
@@ -204,8 +209,25 @@ def _softmax(call: Call, dtype: DType | None) -> Call:
     """
     assert call.function is not None
     count = 1 if dtype is None else 2 + (dtype is dtypes.bfloat16)
+    outputs = _softmax_outputs(call.function, count, _gain(call.function, dtype))
     logits = _logits(call).with_terms({argument_name(0): call.terms["labels"]})
-    return with_outputs(logits, _softmax_outputs(call.function, count), *(None, dtype, None)[:count])
+    return with_outputs(logits, outputs, *(None, dtype, None)[:count])
+
+
+def _type_of_change(ops: Algebra, call: Call, has_own_seeds: bool) -> DType:
+    """That of the logits' gradient. Float16 might not hold `x` times each token's own cotangent."""
+    types = ops.types(_logits(call))
+    is_narrow = types.product is dtypes.bfloat16 or (types.product is dtypes.float16 and not has_own_seeds)
+    return types.product if is_narrow else ops.nearest(types.scalar)
+
+
+@functools.lru_cache(maxsize=64)
+def _gain(logit: Formula, dtype: DType | None) -> float:
+    """The power of two that takes the logits' gradient to the top of float16. Logits are steepest at 0."""
+    if dtype is not dtypes.float16:
+        return 1
+    slope = as_function(derivatives.pullback(logit, 0, is_complex=False))(np.float64(0), 1)
+    return 2.0 ** (15 - math.ceil(math.log2(slope)))
 
 
 def _unpadded(ops: Algebra, call: Call, change: Any) -> Any:
@@ -236,9 +258,12 @@ def _cuts(call: Call) -> list[Any]:
 
 def _sweep(ops: Algebra, call: Call, wanted: Collection[str], seeds: Any = None) -> tuple[Any, _Sweep]:
     """The losses and the gradients. `seeds` is a column of each loss's own cotangent."""
-    types, cuts = ops.types(_logits(call)._replace(function=_SHARE)), _cuts(call)
-    dtype, scalar = ops.nearest(carrier(types, _SHARE)), ops.nearest(types.scalar)
-    summed = dtype if len(cuts) - 1 <= NARROW_PIECES else scalar
+    dtype, scalar = (
+        _type_of_change(ops, call, seeds is not None),
+        ops.nearest(ops.types(_logits(call)).scalar),
+    )
+    cuts = _cuts(call)
+    summed = dtype if dtype is dtypes.bfloat16 and len(cuts) - 1 <= NARROW_PIECES else scalar
     losses, pieces = [], []
     change = scaled = earlier = bias = None
     for start, stop in itertools.pairwise(cuts):

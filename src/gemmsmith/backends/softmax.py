@@ -7,11 +7,15 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gemmsmith.backends import outputs
+from gemmsmith.core import dtypes
 from gemmsmith.core.formula import Formula
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.planner.builder import Builder, Staged, staged
 from gemmsmith.planner.rewrites import grid_of_panels
 from gemmsmith.planner.steps import Plan, Ref
+
+# The exponentials of such logits, any row's sum of them, and its reciprocal stay far inside bfloat16's range.
+_UNSHIFTED = 40
 
 
 class Softmax(NamedTuple):
@@ -24,6 +28,11 @@ class Softmax(NamedTuple):
     losses: Operand
     totals: Operand | None
     matrix: Operand | None
+
+    @property
+    def unshifted(self) -> int:
+        """The size up to which logits are not shifted. Float16 has no range to spare."""
+        return 0 if self.matrix and self.matrix.dtype is dtypes.float16 else _UNSHIFTED
 
 
 def emit(plan: Builder, problem: Problem, softmax: Softmax, chooser: outputs.Chooser) -> None:

@@ -31,7 +31,7 @@ from gemmsmith.call.prepared import assign, assignment, borrow
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
-from gemmsmith.core.formula import INDICES, ROW_PADDING, SUM, Formula, Output, Outputs, Step
+from gemmsmith.core.formula import INDICES, ONE, ROW_PADDING, SUM, Formula, Output, Outputs, Step
 from gemmsmith.core.integers import round_up
 from gemmsmith.core.memo import Memo
 from gemmsmith.core.problem import Operand, Problem
@@ -311,13 +311,14 @@ class PlannedOutputs:
         )
 
     def _emit_softmax(self, plan: Builder, problem: Problem) -> None:
-        found, function = {x.name: x for x in problem.inputs}, outputs_of(self.call).parts[0].function
+        found, parts = {x.name: x for x in problem.inputs}, outputs_of(self.call).parts
         losses, matrix, totals = (*self._operands_of_outputs(found), None, None)[:3]
         assert losses is not None
         if matrix is not None:
             matrix = replace(matrix, row_stride=self._outs[1].strides[0], column_stride=1)
-        logit = _without_last_input(function).pruned()
-        slope = trace(lambda x: as_function(derivatives.pullback(logit, 0, is_complex=False))(x, 1), 0)
+        logit, scaled = (_without_last_input(x.function).pruned() for x in (parts[0], parts[:2][-1]))
+        change = as_function(derivatives.pullback(scaled, 0, is_complex=False))
+        slope = trace(lambda total: change(total, 1), 0).pruned() if scaled.steps else ONE
         asked = softmax.Softmax(logit, slope, found[argument_name(0)], losses, totals, matrix)
         inputs = tuple(x for x in problem.inputs if x.role != "argument")
         softmax.emit(plan, replace(problem, inputs=inputs, function=None), asked, self._chooser)

@@ -154,6 +154,7 @@ class Formula(NamedTuple):
         return "; ".join([f"{listed(range(self.inputs))} -> x{self.result}", *lines])
 
 
+ONE = Formula(1, (Step("constant", (), "1"),), 1)
 SUM = Formula(2, (Step("add", (0, 1)),), 2)
 
 Reduction = Literal["sum", "max", "min", "absmax", "logsumexp", "argmax", "argmin"]
@@ -177,7 +178,8 @@ class Outputs(NamedTuple):
     `b2`, or of one of them with the first product's other factor, and may be rounded to the result's type.
 
     They may also ask for the softmax of one matrix's rows, whose one argument is a column of labels. All
-    parts then have one function, of the sum alone, which gives a logit and never falls. In their order:
+    parts then have a function of the sum alone, which gives a logit and never falls. The matrix may have a
+    multiple of it, and is scaled alike. In their order:
 
     | Reduction | Output |
     |---|---|

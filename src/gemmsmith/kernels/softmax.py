@@ -14,10 +14,10 @@ from typing import Any
 import gemmsmith.language as T
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
-from gemmsmith.core.formula import Formula
+from gemmsmith.core.formula import ONE, Formula
 from gemmsmith.kernels import formulas
 from gemmsmith.kernels.epilogue import Epilogue, Placement
-from gemmsmith.kernels.spec import OUTPUTS_TILE, UNSHIFTED_LOGITS, EpilogueSpec, SoftmaxSpec, TensorSpec
+from gemmsmith.kernels.spec import OUTPUTS_TILE, EpilogueSpec, SoftmaxSpec, TensorSpec
 from gemmsmith.kernels.tensors import Index, Tensor, declare, unravel
 
 THREADS = 256
@@ -42,8 +42,8 @@ def _of(function: Formula, total: T.Value) -> Any:
     )[0]
 
 
-def _shift(top: T.Value) -> Any:
-    return T.if_then_else(T.abs(top) <= UNSHIFTED_LOGITS, 0, top)
+def _shift(spec: SoftmaxSpec, top: T.Value) -> Any:
+    return T.if_then_else(T.abs(top) <= spec.unshifted, 0, top)
 
 
 def _exp(x: T.Value) -> Any:
@@ -95,7 +95,7 @@ class Softmax:
         T.reduce_max(tops, top, dim=1)
         for i in T.Parallel(rows):
             top[i] = _of(self._spec.logit, top[i])
-            shift[i] = T.if_then_else(top[i] == -T.infinity(dtype), 0, _shift(top[i]))
+            shift[i] = T.if_then_else(top[i] == -T.infinity(dtype), 0, _shift(self._spec, top[i]))
 
     def _raise(self, tops: T.Buffer, is_at_edge: bool) -> None:
         for start in range(0, self._tile.shape[1], self._width):
@@ -119,7 +119,7 @@ class Softmax:
                 term = T.if_then_else(is_own | (self._to_edge[i, j] <= start), 0, term).named("term")
                 self._terms[i, j] += term
                 self._chosen[i, j] = T.if_then_else(is_own, total, self._chosen[i, j])
-                piece[i, j] = term * _of(spec.slope, total) if spec.logit.steps else term
+                piece[i, j] = term if spec.slope == ONE else term * _of(spec.slope, total)
         return found
 
     @T.macro
@@ -192,11 +192,11 @@ def finish(spec: SoftmaxSpec, dtype: DType, width: int, normalises: bool) -> T.P
                 for slot in T.serial(lane, slots, THREADS):
                     shares[lane] = T.max(shares[lane], partials[row, slot, 0])
             T.reduce_max(shares, joined, dim=0)
-            shift = _shift(joined[0]).named("shift")
+            shift = _shift(spec, joined[0]).named("shift")
             for lane in T.Parallel(THREADS):
                 shares[lane], strays[lane] = 0, 0
                 for slot in T.serial(lane, slots, THREADS):
-                    gap = _shift(partials[row, slot, 0]) - shift
+                    gap = _shift(spec, partials[row, slot, 0]) - shift
                     shares[lane] += partials[row, slot, 1] * T.exp(gap)
                     strays[lane] = T.max(strays[lane], T.int32(gap != 0 and partials[row, slot, 1] != 0))
             T.reduce_sum(shares, joined, dim=0)
@@ -212,7 +212,7 @@ def finish(spec: SoftmaxSpec, dtype: DType, width: int, normalises: bool) -> T.P
                     for first in T.serial(0, padded, _RUN * THREADS):
                         for lane, j in T.Parallel(THREADS, _RUN):
                             start = first + lane * _RUN
-                            factor = _exp(_shift(partials[row, start // width, 0]) - shift) * scale
+                            factor = _exp(_shift(spec, partials[row, start // width, 0]) - shift) * scale
                             matrix[row, start + j] = T.cast(matrix[row, start + j], dtype) * factor
                     T.sync_threads()
             if T.get_thread_binding() == 0:

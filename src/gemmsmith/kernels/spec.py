@@ -27,9 +27,6 @@ OUTPUTS_TILE = (32, 128)
 ROUTING_THREADS = 256
 # And in those over tensors with any number of axes.
 CONTRACTION_THREADS = 256
-# A softmax subtracts nothing from logits up to this size. Their exponentials, any row's sum of them, and its
-# reciprocal all stay far inside the range of float32 and bfloat16.
-UNSHIFTED_LOGITS = 40
 
 
 @dataclass(frozen=True)
@@ -93,11 +90,13 @@ class OutputSpec:
 class SoftmaxSpec:
     """The outputs of a softmax. See `core.formula.Outputs`."""
 
-    # Functions of the sum alone: the logit, which never falls, and its derivative.
+    # Functions of the sum alone: the logit, which never falls, and what its term is multiplied by.
     logit: Formula
     slope: Formula
     labels: DType
     matrix: TensorSpec | None
+    # Logits up to this size are not shifted.
+    unshifted: int
     # What the matrix's number of columns is a multiple of.
     multiple: int = 1
 

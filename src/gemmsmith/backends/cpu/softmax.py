@@ -9,10 +9,9 @@ import numpy as np
 from gemmsmith.backends.cpu.elementwise import convert
 from gemmsmith.backends.cpu.memory import Array, Layout
 from gemmsmith.backends.softmax import Softmax, moved
-from gemmsmith.core.formula import Formula
+from gemmsmith.core.formula import ONE, Formula
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.epilogue.evaluation import evaluate
-from gemmsmith.kernels.spec import UNSHIFTED_LOGITS
 from gemmsmith.planner.builder import Builder, staged
 from gemmsmith.planner.steps import Ref
 
@@ -23,8 +22,8 @@ _SLOT = 256
 _PIECE = 1 << 16
 
 
-def _shift(top: Array) -> Array:
-    return np.where(abs(top) <= UNSHIFTED_LOGITS, 0, top)
+def _shift(softmax: Softmax, top: Array) -> Array:
+    return np.where(abs(top) <= softmax.unshifted, 0, top)
 
 
 def _of(function: Formula, sums: Array) -> Array:
@@ -50,12 +49,12 @@ class Rows:
             logits, own = _of(softmax.logit, sums), labels[:, 0].astype(np.int64) - column
             (lines,) = np.nonzero((own >= 0) & (own < width))
             top = logits.max(-1, keepdims=True)
-            terms = logits - np.where(top == -np.inf, 0, _shift(top))
+            terms = logits - np.where(top == -np.inf, 0, _shift(softmax, top))
             np.exp(terms, out=terms)
             terms[lines, own[lines]], picked[lines, 0] = 0, sums[lines, own[lines]]
             pair[:, 0], pair[:, 1] = top[:, 0], terms.sum(-1)
             if matrix is not None:
-                convert(terms * _of(softmax.slope, sums) if softmax.logit.steps else terms, matrix)
+                convert(terms if softmax.slope == ONE else terms * _of(softmax.slope, sums), matrix)
 
         arrays = [(sums, (height, width))]
         arrays += [(moved(plan, x, row), (height, 1)) for x in (softmax.labels, self._picked)]
@@ -71,8 +70,8 @@ class Rows:
 
         def run(labels: Array, picked: Array, partials: Array, losses: Array, *rest: Array) -> None:
             tops, own = partials[:, 0::2], labels[:, 0].astype(np.int64)
-            shift, has_label = _shift(tops.max(-1, keepdims=True)), (own >= 0) & (own < columns)
-            factors = np.exp(_shift(tops) - shift)
+            shift, has_label = _shift(softmax, tops.max(-1, keepdims=True)), (own >= 0) & (own < columns)
+            factors = np.exp(_shift(softmax, tops) - shift)
             others = (partials[:, 1::2] * factors).sum(-1)
             below = np.where(has_label, _of(softmax.logit, picked[:, 0]) - shift[:, 0], -np.inf)
             total = others + (term := np.exp(below))

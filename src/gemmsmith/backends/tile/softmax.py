@@ -28,7 +28,9 @@ class Rows:
         self._picked = plan.matrices(staged("picked", dtype, (problem.m, 1), row_bytes=dtype.itemsize))
         self._partials = plan.matrices(staged("partials", dtype, (problem.m, 2 * self._slots)))
         matrix = tensor_spec(softmax.matrix) if softmax.matrix else None
-        self.spec = SoftmaxSpec(softmax.logit, softmax.slope, softmax.labels.dtype, matrix, ROW_PADDING)
+        self.spec = SoftmaxSpec(
+            softmax.logit, softmax.slope, softmax.labels.dtype, matrix, softmax.unshifted, ROW_PADDING
+        )
 
     def arguments(self, height: int, width: int, row: int = 0, column: int = 0) -> dict[str, Tensor | int]:
         """For the panel that starts there."""

@@ -91,6 +91,13 @@ def test_a_permutation_moves_every_element(machine, subscripts, dtype, sizes):
 
 
 @pytest.mark.targets("sm_90a")
+def test_a_long_sum_of_odd_length_counts_each_term_once(machine):
+    a, b = np.ones((2, 3, 6001 if machine.simulated else 600001), np.float32)
+    arrays = machine.put(a), machine.put(b)
+    assert_equal(machine.get(gs.plan(gs.einsum, "ij,ij->i", *arrays, kernel="direct")(*arrays)), a.sum(1))
+
+
+@pytest.mark.targets("sm_90a")
 def test_the_splitting_pass_permutes_and_its_guard_reads_the_same_tensor(machine):
     subscripts = "imae,mbej->ijab"
     a, b = operands(subscripts, "float32", i=2, a=5, m=33, e=8, b=2, j=12)

@@ -121,6 +121,9 @@ class _Runs:
         self.count = math.prod(self._counts)
 
     def place(self, number: T.Scalar) -> Index:
+        """Past the last run it lies outside the tensor, where every element reads as zero."""
+        if len(self.shape) == 1 and self._run > 1 and not self._is_vector:
+            return [T.if_then_else(number < self.count, number, self.shape[0]).named("index")]
         return [index.named("index") for index in unravel(number, self._counts)]
 
     def element(self, place: Index, j: T.Scalar) -> Index:

@@ -297,10 +297,12 @@ def small_pieces(monkeypatch):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("tokens", [1030, 2050])
-@on_frameworks()
+@pytest.mark.parametrize("tokens", [1030, 2570])
+@pytest.mark.parametrize(
+    "framework", ["tape", "torch", "torch-compiled", "jax", pytest.param("torch-cuda", marks=pytest.mark.gpu)]
+)
 def test_a_loss_in_pieces(framework, tokens, small_pieces):
-    """Four pieces are summed in bfloat16, and eight in float32."""
+    """Four pieces are summed in bfloat16, and ten in float32."""
     if tokens > 2000 and framework in ("torch-compiled", "jax"):
         tokens = 600
     labels = np.where(np.arange(tokens) % 7, np.arange(tokens) % 37, -100)

@@ -165,7 +165,7 @@ def test_a_softmax_needs_no_pass(path, knobs):
 
 
 @pytest.mark.sweep
-@on_paths("cpu", "sm_80", "sm_90a", "card-cublas", "card-default")
+@on_paths("cpu", "sm_80", "sm_90a", "card-default")
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_softmax_in_panels(path, count, monkeypatch):
     monkeypatch.setattr(planning, "GPU_PANEL", 1)

@@ -36,12 +36,12 @@ from gemmsmith.epilogue import ops as elementwise
 from gemmsmith.epilogue.derivatives import as_function
 from gemmsmith.epilogue.tracing import trace
 
-# Pieces start on multiples of this.
+# Pieces start on multiples of this, or if they are long of twice this, which fills waves of tiles better.
 _GRAIN = 256
 # It is not worth cutting out fewer logits, or with wide weights fewer tokens. Float32 sums need more of them.
 FEWEST_LOGITS, FEWEST_TOKENS, _FEWEST_FOR_WIDE_SUMS = 1 << 20, 1024, 4096
 # The weights' gradient is summed in bfloat16 over only so many pieces. A graph has steps for each piece.
-NARROW_PIECES, _MOST_PIECES = 4, 32
+NARROW_PIECES, _MOST_PIECES = 5, 40
 
 _QUOTIENT = trace(lambda total, count: total / count, 1)
 _SHARE = trace(lambda seed, count, unit: seed / elementwise.maximum(count, 1) * unit, 2)
@@ -251,9 +251,12 @@ def _cuts(call: Call) -> list[Any]:
     least = max(min(width, FEWEST_TOKENS), _GRAIN, FEWEST_LOGITS // _words(call))
     # Beyond a few pieces the sums are wide, which has to save memory too.
     more = max(least, width, min(4 * width, _FEWEST_FOR_WIDE_SUMS))
-    while count < _MOST_PIECES and tokens >= 2 * count * (least if count < NARROW_PIECES else more):
+    while count < NARROW_PIECES and tokens >= (count + 1) * least:
+        count += 1
+    while NARROW_PIECES <= count < _MOST_PIECES and tokens >= 2 * count * more:
         count *= 2
-    return [*(ceildiv(place * tokens, count * _GRAIN) * _GRAIN for place in range(count)), tokens]
+    grain = 2 * _GRAIN if tokens >= 4 * _GRAIN * count else _GRAIN
+    return [*(ceildiv(place * tokens, count * grain) * grain for place in range(count)), tokens]
 
 
 def _sweep(ops: Algebra, call: Call, wanted: Collection[str], seeds: Any = None) -> tuple[Any, _Sweep]:

@@ -166,7 +166,9 @@ def _usual_tilings(gemm: Gemm) -> Iterator[Tiling]:
             store_buffers=4,
         )
     else:
-        for limit, cluster_m in ((min(sums, 128), 1), (sums, 2)):
+        # Beside an epilogue's matrices, narrow tiles that shared no loads ran a long product 14% slower.
+        shares = bool(gemm.matrices) and gemm.problem.m >= 4096 and k_tiles >= 16 and not gemm.problem.pattern
+        for limit, cluster_m in ((min(sums, 128), 1 + shares), (sums, 2)):
             yield tiling(128, even(limit), 2, ping_pong=True, cluster_m=cluster_m)
     if gemm.problem.pattern.gram and sums >= 192:
         # Half as many tiles fill their last wave less well, so it helps to have more sizes.

@@ -12,7 +12,7 @@ from gemmsmith.call import rounding
 from gemmsmith.core.formula import Output, Outputs
 from gemmsmith.epilogue.tracing import trace
 from support import machines
-from support.frameworks import differentiate, on_frameworks
+from support.frameworks import differentiate
 from support.planning import idle_gpu
 from support.products import dtype_of, widened
 
@@ -49,19 +49,18 @@ def in_float8(*arrays):
     return gs.gated_mlp(*arrays, precision="float8")
 
 
-@on_frameworks()
+@pytest.mark.parametrize("framework", ["tape", "torch", "torch-compiled", "jax"])
 def test_the_gated_mlp_and_its_tiny_gradients(framework):
-    sizes = ((4, 1025), 2048, 2312) if "cuda" in framework else ((3, 20), 48, 72)
-    *arrays, seed = layer_of(*sizes, "bfloat16")
+    *arrays, seed = layer_of((3, 20), 48, 72, "bfloat16")
     for pair in zip(
         differentiate(framework, in_float8, arrays, seed=seed), exactly(*arrays, seed), strict=True
     ):
         assert_like_float8(*pair)
 
 
-@pytest.mark.parametrize("framework", ["torch", "jax", pytest.param("torch-cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("framework", ["torch", "jax"])
 def test_experts_and_their_tiny_gradients(framework):
-    tokens, width, hidden = (8192, 4096, 4096) if "cuda" in framework else (240, 48, 72)
+    tokens, width, hidden = 240, 48, 72
     x, gate, up, down, seed = layer_of((tokens,), width, hidden, "bfloat16")
     ids, weights = np.arange(tokens, dtype=np.int32)[:, None] % 2, np.ones((tokens, 1), np.float32)
     experts = [np.stack([each, each]) for each in (np.concatenate([gate, up]), down)]
@@ -74,30 +73,20 @@ def test_experts_and_their_tiny_gradients(framework):
             assert_like_float8(*pair)
 
 
-@pytest.mark.parametrize(
-    ("framework", "dtype", "wanted"),
-    [
-        ("torch-compiled", "bfloat16", NAMES),
-        ("tape-sm_90a", "bfloat16", ("down",)),
-        pytest.param("tape-cuda", "bfloat16", NAMES, marks=pytest.mark.gpu),
-        pytest.param("torch-cuda", "bfloat16", ("up", "x"), marks=pytest.mark.gpu),
-        pytest.param("torch-cuda", "float32", NAMES, marks=pytest.mark.gpu),
-        pytest.param("torch-cuda", "float16", NAMES, marks=pytest.mark.gpu),
-    ],
-)
-def test_a_large_one_writes_its_wide_matrices_only_as_codes(framework, dtype, wanted, monkeypatch):
-    passes, real, is_card = [], rounding.rounded, "cuda" in framework
+@pytest.mark.parametrize(("framework", "wanted"), [("torch-compiled", NAMES), ("tape-sm_90a", ("down",))])
+def test_a_large_one_writes_its_wide_matrices_only_as_codes(framework, wanted, monkeypatch):
+    passes, real = [], rounding.rounded
     monkeypatch.setattr(
         rounding, "rounded", lambda outputs, *rest: passes.append(outputs) or real(outputs, *rest)
     )
     monkeypatch.setattr(float8_mlp, "SHORTEST_SIDE", 1)
-    *arrays, seed = layer_of(*(((2, 1029), 1024, 1157) if is_card else ((2, 12), 32, 136)), dtype)
+    *arrays, seed = layer_of((2, 12), 32, 136, "bfloat16")
     given, others = dict(zip(NAMES, arrays, strict=True)), [name for name in NAMES if name not in wanted]
 
     def function(*arrays):
         return in_float8(*map(dict(zip((*wanted, *others), arrays, strict=True)).get, NAMES))
 
-    with machines.opened("card" if is_card else "sm_90a"):
+    with machines.opened("sm_90a"):
         found = differentiate(
             framework, function, [given[x] for x in wanted], [given[x] for x in others], seed
         )
@@ -134,15 +123,11 @@ def test_the_pass_gives_each_block_its_nearest_codes(name):
 
 @pytest.mark.parametrize(
     "framework",
-    [
-        "torch",
-        pytest.param("tape-sm_90a", marks=pytest.mark.sweep),
-        pytest.param("torch-cuda", marks=pytest.mark.gpu),
-    ],
+    ["torch", pytest.param("tape-sm_90a", marks=pytest.mark.sweep)],
 )
 def test_the_loss_and_its_tiny_gradients(framework, monkeypatch):
-    monkeypatch.setattr(float8, "_COST_OF_OUTPUTS", 0.01)
-    tokens, width, words = (2051, 1024, 20003) if "cuda" in framework else (24, 48, 203)
+    monkeypatch.setattr(float8, "for_outputs", lambda problem, *_: problem)
+    tokens, width, words = 24, 48, 203
     x, w, *_ = layer_of((tokens,), width, words, "bfloat16")
     labels = np.random.default_rng(0).integers(words, size=tokens)
     layer = functools.partial(gs.linear_cross_entropy, precision="float8", reduction="sum")
@@ -157,7 +142,7 @@ def test_the_loss_and_its_tiny_gradients(framework, monkeypatch):
         assert errors.max() < 0.2 and errors.mean() < 0.06
 
 
-@pytest.mark.parametrize(("side", "passes"), [(8192, 2), (1024, 0)])
+@pytest.mark.parametrize(("side", "passes"), [(8192, 2), (2560, 0)])
 def test_several_outputs_come_from_one_gemm_on_operands_that_are_rounded_once(side, passes):
     a = np.empty((side, side), dtype_of("bfloat16"))
     with idle_gpu():

@@ -235,7 +235,7 @@ class PlannedOutputs:
         self._frame = Frame(plain.without(*inner), described._replace(problem=problem), gpu)
         plan, self._names = Builder(gpu), plain.argument_names[-len(spread) :]
         if gpu is not None and problem is not None and problem.precision == "float8":
-            problem = float8.for_outputs(problem, self._ranked)
+            problem = float8.for_outputs(problem, 1 + len(inner), gpu, self._ranked)
             if problem.precision != "float8":
                 self._fused.clear()
         if problem is None:

@@ -1,4 +1,4 @@
-"""Quantises the columns of a row-major matrix to 8 bits, and so transposes it, at the speed of memory.
+"""Passes that quantise to 8 bits along the columns of a row-major matrix, and so transpose it.
 
 A thread holds 16 rows of a few columns in registers. Eight lanes cover the 128 rows of a block, so they
 find a column's largest size by shuffles, and each store of theirs is one whole cache line of codes.
@@ -183,9 +183,7 @@ def _columns(
             yield left + j, scaling.stored
 
 
-def quantize_outputs(
-    matrix: Quantization, outputs: Outputs, spec: TensorSpec, multiple: int, ahead: int
-) -> T.PrimFunc:
+def quantize_outputs(matrix: Quantization, outputs: Outputs, spec: TensorSpec, multiple: int) -> T.PrimFunc:
     """Quantises each output in groups of 128 along its axis, and reads `source0` and so on once.
 
     The outputs along rows are the batch of `row_codes` and `row_scales`. Those along columns wait in shared
@@ -228,15 +226,10 @@ def quantize_outputs(
             given = T.alloc_local((len(sources), _RUN), spec.dtype)
             T.pdl_sync()
             T.pdl_trigger()
-            if ahead:
-                load(sources, y * BLOCK + line, left, given)
             for top in T.serial(0, BLOCK, lines):
                 row = y * BLOCK + top + line
-                if not ahead:
-                    load(sources, row, left, given)
+                load(sources, row, left, given)
                 made = evaluate(given, T.if_then_else(row < rows, columns - left, 0).named("inside"))
-                if ahead and top + lines < BLOCK:
-                    load(sources, row + lines, left, given)
                 for n, (blocks, function) in enumerate(zip(along_rows, by_rows, strict=True)):
                     values = [made[function][j] for j in list(range(_RUN))]
                     blocks.write(values, _greatest(values), (n, row, x), lane)

@@ -21,13 +21,15 @@ from gemmsmith.core.quantization import BLOCK, WHOLE_ROW, Quantization
 from gemmsmith.core.view import dense_strides
 from gemmsmith.planner.algorithm import Algorithm, Candidate, Knobs
 from gemmsmith.planner.builder import Builder, distinct_shape
+from gemmsmith.runtime.gpu import Gpu
 
 # Gradients take it too: with a scale for each line, its range is enough.
 CODE_TYPE = dtypes.float8_e4m3fn
 LEAST_SCALE = 2.0**-127
 SCALE_TYPE: DType = dtypes.float8_e8m0fnu
 _ROUNDED = (dtypes.float16, dtypes.bfloat16, dtypes.float32)
-_COST_OF_OUTPUTS = 1.25
+# What one SM takes through an epilogue, for each matrix that it reads or writes.
+_ELEMENTS_PER_MICROSECOND = 3500
 # The cotangent of a sum repeats one number, and has the size of a real array.
 _MOST_EXPANDED = 1 << 28
 _FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
@@ -63,19 +65,24 @@ def _stricter(problem: Problem) -> Mode:
     return "bf16" if problem.product is dtypes.float32 else "full"
 
 
-def for_outputs(problem: Problem, ranked: Callable[[Problem], Sequence[Candidate]]) -> Problem:
-    """On a GPU, several outputs keep the mode only if it gains more than their epilogue then costs.
+def for_outputs(
+    problem: Problem, products: int, gpu: Gpu, ranked: Callable[[Problem], Sequence[Candidate]]
+) -> Problem:
+    """The outputs of so many products keep the mode only if it gains more than their epilogue then costs.
 
-    A float8 GEMM has no registers left to hide an epilogue behind the next tile, as a 16-bit one does.
+    A float8 GEMM has no registers left to hide an epilogue behind the next tile, as a 16-bit one does. The
+    outputs are among the problem's arguments here.
     """
     offers = ranked(problem.summed_into(replace(problem.out, dtype=dtypes.bfloat16)))
-    times = [
-        min([x.microseconds for x in offers if (x.arithmetic == "float8") == rounds], default=math.inf)
+    rounded, unrounded = (
+        min((x.microseconds for x in offers if (x.arithmetic == "float8") == rounds), default=math.inf)
         for rounds in (True, False)
-    ]
-    return (
-        problem if _COST_OF_OUTPUTS * times[0] < times[1] else replace(problem, precision=_stricter(problem))
     )
+    matrices = max(sum(all(x.strides[-2:]) for x in problem.epilogue_inputs), 1)
+    elements = math.prod(distinct_shape(problem.out, problem.result_shape))
+    exposed = matrices * elements / (_ELEMENTS_PER_MICROSECOND * gpu.multiprocessors)
+    gains = rounded + exposed / products < unrounded
+    return problem if gains else replace(problem, precision=_stricter(problem))
 
 
 def reject(problem: Problem) -> str | None:

@@ -22,7 +22,7 @@ from gemmsmith.runtime.gpu import Gpu
 _GEMM = TensorCores("gemm")
 _MOST_TILINGS = 24
 # The GEMM's speed, and the share of its time that scales for blocks add.
-_TERAFLOPS, _COST_OF_BLOCKS = 1300, 0.04
+_TERAFLOPS, _COST_OF_BLOCKS = 1300, 0.08
 
 
 class Float8(Algorithm[Problem]):

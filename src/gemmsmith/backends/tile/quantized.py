@@ -29,7 +29,6 @@ _TILE, _LONGEST_ROW, _THREADS = 4096, 16384, 128
 _MOST_SEARCHERS = 256
 # The blocks that look for the largest of each column: on each SM, and at most for one column.
 _SEARCHERS_PER_SM, _MOST_SHARES = 3, 64
-_TURNS_AHEAD = 1
 # How much longer scattered reads make an expansion. It is a guess.
 _GATHER_COST = 4
 
@@ -202,7 +201,7 @@ def quantize_outputs(
         codes, scales = f"{side}_codes", f"{side}_scales"
         tensors[codes] = Tensor(codes, (count, lines, pitch), (lines * pitch, pitch, 1), float8.CODE_TYPE)
         tensors[scales] = Tensor(scales, (count, groups, lines), (lines, stacked, 1), dtypes.float32)
-    specs = float8.encoding(0, 0, BLOCK), outputs, *_rows_spec(operand, columns), _TURNS_AHEAD
+    specs = float8.encoding(0, 0, BLOCK), outputs, *_rows_spec(operand, columns)
     size = rows * columns * (len(sources) * dtype.itemsize + len(outputs.parts))
     plan.launch(
         "quantize", Kernel("blockwise:quantize_outputs", specs), tensors, copy.microseconds(size, plan.gpu)

@@ -49,7 +49,7 @@ MODELS = {
     ),
     "GPT-2 small, training": (
         r"GPT-2 small training step, .*, bfloat16",
-        "cuBLAS is slow on a vocabulary of 50257",
+        "cuBLAS is slow on a vocabulary of 50257, and the loss is fused",
     ),
     "BERT-base, inference, float32": (r"BERT-base.*", "float32 runs on tensor cores at full precision"),
 }

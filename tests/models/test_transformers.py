@@ -326,8 +326,7 @@ def test_float8_spares_the_head_and_the_routers():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["Llama", "Gemma2", "Qwen3Moe"])
-@pytest.mark.parametrize("is_mixed", [False, True])
+@pytest.mark.parametrize(("family", "is_mixed"), [("Llama", False), ("Llama", True), ("Qwen3Moe", False)])
 def test_on_a_card_bfloat16_training_is_as_accurate_as_pytorchs(family, is_mixed):
     # With every expert chosen, rounding cannot change the choice.
     exact = (

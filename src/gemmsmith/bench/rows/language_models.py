@@ -11,7 +11,7 @@ from typing import Any
 from gemmsmith.bench import workloads
 from gemmsmith.bench.contenders import torch_with_cuda
 from gemmsmith.bench.results import Measurement
-from gemmsmith.bench.rows.models import compare_steps, training_step
+from gemmsmith.bench.rows.models import compare_steps
 from gemmsmith.bench.workbench import Workbench
 from gemmsmith.bench.workloads import Workload
 from gemmsmith.core.errors import UnavailableError
@@ -46,6 +46,9 @@ QWEN_30B: Sizes = {
     "experts_implementation": "grouped_mm",
 }
 FOUR_LAYERS: Sizes = {"num_hidden_layers": 4, "vocab_size": 256}
+_SAMPLES = 4096
+# Random layers amplify each other's roundings. A missing or misplaced term errs by about 1.
+_GRADIENTS, _FLOAT8_GRADIENTS = 0.15, 0.5
 BATCH, NEW_TOKENS, CONTEXT = (4, 2048), 16, 256
 
 
@@ -77,10 +80,27 @@ def training(
         for layer in model.model.layers:
             layer.compile()
 
-    def loss(model: Any, tokens: Any) -> Any:
-        return model(tokens, labels=tokens, use_cache=False).loss
+    return {name: training_step(model, tokens) for name, model in models.items()}
 
-    return {name: training_step(model.train(), tokens, loss) for name, model in models.items()}
+
+def training_step(model: Any, tokens: Any) -> Callable[[], Any]:
+    """Each call gives a sample of the first layer's weight gradients, which depend on every product.
+
+    AdamW runs with a rate of zero. Otherwise random weights would soon diverge, and take with them the
+    routers' balance and the data on which the card's clock depends.
+    """
+    import torch
+
+    optimiser = torch.optim.AdamW(model.train().parameters(), lr=0, fused=True)
+    weights = [x for x in model.model.layers[0].parameters() if x.ndim > 1]
+
+    def step() -> Any:
+        optimiser.zero_grad()
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        optimiser.step()
+        return torch.cat([x.grad.flatten()[:: 1 + x.numel() // _SAMPLES] for x in weights])
+
+    return step
 
 
 def generation(sizes: Sizes) -> Steps:
@@ -171,15 +191,15 @@ def _row(
 PROBES: dict[str, Callable[[Workbench, Workload], Measurement]] = {
     name: functools.partial(_row, *how)
     for name, how in {
-        workloads.LLAMA_EAGER: (lambda: training(LLAMA_1B), 2e-2, 1),
-        workloads.LLAMA_COMPILED: (lambda: training(LLAMA_1B, is_compiled=True), 2e-2, 1),
+        workloads.LLAMA_EAGER: (lambda: training(LLAMA_1B), _GRADIENTS, 1),
+        workloads.LLAMA_COMPILED: (lambda: training(LLAMA_1B, is_compiled=True), _GRADIENTS, 1),
         workloads.LLAMA_FLOAT8: (
             lambda: training({**LLAMA_8B, **FOUR_LAYERS}, is_compiled=True, precision="float8"),
-            5e-2,
+            _FLOAT8_GRADIENTS,
             1,
         ),
         workloads.LLAMA_GENERATE: (lambda: generation(LLAMA_1B), 5e-2, NEW_TOKENS),
         workloads.LLAMA_INT4: (lambda: decoding(LLAMA_8B), 1e-1, 1),
-        workloads.QWEN_EXPERTS: (lambda: training({**QWEN_30B, **FOUR_LAYERS}), 2e-2, 1),
+        workloads.QWEN_EXPERTS: (lambda: training({**QWEN_30B, **FOUR_LAYERS}), _GRADIENTS, 1),
     }.items()
 }

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,9 +25,7 @@ from gemmsmith.runtime.timing import HostClock, race
 _TOLERANCES = {"bfloat16": 2e-2, "float32": 1e-4}
 
 
-def training_step(
-    model: Any, tokens: Any, loss_of: Callable[[Any, Any], Any] = operator.call
-) -> Callable[[], Any]:
+def training_step(model: Any, tokens: Any) -> Callable[[], Any]:
     """Forward, backward and AdamW. Each call gives the loss."""
     import torch
 
@@ -36,7 +33,7 @@ def training_step(
 
     def step() -> Any:
         optimiser.zero_grad()
-        loss = loss_of(model, tokens)
+        loss = model(tokens)
         loss.backward()
         optimiser.step()
         return loss.detach()

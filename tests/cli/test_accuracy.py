@@ -52,6 +52,15 @@ def test_the_errors_by_data_cover_every_kind_and_load_again(capsys, tmp_path):
     assert run(capsys, "--by-data", "--data", "spread")[0] == 2
 
 
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_double_precision_is_judged_against_more_bits_than_its_own(capsys, dtype):
+    status, out, _ = run(capsys, "24,20,300", "--dtype", dtype, "--by-data", "--json")
+    rows = {row["data"]: row for row in json.loads(out)["rows"]}
+    assert status == 0 and list(rows) == list(data.ALL_KINDS)
+    assert 5e-17 < rows["normal"]["full"] < 2e-15 and all(x["share_of_bound"] < 1 for x in rows.values())
+    assert "float64 or complex128" in run(capsys, "--dtype", "int8")[2]
+
+
 def test_the_table_and_the_picture(capsys, tmp_path):
     pytest.importorskip("matplotlib")
     status, out, _ = run(capsys, "1", "--data", "spread", "--plot", str(tmp_path / "speed.svg"))

@@ -25,8 +25,8 @@ from gemmsmith.core.structure import Pattern, Structure
 from gemmsmith.core.targets import TARGETS
 from gemmsmith.kernels.gemm.kernel import kernel
 from gemmsmith.kernels.gemm.spec import (
-    Complex,
     Decode,
+    Fragments,
     GemmSpec,
     GroupScales,
     Guard,
@@ -49,7 +49,7 @@ from gemmsmith.kernels.gemm.spec import (
     StoreComplex,
     Tiling,
 )
-from gemmsmith.kernels.residues.spec import StoreResidues, StoreVerdicts
+from gemmsmith.kernels.residues.spec import PASSED, StoreResidues, StoreVerdicts
 from gemmsmith.kernels.slices.spec import SourceSpec
 from gemmsmith.kernels.spec import BlockScaleSpec, EpilogueSpec, RaggedSpec, TensorSpec
 
@@ -93,7 +93,7 @@ def scaled(dtype, span):
 def residues(store):
     epilogue, load = EpilogueSpec(TensorSpec(int8, -1, 16), int32), Load(int8, True)
     parts = {"accumulator": int32, "epilogue": epilogue, "store": store, "multiples": (1, 16, 1)}
-    return {"a": load, "b": load, "schedule": Schedule(only="passed"), **parts}
+    return {"a": load, "b": load, "schedule": Schedule(only=PASSED), **parts}
 
 
 PAIRS = TensorSpec(complex128, None, 16)
@@ -101,7 +101,7 @@ COMPLEX = {
     **dict.fromkeys("ab", LoadFloat64(complex128, True, PAIRS)),
     "accumulator": float64,
     "epilogue": EpilogueSpec(PAIRS, complex128),
-    "transform": Complex(),
+    "transform": Fragments(),
     "store": StoreComplex("direct"),
     "tiling": {"block_m": 64, "block_n": 16, "block_k": 8},
 }

@@ -12,7 +12,8 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith.bench.accuracy import data
-from gemmsmith.kernels.residues.spec import COMPLEX, REAL, SQUARE, limbs
+from gemmsmith.core import dtypes
+from gemmsmith.kernels.residues.spec import COMPLEX, REAL, SQUARE, limbs, moduli_for
 from gemmsmith.planner.algorithm import offer
 from gemmsmith.planner.rewrites import Panels, scratch_limit
 from support import pinning
@@ -129,6 +130,43 @@ def test_a_row_of_nan_sends_only_its_own_squares_to_the_native_kernel(path):
     assert_same_bits(found[:SQUARE], native[:SQUARE])
     exact = data.Exact(a[SQUARE:], b)
     assert exact.relative_error(found[SQUARE:]) < exact.relative_error(native[SQUARE:]) / 2
+
+
+@on_paths(*CARDS)
+@pytest.mark.parametrize("dtype", TYPES)
+def test_the_guard_holds_where_every_rounding_goes_the_same_way(path, dtype):
+    """Each small element is nearly half a quantum off, and meets a one. The least would break the promise."""
+    k, turn = 128, 1 + 1j * (dtype == "complex128")
+    quantum = 2.0 ** math.ceil(math.log2(abs(turn) * 8.1 / moduli_for(dtypes.named(dtype)).largest_norm))
+    small = 2.0 ** -np.arange(4.0, 9.0) + 15 / 32 * quantum
+    rows = np.stack([np.repeat([1, x], k // 2) for x in small]) * turn
+    a, b = (np.repeat(x.real if turn == 1 else x, 4, 1) for x in (rows[:, None], rows[:, None, ::-1]))
+    b = b.mT.copy()
+    found, native = (multiply(path, pin, a, b) for pin in (RESIDUES, NATIVE))
+    for matrices in zip(a, b, found, native, strict=True):
+        assert_promise(*matrices)
+    rounded = [np.round(x[-1] / quantum) * quantum for x in (a, b)]
+    with pytest.raises(AssertionError):
+        assert_promise(a[-1], b[-1], np.matmul(*rounded), native[-1])
+
+
+@on_paths(*CARDS)
+def test_the_second_round_certifies_what_the_glance_leaves_in_doubt(path):
+    """The glance takes only stretches of K in which `a` is small."""
+    a, b = data.operands("normal", *((4, 8, 1024) if path.is_slow else (600, 300, 2048)), "float64")
+    a[:, np.arange(a.shape[1]) % 512 < 128] /= 12
+    found, native = (multiply(path, pin, a, b) for pin in (RESIDUES, NATIVE))
+    assert assert_promise(a, b, found, native) > 0.5
+    b[np.arange(len(b)) % 512 >= 128] = 0
+    a[:, np.arange(a.shape[1]) % 512 < 128] /= 1000
+    assert_same_bits(*(multiply(path, pin, a, b) for pin in (RESIDUES, NATIVE)))
+
+
+@on_paths("card-tile")
+def test_a_few_passed_squares_are_not_worth_their_residues(path):
+    a, b = data.operands("normal", 5 * SQUARE, 40, 300, "float64")
+    a[SQUARE::SQUARE, 0] = np.inf
+    assert_same_bits(*(multiply(path, pin, a, b) for pin in (RESIDUES, NATIVE)))
 
 
 @on_paths("sm_90a", *CARDS)

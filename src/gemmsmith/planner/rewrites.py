@@ -46,11 +46,13 @@ class Panels:
     """Halves a problem until the candidate needs at most `limit` bytes of scratch, or no cut helps.
 
     Every panel has the same algorithm, knobs and alignment and all of K, so our kernels give the same bits as
-    in one go. An algorithm that makes its own panels is first told the limit, through its knob `scratch`.
+    in one go. An algorithm that makes its own panels is told the limit through its knob `scratch`, and only
+    its batch is cut.
     """
 
     def __init__(self, problem: Problem, candidate: Candidate, gpu: Gpu | None, limit: int) -> None:
-        if candidate.plan.scratch_bytes > limit and "scratch" in candidate.algorithm.knobs:
+        self._makes_panels = "scratch" in candidate.algorithm.knobs
+        if self._makes_panels and candidate.plan.scratch_bytes > limit:
             thrifty = offer(candidate.algorithm, problem, gpu, {**candidate.knobs, "scratch": limit})
             candidate = thrifty if isinstance(thrifty, Candidate) else candidate
         self._candidate, self._gpu, self.limit = candidate, gpu, limit
@@ -81,7 +83,8 @@ class Panels:
 
     def _best_cut(self, part: Problem, uncut: int) -> _Cut | None:
         best, least = None, uncut - _LEAST_SAVING * (uncut - self.limit)
-        for axis in _axes(part) if uncut > self.limit else ():
+        axes = [x for x in _axes(part) if isinstance(x, int) or not self._makes_panels]
+        for axis in axes if uncut > self.limit else ():
             cut = _halved(part, axis)
             first, second = map(self._plan, cut.halves)
             if first and second and (needed := max(first.scratch_bytes, second.scratch_bytes)) < least:

@@ -14,15 +14,15 @@ from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.precision import DOUBLE_TYPES
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
 from gemmsmith.kernels.gemm.spec import (
-    Complex,
+    Fragments,
     GemmSpec,
     LoadFloat64,
     Schedule,
     Store,
     StoreComplex,
     Tiling,
-    Transform,
 )
+from gemmsmith.kernels.residues.spec import REJECTED
 from gemmsmith.kernels.spec import EpilogueSpec
 from gemmsmith.planner.algorithm import Algorithm, Knob, Knobs, Rejected
 from gemmsmith.planner.builder import Builder, KernelArguments, Tensor, distinct_shape
@@ -31,7 +31,7 @@ from gemmsmith.runtime.gpu import Gpu
 
 _KNOBS = {"block_m": (64, 128), "block_n": (16, 32, 64, 128), "block_k": (8, 16, 32), "stages": range(2, 7)}
 # The rows and columns of a real tile, and its warpgroups, with the TFLOP/s that it reaches on an H100.
-_TERAFLOPS = {(128, 128, 2): 50.0, (128, 64, 1): 50.0, (64, 64, 1): 42.0}
+_TERAFLOPS = {(128, 128, 2): 52.0, (64, 128, 1): 51.0, (64, 64, 1): 46.0}
 _BLOCK_K, _MOST_STAGES, _GROUP_M = 16, 4, 8
 # The float64 sums that a thread can hold.
 _MOST_SUMS = 64
@@ -102,8 +102,8 @@ class Float64Gemm:
             store=(StoreComplex if is_complex else Store)("direct"),
             batch_axes=len(problem.batch),
             multiples=(1 if a.k_major else m, n, k),
-            transform=Complex() if is_complex else Transform(),
-            schedule=Schedule(pattern=problem.pattern, only="rejected" if self.is_fallback else None),
+            transform=Fragments(),
+            schedule=Schedule(pattern=problem.pattern, only=REJECTED if self.is_fallback else None),
         )
 
     @property

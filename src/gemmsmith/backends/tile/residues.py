@@ -28,9 +28,12 @@ from gemmsmith.core.structure import Pattern
 from gemmsmith.core.view import Device
 from gemmsmith.kernels.gemm.spec import GemmSpec, MainLoop, Schedule, Store, Tiling
 from gemmsmith.kernels.residues.spec import (
+    IN_DOUBT,
     LONGEST_GUARD,
     LONGEST_PRODUCT,
+    PASSED,
     SQUARE,
+    VERDICTS,
     WORD,
     LinesSpec,
     StoreResidues,
@@ -59,8 +62,12 @@ _NARROW = Tiling(64, 32, 128, 3, 1, store_buffers=1)
 _FIXED = {"swap": False, "parts": 1, "cluster_k": 1, "prefetch": 0}
 # Below this M, N or K, the passes alone take as long as a native product.
 _SHORTEST = 384
-# This share of K certifies dense data, if it is long enough to be typical.
-_GLANCE, _SHORTEST_GLANCE = 8, 256
+# One stretch of K in so many certifies dense data, and a glance at fewer than one in four saves little.
+_GLANCE, _LEAST_GLANCE = 8, 4
+# A square that misses by more than this, beside what the glance left out, gets no second look.
+_UNEVENNESS = 4
+# The most bytes of one matrix's magnitudes. No verdict may depend on the limit on scratch.
+_MOST_MAGNITUDES = 1 << 29
 _MOST_PANELS = 2048
 # Planes of residues are filled up to a multiple of this many lines, so that TMA can store their product.
 _LINES = 16
@@ -122,17 +129,17 @@ class _Span(NamedTuple):
 
 class _Verdicts(NamedTuple):
     mask: Tensor
-    flag: Tensor
+    flags: Tensor
     # Where the mask lies in their common buffer.
     place: Ref
 
-    def arguments(self, name: str = "fallback", side: Side = "a") -> dict[str, Tensor]:
+    def arguments(self, name: str = "verdict", side: Side = "a") -> dict[str, Tensor]:
         """The mask's rows are the lines of that side."""
         mask = self.mask
         if side == "b":
             shape, strides = ((x[0], x[2], x[1]) for x in (mask.shape, mask.strides))
             mask = mask._replace(shape=shape, strides=strides)
-        return {f"{name}_mask": mask, f"{name}_flag": self.flag}
+        return {f"{name}_mask": mask, f"{name}_flags": self.flags}
 
 
 @dataclass(frozen=True)
@@ -187,6 +194,11 @@ def _part(planes: Tensor, rows: int, columns: int) -> Tensor:
     return planes._replace(shape=(*planes.shape[:2], rows, columns))
 
 
+def _only_plane(planes: Tensor) -> Tensor:
+    shape, strides = ((x[0], *x[2:]) for x in (planes.shape, planes.strides))
+    return planes._replace(shape=shape, strides=strides)
+
+
 def _as_words(planes: Tensor) -> Tensor:
     shape = (*planes.shape[:-1], ceildiv(planes.shape[-1], WORD))
     return Tensor(planes.name, shape, (*(step // WORD for step in planes.strides[:-1]), 1), dtypes.uint32)
@@ -224,13 +236,17 @@ class _Steps:
 
     def emit(self) -> None:
         plan, problem = self._plan, self._problem
-        glance, whole = max(problem.k // _GLANCE, _SHORTEST_GLANCE), min(problem.k, LONGEST_GUARD)
-        # A triangle's terms lie anywhere along K.
-        may_glance = 2 * glance <= whole and not (problem.pattern.a or problem.pattern.b)
-        lengths = [round_up(glance, CACHE_LINE)] * may_glance + [whole]
-        rounds = self._measure(len(lengths))
+        stretches = ceildiv(problem.k, CACHE_LINE)
+        lines = sum(each.shape[1] for each in self._distinct)
+        last = ceildiv(stretches, max(min(LONGEST_GUARD, _MOST_MAGNITUDES // lines) // CACHE_LINE, 1))
+        first = min(_GLANCE, stretches // 2)
+        # A glance would miss the few terms at a triangle's tip.
+        may_glance = first >= _LEAST_GLANCE * last and not (problem.pattern.a or problem.pattern.b)
+        strides = [first] * may_glance + [last]
+        rounds = self._measure(len(strides))
         with plan.temporarily():
-            self._guard(lengths, rounds)
+            self._guard(strides, rounds)
+        plan.launch("tally", Kernel("residues.verdicts", ()), rounds[-1].arguments(), _IDLE_STEP)
         self._multiply(rounds[-1])
         native = replace(float64.ranked_gemms(problem, plan.gpu)[0], is_fallback=True)
         time = _IDLE_STEP + _IDLE_BLOCK * native.tiles / plan.gpu.multiprocessors
@@ -249,9 +265,9 @@ class _Steps:
         verdicts, found = plan.array("verdicts", (rounds * each,), dtypes.int32), []
         for number in range(rounds):
             mask = Tensor(f"mask{number}", shape, (shape[1] * shape[2], shape[2], 1), dtypes.int32)
-            flag = Tensor(f"flag{number}", (1,), (1,), dtypes.int32)
-            found.append(_Verdicts(mask, flag, Ref(verdicts.name, 4 * (number * each + 4))))
-            plan.alias(flag.name, Ref(verdicts.name, 4 * number * each))
+            flags = Tensor(f"flags{number}", (len(VERDICTS),), (1,), dtypes.int32)
+            found.append(_Verdicts(mask, flags, Ref(verdicts.name, 4 * (number * each + 4))))
+            plan.alias(flags.name, Ref(verdicts.name, 4 * number * each))
             plan.alias(mask.name, found[-1].place)
         for lines in self._distinct:
             arrays = {name: lines.array(name) for name in ("quanta", "steps", "errors", "sizes")}
@@ -263,41 +279,47 @@ class _Steps:
             plan.launch("measure", kernel, {"source": lines.source, **arrays, "verdicts": verdicts}, time)
         return found
 
-    def _guard(self, lengths: list[int], rounds: list[_Verdicts]) -> None:
-        """Each round sums more of K, in the squares that the one before it could not certify."""
+    def _guard(self, strides: list[int], rounds: list[_Verdicts]) -> None:
+        """Each round sums one stretch of K in `stride`, in the squares that the one before left in doubt."""
         plan, problem, sides = self._plan, self._problem, (self._a, self._b)
+        lengths = [round_up(ceildiv(problem.k, x), CACHE_LINE) if x > 1 else problem.k for x in strides]
         whole = [
             _planes(f"{x.measured_as}_magnitudes", x.shape[0], 1, x.shape[1], lengths[-1]) for x in sides
         ]
         for planes in whole[: len(self._distinct)]:
             plan.scratch(planes.name, _bytes(planes))
         terms = {f"{x.side}_{name}": x.array(name) for x in sides for name in ("errors", "sizes")}
-        for k, verdicts, earlier in zip(lengths, rounds, (None, *rounds), strict=False):
+        for stride, k, verdicts, earlier in zip(strides, lengths, rounds, (None, *rounds), strict=False):
             parts = [_part(planes, planes.shape[2], k) for planes in whole]
             for lines, planes in zip(self._distinct, parts, strict=False):
-                self._write_planes("magnitudes", lines, planes, 0, 0, earlier)
-            a, b = (
-                Tensor(x.name, (x.shape[0], *x.shape[2:]), x.strides[:1] + x.strides[2:], x.dtype)
-                for x in parts
-            )
-            gemm = self._gemm(problem.batch, (problem.m, problem.n, k), problem.pattern, is_guard=True)
-            spec = _spec(gemm, StoreVerdicts("direct"), "rejected" if earlier else None)
-            arguments = {"a": a, "b": b, **terms, **verdicts.arguments("new")}
-            arguments |= earlier.arguments() if earlier else {}
+                self._write_planes("magnitudes", lines, planes, (0, 0, stride), earlier)
+            pattern = problem.pattern if stride == 1 else Pattern(gram=problem.pattern.gram)
+            gemm = self._gemm(problem.batch, (problem.m, problem.n, k), pattern, is_guard=True)
+            arguments = {
+                **dict(zip("ab", map(_only_plane, parts), strict=True)),
+                **terms,
+                **(earlier.arguments() if earlier else {}),
+                **verdicts.arguments("round"),
+                **rounds[-1].arguments("final"),
+            }
+            doubt = 0 if verdicts is rounds[-1] else round(math.log2(_UNEVENNESS * stride / strides[-1]))
+            spec = _spec(gemm, StoreVerdicts("direct"), IN_DOUBT if earlier else None)
             time = _IDLE_STEP if earlier else cost(gemm, plan.gpu).product
-            self._launch("guard", gemm, spec, arguments, time, "a guard certifies each element")
+            self._launch(
+                "guard", gemm, spec, {**arguments, "doubt": doubt}, time, "a guard certifies each element"
+            )
 
     def _write_planes(
         self,
         name: Literal["magnitudes", "residues"],
         lines: _Lines,
         planes: Tensor,
-        first_line: int,
-        first_k: int,
+        part: tuple[int, int, int],
         verdicts: _Verdicts | None,
     ) -> None:
+        """`part` is the first line, the first K, and the stride of its stretches."""
         kernel = Kernel("residues.planes", (lines.spec, name == "residues", verdicts is not None))
-        start = {"first_line": first_line // SQUARE, "first_k": first_k // SQUARE}
+        start = {"first_line": part[0] // SQUARE, "first_k": part[1] // SQUARE, "stride": part[2]}
         arguments: dict[str, Tensor | int] = {**lines.arguments, "planes": _as_words(planes), **start}
         batch, count, rows, k = planes.shape
         elements = batch * rows * k
@@ -323,7 +345,7 @@ class _Steps:
         def hold(lines: _Lines, buffer: Tensor, span: _Span, terms: _Span) -> Tensor:
             part = _part(buffer, span.size, terms.size)
             if held.get(lines.side) != (span, terms):
-                self._write_planes("residues", lines, part, span.start, terms.start, verdicts)
+                self._write_planes("residues", lines, part, (span.start, terms.start, 1), verdicts)
                 held[lines.side] = span, terms
             return part
 
@@ -392,7 +414,7 @@ class _Steps:
             given.gram and rows == columns,
         )
         gemm = self._gemm(out.shape[:2], (rows.size, columns.size, terms.size), pattern, is_guard=False)
-        spec = _spec(gemm, StoreResidues(gemm.spec.store.route, moduli=self._moduli), "passed")
+        spec = _spec(gemm, StoreResidues(gemm.spec.store.route, moduli=self._moduli), PASSED)
         arguments: dict[str, Tensor | int] = {"a": a, "b": b, "out": out}
         if adds:
             spec = replace(spec, epilogue=replace(spec.epilogue, c=spec.epilogue.out, beta="host"))
@@ -442,7 +464,7 @@ class _Steps:
         self._plan.launch(name, Kernel("gemm.kernel", (spec,)), arguments, microseconds, note)
 
 
-def _spec(gemm: Gemm, store: Store, only: Literal["passed", "rejected"] | None) -> GemmSpec:
+def _spec(gemm: Gemm, store: Store, only: int | None) -> GemmSpec:
     """Its tiles stay where the squares are, and it reads nothing before it has read the verdicts."""
     spec = gemm.spec
     schedule, epilogue = Schedule(pattern=gemm.problem.pattern, only=only), replace(spec.epilogue, alpha=None)

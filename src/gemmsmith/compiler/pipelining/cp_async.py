@@ -11,6 +11,8 @@ With three stages, and one group of copies for each iteration:
     wait(pending=0); sync   # the stages may be filled again
 
 A load past the last iteration, or one whose condition is false, leaves its group empty, so the counts hold.
+Beside float64 products one past the last loads the last one's tiles again instead. With no branch around the
+loads, the assembler can spread their instructions between those slow products.
 """
 
 from __future__ import annotations
@@ -44,11 +46,14 @@ def overlap(
     def stage(iteration: Expr) -> Expr:
         return arith.cast(arith.mod(iteration, loop.stages), dtypes.int32)
 
-    def load(iteration: Expr) -> tile.Body:
+    def load(iteration: Expr, is_unguarded: bool = False) -> tile.Body:
         issued: dict[tile.Statement, tile.Body] = {}
         for copy in copies:
             destination = stage_of(staged[copy.destination.buffer], stage(iteration))
             issued[copy] = (tile.AsyncCopy(copy.source, destination, location=copy.location),)
+        if is_unguarded:
+            last = arith.minimum(iteration, arith.sub(trips, 1))
+            return (*enter(last, replay.of(issued)), tile.CommitCopies(location=at))
         guarded = tile.If(arith.lt(iteration, trips), enter(iteration, replay.of(issued)), location=at)
         return (guarded, tile.CommitCopies(location=at))
 
@@ -59,13 +64,18 @@ def overlap(
     early, index = loop_var("early", zero, filled, one), loop_var("iteration", zero, trips, one)
     work = walk.rewrite(loop.body, lambda statement: () if statement in copies else (statement,))
     work = walk.replace_buffers(work, staged, (stage(index),))
-    body = (*settle(lead - 1), *load(arith.add(index, lead)), *enter(index, work))
+    body = (*settle(lead - 1), *load(arith.add(index, lead), _multiplies_float64(work)), *enter(index, work))
     return (
         *setup,
         tile.For(early, zero, filled, one, load(early), location=at),
         tile.For(index, zero, trips, one, body, loop.unroll, location=at),
         *settle(0),
     )
+
+
+def _multiplies_float64(body: tile.Body) -> bool:
+    gemms = (each for each in walk.statements(body) if isinstance(each, tile.Gemm))
+    return any(gemm.a.buffer.dtype is dtypes.float64 for gemm in gemms)
 
 
 def _read_bounds_once(loop: tile.For) -> tuple[tile.Body, Expr, Expr, Expr]:

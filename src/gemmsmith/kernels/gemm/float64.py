@@ -15,14 +15,14 @@ from gemmsmith.core.problem import MAX_ALIGNMENT
 from gemmsmith.kernels.epilogue import Epilogue
 from gemmsmith.kernels.gemm.load import Loader, Loaders, Side, loader_for
 from gemmsmith.kernels.gemm.schedule import Indices, Sizes, Work
-from gemmsmith.kernels.gemm.spec import Complex, GemmSpec, LoadFloat64, StoreComplex, Tiling
+from gemmsmith.kernels.gemm.spec import Fragments, GemmSpec, LoadFloat64, StoreComplex, Tiling
 from gemmsmith.kernels.gemm.store import Accumulators, Writer, special_writer
 from gemmsmith.kernels.gemm.transform import Mma, MmaOperand, SharedOperands, SharedTile, transform_for
 from gemmsmith.kernels.spec import TensorSpec
 from gemmsmith.kernels.tensors import declare
 
 # The real K of one pair of fragments.
-_DEPTH = 8
+_DEPTH = 4
 
 
 @loader_for.register(LoadFloat64)
@@ -47,34 +47,62 @@ class _Float64Loader(Loader):
         return *axes[:-1], axes[-1] * self._parts
 
 
-@transform_for.register(Complex)
-class _ComplexOperands(SharedOperands):
-    def __init__(self, transform: Complex, spec: GemmSpec, loaders: Loaders) -> None:
+@transform_for.register(Fragments)
+class _Fragments(SharedOperands):
+    """Reads each step's operands into registers while the step before it is multiplied.
+
+    A K tile's last step is thus multiplied in the next one, where it covers the wait at the barrier.
+    """
+
+    def __init__(self, transform: Fragments, spec: GemmSpec, loaders: Loaders) -> None:
         super().__init__(transform, spec, loaders)
         assert isinstance(spec.a, LoadFloat64) and isinstance(spec.b, LoadFloat64)
         self._conjugated = int(spec.a.tensor.conjugated), int(spec.b.tensor.conjugated)
+        self._parts = 1 + spec.a.dtype.is_complex
+
+    def allocate(self, rows: int) -> None:
+        sides = list(zip(self._loaders, (rows, self._parts * self._spec.tiling.block_n), strict=True))
+
+        def fragment(loader: Loader, extent: int) -> MmaOperand:
+            return MmaOperand(T.alloc_fragment(loader.ordered(extent, _DEPTH), T.float64), loader.k_major)
+
+        self._steps = [Mma(fragment(*sides[0]), fragment(*sides[1])) for _ in range(2)]
+        self._empty()
 
     def mmas(
         self, a: SharedTile, b: SharedTile, work: Work, k: T.Scalar, rows: slice | None = None
     ) -> Iterator[Mma]:
-        tiling, (left, right) = self._spec.tiling, self._loaders
-        for first in range(0, tiling.block_k, _DEPTH // 2):
-            pairs = T.alloc_fragment((tiling.block_m, _DEPTH), T.float64)
-            squares = T.alloc_fragment((2 * tiling.block_n, _DEPTH), T.float64)
-            for i, term in T.Parallel(*pairs.shape):
-                pairs[i, term] = _part(left, a, i, first + term // 2, term % 2)
-            for j, term in T.Parallel(*squares.shape):
-                a_part, b_part = term % 2, (j + term) % 2
-                flips = a_part * b_part + a_part * self._conjugated[0] + b_part * self._conjugated[1]
-                bits = T.reinterpret(_part(right, b, j // 2, first + term // 2, b_part), T.uint64)
-                # A negation would take the float64 units, which the tensor cores need.
-                squares[j, term] = T.reinterpret(bits ^ T.uint64(flips % 2) << 63, T.float64)
-            yield Mma(MmaOperand(pairs, True), MmaOperand(squares, True))
+        """Their number is even."""
+        left, right = self._loaders
+        for number, first in enumerate(range(0, self._spec.tiling.block_k, _DEPTH // self._parts)):
+            step = self._steps[number % 2]
+            for y, x in T.Parallel(*step.a.tile.shape):
+                i, term = left.ordered(y, x)
+                step.a.tile[y, x] = self._part(left, a, i, first, term, term)
+            for y, x in T.Parallel(*step.b.tile.shape):
+                j, term = right.ordered(y, x)
+                value = self._part(right, b, j // self._parts, first, term, j + term)
+                step.b.tile[y, x] = value if self._parts == 1 else self._signed(value, term, j + term)
+            yield self._steps[1 - number % 2]
 
+    def held_back(self) -> Iterator[Mma]:
+        yield self._steps[1]
+        self._empty()
 
-def _part(loader: Loader, tile: SharedTile, outer: T.Scalar, k: T.Scalar, part: T.Scalar) -> Any:
-    row, column = loader.ordered(outer, k)
-    return tile.tile[row, 2 * column + part]
+    def _empty(self) -> None:
+        T.clear(self._steps[1].a.tile)
+        T.clear(self._steps[1].b.tile)
+
+    def _part(
+        self, loader: Loader, tile: SharedTile, outer: T.Scalar, first: int, term: T.Scalar, part: T.Scalar
+    ) -> Any:
+        row, column = loader.ordered(outer, first + term // self._parts)
+        return tile.tile[row, self._parts * column + part % self._parts]
+
+    def _signed(self, value: T.Value, a_part: T.Scalar, b_part: T.Scalar) -> T.Value:
+        """A negation would take the float64 units, which the tensor cores need."""
+        flips = a_part * b_part + a_part * self._conjugated[0] + b_part * self._conjugated[1]
+        return T.reinterpret(T.reinterpret(value, T.uint64) ^ T.uint64(flips % 2) << 63, T.float64)
 
 
 @special_writer.register(StoreComplex)

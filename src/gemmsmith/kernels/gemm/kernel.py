@@ -48,8 +48,8 @@ def kernel(spec: GemmSpec, outputs: tuple[OutputSpec, ...] | SoftmaxSpec = ()) -
         writer = special_writer(spec.store, spec, sizes) or _writer(spec, outputs, sizes, layout)
         period = 1 if promotion is None else promotion.period
         scheduler = scheduler_for(spec, sizes, layout, [loader.batch for loader in loaders], period)
-        if spec.schedule.only:
-            scheduler = residues.Selected(scheduler, spec.schedule.only == "rejected")
+        if spec.schedule.only is not None:
+            scheduler = residues.Selected(scheduler, spec.schedule.only)
         _MAIN_LOOPS[spec.main_loop](spec, loaders, transform, scheduler, promotion, writer)
 
     return gemm

@@ -16,26 +16,28 @@ from gemmsmith.kernels.gemm.spec import GemmSpec
 from gemmsmith.kernels.gemm.store import Accumulators, Writer, special_writer, writer_for
 from gemmsmith.kernels.residues.lines import declare_lines
 from gemmsmith.kernels.residues.planes import reduced
-from gemmsmith.kernels.residues.spec import Moduli, StoreResidues, StoreVerdicts
+from gemmsmith.kernels.residues.spec import IN_DOUBT, REJECTED, Moduli, StoreResidues, StoreVerdicts
 from gemmsmith.kernels.residues.verdicts import Verdicts
+
+_FRACTION_BITS = 23
 
 
 class Selected:
-    """The tiles in the squares that the guard has rejected, or else in the others. Declares `Verdicts`."""
+    """The tiles in the squares that have one verdict. Declares `Verdicts`."""
 
-    def __init__(self, inner: Scheduler, rejected: bool) -> None:
-        self._inner, self._rejected, self._verdicts = inner, rejected, Verdicts()
+    def __init__(self, inner: Scheduler, verdict: int) -> None:
+        self._inner, self._verdict, self._verdicts = inner, verdict, Verdicts()
 
     @T.macro
     def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
         T.pdl_sync()
-        rejects_any = self._verdicts.rejects_any
-        if rejects_any or not self._rejected:
+        is_mixed = self._verdicts.is_mixed(self._verdict)
+        if self._verdicts.may_have(self._verdict):
             for work in self._inner.tiles(cluster, clusters, rank):
-                is_rejected = T.alloc_var(T.int32)
-                if rejects_any:
-                    is_rejected = T.int32(self._verdicts.rejects(work.batch[0], work.row, work.column))
-                if is_rejected == int(self._rejected):
+                verdict = T.alloc_var(T.int32, init=self._verdict)
+                if is_mixed:
+                    verdict = self._verdicts.at(work.batch[0], work.row, work.column)
+                if verdict == self._verdict:
                     yield work
 
 
@@ -75,11 +77,13 @@ def _residue_writer(store: StoreResidues, spec: GemmSpec, sizes: Sizes) -> Write
 class _VerdictWriter(Writer):
     """Tests sums of magnitudes as `residues/lines.py` says.
 
-    Declares `Verdicts` named "new", and for both sides the lines' terms, such as `a_errors` and `a_sizes`.
+    A square that misses by less than a factor of 2**`doubt` is in doubt, and any other is rejected. Declares
+    `doubt`, the `Verdicts` named "round" and "final", and the lines' terms, such as `a_errors` and `a_sizes`.
     """
 
     def __init__(self, store: StoreVerdicts, spec: GemmSpec, sizes: Sizes) -> None:
-        self._spec, self._verdicts = spec, Verdicts("new", sizes.batch)
+        self._spec, self._doubt = spec, T.parameter("doubt", T.int32)
+        self._round, self._final = (Verdicts(name, sizes.batch) for name in ("round", "final"))
         self._a, self._b = (
             [
                 declare_lines(f"{side}_{name}", dtypes.float32, T.dynamic(f"{side}_matrices"), count)
@@ -99,8 +103,9 @@ class _VerdictWriter(Writer):
 
     @T.macro
     def write(self, acc: Accumulators, work: Work, consumer: T.Scalar, first_row: T.Scalar) -> None:
-        # The bits of a float32, which are positive if it is.
+        # A difference of positive floats' bits has the sign of theirs, and is about the log of their ratio.
         (matrix,), shortfall = work.batch, T.alloc_local(1, T.int32)
+        mirrors = self._spec.schedule.pattern.gram
         a_matrix, b_matrix = (T.min(matrix, terms[0].shape[0] - 1) for terms in (self._a, self._b))
         shortfall[0], first = 0, consumer * self._columns
         for j in T.Parallel(self._columns):
@@ -113,12 +118,14 @@ class _VerdictWriter(Writer):
                 b_error, b_size = (x[first + start + j] for x in self._b_terms)
                 # The minimum turns NaN, from an infinite error times zero, into a need that no sum meets.
                 needed = T.min(T.fma(a_error, b_size, a_size * b_error), 2.0**32)
-                sums[i, j] = T.reinterpret(needed - T.float32(sums[i, j]), T.int32)
+                sums[i, j] = T.reinterpret(needed, T.int32) - T.reinterpret(T.float32(sums[i, j]), T.int32)
             # In the loop above, this would keep the iterations from sharing their loads.
             for i, j in T.Parallel(self._rows, width):
                 shortfall[0] = T.max(shortfall[0], sums[i, j])
-        is_rejected = T.any_sync(shortfall[0] > 0)
-        if is_rejected != 0 and T.get_lane_idx() == 0:
-            self._verdicts.reject(matrix, work.row, work.column)
-            if self._spec.schedule.pattern.gram:
-                self._verdicts.reject(matrix, work.column, work.row)
+        worst = T.warp_reduce_max(shortfall[0])
+        if worst > 0 and T.get_lane_idx() == 0:
+            is_rejected = worst >> _FRACTION_BITS >= self._doubt
+            for row, column in [(work.row, work.column), (work.column, work.row)][: 1 + mirrors]:
+                self._round.give(T.if_then_else(is_rejected, REJECTED, IN_DOUBT), matrix, row, column)
+                if is_rejected:
+                    self._final.give(REJECTED, matrix, row, column)

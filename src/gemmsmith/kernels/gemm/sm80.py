@@ -41,6 +41,8 @@ def main_loop(
                     for mma in transform.mmas(left[i], right[j], work, k):
                         transform.multiply(mma, target)
                 acc.after_k_tile(work, k_tile)
+            for mma in transform.held_back():
+                transform.multiply(mma, acc.total)
             acc.finish(work)
             writer.write(lambda start, width: acc.total[:, start : start + width], work, 0, 0)
 

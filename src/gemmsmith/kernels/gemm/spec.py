@@ -312,8 +312,8 @@ class Split(Transform):
 
 
 @dataclass(frozen=True)
-class Complex(Transform):
-    """Makes real fragments of complex128 tiles. The accumulator has two columns for each of the result."""
+class Fragments(Transform):
+    """Reads float64 tiles into registers a step ahead. Complex ones give each result two accumulators."""
 
 
 @dataclass(frozen=True)
@@ -331,7 +331,7 @@ class Schedule(Part):
     # zeros. Some results are then written twice, with the same bits.
     overlaps: Literal["m", "n"] | None = None
     # Takes only the tiles to which the guard of `kernels/residues` gave this verdict.
-    only: Literal["passed", "rejected"] | None = None
+    only: int | None = None
 
     @property
     def ragged_axis(self) -> str | None:
@@ -451,7 +451,7 @@ class Store(Part):
 
 @dataclass(frozen=True)
 class StoreComplex(Store):
-    """Takes the accumulators of `Complex` through the epilogue."""
+    """Takes the pairs of accumulators of a complex `Fragments` through the epilogue."""
 
     def chunks(self, gemm: GemmSpec) -> list[tuple[int, int]]:
         return [(start, 16) for start in range(0, gemm.tiling.block_n, 16)]

@@ -81,6 +81,10 @@ class SharedOperands:
             for right in self._in_place(self._loaders.b, b, work, k):
                 yield Mma(left if rows is None else left.lines(rows), right)
 
+    def held_back(self) -> Iterator[Mma]:
+        """Those that are left after a tile's last K tile. Only the main loop of mma.sync asks."""
+        return iter(())
+
     def multiply(self, mma: Mma, acc: T.Buffer, clear: T.Value | bool = False) -> None:
         """Issues one of `mmas`, into registers or tensor memory."""
         a, b, spec = mma.a, mma.b, self._spec

@@ -9,13 +9,15 @@ from gemmsmith.core import dtypes
 from gemmsmith.kernels.epilogue import Epilogue
 from gemmsmith.kernels.residues.lines import declare_lines
 from gemmsmith.kernels.residues.planes import declare_offset
-from gemmsmith.kernels.residues.spec import WORD, Moduli, limbs
+from gemmsmith.kernels.residues.spec import PASSED, WORD, Moduli, limbs
 from gemmsmith.kernels.residues.verdicts import Verdicts
 from gemmsmith.kernels.spec import EpilogueSpec, TensorSpec
 from gemmsmith.kernels.tensors import Number, clamped, declare, unravel
 
 _THREADS, _WARP = 256, 32
-_HEIGHT, _WORDS = 32, 32
+_HEIGHT, _WORDS, _MIRRORED_WORDS = 32, 32, 8
+# By the parts of a number: the elements that a thread works on at once, and the blocks on an SM.
+_SHARES = {1: (2, 3), 2: (1, 2)}
 # Adding and removing this rounds to an integer.
 _ROUNDER = 1.5 * 2.0**52
 
@@ -28,10 +30,9 @@ def kernel(moduli: Moduli, spec: EpilogueSpec, n_multiple: int, mirrors: bool) -
     for free, where a float64 constant takes two more instructions.
     """
     # A mirror image is written in whole sectors only if a warp has several rows.
-    wide = 8 if mirrors else _WARP
+    wide = _MIRRORED_WORDS if mirrors else _WARP
     tall, thread_rows = _WARP // wide, _THREADS // _WORDS
-    # The elements of a 16-byte store.
-    run = 2 // moduli.parts
+    run, min_blocks = _SHARES[moduli.parts]
 
     @T.prim_func
     def combine() -> None:
@@ -46,7 +47,7 @@ def kernel(moduli: Moduli, spec: EpilogueSpec, n_multiple: int, mirrors: bool) -
         verdicts, epilogue = Verdicts(), Epilogue(spec, (batch, m, n))
         weights = [T.parameter(name, T.float64) for name in moduli.weight_limbs]
         tiles = (batch, T.ceildiv(rows, _HEIGHT), T.ceildiv(words, _WORDS))
-        with T.Kernel(tiles[0] * tiles[1] * tiles[2], threads=_THREADS, min_blocks=4 - moduli.parts) as block:
+        with T.Kernel(tiles[0] * tiles[1] * tiles[2], threads=_THREADS, min_blocks=min_blocks) as block:
             matrix, y, x = (T.max(index, 0) for index in unravel(block, tiles))
             warp_y, warp_x, lane_y, lane_x = unravel(
                 T.get_thread_binding(), (thread_rows // tall, _WORDS // wide, tall, wide)
@@ -56,7 +57,7 @@ def kernel(moduli: Moduli, spec: EpilogueSpec, n_multiple: int, mirrors: bool) -
             sums = T.alloc_local((moduli.parts, run), T.float64)
             T.pdl_sync()
             T.pdl_trigger()
-            if word < words and not verdicts.rejects(matrix, first_row + y * _HEIGHT, column):
+            if word < words and verdicts.at(matrix, first_row + y * _HEIGHT, column) == PASSED:
                 stop = T.min((y + 1) * _HEIGHT, rows)
                 for line in T.serial(y * _HEIGHT + warp_y * tall + lane_y, stop, thread_rows):
                     row = first_row + line

@@ -111,7 +111,7 @@ def _scales(spec: LinesSpec, size: T.Value, squares: T.Value, k: T.Scalar) -> tu
     nothing. The `error` of such a line is infinite, as is that of one with Inf, NaN or an extreme norm.
     """
     moduli, norm = moduli_for(spec.tensor.dtype), T.sqrt(squares)
-    budget = T.min(T.sqrt(T.float64(k)), 2 * size / norm - 1) - 1
+    budget = T.min(T.sqrt(T.float64(k)), 4 * size / norm - 3) - 1
     is_fit = squares >= _LEAST_SQUARES and squares <= _MOST_SQUARES and budget >= 1
     quantum = T.if_then_else(is_fit, _next_power_of_two(norm * (1 / moduli.largest_norm)), 1)
     steps = T.if_then_else(is_fit, _TYPICAL_STEPS * (size / squares), 0)

@@ -9,7 +9,16 @@ from typing import Any
 import gemmsmith.language as T
 from gemmsmith.core import dtypes
 from gemmsmith.kernels.residues.lines import Lines, reciprocal
-from gemmsmith.kernels.residues.spec import SQUARE, WORD, LinesSpec, Moduli, centred, moduli_for
+from gemmsmith.kernels.residues.spec import (
+    IN_DOUBT,
+    PASSED,
+    SQUARE,
+    WORD,
+    LinesSpec,
+    Moduli,
+    centred,
+    moduli_for,
+)
 from gemmsmith.kernels.residues.verdicts import Verdicts
 from gemmsmith.kernels.spec import TensorSpec
 from gemmsmith.kernels.tensors import Number, declare, unravel
@@ -27,30 +36,34 @@ _LARGEST_MAGNITUDE = 127
 def kernel(spec: LinesSpec, residues: bool, is_masked: bool) -> T.PrimFunc:
     """`planes` is (batch, plane, lines, words), for the part of the operand from `first_line` and `first_k`.
 
-    Those two count squares. With `is_masked` it declares `Verdicts`, whose rows are its lines, and writes
-    residues only for lines that meet a passed square, or magnitudes for those that meet a rejected one.
+    Those two count squares. Of the stretches of K that fill a cache line, it takes one in `stride`. With
+    `is_masked` it declares `Verdicts`, whose rows are its lines, and writes residues only for lines that meet
+    a passed square, or magnitudes for those that meet one in doubt.
     """
     moduli = moduli_for(spec.tensor.dtype)
     height, parts = _TILE // _DEPTH // moduli.parts, list(range(moduli.parts))
+    wanted = PASSED if residues else IN_DOUBT
 
     @T.prim_func
     def planes() -> None:
         lines, (count, words) = Lines(spec), T.dynamic("count, words")
-        shape = (lines.batch, moduli.planes if residues else 1, count, words)
-        target = declare("planes", TensorSpec(dtypes.uint32, -1, WORD), shape)
+        matrices = lines.batch, moduli.planes if residues else 1
+        target = declare("planes", TensorSpec(dtypes.uint32, -1, WORD), (*matrices, count, words))
         first_line, first_k = (declare_offset(name) for name in ("first_line", "first_k"))
-        verdicts = Verdicts() if is_masked else None
+        stride, verdicts = T.parameter("stride", T.int32), Verdicts() if is_masked else None
+        T.assume(stride >= 1)
         tiles = (lines.batch, T.ceildiv(count, height), T.ceildiv(words, _WARP))
         with T.Kernel(tiles[0] * tiles[1] * tiles[2], threads=_WARPS * _WARP, min_blocks=4) as block:
             matrix, y, x = (T.max(index, 0) for index in unravel(block, tiles))
-            top, left = first_line + y * height, first_k + x * _DEPTH
+            top, left = first_line + y * height, first_k + x * stride * _DEPTH
             # Through shared memory, so that reads and writes are whole cache lines in either layout.
             tile = [T.alloc_shared((height, _DEPTH), T.float64) for _ in parts]
             scaled = T.alloc_local((moduli.parts, WORD), T.float64)
+            shape = lines.ordered(height, _DEPTH)
             T.pdl_sync()
             T.pdl_trigger()
-            if verdicts is None or verdicts.meets(matrix, lines.batch, top, rejected=not residues):
-                for outer, inner in T.Parallel(*lines.ordered(height, _DEPTH)):
+            if verdicts is None or verdicts.meets(wanted, matrix, lines.batch, top):
+                for outer, inner in (T.Parallel if moduli.parts == 1 else _in_turn)(*shape):
                     i, k = lines.ordered(outer, inner)
                     for part, value in zip(tile, lines.read(matrix, top + i, left + k), strict=True):
                         part[i, k] = value
@@ -67,6 +80,12 @@ def kernel(spec: LinesSpec, residues: bool, is_masked: bool) -> T.PrimFunc:
                         target[matrix, plane, y * height + line, x * _WARP + word] = _packed(values)
 
     return planes
+
+
+def _in_turn(rows: int, columns: int) -> Iterator[tuple[T.Value, T.Value]]:
+    """Neighbouring threads take neighbouring elements. `T.Parallel` sees no order among complex ones."""
+    for number in T.Parallel(rows * columns):
+        yield divmod(number, columns)
 
 
 def declare_offset(name: str) -> T.Value:

@@ -17,6 +17,8 @@ from gemmsmith.kernels.spec import TensorSpec
 
 # The side of the squares of the result that the guard passes or rejects whole.
 SQUARE = 256
+# A square's verdict. One that is in doubt goes to the guard's next round.
+PASSED, IN_DOUBT, REJECTED = VERDICTS = range(3)
 # The longest K of one product of residues, whose sums then stay below 2**30.
 LONGEST_PRODUCT = 1 << 16
 # The longest K over which int32 holds a sum of products of magnitudes.

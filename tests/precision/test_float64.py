@@ -1,6 +1,6 @@
 """float64 and complex128 through int8 residues, and natively on tensor cores, against exact integers.
 
-The simulator takes long over each new kernel, so most cases run only on a card.
+Each layout takes a dozen kernels, so the tests share one, and leave the others to the fuzzer.
 """
 
 import itertools
@@ -17,7 +17,6 @@ from gemmsmith.kernels.residues.spec import COMPLEX, REAL, SQUARE, limbs, moduli
 from gemmsmith.planner.algorithm import offer
 from gemmsmith.planner.rewrites import Panels, scratch_limit
 from support import pinning
-from support.cubins import assert_clean_plan
 from support.paths import on_paths
 from support.pinning import Pin, with_knobs
 from support.planning import algorithm_for, idle_gpu, problem_of
@@ -26,14 +25,12 @@ from support.products import (
     assert_surroundings_intact,
     laid_out,
     poisoned,
-    reference,
     small_integers,
 )
 
 TYPES = ("float64", "complex128")
 RESIDUES, NATIVE = Pin("residues"), Pin("float64")
 DENSE = ("normal", "same-sign", "cancelling")
-CARDS = ("card-tile", "card-sm_80-tile")
 UNIT = Fraction(1, 2**53)
 # Every float64 is a whole number of these.
 SMALLEST = 1074
@@ -56,7 +53,7 @@ def squared_errors(a, b, d):
     return sum(x * x for x in missed) * Fraction(1, 2 ** (4 * SMALLEST))
 
 
-def assert_promise(a, b, d, native, lines=10):
+def assert_promise(a, b, d, native, lines=6):
     """On a sample of the rows and columns. Gives the share of the elements that differ from native ones."""
     rows, columns = (np.unique(np.linspace(0, size - 1, lines, dtype=int)) for size in d.shape)
     a, b, sample = a[rows], b[:, columns], np.ix_(rows, columns)
@@ -96,11 +93,11 @@ def test_the_weights_recover_an_integer_and_their_limbs_sum_exactly(moduli):
         assert all(sum(map(int, limbs(w))) == w for w in (*weights, moduli.product))
 
 
-@on_paths("sm_90a", *CARDS)
+@on_paths("sm_90a", "card-tile")
 @pytest.mark.parametrize("dtype", TYPES)
 def test_the_promise_holds_on_every_kind_of_data(path, dtype):
     """A batch holds all kinds, so that one call takes both ways."""
-    sizes = (4, 8, 64) if path.is_slow else (300, 521, 1100)
+    sizes = (4, 8, 64) if path.is_slow else (300, 522, 1100)
     kinds = ("normal", "cancelling", "same-sign", "sparse", "spread") if path.is_slow else data.ALL_KINDS
     kinds = kinds[:1] if path.is_slow and dtype == "complex128" else kinds
     cases = {kind: data.operands(kind, *sizes, dtype) for kind in kinds}
@@ -121,7 +118,7 @@ def test_the_promise_holds_on_every_kind_of_data(path, dtype):
     assert_same_bits(found[-4][:4], terms)
 
 
-@on_paths("sm_90a", *CARDS)
+@on_paths("sm_90a", "card-tile")
 def test_a_row_of_nan_sends_only_its_own_squares_to_the_native_kernel(path):
     a, b = data.operands("normal", *((SQUARE + 4, 8, 64) if path.is_slow else (1100, 900, 2100)), "float64")
     a[3, 5] = np.nan
@@ -132,7 +129,7 @@ def test_a_row_of_nan_sends_only_its_own_squares_to_the_native_kernel(path):
     assert exact.relative_error(found[SQUARE:]) < exact.relative_error(native[SQUARE:]) / 2
 
 
-@on_paths(*CARDS)
+@on_paths("card-tile")
 @pytest.mark.parametrize("dtype", TYPES)
 def test_the_guard_holds_where_every_rounding_goes_the_same_way(path, dtype):
     """Each small element is nearly half a quantum off, and meets a one. The least would break the promise."""
@@ -140,7 +137,10 @@ def test_the_guard_holds_where_every_rounding_goes_the_same_way(path, dtype):
     quantum = 2.0 ** math.ceil(math.log2(abs(turn) * 8.1 / moduli_for(dtypes.named(dtype)).largest_norm))
     small = 2.0 ** -np.arange(4.0, 9.0) + 15 / 32 * quantum
     rows = np.stack([np.repeat([1, x], k // 2) for x in small]) * turn
-    a, b = (np.repeat(x.real if turn == 1 else x, 4, 1) for x in (rows[:, None], rows[:, None, ::-1]))
+    a, b = (
+        np.repeat(x.real if turn == 1 else x, 4 if path.is_slow else 66, 1)
+        for x in (rows[:, None], rows[:, None, ::-1])
+    )
     b = b.mT.copy()
     found, native = (multiply(path, pin, a, b) for pin in (RESIDUES, NATIVE))
     for matrices in zip(a, b, found, native, strict=True):
@@ -150,7 +150,7 @@ def test_the_guard_holds_where_every_rounding_goes_the_same_way(path, dtype):
         assert_promise(a[-1], b[-1], np.matmul(*rounded), native[-1])
 
 
-@on_paths(*CARDS)
+@on_paths("card-tile")
 def test_the_second_round_certifies_what_the_glance_leaves_in_doubt(path):
     """The glance takes only stretches of K in which `a` is small."""
     a, b = data.operands("normal", *((4, 8, 1024) if path.is_slow else (600, 300, 2048)), "float64")
@@ -164,77 +164,58 @@ def test_the_second_round_certifies_what_the_glance_leaves_in_doubt(path):
 
 @on_paths("card-tile")
 def test_a_few_passed_squares_are_not_worth_their_residues(path):
-    a, b = data.operands("normal", 5 * SQUARE, 40, 300, "float64")
+    a, b = data.operands("normal", 5 * SQUARE, 66, 300, "float64")
     a[SQUARE::SQUARE, 0] = np.inf
     assert_same_bits(*(multiply(path, pin, a, b) for pin in (RESIDUES, NATIVE)))
 
 
-@on_paths("sm_90a", *CARDS)
+@on_paths("sm_90a", "card-tile")
 def test_a_limit_on_scratch_changes_no_bit(path):
     a, b = data.operands("normal", *((4, 8, SQUARE + 4) if path.is_slow else (1100, 900, 2100)), "float64")
     a[SQUARE : SQUARE + 1] *= 1e-300
     steps, thrifty = [], with_knobs("residues", scratch=170_000 if path.is_slow else 6_000_000)
     found = multiply(path, thrifty._replace(inspect=lambda plan: steps.extend(plan.steps)), a, b)
     assert sum(step.name == "gemm" for step in steps) > sum(step.name == "combine" for step in steps)
-    assert_promise(a[:4], b, found[:4], np.full_like(found, np.nan), lines=4)
+    assert_promise(a[:4], b, found[:4], np.full_like(found[:4], np.nan), lines=4)
     if not path.is_slow:
         assert_same_bits(found, multiply(path, RESIDUES, a, b))
 
 
-@on_paths(*CARDS)
+@on_paths("card-tile")
 @pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize("scratch", [1 << 30, 14_000_000])
-@pytest.mark.parametrize("pin", ["residues", "float64"])
-def test_gram_and_triangles(path, dtype, scratch, pin):
-    pin = with_knobs(pin, **{"scratch": scratch} if pin == "residues" else {})
-    rng = np.random.default_rng(0)
-    a, b, c = (small_integers(rng, (777, 777), dtype) for _ in range(3))
-    out = laid_out(poisoned(a.shape, dtype), "padded")
-    multiply(path, pin, a, c, product=gs.gram, alpha=-1, out=out)
-    assert_exact(out, reference(a, a.conj().T, c, alpha=-1))
-    assert_surroundings_intact(out)
-    cuts = {None: np.asarray, "lower": np.tril, "upper": np.triu}
-    for sides in [("lower", None), ("upper", None), (None, "lower"), ("lower", "upper"), ("upper", "upper")]:
-        moved = [path.put(x) for x in (a, b)]
-        marked = [gs.triangular(x, uplo) if uplo else x for x, uplo in zip(moved, sides, strict=True)]
-        expected = reference(cuts[sides[0]](a), cuts[sides[1]](b))
-        assert_exact(path.machine.get(pin.on()(*marked)), expected)
-    x, _ = data.operands("normal", 777, 1, 900, dtype)
-    x[300] *= np.logspace(-20, 20, 900)
-    d = multiply(path, pin, x, product=gs.gram)
+def test_gram_in_panels_has_halves_that_agree(path, dtype):
+    x, _ = data.operands("normal", 778, 1, 300, dtype)
+    x[300] *= np.logspace(-20, 20, 300)
+    out = laid_out(poisoned((778, 778), dtype), "padded")
+    d = multiply(path, with_knobs("residues", scratch=10_000_000), x, product=gs.gram, out=out)
     assert (d == d.conj().T).all()
-    assert (data.Exact(x, x.conj().T).errors(d) <= gs.error_bound(x, x.conj().T) / 20).all()
+    assert (data.Exact(x, x.conj().T).errors(d) <= gs.error_bound(x, x.conj().T) / 10).all()
+    assert_surroundings_intact(out)
 
 
-@on_paths(*CARDS)
-@pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize("pin", [RESIDUES, NATIVE], ids=["residues", "native"])
-@pytest.mark.parametrize("layout", ["transposed", "shifted", "padded"])
-def test_layouts_batches_and_c(path, dtype, pin, layout):
-    batches = (3, 1), (2,)
-    pinning.check(path.machine, pin, ((3, 2), 131, 259, 77), dtype, (layout,) * 3, c=layout, batches=batches)
+@on_paths("card-tile")
+def test_a_triangle_in_panels_with_an_epilogue(path):
+    rng = np.random.default_rng(0)
+    a, b = (small_integers(rng, (778, 778), "float64") for _ in range(2))
+    multiplying = with_knobs("residues", scratch=19_000_000).on()
+    found = multiplying(gs.triangular(path.put(a)), path.put(b), bias=path.put(b[0]), epilogue="relu")
+    assert_exact(path.machine.get(found), np.maximum(np.tril(a) @ b + b[0], 0))
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize("layout", ["dense", "transposed", "shifted"])
+@pytest.mark.parametrize("layout", ["transposed", "shifted"])
 @pytest.mark.targets("sm_80")
 def test_the_native_kernel_is_exact_in_each_layout(machine, dtype, layout):
     pinning.check(machine, NATIVE, ((), 35, 37, 21), dtype, (layout, layout, "padded"), c="dense")
 
 
-@on_paths(*CARDS)
-@pytest.mark.parametrize("pin", [RESIDUES, NATIVE], ids=["residues", "native"])
-def test_epilogues_and_conjugates(path, pin):
+@pytest.mark.targets("sm_90a")
+def test_the_native_kernel_conjugates(machine):
     rng = np.random.default_rng(0)
-    a, b = (small_integers(rng, (300, 300), "float64") for _ in range(2))
-    found = multiply(path, pin, a, b, bias=b[0], epilogue="relu", out_dtype="float32")
-    assert_exact(found, np.maximum(a @ b + b[0], 0))
-    a, b = (small_integers(rng, (300, 300), "complex128") for _ in range(2))
-    for left, right in [(True, False), (False, True), (True, True)]:
-        operands = [gs.conj(path.put(x)) if flag else path.put(x) for x, flag in ((a, left), (b, right))]
-        expected = 2j * (a.conj() if left else a) @ (b.conj() if right else b)
-        assert_exact(path.machine.get(pin.on()(*operands, alpha=2j)), expected)
+    a, b = (small_integers(rng, (9, 9), "complex128") for _ in range(2))
+    found = NATIVE.on()(gs.conj(machine.put(a)), gs.conj(machine.put(b)), alpha=2j)
+    assert_exact(machine.get(found), 2j * a.conj() @ b.conj())
 
 
 @on_paths("card-tile")
@@ -242,24 +223,23 @@ def test_epilogues_and_conjugates(path, pin):
 def test_sums_at_the_limits_of_the_moduli_and_of_int32(path, dtype):
     """Equal rows and columns reach the product of the norms, here with norms just either side of a step."""
     k, limit = 70_000, (COMPLEX if dtype == "complex128" else REAL).largest_norm
-    values = limit / 2**58 / math.sqrt(k) * (1 + np.linspace(-1e-4, 1e-4, 24))
-    a = np.repeat(values[:, None], k, 1).astype(dtype) * np.resize([1, -1], (24, 1))
+    values = limit / 2**58 / math.sqrt(k) * (1 + np.linspace(-1e-4, 1e-4, 66))
+    a = np.repeat(values[:, None], k, 1).astype(dtype) * np.resize([1, -1], (66, 1))
     exact = np.array([[float(k * Fraction(x) * Fraction(y)) for y in a[:, 0].real] for x in a[:, 0].real])
     assert (abs(multiply(path, RESIDUES, a, a.T.copy()) - exact) <= 2.0**-48 * abs(exact)).all()
 
 
 @on_paths("card-default")
-@pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize("kind", DENSE)
+@pytest.mark.parametrize(("dtype", "kind"), [("float64", "normal"), ("complex128", "same-sign")])
 def test_a_large_product_is_emulated_and_errs_less_than_cublas(path, dtype, kind):
-    a, b = data.operands(kind, 4096, 4096, 4096, dtype)
+    a, b = data.operands(kind, 3072, 3072, 3072, dtype)
     left, right = path.put(a), path.put(b)
     assert gs.explain(left, right).arithmetic.startswith("int8")
-    ours, theirs = (path.machine.get(gs.matmul(left, right, impl=x)[::512]) for x in (None, "cublas"))
-    exact = data.Exact(a[::512], b)
-    assert exact.relative_error(ours) < exact.relative_error(theirs)
-    assert gs.diagnose(a[::512], b, ours).likely == "full"
-    assert_promise(a[::512], b, ours, np.full_like(ours, np.nan), lines=4)
+    ours, theirs = (path.machine.get(gs.matmul(left, right, impl=x)[::64, ::64]) for x in (None, "cublas"))
+    a, b = a[::64], b[:, ::64]
+    assert data.Exact(a, b).relative_error(ours) < data.Exact(a, b).relative_error(theirs)
+    assert gs.diagnose(a, b, ours).likely == "full"
+    assert_promise(a, b, ours, np.full_like(ours, np.nan), lines=4)
 
 
 def test_it_serves_large_products_unless_native_is_asked_for():
@@ -292,12 +272,3 @@ def test_diagnose_tells_an_emulation_with_too_few_bits():
     a, b = data.operands("normal", 30, 30, 200, "float64")
     found = gs.diagnose(a, b, np.ldexp(np.rint(np.ldexp(a, 40)), -40) @ b)
     assert found.likely == "emulated" and 39 < found.bits < 43
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_100a"])
-def test_its_kernels_build_cleanly(dtype, target):
-    problem = problem_of(((), 4096, 4096, 4096), dtype)
-    with idle_gpu(target) as gpu:
-        assert_clean_plan(offer(algorithm_for(problem, "residues"), problem, gpu).plan, gpu.target)

@@ -30,13 +30,13 @@ from gemmsmith.planner.steps import Kernel
 from gemmsmith.runtime.gpu import Gpu
 
 _KNOBS = {"block_m": (64, 128), "block_n": (16, 32, 64, 128), "block_k": (8, 16, 32), "stages": range(2, 7)}
-# The rows and columns of a real tile, and its warpgroups, with the TFLOP/s that it reaches on an H100.
-_TERAFLOPS = {(128, 128, 2): 52.0, (64, 128, 1): 51.0, (64, 64, 1): 46.0}
+# The rows and columns of a real tile, and its warpgroups, with the TFLOP/s that it reaches on Hopper.
+_TERAFLOPS = {(64, 128, 1): 53.0, (128, 128, 2): 50.0, (64, 64, 1): 49.0}
 _BLOCK_K, _MOST_STAGES, _GROUP_M = 16, 4, 8
 # The float64 sums that a thread can hold.
 _MOST_SUMS = 64
 # A tile's start and its stores take as long as this much of K.
-_TILE_COST = 96
+_TILE_COST = 32
 # With fewer rows or columns, most of a tile would be empty.
 _FEWEST_LINES = 33
 

@@ -59,7 +59,7 @@ def kernel(spec: LinesSpec, residues: bool, is_masked: bool) -> T.PrimFunc:
             # Through shared memory, so that reads and writes are whole cache lines in either layout.
             tile = [T.alloc_shared((height, _DEPTH), T.float64) for _ in parts]
             scaled = T.alloc_local((moduli.parts, WORD), T.float64)
-            shape = lines.ordered(height, _DEPTH)
+            shape = (height, _DEPTH)[:: 1 if spec.k_major else -1]
             T.pdl_sync()
             T.pdl_trigger()
             if verdicts is None or verdicts.meets(wanted, matrix, lines.batch, top):

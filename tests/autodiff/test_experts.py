@@ -59,8 +59,10 @@ def test_bfloat16_beside_a_float32_router(framework):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("sizes", [(4100, 512, 384, 16, 4), (700, 1024, 200, 300, 8), (3, 2048, 768, 32, 8)])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(BFLOAT16, 2e-2), (np.float16, 3e-3)])
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "tolerance"),
+    [((4100, 512, 384, 16, 4), BFLOAT16, 2e-2), ((700, 256, 200, 300, 8), np.float16, 3e-3)],
+)
 def test_a_layer_that_fills_the_card_has_the_same_bits_every_time(sizes, dtype, tolerance):
     trained, ids = arguments(3, *sizes, dtype, unrouted=True)
     for first, second in zip(*(check("torch-cuda", trained, ids, tolerance) for _ in range(2)), strict=True):

@@ -105,7 +105,8 @@ def place(dtype: DType, is_counted: bool) -> T.PrimFunc:
             T.parameter(name, T.Tensor((choices,), T.int32)) for name in ("tokens", "order", "places")
         )
         with T.Kernel(*chunks.grid, threads=THREADS) as (chunk, block):
-            own = block * THREADS + T.get_thread_binding()
+            thread = T.get_thread_binding()
+            own = block * THREADS + thread
             slot, slots = T.alloc_var("int32"), T.alloc_shared(THREADS, T.int32)
             T.pdl_sync()
             T.pdl_trigger()
@@ -121,14 +122,15 @@ def place(dtype: DType, is_counted: bool) -> T.PrimFunc:
                     for step in T.unroll(_COUNTS_AT_ONCE):
                         slot += held[step]
             for piece in chunks.pieces(chunk):
-                # An expert's thread numbers its ids, and then each id's own thread writes it out.
+                # An id goes to its expert's next slot, plus the number of equal ids before it in the piece.
+                slots[thread], rank = slot, T.alloc_var("int32")
                 for place, expert in piece.read():
-                    if expert == own:
-                        slots[place] = slot
+                    rank += T.int32((expert == piece.expert) & (place < thread))
                     slot += T.int32(expert == own)
                 T.sync_threads()
                 if piece.expert // THREADS == block:
-                    row, is_routed = slots[T.get_thread_binding()].named("row"), piece.expert < chunks.experts
+                    row = (slots[piece.expert % THREADS] + rank).named("row")
+                    is_routed = piece.expert < chunks.experts
                     places[piece.choice] = T.if_then_else(is_routed, row, -1)
                     order[row] = T.if_then_else(is_routed, piece.choice, -1)
                     tokens[row] = T.if_then_else(is_routed, piece.choice // chunks.per_token, -1)

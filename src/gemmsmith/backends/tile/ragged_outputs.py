@@ -19,8 +19,10 @@ from gemmsmith.planner.algorithm import Rejected
 from gemmsmith.planner.builder import Builder, staged
 
 # Where the bare product would take two consumers, these hide a long epilogue behind the next tile's MMAs.
-_DEFERRING, _WIDTHS = Tiling(128, 256, 64, 4, 2, defer_store=True), (256, 192)
+_DEFERRING = Tiling(128, 256, 64, 4, 2, defer_store=True)
 _PING_PONG = Tiling(128, 128, 64, 8, 2, ping_pong=True)
+# The time of a column in tiles of each width. Beside the widest, an epilogue with inputs lacks registers.
+_COLUMN_TIMES = {192: 1.0, 256: 1.15}
 
 
 def fused(
@@ -42,8 +44,8 @@ def fused(
     operands = Operands(dense.with_one_output(problem, outputs), plan.gpu.target)
     gemm = operands.tiled(best.knobs)
     if gemm.tiling.num_consumers > 1 and not chooser.is_pinned and (twin or operands.matrices):
-        width = min(_WIDTHS, key=lambda width: round_up(bare.n, width))
-        gemm = Gemm(operands, replace(_DEFERRING, block_n=_WIDTHS[0] if twin else width))
+        width = min(_COLUMN_TIMES, key=lambda width: round_up(bare.n, width) * _COLUMN_TIMES[width])
+        gemm = Gemm(operands, _DEFERRING if twin else replace(_DEFERRING, block_n=width))
         if not (twin or (chooser.may_round and _can_defer(gemm, outputs, problem))):
             gemm = Gemm(operands, _PING_PONG)
         gemm = replace(gemm, group_m=ragged_group_m(Operands(bare, plan.gpu.target), gemm.tiling, plan.gpu))

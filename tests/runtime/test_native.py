@@ -16,6 +16,7 @@ from gemmsmith.call.call import parse_call
 from gemmsmith.call.caller import Caller
 from gemmsmith.call.outputs import OutputsCaller, adopt_outputs, separated
 from gemmsmith.core import dtypes
+from gemmsmith.core.choices import Pin
 from gemmsmith.core.view import Device, View, dense_strides
 from gemmsmith.runtime import driver
 from gemmsmith.runtime.native import compiler, launcher
@@ -108,6 +109,19 @@ def test_a_program_has_its_numbers_and_takes_only_addresses(fake):
         status = launcher.load().call(program.address, 9, (ctypes.c_uint64 * 5)())
     assert "primary context" in str(program.failure(status))
     assert len(fake.launches) == 2
+
+
+def test_an_address_in_a_tensor_map_needs_no_second_slot(fake):
+    a, b, c = (array(x, "float16", n) for n, x in enumerate([(16, 1027), (1027, 64), (16, 64)]))
+    call = parse_call("matmul", a, b, c, alpha=2.5, beta=2)._replace(pin=Pin("gemm", (("parts", 2),)))
+    prepared, values = Caller(1).prepare(adopt(call), None)
+    program = prepared.program(values)
+    assert program.takes_plain_values
+    assert (
+        launcher.load().call(program.address, 0, (ctypes.c_uint64 * 5)(*(n << 36 for n in range(1, 6)))) == 0
+    )
+    assert {address >> 36 for (address,) in fake.called("cuTensorMapReplaceAddress")} <= {1, 2, 3, 4, 5}
+    assert fake.called("cuTensorMapReplaceAddress")
 
 
 def test_a_program_of_several_outputs(fake):

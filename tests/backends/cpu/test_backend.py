@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import gemmsmith as gs
 from gemmsmith.arrays.storage import host_memory
 from gemmsmith.backends.cpu import engines, library
 from gemmsmith.dispatch.families import offers, restore
@@ -31,6 +32,8 @@ def test_transposed_views_and_updates_in_place_copy_nothing(layouts):
     product = Product(a, b, c, alpha=2.0, beta=3.0, out=c)
     assert product.best.reason.count("(dgemm(") == 1
     assert product.best.reason.endswith("no copies)")
+    # The first plan of a process compiles a line of Python.
+    gs.plan(a, b, c, alpha=2.0, beta=3.0, out=c)
     assert peak_bytes(product) < c.nbytes / 10
     assert (c == 403).all()
 

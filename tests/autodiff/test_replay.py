@@ -21,7 +21,8 @@ from torch.utils.checkpoint import (  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from gemmsmith.autodiff import gated_mlp, recipes, rules  # noqa: E402
-from gemmsmith.autodiff.torch import products, replay  # noqa: E402
+from gemmsmith.autodiff.torch import look_alikes, products, replay  # noqa: E402
+from gemmsmith.autodiff.torch.look_alikes import LookAlikes, key_of  # noqa: E402
 from gemmsmith.call import caller  # noqa: E402
 
 functional = torch.nn.functional
@@ -167,7 +168,30 @@ def test_a_replay_frees_each_tensor_after_its_last_use():
     for start in (0, 10):
         assert replay.replayed(ops, form, rule, [torch.tensor([start])])[0].item() == start + 4
     assert counts == [0, 1, 1, 1] * 2
-    assert replay.recorded(form, replay.key_of([torch.tensor([0])])) is not None
+    assert replay.REPLAYS.get(form, [torch.tensor([0])])
+
+
+def test_a_guard_tells_apart_all_that_the_key_does():
+    def square(start=0):
+        return torch.ones(40)[start : start + 16].view(4, 4)
+
+    known, shrunk, x = LookAlikes(8), square(16), square()
+    known.keep("form", key_of([x, None, square()]), "value")
+    assert known.get("form", [square(4), None, x]) == "value"
+    with mock.patch.object(look_alikes, "key_of", side_effect=AssertionError):
+        assert known.get("form", [square(), None, square(8)]) == "value"
+    shrunk.untyped_storage().resize_(64)
+    others = [square(1), square().T, square()[:3], square().int(), square().requires_grad_(), x.view(4, 4), x]
+    for other in [*others, shrunk, torch._neg_view(square()), torch._efficientzerotensor(4, 4), None, 1]:
+        assert known.get("form", [x, None, other]) is None
+    assert known.get("form", [x, square(), square()]) is known.get("form", [x]) is None
+    for block in (gs.precision("tf32"), torch.autocast("cpu"), Operators()):
+        with block:
+            assert known.get("form", [x, None, square()]) is None
+    weight = torch.nn.Parameter(square())
+    with torch.no_grad():
+        assert known.get("form", [x, None, weight]) == known.get("form", [x, None, weight]) == "value"
+    assert known.get("form", [x, None, weight]) is None
 
 
 def test_a_rule_that_goes_around_its_algebra_is_run_every_time():

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.arrays.library import Library
 from gemmsmith.call import prepared
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import OutOfMemoryError
@@ -45,8 +44,7 @@ def borrowed(monkeypatch):
         return borrow(library, size, device, stream)
 
     monkeypatch.setattr(prepared, "borrow", watched)
-    # What a repeated call on a card borrows with.
-    monkeypatch.setattr(Library, "lender", lambda *given: lambda: watched(*given, None))
+    monkeypatch.setattr(prepared, "lender", lambda *given: lambda: watched(*given, None))
     return sizes
 
 

@@ -85,12 +85,12 @@ def modes_of_products():
 
 
 def without_replays():
-    """Within the block PyTorch's rules run, even for tensors that they have seen."""
+    """Within the block PyTorch's backward rules run, even for tensors that they have seen."""
     if "torch" not in sys.modules:
         return nullcontext()
     from gemmsmith.autodiff.torch import replay
 
-    return mock.patch.object(replay._replays, "get", lambda key: None)
+    return mock.patch.object(replay.REPLAYS, "get", lambda *given: False)
 
 
 def _h(x):

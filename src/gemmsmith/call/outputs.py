@@ -27,7 +27,7 @@ from gemmsmith.call.call import Call, Shape, argument_name
 from gemmsmith.call.caller import probe
 from gemmsmith.call.describe import Frame, describe, sums_integers, types_of
 from gemmsmith.call.overlap import check_distinct, distances_in_reach, overlap
-from gemmsmith.call.prepared import assign, assignment, borrow
+from gemmsmith.call.prepared import assign, assignment, borrow, lender
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
@@ -432,7 +432,7 @@ class PreparedOutputs(PlannedOutputs):
             for place, x in self._frame.unconverted.items()
         ]
         self._run = library.profiled(bind(self.plan, gpu, self._frame.names), call.kind, self.call.views)
-        self._lend = library.lender(self.scratch_bytes, self.device) if self.device.kind == "cuda" else None
+        self._lend = lender(library, self.scratch_bytes, self.device)
         self._allocators = [library.allocator(x.shape, x.dtype, self.device) for x in self._results]
 
     def _plan_of(self, problem: Problem, pin: Pin | None = None) -> Plan:
@@ -461,9 +461,7 @@ class PreparedOutputs(PlannedOutputs):
             owners.append(owner)
         scratch = 0
         if size := self.scratch_bytes:
-            _owner, scratch = (
-                self._lend() if self._lend and stream is None else borrow(library, size, device, stream)
-            )
+            _owner, scratch = self._lend() if stream is None else borrow(library, size, device, stream)
         if stream is None:
             stream = library.current_stream(device) if device.kind == "cuda" else 0
         self._run(stream, [*frame, scratch])

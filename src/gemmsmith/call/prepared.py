@@ -78,7 +78,7 @@ class Prepared:
                 for name, view in call.views.items()
                 if name != "out" and (problem is None or _is_hazard(name, problem))
             ]
-        if self._frame.is_as_given and (self._on_gpu or not self.scratch_bytes):
+        if self._frame.is_as_given:
             self.repeat = self._repeater(self._bound.run)
 
     def run(self, values: list[Any], stream: int | None) -> Any:
@@ -114,7 +114,7 @@ class Prepared:
     def _repeater(self, run: Run) -> Callable[[list[Any]], Any]:
         """`repeat` for a call that converts nothing, with all else decided ahead."""
         general, allocate, current_stream = self.run, self._allocate, self._current_stream
-        lend = self.library.lender(self.scratch_bytes, self.device) if self.scratch_bytes else None
+        lend = lender(self.library, self.scratch_bytes, self.device) if self.scratch_bytes else None
         hazards, is_profiling = [x[:3] for x in self._hazards], self.library.is_profiling
 
         def repeat(values: list[Any]) -> Any:
@@ -202,6 +202,11 @@ class Prepared:
 def borrow(library: Library, size: int, device: Device, stream: int | None) -> tuple[object, int]:
     """The owner and the address of some scratch."""
     return library.scratch(size, device, stream) if device.kind == "cuda" else host_memory(size)
+
+
+def lender(library: Library, size: int, device: Device) -> Callable[[], tuple[object, int]]:
+    """`borrow` on the current stream, for a caller that needs it often."""
+    return library.lender(size, device) if device.kind == "cuda" else lambda: host_memory(size)
 
 
 def assignment(

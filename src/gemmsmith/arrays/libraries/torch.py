@@ -78,7 +78,7 @@ def _check_kind(tensor: Any) -> None:
         raise ArgumentError("PyTorch is tracing, and cannot record this call")
 
 
-def _reach(tensor: Any) -> int:
+def reach(tensor: Any) -> int:
     """The bytes from its first element to the end of its last."""
     if not tensor.numel():
         return 0
@@ -94,7 +94,7 @@ def _checked_address(tensor: Any) -> int:
     if not tensor.numel():
         return address
     start = tensor.storage_offset() * tensor.itemsize
-    needed = start + _reach(tensor)
+    needed = start + reach(tensor)
     if storage is not None and storage.nbytes() < needed and not internals.is_zero_tensor(tensor):
         held = f"{storage.nbytes():,} of the {needed:,} bytes that it needs"
         raise ArgumentError(f"its storage has been freed or shrunk, and holds {held}")
@@ -119,7 +119,7 @@ class _Sighting:
         self.key = str((shape, strides, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg()))
         if type(tensor) not in PLAIN:
             self.key += type(tensor).__qualname__
-        self.reach, self.itemsize, self.requires_grad = _reach(tensor), tensor.itemsize, tensor.requires_grad
+        self.reach, self.itemsize, self.requires_grad = reach(tensor), tensor.itemsize, tensor.requires_grad
         # The guard knows whether autocast is on, but not to which type. It ignores dispatch modes.
         self.may_be_cast = internals.is_any_autocast_enabled()
         self.matches = internals.look_alike_test(tensor)

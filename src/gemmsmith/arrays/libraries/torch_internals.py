@@ -138,13 +138,13 @@ def size_hint(size: Any) -> int | None:
     return size if isinstance(size, int) else size.node.hint
 
 
-def look_alike_test(tensor: Any) -> Callable[[Any], bool]:
-    """Dynamo's guard on a tensor's shape, strides, type, device and flags, and on the thread's state."""
+def look_alike_test(*tensors: Any) -> Callable[..., bool]:
+    """Dynamo's guard on tensors' shapes, strides, types, devices and flags, and on the thread's state."""
     guard = getattr(torch._C._dynamo.guards, "TensorGuards", None)
     if guard is None:
-        return lambda tensor: False
-    sizes, strides = [list(tensor.shape)], [list(tensor.stride())]
-    return guard(tensor, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[no-any-return]
+        return lambda *tensors: False
+    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    return guard(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[no-any-return]
 
 
 def direct_allocator(kind: str) -> Callable[..., Any] | None:

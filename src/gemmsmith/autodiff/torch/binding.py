@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,19 +20,21 @@ from gemmsmith.autodiff.layers import rule_for
 from gemmsmith.autodiff.torch import products
 from gemmsmith.autodiff.torch.compounds import compound, compound_like
 from gemmsmith.autodiff.torch.contractions import contraction
+from gemmsmith.autodiff.torch.look_alikes import LookAlikes, key_of, shapes_of
 from gemmsmith.autodiff.torch.products import TENSORS, product
-from gemmsmith.autodiff.torch.replay import Replay, key_of, replayed
+from gemmsmith.autodiff.torch.replay import Replay, Replayer
 from gemmsmith.call.call import FACTORS, Call, arrays_of
 from gemmsmith.call.conversion import Conversion
 from gemmsmith.call.einsum import Einsum
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
-from gemmsmith.core.memo import Memo
+from gemmsmith.dispatch.tuning import store
 
 ALGEBRA = TENSORS
 
 Terms = Mapping[str, Any]
 
-_layers: Memo[object, Replay] = Memo(1024)
+_layers: LookAlikes[Replay] = LookAlikes(1024)
+store.watch(_layers.clear)
 
 
 def apply(call: Call, out: Any, stream: Any) -> Any:
@@ -61,23 +63,25 @@ def repeater(call: Call, plain: Callable[[Terms], Terms]) -> Callable[[Terms], A
 
 def known_layer(given: Call) -> Callable[[], Sequence[Any]] | None:
     """What gives the results of a layer as the user called it, if `new_layer` has seen one like it."""
-    key, tensors = _layer_key(given)
-    repeat = _layers.get(key)
+    form, tensors = _layer_form(given)
+    repeat = None if form is None else _layers.get(form, tensors)
     return repeat and functools.partial(repeat, tensors)
 
 
 def new_layer(given: Call, call: Call, is_watched: bool) -> Callable[[], Sequence[Any]] | None:
     """The same for plain tensors with no `out` or stream, and otherwise None. `call` is the settled one."""
-    key, tensors = _layer_key(given)
-    if key is None:
+    form, tensors = _layer_form(given)
+    if form is None or (key := key_of(tensors)) is None:
         return None
     skeleton, layer = products.Skeleton(call), rule_for(call)
 
     def rule(ops: Algebra, tensors: Sequence[Any]) -> Sequence[Any]:
         return layer.forward(ops, skeleton.filled(tensors), ())
 
+    replayer = Replayer(TENSORS, rule)
+
     def unwatched(tensors: Sequence[Any]) -> Sequence[Any]:
-        return replayed(TENSORS, skeleton, rule, tensors, ())
+        return replayer.run(tensors)
 
     def cast(tensors: Sequence[Any]) -> Sequence[Any]:
         return compound(skeleton.filled(tensors))
@@ -85,10 +89,10 @@ def new_layer(given: Call, call: Call, is_watched: bool) -> Callable[[], Sequenc
     # The key does not say to which type autocast casts.
     is_cast = any(map(autocast_type, tensors))
     repeat = cast if is_cast else compound_like(call) if is_watched else unwatched
-    return functools.partial(_layers.keep(key, repeat), tensors)
+    return functools.partial(_layers.keep(form, key, repeat), tensors)
 
 
-def _layer_key(given: Call) -> tuple[object, list[Any]]:
+def _layer_form(given: Call) -> tuple[Hashable, list[Any]]:
     kind, terms, _, options, function, out_dtype, stream, _ = given
     tensors, marks = [], []
     for x in terms.values():
@@ -99,8 +103,8 @@ def _layer_key(given: Call) -> tuple[object, list[Any]]:
     except TypeError:
         # Such an option will be refused.
         return None, tensors
-    layouts = key_of(tensors) if stream is None and "out" not in terms else None
-    return layouts and (kind, *marks, options, function, out_dtype, layouts), tensors
+    shapes = shapes_of(tensors) if stream is None and "out" not in terms else None
+    return None if shapes is None else (kind, *marks, options, function, out_dtype, shapes), tensors
 
 
 def apply_compound(call: Call, stream: Any) -> Any:

@@ -19,11 +19,13 @@ from gemmsmith.autodiff.compounds import described, plain
 from gemmsmith.autodiff.running import check_call, run, run_outputs
 from gemmsmith.autodiff.torch.algebra import Tensors, loop
 from gemmsmith.autodiff.torch.flops import register_flops
-from gemmsmith.autodiff.torch.replay import form_of, key_of, recorded, replayed
+from gemmsmith.autodiff.torch.look_alikes import key_of, shapes_of
+from gemmsmith.autodiff.torch.replay import REPLAYS, Replayer, form_of, replayed
 from gemmsmith.call.call import Call
 from gemmsmith.call.conversion import convert, remembered
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.memo import Memo
+from gemmsmith.dispatch.tuning import store
 
 
 def product(call: Call) -> Any:
@@ -172,6 +174,7 @@ class _Saving:
         needed = rules.values_needed(call, skeleton.chosen(wanted))
         places = [place if name in needed else -1 for place, name in enumerate(skeleton.names)]
         self.skeleton, self._needed = skeleton, operator.itemgetter(*places)
+        self.replayer = Replayer(TENSORS, self.forward)
         self._layouts = [(x.shape, x.stride(), x.dtype) for x in tensors]
 
     def save(self, context: Any, tensors: Sequence[Any], sums: Any = None) -> None:
@@ -184,23 +187,27 @@ class _Saving:
         return rules.with_sums(ops, call) if self._keeps_sums else (ops.product(call), None)
 
     def gradients(self, context: Any, seed: Any, wanted: Sequence[bool]) -> Sequence[Any]:
-        def rule(ops: Algebra, given: Sequence[Any]) -> Sequence[Any]:
-            tensors = [
-                torch.empty_strided(shape, strides, dtype=dtype, device="meta") if saved is None else saved
-                for saved, (shape, strides, dtype) in zip(given[2:], self._layouts, strict=True)
-            ]
-            # Saved sums have no history, so a gradient that is itself differentiated makes them again.
-            call, sums = self.skeleton.filled(tensors), None if torch.is_grad_enabled() else given[1]
-            found = rules.pullback(ops, call, given[0], self.skeleton.chosen(wanted), sums)
-            return [found.get(name) for name in self.skeleton.names]
-
         given = seed, *context.saved_tensors
         if not self.is_repeated or torch.is_grad_enabled():
-            return rule(TENSORS, given)
-        return replayed(TENSORS, (self, wanted), rule, given)
+            return self._backward(wanted, TENSORS, given)
+        if replay := REPLAYS.get(form := (self, wanted), given):
+            return replay(given)
+        return replayed(TENSORS, form, functools.partial(self._backward, wanted), given)
+
+    def _backward(self, wanted: Sequence[bool], ops: Algebra, given: Sequence[Any]) -> Sequence[Any]:
+        """From the seed, any sums, and the saved tensors."""
+        tensors = [
+            torch.empty_strided(shape, strides, dtype=dtype, device="meta") if saved is None else saved
+            for saved, (shape, strides, dtype) in zip(given[2:], self._layouts, strict=True)
+        ]
+        # Saved sums have no history, so a gradient that is itself differentiated makes them again.
+        call, sums = self.skeleton.filled(tensors), None if torch.is_grad_enabled() else given[1]
+        found = rules.pullback(ops, call, given[0], self.skeleton.chosen(wanted), sums)
+        return [found.get(name) for name in self.skeleton.names]
 
 
 _savings: Memo[object, _Saving] = Memo(4096)
+store.watch(_savings.clear)
 
 
 class _Repeated(torch.autograd.Function):  # type: ignore[misc]
@@ -208,10 +215,9 @@ class _Repeated(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(context: Any, saving: _Saving, *tensors: Any) -> Any:
-        if saving.is_repeated:
-            result, sums = replayed(TENSORS, saving, saving.forward, tensors, ())
-        else:
-            result, sums = saving.forward(TENSORS, tensors)
+        result, sums = (
+            saving.replayer.run(tensors) if saving.is_repeated else saving.forward(TENSORS, tensors)
+        )
         saving.save(context, tensors, sums)
         context.set_materialize_grads(False)
         return result
@@ -277,20 +283,25 @@ def _run_operator(tensors: list[Any], numbers: list[Any], recipe: str) -> Any:
         return [ops.product(recipes.decode(given, numbers, recipe))]
 
     with torch.no_grad():
-        return replayed(_UNWATCHED, _operator_form(numbers, recipe), rule, tensors)[0]
+        return replayed(_UNWATCHED, _operator_form(shapes_of(tensors), numbers, recipe), rule, tensors)[0]
 
 
 def _repeat_operator(tensors: Any = None, numbers: Any = None, recipe: Any = None, *more: Any) -> Any:
     """The results of a call like one that has reached either operator's kernel, or else None."""
-    if more or not isinstance(tensors, list) or type(recipe) is not str or (key := key_of(tensors)) is None:
+    if (
+        more
+        or not isinstance(tensors, list)
+        or type(recipe) is not str
+        or (shapes := shapes_of(tensors)) is None
+    ):
         return None
-    replay = recorded(_operator_form(numbers, recipe), key)
-    return replay and replay(tensors)
+    replay = REPLAYS.get(_operator_form(shapes, numbers, recipe), tensors)
+    return replay(tensors) if replay else None
 
 
-def _operator_form(numbers: Any, recipe: str) -> Hashable:
+def _operator_form(shapes: Hashable, numbers: Any, recipe: str) -> Hashable:
     """The recipe has the numbers' types, but only their texts tell 0.0 from -0.0."""
-    return recipe if numbers == [1] else (recipe, repr(numbers))
+    return recipe, shapes, repr(numbers)
 
 
 def _check_traced(call: Call) -> None:
@@ -334,7 +345,7 @@ def _run_outputs(tensors: list[Any], numbers: list[Any], recipe: str) -> list[An
         return ops.outputs(recipes.decode(given, numbers, recipe))
 
     with torch.no_grad():
-        return list(replayed(_UNWATCHED, _operator_form(numbers, recipe), rule, tensors))
+        return list(replayed(_UNWATCHED, _operator_form(shapes_of(tensors), numbers, recipe), rule, tensors))
 
 
 def _describe_outputs(tensors: list[Any], numbers: list[Any], recipe: str) -> list[Any]:

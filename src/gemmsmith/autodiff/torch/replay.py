@@ -10,21 +10,18 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 
-from gemmsmith.arrays.libraries import torch_internals as internals
-from gemmsmith.arrays.libraries.torch import PLAIN, TORCH
 from gemmsmith.autodiff.algebra import Algebra
 from gemmsmith.autodiff.running import find_prepared
 from gemmsmith.autodiff.torch.algebra import Tensors
+from gemmsmith.autodiff.torch.look_alikes import LookAlikes, key_of
 from gemmsmith.call.call import Call, is_number
-from gemmsmith.core.memo import Memo, defined
+from gemmsmith.core.memo import defined
 from gemmsmith.dispatch.tuning import store
-from gemmsmith.runtime.gpu import setting
 
-_probe = TORCH.probe
 _VIEWS = frozenset(("permute", "reshape", "broadcast", "conj", "real", "corner", "rows"))
 _OPERATIONS = (Algebra.__abstractmethods__ | _VIEWS | {"update"}) - {"dtype"}
 
@@ -32,9 +29,9 @@ _OPERATIONS = (Algebra.__abstractmethods__ | _VIEWS | {"update"}) - {"dtype"}
 Rule = Callable[[Algebra, Sequence[Any]], Sequence[Any]]
 Replay = Callable[[Sequence[Any]], Sequence[Any]]
 
-# None where the rule cannot be replayed.
-_replays: Memo[object, Replay | None] = Memo(4096)
-store.watch(_replays.clear)
+# False where the rule cannot be replayed.
+REPLAYS: LookAlikes[Replay | Literal[False]] = LookAlikes(4096)
+store.watch(REPLAYS.clear)
 
 
 def form_of(call: Call) -> Hashable:
@@ -45,50 +42,31 @@ def form_of(call: Call) -> Hashable:
     return kind, *named, *marks.items(), options, function, out_dtype
 
 
-def key_of(tensors: Sequence[Any]) -> Hashable | None:
-    """What tensors share that look the same. None unless they are plain, and PyTorch is plainly eager."""
-    if internals.is_each_operation_seen():
-        return None
-    keys: list[Any] = [setting()]
-    addresses: list[int] = []
-    for tensor in tensors:
-        if type(tensor) in PLAIN:
-            try:
-                key, address = _probe(tensor)
-            except Exception:
-                # The usual way says what is wrong.
-                return None
-            keys.append((key, addresses.index(address)) if address in addresses else key)
-            addresses.append(address)
-        elif tensor is None:
-            keys.append(None)
-        else:
-            return None
-    return (*keys,)
-
-
-def replayed(
-    ops: Tensors, form: Hashable, rule: Rule, tensors: Sequence[Any], key: Hashable = None
-) -> Sequence[Any]:
-    """`rule(ops, tensors)`, where no gradient is recorded. `form` stands for the rule.
-
-    A caller whose `form` also stands for the tensors' `key_of` passes an empty `key`.
-    """
-    if key is None and (key := key_of(tensors)) is None:
-        return rule(ops, tensors)
-    if (replay := _replays.get((form, key))) is not None:
+def replayed(ops: Tensors, form: Hashable, rule: Rule, tensors: Sequence[Any]) -> Sequence[Any]:
+    """`rule(ops, tensors)`, where no gradient is recorded. `form` stands for the rule."""
+    if replay := REPLAYS.get(form, tensors):
         return replay(tensors)
-    if (form, key) in _replays:
+    if replay is not None or (key := key_of(tensors)) is None:
         return rule(ops, tensors)
     recorder = _Recorder(ops, tensors)
     results = rule(recorder, tensors)
-    _replays.keep((form, key), recorder.finish(results))
+    REPLAYS.keep(form, key, recorder.finish(results) or False)
     return results
 
 
-def recorded(form: Hashable, key: Hashable) -> Replay | None:
-    """What `replayed` would run, if it has a replay."""
-    return _replays.get((form, key))
+class Replayer:
+    """A rule whose caller knows that its tensors always look the same."""
+
+    def __init__(self, ops: Tensors, rule: Rule) -> None:
+        self._ops, self._rule = ops, rule
+        # It gives way to the replay.
+        self.run: Replay = self._record
+
+    def _record(self, tensors: Sequence[Any]) -> Sequence[Any]:
+        recorder = _Recorder(self._ops, tensors)
+        results = self._rule(recorder, tensors)
+        self.run = recorder.finish(results) or functools.partial(self._rule, self._ops)
+        return results
 
 
 class _Step(NamedTuple):

@@ -62,6 +62,9 @@ class Tensors(Algebra):
     def permute(self, x: Any, axes: Sequence[int]) -> Any:
         return x.permute(tuple(axes))
 
+    def swap(self, x: Any) -> Any:
+        return x if x.ndim < 2 else x.mT
+
     def reshape(self, x: Any, shape: Shape) -> Any:
         return x.reshape(shape)
 

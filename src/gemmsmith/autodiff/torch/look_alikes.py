@@ -71,8 +71,8 @@ class LookAlikes(Generic[_Value]):
             if matches(tensors):
                 return value
         found = self._values.get((form, key_of(tensors)))
-        if found is not None and len(guarded) < _MOST_GUARDS and (guard := _guard(tensors)):
-            self._guarded.keep(form, []).append((guard, found))
+        if found is not None and len(guarded) < _MOST_GUARDS:
+            self._guarded.keep(form, []).append((_guard(tensors), found))
         return found
 
     def keep(self, form: Hashable, key: Hashable, value: _Value) -> _Value:
@@ -83,13 +83,13 @@ class LookAlikes(Generic[_Value]):
         self._guarded.clear()
 
 
-def _guard(tensors: Sequence[Any]) -> _Guard | None:
-    """A test that implies their key. None if some are empty or named or start together, or under autocast."""
+def _guard(tensors: Sequence[Any]) -> _Guard:
+    """A test that implies their key. For empty, named or aliased tensors, and in autocast, it fails."""
     present = {f"t{place}": x for place, x in enumerate(tensors) if x is not None}
     addresses = {x.data_ptr() for x in present.values()} - {0}
     has_names = any(hasattr(x, "has_names") and x.has_names() for x in present.values())
     if len(addresses) < len(present) or has_names or internals.is_any_autocast_enabled():
-        return None
+        return lambda tensors: False
     everything = "".join(f"t{place}, " for place in range(len(tensors)))
     tests = [f"t{place} is None" for place, x in enumerate(tensors) if x is None]
     tests += [f"matches({', '.join(present)})", f"is_grad_enabled() is {torch.is_grad_enabled()}"]

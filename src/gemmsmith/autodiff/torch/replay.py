@@ -22,7 +22,7 @@ from gemmsmith.call.call import Call, is_number
 from gemmsmith.core.memo import defined
 from gemmsmith.dispatch.tuning import store
 
-_VIEWS = frozenset(("permute", "reshape", "broadcast", "conj", "real", "corner", "rows"))
+_VIEWS = frozenset(("permute", "swap", "reshape", "broadcast", "conj", "real", "corner", "rows"))
 _OPERATIONS = (Algebra.__abstractmethods__ | _VIEWS | {"update"}) - {"dtype"}
 
 # Takes an algebra and some tensors, and gives others. None may stand for any of them.

@@ -9,6 +9,7 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith.arrays.storage import Storage
+from gemmsmith.backends.tile import contraction
 from gemmsmith.core import dtypes
 from gemmsmith.core.view import CPU, View, dense_strides
 from support import fake_cublas
@@ -91,10 +92,22 @@ def test_a_permutation_moves_every_element(machine, subscripts, dtype, sizes):
 
 
 @pytest.mark.targets("sm_90a")
-def test_a_long_sum_of_odd_length_counts_each_term_once(machine):
-    a, b = np.ones((2, 3, 6001 if machine.simulated else 600001), np.float32)
-    arrays = machine.put(a), machine.put(b)
-    assert_equal(machine.get(gs.plan(gs.einsum, "ij,ij->i", *arrays, kernel="direct")(*arrays)), a.sum(1))
+@pytest.mark.parametrize(
+    ("subscripts", "dtype", "sizes"),
+    [("ij,ij->i", "float32", {"i": 3, "j": 1001}), ("jik,kj->i", "float16", {"i": 8, "j": 21, "k": 6})],
+)
+@pytest.mark.parametrize("along_sum", [False, True])
+def test_every_way_to_share_a_direct_sum_counts_each_term_once(
+    machine, monkeypatch, subscripts, dtype, sizes, along_sum
+):
+    def preferred(problem, read, summed, sharing, gpu):
+        return -1e3 * (8 * (sharing.along_sum == along_sum) + sharing.run + (sharing.parts > 1))
+
+    monkeypatch.setattr(contraction, "_microseconds", preferred)
+    arrays = operands(subscripts, dtype, **sizes)
+    moved = list(map(machine.put, arrays))
+    found = gs.plan(gs.einsum, subscripts, *moved, kernel="direct")(*moved)
+    assert_equal(machine.get(found), exact(subscripts, *arrays))
 
 
 @pytest.mark.targets("sm_90a")

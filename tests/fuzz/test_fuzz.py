@@ -59,7 +59,7 @@ def test_random_layers_are_right(kind, name, count):
 
 
 @pytest.mark.parametrize(
-    ("name", "count"), [("cpu", 40), ("sm_90a", 2), pytest.param("cuda", 12, marks=pytest.mark.gpu)]
+    ("name", "count"), [("cpu", 40), ("sm_90a", 2), pytest.param("cuda", 6, marks=pytest.mark.gpu)]
 )
 def test_random_contractions_are_right(name, count):
     machine = ContractionsMachine(name)

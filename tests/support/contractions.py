@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 import string
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
 from gemmsmith.arrays.types import as_dtype, numpy_dtype
+from gemmsmith.backends.tile import contraction
 
 
 class Drawn(NamedTuple):
@@ -41,6 +43,11 @@ def laid_out(random, values: np.ndarray) -> np.ndarray:
     view = room[(*(slice(None, None, step) for step in steps), ...)][(*map(slice, values.shape), ...)]
     view[...] = values
     return view
+
+
+def any_sharing(random):
+    """Within the block, the direct pass is always taken, and shares out its work in a random way."""
+    return mock.patch.object(contraction, "_microseconds", lambda *_: -1e3 * (1 + random.random()))
 
 
 def draw(

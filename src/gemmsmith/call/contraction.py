@@ -41,6 +41,8 @@ DIRECT = "direct"
 _SHORTEST_FOLD = 8
 # Each further summed axis costs the direct pass a division for each term, and a kernel of its own.
 _MOST_SUMMED_AXES = 6
+# Where it has more terms than these, for each element and in all, it is not worth an estimate.
+_MOST_REUSE, _MOST_DIRECT_TERMS = 64, 1 << 24
 # For NumPy's loops: the terms that cost less than a product's set-up, the longest float32 sum, and the axes.
 _FEW_TERMS, _LONGEST_LOOP, _MOST_LOOPS = 2048, 2048, 32
 
@@ -197,6 +199,9 @@ class Planner:
         summed = {label for x in (a, b) for label in x.strides if label not in ending.labels}
         is_widened = promote(a.dtype, b.dtype) is not working
         is_free = self._pin is None and self._options.impl != "cublas" and len(summed) <= _MOST_SUMMED_AXES
+        terms = math.prod(self._shape([summed, ending.labels]))
+        largest = max(self._count(a), self._count(b), math.prod(self._shape([ending.labels])))
+        is_free = is_free and terms <= max(_MOST_REUSE * largest, _MOST_DIRECT_TERMS)
         if self._gpu is not None and (self._pins_direct or is_free):
             if not (summed and self._options.batch_invariant):
                 ways.append(self._direct([a, b], working, ending))

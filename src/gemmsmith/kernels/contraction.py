@@ -24,6 +24,7 @@ from gemmsmith.kernels.tensors import (
 )
 
 _WARP = 32
+_NOT_NEGATIVE = (1 << 30) - 1
 
 
 class _Side:
@@ -108,7 +109,11 @@ def permute(spec: PermuteSpec) -> T.PrimFunc:
 
 
 class _Runs:
-    """Axes whose last one is dealt out in runs: of neighbours if they are vectors, and else evenly spaced."""
+    """Axes whose last one is dealt out in runs: of neighbours if they are vectors, and else evenly spaced.
+
+    With 32-bit indices it divides by multiplying (Granlund and Montgomery, 1994), and for each axis but the
+    first declares `<name>_multiplier1` and `<name>_shift1`, and so on.
+    """
 
     def __init__(self, name: str, axes: int, run: int, spec: DirectSpec) -> None:
         self._run, self._is_vector = run, spec.is_vector
@@ -119,12 +124,25 @@ class _Runs:
         ]
         self._counts = [*self.shape[:-1], *(T.ceildiv(size, run) for size in self.shape[-1:])]
         self.count = math.prod(self._counts)
+        self._reciprocals = [
+            (T.parameter(f"{name}_multiplier{axis}", T.uint32), T.parameter(f"{name}_shift{axis}", T.uint32))
+            for axis in range(1, 0 if spec.is_wide else axes)
+        ]
 
     def place(self, number: T.Scalar) -> Index:
         """Past the last run it lies outside the tensor, where every element reads as zero."""
         if len(self.shape) == 1 and self._run > 1 and not self._is_vector:
             return [T.if_then_else(number < self.count, number, self.shape[0]).named("index")]
-        return [index.named("index") for index in unravel(number, self._counts)]
+        if not self._reciprocals:
+            return [index.named("index") for index in unravel(number, self._counts)]
+        inner: list[T.Scalar] = []
+        for count, (multiplier, shift) in zip(self._counts[:0:-1], self._reciprocals[::-1], strict=True):
+            high = T.uint32(T.uint64(T.uint32(number) * 2) * T.uint64(multiplier) >> 32)
+            quotient = T.int32(high >> (shift & 31)).named("quotient")
+            # The mask changes nothing, and spares a test for each access.
+            inner.insert(0, ((number - quotient * count) & _NOT_NEGATIVE).named("index"))
+            number = quotient
+        return [(number & _NOT_NEGATIVE).named("index"), *inner]
 
     def element(self, place: Index, j: T.Scalar) -> Index:
         if self._run == 1:

@@ -61,7 +61,7 @@ class ContractionsMachine(Machine):
             return contractions.Drawn(
                 "ij,jk->ik", [contractions.laid_out(rng, x) for x in values]
             ), options | {"device": "cuda"}
-        lengths = (1, 2, 3, 4, 8) if self.is_simulated else (1, 2, 3, 5, 8, 16, 24, 33, 64, 130)
+        lengths = (1, 2, 3, 4, 8, 11) if self.is_simulated else (1, 2, 3, 5, 8, 16, 24, 33, 64, 130)
         drawn = (
             contractions.draw([seed, turn], types, lengths=lengths, most=_MOST_TERMS) for turn in range(99)
         )
@@ -90,6 +90,8 @@ class ContractionsMachine(Machine):
                 stack.enter_context(mock.patch.object(offload, "SMALLEST_PANEL", 1))
                 found = gs.matmul(*drawn.operands, **arrays, **options, out_dtype=dtype)
             else:
+                if rng.random() < 0.5:
+                    stack.enter_context(contractions.any_sharing(rng))
                 machine = stack.enter_context(machines.opened("card")) if self.name == "cuda" else machine
                 moved = {name: machine.put(x) for name, x in arrays.items()}
                 impl = "cublas" if self.name == "fake-cublas" and not options["batch_invariant"] else None

@@ -77,13 +77,16 @@ def microseconds(problem: Problem, matrices: tuple[Matrix, ...], gpu: Gpu) -> fl
 def doubt(problem: Problem, estimate: float, gpu: Gpu) -> float:
     """What an estimate may lack, for a caller that could pose the product otherwise.
 
-    Small matrices fill cuBLAS's tiles badly, and it has fewer kernels for a batch.
+    Estimates follow the fastest timings. Small matrices fill cuBLAS's tiles badly, it has fewer kernels for a
+    batch, and in 16 bits a batch that shares a factor is far slower than one large product.
     """
     short, long = sorted((problem.m, problem.n))
     padding = round_up(short, _FLOAT32_TILE // 2) * round_up(long, _FLOAT32_TILE) / (short * long)
     teraflops = _TERAFLOPS[max(problem.product.itemsize, 2)]
     padded = roofline.arithmetic_microseconds(problem.flops * (padding if short > 1 else 1), teraflops, gpu)
-    return max(estimate, _LAUNCH_MICROSECONDS + padded) * (1.25 if problem.batch else 1) - estimate
+    shares_factor = 0 in (*problem.a.batch_strides, *problem.b.batch_strides)
+    factor = 2.5 if shares_factor and problem.product.itemsize == 2 else 1.5 if problem.batch else 1.2
+    return max(estimate, _LAUNCH_MICROSECONDS + padded) * factor - estimate
 
 
 def rough_estimate(problem: Problem, gpu: Gpu) -> tuple[float, network.Array]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from gemmsmith.backends import roofline
 from gemmsmith.backends.tile.arguments import epilogue_arguments, epilogue_arrays, epilogue_spec, loose_spec
@@ -32,9 +34,14 @@ _BLOCKS_PER_SM = 2
 # A float32 chain of this many terms is still about as accurate as a pairwise sum.
 _LONGEST_CHAIN, _MOST_PARTS = 512, 65535
 # In microseconds: a kernel that waits for memory once, and each further wait.
-_LAUNCH, _WAIT = 1.4, 0.35
-# For each SM and microsecond: the instructions that warps issue, and the cache lines that they can touch.
-_ISSUES, _LINES = 5000, 1500
+_LAUNCH, _WAIT = 1.2, 0.55
+# For each SM and microsecond: the instructions that warps issue, their passes through L1, and bytes from L2.
+_ISSUES, _LINES, _L2_BYTES = 5000, 1600, 38_000
+_L1_BYTES, _RESIDENT_BLOCKS = 1 << 16, 5
+# The instructions of a thread in any case, of a division, of one axis of an address, and of an access.
+_THREAD, _DIVIDING, _INDEXING, _ACCESS = 20, 6, 4, 5
+# An estimate follows a thread's terms this far, to see which sectors it comes back to.
+_TURNS_SEEN = 8
 # The share of the memory's speed that a permutation reaches, by whether it transposes.
 _PERMUTING = {False: 0.92, True: 0.8}
 
@@ -104,10 +111,16 @@ class _Sharing(NamedTuple):
     along_sum: bool
     run: int
     is_vector: bool
-    lanes: int
-    depth: int
-    steps: int
-    parts: int
+    lanes: int = 1
+    depth: int = 1
+    steps: int = 1
+    parts: int = 1
+
+    def counts(self, shape: Sequence[int], summed: Sequence[Axis]) -> list[list[int]]:
+        """The lengths of the kept axes and of the summed ones, where the one that is followed counts runs."""
+        counts = [list(shape), [axis.size for axis in summed]]
+        counts[self.along_sum][-1] = ceildiv(counts[self.along_sum][-1], self.run)
+        return counts
 
 
 def contract(plan: Builder, problem: Problem, factors: int, summed: Sequence[Axis]) -> None:
@@ -163,56 +176,61 @@ def _is_aligned(strides: Sequence[int], operand: Operand, run: int) -> bool:
     return strides[-1] == 1 and math.gcd(operand.alignment, *steps) % size == 0
 
 
-def _lines(tensor: Tensor, threads: int) -> float:
-    """The cache lines that a warp's load touches, if up to that many threads follow the last axis."""
-    following = min(tensor.shape[-1], threads, _WARP)
-    step = min(abs(tensor.strides[-1]) * tensor.dtype.itemsize, CACHE_LINE)
-    # The other threads go on along the axis before it, which may continue the same line.
-    is_near = abs(tensor.strides[-2]) * tensor.dtype.itemsize <= max(step * following, _SECTOR)
-    lines = following * step / CACHE_LINE
-    return max(lines * _WARP / following if is_near else max(lines, 1) * _WARP / following, 1)
-
-
 def _shared(
     problem: Problem, read: Sequence[Operand], summed: Sequence[Axis], gpu: Gpu, most_parts: int = _MOST_PARTS
 ) -> _Sharing:
-    shape, terms = problem.result_shape, _count(summed)
+    """The one with the lowest estimate."""
 
-    def touched(along_sum: bool) -> float:
-        # A factor that the followed axis repeats, or that is small, stays in the caches.
-        return sum(_lines(x, _WARP) * _distinct(x) for x in _followed(shape, read, summed, along_sum))
+    def microseconds(sharing: _Sharing) -> float:
+        adding = _LAUNCH + _WAIT * ceildiv(sharing.parts, 4 * _WARP)
+        return _microseconds(problem, read, summed, sharing, gpu) + adding * (sharing.parts > 1)
 
-    along_sum = terms >= 8 and (math.prod(shape) == 1 or touched(True) < touched(False))
-    tensors = _followed(shape, read, summed, along_sum)
-    length = summed[-1].size if along_sum else shape[-1]
+    found = [
+        sharing
+        for along_sum in ((True, False) if summed else (False,))
+        for run, is_vector in _runs(problem, read, summed, along_sum)
+        for sharing in _sharings(
+            problem.result_shape, summed, _Sharing(along_sum, run, is_vector), gpu, most_parts
+        )
+    ]
+    return min(dict.fromkeys(found), key=microseconds)
+
+
+def _runs(
+    problem: Problem, read: Sequence[Operand], summed: Sequence[Axis], along_sum: bool
+) -> list[tuple[int, bool]]:
+    """The lengths of run that are worth weighing, each with whether it is a vector."""
+    tensors = _followed(problem.result_shape, read, summed, along_sum)
+    length = summed[-1].size if along_sum else problem.n
     streams = [(x.strides, each) for x, each in zip(tensors, read, strict=True)]
     streams += [(problem.out.strides, problem.out)] * (not along_sum)
-    streams = [(strides, each) for strides, each in streams if strides[-1] == 1]
+    streams = [(strides, each) for strides, each in streams if strides[-1] == 1 and not each.dtype.is_complex]
     widest = MAX_ALIGNMENT // min((each.dtype.itemsize for _, each in streams), default=MAX_ALIGNMENT)
-    enough = gpu.multiprocessors * _THREADS_PER_SM
-    fitting = [
-        run
+    vectors = [
+        (run, True)
         for run in (8, 4, 2)
         if run <= widest and length % run == 0 and all(_is_aligned(*each, run) for each in streams)
     ]
-    is_vector = bool(fitting) and not problem.accumulator.is_complex
-    run = fitting[0] if is_vector else 4 if length >= 64 and math.prod(shape) * terms >= 4 * enough else 1
+    spaced = [(run, False) for run in (4, 3, 2) if round_up(length, run) <= 1.2 * length]
+    return [(1, False), *vectors[:1], *spaced[:1]]
 
-    runs = [math.prod(shape), terms]
-    runs[along_sum] = runs[along_sum] // length * ceildiv(length, run)
-    results, terms = runs
-    # Along a sum, a group's lanes should read whole lines. Across it, they only make up for few results.
-    least = min(_WARP, terms // 2) if along_sum else 1
-    most = CONTRACTION_THREADS // (1 if along_sum else min(_WARP, 1 << (results - 1).bit_length()))
-    wanted = max(min(ceildiv(enough, results), terms // 2), least, ceildiv(terms, _LONGEST_CHAIN), 1)
-    lanes = min(1 << (wanted - 1).bit_length(), most)
-    chain = ceildiv(terms, lanes)
-    # A second launch costs as much as many steps.
-    filling = min(ceildiv(enough, results * lanes), chain // 4) if chain > 16 else 1
-    parts = min(max(filling, ceildiv(chain, _LONGEST_CHAIN)), most_parts)
-    depth = 4 if ceildiv(chain, parts) >= 3 else min(ceildiv(chain, parts), 2)
-    steps = ceildiv(chain, parts * depth)
-    return _Sharing(along_sum, run, is_vector, lanes, depth, steps, ceildiv(chain, steps * depth))
+
+def _sharings(
+    shape: Sequence[int], summed: Sequence[Axis], runs: _Sharing, gpu: Gpu, most_parts: int
+) -> Iterator[_Sharing]:
+    """With the lanes that fill the GPU, and along a sum also with those that read whole sectors or lines."""
+    results, terms = map(math.prod, runs.counts(shape, summed))
+    enough = gpu.multiprocessors * _THREADS_PER_SM
+    filling = max(min(ceildiv(enough, results), terms // 2), ceildiv(terms, _LONGEST_CHAIN), 1)
+    for least, groups in ((1, 1), (8, 1), (_WARP, 1)) if runs.along_sum else ((1, 8), (1, _WARP)):
+        most = CONTRACTION_THREADS // min(groups, 1 << (results - 1).bit_length())
+        lanes = min(1 << (max(filling, min(least, terms)) - 1).bit_length(), most)
+        chain = ceildiv(terms, lanes)
+        for wanted in (1, min(ceildiv(enough, results * lanes), chain // 2)):
+            parts = min(max(wanted, ceildiv(chain, _LONGEST_CHAIN)), most_parts)
+            depth = min(1 << (ceildiv(chain, parts) - 1).bit_length(), 4)
+            steps = ceildiv(chain, parts * depth)
+            yield runs._replace(lanes=lanes, depth=depth, steps=steps, parts=ceildiv(chain, steps * depth))
 
 
 def _distinct(tensor: Tensor) -> int:
@@ -264,38 +282,87 @@ def _launch(
         },
         **epilogue_arguments(problem, loose=True),
         **({"steps": steps} if summed else {}),
+        **({} if is_wide else _reciprocals(*sharing.counts(shape, summed))),
     }
     note = (
         f"{lanes} lane{'s' * (lanes > 1)} to a sum, read in place" + f", in {parts} parts" * (parts > 1)
         if summed
         else "one pass over the elements"
     )
-    time = _microseconds(problem, tensors, sharing, len(summed), plan.gpu)
+    time = _microseconds(replace(problem, batch=shape[:-2]), read, summed, sharing, plan.gpu)
     plan.launch("direct", Kernel("contraction:direct", (spec,)), arguments, time, note)
 
 
+def _reciprocals(kept: Sequence[int], summed: Sequence[int]) -> dict[str, int]:
+    """For n below 2^30, `n // count` is `2 * n * multiplier >> 32 + shift`."""
+    found = {}
+    for name, counts in (("size", kept), ("length", summed)):
+        for axis, count in enumerate(counts[1:], 1):
+            shift = (count - 1).bit_length()
+            found |= {
+                f"{name}_multiplier{axis}": ceildiv(1 << 31 + shift, count),
+                f"{name}_shift{axis}": shift,
+            }
+    return found
+
+
 def _microseconds(
-    problem: Problem, tensors: Sequence[Tensor], sharing: _Sharing, summed_axes: int, gpu: Gpu
+    problem: Problem, read: Sequence[Operand], summed: Sequence[Axis], sharing: _Sharing, gpu: Gpu
 ) -> float:
-    along_sum, run, is_vector, lanes, depth, steps, _ = sharing
-    results, kept_axes = math.prod(problem.result_shape), len(problem.result_shape)
-    warps = ceildiv(results * lanes, _WARP * (1 if along_sum else run)) / gpu.multiprocessors
-    following = lanes if along_sum else CONTRACTION_THREADS // lanes
-    loads = [1 if x.strides[-1] == 0 or (is_vector and x.strides[-1] == 1) else run for x in tensors]
-    lines = sum(
-        _lines(x, following)
-        * (count if count > 1 or x.strides[-1] == 0 else max(run * x.dtype.itemsize / 4, 1))
-        for x, count in zip(tensors, loads, strict=True)
+    """From the addresses that the first block touches."""
+    along_sum, run, is_vector, lanes, depth, steps, parts = sharing
+    shape, groups = problem.result_shape, CONTRACTION_THREADS // lanes
+    kept, terms = sharing.counts(shape, summed)
+    thread, turns = np.arange(CONTRACTION_THREADS), min(steps * depth, _TURNS_SEEN)
+    group, lane = divmod(thread, lanes) if along_sum else divmod(thread, groups)[::-1]
+    places = (
+        np.unravel_index(group % math.prod(kept), kept),
+        np.unravel_index((np.arange(turns)[:, None] * lanes + lane) % math.prod(terms), terms)
+        if terms
+        else (),
     )
-    arithmetic = (
-        run * (4 if problem.accumulator.is_complex else 1) * (2 if problem.product.itemsize < 4 else 1)
+
+    def accesses(operand: Operand, along: Sequence[int], count: int, turns: int) -> tuple[int, float, float]:
+        """For one turn: a thread's instructions, a warp's passes through L1, and a block's bytes from L2."""
+        item, strides = operand.dtype.itemsize, [list(operand.strides[-len(shape) :]), list(along)]
+        step = strides[along_sum][-1] if count > 1 else 0
+        is_whole = (is_vector and step == 1 and not operand.dtype.is_complex) or (step == 0 and not along_sum)
+        if is_vector and count > 1:
+            strides[along_sum][-1] *= run
+        first = sum(
+            (i * x for each in zip(places, strides, strict=True) for i, x in zip(*each, strict=False)),
+            0 * thread,
+        )
+        spacing = step * (1 if is_vector else (kept, terms)[along_sum][-1])
+        addresses = (first.reshape(-1, len(thread)) + np.arange(count)[:, None, None] * spacing) * item
+        loads = ceildiv(count * item, MAX_ALIGNMENT) if is_whole and step else 1 if is_whole else count
+        lines = len(np.unique(addresses[0, 0, :_WARP] // CACHE_LINE))
+        return loads, loads * lines, _SECTOR * len(np.unique(addresses // _SECTOR)) / turns
+
+    loads = [
+        accesses(x, [axis.strides[place] for axis in summed], run, turns) for place, x in enumerate(read)
+    ]
+    stores = accesses(problem.out, [0] * len(summed), 1 if along_sum else run, 1)
+    arithmetic = run * (4 if problem.accumulator.is_complex else 1 if problem.product.itemsize >= 4 else 2)
+    turn = (
+        arithmetic
+        + _DIVIDING * max(len(summed) - 1, 0)
+        + sum(_ACCESS * x[0] + _INDEXING * len(summed) for x in loads)
     )
-    issues = 12 * max(summed_axes - 1, 0) + 5 * sum(loads) + 4 * summed_axes * len(tensors) + arithmetic
-    setup = 30 * kept_axes + 6 * run * (not along_sum) + 3 * lanes.bit_length()
-    memory = sum(map(_distinct, tensors)) + results * problem.out.dtype.itemsize
+    outside = (_DIVIDING + _INDEXING * (len(read) + 1)) * len(shape) + _ACCESS * stores[0] + _THREAD
+    outside += 3 * (lanes.bit_length() - 1) * (1 if along_sum else run)
+    blocks, chain = ceildiv(ceildiv(math.prod(kept), groups) * parts, gpu.multiprocessors), steps * depth
+    sizes = list(map(_distinct, _followed(shape, read, summed, along_sum)))
+    # What fits in L1 comes from L2 once.
+    fetched = sum(
+        min(blocks * chain * x[2], size if size < _L1_BYTES else math.inf)
+        for x, size in zip(loads, sizes, strict=True)
+    )
+    warps = blocks * CONTRACTION_THREADS / _WARP
     return _LAUNCH + roofline.slowest(
-        roofline.memory_microseconds(memory, gpu),
-        warps * (setup + steps * depth * issues) / _ISSUES,
-        warps * steps * depth * lines / _LINES,
-        (steps - 1) * _WAIT,
+        roofline.memory_microseconds(sum(sizes) + parts * math.prod(shape) * problem.out.dtype.itemsize, gpu),
+        warps * (outside + chain * turn) / _ISSUES,
+        warps * (stores[1] + chain * sum(x[1] for x in loads)) / _LINES,
+        (fetched + blocks * stores[2]) / _L2_BYTES,
+        (ceildiv(blocks, _RESIDENT_BLOCKS) * steps - 1) * _WAIT,
     )

@@ -129,7 +129,7 @@ class _Runs:
             for axis in range(1, 0 if spec.is_wide else axes)
         ]
 
-    def place(self, number: T.Scalar) -> Index:
+    def place(self, number: Any) -> Index:
         """Past the last run it lies outside the tensor, where every element reads as zero."""
         if len(self.shape) == 1 and self._run > 1 and not self._is_vector:
             return [T.if_then_else(number < self.count, number, self.shape[0]).named("index")]

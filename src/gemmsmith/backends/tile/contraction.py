@@ -295,7 +295,7 @@ def _launch(
 
 def _reciprocals(kept: Sequence[int], summed: Sequence[int]) -> dict[str, int]:
     """For n below 2^30, `n // count` is `2 * n * multiplier >> 32 + shift`."""
-    found = {}
+    found: dict[str, int] = {}
     for name, counts in (("size", kept), ("length", summed)):
         for axis, count in enumerate(counts[1:], 1):
             shift = (count - 1).bit_length()

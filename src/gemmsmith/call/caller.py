@@ -58,31 +58,35 @@ def _probe(form: object, a: Any, b: Any, others: Mapping[str, Any] | None, out: 
     library = library_for(kind)
     left, first = library.probe(a)
     right, second = (library if type(b) is kind else library_for(type(b))).probe(b)
-    if others is None:
-        middle, values = None, [first, second, 1]
-    else:
-        keys, values = [*others], [first, second]
-        for term in others.values():
-            found, term = (None, term) if term is _ONE else _probe_for(type(term))(term)
-            keys.append(found)
-            values.append(term)
-        middle = (*keys,)
-    # One factor may be the other's transpose, and `c` may be `out`.
+    # One factor may be the other's transpose.
     is_same = first == second and _are_dense(a, b)
     if out is None:
-        return (library, form, left, right, is_same, middle), values
-    last, address = (library if type(out) is kind else library_for(type(out))).probe(out)
-    is_in_place = others is not None and "c" in others and values[2 + keys.index("c")] == address
-    values.append(address)
-    return (library, form, left, right, is_same, middle, last, is_in_place), values
+        key: Any = library, form, left, right, is_same, None
+        values = [first, second, 1]
+    else:
+        last, address = (library if type(out) is kind else library_for(type(out))).probe(out)
+        key, values = (library, form, left, right, is_same, last), [first, second, 1, address]
+    if others is None:
+        return key, values
+    keys: list[Any] = [*others]
+    middle = []
+    for term in others.values():
+        found, term = (None, term) if term is _ONE else _probe_for(type(term))(term)
+        keys.append(found)
+        middle.append(term)
+    values[2:3] = middle
+    is_in_place = out is not None and "c" in others and middle[keys.index("c")] == address
+    return (library, key, is_in_place, *keys), values
 
 
-@functools.lru_cache(maxsize=256)
-def _probe_for(kind: type) -> Callable[[Any], tuple[Hashable, Any]]:
+def _find_probe(kind: type) -> Callable[[Any], tuple[Hashable, Any]]:
     return _probe_number if kind is not bool and issubclass(kind, _NUMBERS) else library_for(kind).probe
 
 
-def _probe_number(number: Any) -> tuple[Hashable, Any]:
+_probe_for: Callable[[type], Any] = functools.lru_cache(maxsize=256)(_find_probe)
+
+
+def _probe_number(number: Any) -> tuple[Any, Any]:
     """A zero or a one may drop a term or a multiplication."""
     number = number.item() if isinstance(number, np.number) else number
     return None if number is _ONE else (type(number), number == 0, number == 1), number

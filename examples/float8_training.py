@@ -7,6 +7,7 @@ optimiser are float32. The only difference is one `gs.precision` block: there is
 """
 
 import argparse
+import statistics
 import time
 from pydoc_data.topics import topics
 
@@ -38,25 +39,25 @@ class Model(nn.Module):
 
 
 def train(precision, options):
-    """The loss at each step, and the seconds that the second half of the steps took."""
+    """The loss at each step, and the median of the steps' seconds, which leaves out compiling."""
     torch.manual_seed(0)
     device, text = options.device, "".join(topics.values()).encode()
     samples = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(device).unfold(0, CONTEXT + 1, 1)
     with torch.device(device):
         model, batches = Model(options.width), torch.randint(len(samples), (options.steps, options.batch))
-    optimiser, losses = torch.optim.AdamW(model.parameters(), lr=0.5 / options.width, fused=True), []
-    for step, batch in enumerate(batches):
-        if step == options.steps // 2:
-            losses[-1].item()
-            start = time.perf_counter()
+    optimiser = torch.optim.AdamW(model.parameters(), lr=0.5 / options.width, fused=True)
+    losses, seconds = [], []
+    for batch in batches:
+        start = time.perf_counter()
         chosen = samples[batch].long()
         with gs.precision(precision), torch.autocast(device, torch.bfloat16):
             loss = model(chosen[:, :-1], chosen[:, -1])
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
-        losses.append(loss.detach())
-    return torch.stack(losses).cpu(), time.perf_counter() - start
+        losses.append(loss.item())
+        seconds.append(time.perf_counter() - start)
+    return torch.tensor(losses), statistics.median(seconds)
 
 
 def main() -> None:
@@ -76,8 +77,7 @@ def main() -> None:
     for start in range(0, options.steps, WINDOW):
         means = (losses[start : start + WINDOW].mean() for losses in (wide, narrow))
         print("{:4}-{:<4} {:9.4f} {:7.4f}".format(start + 1, start + WINDOW, *means))
-    milliseconds = (2000 * seconds / options.steps for seconds in (wide_seconds, narrow_seconds))
-    print("ms a step {:9.2f} {:7.2f}".format(*milliseconds))
+    print(f"ms a step {1000 * wide_seconds:9.2f} {1000 * narrow_seconds:7.2f}")
 
 
 if __name__ == "__main__":

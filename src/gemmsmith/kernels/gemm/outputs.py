@@ -22,6 +22,8 @@ from gemmsmith.language import internal
 _REDUCED_AT_ONCE = 4096
 # The columns of several results that it computes at a time. More would spill, or outlast the MMAs in flight.
 _COMPUTED_COLUMNS = 16
+# Deferred tiles of up to this width leave registers for twice as many.
+_ROOMY_WIDTH = 192
 # The columns of the narrowest slice of wgmma's accumulators.
 _NARROWEST = 8
 _Step = Callable[[], None]
@@ -104,8 +106,9 @@ class _SteppingWriter(_OutputsWriter):
     def allocate(self, consumers: int, rows: int, buffers: int) -> None:
         super().allocate(consumers, rows, buffers)
         self._buffers, self._width = min(buffers, len(self._chunks)), self._chunks[0][1]
-        columns = range(self._width)
-        self._pieces = [columns[start : start + _COMPUTED_COLUMNS] for start in columns[::_COMPUTED_COLUMNS]]
+        columns, tiling = range(self._width), self._spec.tiling
+        step = _COMPUTED_COLUMNS * (2 if tiling.defer_store and tiling.block_n <= _ROOMY_WIDTH else 1)
+        self._pieces = [columns[start : start + step] for start in columns[::step]]
         if self._spec.store.prefetched:
             self._landed, self._parity = T.alloc_barrier([1] * consumers), T.alloc_var("int32")
         self._sums = {each: T.alloc_reducer((rows,), T.float32) for each in self._outputs.take_sums()}

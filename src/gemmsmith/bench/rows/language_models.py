@@ -46,9 +46,12 @@ QWEN_30B: Sizes = {
     "experts_implementation": "grouped_mm",
 }
 FOUR_LAYERS: Sizes = {"num_hidden_layers": 4, "vocab_size": 256}
+# At this width the default would double the error that float8 leaves in the gradients.
+_CALM: Sizes = {"initializer_range": 0.01}
 _SAMPLES = 4096
-# Random layers amplify each other's roundings. A missing or misplaced term errs by about 1.
-_GRADIENTS, _FLOAT8_GRADIENTS = 0.15, 0.5
+# Random layers amplify each other's roundings, and more so if those are float8's or can change a router's
+# choice. A missing or misplaced term errs by about 1.
+_GRADIENTS, _COARSE_GRADIENTS = 0.15, 0.35
 BATCH, NEW_TOKENS, CONTEXT = (4, 2048), 16, 256
 
 
@@ -194,12 +197,12 @@ PROBES: dict[str, Callable[[Workbench, Workload], Measurement]] = {
         workloads.LLAMA_EAGER: (lambda: training(LLAMA_1B), _GRADIENTS, 1),
         workloads.LLAMA_COMPILED: (lambda: training(LLAMA_1B, is_compiled=True), _GRADIENTS, 1),
         workloads.LLAMA_FLOAT8: (
-            lambda: training({**LLAMA_8B, **FOUR_LAYERS}, is_compiled=True, precision="float8"),
-            _FLOAT8_GRADIENTS,
+            lambda: training({**LLAMA_8B, **FOUR_LAYERS, **_CALM}, is_compiled=True, precision="float8"),
+            _COARSE_GRADIENTS,
             1,
         ),
         workloads.LLAMA_GENERATE: (lambda: generation(LLAMA_1B), 5e-2, NEW_TOKENS),
         workloads.LLAMA_INT4: (lambda: decoding(LLAMA_8B), 1e-1, 1),
-        workloads.QWEN_EXPERTS: (lambda: training({**QWEN_30B, **FOUR_LAYERS}), _GRADIENTS, 1),
+        workloads.QWEN_EXPERTS: (lambda: training({**QWEN_30B, **FOUR_LAYERS}), _COARSE_GRADIENTS, 1),
     }.items()
 }

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -106,10 +107,10 @@ def test_an_accelerated_module_may_checkpoint_its_own_method(is_reentrant, devic
     for _ in range(2):
         x, layer.w.grad = (10 * layer.w).detach().requires_grad_(), None
         y = layer(x)
-        with modes_of_products() as modes:
+        with mock.patch("gemmsmith.torch.products.matmul", wraps=gs.matmul) as recomputed:
             backward_on_another_thread(y)
         assert x.grad.tolist() == [[3, 7]] * 2 and layer.w.grad.tolist() == [[40, 40], [60, 60]]
-        assert len(modes) == 3
+        assert recomputed.call_count == 1
 
 
 def test_a_backward_pass_may_run_inside_an_accelerated_module():

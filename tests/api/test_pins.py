@@ -47,8 +47,9 @@ def test_other_knobs_keep_their_defaults_and_explain_shows_the_pin():
 
 def test_steps_describe_themselves():
     with idle_gpu():
-        plan = gs.plan(LARGE[:, 1:], LARGE[1:], kernel="gemm")
-        estimate = gs.explain(LARGE[:, 1:], LARGE[1:], kernel="gemm").candidates[0].microseconds
+        pin = {"kernel": "gemm", "knobs": {"swap": False}}
+        plan = gs.plan(LARGE[:, 1:], LARGE[1:], **pin)
+        estimate = gs.explain(LARGE[:, 1:], LARGE[1:], **pin).candidates[0].microseconds
     assert names(plan) == ["repack", "gemm"]
     assert sum(step.microseconds for step in plan.steps) == pytest.approx(estimate)
     assert str(plan.steps[1]).startswith("gemm(a_aligned, b, out): ")

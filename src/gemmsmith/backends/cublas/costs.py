@@ -84,6 +84,10 @@ def doubt(problem: Problem, estimate: float, gpu: Gpu) -> float:
     padding = round_up(short, _FLOAT32_TILE // 2) * round_up(long, _FLOAT32_TILE) / (short * long)
     teraflops = _TERAFLOPS[max(problem.product.itemsize, 2)]
     padded = roofline.arithmetic_microseconds(problem.flops * (padding if short > 1 else 1), teraflops, gpu)
+    if short > 1 and not (problem.batch or workspace_bytes(problem, 0)):
+        # K cannot be split, so one block walks all of it.
+        rate = _K_PER_MICROSECOND[min(max(problem.product.itemsize, 2), 4)]
+        padded = max(padded, problem.k / rate * (4 if problem.product.is_complex else 1))
     shares_factor = 0 in (*problem.a.batch_strides, *problem.b.batch_strides)
     factor = 2.5 if shares_factor and problem.product.itemsize == 2 else 1.5 if problem.batch else 1.2
     return max(estimate, _LAUNCH_MICROSECONDS + padded) * factor - estimate

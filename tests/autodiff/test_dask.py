@@ -80,6 +80,32 @@ def test_gram_multiplies_only_the_lower_blocks(monkeypatch):
     assert len(runs) == 6
 
 
+def test_the_halves_of_a_gram_agree():
+    x = RANDOM.standard_normal((21, 80)).view(complex)
+    found = gs.gram(da.from_array(x, (11, 30)) + 1).compute()
+    np.testing.assert_allclose(found, (x + 1) @ (x + 1).conj().T, atol=1e-12)
+    assert (found == found.conj().T).all()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda row: gs.matmul(row, B, bias=B[0]),
+        lambda row: gs.matmul(row.T, C[:1]),
+        lambda row: gs.matmul(row[:, None], np.stack([B, B])),
+        lambda row: gs.einsum("ij,ij->i", row, A[0]),
+    ],
+)
+def test_a_filter_may_leave_one_row_among_empty_chunks(call):
+    assert_lazily_equal(call(da.from_array(A[0, :1], ((0, 1, 0), 4))), call(A[0, :1]))
+
+
+def test_chunks_of_unknown_size_are_computed():
+    lazy, kept = LAZY_B[LAZY_B[:, 0] > 0], B[B[:, 0] > 0]
+    for found in (gs.tensordot(lazy, lazy, (0, 0)), gs.einsum("ki,kj", lazy, kept), gs.gram(lazy.T)):
+        np.testing.assert_array_equal(found, kept.T @ kept, strict=True)
+
+
 def test_what_blocks_cannot_serve_is_computed():
     square = da.from_array(C[:7], 3)
     np.testing.assert_array_equal(gs.matmul(gs.triangular(square), C.T), np.tril(C[:7]) @ C.T, strict=True)

@@ -70,6 +70,17 @@ def test_each_task_of_dask_streams_its_blocks(small_gpu):
     np.testing.assert_array_equal(found, np.maximum(A @ A.mT, 0))
 
 
+@pytest.mark.parametrize(("dtype", "alpha"), [("float32", 3), ("complex64", 1), ("complex64", 1j)])
+def test_the_halves_of_a_gram_agree(small_gpu, dtype, alpha):
+    x = (
+        RANDOM.standard_normal((2, 300, 1400)).view(complex) if dtype == "complex64" else B[:600].T / 7
+    ).astype(dtype)
+    out = np.full((*x.shape[:-1], x.shape[-2]), np.nan, dtype).mT
+    gs.gram(x, alpha=alpha, out=out, device="cuda")
+    np.testing.assert_allclose(out, alpha * x.astype(complex) @ x.conj().mT, atol=2e-2)
+    assert (out == out.conj().mT).all() == (alpha != 1j)
+
+
 def test_out_may_overlap_an_input(small_gpu):
     b = B.copy()
     gs.matmul(A[0], b, out=b[:150], device="cuda")

@@ -16,7 +16,7 @@ from gemmsmith.arrays.marked import Marked
 from gemmsmith.arrays.numpy import LISTS
 from gemmsmith.arrays.registry import detached, library_of, to_view
 from gemmsmith.arrays.storage import OWN
-from gemmsmith.arrays.wrappers import is_dask_array, leaving_unread
+from gemmsmith.arrays.wrappers import computed, computing_once, is_dask_array, leaving_unread
 from gemmsmith.autodiff.entry import is_lazy, traced_as, with_binding
 from gemmsmith.autodiff.variable import Variable
 from gemmsmith.call.adopt import Adopted
@@ -113,6 +113,9 @@ def tensordot(a: Any, b: Any, axes: Any = 2, **options: Any) -> Any:
 
 
 def _parse_tensordot(a: Any, b: Any, axes: Any = 2, *, optimize: Any = "auto", **options: Any) -> Einsum:
+    with computing_once():
+        # Only its values tell the shape of an array whose chunks have unknown sizes.
+        a, b = (computed(x) if _has_unknown_size(x) else x for x in (a, b))
     subscripts = of_tensordot([len(_shape(a, "a")), len(_shape(b, "b"))], axes)
     lengths: dict[Any, int] = dict(zip(subscripts.inputs[0], _shape(a, "a"), strict=True))
     for axis, (label, size) in enumerate(zip(subscripts.inputs[1], _shape(b, "b"), strict=True)):
@@ -122,6 +125,10 @@ def _parse_tensordot(a: Any, b: Any, axes: Any = 2, *, optimize: Any = "auto", *
                 f"axis {label} of a has length {lengths[label]}, but axis {axis} of b has {size}"
             )
     return parse_einsum("tensordot", subscripts, (a, b), optimize, options)
+
+
+def _has_unknown_size(x: Any) -> bool:
+    return hasattr(type(x), "numblocks") and not is_dask_array(x)
 
 
 def _shape(x: Any, name: str) -> Sequence[int]:

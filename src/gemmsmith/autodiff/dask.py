@@ -135,13 +135,18 @@ def _lazy_terms(given: Call, adopted: Call) -> tuple[dict[str, Any], dict[str, M
     for name, x in given.terms.items():
         x = x.array if name in marks else x
         terms[name] = (
-            x
+            _without_empty_chunks(x)
             if is_dask_array(x)
             else adopted.terms[name]
             if is_number(adopted.terms[name])
             else da.asarray(x)
         )
     return terms, marks
+
+
+def _without_empty_chunks(x: Any) -> Any:
+    """Filters leave them. Dask broadcasts an axis of length one only if that is a single chunk."""
+    return x.rechunk(tuple(tuple(filter(None, sizes)) or (0,) for sizes in x.chunks))
 
 
 def _multiply(
@@ -222,12 +227,18 @@ def _mirrored(sums: Any) -> Any:
     name, layer = f"gemmsmith-mirror-{tokenize(sums)}", {}
     for *batch, i, j in np.ndindex(sums.numblocks):
         lower = (sums.name, *batch, max(i, j), min(i, j))
-        layer[(name, *batch, i, j)] = lower if i >= j else (_adjoint, lower)
+        layer[(name, *batch, i, j)] = lower if i > j else (_adjoint if i < j else _hermitian, lower)
     return da.Array(HighLevelGraph.from_collections(name, layer, [sums]), name, sums.chunks, meta=sums._meta)
 
 
 def _adjoint(block: Any) -> Any:
     return block.swapaxes(-1, -2).conj()
+
+
+def _hermitian(block: Any) -> Any:
+    """From its lower triangle. Dask may have made its two factors apart, and so hidden that they are one."""
+    below = np.tril(block, -1)
+    return below + _adjoint(below) + np.triu(np.tril(block)).real
 
 
 def _finished(sums: Any, call: Call, dtype: DType) -> Any:

@@ -18,6 +18,7 @@ import numpy as np
 from gemmsmith.arrays.numpy import NUMPY, window
 from gemmsmith.arrays.registry import library_of
 from gemmsmith.arrays.storage import OWN
+from gemmsmith.arrays.types import numpy_dtype
 from gemmsmith.call.adopt import Adopted
 from gemmsmith.call.call import FACTORS, SCALES, Call
 from gemmsmith.call.describe import Frame, describe, types_of
@@ -94,6 +95,14 @@ def _size(panel: View) -> int:
     return math.prod(_compacted(panel)[0].shape) * panel.dtype.itemsize
 
 
+def _is_hermitian(call: Call) -> bool:
+    """Whether it is a `gram` with nothing that could tell one half of the result from the other."""
+    is_bare = not (call.function or call.without(*FACTORS, "alpha", "beta", "out").terms)
+    alpha = call.terms.get("alpha", 1)
+    is_complex = alpha.dtype.is_complex if isinstance(alpha, View) else bool(alpha.imag)
+    return call.terms["b"].mirrors_a and is_bare and not is_complex
+
+
 class Offload:
     """An adopted call on host arrays, cut into products of panels."""
 
@@ -116,6 +125,8 @@ class Offload:
         *batch, m, k = pair.a.shape
         self.sizes = (*batch, m, pair.b.shape[-1], k)
         self.terms = self._terms(self.result)
+        # Panels sum (i, j) and (j, i) in different orders, so the halves agree only if one is a copy.
+        self._mirrors = _is_hermitian(call) and m > 1
         self.sum_type = types_of(call.before_epilogue(None).without("out", "bias")).scalar
         self.budget = (
             BUDGET if gpu.simulated else min(BUDGET, 1 << max(memory.free_bytes(device).bit_length() - 2, 0))
@@ -215,7 +226,11 @@ class Offload:
         width = max(self.slots["b"] // len(depths), 1)
         for matrices, first in itertools.product(itertools.product(*batch), range(0, len(columns), width)):
             for place in itertools.product(rows, columns[first : first + width], depths):
-                yield *matrices, *place
+                if self._is_needed(*place[:2]):
+                    yield *matrices, *place
+
+    def _is_needed(self, rows: range, columns: range) -> bool:
+        return not self._mirrors or columns.start < rows.stop
 
     def _part(self, ranges: Ranges) -> tuple[Call, dict[str, View]]:
         """A product of panels, whose views have no addresses yet, and the host's panels for it."""
@@ -263,7 +278,9 @@ class Offload:
         return 0 if self.is_empty else self.held_bytes + self.prepared(self.first_part()).scratch_bytes
 
     def __str__(self) -> str:
-        (*_, m, n, k), count = self.extents, math.prod(map(len, self._cuts))
+        (*_, m, n, k), (*batch, rows, columns, depths) = self.extents, self._cuts
+        places = sum(itertools.starmap(self._is_needed, itertools.product(rows, columns)))
+        count = places * math.prod(map(len, (*batch, depths)))
         return (
             f"from host memory, as {count} product{'s' * (count > 1)} of panels up to "
             f"(M={m}, N={n}, K={k}), which hold {self.held_bytes / 2**20:,.1f} MiB of the GPU"
@@ -286,6 +303,9 @@ class Offload:
                 self._stream_panels(
                     {name: _Slots(transfers, x) for name, x in buffers.items()}, handle, stream
                 )
+                if self._mirrors:
+                    bits = window(out)
+                    transfers.mirror(bits.view(numpy_dtype(out.dtype)) if out.dtype.is_complex else bits)
         finally:
             _wait(stream)
 

@@ -121,7 +121,7 @@ def parse_lists(inputs: Sequence[Any], output: Sequence[Any]) -> Subscripts:
 def of_tensordot(ranks: Sequence[int], axes: Any) -> Subscripts:
     """`axes` counts the last axes of `a` and the first of `b`, or has a list for each."""
     try:
-        if hasattr(axes, "__len__"):
+        if hasattr(axes, "__len__") and getattr(axes, "ndim", None) != 0:
             left, right = ([*map(operator.index, x if hasattr(x, "__iter__") else [x])] for x in axes)
         elif 0 <= (count := operator.index(axes)) <= min(ranks):
             left, right = [*range(-count, 0)], [*range(count)]

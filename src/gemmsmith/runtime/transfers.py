@@ -6,6 +6,7 @@ The driver stages ordinary memory on one thread, which neither fills the link no
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import os
 import weakref
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 PIECE_BYTES = 8 << 20
 MOST_THREADS = 8
+# The side of the squares in which a triangle is mirrored. Two of them fit in L2.
+_SQUARE = 128
 
 
 class _Lane:
@@ -68,6 +71,10 @@ class Transfers:
         """On the GPU the array is row-major, with no gaps."""
         return [self._pool.submit(self._carry, *each, is_upload) for each in _pieces(array, address)]
 
+    def mirror(self, matrices: NDArray[Any]) -> None:
+        """Completes Hermitian matrices on the host from their lower triangles, and waits for that."""
+        list(self._pool.map(functools.partial(_mirror_rows, matrices), range(0, matrices.shape[-1], _SQUARE)))
+
     def _carry(self, piece: NDArray[Any], address: int, is_upload: bool) -> None:
         idle = _idle[self._device]
         try:
@@ -77,6 +84,17 @@ class Transfers:
         lane.carry(piece, address, is_upload)
         if len(idle) < MOST_THREADS:
             idle.append(lane)
+
+
+def _mirror_rows(matrices: NDArray[Any], first: int) -> None:
+    rows = slice(first, first + _SQUARE)
+    for start in range(0, first + 1, _SQUARE):
+        columns = slice(start, start + _SQUARE)
+        lower = matrices[..., rows, columns]
+        is_above = start < first or ~np.tri(lower.shape[-1], dtype=bool)
+        np.copyto(matrices[..., columns, rows], lower.mT.conj(), where=is_above)
+    if matrices.dtype.kind == "c":
+        np.einsum("...ii->...i", matrices[..., rows, rows]).imag = 0
 
 
 def _pieces(array: NDArray[Any], address: int) -> Iterator[tuple[NDArray[Any], int]]:

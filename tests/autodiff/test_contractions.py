@@ -99,6 +99,17 @@ def test_pytorchs_counter_sees_the_products():
     assert counter.get_total_flops() == 2 * A.size * 6
 
 
+@pytest.mark.parametrize("subscripts", ["ij->ij", "ij->ji", "ii->i"])
+def test_a_watched_result_is_no_view_of_its_operand(subscripts):
+    torch = pytest.importorskip("torch")
+    tensor, variable = torch.ones(3, 3, requires_grad=True), gs.array(C[:3], requires_grad=True)
+    gs.einsum(subscripts, tensor).mul_(2)
+    assert (tensor == 1).all()
+    with gs.Tape():
+        result = gs.einsum(subscripts, variable)
+    assert not np.shares_memory(result.numpy(), variable.numpy())
+
+
 def test_a_tape_records_a_call_with_out():
     a, out = gs.array(A, requires_grad=True), gs.array(np.ones((6, 3), np.float32))
     with gs.Tape() as tape:

@@ -41,6 +41,8 @@ class Regrouping(NamedTuple):
     groups: Groups
     sizes: Mapping[Label, int]
     dtype: DType
+    # Whether a view of the array will not do.
+    is_copy: bool = False
 
     def shape(self, groups: Groups) -> Shape:
         return tuple(math.prod(self.sizes[label] for label in group) for group in groups)
@@ -224,7 +226,8 @@ def contracted(means: Means, einsum: Einsum) -> Any:
             own,
             typing.intermediate(own),
         ):
-            return regrouped(x, output, dtype)
+            is_copy = len(last.labels) == len(x.order)
+            return means.regroup(x.array, Regrouping(x.labels, output, sizes, dtype, is_copy))
         wide = resolve_types(own, own, {}, None).accumulator if len(last.labels) < len(x.order) else own
         x = reduced(x, tuple(label for label in x.order if label in last.labels), wide)
         others = [_Tensor(means.one(wide, x.array), (), ())]
@@ -242,7 +245,7 @@ class _RegroupStep(Step):
         if out is not None:
             ops.copy(ops.copy(self.result), out=bare(out, "out", stream))
             library.mark_written(out)
-        elif library is not OWN or overlaps_itself(self.result.view):
+        elif how.is_copy or library is not OWN or overlaps_itself(self.result.view):
             self.result = ops.copy(self.result)
 
     def send_back(self, holder: Storage, targets: Mapping[str, Storage], *, consume: bool) -> None:

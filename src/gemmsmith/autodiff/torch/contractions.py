@@ -9,7 +9,7 @@ import torch
 
 from gemmsmith.arrays.libraries import torch_internals as internals
 from gemmsmith.arrays.libraries.torch import PLAIN
-from gemmsmith.autodiff.contractions import Means, contracted
+from gemmsmith.autodiff.contractions import Means, Regrouping, contracted
 from gemmsmith.autodiff.running import EINSUM_CALLER
 from gemmsmith.autodiff.torch.products import TENSORS, product
 from gemmsmith.call.call import Call, Options, Shape
@@ -18,6 +18,14 @@ from gemmsmith.core.subscripts import Subscripts, bind, distinct, operand_name
 from gemmsmith.runtime.gpu import setting
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
+
+
+def _regroup(x: Any, how: Regrouping) -> Any:
+    result = how.apply(TENSORS, x)
+    return result.clone() if how.is_copy else result
+
+
+MEANS = Means.of(TENSORS, product)._replace(regroup=_regroup)
 
 
 class _Form(NamedTuple):
@@ -31,7 +39,7 @@ def contraction(einsum: Einsum) -> Any:
     is_bare = not (call.marks or call.function or call.out_dtype) and optimize == ("auto", None)
     if is_bare and len(call.terms) == len(subscripts.inputs) == 2 and call.options.precision != "float8":
         return _pair(_Form(subscripts, call.options), *call.terms.values())
-    return contracted(Means.of(TENSORS, product), einsum)
+    return contracted(MEANS, einsum)
 
 
 def _einsum(form: _Form, operands: Any) -> Einsum:
@@ -46,7 +54,7 @@ def _pair(form: _Form, a: Any, b: Any) -> Any:
     if is_eager and a.dtype is b.dtype and a.dtype in _TYPES and _adjoints(form, a.shape, b.shape):
         is_recorded = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
         return _apply(form, a, b) if is_recorded else EINSUM_CALLER.bare(_einsum, form, (a, b), setting())
-    return contracted(Means.of(TENSORS, product), _einsum(form, (a, b)))
+    return contracted(MEANS, _einsum(form, (a, b)))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -21,7 +21,8 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_a_plan_gives_what_the_layer_does(name):
     layer, arrays, options, products = CALLS[name]
-    assert len(gs.explain(layer, *arrays, **options).products) >= products
+    explained = gs.explain(layer, *arrays, **options).products
+    assert len(explained) == products and all(each.candidates for each in explained)
     plan = pickle.loads(pickle.dumps(gs.plan(layer, *arrays, **options)))
     np.testing.assert_array_equal(plan(-X, *arrays[1:]), layer(-X, *arrays[1:], **options))
     assert len(plan.steps) >= products
@@ -40,8 +41,9 @@ def test_experts_on_hopper_make_no_copy_and_no_elementwise_pass():
     assert names == ["route_count", "route", "gemm", "gemm", "combine"]
 
 
-def test_tuning_records_serve_a_gathered_product():
-    layer, arrays, options, _ = CALLS["moe"]
+@pytest.mark.parametrize("name", ["moe", "gated_mlp"])
+def test_tuning_records_serve_gathered_and_paired_products(name):
+    layer, arrays, options, _ = CALLS[name]
     wanted = layer(*arrays, **options)
     np.testing.assert_allclose(gs.tune(layer, *arrays, **options)(*arrays), wanted, atol=1e-6)
     assert all("tuned: " in str(x) and "untuned" not in str(x) for x in gs.explain(layer, *arrays).products)

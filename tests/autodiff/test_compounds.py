@@ -347,6 +347,27 @@ def test_large_logits_and_ignored_tokens():
     assert np.isnan(loss) and not any(each.any() for each in gradients)
 
 
+@pytest.mark.parametrize("framework", ["tape", "tape-sm_90a"])
+@pytest.mark.parametrize(("level", "seed"), [(38, 2.0**-90), (-38, 2.0**80)])
+def test_a_tokens_cotangent_has_the_range_of_bfloat16_whatever_its_logits(framework, level, seed):
+    x, w = normal(14, (3, 8), (9, 8), dtype=ml_dtypes.bfloat16)
+    trained, labels = [(x / 16).astype(x.dtype), w, np.full(9, level, np.float32)], np.arange(3)
+    ours = lambda x, w, b, labels: gs.linear_cross_entropy(x, w, labels, bias=b, reduction="none")  # noqa: E731
+    x, w, bias = leaves = [torch.tensor(each.astype(np.float64), requires_grad=True) for each in trained]
+    total = functional.cross_entropy(x @ w.T + bias, torch.tensor(labels), reduction="sum")
+    found = differentiate(framework, ours, trained, [labels], seed)[1:]
+    for each, wanted in zip(found, torch.autograd.grad(total, leaves), strict=True):
+        np.testing.assert_allclose(each / seed, wanted, 0, 0.02 * float(wanted.abs().max()))
+
+
+def test_a_narrow_cap_and_temperature_round_nothing():
+    (x, w), labels = normal(15, (3, 8), (9, 8), dtype=np.float64), np.arange(3)
+    cap, heat = np.float32(3.3), np.float16(0.7)
+    logits = torch.tensor(np.tanh(x @ w.T / float(cap)) * float(cap) / float(heat))
+    found = gs.linear_cross_entropy(x, w, labels, softcap=cap, temperature=heat)
+    np.testing.assert_allclose(found, functional.cross_entropy(logits, torch.tensor(labels)), 1e-13)
+
+
 def test_a_label_outside_the_vocabulary():
     x, w = normal(13, (2, 4), (3, 4))
     with pytest.raises(gs.ArgumentError, match="labels has 3"):
@@ -400,6 +421,8 @@ X, W, LABELS = np.ones((2, 4), np.float32), np.ones((3, 4), np.float32), np.zero
         (lambda: gs.linear_cross_entropy(X, W, LABELS, bias=X), "bias has shape"),
         (lambda: gs.linear_cross_entropy(X, W, LABELS, reduction="max"), "reduction must be"),
         (lambda: gs.linear_cross_entropy(X, W, LABELS, temperature=0), "temperature must be a positive"),
+        (lambda: gs.linear_cross_entropy(X, W, LABELS, softcap=1e39), "softcap must be a positive"),
+        (lambda: gs.linear_cross_entropy(X, W, None), "labels must be an array"),
     ],
 )
 def test_refusals(call, words):

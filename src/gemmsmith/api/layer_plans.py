@@ -52,7 +52,9 @@ def _rehearsed(call: Call) -> list[Any]:
 def products(call: Call) -> list[Adopted]:
     """Those of an outlined layer that multiply something."""
     adopted = (x for x in _rehearsed(call) if isinstance(x, Adopted) and x.call.kind not in routing.KINDS)
-    return [x for x in adopted if 0 not in x.call.terms["a"].shape]
+    # The loss adds up its tokens with products too.
+    wanted = (x for x in adopted if "labels" not in call.terms or has_outputs(x.call))
+    return [x for x in wanted if 0 not in x.call.terms["a"].shape]
 
 
 @dataclass(frozen=True, repr=False)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,6 +18,8 @@ from gemmsmith.epilogue.tracing import trace
 
 _OPTIONS = ("precision", "batch_invariant", "impl", "out_dtype", "stream", "out")
 _REDUCTIONS = ("mean", "sum", "none")
+# Of a cap or a temperature, so that float32 holds it and its reciprocal.
+_LARGEST = 1e30
 
 
 def _mlp_call(
@@ -118,8 +119,10 @@ def _loss_call(
     if not isinstance(ignore_index, (int, numbers.Integral)) or abs(int(ignore_index)) >= 1 << 31:
         raise ArgumentTypeError(f"ignore_index must be an integer that int32 holds, not {ignore_index!r}")
     for name, value in (("softcap", 1 if softcap is None else softcap), ("temperature", temperature)):
-        if not isinstance(value, (int, float, numbers.Real)) or not 0 < float(value) < math.inf:
-            raise ArgumentError(f"{name} must be a positive, finite number, not {value!r}")
+        if not isinstance(value, (int, float, numbers.Real)) or not 1 / _LARGEST <= float(value) <= _LARGEST:
+            raise ArgumentError(f"{name} must be a positive number from 1e-30 to 1e30, not {value!r}")
+    # A NumPy scalar would round its reciprocal to its own type.
+    softcap, temperature = None if softcap is None else float(softcap), float(temperature)
 
     def logit(total: Any) -> Any:
         capped = total if softcap is None else ops.tanh(total * (1 / softcap)) * softcap

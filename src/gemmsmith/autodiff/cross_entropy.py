@@ -202,13 +202,14 @@ def _softmax_outputs(logit: Formula, count: int, gain: float) -> Outputs:
     return Outputs(2, parts[:count], is_softmax=True)
 
 
-def _softmax(call: Call, dtype: DType | None) -> Call:
+def _softmax(call: Call, dtype: DType | None, has_own_seeds: bool = False) -> Call:
     """The losses, and the logits' gradient in any `dtype`.
 
-    Only bfloat16 keeps its digits whatever each row's scale, and so is left for its users to normalise.
+    Only bfloat16 keeps its digits whatever each row's scale, and so is left for its users to normalise. That
+    takes half of its range, which a cotangent for each token may need.
     """
     assert call.function is not None
-    count = 1 if dtype is None else 2 + (dtype is dtypes.bfloat16)
+    count = 1 if dtype is None else 2 + (dtype is dtypes.bfloat16 and not has_own_seeds)
     outputs = _softmax_outputs(call.function, count, _gain(call.function, dtype))
     logits = _logits(call).with_terms({argument_name(0): call.terms["labels"]})
     return with_outputs(logits, outputs, *(None, dtype, None)[:count])
@@ -275,7 +276,8 @@ def _sweep(ops: Algebra, call: Call, wanted: Collection[str], seeds: Any = None)
         # One piece's memory is free before the next needs any.
         change = None
         x, labels = (ops.rows(call.terms[name], start, stop) for name in ("x", "labels"))
-        loss, change, *total = ops.outputs(_softmax(call.with_terms({"x": x, "labels": labels}), dtype))
+        piece = call.with_terms({"x": x, "labels": labels})
+        loss, change, *total = ops.outputs(_softmax(piece, dtype, seeds is not None))
         column = ops.reshape(total[0], tuple(labels.shape)) if total else ops.ones((1, 1), scalar, loss)
         seed = 1.0 if seeds is None else ops.rows(seeds, start, stop)
         factors = in_one_pass(ops, _counts_of(call).factor, scalar, labels, column, seed)

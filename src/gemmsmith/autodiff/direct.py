@@ -124,7 +124,7 @@ def layer(given: Call) -> Any:
 def _checked_layer(given: Call, call: Call, binding: Any) -> Any:
     out, rule = given.terms.get("out"), rule_for(given)
     for name, x in call.terms.items():
-        if is_number(x) and name != "ignore_index":
+        if x is None or (is_number(x) and name != "ignore_index"):
             raise ArgumentTypeError(f"{name} must be an array, not {type(x).__name__}")
     if "labels" in call.terms:
         _check_labels(call)

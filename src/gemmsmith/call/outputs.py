@@ -350,7 +350,7 @@ class PlannedOutputs:
             plan.scratch(sums, self._second.terms["out"].span[1])
         else:
             plan.alias(sums, Ref(self._names[kept]))
-        plan.include(_renamed(self._plan_of(second), {**twins, "out": sums}), {}, "_second")
+        plan.include(_renamed(self._plan_of_sums(second), {**twins, "out": sums}), {}, "_second")
         rest = [place for place in range(len(parts)) if place != kept]
         if len(rest) > 1 or parts[rest[0]].reduction:
             problem = replace(problem, outputs=tuple(outs[place] for place in rest))
@@ -368,7 +368,7 @@ class PlannedOutputs:
             first = first._replace(function=function).with_terms({sums: given})
         last = describe(first, self.gpu).problem
         assert last is not None
-        plan.include(_renamed(self._plan_of(last), names), {}, "_first")
+        plan.include(_renamed(self._plan_of_sums(last), names), {}, "_first")
 
     @property
     def _chooser(self) -> planning.Chooser:

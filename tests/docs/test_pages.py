@@ -5,6 +5,7 @@ A page's blocks share one namespace. An HTML comment on the line before a block 
 The README's real model is too large to download, so a tiny one stands for it.
 """
 
+import importlib
 import re
 import runpy
 import shlex
@@ -16,6 +17,7 @@ import pytest
 import typer
 
 import gemmsmith as gs
+from gemmsmith.backends.tile.gemm import KNOBS
 from gemmsmith.cli.app import app
 
 ROOT = Path(__file__).parents[2]
@@ -163,3 +165,21 @@ def test_repeated_figures_are_those_of_the_measured_runs():
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def section_of_reference(heading: str) -> str:
+    return re.search(rf"^#+ {heading}\n(.*?)^#", prose_of(ROOT / "docs" / "reference.md"), re.M | re.S)[1]
+
+
+@pytest.mark.parametrize("prefix", ["gs", "gemmsmith.torch", "gemmsmith.jax"])
+def test_the_index_has_exactly_the_public_names(prefix):
+    if framework := prefix.partition(".")[2]:
+        pytest.importorskip(framework)
+    module = importlib.import_module(prefix) if framework else gs
+    listed = re.findall(rf"`{re.escape(prefix)}\.(\w+)`", section_of_reference("Index"))
+    assert sorted(listed) == sorted(module.__all__)
+
+
+def test_the_reference_has_exactly_the_main_kernels_knobs():
+    cells = re.findall(r"^\| (`.*?) \|", section_of_reference("The main kernel"), re.MULTILINE)
+    assert sorted(re.findall(r"\w+", " ".join(cells))) == sorted(KNOBS)

@@ -1,4 +1,4 @@
-"""How far a result may lie from the exact one, whichever path computes it. docs/bounds.md derives it."""
+"""How far a result may lie from the exact one, whichever path computes it. docs/precision.md derives it."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """The learnt choice of a Hopper tiling for one dense product of 16-bit or float8 matrices.
 
 A table lists the tilings. A rough estimate, made for all of them at once, leaves a shortlist, and a network
-that was fitted to timings corrects each estimate there. `docs/tuning.md` says how to refit it.
+that was fitted to timings corrects each estimate there. `docs/contributing.md` says how to refit it.
 """
 
 from __future__ import annotations

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -57,8 +58,7 @@ class Report(NamedTuple):
     @property
     def title(self) -> str:
         sizes = self.problem.rpartition(" ")[2].replace(",", " x ")
-        device = next(iter(self.machine.values()), "").partition(",")[0]
-        return f"{self.problem.partition(' ')[0]} {sizes}, {self.data} data, {device}"
+        return f"{self.problem.partition(' ')[0]} {sizes}, {self.data} data, {_device_name(self.machine)}"
 
     def to_json(self) -> dict[str, Any]:
         rows = [
@@ -198,8 +198,7 @@ class Survey(NamedTuple):
 
     @property
     def title(self) -> str:
-        device = next(iter(self.machine.values()), "").partition(",")[0]
-        return f"{self.problem} on {device}, where full is {self.arithmetic}"
+        return f"{self.problem} on {_device_name(self.machine)}, where full is {self.arithmetic}"
 
     def to_json(self) -> dict[str, Any]:
         return self._asdict() | {"rows": [row._asdict() for row in self.rows]}
@@ -230,3 +229,8 @@ def survey(case: Case, device: Device) -> Survey:
     return Survey(
         str(case), arithmetic, "NumPy" if device == CPU else "cuBLAS", machine.describe(device), rows
     )
+
+
+def _device_name(described: dict[str, str]) -> str:
+    """The first entry up to its first comma outside brackets."""
+    return re.split(r",(?![^(]*\))", next(iter(described.values()), ""))[0]

@@ -311,6 +311,8 @@ A, WHOLE = np.ones((2, 2), np.float32), np.zeros((2, 2), np.float32)
         ({"epilogue": lambda z: ops.log(ops.reduce_sum(z, -1))}, "computes with a reduction"),
         ({"epilogue": lambda z: ops.reduce_sum(ops.reduce_sum(z, -1), -1)}, "computes with a reduction"),
         ({"epilogue": lambda z: ops.reduce_sum(z, 0)}, "must be -1, -2 or None"),
+        ({"epilogue": lambda z: ops.reduce_sum(1, None)}, "constant 1, which has no axes"),
+        ({"epilogue": lambda z: ops.reduce_max(ops.exp(1), np.int64(-1))}, "which has no axes"),
         ({"epilogue": lambda z: ()}, "empty tuple"),
         ({"epilogue": lambda z: (z, z), "out": WHOLE}, "out must be a tuple of 2"),
         ({"epilogue": lambda z: (z, z), "out_dtype": ("float32",)}, "out_dtype must be a tuple of 2"),

@@ -6,6 +6,7 @@ On numbers and NumPy arrays they compute at once, so an epilogue is also its own
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -113,10 +114,13 @@ def gelu_tanh(x: Any) -> Any:
 
 def _reduction(reduction: Reduction, meaning: str) -> Callable[[Any, int | None], Any]:
     def function(value: Any, axis: int | None) -> Any:
-        if axis is not None and (not isinstance(axis, int) or axis not in (-1, -2)):
+        if axis is not None and (not isinstance(axis, (int, numbers.Integral)) or axis not in (-1, -2)):
             raise ArgumentError(f"the axis of reduce_{reduction} must be -1, -2 or None, not {axis!r}")
         if isinstance(value, (Value, Reduced)):
-            return Reduced(value, reduction, axis)
+            return Reduced(value, reduction, axis and int(axis))
+        # Left as it is, an epilogue's constant would become a whole matrix.
+        if type(value) in (bool, int, float, complex) or (axis and isinstance(value, numbers.Number)):
+            raise ArgumentError(f"reduce_{reduction} is given the constant {value!r}, which has no axes")
         return reduce(value, reduction, axis)
 
     function.__name__ = function.__qualname__ = f"reduce_{reduction}"

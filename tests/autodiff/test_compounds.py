@@ -416,6 +416,7 @@ X, W, LABELS = np.ones((2, 4), np.float32), np.ones((3, 4), np.float32), np.zero
         (lambda: gs.gated_mlp(X, W, W, 2), "down must be an array"),
         (lambda: gs.gated_mlp(X.astype(int), W, W, W.T), "x must be a plain array of real floats"),
         (lambda: gs.gated_mlp(X, W, W, W.T, bias=1), "no option 'bias'"),
+        (lambda: gs.gated_mlp(X, W, W, W.T, activation="swish"), "activation must be a function or one of"),
         (lambda: gs.linear_cross_entropy(X, W, LABELS[:1]), r"labels \(...\)"),
         (lambda: gs.linear_cross_entropy(X, W, LABELS * 1.0), "labels must hold integers"),
         (lambda: gs.linear_cross_entropy(X, W, LABELS, bias=X), "bias has shape"),

@@ -14,12 +14,20 @@ from gemmsmith.call.call import Call, Options
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.formula import Formula
 from gemmsmith.epilogue import ops
-from gemmsmith.epilogue.tracing import trace
+from gemmsmith.epilogue.tracing import ACTIVATIONS, trace
 
 _OPTIONS = ("precision", "batch_invariant", "impl", "out_dtype", "stream", "out")
 _REDUCTIONS = ("mean", "sum", "none")
 # Of a cap or a temperature, so that float32 holds it and its reciprocal.
 _LARGEST = 1e30
+
+
+def _known(activation: Any) -> Any:
+    if callable(activation) or (isinstance(activation, str) and activation in ACTIVATIONS):
+        return activation
+    kind = ArgumentError if isinstance(activation, str) else ArgumentTypeError
+    names = ", ".join(map(repr, ACTIVATIONS))
+    raise kind(f"activation must be a function or one of {names}, not {activation!r}")
 
 
 def _mlp_call(
@@ -39,7 +47,7 @@ def _compiled_mlp(x: Any, gate: Any, up: Any, down: Any, *, activation: Any = "s
     from gemmsmith.autodiff.torch.compiling import compiled_activation, compiled_compound
 
     terms = {"x": x, "gate": gate, "up": up, "down": down}
-    return compiled_compound(_mlp_call(terms, compiled_activation(activation), options))[0]
+    return compiled_compound(_mlp_call(terms, compiled_activation(_known(activation)), options))[0]
 
 
 @traced_as(_compiled_mlp)
@@ -61,7 +69,7 @@ def gated_mlp(
         `out`, or a new array of shape (..., O).
     """
     terms = {"x": x, "gate": gate, "up": up, "down": down}
-    return public(direct.layer(_mlp_call(terms, trace(activation, 0), options)))
+    return public(direct.layer(_mlp_call(terms, trace(_known(activation), 0), options)))
 
 
 def _compiled_moe(
@@ -70,7 +78,7 @@ def _compiled_moe(
     from gemmsmith.autodiff.torch.compiling import compiled_activation, compiled_compound
 
     terms = {"x": x, "gate_up": gate_up, "down": down, "ids": ids, "weights": weights}
-    return compiled_compound(_mlp_call(terms, compiled_activation(activation), options, "moe"))[0]
+    return compiled_compound(_mlp_call(terms, compiled_activation(_known(activation)), options, "moe"))[0]
 
 
 @traced_as(_compiled_moe)
@@ -102,7 +110,7 @@ def moe(
         `out`, or a new array of shape (T, D).
     """
     terms = {"x": x, "gate_up": gate_up, "down": down, "ids": ids, "weights": weights}
-    return public(direct.layer(_mlp_call(terms, trace(activation, 0), options, "moe")))
+    return public(direct.layer(_mlp_call(terms, trace(_known(activation), 0), options, "moe")))
 
 
 def _loss_call(
@@ -218,7 +226,7 @@ def parse_layer(layer: Any, arguments: Sequence[Any], keywords: Mapping[str, Any
     terms = dict(bound.arguments)
     if layer is not linear_cross_entropy:
         activation, options = terms.pop("activation"), terms.pop("options")
-        return _mlp_call(terms, trace(activation, 0), options, layer.__name__)
+        return _mlp_call(terms, trace(_known(activation), 0), options, layer.__name__)
     options = Options(terms.pop("precision"), None, terms.pop("impl"))
     ignored, reduction, cap, heat = map(terms.pop, ("ignore_index", "reduction", "softcap", "temperature"))
     return _loss_call(terms, ignored, reduction, cap, heat, options, lambda logit: trace(logit, 0))

@@ -338,3 +338,18 @@ def test_the_profiler_shows_known_calls_with_their_shapes(device):
             call()
     events = [x for x in profile.function_events if x.name == "gemmsmith::matmul"]
     assert [x.input_shapes[:2] for x in events] == [[[2, 3], [3, 4]]] * 2
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (lambda x, y, w: gs.matmul(x, w, c=y, beta=1), lambda x, y, w: x @ w + y),
+        (lambda x, y, w: gs.matmul(w, x, c=y, beta=1), lambda x, y, w: w @ x + y),
+        (lambda x, y, w: gs.matmul(gs.symmetric(x), y), lambda x, y, w: x @ y),
+    ],
+)
+def test_a_tensor_that_was_given_twice_may_be_two_in_the_next_call(ours, theirs):
+    x, y, w = (torch.randn(11, 11, dtype=torch.float64) for _ in range(3))
+    x, y = (x + x.T).requires_grad_(), y.requires_grad_()
+    for second in (x, x, x, y, y):
+        torch.testing.assert_close(ours(x, second, w), theirs(x, second, w))

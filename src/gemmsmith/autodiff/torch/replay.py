@@ -48,9 +48,8 @@ def replayed(ops: Tensors, form: Hashable, rule: Rule, tensors: Sequence[Any]) -
         return replay(tensors)
     if replay is not None or (key := key_of(tensors)) is None:
         return rule(ops, tensors)
-    recorder = _Recorder(ops, tensors)
-    results = rule(recorder, tensors)
-    REPLAYS.keep(form, key, recorder.finish(results) or False)
+    results, replay = _recorded(ops, rule, tensors)
+    REPLAYS.keep(form, key, replay or False)
     return results
 
 
@@ -63,10 +62,20 @@ class Replayer:
         self.run: Replay = self._record
 
     def _record(self, tensors: Sequence[Any]) -> Sequence[Any]:
-        recorder = _Recorder(self._ops, tensors)
-        results = self._rule(recorder, tensors)
-        self.run = recorder.finish(results) or functools.partial(self._rule, self._ops)
+        results, replay = _recorded(self._ops, self._rule, tensors)
+        self.run = replay or functools.partial(self._rule, self._ops)
         return results
+
+
+def _recorded(ops: Tensors, rule: Rule, tensors: Sequence[Any]) -> tuple[Sequence[Any], Replay | None]:
+    # The recorder knows a tensor by its identity, and one that is given twice may be two in the next call.
+    ids = [*map(id, tensors)]
+    distinct = [
+        x if x is None or ids.index(id(x)) == place else x.detach() for place, x in enumerate(tensors)
+    ]
+    recorder = _Recorder(ops, distinct)
+    results = rule(recorder, distinct)
+    return results, recorder.finish(results)
 
 
 class _Step(NamedTuple):

@@ -492,3 +492,22 @@ def test_quantising_keeps_hooks_ties_and_the_head():
     )
     assert [type(x) for x in model] == [nn.Embedding, Linear, Linear, nn.Linear] and len(calls) == 2
     assert model[1].quantized is model[2].quantized
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda layer: layer.weight[0].zero_(),
+        lambda layer: layer.weight.data.T.chunk(2)[0].mul_(2),
+        lambda layer: torch.mul(layer.weight, 2, out=layer.weight),
+        lambda layer: nn.init.normal_(layer.weight),
+        lambda layer: setattr(layer, "weight", nn.Parameter(torch.ones(8, 32))),
+    ],
+)
+def test_no_write_to_a_quantised_weight_is_lost_in_silence(write, mode):
+    layer = Linear.from_float(nn.Linear(32, 8), "int8")
+    weight = layer.weight.requires_grad_(False).clone()
+    with mode(), pytest.raises(gs.ArgumentError, match="a quantised weight cannot be"):
+        write(layer)
+    assert torch.equal(layer.weight.T[1], weight[:, 1])

@@ -131,7 +131,7 @@ def test_logits_cost_nothing_until_they_are_read():
     expected = plain(TOKENS, labels=TOKENS).logits
     loss, logits = fast(TOKENS, labels=TOKENS, return_dict=False)[:2]
     assert (logits.shape, logits.dtype, logits.requires_grad) == (expected.shape, expected.dtype, True)
-    wide = logits.float().to(logits.device)
+    wide = logits.float().clone().to(logits.device)
     assert logits._value is None and wide._value is None
     loss.backward()
     torch.optim.SGD(fast.parameters(), lr=1).step()
@@ -142,8 +142,40 @@ def test_logits_cost_nothing_until_they_are_read():
     assert_close(logits[..., 1:], 2 * expected[..., 1:])
     assert_close(pickle.loads(pickle.dumps(wide.detach())), expected)
     assert wide.detach().numpy().shape == expected.shape and logits.requires_grad and not logits[..., 0].any()
-    with pytest.raises(gs.ArgumentError, match="fuse=False"):
-        fast(TOKENS, labels=TOKENS).logits.retain_grad()
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+@pytest.mark.parametrize("how", ["hook", "retain_grad", "grad"])
+def test_the_logits_have_the_gradient_of_the_loss(how, is_read):
+    def step(model):
+        output, seen = model(TOKENS, labels=TOKENS, num_items_in_batch=5), []
+        loss, logits = output.loss + (output.logits.square().mean() if is_read else 0), output.logits.float()
+        if how == "grad":
+            return torch.autograd.grad(loss, logits)
+        if how == "hook":
+            logits.register_hook(lambda x: seen.append(x) or 2 * x)
+        else:
+            logits.retain_grad()
+        loss.backward()
+        return seen or logits.grad, gradients(model)
+
+    plain, fast = pair("Gemma2")
+    assert_close(step(fast), step(plain))
+
+
+def test_a_loss_does_not_keep_unread_logits_or_their_copy_of_the_head():
+    fast = pair()[1]
+    output = fast(TOKENS, labels=TOKENS)
+    loss, recipe = output.loss, output.logits._needs.compute
+    del output
+    assert recipe() is None
+    loss.backward()
+
+
+def test_compiled_code_takes_the_logits():
+    torch.compiler.reset()
+    penalty = torch.compile(lambda x: x.square().mean(), backend="eager")
+    assert_same_step(*pair(), loss=lambda x: x.loss + penalty(x.logits))
 
 
 def test_a_gradient_flows_through_the_logits():

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from gemmsmith.arrays.libraries.torch_internals import hollow_tensor, without_subclass_functions
+from gemmsmith.arrays.libraries.torch_internals import (
+    hide_from_compiler,
+    hollow_tensor,
+    without_subclass_functions,
+)
 from gemmsmith.core.errors import ArgumentError
 
 _PROPERTIES = "shape dtype device ndim layout requires_grad grad_fn is_leaf is_cuda is_cpu is_meta is_nested"
@@ -21,6 +26,10 @@ _METADATA = {
 }
 _ALIASES = (torch.Tensor.data.__get__, torch.Tensor.detach)
 _WRITES = ("__set__", "__setitem__")
+_WATCHERS = (torch.Tensor.register_hook, torch.Tensor.retain_grad)
+_OF_GRADIENT = (torch.Tensor.grad.__get__, torch.Tensor.retains_grad.__get__)
+_FREEZERS = (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__)
+_UNCHANGEABLE = "a quantised weight cannot be changed: change it before it is quantised"
 
 
 class Deferred(torch.Tensor):  # type: ignore[misc]
@@ -49,6 +58,8 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
         if function in _METADATA:
             with without_subclass_functions():
                 return function(*operands, **keywords)
+        if function is torch.Tensor.float and self.dtype == torch.float32 and not keywords:
+            return self
         # Accelerate widens every output under mixed precision, and DDP may clone it.
         if function in (torch.Tensor.float, torch.Tensor.clone) and not keywords:
             return _Copy.apply(self, torch.float32 if function is torch.Tensor.float else self.dtype)
@@ -59,8 +70,13 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, operands: Any = (), keywords: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            torch._dynamo.graph_break()
+        return cls._call(function, operands, keywords or {})
+
+    @classmethod
+    def _call(cls, function: Any, operands: Any, keywords: Any) -> Any:
         first: Any = operands[0] if operands else None
-        keywords = keywords or {}
         is_unread = isinstance(first, Deferred) and first._value is None
         result = first._without_values(function, operands, keywords) if is_unread else NotImplemented
         return function(*_read(operands), **_read(keywords)) if result is NotImplemented else result
@@ -70,43 +86,107 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
         return function(*_read(operands), **_read(keywords or {}))
 
 
-def _read(tree: Any) -> Any:
+def _read(tree: Any, read: Callable[[Deferred], Any] = lambda x: x._ordinary()) -> Any:
     if type(tree) in (tuple, list):
-        return type(tree)(map(_read, tree))
+        return type(tree)(_read(x, read) for x in tree)
     if type(tree) is dict:
-        return {name: _read(x) for name, x in tree.items()}
-    return tree._ordinary() if isinstance(tree, Deferred) else tree
+        return {name: _read(x, read) for name, x in tree.items()}
+    return read(tree) if isinstance(tree, Deferred) else tree
+
+
+class _Needs:
+    """What the backward pass must do for some logits. Until they are used, it keeps no memory alive."""
+
+    # Whether somebody asks for their gradient, of which the loss's is a part.
+    is_watched = False
+    kept: Any = None
+
+    def __init__(self, compute: Any) -> None:
+        self.compute = weakref.ref(compute)
 
 
 class Logits(Deferred):
     """Those that a fused loss never stored."""
 
-    def _without_values(self, function: Any, operands: Any, keywords: Any) -> Any:
-        if function is torch.Tensor.retain_grad:
-            raise ArgumentError(
-                "the fused loss sends no gradient through the logits: accelerate with fuse=False"
-            )
-        return super()._without_values(function, operands, keywords)
+    # None in a copy, which the loss does not depend on.
+    _needs: _Needs | None = None
+
+    @classmethod
+    def _call(cls, function: Any, operands: Any, keywords: Any) -> Any:
+        if function in (*_WATCHERS, *_OF_GRADIENT) and _is_original(operands[0]):
+            if function in _WATCHERS and not any(map(_is_distributed, operands[1:])):
+                _watched(operands[0])
+            with without_subclass_functions():
+                return function(*operands, **keywords)
+        if function is torch.autograd.grad:
+            outputs, inputs = _read(operands[0]), _read(operands[1], _watched)
+            with without_subclass_functions():
+                return function(outputs, inputs, **_read(keywords))
+        result = super()._call(function, operands, keywords)
+        # Such as `contiguous` give a tensor itself, and the loss's gradient comes only to this one.
+        first: Any = operands[0] if operands else None
+        return first if _is_original(first) and result is first._value is not None else result
+
+
+def _is_original(x: Any) -> bool:
+    """Whether these are the logits that the loss is of, and nothing has written to them."""
+    return isinstance(x, Logits) and x._needs is not None and (x._value is None or not x._value._version)
+
+
+def _is_distributed(hook: Any) -> bool:
+    """FSDP's hooks only ask when the backward pass begins."""
+    return (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith("torch.distributed.")
+
+
+def _watched(x: Any) -> Any:
+    if not _is_original(x):
+        return x._ordinary()
+    x._needs.is_watched, x._needs.kept = True, x._needs.compute()
+    return x
 
 
 class Dequantized(Deferred):
-    """A quantised layer's weight. Writing to it would change nothing, so that is refused."""
+    """A quantised layer's weight, or a view of it. Writing to it would change nothing, so that is refused."""
 
     # Transformers then never initialises it.
     _is_hf_initialized = True
 
-    def _without_values(self, function: Any, operands: Any, keywords: Any) -> Any:
-        name = getattr(function, "__name__", "")
-        if name in _WRITES or (name.endswith("_") and not name.endswith("__")):
-            raise ArgumentError("a quantised weight cannot be changed: change it before it is quantised")
-        if function in _ALIASES:
-            return self
-        return (
-            super()._without_values(function, operands, keywords) if function in _METADATA else NotImplemented
-        )
+    @classmethod
+    def _call(cls, function: Any, operands: Any, keywords: Any) -> Any:
+        first, name = operands[0] if operands else None, getattr(function, "__name__", "")
+        if isinstance(first, Dequantized):
+            if function in _ALIASES or (
+                function in _FREEZERS and False in (*operands[1:], *keywords.values())
+            ):
+                return first
+            if function in _METADATA:
+                return first._without_values(function, operands, keywords)
+            if name in _WRITES or (name.endswith("_") and not name.endswith("__")):
+                raise ArgumentError(_UNCHANGEABLE)
+        versions = []
+
+        def read(x: Deferred) -> Any:
+            value = x._ordinary()
+            if isinstance(x, Dequantized):
+                versions.append((value, value._version))
+            return value
+
+        def guarded(x: Any) -> Any:
+            if type(x) in (tuple, list):
+                return type(x)(map(guarded, x))
+            bases = (value if value._base is None else value._base for value, _ in versions)
+            is_view = type(x) is torch.Tensor and any(x._base is base for base in bases)
+            return cls(lambda: x, x.shape, x.dtype, x.device) if is_view else x
+
+        result = function(*_read(operands, read), **_read(keywords, read))
+        if any(value._version != version for value, version in versions):
+            raise ArgumentError(_UNCHANGEABLE)
+        return guarded(result)
 
     def _ordinary(self) -> Any:
-        return self._compute()
+        # An inference tensor would not count its changes.
+        with torch.inference_mode(False):
+            return self._compute()
 
 
 class _Copy(torch.autograd.Function):  # type: ignore[misc]
@@ -130,22 +210,57 @@ class _Defer(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, function: Callable[..., Any], shape: Sequence[int], *inputs: Any) -> Any:
         # Not `save_for_backward`, whose hooks would offload or recompute what is seldom needed.
-        context.function, context.inputs = function, inputs
+        recipe = functools.partial(function, *inputs)
+        context.needs = needs = _Needs(recipe)
+
+        def compute() -> Any:
+            needs.kept = recipe
+            return recipe()
+
         context.set_materialize_grads(False)
-        return Logits(functools.partial(function, *inputs), shape, inputs[0].dtype, inputs[0].device)
+        logits = Logits(compute, shape, inputs[0].dtype, inputs[0].device)
+        logits._needs = needs
+        return logits
 
     @staticmethod
     def backward(context: Any, seed: Any) -> Any:
         if seed is None:
             return (None,) * len(context.needs_input_grad)
-        inputs, wanted, is_recorded = context.inputs, context.needs_input_grad[2:], torch.is_grad_enabled()
+        if (recipe := context.needs.compute()) is None:
+            raise ArgumentError("logits that were never read got a gradient: accelerate with fuse=False")
+        inputs, wanted, is_recorded = recipe.args, context.needs_input_grad[2:], torch.is_grad_enabled()
         with torch.enable_grad():
-            result = context.function(*inputs)
+            result = recipe()
         chosen = [x for x, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
         gradients = iter(torch.autograd.grad(result, chosen, seed, create_graph=is_recorded))
         return None, None, *(next(gradients) if is_wanted else None for is_wanted in wanted)
 
 
+class _Detour(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, loss: Any, logits: Logits, unfused: Callable[[Any], Any]) -> Any:
+        context.needs, context.unfused = logits._needs, unfused
+        return loss.clone()
+
+    @staticmethod
+    def backward(context: Any, seed: Any) -> Any:
+        if not (context.needs.is_watched and context.needs_input_grad[1]):
+            return seed, None, None
+        is_recorded = torch.is_grad_enabled()
+        with torch.enable_grad():
+            loss = context.unfused(logits := context.needs.kept())
+        return None, *torch.autograd.grad(loss, logits, seed, create_graph=is_recorded), None
+
+
 def deferred_logits(function: Callable[..., Any], shape: Sequence[int], *inputs: Any) -> Any:
     """`function(*inputs)`, of the first input's type. Nothing may change the inputs afterwards."""
     return _Defer.apply(function, shape, *inputs)
+
+
+def loss_of(logits: Logits, fused: Any, unfused: Callable[[Any], Any]) -> Any:
+    """`fused`, which equals `unfused(logits)`. Its gradient passes through logits that are watched."""
+    return _Detour.apply(fused, logits, unfused)
+
+
+# Compiled code that is given such a tensor reads it first.
+hide_from_compiler(vars(Deferred)["__torch_function__"].__func__)

@@ -20,7 +20,7 @@ from gemmsmith.arrays.libraries.torch_internals import is_any_autocast_enabled, 
 from gemmsmith.runtime.gpu import defaulting_to
 from gemmsmith.torch import policy
 from gemmsmith.torch.bindings import Binding, both, is_outermost
-from gemmsmith.torch.deferred import deferred_logits
+from gemmsmith.torch.deferred import deferred_logits, loss_of
 from gemmsmith.torch.inspection import has_code_of, is_gated_mlp, names_of
 from gemmsmith.torch.policy import Options
 from gemmsmith.torch.products import cast, linear, note_fused, served, watching
@@ -240,4 +240,7 @@ class _Head:
         note_fused("fused loss", 2 * x.numel() * len(weight), x, self._options, [self._model.lm_head])
         with defaulting_to(**self._settled()):
             loss = served(linear_cross_entropy, x, weight, targets, **how).float()
-        return loss if count is None else loss / (count.to(loss.device) if torch.is_tensor(count) else count)
+        if count is not None:
+            loss = loss / (count.to(loss.device) if torch.is_tensor(count) else count)
+        stock = functools.partial(self._model.loss_function, labels=labels, vocab_size=vocab_size, **keywords)
+        return loss_of(logits, loss, stock)

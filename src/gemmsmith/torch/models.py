@@ -43,7 +43,7 @@ def accelerate(
     Args:
         model: A `torch.nn.Module`.
         quantize: A format of `gs.quantize`, for linear layers and experts. Embeddings, the head, routers and
-            adapters stay.
+            adapters stay, and so do layers that are quantised already.
         precision: As for `gs.matmul`. "float8" applies to the layers that `quantize` would.
         batch_invariant: Routes every product, and makes a row's bits independent of the other rows.
         fuse: Whether to fuse the gated MLPs, experts, loss and norms of Transformers' language models.

@@ -146,6 +146,11 @@ class Linear(nn.Linear):  # type: ignore[misc]
         compute = functools.partial(_dequantized, weights)
         return Dequantized(compute, weights.shape, weights.dtype, weights.buffer.device)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise ArgumentError("a quantised weight cannot be replaced: replace the layer, as by from_float")
+        super().__setattr__(name, value)
+
     def forward(self, input: Any) -> Any:
         matrix = self._modules["quantized"].matrix().T
         return product(input, matrix, self.options, bias=self.bias)

@@ -129,4 +129,4 @@ class _Final(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(context: Any, seed: Any) -> Any:
-        raise ArgumentError(FIRST_ORDER_ONLY)
+        raise ArgumentError(f"{FIRST_ORDER_ONLY}; accelerate(model, fuse=False) keeps them out of a model")

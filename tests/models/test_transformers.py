@@ -145,13 +145,16 @@ def test_logits_cost_nothing_until_they_are_read():
 
 
 @pytest.mark.parametrize("is_read", [False, True])
-@pytest.mark.parametrize("how", ["hook", "retain_grad", "grad"])
+@pytest.mark.parametrize("how", ["hook", "retain_grad", "grad", "inputs"])
 def test_the_logits_have_the_gradient_of_the_loss(how, is_read):
     def step(model):
         output, seen = model(TOKENS, labels=TOKENS, num_items_in_batch=5), []
         loss, logits = output.loss + (output.logits.square().mean() if is_read else 0), output.logits.float()
         if how == "grad":
             return torch.autograd.grad(loss, logits)
+        if how == "inputs":
+            loss.backward(inputs=[logits])
+            return logits.grad
         if how == "hook":
             logits.register_hook(lambda x: seen.append(x) or 2 * x)
         else:
@@ -170,6 +173,17 @@ def test_a_loss_does_not_keep_unread_logits_or_their_copy_of_the_head():
     del output
     assert recipe() is None
     loss.backward()
+
+
+def test_an_autograd_function_sees_logits_that_were_changed_in_place():
+    def step(model):
+        logits = model(TOKENS, labels=TOKENS).logits
+        logits.div_(2)
+        logits[..., 0] = 0
+        torch.utils.checkpoint.checkpoint(torch.square, logits, use_reentrant=True).mean().backward()
+        return gradients(model)
+
+    assert_close(*map(step, pair()))
 
 
 def test_compiled_code_takes_the_logits():

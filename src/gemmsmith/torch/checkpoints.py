@@ -48,7 +48,8 @@ def _method(config: Mapping[str, Any] | None) -> _Method:
     if config is None:
         # What `save_pretrained` writes of our own layers.
         return _Method(_OURS, Quantized.from_state_dict)
-    name, get = config.get("quant_method", "bitsandbytes" if "load_in_8bit" in config else None), config.get
+    implied = "bitsandbytes" if config.keys() & {"load_in_4bit", "load_in_8bit"} else None
+    name, get = config.get("quant_method", implied), config.get
 
     def require(is_met: Any, variant: str) -> None:
         if not is_met:

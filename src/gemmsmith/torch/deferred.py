@@ -110,6 +110,8 @@ class Logits(Deferred):
 
     # None in a copy, which the loss does not depend on.
     _needs: _Needs | None = None
+    # That of the values when this tensor last took their history.
+    _followed = 0
 
     @classmethod
     def _call(cls, function: Any, operands: Any, keywords: Any) -> Any:
@@ -122,9 +124,18 @@ class Logits(Deferred):
             outputs, inputs = _read(operands[0]), _read(operands[1], _watched)
             with without_subclass_functions():
                 return function(outputs, inputs, **_read(keywords))
+        if function is torch.autograd.backward and keywords.get("inputs"):
+            named = _read(keywords | {"inputs": None}) | {"inputs": _read(keywords["inputs"], _watched)}
+            outputs = _read(operands)
+            with without_subclass_functions():
+                return function(*outputs, **named)
         result = super()._call(function, operands, keywords)
-        # Such as `contiguous` give a tensor itself, and the loss's gradient comes only to this one.
         first: Any = operands[0] if operands else None
+        is_read = isinstance(first, Logits) and first._value is not None
+        if is_read and first._value._version != first._followed and torch.is_grad_enabled():
+            first._followed = first._value._version
+            _Follow.apply(first, first._value)
+        # Such as `contiguous` give a tensor itself, and the loss's gradient comes only to this one.
         return first if _is_original(first) and result is first._value is not None else result
 
 
@@ -206,6 +217,19 @@ class _Copy(torch.autograd.Function):  # type: ignore[misc]
         return seed, None
 
 
+class _Follow(torch.autograd.Function):  # type: ignore[misc]
+    """Gives logits the history of their changed values, since an autograd function takes them unread."""
+
+    @staticmethod
+    def forward(context: Any, logits: Logits, value: Any) -> Any:
+        context.mark_dirty(logits)
+        return logits
+
+    @staticmethod
+    def backward(context: Any, seed: Any) -> Any:
+        return None, seed
+
+
 class _Defer(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, function: Callable[..., Any], shape: Sequence[int], *inputs: Any) -> Any:
@@ -239,11 +263,14 @@ class _Defer(torch.autograd.Function):  # type: ignore[misc]
 class _Detour(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, loss: Any, logits: Logits, unfused: Callable[[Any], Any]) -> Any:
-        context.needs, context.unfused = logits._needs, unfused
+        context.logits, context.needs, context.unfused = weakref.ref(logits), logits._needs, unfused
         return loss.clone()
 
     @staticmethod
     def backward(context: Any, seed: Any) -> Any:
+        # In older versions, `backward(inputs=...)` asks for their gradient without telling them.
+        if _is_original(logits := context.logits()) and logits.retains_grad:
+            _watched(logits)
         if not (context.needs.is_watched and context.needs_input_grad[1]):
             return seed, None, None
         is_recorded = torch.is_grad_enabled()

@@ -1,5 +1,6 @@
 """The custom call that serves JAX: its layouts, its memory, its native launches, and programs that travel."""
 
+import contextvars
 import ctypes
 import os
 import pathlib
@@ -78,6 +79,16 @@ def test_a_product_under_jit_runs_in_the_simulator():
         assert (function(a, b) == a @ b.T).all() and simulation.instructions
     with pytest.raises(gs.ArgumentError, match="cannot serve"):
         function(a, b)
+
+
+def test_another_tasks_simulation_does_not_reach_a_trace():
+    task, block, (a, b) = contextvars.copy_context(), gs.simulate("sm_90a"), integers((3, 5), (5, 4))
+    leave = block.__exit__
+    simulation = task.run(block.__enter__)
+    try:
+        assert (jax.jit(gs.matmul)(a, b) == a @ b).all() and not simulation.instructions
+    finally:
+        task.run(leave, None, None, None)
 
 
 def test_an_error_while_it_runs_reaches_the_user():

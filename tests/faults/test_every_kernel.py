@@ -213,16 +213,15 @@ def test_a_batch_is_not_limited_by_a_grid_axis(path, route):
 class FarMemory:
     """Holds matrices whose last rows lie more than 2^31 elements from their first."""
 
-    SIZE = 4 * (2**31 + 2**23)
-
     def __init__(self, path, folder):
-        self._path = path
+        widest = 8 if any(route.dtype == "float64" for route in ROUTES[path.name]) else 4
+        self._path, size = path, widest * (2**31 + 2**23)
         if path.name in CARD_PATHS:
             torch = pytest.importorskip("torch")
-            self._tensor = torch.empty(self.SIZE, dtype=torch.uint8, device="cuda")
+            self._tensor = torch.empty(size, dtype=torch.uint8, device="cuda")
         else:
             # The file is nearly all holes.
-            self._file = np.memmap(folder / "holes", np.uint8, "w+", shape=self.SIZE)
+            self._file = np.memmap(folder / "holes", np.uint8, "w+", shape=size)
             (folder / "holes").unlink()
 
     def put(self, values, place):

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from gemmsmith.core.precision import Mode
-from gemmsmith.runtime.gpu import Setting
+from gemmsmith.runtime.gpu import Setting, simulation
 
 
 @functools.cache
@@ -25,8 +25,12 @@ def telling_jax(option: str, value: object) -> AbstractContextManager[Any]:
 
 
 def traced_simulation() -> Any:
-    """The simulated GPU under which JAX files the present trace, if there is one."""
-    return _jit_context("simulation").value if _has_jit_context() else None
+    """The present simulated GPU, if JAX files the trace under it.
+
+    JAX's own record may be another task's, or be left over from a block that was interrupted.
+    """
+    is_filed = _has_jit_context() and _jit_context("simulation").value is simulation()
+    return simulation() if is_filed else None
 
 
 def safe_to_trace(mode: Mode, is_invariant: bool) -> tuple[Mode, bool]:

@@ -78,7 +78,7 @@ def lowered_to(target: str) -> Iterator[None]:
 
 @block
 def defaulting_to(**defaults: Any) -> Iterator[None]:
-    """Sets the `precision` or the `batch_invariant` of calls that name none."""
+    """Sets fields of the `Setting`, such as the `precision` of calls that name none."""
     with using((setting() or Setting())._replace(**defaults)):
         yield
 

@@ -26,6 +26,7 @@ from gemmsmith.autodiff.modes import telling_jax
 from gemmsmith.call.call import FACTORS, Call, Options
 from gemmsmith.call.einsum import Einsum
 from gemmsmith.call.outputs import SECOND, has_outputs, outputs_of
+from gemmsmith.runtime.gpu import defaulting_to
 
 MeshAxes = tuple[Any, ...]
 # The mesh's axes along which each label is cut.
@@ -202,7 +203,8 @@ def partitioned(
         def local(*parts: Any) -> list[Any]:
             # XLA may compile on another thread, or on this one inside the user's mesh.
             no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
-            with jax.enable_x64(is_wide), telling_jax("simulation", site.simulated), no_mesh:
+            simulated = defaulting_to(simulation=site.simulated)
+            with jax.enable_x64(is_wide), simulated, telling_jax("simulation", site.simulated), no_mesh:
                 return list(rule.local(parts[:-1], before, after))
 
         taken = [_sharding(mesh, x, after if n in rule.late else before) for n, x in enumerate(rule.inputs)]

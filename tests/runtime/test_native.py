@@ -1,8 +1,10 @@
 """The native launcher makes the calls that Python would, and needs no Python between them."""
 
 import ctypes
+import gc
 import sys
 import threading
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -193,3 +195,16 @@ def test_a_failure_names_its_kernel_and_stops_the_plan(fake):
 def test_an_old_llvmlite_is_left_alone(monkeypatch, version):
     monkeypatch.setitem(sys.modules, "llvmlite", mock.Mock(__version__=version))
     assert launcher._load.__wrapped__() is None
+
+
+def test_a_call_keeps_its_code_when_another_threads_copy_is_the_cached_one(monkeypatch):
+    engines, usual = [], compiler.Kernel
+    monkeypatch.setattr(
+        compiler, "Kernel", lambda x, *rest: engines.append(weakref.ref(x)) or usual(x, *rest)
+    )
+    call = compiler._load.__wrapped__(launcher.Launcher(), compiler.processor()).call
+    gc.collect()
+    assert engines[0]() is not None
+    del call
+    gc.collect()
+    assert engines[0]() is None

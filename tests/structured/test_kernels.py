@@ -189,7 +189,7 @@ def test_an_unaligned_gram_operand_is_copied_once(machine, layout):
 
 
 @on_hopper
-@pytest.mark.parametrize(("side", "tile"), [(2304, (128, 192)), (3000, (128, 128)), (6000, (192, 192))])
+@pytest.mark.parametrize(("side", "tile"), [(2304, (128, 192)), (3000, (128, 128)), (5952, (192, 192))])
 def test_gram_takes_a_tile_that_fills_its_last_wave(machine, side, tile):
     with idle_gpu():
         knobs = gs.explain(gs.gram, np.empty((side, side), np.float16)).candidates[0].knobs

@@ -219,6 +219,8 @@ class _Ready:
             self._views[place] = permuted(self._views[place], np.argsort(order).tolist())
         self.scratch_place = len(self._views)
         self.room = shapes[-1][0] if len(shapes) > len(self._views) else 0
+        # A handler's table has only its address, so it is kept alive here.
+        self.launcher = None if device == CPU else launcher.load()
         self.planned = Planned(0, None)
         if device != CPU:
             # Addresses that are apart, since equal ones would mean an update in place.
@@ -291,7 +293,7 @@ def _first_visit(caller: handler.Handler, visit: Any, words: tuple[int, ...]) ->
     if device == CPU:
         return _ready.keep((caller, words), ready)
     fits = not ready.planned.scratch_bytes or _room(ready.planned) <= ready.room
-    program, code = ready.planned.program if fits else None, launcher.load()
+    program, code = ready.planned.program if fits else None, ready.launcher
     _entered[caller, words] = ready
     caller.remember(visit, code.address if code else 0, program, ready.scratch_place)
     return ready

@@ -71,10 +71,12 @@ class Function(Protocol):
 
 
 class Kernel:
-    """Machine code, which lives as long as this object. `call` releases the GIL."""
+    """Machine code, which lives as long as this object or either of its calls. `call` releases the GIL.
+
+    Threads that load one function at the same time each get their own, and only one of those is cached.
+    """
 
     def __init__(self, engine: Any, signature: tuple[Type, ...]) -> None:
-        self._engine = engine
         self.address: int = engine.get_function_address(ENTRY)
         types = [
             ctypes.c_double if each == DOUBLE else ctypes.c_void_p if each.kind == "p" else ctypes.c_int64
@@ -82,6 +84,7 @@ class Kernel:
         ]
         self.call = ctypes.CFUNCTYPE(ctypes.c_int64, *types)(self.address)
         self.call_with_gil = ctypes.PYFUNCTYPE(ctypes.c_int64, *types)(self.address)
+        vars(self.call)["engine"] = vars(self.call_with_gil)["engine"] = engine
 
 
 @functools.cache

@@ -115,6 +115,7 @@ def test_unlike_products_run_apart(path):
     check(run(path, traced(lambda p, q: (p + q,), 1), a=x, b=gate.T, a2=y, b2=up)[0], exact[0] + exact[2])
 
 
+@pytest.mark.sweep
 @on_hopper
 @on_tilings
 def test_inputs_and_results_share_their_buffers(path, knobs):

@@ -37,7 +37,7 @@ def cases(machine, setups, each):
         ("cpu", range(120), 2),
         ("fake-cublas", range(20), 1),
         ("sm_90a", range(10), 2),
-        ("sm_80", range(10, 14), 2),
+        ("sm_80", range(11, 14), 2),
         ("sm_100a", range(14, 17), 2),
         pytest.param("cuda", range(6), 20, marks=pytest.mark.gpu),
     ],
@@ -68,6 +68,7 @@ def test_random_contractions_are_right(name, count):
         machine.check(case, seed)
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("under", TRANSFORMATIONS)

@@ -171,6 +171,7 @@ PARTS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "target"), [(name, x) for name, (targets, _) in PARTS.items() for x in targets]
 )

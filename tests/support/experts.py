@@ -23,10 +23,11 @@ def reference(trained, ids, seed=None, activation="silu"):
         torch.tensor(np.asarray(each, np.float64), requires_grad=True) for each in trained
     ]
     y = x * 0
-    for expert in range(len(down)):
+    # Each index would have a gradient as large as all the experts.
+    for expert, (first, second) in enumerate(zip(gate_up.unbind(), down.unbind(), strict=True)):
         token, choice = map(torch.tensor, np.nonzero(ids == expert))
-        gate, up = (x[token] @ gate_up[expert].T).split([down.shape[2]] * 2, 1)
-        own = (getattr(torch.nn.functional, activation)(gate) * up) @ down[expert].T
+        gate, up = (x[token] @ first.T).split([down.shape[2]] * 2, 1)
+        own = (getattr(torch.nn.functional, activation)(gate) * up) @ second.T
         y = y.index_add(0, token, own * weights[token, choice, None])
     if seed is None:
         return y.detach().numpy()

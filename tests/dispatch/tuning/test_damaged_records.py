@@ -64,6 +64,7 @@ def damaged_lines(fields, generator, count):
         yield json.dumps(mutated(fields, generator)).encode()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", PRODUCTS)
 def test_no_line_breaks_a_call_or_hides_the_next_record(kind, monkeypatch):
     with idle_gpu() as gpu:

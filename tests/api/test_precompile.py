@@ -57,6 +57,7 @@ CALLS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "example"), [*((name, 5) for name in CALLS), ("forward", 1), ("by columns", 8)]
 )

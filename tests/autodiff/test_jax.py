@@ -17,6 +17,7 @@ def on_the_cpu_in_double():
         yield
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", CASES)
 def test_every_rule_under_jit(name):
     case = CASES[name]

@@ -204,6 +204,7 @@ def test_a_rule_that_goes_around_its_algebra_is_run_every_time():
 
 
 @on_devices
+@pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS, but there was no current CUDA context")
 def test_compiled_code_reaches_its_plan_without_the_recipe(device):
     compiled = torch.compile(lambda x, w: gs.matmul(x, w.T, alpha=2), backend="aot_eager", fullgraph=True)
 

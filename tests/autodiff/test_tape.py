@@ -40,6 +40,7 @@ def check_product(shape, dtype, beta, device):
     assert_gradients(arrays, *(x.numpy() for x in gs.matmul_backward(a, b, c, seed, alpha=2, beta=beta)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 @pytest.mark.parametrize(("size", "batch"), [(64, 1), (64, 4), (128, 1), (128, 4), (512, 1), (512, 4)])
 def test_all_three_gradients_are_exact(dtype, size, batch):

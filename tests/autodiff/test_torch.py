@@ -80,6 +80,7 @@ def test_autocast_applies_with_and_without_gradients():
         assert torch.equal(torch.autograd.grad(exact, w, torch.eye(4))[0], a)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "name", ["scalars and c", "epilogue", "hermitian", "sum", "gram", "grouped", "ragged epilogue"]
 )
@@ -126,6 +127,7 @@ _WAYS_TO_CALL = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", _WAYS_TO_CALL)
 def test_each_way_to_call_is_traced_whole(name):
     function, a = _WAYS_TO_CALL[name], torch.tensor([[1.0, -2], [3, 4]])

@@ -56,6 +56,7 @@ def test_c_broadcasts_to_the_result(path, rng):
         assert_exact(path.matmul(x, y, c), reference(x, y, c))
 
 
+@pytest.mark.sweep
 @on_paths()
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_each_operand_takes_each_layout(path, rng, dtype):
@@ -80,6 +81,7 @@ def test_rows_of_an_input_may_repeat_or_overlap(path, rng):
     assert_exact(path.matmul(repeated, windows.T), reference(repeated, windows.T))
 
 
+@pytest.mark.sweep
 @on_paths()
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"])
 def test_random_values_are_within_the_textbook_bound(path, rng, dtype):

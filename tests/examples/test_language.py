@@ -68,6 +68,7 @@ def test_a_full_size_build_is_clean(example, target):
         assert_clean_build(kernel.lowered(launch))
 
 
+@pytest.mark.sweep
 @pytest.mark.targets("sm_90a")
 @pytest.mark.parametrize("number", range(9))
 def test_each_step_of_the_tutorial_is_right(machine, harness, number):

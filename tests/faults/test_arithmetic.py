@@ -106,6 +106,7 @@ def test_the_tail_of_k_reads_no_neighbour(path, dtype):
     assert_exact(path.matmul(a.T, b), reference(a.T, b))
 
 
+@pytest.mark.sweep
 @on_paths(without="cublas")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_a_rows_bits_do_not_depend_on_the_other_rows(path, dtype):

@@ -181,6 +181,7 @@ FAULTS = (
 )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("path", "route"),
     [

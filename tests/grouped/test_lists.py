@@ -71,6 +71,7 @@ def test_any_sizes_layouts_and_scalars(path):
     check_drawn_list(path, rng, "bfloat16", layouts_on(path), sizes)
 
 
+@pytest.mark.sweep
 @on_paths(*GPUS)
 @pytest.mark.parametrize("layouts", [["padded"], ["transposed"], ["padded", "transposed"]], ids="+".join)
 def test_aligned_matrices(path, layouts):
@@ -112,6 +113,7 @@ def test_bytes_along_k(path, dtype, result):
         assert_exact(found, reference(x, y), result)
 
 
+@pytest.mark.sweep
 @on_paths("sm_80", "sm_90a", "card-tile")
 @pytest.mark.parametrize(("dtype", "k"), [("float16", 16), ("float16", 7), ("float32", 7)])
 def test_only_some_products_have_a_batch_a_c_or_a_bias(path, dtype, k):
@@ -141,6 +143,7 @@ def test_batch_invariance_holds_whatever_else_is_in_the_list(path):
     assert len({run(path, *each, **options)[0][0].tobytes() for each in lists}) == 1
 
 
+@pytest.mark.sweep
 @on_paths("sm_90a", "card-tile")
 @pytest.mark.parametrize(
     ("dtype", "k"), [("float32", 72), ("float32", 2056), ("float8_e4m3fn", 144), ("float16", 135)]

@@ -150,6 +150,7 @@ def test_split_k_of_slices(path, product, precision):
     check_bound(path, product, *wide_ranging(product), pin, precision)
 
 
+@pytest.mark.sweep
 @on_paths(*TILE_PATHS)
 @PRODUCTS
 def test_split_k_with_an_epilogue(path, product):

@@ -28,6 +28,7 @@ def test_every_name_is_documented():
     assert not set(T.__all__) - words
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [kernel.name for kernel in sources.kernels_of(ast.parse(TEXT))])
 def test_the_undamaged_kernels_multiply(name):
     x, y = sources.multiply(sources.VOCABULARY, name)

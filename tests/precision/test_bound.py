@@ -65,6 +65,7 @@ def test_no_tile_kernel_exceeds_its_bound(path, call):
     _assert_within_bound(path.matmul(*arrays, **options), *arrays, **options)
 
 
+@pytest.mark.sweep
 @on_paths(*ONE_TILE_PATH)
 @pytest.mark.parametrize("mode", SCHEME_OF)
 def test_split_products_stay_within_it_at_their_worst(path, mode):

@@ -34,6 +34,7 @@ def _exact_operands(m, n, k, batch=()):
     return a, b
 
 
+@pytest.mark.sweep
 @on_paths("sm_80", "sm_90a", "card-tile", "card-sm_80-tile")
 @pytest.mark.parametrize(
     ("knobs", "by_columns"),

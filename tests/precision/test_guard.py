@@ -48,6 +48,7 @@ def test_inf_nan_and_overflow_appear_where_they_do_natively(path):
     _assert_as_native(split(path, a, b), a, b, rtol=1e-5)
 
 
+@pytest.mark.sweep
 @on_paths(*ONE_TILE_PATH)
 @pytest.mark.parametrize(("precision", "rtol"), [("tf32x3", 1e-5), ("tf32", 2**-10), ("bf16", 2**-7)])
 def test_the_other_modes_are_guarded_too(path, precision, rtol):

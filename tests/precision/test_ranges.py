@@ -49,6 +49,7 @@ def _with_specials(side):
     return a, b
 
 
+@pytest.mark.sweep
 @on_paths(*ONE_TILE_PATH)
 @everywhere
 def test_inf_and_nan_are_those_of_a_native_sum(path, fused):

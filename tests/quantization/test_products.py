@@ -107,6 +107,7 @@ def test_the_result_has_the_other_operands_type(dtype, result, rng):
     np.testing.assert_array_equal(q @ x[0], expected[0], strict=True)
 
 
+@pytest.mark.sweep
 @on_paths("cpu", "sm_90a", "card-tile", "card-default")
 @pytest.mark.parametrize(
     ("left", "right", "expands"),

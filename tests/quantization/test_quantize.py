@@ -123,6 +123,7 @@ def check_kernels(name, kind, w):
             )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["sm_90a", pytest.param("card", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("kind", "dtype", "shape", "layout"), KERNEL_CASES, ids=str)
 def test_the_kernels_give_the_bits_of_the_cpu(name, kind, dtype, shape, layout):

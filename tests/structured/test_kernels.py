@@ -91,6 +91,7 @@ def test_the_blocks_of_a_cluster_and_their_teams_agree_on_the_steps(machine, kno
     check(machine, with_knobs(**SQUARE | knobs), ("lower", "lower"), 136, batch=(2,))
 
 
+@pytest.mark.sweep
 @on_hopper
 @pytest.mark.parametrize(
     ("knobs", "size", "options"),

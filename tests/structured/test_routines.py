@@ -27,6 +27,7 @@ ROUTINES = [
 ]
 
 
+@pytest.mark.sweep
 @on_paths(*VENDORS)
 @pytest.mark.parametrize(("routine", "kind", "dtype"), ROUTINES)
 def test_each_routine_is_right_on_every_side_and_in_every_order(path, routine, kind, dtype):

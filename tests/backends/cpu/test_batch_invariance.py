@@ -13,6 +13,7 @@ def bits(array):
     return array.tobytes()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("dtype", "alpha", "beta"),
     [

@@ -24,6 +24,7 @@ def check(x, q, w, kernel, **options):
     assert (abs(out - expected) <= bound).all(), kernel
 
 
+@pytest.mark.sweep
 @pytest.mark.usefixtures("small_blocks", "four_cores")
 @pytest.mark.parametrize(
     ("processor", "kind"),

@@ -105,12 +105,14 @@ def check_rounding(machine, name, group, scale_type, zeros, dtype, scales_sums=F
     products.assert_exact(result, wanted / (1 + (name == "nvfp4")))
 
 
+@pytest.mark.sweep
 @on_hopper
 @pytest.mark.parametrize("case", FORMATS, ids=lambda case: "-".join(map(str, case)))
 def test_each_weight_is_rounded_once(machine, case):
     check_rounding(machine, *case)
 
 
+@pytest.mark.sweep
 @pytest.mark.targets("sm_80", "sm_100a")
 @pytest.mark.parametrize("case", [FORMATS[n] for n in (1, 5, 9, 15)], ids=lambda case: case[0])
 def test_the_other_generations(machine, case):
@@ -118,6 +120,7 @@ def test_the_other_generations(machine, case):
     assert not machine.simulated or machine.instructions["mma.sync"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "case", [("int4", 128, F16, True, BF16), (E4, (128, 128), F32, False, F16)], ids=lambda case: case[0]
 )
@@ -231,6 +234,7 @@ def operands(kinds, sizes, layouts="nt"):
     return [guarded(make(rng, shape, kind), layout) for make, shape, kind, layout in each]
 
 
+@pytest.mark.sweep
 @on_hopper
 @pytest.mark.parametrize("wide", [F16, BF16])
 @pytest.mark.parametrize("narrow", ["int8", "uint8", E4, E5])
@@ -242,6 +246,7 @@ def test_every_byte_keeps_its_value(machine, narrow, wide):
     products.assert_exact(result, products.widened(a).sum(1, keepdims=True).repeat(8, 1))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kernel", ["decode", "gemm"])
 def test_bytes_that_lie_across_k_are_copied(machine, kernel):
     """The dense algorithm widens them as it copies."""

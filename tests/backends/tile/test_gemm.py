@@ -26,6 +26,7 @@ def operands(make=products.small_integers, dtype="bfloat16", sizes=FEW):
     ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("order", "dtype"), [("nt", "bfloat16"), ("nn", "float16"), ("tn", "bfloat16"), ("tt", "float16")]
 )
@@ -43,6 +44,7 @@ def test_sizes_around_a_tile(machine, sizes):
     check(machine, with_knobs(), ((), *sizes))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("layout", "columns", "result", "by_tma"),
     [
@@ -69,6 +71,7 @@ def test_the_transposed_product(machine, layouts):
     check(machine, with_knobs(swap=True), FEW, layouts)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("parts", "k"), [(2, 128), (3, 200), (4, 150), (9, 40)])
 def test_split_k(machine, parts, k):
     """150 is five steps, which fill only three parts of two."""

@@ -24,6 +24,7 @@ PAIR = {"block_m": 128, "cluster_m": 2}
 UNEVEN = ((), 300, 88, 88)
 
 
+@pytest.mark.sweep
 @on_hopper
 @pytest.mark.parametrize(
     ("down", "across", "order"),
@@ -207,6 +208,7 @@ def test_a_pair_promotes_its_sums_under_block_scales(machine):
     products.assert_exact(result, scaled_reference(a, b, **scales))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(
     ("target", "knobs"),
@@ -241,6 +243,7 @@ def test_cards_with_less_shared_memory(machine):
     check(machine, Pin("gemm"), ((), 130, 136, 72))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(3))
 def test_random_valid_knobs_sizes_and_layouts(machine, seed):
     pick = random.Random(f"{machine.target} {seed}").choice

@@ -78,6 +78,7 @@ def test_batch_invariance_never_splits_k():
         assert each.knobs["cluster_k"] == each.knobs["parts"] == 1
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("problem", drawn(13, 6), ids=str)
 def test_its_choices_build_without_spills(problem):
     assert_clean_plan(chosen(problem).plan, TARGETS["sm_90a"])

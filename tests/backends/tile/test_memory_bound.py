@@ -30,6 +30,7 @@ def operands(kernel, dtype, make=products.small_integers):
     return [make(rng, (*batch, *shape), dtype) for shape in ((m, k), (k, n), (m, n))]
 
 
+@pytest.mark.sweep
 @each_kernel
 def test_every_generation_scales_and_adds(machine, kernel):
     check(machine, Pin(kernel), SAMPLES[kernel], "bfloat16", c="dense")

@@ -36,6 +36,7 @@ def multiply(machine):
     return run
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("width", "layouts"), [(64, ("padded", "transposed")), (128, ("transposed", "padded"))]
 )

@@ -127,6 +127,7 @@ def test_variants_start_with_the_untuned_choice_and_survive_json(target, case):
     assert [offered(problem, target, knobs).knobs for knobs in settings] == settings
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("target", GENERATIONS)
 @pytest.mark.parametrize("dtype", [float16, int8, float8_e4m3fn], ids=str)
 def test_the_narrowest_tile_that_tuning_tries_builds(target, dtype):

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import copy
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from gemmsmith.api.array import array, public
+from gemmsmith.api.copying import CopyablePlan
 from gemmsmith.arrays.library import WatchedError
 from gemmsmith.arrays.marked import Marked
 from gemmsmith.arrays.numpy import LISTS
@@ -270,7 +270,7 @@ def explained(subject: Subject) -> Explanation:
     return ContractionExplanation(**{**known, "precision": precision}, stages=stages)
 
 
-class ContractionPlan:
+class ContractionPlan(CopyablePlan):
     """Call it on operands with the shapes, types and device that it was made for.
 
     It takes the keywords that a `Plan` takes. The subscripts, or the axes of `tensordot`, may be left out.
@@ -363,22 +363,8 @@ class ContractionPlan:
         operands = "; ".join(_in_words(terms[name], True) for name in self._outline.names)
         return f"<gemmsmith plan: '{self._outline.subscripts}' of {operands}>"
 
-    def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
-
-    def __deepcopy__(self, copies: dict[int, Any]) -> Self:
-        twin = self.__copy__()
-        twin._defaults = copy.deepcopy(self._defaults, copies)
-        return twin
-
     def __getstate__(self) -> dict[str, Any]:
-        if self._stream is not None or (self._setting and self._setting.simulation):
-            raise ArgumentTypeError(
-                "a plan that was made with a stream or under gs.simulate cannot be pickled, since those "
-                "exist only in this process"
-            )
+        self._check_picklable()
         kept = {name: x for name, x in vars(self).items() if name not in ("_caller", "_prepared", "_setting")}
         return {"format": FORMAT, **kept}
 

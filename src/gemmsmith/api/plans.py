@@ -5,14 +5,14 @@ A plan only fills in what its call leaves out. From there on it takes the same w
 
 from __future__ import annotations
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gemmsmith.api.array import public
+from gemmsmith.api.copying import CopyablePlan
 from gemmsmith.api.lists import grouped_matmul
 from gemmsmith.api.structured import adjoint
 from gemmsmith.arrays.storage import OWN
@@ -71,7 +71,7 @@ class _Outline(NamedTuple):
         return adopted._replace(call=adopted.call._replace(out_dtype=self.result.dtype, pin=pin))
 
 
-class _Planned(ABC):
+class _Planned(CopyablePlan, ABC):
     """What plans of every kind of product have in common."""
 
     def __init__(self, products: list[Adopted], options: Mapping[str, Any], pin: Pin | None) -> None:
@@ -107,22 +107,8 @@ class _Planned(ABC):
                 self._prepared = self._prepare(gpu_for(self._outlines[0].result.device))
         return self._prepared
 
-    def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
-
-    def __deepcopy__(self, copies: dict[int, Any]) -> Self:
-        twin = self.__copy__()
-        twin._defaults = copy.deepcopy(self._defaults, copies)
-        return twin
-
     def __getstate__(self) -> dict[str, Any]:
-        if self._stream is not None or (self._setting and self._setting.simulation):
-            raise ArgumentTypeError(
-                "a plan that was made with a stream or under gs.simulate cannot be pickled, since those "
-                "exist only in this process"
-            )
+        self._check_picklable()
         settled = (
             {"batch_invariant": self._outlines[0].call.options.batch_invariant} if self._outlines else {}
         )

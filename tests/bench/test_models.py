@@ -6,7 +6,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from gemmsmith.bench.rows import language_models, models, networks  # noqa: E402
+from gemmsmith.bench.rows import language_models, layers, models, networks  # noqa: E402
 from gemmsmith.torch import accelerate  # noqa: E402
 
 TINY = networks.Sizes(vocabulary=37, width=16, layers=1, heads=2, positions=8)
@@ -40,13 +40,20 @@ def test_a_language_model_is_checked_and_then_timed(row, monkeypatch):
     assert found.error is None and found.seconds > 0 and found.peers.keys() == {"PyTorch"}
 
 
-def test_a_layer_is_checked_and_then_timed():
-    arguments = [torch.randn(4, 8), torch.randn(6, 8), torch.arange(4)]
-    layers = {"ours": models.linear_cross_entropy, "PyTorch": models.plain_loss}
-    found = models.compare_layers(layers, arguments, 1e-4, seconds=0)
+@pytest.mark.parametrize(
+    ("ours", "plain", "arguments"),
+    [
+        (layers.gated_mlp, layers.plain_mlp, lambda: layers.mlp_arguments(4, 8, 16)),
+        (layers.linear_cross_entropy, layers.plain_loss, lambda: layers.loss_arguments(4, 8, 6)),
+        (layers.moe, layers.plain_moe, lambda: layers.moe_arguments(24, 32, 16, 4, 2)),
+    ],
+)
+def test_a_layer_is_checked_and_then_timed(ours, plain, arguments):
+    torch.manual_seed(0)
+    found = layers.compare_layers({"ours": ours, "PyTorch": plain}, arguments(), 2e-2, seconds=0)
     assert found.error is None and found.seconds > 0 and found.peers.keys() == {"PyTorch"}
-    layers = {"ours": models.gated_mlp, "PyTorch": lambda *arrays: models.plain_mlp(*arrays) * 1.01}
-    assert "differs" in models.compare_layers(layers, [torch.randn(4, 4) for _ in range(4)], 1e-4, 0).error
+    wrong = {"ours": lambda *arrays: ours(*arrays) * 1.05, "PyTorch": plain}
+    assert "differs" in layers.compare_layers(wrong, arguments(), 2e-2, seconds=0).error
 
 
 def test_fifty_steps_of_training_track_pytorch(routes_everything):

@@ -8,10 +8,13 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from gemmsmith.arrays.types import as_dtype
+from gemmsmith.call.call import Call
+from gemmsmith.call.describe import describe
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.precision import Mode, check_mode
+from gemmsmith.core.problem import Problem
 
 Kind = Literal["", "triangular", "symmetric", "gram"]
 LAYOUTS = ("nn", "nt", "tn", "tt")
@@ -120,3 +123,10 @@ class Case:
         batch = f"{self.batch} x " if self.batch != 1 else ""
         mode = f" {self.precision}" * (self.precision != "full")
         return f"{self.dtype}{mode} {self.structure or self.layout} {batch}{self.m},{self.n},{self.k}"
+
+
+def problem_in(call: Call) -> Problem:
+    """That of a call on a case's views."""
+    problem = describe(call, None).problem
+    assert problem is not None, "a case is never empty"
+    return problem

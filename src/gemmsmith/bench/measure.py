@@ -12,13 +12,11 @@ from gemmsmith.bench.problems import problem_of
 from gemmsmith.bench.results import Measurement
 from gemmsmith.bench.rows import (
     contractions,
-    experts,
     extremes,
-    float8,
     fused,
     host_costs,
-    jitted,
     language_models,
+    layers,
     lists,
     models,
     ragged,
@@ -31,15 +29,7 @@ from gemmsmith.core.errors import UnavailableError
 from gemmsmith.planner.algorithm import Family
 
 PEERS = contenders.PEERS | fused.PEERS | ragged.PEERS | lists.PEERS | weights.PEERS
-PROBES = (
-    float8.PROBES
-    | contractions.PROBES
-    | host_costs.PROBES
-    | jitted.PROBES
-    | models.PROBES
-    | experts.PROBES
-    | language_models.PROBES
-)
+PROBES = contractions.PROBES | host_costs.PROBES | layers.PROBES | models.PROBES | language_models.PROBES
 
 
 def measure(bench: Workbench, workload: Workload) -> Measurement:

@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gemmsmith.arrays.marked import Marks
-from gemmsmith.bench.case import Case
+from gemmsmith.bench.case import Case, problem_in
 from gemmsmith.bench.rows.fused import FusedCase
 from gemmsmith.call.call import parse_call
-from gemmsmith.call.describe import describe
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import Gathered, Problem
@@ -42,9 +41,7 @@ def problem_of(
     if updates:
         scalar = View(0, (), (), dtypes.float32, device) if device_scalars else 0.5
         call = call.with_terms({"c": c, "alpha": scalar, "beta": scalar, "out": c})
-    problem = describe(call, None).problem
-    assert problem is not None, "a case is never empty"
-    return problem
+    return problem_in(call)
 
 
 def _with_gathered_a(problem: Problem) -> Problem:

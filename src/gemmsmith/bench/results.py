@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -41,6 +41,12 @@ class Measurement:
     notes: list[str] = field(default_factory=list)
     # What the hardware would take at its peak rates: see `limits.py`.
     limit_seconds: float | None = None
+
+    @classmethod
+    def of(cls, times: Mapping[str, float], impl: str, parts: int = 1) -> Measurement:
+        """From a race between "ours" and the peers, for each of a call's `parts`."""
+        peers = {name: seconds / parts for name, seconds in times.items()}
+        return cls(peers.pop("ours"), peers, impl)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import get_args
+from typing import Any, get_args
 
 from gemmsmith.bench import contractions, layers
 from gemmsmith.bench.case import LAYOUTS, Case, Kind
@@ -48,6 +48,8 @@ FLOAT8_MLP = "gated_mlp in float8, forward and backward, 8192 tokens, 4096 to 14
 MOE = "moe, forward and backward, 16384 tokens, 2048 to 768, 8 of 128 experts, bfloat16"
 CROSS_ENTROPY = "linear_cross_entropy, forward and backward, 8192 x 2048 x 128256, bfloat16"
 
+# No estimate is fitted to the layers of this draw.
+_UNSEEN_SEED, _UNSEEN_LAYERS = 1000, 48
 _SWEEP_SIZE = 200
 _QUICK_SWEEP_SIZE = 20
 _SWEEP_SECONDS = 0.03
@@ -164,10 +166,15 @@ def _layer_workloads(draw: Draw | None) -> list[Workload]:
         Goal(0.97, 1.0, mean_floor=1.04, mean_aim=1.12),
         Goal(0.9, 0.98, mean_floor=1.02, mean_aim=1.12),
     )
-    cases = [Case(m, n, k, bfloat16, layout) for m, n, k, layout in wide]
+    groups = {"layers": wide, "drawn-layers": layers.draw(_UNSEEN_SEED, _UNSEEN_LAYERS)}
     scaled = [FusedCase(m, n, k, float8_e4m3fn, layout, ending="row scales") for m, n, k, layout in narrow]
+    race: dict[str, Any] = {"peers": ("cuBLAS",), "seconds": _LAYER_SECONDS, "tile_goal": tile}
     return [
-        *(Workload("layers", x, default, None, ("cuBLAS",), _LAYER_SECONDS, tile_goal=tile) for x in cases),
+        *(
+            Workload(group, Case(m, n, k, bfloat16, layout), default, **race)
+            for group, products in groups.items()
+            for m, n, k, layout in products
+        ),
         *(
             Workload("float8-layers", x, Goal(0.98, 1.1), None, ("torch._scaled_mm",), _LAYER_SECONDS)
             for x in scaled

@@ -91,11 +91,10 @@ def _einsum(case: EinsumCase, is_eager: bool, bench: Workbench, workload: Worklo
         name: clock(torch, [functools.partial(function, case.subscripts, *each) for each in operands])
         for name, (function, operands) in field.items()
     }
-    times, plan = (
-        race(stopwatches, workload.seconds),
-        gs.plan(gs.einsum, case.subscripts, *sets[0], impl=workload.impl),
-    )
-    return Measurement(times.pop("ours"), times, ", ".join(step.name for step in plan.steps), None, notes)
+    plan = gs.plan(gs.einsum, case.subscripts, *sets[0], impl=workload.impl)
+    found = Measurement.of(race(stopwatches, workload.seconds), ", ".join(step.name for step in plan.steps))
+    found.notes.extend(notes)
+    return found
 
 
 def _offloaded(bench: Workbench, workload: Workload, size: int = 16384) -> Measurement:
@@ -114,7 +113,7 @@ def _offloaded(bench: Workbench, workload: Workload, size: int = 16384) -> Measu
         if not error <= _ROUNDINGS * 2.0**-23:
             return Measurement(error=f"the error of {name} is {error:.1e} of its terms")
     times = race({name: HostClock().prepare([call]) for name, call in calls.items()}, workload.seconds)
-    return Measurement(times.pop("ours"), times, "panels")
+    return Measurement.of(times, "panels")
 
 
 PROBES: dict[str, Callable[[Workbench, Workload], Measurement]] = {

@@ -15,12 +15,11 @@ import gemmsmith as gs
 from gemmsmith.arrays.types import numpy_dtype
 from gemmsmith.bench import check
 from gemmsmith.bench.arena import Arena
-from gemmsmith.bench.case import Case, Matrices
+from gemmsmith.bench.case import Case, Matrices, problem_in
 from gemmsmith.bench.contenders import in_pytorch
 from gemmsmith.bench.pool import PERIOD
 from gemmsmith.bench.workbench import Contender, Workbench, count_sets
 from gemmsmith.call.call import parse_call
-from gemmsmith.call.describe import describe
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.integers import ceildiv
@@ -82,9 +81,7 @@ class FusedCase(Case):
         a, b, out, *views = (
             View(0, x.matrices.shape, x.matrices.strides, x.dtype, device) for x in self.arrays
         )
-        problem = describe(parse_call("matmul", a, b, out=out, **self.keywords(*views)), None).problem
-        assert problem is not None, "a case is never empty"
-        return problem
+        return problem_in(parse_call("matmul", a, b, out=out, **self.keywords(*views)))
 
     def __str__(self) -> str:
         return f"{super().__str__()} {self.ending}".strip()

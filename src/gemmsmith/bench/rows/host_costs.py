@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,14 +19,14 @@ from gemmsmith.bench.contenders import served_by, torch_with_cuda
 from gemmsmith.bench.results import Measurement
 from gemmsmith.bench.rows import lists
 from gemmsmith.bench.workbench import Workbench
-from gemmsmith.bench.workloads import Workload
-from gemmsmith.core.errors import Error
+from gemmsmith.bench.workloads import UNDER_JIT, Workload
+from gemmsmith.core.errors import Error, UnavailableError
 from gemmsmith.runtime.timing import Call, HostClock, race
 
 # So small that the card keeps up with the host, and no call waits for room in its queue.
 _SMALL_ON_A_CARD = (64, 64)
 _SMALL_ON_THE_CPU = (8, 8)
-_LISTED, _CHAINED = 32, 16
+_LISTED, _CHAINED, _JITTED = 32, 16, 32
 
 _IMPORT = """
 import time, numpy
@@ -115,11 +116,35 @@ def compiled_chain(bench: Workbench, workload: Workload) -> Measurement:
 
     chains = {"ours": ours, "F.linear": theirs}
     calls = {
-        name: partial(torch.compile(chain, fullgraph=True), x, weights) for name, chain in chains.items()
+        name: functools.partial(torch.compile(chain, fullgraph=True), x, weights)
+        for name, chain in chains.items()
     }
     with torch.no_grad():
         name = served_by(x, b.T, impl=impl)
         return _race(calls, HostClock(torch.cuda.synchronize), workload.seconds, name, _CHAINED)
+
+
+def chain_under_jit(bench: Workbench, workload: Workload) -> Measurement:
+    """The time until the result is ready, since XLA may launch from another thread or from a graph."""
+    jax, device = _jax_on(bench)
+    random, size = np.random.default_rng(0), _SMALL_ON_A_CARD[0]
+    # Permutations keep every value, so the result can be checked exactly.
+    turns = [np.eye(size)[random.permutation(size)] for _ in range(_JITTED)]
+    first = random.integers(-99, 100, _SMALL_ON_A_CARD)
+    x, *weights = (jax.device_put(each.astype(jax.numpy.bfloat16), device) for each in (first, *turns))
+
+    def program(product: Callable[..., Any]) -> Callable[[], Any]:
+        chain = jax.jit(lambda x, weights: functools.reduce(product, weights, x))
+        return lambda: chain(x, weights).block_until_ready()
+
+    calls = {
+        "ours": program(functools.partial(gs.matmul, impl=workload.impl)),
+        "JAX": program(jax.numpy.matmul),
+    }
+    results = {name: np.asarray(call(), np.float64) for name, call in calls.items()}
+    if not np.array_equal(results["ours"], functools.reduce(np.matmul, turns, first)):
+        return Measurement(error="the result is wrong")
+    return _race(calls, HostClock(), workload.seconds, served_by(x, weights[0], impl=workload.impl), _JITTED)
 
 
 def quantized_call(bench: Workbench, workload: Workload) -> Measurement:
@@ -165,6 +190,7 @@ PROBES: dict[str, Callable[[Workbench, Workload], Measurement]] = {
     "call on a Parameter": call_on_a_parameter,
     "forward and backward": forward_and_backward,
     "each of 16 products under torch.compile": compiled_chain,
+    UNDER_JIT: chain_under_jit,
     "call on int4 weights": quantized_call,
     "gated_mlp call": gated_mlp_call,
     "first compile": first_compile,
@@ -180,6 +206,16 @@ def _small_tensors(bench: Workbench) -> tuple[Any, Any, Any]:
     return torch, a, b
 
 
+def _jax_on(bench: Workbench) -> tuple[Any, Any]:
+    # It would take three quarters of the GPU from the rows that follow.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    try:
+        jax = importlib.import_module("jax")
+        return jax, jax.devices(bench.device.kind)[bench.device.ordinal]
+    except (ImportError, RuntimeError):
+        raise UnavailableError("this row needs JAX, with its CUDA plugin") from None
+
+
 def _race(
     calls: Mapping[str, Call], clock: HostClock, seconds: float, impl: str, count: int = 1
 ) -> Measurement:
@@ -187,8 +223,7 @@ def _race(
     for call in calls.values():
         call()
     times = race({name: clock.prepare([call]) for name, call in calls.items()}, seconds)
-    times = {name: time / count for name, time in times.items()}
-    return Measurement(times.pop("ours"), times, impl)
+    return Measurement.of(times, impl, count)
 
 
 def _in_new_process(script: str, *arguments: str, **environment: str) -> float:

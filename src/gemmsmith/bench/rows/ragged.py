@@ -11,14 +11,13 @@ import numpy as np
 
 import gemmsmith as gs
 from gemmsmith.bench.arena import Arena
-from gemmsmith.bench.case import Matrices
+from gemmsmith.bench.case import Matrices, problem_in
 from gemmsmith.bench.check import Sample
 from gemmsmith.bench.contenders import in_pytorch
 from gemmsmith.bench.rows import fused
 from gemmsmith.bench.rows.fused import Array, Input
 from gemmsmith.bench.workbench import Contender, Workbench
 from gemmsmith.call.call import parse_call
-from gemmsmith.call.describe import describe
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import Problem
@@ -80,9 +79,7 @@ class RaggedCase(fused.FusedCase):
             View(0, x.matrices.shape, x.matrices.strides, x.dtype, device) for x in self.arrays
         )
         kind = "ragged_outer" if self.is_outer else "ragged_matmul"
-        problem = describe(parse_call(kind, a, b, ends=ends, out=out), None).problem
-        assert problem is not None, "a case is never empty"
-        return problem
+        return problem_in(parse_call(kind, a, b, ends=ends, out=out))
 
     def __str__(self) -> str:
         layout = "outer" if self.is_outer else self.layout

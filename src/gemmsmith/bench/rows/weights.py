@@ -13,14 +13,13 @@ import gemmsmith as gs
 from gemmsmith.arrays.marked import Marks
 from gemmsmith.bench import check
 from gemmsmith.bench.arena import Arena
-from gemmsmith.bench.case import Matrices
+from gemmsmith.bench.case import Matrices, problem_in
 from gemmsmith.bench.contenders import cublas, pytorch, torch_with_cuda
 from gemmsmith.bench.pool import PoolMatrix, pool_of
 from gemmsmith.bench.rows import fused
 from gemmsmith.bench.rows.ragged import Vector
 from gemmsmith.bench.workbench import Contender, Workbench, count_sets
 from gemmsmith.call.call import parse_call
-from gemmsmith.call.describe import describe
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import UnavailableError
@@ -64,9 +63,7 @@ class WeightsCase(fused.FusedCase):
         buffers = View(0, (*batch, size), (size,) * len(batch) + (1,), dtypes.uint8, device)
         weight = Marks(transposed=True, quantization=self.matrix).applied(buffers)
         ends = View(0, batch, (1,), dtypes.int32, device) if batch else None
-        problem = describe(parse_call(self.product.__name__, x, weight, out=out, ends=ends), None).problem
-        assert problem is not None, "a case is never empty"
-        return problem
+        return problem_in(parse_call(self.product.__name__, x, weight, out=out, ends=ends))
 
     def __str__(self) -> str:
         experts = f" in {self.experts} groups" * bool(self.experts)

@@ -4,7 +4,7 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith.bench.results import Goal
-from gemmsmith.bench.rows.jitted import chain_under_jit
+from gemmsmith.bench.rows.host_costs import chain_under_jit
 from gemmsmith.bench.workbench import Workbench
 from gemmsmith.bench.workloads import UNDER_JIT, Workload
 from gemmsmith.core.view import CPU

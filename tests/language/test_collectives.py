@@ -79,7 +79,44 @@ def test_reducers_fold_every_iteration_once(machine):
     assert_equal(run(machine, kernel, a), expected)
 
 
-@pytest.mark.parametrize("update", [lambda r, x: r * x, lambda r, x: x - r, lambda r, x: r + r * x, T.max])
+@T.macro
+def rectified(x):
+    value = T.alloc_var(x.dtype, x)
+    if value < 0:
+        value = 0
+    return value
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_a_reducer_may_be_read_before_its_update(dtype):
+    @T.prim_func
+    def kernel(A: T.Tensor((4, 64), dtype), B: T.Tensor((4,), dtype)):
+        with T.Kernel(1, threads=64):
+            rows = T.alloc_reducer(4, dtype)
+            T.reducer_init(rows, 3)
+            for i, j in T.Parallel(4, 64):
+                rows[i] += rectified(A[i, j])
+                T.reducer_update(rows[i], rectified(-A[i, j]))
+                total = rows[i] + j
+                rows[i] = total
+            T.copy(rows, B)
+
+    a = integers((4, 64), dtype)
+    with gs.simulate("sm_80"):
+        assert_equal(gs.compile(kernel, -1)(a), 3 + (abs(a) + np.arange(64)).sum(1))
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda r, x: r * x,
+        lambda r, x: x - r,
+        lambda r, x: r + r * x,
+        T.max,
+        lambda r, x: r * rectified(x),
+        lambda r, x: rectified(r) + x,
+    ],
+)
 def test_a_reducer_takes_only_its_own_operator(update):
     @T.prim_func
     def kernel(A: T.Tensor((8, 8), T.float32)):
@@ -91,6 +128,21 @@ def test_a_reducer_takes_only_its_own_operator(update):
             T.copy(rows, A[0])
 
     with pytest.raises(gs.CompileError, match="cannot update the reducer `rows`"):
+        gs.compile(kernel, target="sm_80")
+
+
+@pytest.mark.parametrize("place", [lambda i, j: i + j, lambda i, j: (8 * i + j) // 5, lambda i, j: i ^ j])
+def test_a_reducer_is_not_updated_at_a_computed_index(place):
+    @T.prim_func
+    def kernel(A: T.Tensor((8, 16), T.float32)):
+        with T.Kernel(1):
+            sums = T.alloc_reducer(16, T.float32)
+            T.clear(sums)
+            for i, j in T.Parallel(8, 8):
+                sums[place(i, j)] += A[i, j]
+            T.copy(sums, A[0])
+
+    with pytest.raises(gs.CompileError, match="cannot update the reducer `sums`"):
         gs.compile(kernel, target="sm_80")
 
 

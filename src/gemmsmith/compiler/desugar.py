@@ -190,13 +190,25 @@ def identity(operator: str, dtype: DType) -> Expr:
 
 def _through_terms(loop: tile.Parallel) -> list[tile.Statement]:
     """Gives each iteration that updates a reducer a term of its own, and then folds the terms."""
-    for store in walk.statements(loop.body):
-        if isinstance(store, tile.Store) and store.buffer.reducer and store.buffer in effects.read([store]):
-            used = {var for index in store.indices for var in arith.variables(index)}
-            if not used.issuperset(loop.vars):
-                before, loop, after = _split_reducer(loop, store)
-                return [before, *_through_terms(loop), *after]
+    for store in walk.find(loop.body, tile.Store):
+        if (
+            store.buffer.reducer
+            and store.buffer in effects.read([loop])
+            and not _has_own_element(loop, store)
+        ):
+            before, loop, after = _split_reducer(loop, store)
+            return [before, *_through_terms(loop), *after]
     return [loop]
+
+
+def _has_own_element(loop: tile.Parallel, store: tile.Store) -> bool:
+    """Whether each variable of the loop has an index to itself, so that no two iterations meet."""
+    inner = walk.bound_within([loop])
+    varying = [
+        [atom for atom in linear.linear(index).terms if not inner.isdisjoint(arith.variables(atom))]
+        for index in store.indices
+    ]
+    return all([var] in varying for var in loop.vars)
 
 
 def _split_reducer(
@@ -213,28 +225,24 @@ def _split_reducer(
     )
     kept = [var for var in along if var is not None]
     is_box = len(set(kept)) == len(kept) and all(inner.isdisjoint(arith.variables(i)) for i in origin)
-    if (
-        not is_box
-        or min(extents) <= 0
-        or not all(_is_update(s, own, fold) for s in walk.statements(loop.body))
-    ):
+    if not is_box or min(extents) <= 0 or not _only_folds(loop, own, fold):
         raise CompileError(
             f"this loop cannot update the reducer `{reducer.name}`",
             at,
             remedy=f"in a loop of constant extents, only fold terms into it by {reducer.reducer}, at one "
-            "index "
-            "made of the loop's own variables; or use `T.atomic_add` on shared memory",
+            "index made of the loop's own variables; or use `T.atomic_add` on shared memory",
         )
     order = [*kept, *(var for var in loop.vars if var not in kept)]
     sizes = [extents[loop.vars.index(var)] for var in order]
     terms = temporary(reducer, reducer.dtype, sizes)
 
-    def in_terms(statement: tile.Statement) -> list[tile.Statement]:
-        if not isinstance(statement, tile.Store) or statement.buffer is not reducer:
-            return [statement]
-        term = tile.Load(terms, tuple(order), dtype=terms.dtype)
-        value = arith.transform(statement.value, lambda node: term if node == own else node)
-        return [tile.Store(terms, term.indices, value, location=statement.location)]
+    term = tile.Load(terms, tuple(order), dtype=terms.dtype)
+
+    def in_terms(old: tile.Statement) -> list[tile.Statement]:
+        new = walk.map_expressions(old, lambda expr: arith.transform(expr, lambda x: term if x == own else x))
+        if isinstance(new, tile.Store) and new.buffer is reducer:
+            return [tile.Store(terms, term.indices, new.value, location=new.location)]
+        return [new]
 
     folds: list[tile.Statement] = []
     source = effects.whole(terms)
@@ -251,6 +259,21 @@ def _split_reducer(
         folds, source = [*folds, *_reduce_through_temporaries(reduce)], result
     start = for_each(effects.whole(terms), lambda _: identity(fold, terms.dtype), at)
     return start, dataclasses.replace(loop, body=walk.rewrite(loop.body, in_terms)), folds
+
+
+def _only_folds(loop: tile.Parallel, own: tile.Load, fold: str) -> bool:
+    """Whether every use of the reducer is an update of `own`, directly or through named values.
+
+    `r[i] += f(x)` has such a name too: if the macro `f` stores anything, `r[i]` is read before it.
+    """
+    named: dict[Var, Expr] = {}
+    for statement in walk.statements(loop.body):
+        statement = walk.map_expressions(statement, lambda expr: arith.substitute(expr, named))
+        if isinstance(statement, tile.Let) and own in effects.loads(statement.value):
+            named[statement.var] = statement.value
+        elif not _is_update(statement, own, fold):
+            return False
+    return True
 
 
 def _is_update(statement: tile.Statement, own: tile.Load, fold: str) -> bool:

@@ -15,6 +15,8 @@ from gemmsmith.ir.signature import Requirement
 
 S = TypeVar("S", bound=tile.Statement | machine.Statement)
 
+K = TypeVar("K")
+
 _BODIES = ("body", "then", "otherwise")
 _BINDINGS = ("var", "vars", "result", "results")
 
@@ -57,9 +59,19 @@ def statements(body: Iterable[S]) -> Iterator[S]:
             yield from statements(inner)
 
 
+def find(body: Iterable[tile.Statement | machine.Statement], *kinds: type[K]) -> list[K]:
+    """The statements of these kinds, at any depth."""
+    return [statement for statement in statements(body) if isinstance(statement, kinds)]
+
+
 def bound(statement: tile.Statement | machine.Statement) -> tuple[Var, ...]:
     """The variables that this statement itself binds."""
     return tuple(var for value in _values(statement, _BINDINGS).values() for var in _leaves(value, Var))
+
+
+def bound_within(body: Iterable[tile.Statement | machine.Statement]) -> set[Var]:
+    """The variables that any statement binds, at any depth."""
+    return {var for statement in statements(body) for var in bound(statement)}
 
 
 def expressions(statement: tile.Statement | machine.Statement) -> list[Expr]:

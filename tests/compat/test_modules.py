@@ -63,10 +63,13 @@ def test_the_cache_can_be_switched_off(monkeypatch, tmp_path):
 def test_closeness_allows_a_share_of_mismatches():
     a, b = np.zeros(100, np.float32), np.eye(100, dtype=np.float32)[0]
     torch_assert_close(a, b, max_mismatched_ratio=0.01)
+    torch_assert_close(np.uint64([2**63, 5]), np.uint64([2**63 + 1, 4]), rtol=0, atol=1)
     for arguments, options in [
         ((a, b), {}),
         ((a, a.astype("f2")), {}),
         ((a * np.nan,) * 2, {"equal_nan": False}),
+        ((a + 1j, a - 1j), {}),
+        ((np.array(2**60), np.array(2**60 + 1)), {"rtol": 0, "atol": 0}),
     ]:
         with pytest.raises(AssertionError):
             torch_assert_close(*arguments, **options)

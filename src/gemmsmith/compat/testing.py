@@ -97,8 +97,4 @@ def torch_assert_close(
             raise MismatchError(
                 f"{base_name} has {field} {getattr(a, field)}, but {ref_name} has {getattr(b, field)}"
             )
-    result, expected = (to_host(view).astype(np.float64) for view in (a, b))
-    if not equal_nan and result.shape == expected.shape:
-        # A NaN then matches nothing.
-        result[np.isnan(result) & np.isnan(expected)] = np.inf
-    compare({base_name: result}, [expected], atol, rtol, max_mismatched_ratio)
+    compare({base_name: to_host(a)}, [to_host(b)], atol, rtol, max_mismatched_ratio, equal_nan)

@@ -331,23 +331,40 @@ class Profiler:
 
 
 def compare(
-    results: Results, expected: Sequence[NDArray[Any]], atol: float, rtol: float, share: float = 0
+    results: Results,
+    expected: Sequence[NDArray[Any]],
+    atol: float,
+    rtol: float,
+    share: float = 0,
+    equal_nan: bool = True,
 ) -> None:
     if not results or len(results) != len(expected):
         raise ArgumentError(f"the kernel has {len(results)} results, but the reference gave {len(expected)}")
     for (name, result), wanted in zip(results.items(), expected, strict=True):
         if result.shape != wanted.shape:
             raise MismatchError(f"{name} has the shape {result.shape}, but the reference's is {wanted.shape}")
-        with np.errstate(invalid="ignore"):
-            close = np.isclose(
-                result.astype(np.float64), wanted.astype(np.float64), rtol, atol, equal_nan=True
-            )
+        close = _is_close(result, wanted, atol, rtol, equal_nan)
         if np.count_nonzero(~close) > share * close.size:
             first = tuple(map(int, np.argwhere(~close)[0]))
             raise MismatchError(
                 f"{np.count_nonzero(~close)} of {close.size} elements of {name} differ from the reference "
                 f"(atol={atol}, rtol={rtol}): the first, at {first}, is {result[first]}, not {wanted[first]}"
             )
+
+
+def _is_close(
+    result: NDArray[Any], wanted: NDArray[Any], atol: float, rtol: float, equal_nan: bool
+) -> NDArray[np.bool_]:
+    kinds = {result.dtype.kind, wanted.dtype.kind}
+    wide = np.complex128 if "c" in kinds else np.float64
+    with np.errstate(invalid="ignore"):
+        close = np.asarray(np.isclose(result.astype(wide), wanted.astype(wide), rtol, atol, equal_nan))
+    if kinds <= {"i", "u"}:
+        # float64 cannot tell neighbouring 64-bit integers apart.
+        doubtful = close & (result != wanted)
+        a, b = (side[doubtful].astype(object) for side in (result, wanted))
+        close[doubtful] = abs(a - b) <= atol + rtol * abs(b)
+    return close
 
 
 def _accepts(function: Callable[..., Any], count: int) -> bool:

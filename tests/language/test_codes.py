@@ -99,6 +99,20 @@ def test_a_product_of_int4(machine):
     assert_equal(run(machine, kernel, a, b), product(values_of(a, "int4"), values_of(b, "int4").T))
 
 
+@pytest.mark.parametrize("name", NIBBLES)
+def test_a_product_with_float8_rounds_no_code(machine, name):
+    @T.prim_func
+    def kernel(A: T.Tensor((16, 32), name), B: T.Tensor((32, 32), T.float8_e5m2), C: T.Tensor((16, 32))):
+        with T.Kernel(1, threads=32):
+            b, c = T.alloc_shared((32, 32), B.dtype), T.alloc_fragment((16, 32), T.float32)
+            T.copy(B, b)
+            T.gemm(A, b, c, transpose_B=True, clear_accum=True)
+            T.copy(c, C)
+
+    a = BYTES.reshape(16, 16).view(np.int8 if name == "int4" else np.uint8)
+    assert_equal(run(machine, kernel, a, np.eye(32).astype(ml_dtypes.float8_e5m2)), values_of(a, name))
+
+
 def assign(codes):
     codes[0, 0] = 1
 

@@ -1,5 +1,7 @@
 """What TileLang's programs take for granted: several kernels, layouts, hints, and small things."""
 
+import inspect
+
 import numpy as np
 import pytest
 
@@ -380,3 +382,14 @@ def test_a_guarded_loop_takes_part_of_a_fragment_from_its_registers(machine):
     compiled = gs.compile(kernel, target=machine.target)
     assert compiled.report().buffers["c"].home == "registers"
     assert compiled.get_profiler().func is compiled
+
+
+def test_every_word_refuses_an_annotation_that_is_an_argument():
+    words = [word for word in map(vars(T).get, T.__all__) if inspect.isfunction(word)]
+    annotated = [word for word in words if "annotations" in inspect.signature(word).parameters]
+    assert {T.cummax, T.async_copy, T.Parallel} < set(annotated)
+    for word in annotated:
+        parameters = inspect.signature(word).parameters.values()
+        needed = {p.name: None for p in parameters if p.default is p.empty and p.kind != p.VAR_POSITIONAL}
+        with pytest.raises(gs.CompileError, match="'nan_propagate' is more than a hint"):
+            word(**needed, annotations={"nan_propagate": True})

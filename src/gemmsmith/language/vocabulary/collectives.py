@@ -163,6 +163,7 @@ def finalize_reducer(
     reducer: Buffer, dst: Buffer | None = None, batch: int = 1, annotations: Annotations = None
 ) -> None:
     """Makes the result readable: in `dst`, or else in the reducer itself."""
+    check_annotations(annotations)
     _kind_of(reducer)
     current().together("T.finalize_reducer")
     if dst is not None:
@@ -186,6 +187,7 @@ def cumsum(
     annotations: Annotations = None,
 ) -> None:
     """Running sums along `dim`, each with its own element, into `dst` or in place."""
+    check_annotations(annotations)
     _scan("T.cumsum", operator.add, src, src if dst is None else dst, dim, reverse)
 
 
@@ -197,6 +199,7 @@ def cummax(
     annotations: Annotations = None,
 ) -> None:
     """Running maxima, as for `T.cumsum`."""
+    check_annotations(annotations)
     _scan("T.cummax", scalars.maximum, src, src if dst is None else dst, dim, reverse)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, cast
 
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import CompileError
@@ -18,7 +18,7 @@ from gemmsmith.language.tracing.builder import TraceBuilder, current, reads_memo
 from gemmsmith.language.tracing.source import error, here, names_bound_at
 from gemmsmith.language.tracing.values import Scalar, Value, int32, integer, operate, plain, static
 from gemmsmith.language.vocabulary import scalars
-from gemmsmith.language.vocabulary.hints import Annotations
+from gemmsmith.language.vocabulary.hints import Annotations, check_annotations
 
 P = ParamSpec("P")
 
@@ -36,6 +36,7 @@ def _reusable(function: Callable[P, Iterator[Any]]) -> Callable[P, Iterable[Any]
 
     @functools.wraps(function)
     def make(*arguments: P.args, **options: P.kwargs) -> Iterable[Any]:
+        check_annotations(cast("Annotations", options.get("annotations")))
         return _Loop(lambda: function(*arguments, **options))
 
     return make

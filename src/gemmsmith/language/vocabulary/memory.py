@@ -238,6 +238,7 @@ def _convert_codes(src: Tile, dst: Tile) -> None:
 
 def fill(buffer: Tile, value: Scalar, annotations: Annotations = None) -> None:
     """Sets every element of a tile, or one element."""
+    check_annotations(annotations)
     if isinstance(buffer, Element) and buffer.node.scope == "fragment" and not current().in_parallel:
         buffer = Buffer(buffer.node, [SlicedAxis(index, 1) for index in buffer.indices])
     if isinstance(buffer, Variable | Element):
@@ -256,7 +257,7 @@ def fill(buffer: Tile, value: Scalar, annotations: Annotations = None) -> None:
 
 
 def clear(buffer: Tile, annotations: Annotations = None) -> None:
-    fill(buffer, 0)
+    fill(buffer, 0, annotations)
 
 
 def im2col(
@@ -275,6 +276,7 @@ def im2col(
 
     That matrix has a row for each output pixel, and a column for each tap of the square `kernel` and channel.
     """
+    check_annotations(annotations)
     image, patches = box(img, "the image of T.im2col", ["global"]), box(col, "the tile of T.im2col")
     if not image.is_whole or len(image.shape) != 4 or len(patches.shape) != 2:
         raise error(
@@ -314,6 +316,7 @@ def async_copy(
     annotations: Annotations = None,
 ) -> None:
     """Starts a copy from global to shared memory with `cp.async`. With `commit` it closes a group."""
+    check_annotations(annotations)
     source, destination = _unconverted(src, dst, "T.async_copy")
     check_scope(source.buffer, "the source of T.async_copy", ["global"])
     check_scope(destination.buffer, "the destination of T.async_copy", ["shared"])

@@ -65,7 +65,8 @@ def _widened(operand: Buffer, other: Buffer) -> Buffer:
         return operand
     dtype = {"int4": "int8", "uint4": "uint8"}.get(operand.dtype, "float16")
     if isinstance(other, Buffer) and other.node.dtype.is_float:
-        dtype = other.dtype
+        # float8_e5m2 would round 9 to 8, and tensor cores mix the two kinds of float8.
+        dtype = "float8_e4m3fn" if other.dtype == "float8_e5m2" else other.dtype
     wide = alloc_scratch(operand.shape, dtype, f"{operand.octets.name}_wide")
     copy(operand, wide)
     return wide
@@ -95,6 +96,7 @@ def wgmma_gemm(
     annotations: Annotations = None,
 ) -> None:
     """Starts `C += A @ B` with Hopper's `wgmma`, as one group for `T.wait_wgmma`."""
+    check_annotations(annotations)
     _product("wgmma", (A, B, C), (transpose_A, transpose_B), policy, clear_accum, None)
 
 
@@ -159,6 +161,7 @@ def tcgen05_gemm_blockscaled(
 
 def tcgen05_sf_warp_transpose(smem_src: Buffer, annotations: Annotations = None) -> None:
     """Reorders each 128 words of scales for `T.tcgen05_cp_warpx4`: word `32 * i + j` moves to `4 * j + i`."""
+    check_annotations(annotations)
     words = _shared_scales(smem_src, "T.tcgen05_sf_warp_transpose")
     shape = words.shape[0] // _SCALES_IN_A_COPY, WARP, _SCALES_IN_A_COPY // WARP
     held = alloc_fragment(shape, words.dtype)

@@ -132,7 +132,7 @@ def test_logits_cost_nothing_until_they_are_read():
     loss, logits = fast(TOKENS, labels=TOKENS, return_dict=False)[:2]
     assert (logits.shape, logits.dtype, logits.requires_grad) == (expected.shape, expected.dtype, True)
     wide = logits.float().clone().to(logits.device)
-    assert logits._value is None and wide._value is None
+    assert not (logits.is_read or wide.is_read)
     loss.backward()
     torch.optim.SGD(fast.parameters(), lr=1).step()
     with torch.inference_mode():
@@ -180,6 +180,7 @@ def test_an_autograd_function_sees_logits_that_were_changed_in_place():
         logits = model(TOKENS, labels=TOKENS).logits
         logits.div_(2)
         logits[..., 0] = 0
+        logits[0].div_(2)
         torch.utils.checkpoint.checkpoint(torch.square, logits, use_reentrant=True).mean().backward()
         return gradients(model)
 
@@ -322,7 +323,7 @@ def test_the_trainer_trains_evaluates_and_saves(is_mixed, tmp_path):
         found.append([trainer.train().training_loss, torch.tensor(trainer.predict(data).predictions)])
     tolerance = 0.1 if is_mixed else 1e-4
     torch.testing.assert_close(*found, rtol=0, atol=tolerance)
-    assert fusions(model) == {"MLP", "loss"} and model(TOKENS, labels=TOKENS).logits._value is None
+    assert fusions(model) == {"MLP", "loss"} and not model(TOKENS, labels=TOKENS).logits.is_read
     saved = type(model).from_pretrained(tmp_path / "checkpoint-2")
     torch.testing.assert_close(saved.state_dict(), model.state_dict(), rtol=0, atol=0)
 

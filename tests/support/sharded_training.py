@@ -43,7 +43,7 @@ def check_replicated(plain, tokens):
         with FlopCounterMode(display=False) as counter:
             output.loss.backward()
     assert_close(gradients(fast), gradients(plain))
-    assert output.logits._value is None and torch.ops.aten.mm not in counter.get_flop_counts()["Global"]
+    assert not output.logits.is_read and torch.ops.aten.mm not in counter.get_flop_counts()["Global"]
 
 
 def run(rank, meeting):

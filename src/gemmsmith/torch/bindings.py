@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from abc import abstractmethod
 from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
@@ -22,10 +23,9 @@ _COPIERS = ("__reduce_ex__", "_replicate_for_data_parallel")
 
 
 class Binding:
-    """Subclasses define `run`. Pickles name them.
+    """What stands in for one module's `forward`. Pickles name its subclasses.
 
-    Wrappers such as Accelerate's autocast rebind a method's function to the module, so the `self` of `run`
-    may be either. It starts with `binding, module = both(self)`.
+    It is no `ABC`, whose slower `isinstance` every call of a layer would pay for.
     """
 
     def __init__(self, module: Any, options: Options, inner: Callable[..., Any] | None = None) -> None:
@@ -37,8 +37,13 @@ class Binding:
         # Set where a wrapper holds on to a binding that has been removed.
         self.is_off = False
 
+    @abstractmethod
     def run(self, *arguments: Any, **keywords: Any) -> Any:
-        raise NotImplementedError
+        """The module's `forward`. It starts with `binding, module = resolve(self)`.
+
+        Wrappers such as Accelerate's autocast rebind a method's function to the module, so `self` may be
+        either.
+        """
 
     @property
     def forward(self) -> Any:
@@ -48,11 +53,11 @@ class Binding:
         return type(module).forward is self.original and not self.is_off
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (both(self)[1], self.options), {"inner": self.inner, "is_off": self.is_off}
+        return type(self), (resolve(self)[1], self.options), {"inner": self.inner, "is_off": self.is_off}
 
     def reduce_module(self, protocol: int) -> Any:
         """`copy.copy` would otherwise give the copy this very binding."""
-        module = both(self)[1]
+        module = resolve(self)[1]
         if self.inner is not None or not is_outermost(module):
             return type(module).__reduce_ex__(module, protocol)  # type: ignore[call-arg]
         twin = object.__new__(type(module))
@@ -63,13 +68,13 @@ class Binding:
 
     def replicate_module(self) -> Any:
         """For `nn.DataParallel`."""
-        module = both(self)[1]
+        module = resolve(self)[1]
         replica = type(module)._replicate_for_data_parallel(module)
         _strip(replica, self)
         return bind(replica, type(self), self.options)
 
 
-def both(owner: Any) -> tuple[Any, Any]:
+def resolve(owner: Any) -> tuple[Any, Any]:
     """The binding and its module, from either. The binding is None once `restore` has removed it."""
     if not isinstance(owner, Binding):
         return binding_of(owner), owner

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import functools
 import weakref
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from gemmsmith.arrays.libraries.torch_internals import (
+    base_of,
+    break_graph,
     hide_from_compiler,
     hollow_tensor,
+    outside_modes,
+    version_of,
     without_subclass_functions,
 )
 from gemmsmith.core.errors import ArgumentError
 
 _PROPERTIES = "shape dtype device ndim layout requires_grad grad_fn is_leaf is_cuda is_cpu is_meta is_nested"
-_METHODS = "size dim numel is_floating_point is_complex element_size register_hook __len__"
+_METHODS = "size dim numel is_floating_point is_complex element_size __len__"
 # What needs no values. FSDP and DDP ask these of every output.
 _METADATA = {
     *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES.split()),
@@ -28,15 +33,16 @@ _ALIASES = (torch.Tensor.data.__get__, torch.Tensor.detach)
 _WRITES = ("__set__", "__setitem__")
 _WATCHERS = (torch.Tensor.register_hook, torch.Tensor.retain_grad)
 _OF_GRADIENT = (torch.Tensor.grad.__get__, torch.Tensor.retains_grad.__get__)
+# These refuse a subclass, or would put its name in their result.
+_EXPORTS = ("numpy", "tolist", "__array__", "__reduce_ex__", "__deepcopy__", "__repr__", "__format__")
 _FREEZERS = (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__)
 _UNCHANGEABLE = "a quantised weight cannot be changed: change it before it is quantised"
 
 
 class Deferred(torch.Tensor):  # type: ignore[misc]
-    """Any function of it gets the ordinary tensor that it stands for, with the same gradient."""
+    """A tensor that starts with no memory, and a function that computes its values."""
 
     _compute: Callable[[], Any]
-    _value: Any = None
 
     def __new__(cls, compute: Callable[[], Any], shape: Sequence[int], dtype: Any, device: Any) -> Any:
         tensor = hollow_tensor(cls, tuple(shape), dtype, device)
@@ -46,47 +52,35 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
     def __init__(self, *_: Any) -> None:
         """`__new__` has done it all."""
 
+    @abstractmethod
     def _ordinary(self) -> Any:
-        if self._value is None:
-            # Its first reader may want no gradient, and a later one may.
-            with torch.inference_mode(False), torch.enable_grad():
-                self._value = _Copy.apply(self, None)
-        return self._value
+        """A plain tensor with its values."""
 
-    def _without_values(self, function: Any, operands: Any, keywords: Any) -> Any:
-        """The function's result, or NotImplemented if it needs them."""
-        if function in _METADATA:
-            with without_subclass_functions():
-                return function(*operands, **keywords)
-        if function is torch.Tensor.float and self.dtype == torch.float32 and not keywords:
-            return self
-        # Accelerate widens every output under mixed precision, and DDP may clone it.
-        if function in (torch.Tensor.float, torch.Tensor.clone) and not keywords:
-            return _Copy.apply(self, torch.float32 if function is torch.Tensor.float else self.dtype)
-        is_move = function is torch.Tensor.to and [type(x) for x in operands[1:]] in ([int], [torch.device])
-        if is_move and torch.device(operands[1]) == self.device and keywords.keys() <= {"non_blocking"}:
-            return self
-        return NotImplemented
+    @classmethod
+    @abstractmethod
+    def _call(cls, function: Any, types: Any, operands: Any, keywords: Any) -> Any:
+        """`__torch_function__`, outside compiled code."""
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, operands: Any = (), keywords: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            torch._dynamo.graph_break()
-        return cls._call(function, operands, keywords or {})
-
-    @classmethod
-    def _call(cls, function: Any, operands: Any, keywords: Any) -> Any:
-        first: Any = operands[0] if operands else None
-        is_unread = isinstance(first, Deferred) and first._value is None
-        result = first._without_values(function, operands, keywords) if is_unread else NotImplemented
-        return function(*_read(operands), **_read(keywords)) if result is NotImplemented else result
+            break_graph()
+        if function in _METADATA:
+            return _directly(function, operands, keywords or {})
+        return cls._call(function, types, operands, keywords or {})
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, operands: Any = (), keywords: Any = None) -> Any:
         return function(*_read(operands), **_read(keywords or {}))
 
 
-def _read(tree: Any, read: Callable[[Deferred], Any] = lambda x: x._ordinary()) -> Any:
+def _directly(function: Any, operands: Any, keywords: Any) -> Any:
+    with without_subclass_functions():
+        return function(*operands, **keywords)
+
+
+def _read(tree: Any, read: Callable[[Any], Any] = lambda x: x._ordinary()) -> Any:
+    """The arguments, with `read` applied to each deferred tensor among them."""
     if type(tree) in (tuple, list):
         return type(tree)(_read(x, read) for x in tree)
     if type(tree) is dict:
@@ -106,54 +100,82 @@ class _Needs:
 
 
 class Logits(Deferred):
-    """Those that a fused loss never stored."""
+    """The logits that a fused loss never stored. They get their memory when they are first read.
 
+    Autograd records every operation on this tensor itself, so its views, its version and its history
+    are those of an ordinary one. A second tensor for the values would have a history of its own, which
+    autograd functions would miss, since they take their inputs without `__torch_function__`.
+    """
+
+    is_read = False
     # None in a copy, which the loss does not depend on.
     _needs: _Needs | None = None
-    # That of the values when this tensor last took their history.
-    _followed = 0
+
+    def _filled(self) -> Logits:
+        if not self.is_read:
+            # Its first reader may be in inference mode, and a later one may want a gradient.
+            with torch.inference_mode(_directly(torch.is_inference, [self], {})), torch.no_grad():
+                values = self._compute()
+                with without_subclass_functions(), outside_modes():
+                    self.data = values
+            self.is_read = True
+        return self
+
+    def _ordinary(self) -> Any:
+        self._filled()
+        with without_subclass_functions(), outside_modes():
+            return torch.ops.aten.alias.default(self)
+
+    def _watched(self) -> Logits:
+        """Sends the loss's gradient through them."""
+        if self._needs is not None:
+            self._needs.is_watched, self._needs.kept = True, self._needs.compute()
+        return self
+
+    def _still_deferred(self, function: Any, operands: Any, keywords: Any) -> Logits | None:
+        """The result of a copy or a move that needs no values."""
+        if function is torch.Tensor.float and self.dtype == torch.float32 and not keywords:
+            return self
+        # Accelerate widens every output under mixed precision, and DDP may clone it.
+        if function in (torch.Tensor.float, torch.Tensor.clone) and not keywords:
+            dtype = torch.float32 if function is torch.Tensor.float else self.dtype
+            return _Copy.apply(self, dtype)  # type: ignore[no-any-return]
+        is_move = function is torch.Tensor.to and [type(x) for x in operands[1:]] in ([int], [torch.device])
+        if is_move and torch.device(operands[1]) == self.device and keywords.keys() <= {"non_blocking"}:
+            return self
+        return None
 
     @classmethod
-    def _call(cls, function: Any, operands: Any, keywords: Any) -> Any:
-        if function in (*_WATCHERS, *_OF_GRADIENT) and _is_original(operands[0]):
-            if function in _WATCHERS and not any(map(_is_distributed, operands[1:])):
-                _watched(operands[0])
-            with without_subclass_functions():
-                return function(*operands, **keywords)
-        if function is torch.autograd.grad:
-            outputs, inputs = _read(operands[0]), _read(operands[1], _watched)
-            with without_subclass_functions():
-                return function(outputs, inputs, **_read(keywords))
-        if function is torch.autograd.backward and keywords.get("inputs"):
-            named = _read(keywords | {"inputs": None}) | {"inputs": _read(keywords["inputs"], _watched)}
-            outputs = _read(operands)
-            with without_subclass_functions():
-                return function(*outputs, **named)
-        result = super()._call(function, operands, keywords)
+    def _call(cls, function: Any, types: Any, operands: Any, keywords: Any) -> Any:
         first: Any = operands[0] if operands else None
-        is_read = isinstance(first, Logits) and first._value is not None
-        if is_read and first._value._version != first._followed and torch.is_grad_enabled():
-            first._followed = first._value._version
-            _Follow.apply(first, first._value)
-        # Such as `contiguous` give a tensor itself, and the loss's gradient comes only to this one.
-        return first if _is_original(first) and result is first._value is not None else result
+        if function in _WATCHERS and not any(map(_is_distributed, operands[1:])):
+            first._watched()
+        if function in (*_WATCHERS, *_OF_GRADIENT):
+            return _directly(function, operands, keywords)
+        if function in (torch.autograd.grad, torch.autograd.backward):
+            _read(operands[1] if function is torch.autograd.grad else keywords.get("inputs"), cls._watched)
+            _read(first, cls._filled)
+            return _directly(function, operands, keywords)
+        is_unread = isinstance(first, Logits) and not first.is_read
+        if is_unread and (result := first._still_deferred(function, operands, keywords)) is not None:
+            return result
+        if getattr(function, "__name__", "") in _EXPORTS or not set(types) <= {cls, torch.Tensor}:
+            return function(*_read(operands), **_read(keywords))
+        return _directly(function, _read(operands, cls._filled), _read(keywords, cls._filled))
 
-
-def _is_original(x: Any) -> bool:
-    """Whether these are the logits that the loss is of, and nothing has written to them."""
-    return isinstance(x, Logits) and x._needs is not None and (x._value is None or not x._value._version)
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, operands: Any = (), keywords: Any = None) -> Any:
+        # A change of shape or strides, made to an alias, would be lost.
+        if torch.Tag.inplace_view in function.tags:
+            operands = _read(operands, cls._filled)
+            with outside_modes():
+                return _directly(function, operands, keywords or {})
+        return super().__torch_dispatch__(function, types, operands, keywords)
 
 
 def _is_distributed(hook: Any) -> bool:
     """FSDP's hooks only ask when the backward pass begins."""
     return (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith("torch.distributed.")
-
-
-def _watched(x: Any) -> Any:
-    if not _is_original(x):
-        return x._ordinary()
-    x._needs.is_watched, x._needs.kept = True, x._needs.compute()
-    return x
 
 
 class Dequantized(Deferred):
@@ -163,15 +185,15 @@ class Dequantized(Deferred):
     _is_hf_initialized = True
 
     @classmethod
-    def _call(cls, function: Any, operands: Any, keywords: Any) -> Any:
+    def _call(cls, function: Any, types: Any, operands: Any, keywords: Any) -> Any:
         first, name = operands[0] if operands else None, getattr(function, "__name__", "")
         if isinstance(first, Dequantized):
             if function in _ALIASES or (
                 function in _FREEZERS and False in (*operands[1:], *keywords.values())
             ):
                 return first
-            if function in _METADATA:
-                return first._without_values(function, operands, keywords)
+            if function is torch.Tensor.register_hook:
+                return _directly(function, operands, keywords)
             if name in _WRITES or (name.endswith("_") and not name.endswith("__")):
                 raise ArgumentError(_UNCHANGEABLE)
         versions = []
@@ -179,18 +201,18 @@ class Dequantized(Deferred):
         def read(x: Deferred) -> Any:
             value = x._ordinary()
             if isinstance(x, Dequantized):
-                versions.append((value, value._version))
+                versions.append((value, version_of(value)))
             return value
 
         def guarded(x: Any) -> Any:
             if type(x) in (tuple, list):
                 return type(x)(map(guarded, x))
-            bases = (value if value._base is None else value._base for value, _ in versions)
-            is_view = type(x) is torch.Tensor and any(x._base is base for base in bases)
+            bases = (value if base_of(value) is None else base_of(value) for value, _ in versions)
+            is_view = type(x) is torch.Tensor and any(base_of(x) is base for base in bases)
             return cls(lambda: x, x.shape, x.dtype, x.device) if is_view else x
 
         result = function(*_read(operands, read), **_read(keywords, read))
-        if any(value._version != version for value, version in versions):
+        if any(version_of(value) != version for value, version in versions):
             raise ArgumentError(_UNCHANGEABLE)
         return guarded(result)
 
@@ -201,33 +223,17 @@ class Dequantized(Deferred):
 
 
 class _Copy(torch.autograd.Function):  # type: ignore[misc]
-    """Another deferred tensor of this type, or without one, the values."""
+    """A deferred copy of unread logits, in this type."""
 
     @staticmethod
-    def forward(context: Any, tensor: Deferred, dtype: Any) -> Any:
-        compute = tensor._compute
+    def forward(context: Any, logits: Logits, dtype: Any) -> Any:
+        compute = logits._compute
         context.set_materialize_grads(False)
-        if dtype is None:
-            # A view could not be changed in place.
-            return compute().detach()
-        return type(tensor)(lambda: compute().to(dtype), tensor.shape, dtype, tensor.device)
+        return Logits(lambda: compute().to(dtype), logits.shape, dtype, logits.device)
 
     @staticmethod
-    def backward(context: Any, seed: Any) -> Any:
-        return seed, None
-
-
-class _Follow(torch.autograd.Function):  # type: ignore[misc]
-    """Gives logits the history of their changed values, since an autograd function takes them unread."""
-
-    @staticmethod
-    def forward(context: Any, logits: Logits, value: Any) -> Any:
-        context.mark_dirty(logits)
-        return logits
-
-    @staticmethod
-    def backward(context: Any, seed: Any) -> Any:
-        return None, seed
+    def backward(context: Any, cotangent: Any) -> Any:
+        return cotangent, None
 
 
 class _Defer(torch.autograd.Function):  # type: ignore[misc]
@@ -247,8 +253,8 @@ class _Defer(torch.autograd.Function):  # type: ignore[misc]
         return logits
 
     @staticmethod
-    def backward(context: Any, seed: Any) -> Any:
-        if seed is None:
+    def backward(context: Any, cotangent: Any) -> Any:
+        if cotangent is None:
             return (None,) * len(context.needs_input_grad)
         if (recipe := context.needs.compute()) is None:
             raise ArgumentError("logits that were never read got a gradient: accelerate with fuse=False")
@@ -256,7 +262,7 @@ class _Defer(torch.autograd.Function):  # type: ignore[misc]
         with torch.enable_grad():
             result = recipe()
         chosen = [x for x, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
-        gradients = iter(torch.autograd.grad(result, chosen, seed, create_graph=is_recorded))
+        gradients = iter(torch.autograd.grad(result, chosen, cotangent, create_graph=is_recorded))
         return None, None, *(next(gradients) if is_wanted else None for is_wanted in wanted)
 
 
@@ -267,16 +273,16 @@ class _Detour(torch.autograd.Function):  # type: ignore[misc]
         return loss.clone()
 
     @staticmethod
-    def backward(context: Any, seed: Any) -> Any:
+    def backward(context: Any, cotangent: Any) -> Any:
         # In older versions, `backward(inputs=...)` asks for their gradient without telling them.
-        if _is_original(logits := context.logits()) and logits.retains_grad:
-            _watched(logits)
+        if (logits := context.logits()) is not None and logits.retains_grad:
+            logits._watched()
         if not (context.needs.is_watched and context.needs_input_grad[1]):
-            return seed, None, None
+            return cotangent, None, None
         is_recorded = torch.is_grad_enabled()
         with torch.enable_grad():
             loss = context.unfused(logits := context.needs.kept())
-        return None, *torch.autograd.grad(loss, logits, seed, create_graph=is_recorded), None
+        return None, *torch.autograd.grad(loss, logits, cotangent, create_graph=is_recorded), None
 
 
 def deferred_logits(function: Callable[..., Any], shape: Sequence[int], *inputs: Any) -> Any:

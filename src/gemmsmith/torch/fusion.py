@@ -6,7 +6,6 @@ Each call checks that nothing has a claim on what would be skipped, and otherwis
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 from typing import Any
 
@@ -16,10 +15,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from gemmsmith.api.layers import gated_mlp, linear_cross_entropy
-from gemmsmith.arrays.libraries.torch_internals import is_any_autocast_enabled, is_intercepted
+from gemmsmith.arrays.libraries.torch import PLAIN
+from gemmsmith.arrays.libraries.torch_internals import is_any_autocast_enabled, is_intercepted, uncompiled
 from gemmsmith.runtime.gpu import defaulting_to
 from gemmsmith.torch import policy
-from gemmsmith.torch.bindings import Binding, both, is_outermost
+from gemmsmith.torch.bindings import Binding, is_outermost, resolve
 from gemmsmith.torch.deferred import deferred_logits, loss_of
 from gemmsmith.torch.inspection import has_code_of, is_gated_mlp, names_of
 from gemmsmith.torch.policy import Options
@@ -69,7 +69,7 @@ class GatedMlp(Binding):
         return is_gated_mlp(type(module).forward)
 
     def run(self, /, *arguments: Any, **keywords: Any) -> Any:
-        binding, module = both(self)
+        binding, module = resolve(self)
         if binding is not None and len(arguments) == 1 and not keywords and binding.stands_for(module):
             result = _fused_mlp(module, arguments[0], binding.options)
             if result is not None:
@@ -80,7 +80,7 @@ class GatedMlp(Binding):
 def _fused_mlp(module: Any, x: Any, options: Options) -> Any:
     parts = module._modules
     first = parts.get("gate_proj")
-    if type(x) not in policy.PLAIN or type(first) not in (nn.Linear, Linear):
+    if type(x) not in PLAIN or type(first) not in (nn.Linear, Linear):
         return None
     if type(first) is not Linear and not policy.is_worth_fusing(x, first.out_features, options):
         return None
@@ -110,7 +110,7 @@ class RmsNorm(Binding):
         return has_code_of(type(module).forward, LlamaRMSNorm.forward)
 
     def run(self, hidden_states: Any) -> Any:
-        binding, module = both(self)
+        binding, module = resolve(self)
         x = hidden_states
         # The compiler fuses the class's code with its neighbours.
         if not is_dynamo_compiling() and binding is not None and binding.stands_for(module):
@@ -125,7 +125,7 @@ class RmsNorm(Binding):
 
 
 def _has_fused_norm(x: Any, weight: Any) -> bool:
-    if type(x) is not torch.Tensor or type(weight) not in policy.PLAIN or x.is_nested:
+    if type(x) is not torch.Tensor or type(weight) not in PLAIN or x.is_nested:
         return False
     is_alike = x.dtype == weight.dtype != torch.float64 and x.shape[-1:] == weight.shape
     # Some versions' autocast widens its result.
@@ -163,7 +163,7 @@ class CausalLm(Binding):
         return {"lm_head", "loss_function"} <= names and not (names & {"super", "weight"} or is_cap_hidden)
 
     def run(self, /, *arguments: Any, **keywords: Any) -> Any:
-        binding, module = both(self)
+        binding, module = resolve(self)
         # A compiled model returns its logits, and the compiler fuses their loss.
         is_training = (
             not is_dynamo_compiling() and keywords.get("labels") is not None and torch.is_grad_enabled()
@@ -175,11 +175,9 @@ class CausalLm(Binding):
 
 def _has_stock_end(model: Any) -> bool:
     """Whether its head is a linear layer, and its loss Transformers' own, perhaps compiled."""
-    function = model.loss_function
-    if hasattr(function, "_torchdynamo_orig_callable"):
-        function = inspect.unwrap(function)
     stock = sys.modules["transformers.loss.loss_utils"].ForCausalLMLoss
-    return function is stock and type(model.lm_head) is nn.Linear and policy.is_eager()
+    is_stock = uncompiled(model.loss_function) is stock
+    return is_stock and type(model.lm_head) is nn.Linear and policy.is_eager()
 
 
 def _logits(x: Any, weight: Any, *, cap: float | None, options: Options) -> Any:
@@ -228,7 +226,7 @@ class _Head:
     def loss(self, logits: Any, labels: Any, vocab_size: int, **keywords: Any) -> Any:
         """Transformers' `ForCausalLMLoss`."""
         ignored, targets = keywords.get("ignore_index", -100), keywords.get("shift_labels")
-        if self._operands is None or logits is not self._deferred or logits._value is not None:
+        if self._operands is None or logits is not self._deferred or logits.is_read:
             return self._model.loss_function(logits, labels, vocab_size, **keywords)
         x, weight = self._operands
         if targets is None:

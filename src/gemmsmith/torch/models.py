@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from gemmsmith.api.quantized import quantize as quantize_matrix
+from gemmsmith.arrays.libraries.torch import PLAIN
+from gemmsmith.arrays.libraries.torch_internals import is_compiler_wrapper
 from gemmsmith.call.adopt import check_batch_invariant
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.precision import check_mode
@@ -131,7 +133,7 @@ def _is_linear(module: Any) -> bool:
 
 def _binding_for(module: Any, fuse: bool, is_thorough: bool) -> type[Binding] | None:
     """None for a module whose own code is known to make no product."""
-    if isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules:
+    if isinstance(module, torch.jit.ScriptModule) or is_compiler_wrapper(module):
         return None
     if foreign_forward(module) is not None:
         return Watched
@@ -217,6 +219,6 @@ def _quantize(model: Any, format: str, outer: set[Any]) -> None:
 def _align(model: Any) -> None:
     """Weights that are mapped from a safetensors file can start at any byte, which BLAS does not allow."""
     for tensor in (*model.parameters(), *model.buffers()):
-        is_plain = type(tensor) in policy.PLAIN and policy.is_plain(tensor)
+        is_plain = type(tensor) in PLAIN and policy.is_plain(tensor)
         if is_plain and tensor.is_cpu and tensor.data_ptr() % tensor.element_size():
             tensor.data = tensor.data.clone()

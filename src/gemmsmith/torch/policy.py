@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from gemmsmith.arrays.libraries.torch import autocast_type
+from gemmsmith.arrays.libraries.torch import PLAIN, autocast_type
 from gemmsmith.arrays.libraries.torch_internals import (
     TRACED_TENSORS,
     dispatch_mode_count,
@@ -22,7 +22,6 @@ from gemmsmith.autodiff.torch import ambient
 from gemmsmith.runtime.gpu import setting
 from gemmsmith.runtime.native import compiler
 
-PLAIN = (torch.Tensor, torch.nn.Parameter)
 HALVES = (torch.bfloat16, torch.float16)
 TYPES = (*HALVES, torch.float32, torch.float64, torch.complex64, torch.complex128)
 
@@ -169,13 +168,9 @@ def _cpu_peer(dtype: Any) -> str:
     ):
         return "unbeaten"
     if dtype == torch.bfloat16:
-        return (
-            "unbeaten"
-            if "amx-bf16" in features
-            else "level"
-            if features & {"avx512bw", "avxneconvert"}
-            else "slow"
-        )
+        if "amx-bf16" in features:
+            return "unbeaten"
+        return "level" if features & {"avx512bw", "avxneconvert"} else "slow"
     if dtype == torch.float16:
         return "unbeaten" if features & {"avx512fp16", "avxneconvert"} else "slow"
     return "level"

@@ -81,7 +81,7 @@ def cast(weight: Any) -> Any:
             _sentinels[weight.device] = weight.new_zeros(0, 0).requires_grad_()
         sentinel = _sentinels[weight.device]
         casts = torch.mm(sentinel, sentinel).grad_fn.next_functions[0][0].metadata
-    key = id(weight), weight._version, dtype
+    key = id(weight), internals.version_of(weight), dtype
     if key not in casts:
         casts[key] = weight.to(dtype)
     return casts[key]

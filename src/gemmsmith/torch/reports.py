@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from gemmsmith.arrays.libraries.torch_internals import TorchDispatchMode
 from gemmsmith.autodiff.torch import ambient
 from gemmsmith.torch import policy
 from gemmsmith.torch.bindings import binding_of

@@ -16,7 +16,7 @@ from gemmsmith.arrays.libraries import torch_checkpoints
 from gemmsmith.arrays.libraries import torch_internals as internals
 from gemmsmith.core.blocks import block
 from gemmsmith.torch import policy
-from gemmsmith.torch.bindings import Binding, bind, binding_of, both, is_outermost, unbind
+from gemmsmith.torch.bindings import Binding, bind, binding_of, is_outermost, resolve, unbind
 from gemmsmith.torch.inspection import mentions_product
 from gemmsmith.torch.policy import Options, thread
 from gemmsmith.torch.products import can_multiply, cast, declined, linear, product, watching
@@ -136,7 +136,7 @@ class Dense(Binding):
     """`nn.Linear`. It reads the parameters faster than the class does, which pays for the decision."""
 
     def run(self, input: Any) -> Any:
-        binding, module = both(self)
+        binding, module = resolve(self)
         if binding is None or type(module).forward is not binding.original or binding.is_off:
             return type(module).forward(module, input)
         parameters = module._parameters
@@ -161,7 +161,7 @@ class Conv1d(Binding):
     """Transformers' linear layer with a transposed weight. It is watched only when that may matter."""
 
     def run(self, x: Any) -> Any:
-        binding, module = both(self)
+        binding, module = resolve(self)
         forward = type(module).forward
         if binding is None or binding.is_off:
             return forward(module, x)
@@ -189,7 +189,7 @@ class Watched(Binding):
     multiplies = False
 
     def run(self, /, *arguments: Any, **keywords: Any) -> Any:
-        binding, module = both(self)
+        binding, module = resolve(self)
         if binding is None:
             return type(module).forward(module, *arguments, **keywords)
         forward = binding.inner

@@ -1,16 +1,19 @@
 """The names of PyTorch that we use and that it does not promise to keep, and the versions that have them.
 
-The exceptions are three attributes that `traced_as` in `autodiff/entry.py` sets without importing PyTorch.
+The exceptions are `nn.Module`'s own attributes and methods, such as `_parameters`, and three attributes that
+`traced_as` in `autodiff/entry.py` sets without importing PyTorch.
 """
 
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.utils._python_dispatch
 import torch.utils.checkpoint
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -29,8 +32,10 @@ def require(feature: str, first_working: tuple[int, int]) -> None:
         raise UnavailableError(f"{feature} needs PyTorch {major}.{minor} or later, not {torch.__version__}")
 
 
+TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+# How often a tensor's memory has been changed in place, and the tensor that it views or else None.
+version_of, base_of = operator.attrgetter("_version"), operator.attrgetter("_base")
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
-function_mode_count = torch._C._len_torch_function_stack
 without_top_function_mode = torch.overrides._pop_mode_temporarily
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 # What stands for a plain tensor in `torch.export`.
@@ -229,7 +234,21 @@ def is_intercepted(module: Any) -> bool:
 
 def is_compiled(module: Any) -> bool:
     """By `module.compile()` or `torch.compile(module)`."""
-    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+    return module._compiled_call_impl is not None or is_compiler_wrapper(module)
+
+
+def is_compiler_wrapper(module: Any) -> bool:
+    """Whether it is what `torch.compile(module)` returned."""
+    return "_orig_mod" in module._modules
+
+
+def uncompiled(function: Any) -> Any:
+    """The function that `torch.compile` was given, or else this one."""
+    return inspect.unwrap(function) if hasattr(function, "_torchdynamo_orig_callable") else function
+
+
+def break_graph() -> None:
+    torch._dynamo.graph_break()
 
 
 def hollow_tensor(kind: Any, shape: Any, dtype: Any, device: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gemmsmith.arrays.libraries.torch import autocast_type
-from gemmsmith.arrays.libraries.torch_internals import bare_apply, is_last_backward, is_transforming
+from gemmsmith.arrays.libraries.torch_internals import bare_apply, base_of, is_last_backward, is_transforming
 from gemmsmith.autodiff.algebra import Algebra
 from gemmsmith.autodiff.compounds import FIRST_ORDER_ONLY
 from gemmsmith.autodiff.layers import rule_for
@@ -53,7 +53,7 @@ class _Compound(torch.autograd.Function):  # type: ignore[misc]
 
         made = replayed(TENSORS, (skeleton.form, *skeleton.wanted), rule, tensors)
         # A view could not be changed in place, as a loss often is. Only such small results are views.
-        return tuple(x if x._base is None else x.clone() for x in made)
+        return tuple(x if base_of(x) is None else x.clone() for x in made)
 
     @staticmethod
     def setup_context(context: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:

@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # cuBLAS is a large download, and of use only beside a card. It must suit the driver.
 CARD_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cublas$$(nvidia-smi | grep -q 'CUDA Version: 12' && echo 12))
 
-.PHONY: bench test test-torch lint venv clean
+.PHONY: bench test test-install test-torch lint venv clean
 
 bench: $(VENV)/.with-cpu
 	$(BIN)/gemmsmith bench --quick
@@ -24,6 +24,15 @@ test-torch: | $(BIN)/pip
 	$(PYTHON) -m venv $(TORCH_VENV)
 	$(TORCH_VENV)/bin/pip install --quiet . 'torch==$(TORCH).*' hypothesis pytest pytest-timeout
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(TORCH_VENV)/bin/pytest $(TORCH_TESTS)
+
+# The self-test and the manual, against the last commit as pip installs it, with only these extras.
+EXTRAS ?=
+test-install: INSTALL_VENV = $(VENV)/install
+test-install: | $(BIN)/pip
+	$(PYTHON) -m venv --clear $(INSTALL_VENV)
+	$(INSTALL_VENV)/bin/pip install --quiet 'gemmsmith[$(EXTRAS)] @ git+file://$(CURDIR)' hypothesis pytest pytest-timeout
+	$(INSTALL_VENV)/bin/gemmsmith selftest
+	$(INSTALL_VENV)/bin/pytest -o pythonpath=tests tests/docs
 
 lint: $(VENV)/.with-dev
 	$(BIN)/ruff check .

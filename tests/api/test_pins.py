@@ -126,3 +126,14 @@ def test_a_pin_survives_copies_and_pickles():
 def test_an_empty_product_has_no_steps():
     for plan in (gs.plan(A[:0], B), gs.plan(gs.grouped_matmul, [], [])):
         assert (plan.steps, plan.scratch_bytes) == ((), 0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kernel", "scratch"), [("float16", "gemm", "a_aligned"), ("float32", "split", "a_slices")]
+)
+def test_a_transposed_product_names_its_copies_after_the_callers_operands(dtype, kernel, scratch):
+    a, b = np.empty((2048, 2049), dtype)[:, 1:], np.empty((2048, 2048), dtype)
+    with idle_gpu():
+        plan = gs.plan(a, b, kernel=kernel, knobs={"swap": True})
+    (step,) = (each for each in plan.steps if "a" in each.buffers and each.name != "gemm")
+    assert scratch in step.buffers

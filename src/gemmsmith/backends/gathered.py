@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
+from gemmsmith.backends import passes_for
 from gemmsmith.backends.quantized.operands import Rewritten
 from gemmsmith.core import dtypes
 from gemmsmith.core.problem import Gathered, Operand, Problem
@@ -14,11 +13,6 @@ from gemmsmith.core.promotion import promote
 from gemmsmith.core.routing import Combination
 from gemmsmith.planner.algorithm import Algorithm
 from gemmsmith.planner.builder import Builder, staged
-
-
-def passes(plan: Builder) -> Any:
-    """The module that has `route` and `combine` for the plan's device."""
-    return importlib.import_module(f"gemmsmith.backends.{'tile' if plan.any_gpu else 'cpu'}.routing")
 
 
 def general(
@@ -45,7 +39,7 @@ def copied(plan: Builder, problem: Problem) -> Problem:
         places = Operand(dtypes.int32, (), 1, 0, dtypes.int32.itemsize, name=encoding.indices)
         wide = promote(factor.dtype, dtypes.float32)
         job = Combination(length, 1, encoding.lines, width, target, source, places, None, wide)
-        passes(plan).combine(plan, job, copies=[f"gathers the rows of {factor.name}"])
+        passes_for("routing", plan.any_gpu).combine(plan, job, copies=[f"gathers the rows of {factor.name}"])
         target = replace(target, batch_strides=(0,))
         problem = problem.replacing(**{factor.role: target if is_by_rows else target.transposed()})
     return problem

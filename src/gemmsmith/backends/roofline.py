@@ -8,7 +8,6 @@ from gemmsmith.runtime.gpu import Gpu
 
 # What a kernel that does nothing adds to a stream, with its ramp up and down.
 LAUNCH_MICROSECONDS = 2.7
-BYTES_PER_MICROSECOND = H100.bytes_per_microsecond
 
 _MULTIPROCESSORS = 132
 # The data sheet's, for dense 16-bit products.

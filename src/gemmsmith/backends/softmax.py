@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from gemmsmith.backends import outputs
+from gemmsmith.backends import outputs, passes_for
 from gemmsmith.core import dtypes
 from gemmsmith.core.formula import Formula
 from gemmsmith.core.problem import Operand, Problem
@@ -37,7 +36,7 @@ class Softmax(NamedTuple):
 
 def emit(plan: Builder, problem: Problem, softmax: Softmax, chooser: outputs.Chooser) -> None:
     """`problem` has no batch, no function and no arguments."""
-    passes: Any = importlib.import_module(f"gemmsmith.backends.{'tile' if plan.any_gpu else 'cpu'}.softmax")
+    passes = passes_for("softmax", plan.any_gpu)
     problem = outputs.rounded_once(plan, problem, chooser)
     if plan.any_gpu and passes.fused(plan, problem, softmax, chooser):
         return

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from gemmsmith.arrays.foreign import hold_until_read
 from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.marked import Marked, Marks
 from gemmsmith.arrays.numpy import LISTS, NUMPY
+from gemmsmith.backends import passes_for
 from gemmsmith.call.prepared import borrow
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
@@ -50,7 +50,7 @@ class _Prepared:
         self._shape, self._dtype = conversion.result(source.stored.shape)
         self._allocate = library.allocator(self._shape, self._dtype, self._device)
         plan, batch, matrix = Builder(gpu), source.shape[:-2], conversion.matrix
-        passes = importlib.import_module(f"gemmsmith.backends.{'cpu' if gpu is None else 'tile'}.quantized")
+        passes = passes_for("quantized", gpu)
         steps, alignment = dense_strides(self._shape), alignment_of(source.address)
         *outer, down, across = source.strides
         given = Operand(source.dtype, tuple(outer), down, across, alignment, name="source")

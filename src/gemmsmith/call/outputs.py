@@ -18,8 +18,8 @@ from gemmsmith.arrays.foreign import hold_until_read
 from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.registry import library_of
 from gemmsmith.arrays.types import as_dtype
-from gemmsmith.backends import halves, softmax
 from gemmsmith.backends import outputs as planning
+from gemmsmith.backends import softmax
 from gemmsmith.backends.quantized import float8
 from gemmsmith.call import epilogue
 from gemmsmith.call.adopt import Adopted, adopt, adopt_out, resolve_stream
@@ -291,11 +291,11 @@ class PlannedOutputs:
         ]
         parts = [x._replace(function=x.function.pruned()) for x in outputs.parts]
         if outputs.beside is not None:
-            outs.insert(1, halves.right(plan, outs[0], described.problem.n))
+            outs.insert(1, planning.columns_from(plan, outs[0], described.problem.n))
             parts.insert(1, Output(outputs.beside.pruned()))
         problem = replace(described.problem, outputs=tuple(outs), function=None)
         if outputs.has_halves:
-            halves.emit(plan, problem, parts, self._chooser)
+            planning.emit_halves(plan, problem, parts, self._chooser)
         else:
             self._emit_outputs(plan, problem, parts)
         self._scalar_type, self.plan, self.products = (

@@ -63,12 +63,14 @@ class _Pass(Algorithm[Call]):
         self.family, self.name = "blas" if gpu is None else "tile", kind
 
     def emit(self, plan: Builder, problem: Call, knobs: Knobs) -> None:
-        from gemmsmith.backends.gathered import passes
+        from gemmsmith.backends import passes_for
 
         views = {**problem.views, "out": result(problem)}
         a, b = views["a"], views["b"]
         if problem.kind == "route":
-            passes(plan).route(plan, Routing(b.shape[0], *a.shape), _matrix("a", a), "out")
+            passes_for("routing", plan.any_gpu).route(
+                plan, Routing(b.shape[0], *a.shape), _matrix("a", a), "out"
+            )
             return
         found = {name: _matrix(name, view) for name, view in views.items()}
         values = [view for name, view in views.items() if name != "a"]
@@ -78,7 +80,7 @@ class _Pass(Algorithm[Call]):
             accumulator=functools.reduce(promote, (x.dtype for x in values), dtypes.float32),
             negated=sum(x.negated for x in values) % 2 == 1,
         )
-        passes(plan).combine(plan, job, note="each token adds up its own rows")
+        passes_for("routing", plan.any_gpu).combine(plan, job, note="each token adds up its own rows")
 
 
 def _matrix(name: str, view: View) -> Operand:

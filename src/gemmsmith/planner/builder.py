@@ -45,6 +45,11 @@ class Tensor(NamedTuple):
     def of(operand: Operand, shape: Sequence[int]) -> Tensor:
         return Tensor(operand.name, tuple(shape), operand.strides, operand.dtype)
 
+    def transposed(self) -> Tensor:
+        """With its last two axes exchanged."""
+        shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (self.shape, self.strides))
+        return Tensor(self.name, shape, strides, self.dtype)
+
     def example(self, device: Device) -> View:
         if not self.dtype.is_complex:
             return View(_SOME_ADDRESS, self.shape, self.strides, stored_as(self.dtype), device)

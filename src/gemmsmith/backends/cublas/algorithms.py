@@ -15,6 +15,7 @@ from gemmsmith.backends.cublas.calls import INT_LIMIT, GemmCalls, Matrix, arithm
 from gemmsmith.backends.cublas.routines import Cublas
 from gemmsmith.backends.tile import copy
 from gemmsmith.backends.tile import quantized as quantized_passes
+from gemmsmith.backends.tile.arguments import Side, factor_name
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
@@ -56,7 +57,7 @@ class CublasGemm(Algorithm[Problem]):
             return
         if problem.out.is_by_columns and problem.product is not dtypes.int8:
             problem = problem.transposed()
-        a, b = _factor(plan, problem, problem.a), _factor(plan, problem, problem.b)
+        a, b = _factor(plan, problem, "a"), _factor(plan, problem, "b")
         direct = _direct_output(problem, a.operand.dtype)
         out = direct or _in_scratch(plan, "sums", problem.accumulator, problem.result_shape, by_columns=False)
         if direct and problem.c is not None and not problem.out_is_c:
@@ -104,8 +105,9 @@ def _in_scratch(
     )
 
 
-def _factor(plan: Builder, problem: Problem, operand: Operand) -> Matrix:
+def _factor(plan: Builder, problem: Problem, side: Side) -> Matrix:
     """As it lies, or else a copy."""
+    operand = problem.a if side == "a" else problem.b
     shape, is_int8 = problem.shape_of(operand), problem.product is dtypes.int8
     # Tensor cores take int8 only with K contiguous on both sides.
     by_columns = operand.role == "b" if is_int8 else operand.is_by_columns
@@ -117,7 +119,7 @@ def _factor(plan: Builder, problem: Problem, operand: Operand) -> Matrix:
     ):
         return matrix
     shape = distinct_shape(operand, shape)
-    matrix = _in_scratch(plan, f"{operand.role}_aligned", dtype, shape, by_columns=by_columns)
+    matrix = _in_scratch(plan, f"{factor_name(problem, side)}_aligned", dtype, shape, by_columns=by_columns)
     copy.convert(
         plan, shape, operand, matrix.operand, problem.accumulator, copies=[f"repacks {operand.name}"]
     )

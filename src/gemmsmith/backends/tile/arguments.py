@@ -11,6 +11,24 @@ from gemmsmith.kernels.spec import BlockScaleSpec, EpilogueSpec, InputSpec, Tens
 from gemmsmith.planner.builder import Tensor, scalar_ref
 from gemmsmith.planner.steps import Ref
 
+Side = Literal["a", "b"]
+REDUCE_NOTE = "the partial sums are added in a fixed order"
+
+
+def by_rows(problem: Problem) -> Problem:
+    """It or its transpose, whichever has the rows of its result contiguous."""
+    return problem.transposed() if problem.out.is_by_columns else problem
+
+
+def lines_of(problem: Problem, side: Side) -> tuple[Operand, int]:
+    """A factor as a matrix of M or N lines along K, with their number."""
+    return (problem.a, problem.m) if side == "a" else (problem.b.transposed(), problem.n)
+
+
+def factor_name(problem: Problem, side: Side) -> str:
+    """What a factor's scratch is named after: its buffer, whose name stays when a problem is transposed."""
+    return side if problem.a.name == problem.b.name else (problem.a if side == "a" else problem.b).name
+
 
 def tensor_spec(operand: Operand) -> TensorSpec:
     """Alignment is all or nothing, so that few kernels serve every call."""

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 
 from gemmsmith.backends import roofline
 from gemmsmith.backends.tile import memory_bound
-from gemmsmith.backends.tile.arguments import epilogue_arguments, factor_arguments, tensor_spec
+from gemmsmith.backends.tile.arguments import by_rows, epilogue_arguments, factor_arguments, tensor_spec
 from gemmsmith.core import dtypes
 from gemmsmith.core.integers import ceildiv, power_above
 from gemmsmith.core.problem import MAX_ALIGNMENT, Problem
 from gemmsmith.kernels.spec import SmallSpec
 from gemmsmith.planner.algorithm import Algorithm, Knob, Knobs, Rejected
-from gemmsmith.planner.builder import Builder, Tensor
+from gemmsmith.planner.builder import Builder
 from gemmsmith.planner.steps import Kernel
 from gemmsmith.runtime.gpu import Gpu
 
@@ -46,7 +46,7 @@ class SmallBatch(Algorithm[Problem]):
         return memory_bound.reject_complex(problem) or memory_bound.reject(problem)
 
     def configs(self, problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterable[Knobs]:
-        usual = _knobs(_oriented(problem))
+        usual = _knobs(by_rows(problem))
         yield usual
         if exhaustive:
             yield from ({**usual, "teams": tiles, "staged": x} for tiles in _CHOICES["teams"] for x in (1, 0))
@@ -54,15 +54,14 @@ class SmallBatch(Algorithm[Problem]):
             yield from ({**usual, "depth": depth} for depth in (32, 64) if depth < problem.k)
 
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
-        problem = _oriented(problem)
+        problem = by_rows(problem)
         spec = _spec(problem, knobs)
         if (reason := _reject_spec(spec)) is not None:
             raise Rejected(reason)
         factors = factor_arguments(problem)
         for operand in (problem.a, problem.b):
             if tensor_spec(operand).unit_axis == -2:
-                *batch, rows, columns = problem.shape_of(operand)
-                factors[operand.role] = Tensor.of(operand.transposed(), (*batch, columns, rows))
+                factors[operand.role] = factors[operand.role].transposed()
         plan.launch(
             "small",
             Kernel("batched:small", (spec,)),
@@ -70,10 +69,6 @@ class SmallBatch(Algorithm[Problem]):
             _microseconds(problem, spec, plan.gpu),
             f"tensor cores, {32 * spec.warps} threads for each {spec.rows}x{spec.columns} tile",
         )
-
-
-def _oriented(problem: Problem) -> Problem:
-    return problem.transposed() if problem.out.is_by_columns else problem
 
 
 def _side(size: int, longest: int) -> int:

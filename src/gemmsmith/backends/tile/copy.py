@@ -9,6 +9,7 @@ from typing import Any
 
 from gemmsmith.backends import roofline
 from gemmsmith.backends.tile.arguments import (
+    by_rows,
     epilogue_arguments,
     epilogue_arrays,
     epilogue_spec,
@@ -143,7 +144,7 @@ def expand(
 
 def scale(plan: Builder, problem: Problem, time: float, **about: Any) -> None:
     """A product in which each operand is diagonal or dense, and one at least is diagonal."""
-    problem = problem.transposed() if problem.out.is_by_columns else problem
+    problem = by_rows(problem)
     factors = {"a": problem.a.diagonal_spread(), "b": problem.b.diagonal_spread()}
     specs = {name: input_spec(factor) for name, factor in factors.items()}
     width = 1024 if problem.m <= 8 else 16 if problem.n <= 16 else 64

@@ -9,18 +9,18 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from gemmsmith.backends.quantized.operands import (
     as_bytes,
     has_plain_scales,
     is_grouped_along_k,
     matrix_of,
-    section_of,
 )
 from gemmsmith.backends.tile import decode_costs
+from gemmsmith.backends.tile.arguments import Side
 from gemmsmith.backends.tile.gemm import KNOBS, Gemm, Operands, reject_sizes
-from gemmsmith.backends.tile.stage import Factor, Side, stage
+from gemmsmith.backends.tile.stage import Factor, QuantizedFactor, stage
 from gemmsmith.backends.tile.tensor_cores import checked, reject_types
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
@@ -29,7 +29,7 @@ from gemmsmith.core.quantization import UNIT_COLUMNS, WHOLE_ROW
 from gemmsmith.core.targets import Target
 from gemmsmith.kernels.gemm.spec import Decode, GroupScales, Load, LoadCodes, MainLoop, Tiling
 from gemmsmith.planner.algorithm import Algorithm, Knob, Knobs, Rejected
-from gemmsmith.planner.builder import Builder, Tensor, distinct_shape
+from gemmsmith.planner.builder import Builder, Tensor
 from gemmsmith.runtime.gpu import Gpu
 
 _HALVES = (dtypes.float16, dtypes.bfloat16)
@@ -62,12 +62,8 @@ class _ByteFactor(Factor):
 
 
 @dataclass(frozen=True)
-class _QuantizedFactor(_ByteFactor):
-    """A quantised A, whose sections are read where they lie."""
-
-    @property
-    def copy(self) -> None:
-        return None
+class _CodesFactor(_ByteFactor, QuantizedFactor):
+    """A quantised A, with its scales and any zero points."""
 
     def load(self, tiling: Tiling, main_loop: MainLoop) -> Load:
         matrix = matrix_of(self.given)
@@ -84,7 +80,7 @@ class _QuantizedFactor(_ByteFactor):
     def emit(self, plan: Builder) -> dict[str, Tensor | float]:
         names = {"codes": "a", "scales": "a_scales", "zeros": "a_zeros"}
         sections = (name for name in names if name in matrix_of(self.given).sections)
-        return {names[x]: section_of(plan, self.shape[:-2], self.given, x) for x in sections}
+        return {names[x]: self.section(plan, x) for x in sections}
 
 
 class _Operands(Operands):
@@ -100,11 +96,8 @@ class _Operands(Operands):
         if side == "b":
             return stage(problem, side, dtype)
         if weight.quantization:
-            return _QuantizedFactor(
-                side, weight, distinct_shape(weight, problem.shape_of(weight)), True, dtype
-            )
-        dense = stage(problem, side, weight.dtype)
-        return _ByteFactor(*(getattr(dense, field.name) for field in fields(dense)))
+            return _CodesFactor.of(problem, side, dtype)
+        return stage(problem, side, weight.dtype, _ByteFactor)
 
 
 class Decoded(Algorithm[Problem]):

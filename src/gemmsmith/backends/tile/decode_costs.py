@@ -12,8 +12,7 @@ from typing import NamedTuple
 from gemmsmith.backends import roofline
 from gemmsmith.backends.tile import epilogue_costs, ragged, sm80, sm90
 from gemmsmith.backends.tile.gemm import Cost, Gemm, Operands
-from gemmsmith.backends.tile.stage import GAP
-from gemmsmith.backends.tile.tensor_cores import filling_splits
+from gemmsmith.backends.tile.tensor_cores import filling_splits, reduce_microseconds
 from gemmsmith.core import dtypes
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.quantization import E2M1_VALUES, INT4_VALUES
@@ -120,7 +119,7 @@ def cost(gemm: Gemm, gpu: Gpu) -> Cost:
     loop += roofline.tensor_delay(gemm.problem.flops, gemm.operands.mma_type.itemsize, gpu)
     memory = RATES.first_byte + roofline.memory_microseconds(gemm.operands.bytes_moved, gpu)
     product = RATES.start - RATES.early_start * _room(gemm, gpu) + roofline.slowest(loop, memory)
-    return Cost(product, GAP + roofline.memory_microseconds(gemm.partials.size, gpu) if gemm.partials else 0)
+    return Cost(product, reduce_microseconds(gemm, gpu))
 
 
 def _long_group(average: int) -> int:

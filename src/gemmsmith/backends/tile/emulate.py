@@ -142,8 +142,7 @@ def _emit(plan: Builder, slicing: Slicing, gemm: Gemm) -> None:
     if fallback is not None:
         flag = {"fallback_flag": plan.array("fallback_flag", (1,), dtypes.int32)}
         own = {
-            x.side: plan.array(f"{x.side}_fallback_mask", x.mask_shape, dtypes.int32)
-            for x in slicing.distinct
+            x.side: plan.array(f"{x.given.name}_mask", x.mask_shape, dtypes.int32) for x in slicing.distinct
         }
         masks = {f"{side}_fallback_mask": own.get(side, own["a"]) for side in slicing.factors}
     if slicing.sums:
@@ -191,10 +190,10 @@ def _emit_slices(plan: Builder, slicing: Slicing, flag: dict[str, Tensor]) -> di
         plan.scratch(factor.given.name, factor.size)
         arguments = {**factor.source_arguments("source"), "slices": factor.slices(RUN), **flag}
         if scheme.is_scaled:
-            own = plan.array(f"{factor.side}_slice_scales", factor.scales_shape, dtypes.float32)
+            own = plan.array(f"{factor.given.name}_scales", factor.scales_shape, dtypes.float32)
             arguments["scales"] = scales[f"{factor.side}_scales"] = own
         if slicing.has_ranges:
-            own = plan.array(f"{factor.side}_ranges", factor.ranges_shape, dtypes.float32)
+            own = plan.array(f"{factor.given.name}_ranges", factor.ranges_shape, dtypes.float32)
             arguments["ranges"] = scales[f"{factor.side}_ranges"] = own
         axes = len(factor.shape) - 2
         kernel = Kernel(
@@ -214,16 +213,9 @@ def _emit_slices(plan: Builder, slicing: Slicing, flag: dict[str, Tensor]) -> di
 def _emit_mask(
     plan: Builder, factor: SlicedFactor, scales: Tensor, mask: Tensor, flag: dict[str, Tensor]
 ) -> None:
-    if not factor.k_major:
-        shape, strides = ((*x[:-2], x[-1], x[-2]) for x in (scales.shape, scales.strides))
-        scales = scales._replace(shape=shape, strides=strides)
-    kernel, note = (
-        Kernel("slices.fallback", (len(factor.shape) - 2,)),
-        "a guard finds what float16 cannot hold",
-    )
-    plan.launch(
-        "fallback_mask", kernel, {"scales": scales, "fallback_mask": mask, **flag}, costs.LAUNCH, note
-    )
+    kernel = Kernel("slices.fallback", (len(factor.shape) - 2,))
+    arguments = {"scales": scales if factor.k_major else scales.transposed(), "fallback_mask": mask, **flag}
+    plan.launch("fallback_mask", kernel, arguments, costs.LAUNCH, "a guard finds what float16 cannot hold")
 
 
 def describe(scheme: Scheme) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from gemmsmith.backends import roofline
-from gemmsmith.backends.tile.arguments import epilogue_arguments, epilogue_spec, tensor_spec
+from gemmsmith.backends.tile.arguments import by_rows, epilogue_arguments, epilogue_spec, tensor_spec
 from gemmsmith.backends.tile.gemm import reject_sizes
 from gemmsmith.core import dtypes
 from gemmsmith.core.integers import ceildiv
@@ -57,11 +57,6 @@ def reject_problem(problem: Problem) -> str | None:
     return reject_sizes(problem)
 
 
-def by_rows(problem: Problem) -> Problem:
-    """The orientation that stores rows, with a batch axis."""
-    return (problem.transposed() if problem.out.is_by_columns else problem).with_batch_axis()
-
-
 def paired_epilogue(problem: Problem) -> EpilogueSpec:
     """A complex128 result is stored in whole elements."""
     spec = epilogue_spec(problem)
@@ -75,7 +70,7 @@ def is_k_major(lines: Operand) -> bool:
 
 @dataclass(frozen=True)
 class Float64Gemm:
-    """`problem` is as `by_rows` gives it. A tiling counts complex numbers."""
+    """`problem` has a batch axis, and stores rows. A tiling counts complex numbers."""
 
     problem: Problem
     tiling: Tiling
@@ -179,14 +174,14 @@ class Float64Cores(Algorithm[Problem]):
         return "most of a tile would be empty" if min(problem.m, problem.n) < _FEWEST_LINES else None
 
     def configs(self, problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterable[Knobs]:
-        for gemm in ranked_gemms(by_rows(problem), gpu):
+        for gemm in ranked_gemms(by_rows(problem).with_batch_axis(), gpu):
             tiling = gemm.tiling
             values = tiling.block_m, tiling.block_n, tiling.block_k, tiling.num_stages, tiling.num_consumers
             yield dict(zip(self.knobs, values, strict=True))
 
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
         tiling = Tiling(*(knobs[name] for name in self.knobs))
-        gemm, parts = Float64Gemm(by_rows(problem), tiling), 1 + problem.product.is_complex
+        gemm, parts = Float64Gemm(by_rows(problem).with_batch_axis(), tiling), 1 + problem.product.is_complex
         if parts * gemm.spec.tile_registers > _MOST_SUMS:
             raise Rejected("its sums do not fit in registers")
         if tiling.num_stages > gemm.spec.stages_within(plan.gpu.target.shared_limit):

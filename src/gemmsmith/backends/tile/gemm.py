@@ -13,6 +13,8 @@ from typing import Any, Literal, NamedTuple
 
 from gemmsmith.backends.tile import ragged
 from gemmsmith.backends.tile.arguments import (
+    REDUCE_NOTE,
+    Side,
     block_scale_arguments,
     block_scale_specs,
     epilogue_arguments,
@@ -20,7 +22,7 @@ from gemmsmith.backends.tile.arguments import (
     epilogue_spec,
     tensor_spec,
 )
-from gemmsmith.backends.tile.stage import Factor, FusedFactor, Side, SlicedFactor, stage, suits_tma
+from gemmsmith.backends.tile.stage import Factor, FusedFactor, SlicedFactor, stage, suits_tma
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.integers import ceildiv, round_up
@@ -33,6 +35,7 @@ from gemmsmith.kernels.gemm.spec import (
     GemmSpec,
     Guard,
     Load,
+    Microscale,
     Promote,
     Route,
     Schedule,
@@ -384,24 +387,33 @@ class Gemm:
         is_whole = out.alignment == MAX_ALIGNMENT and problem.m % 8 == 0 and suits_tma(problem.out)
         return out.unit_axis == -2 and out.dtype.itemsize == 2 and is_whole and self.tiling.block_n > _NARROW
 
-    def _prefetched(self, route: Route) -> tuple[str, ...]:
-        """The first matrix that is laid out like the results, if it can come through their buffers.
+    @property
+    def prefetchable(self) -> tuple[str, ...]:
+        """The epilogue's matrices that are laid out like the result, so that TMA can fill its buffers."""
+        problem, out, shape = self.problem, self.epilogue.out, self.problem.result_shape
+        # The groups of a ragged M share one matrix.
+        whole = (1, *shape[1:]) if problem.ragged else shape
 
-        In a ragged product its tiles would reach into other groups.
-        """
-        problem, out = self.problem, self.epilogue.out
-        if not self.tiling.ping_pong or route != "tma" or self.pattern.gram or problem.ragged:
-            return ()
-        for name, operand in self.matrices.items():
-            is_whole = distinct_shape(operand, problem.result_shape) == problem.result_shape
-            has_rows = operand.row_stride >= problem.n and suits_tma(operand)
-            if tensor_spec(operand) == out and out.dtype.itemsize <= 2 and is_whole and has_rows:
-                return (name,)
-        return ()
+        def fits(matrix: Operand) -> bool:
+            is_whole = distinct_shape(matrix, shape) == distinct_shape(problem.out, shape) == whole
+            has_rows = matrix.row_stride >= problem.n and suits_tma(matrix)
+            return tensor_spec(matrix) == out and is_whole and has_rows
+
+        return tuple(name for name, matrix in self.matrices.items() if fits(matrix))
+
+    @property
+    def _store(self) -> Store:
+        if self._stores_transposed:
+            return Store("tma", transposed=True)
+        route, is_narrow = self.common_route or self._route, self.epilogue.out.dtype.itemsize <= 2
+        # In a ragged product a matrix's tiles would reach into other groups.
+        is_grid = not (self.pattern.gram or self.problem.ragged)
+        prefetches = self.tiling.ping_pong and route == "tma" and is_narrow and is_grid
+        return Store(route, self.prefetchable[:1] if prefetches else ())
 
     @cached_property
     def spec(self) -> GemmSpec:
-        operands, tiling, route = self.operands, self.tiling, self.common_route or self._route
+        operands, tiling = self.operands, self.tiling
         overlaps = (
             None if self.common_route or (self.splits > 1 and operands.overlaps == "n") else operands.overlaps
         )
@@ -413,9 +425,7 @@ class Gemm:
             operands.b.load(tiling, operands.main_loop),
             self.problem.accumulator,
             self.epilogue,
-            Store("tma", transposed=True)
-            if self._stores_transposed
-            else Store(route, self._prefetched(route)),
+            self._store,
             len(self.problem.batch),
             self._multiples,
             operands.transform,
@@ -442,13 +452,17 @@ class Gemm:
             + ", half of them mirrored" * pattern.gram
             + f", {self.splits}-way split-K" * (self.splits > 1)
             + f", {tiling.cluster_k}-way split-K within a cluster" * (tiling.cluster_k > 1)
+            + ", with the scales in tensor memory" * isinstance(transform, Microscale)
         )
 
-    def emit(self, plan: Builder, cost: Cost) -> None:
-        """Adds all its steps: those that stage the factors, the product, and the reduction."""
+    def emit(self, plan: Builder, cost: Cost, given: KernelArguments | None = None) -> None:
+        """Adds all its steps: those that stage the factors, the product, and the reduction.
+
+        `given` has any further arguments of the kernel.
+        """
         factors = self.emit_factors(plan)
         tables = self.emit_shared(plan)
-        self.emit_product(plan, {**factors, **tables}, cost.product, str(self))
+        self.emit_product(plan, {**factors, **tables, **(given or {})}, cost.product, str(self))
         self.emit_reduce(plan, tables, cost.reduce)
 
     def emit_factors(self, plan: Builder) -> KernelArguments:
@@ -465,26 +479,24 @@ class Gemm:
             plan.matrices(self.partials)
         return ragged.emit_tables(plan, self.problem, self.ragged_height) if self.problem.ragged else {}
 
-    def emit_product(self, plan: Builder, given: KernelArguments, microseconds: float, note: str) -> None:
+    def arguments(self) -> dict[str, Any]:
+        """The kernel's arguments, but for its factors and any tables."""
         problem = self.problem
-        arguments = {
-            **given,
-            **block_scale_arguments(problem),
-            "clusters": self.grid,
-            "group_m": self.group_m,
-        }
+        found: dict[str, Any] = block_scale_arguments(problem)
+        found |= {"clusters": self.grid, "group_m": self.group_m}
         if self.spec.prefetches:
-            arguments["prefetch_tiles"] = self.prefetch
-        if self.partials is None:
-            arguments |= epilogue_arguments(problem)
-            if self.spec.store.transposed:
-                shape = (*problem.batch, problem.n, problem.m)
-                arguments["out_transposed"] = Tensor.of(problem.out.transposed(), shape)
-        else:
-            arguments["out"] = self.partials.tensor
-            if problem.ragged != "k":
-                arguments["split_tiles"] = self.split_tiles
-        plan.launch("gemm", Kernel("gemm.kernel", (self.spec,)), arguments, microseconds, note)
+            found["prefetch_tiles"] = self.prefetch
+        if self.partials is not None:
+            length = {} if problem.ragged == "k" else {"split_tiles": self.split_tiles}
+            return found | {"out": self.partials.tensor, **length}
+        found |= epilogue_arguments(problem)
+        if self.spec.store.transposed:
+            found["out_transposed"] = found["out"].transposed()
+        return found
+
+    def emit_product(self, plan: Builder, given: KernelArguments, microseconds: float, note: str) -> None:
+        kernel = Kernel("gemm.kernel", (self.spec,))
+        plan.launch("gemm", kernel, {**given, **self.arguments()}, microseconds, note)
 
     def emit_reduce(
         self, plan: Builder, tables: dict[str, Tensor], microseconds: float, adder: DType | None = None
@@ -499,8 +511,8 @@ class Gemm:
         arguments = {"partial": self.partials.tensor, **epilogue_arguments(problem)}
         if problem.ragged:
             arguments["bounds"] = tables["bounds"]
-        note = "the partial sums are added in a fixed order"
-        plan.launch("splitk_reduce", Kernel("reduce:splitk_reduce", specs), arguments, microseconds, note)
+        kernel = Kernel("reduce:splitk_reduce", specs)
+        plan.launch("splitk_reduce", kernel, arguments, microseconds, REDUCE_NOTE)
 
 
 def _windows(rows: Any, block_k: int) -> Tensor:

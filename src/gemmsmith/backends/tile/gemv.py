@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 from gemmsmith.backends import roofline
 from gemmsmith.backends.tile import memory_bound
-from gemmsmith.backends.tile.arguments import epilogue_arguments, factor_arguments, tensor_spec
+from gemmsmith.backends.tile.arguments import REDUCE_NOTE, epilogue_arguments, factor_arguments, tensor_spec
 from gemmsmith.core import dtypes
 from gemmsmith.core.integers import ceildiv, power_above
 from gemmsmith.core.problem import MAX_ALIGNMENT, Problem
 from gemmsmith.kernels.spec import EXACT_WIDTH, GemvSpec
 from gemmsmith.planner.algorithm import Algorithm, Knob, Knobs, Rejected
-from gemmsmith.planner.builder import Builder, KernelArguments
+from gemmsmith.planner.builder import CACHE_LINE, Builder, KernelArguments
 from gemmsmith.planner.steps import Kernel
 from gemmsmith.runtime.gpu import Gpu
 
@@ -35,7 +35,7 @@ _WIDE_MICROSECONDS = 1.0
 _SPLITS_PER_MICROSECOND = 60
 _REDUCE_MICROSECONDS = 1.6
 # When the matrix's lines are shorter than a cache line, each load of a warp touches many.
-_CACHE_LINE, _SHORT_LINE_COST = 128, 1.5
+_SHORT_LINE_COST = 1.5
 _MOST_SCRATCH_BYTES = 64 << 20
 # What a tuner tries. Each multiplies the groups, the lanes, the rows and the chunks.
 _CHANGES: tuple[tuple[float, ...], ...] = (
@@ -107,8 +107,8 @@ class Gemv(Algorithm[Problem]):
         sums = dtypes.named(f"uint{sums.bits}") if sums.is_integer else sums
         partial = {"partial": plan.array("partials", (config.splits, config.blocks, spec.results), sums)}
         plan.launch("gemv", kernel, {**inputs, **partial}, time, f"{note}, {config.splits}-way split-K")
-        time, note = _reduce_microseconds(config), "the partial sums are added in a fixed order"
-        plan.launch("splitk_reduce", Kernel("gemv", (spec, True)), {**partial, **result}, time, note)
+        kernel, time = Kernel("gemv", (spec, True)), _reduce_microseconds(config)
+        plan.launch("splitk_reduce", kernel, {**partial, **result}, time, REDUCE_NOTE)
 
 
 def _oriented(problem: Problem) -> Problem:
@@ -217,7 +217,7 @@ def _microseconds(config: _Config, gpu: Gpu) -> float:
     )
     waiting = waves * config.steps * memory_bound.LATENCY_MICROSECONDS
     memory = roofline.memory_microseconds(problem.bytes_moved + config.scratch_bytes, gpu)
-    if (problem.m if spec.along_m else problem.k) * item < _CACHE_LINE:
+    if (problem.m if spec.along_m else problem.k) * item < CACHE_LINE:
         memory *= _SHORT_LINE_COST
     if item == 2 and roofline.is_like_those_timed(problem, gpu):
         memory = _STREAMING_SHARE * memory + _FIRST_ROWS_MICROSECONDS[spec.width > 1]

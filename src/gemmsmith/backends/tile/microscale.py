@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from gemmsmith.backends.quantized.operands import is_grouped_along_k, matrix_of, section_of
 from gemmsmith.backends.tile import copy, sm100
+from gemmsmith.backends.tile.arguments import Side
 from gemmsmith.backends.tile.gemm import ANY_TILING, KNOBS, Gemm, Operands, reject_sizes
-from gemmsmith.backends.tile.stage import Factor, Side
+from gemmsmith.backends.tile.stage import Factor, QuantizedFactor
 from gemmsmith.backends.tile.tensor_cores import checked, cost, ranked, with_splits
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
@@ -18,7 +19,7 @@ from gemmsmith.core.problem import Problem
 from gemmsmith.core.targets import Target
 from gemmsmith.kernels.gemm.spec import Load, LoadMicroscaled, MainLoop, Microscale, Tiling, scale_words
 from gemmsmith.planner.algorithm import Algorithm, Knobs
-from gemmsmith.planner.builder import Builder, Tensor, distinct_shape
+from gemmsmith.planner.builder import Builder, Tensor
 from gemmsmith.planner.steps import Kernel
 from gemmsmith.runtime.gpu import Gpu
 
@@ -32,10 +33,8 @@ def is_microscaled(problem: Problem) -> bool:
 
 
 @dataclass(frozen=True)
-class _ScaledFactor(Factor):
-    @property
-    def copy(self) -> None:
-        return None
+class _ScaledFactor(QuantizedFactor):
+    """An MXFP8 operand. Its scales come as words, which `_emit_words` gathers."""
 
     def load(self, tiling: Tiling, main_loop: MainLoop) -> Load:
         return LoadMicroscaled(self.dtype, k_major=True)
@@ -46,7 +45,7 @@ class _ScaledFactor(Factor):
         return None
 
     def emit(self, plan: Builder) -> dict[str, Tensor | float]:
-        return {self.side: section_of(plan, self.shape[:-2], self.given, "codes")}
+        return {self.side: self.section(plan, "codes")}
 
 
 class _Operands(Operands):
@@ -55,9 +54,7 @@ class _Operands(Operands):
         self.mma_type, self.transform = dtypes.float8_e4m3fn, Microscale()
 
     def _stage(self, side: Side, dtype: DType) -> Factor:
-        given = self.problem.a if side == "a" else self.problem.b
-        shape = distinct_shape(given, self.problem.shape_of(given))
-        return _ScaledFactor(side, given, shape, True, dtypes.float8_e4m3fn)
+        return _ScaledFactor.of(self.problem, side, dtypes.float8_e4m3fn)
 
 
 class Microscaled(Algorithm[Problem]):
@@ -88,12 +85,9 @@ class Microscaled(Algorithm[Problem]):
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
         gemm = checked(_Operands(problem, plan.gpu.target, knobs["swap"]).tiled(knobs))
         plan.knobs |= gemm.knobs()
-        given, times = gemm.emit_factors(plan), cost(gemm, plan.gpu)
-        for factor, lines in ((gemm.operands.a, gemm.tiling.block_m), (gemm.operands.b, gemm.tiling.block_n)):
-            given = {**given, f"{factor.side}_words": _emit_words(plan, factor, lines)}
-        tables = gemm.emit_shared(plan)
-        gemm.emit_product(plan, given, times.product, f"{gemm}, with the scales in tensor memory")
-        gemm.emit_reduce(plan, tables, times.reduce)
+        a = _emit_words(plan, gemm.operands.a, gemm.tiling.block_m)
+        b = _emit_words(plan, gemm.operands.b, gemm.tiling.block_n)
+        gemm.emit(plan, cost(gemm, plan.gpu), {"a_words": a, "b_words": b})
 
 
 def _gemms(problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterator[Gemm]:
@@ -107,7 +101,7 @@ def _emit_words(plan: Builder, factor: Factor, lines: int) -> Tensor:
     """Gathers a factor's scales for tiles of this many of its stored rows."""
     batch, matrix = factor.shape[:-2], matrix_of(factor.given)
     shape = (*batch, ceildiv(matrix.columns, _STEP), ceildiv(matrix.rows, lines) * scale_words(lines))
-    words = plan.array(f"{factor.side}_words", shape, dtypes.uint32)
+    words = plan.array(f"{factor.name}_words", shape, dtypes.uint32)
     plan.launch(
         "scale_words",
         Kernel("gemm.microscale:words", (lines, len(batch))),

@@ -1,17 +1,22 @@
-"""The GPU's steps for an epilogue with several outputs. See `backends/outputs.py`."""
+"""The GPU's steps for an epilogue with several outputs. See `backends/outputs.py`.
+
+`from_sums` and `fold` are passes. `fused`, `paired`, `fused_ragged` and `for_softmax` have the tensor-core
+GEMM make the outputs: each asks the ordinary ranking for the product that is most like its own, may exchange
+that tiling for one that hides the epilogue, and declines if another algorithm ranks first.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from gemmsmith.backends import gathered
 from gemmsmith.backends.outputs import Chooser, Fold, Partials, partials
-from gemmsmith.backends.tile import copy
+from gemmsmith.backends.tile import copy, ragged
 from gemmsmith.backends.tile.arguments import (
-    block_scale_arguments,
     epilogue_arguments,
     epilogue_spec,
     loose_spec,
@@ -19,16 +24,16 @@ from gemmsmith.backends.tile.arguments import (
 )
 from gemmsmith.backends.tile.gemm import MOST_BATCH_AXES, Gemm, Operands
 from gemmsmith.backends.tile.stage import suits_tma
-from gemmsmith.backends.tile.tensor_cores import checked
+from gemmsmith.backends.tile.tensor_cores import checked, ragged_group_m
 from gemmsmith.core import dtypes
 from gemmsmith.core.formula import SUM, Output
-from gemmsmith.core.integers import ceildiv
+from gemmsmith.core.integers import ceildiv, round_up
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.core.targets import Target
 from gemmsmith.kernels.gemm.spec import CHUNK_BYTES, GemmSpec, LoadBeside, LoadJoined, Route, Store, Tiling
 from gemmsmith.kernels.spec import OUTPUTS_TILE, OutputSpec
 from gemmsmith.planner.algorithm import Candidate, Rejected
-from gemmsmith.planner.builder import Builder, Tensor, distinct_shape, staged
+from gemmsmith.planner.builder import Builder, KernelArguments, Tensor, staged
 from gemmsmith.planner.steps import Kernel
 from gemmsmith.runtime.gpu import Gpu
 
@@ -46,6 +51,10 @@ _WIDE_PING_PONG = Tiling(128, 192, 64, 8, 2, ping_pong=True, cluster_m=2)
 _HIDING = {_WIDE_PING_PONG: 1.0, _DEFERRING: 1.01, _PING_PONG: 1.05}
 _NEARLY_A_WAVE, _LAST_READING = 0.7, 0.5
 _SMALL = Tiling(64, 128, 64, 8, 1)
+# Where a bare ragged product would take two consumers, these hide a long epilogue behind the next tile.
+_RAGGED_DEFERRING, _RAGGED_PING_PONG = (replace(x, cluster_m=1) for x in (_DEFERRING, _PING_PONG))
+# The time of a column in tiles of each width. Beside the widest, an epilogue with inputs lacks registers.
+_COLUMN_TIMES = {192: 1.0, 256: 1.15}
 
 
 class _Described:
@@ -106,8 +115,8 @@ def fused(
     """Has the tensor-core GEMM make the outputs, if it can and is the fastest."""
     if not can_fuse(problem, outputs, plan):
         return None
-    single, reduces = with_one_output(problem, outputs), any(x.reduction for x in outputs)
-    defers = chooser.may_round and can_defer(problem, outputs, plan.gpu.target)
+    single, reduces = _with_one_output(problem, outputs), any(x.reduction for x in outputs)
+    defers = chooser.may_round and _can_defer(problem, outputs, plan.gpu.target)
     # A deferred epilogue costs next to nothing, so the choice is that of a bare product.
     best = _ours(chooser.ranked(single.summed_into(single.out) if defers else single), defers)
     if best is None or (reduces and best.knobs["swap"]):
@@ -118,12 +127,12 @@ def fused(
     if defers and not chooser.is_pinned and (gemm.matrices or not _hides_epilogue(gemm, plan.gpu)):
         gemm = _hiding(Operands(single, plan.gpu.target), plan.gpu) or gemm
     tiling = gemm.tiling
-    gemm = deferring(gemm, defers)
+    gemm = _deferring(gemm, defers)
     is_crowded = tiling.consumer_rows > 64 or tiling.num_consumers > 2 or tiling.occupancy > 1
     if reduces and is_crowded and tiling.block_n > _WIDEST_CROWDED:
         gemm = gemm.with_tiling(block_n=_WIDEST_CROWDED, num_stages=tiling.num_stages + 1)
     with suppress(Rejected):
-        return emit_fused(plan, Choice(checked(gemm), best.microseconds), problem, outputs)
+        return _emit_fused(plan, Choice(checked(gemm), best.microseconds), problem, outputs)
     return None
 
 
@@ -143,25 +152,32 @@ def paired(
     with suppress(Rejected):
         if len(sides) == 2:
             return list(outputs) == [Output(SUM)] and _joined(plan, problem, second, chooser)
-        number = Operand(
-            problem.scalar_type, (0,) * len(problem.batch), 0, 0, role="argument", is_number=True
-        )
-        problem = replace(problem, inputs=(*problem.inputs[:2], number))
+        problem = replace(problem, inputs=(*problem.inputs[:2], _twin_sums(problem)))
         return _beside(plan, problem, getattr(second, sides[0]), outputs, chooser)
     return False
+
+
+def _twin_sums(problem: Problem) -> Operand:
+    """Stands among the epilogue's inputs for a second product's sums, which never leave the registers."""
+    return Operand(problem.scalar_type, (0,) * len(problem.batch), 0, 0, role="argument", is_number=True)
+
+
+def _twin_unit(operands: Operands) -> int:
+    """What the width of a tile is a multiple of, where B and its twin each load half of it."""
+    return 32 if operands.b.k_major else 128
 
 
 def _beside(
     plan: Builder, problem: Problem, twin: Operand, outputs: Sequence[Output], chooser: Chooser
 ) -> bool:
-    """The factor that has a twin becomes the kernel's B."""
-    swap, single = twin.role == "a", with_one_output(problem, outputs)
+    """Two products that share a factor, side by side in each tile. The one with a twin is the kernel's B."""
+    swap, single = twin.role == "a", _with_one_output(problem, outputs)
     operands = Operands(single, plan.gpu.target, swap)
     doubled = _doubled(single, "m" if swap else "n")
     best = _ours(chooser.ranked(doubled), True)
     if best is None or operands.b.copy is not None or operands.main_loop != "wgmma":
         return False
-    gemm, unit = operands.tiled(best.knobs), 32 if operands.b.k_major else 128
+    gemm, unit = operands.tiled(best.knobs), _twin_unit(operands)
     if not _sums_all_of_k(gemm):
         return False
     is_valid = best.knobs["swap"] == swap and gemm.tiling.block_n % unit == 0
@@ -177,13 +193,14 @@ def _beside(
         if not (other or is_valid):
             return False
         gemm = other or gemm
-    defers = chooser.may_round and can_defer(problem, outputs, plan.gpu.target)
-    gemm = checked(deferring(gemm, defers, sides=2))
-    emit_fused(plan, Choice(gemm, best.microseconds), problem, outputs, twin)
+    defers = chooser.may_round and _can_defer(problem, outputs, plan.gpu.target)
+    gemm = checked(_deferring(gemm, defers, sides=2))
+    _emit_fused(plan, Choice(gemm, best.microseconds), problem, outputs, twin)
     return True
 
 
 def _joined(plan: Builder, problem: Problem, second: Problem, chooser: Chooser) -> bool:
+    """The sum of two products, as one whose K runs through both."""
     single = problem.summed_into(problem.out)
     best = _ours(chooser.ranked(_doubled(single, "k")), True)
     if best is None or best.knobs["parts"] > 1 or plan.gpu.target.tensor_core == "mma":
@@ -195,18 +212,94 @@ def _joined(plan: Builder, problem: Problem, second: Problem, chooser: Chooser) 
     spec, arguments = gemm.spec, main_arguments(plan, gemm)
     for side, twin in zip("ab", second.inputs[:2][:: -1 if operands.swap else 1], strict=True):
         arguments[f"{side}_second"] = arguments[side]._replace(name=twin.name)
-    if spec.store.transposed:
-        arguments["out_transposed"] = _transposed(arguments["out"])
     a, b = (LoadJoined(x.dtype, x.k_major) for x in (spec.a, spec.b))
     kernel = Kernel("gemm.kernel", (replace(spec, a=a, b=b),))
     plan.launch("gemm", kernel, arguments, best.microseconds, f"{gemm}, through the K of both products")
     return True
 
 
+def fused_ragged(
+    whole: Builder, problem: Problem, outputs: Sequence[Output], chooser: Chooser, twin: Operand | None = None
+) -> bool:
+    """Has the GEMM of a ragged M make the outputs, if it can. The pass before clears the rows in no group.
+
+    A `twin` of `b` lies to its right, and gives the last input.
+    """
+    if whole.gpu.target.tensor_core != "wgmma" or not _can_fuse_ragged(whole, problem, outputs):
+        return False
+    like = staged("out", problem.out.dtype, (1, problem.m, columns := problem.n * (1 + bool(twin))))
+    bare = replace(problem, n=columns).summed_into(like.operand)
+    best = next(iter(chooser.ranked(bare)), None)
+    if best is None or best.name not in ("gather", "ragged") or best.knobs["swap"] or best.knobs["parts"] > 1:
+        return False
+    plan = Builder(whole.gpu)
+    problem = replace(problem if best.name == "gather" else gathered.copied(plan, problem), precision="full")
+    if twin:
+        problem = replace(problem, inputs=(*problem.inputs[:-1], _twin_sums(problem), problem.ends))
+
+    def may_defer(gemm: Gemm) -> bool:
+        return chooser.may_round and _can_defer_ragged(gemm, outputs, problem)
+
+    operands = Operands(_with_one_output(problem, outputs), plan.gpu.target)
+    gemm = operands.tiled(best.knobs)
+    if gemm.tiling.num_consumers > 1 and not chooser.is_pinned and (twin or operands.matrices):
+        width = min(_COLUMN_TIMES, key=lambda width: round_up(bare.n, width) * _COLUMN_TIMES[width])
+        gemm = Gemm(operands, _RAGGED_DEFERRING if twin else replace(_RAGGED_DEFERRING, block_n=width))
+        if not (twin or may_defer(gemm)):
+            gemm = Gemm(operands, _RAGGED_PING_PONG)
+        gemm = replace(gemm, group_m=ragged_group_m(Operands(bare, plan.gpu.target), gemm.tiling, plan.gpu))
+    if gemm.tiling.cluster_k > 1 or (
+        twin and (gemm.tiling.block_n % _twin_unit(operands) or operands.b.copy)
+    ):
+        return False
+    try:
+        gemm = checked(_deferring(gemm, may_defer(gemm), 1 + bool(twin)))
+    except Rejected:
+        return False
+    _emit_ragged(plan, Choice(gemm, best.microseconds), problem, outputs, twin)
+    whole.include(plan.finish(), {}, "")
+    return True
+
+
+def _emit_ragged(
+    plan: Builder, choice: Choice, problem: Problem, outputs: Sequence[Output], twin: Operand | None
+) -> None:
+    first, height = len(plan.steps), choice.gemm.ragged_height
+    tables = ragged.reserve_tables(plan, problem, height)
+    partials = _emit_fused(plan, choice, problem, outputs, twin, tables)
+    # The partial sums exist only now, but their rows too are cleared ahead of the product.
+    product, plan.steps[first:] = plan.steps[first:], []
+    cleared = [(x, problem.n) for number, x in enumerate(problem.outputs) if number not in partials]
+    cleared += [(x.transposed(), shape[-2]) for x, shape in partials.values()]
+    ragged.fill_tables(plan, problem, height, tables, cleared)
+    plan.steps += product
+    for number, (source, shape) in partials.items():
+        source, target = (
+            replace(x, batch_strides=()) for x in (source, problem.outputs[number].transposed())
+        )
+        fold(plan, Fold("sum", Partials(source, shape[1:]), target, is_final=True))
+
+
+def _can_fuse_ragged(plan: Builder, problem: Problem, outputs: Sequence[Output]) -> bool:
+    """Rows in no group have their partial results cleared, which is right only for a sum."""
+    are_sums = all(x.reduction is None or (x.reduction, x.axis) == ("sum", -1) for x in outputs)
+    are_rows = not outputs[0].reduction and all(x.column_stride in (0, 1) for x in problem.outputs)
+    return are_sums and are_rows and can_fuse(replace(problem, ragged=None), outputs, plan)
+
+
+def _can_defer_ragged(gemm: Gemm, outputs: Sequence[Output], problem: Problem) -> bool:
+    """A sum is deferred only by the writer that prefetches."""
+    matrices = {x: output for x, output in zip(problem.outputs, outputs, strict=True) if not output.reduction}
+    inputs = tuple(x for x in problem.inputs if x.role != "ends")
+    own = replace(problem, inputs=inputs, outputs=tuple(matrices))
+    has_room = len(matrices) == len(outputs) or bool(_prefetches(gemm, len(matrices)))
+    return has_room and _can_defer(own, list(matrices.values()), gemm.operands.target)
+
+
 def for_softmax(
     problem: Problem, columns: int, is_crowded: bool, gpu: Gpu, chooser: Chooser
 ) -> Choice | None:
-    """`problem.out` has room for so many columns."""
+    """The GEMM that makes a softmax's terms, if one can. `problem.out` has room for so many columns."""
     best = _ours(chooser.ranked(replace(problem, n=columns).summed_into(problem.out)), True)
     if best is None:
         return None
@@ -223,25 +316,23 @@ def for_softmax(
     return None
 
 
-def emit_fused(
+def _emit_fused(
     plan: Builder,
     choice: Choice,
     problem: Problem,
     outputs: Sequence[Output],
     twin: Operand | None = None,
-    more: Any = (),
+    tables: KernelArguments | None = None,
 ) -> dict[int, Partials]:
-    """Launches a GEMM that makes the outputs of `problem`. Its `twin` of B takes half of each tile.
-
-    `more` has any further arguments of the kernel.
-    """
+    """Launches a GEMM that makes the outputs of `problem`. Its `twin` of B takes half of each tile."""
     gemm, tiling = choice.gemm, choice.gemm.tiling
-    narrow = gemm.with_tiling(block_n=tiling.block_n // 2) if twin else gemm
+    narrow = _one_side(gemm, 1 + bool(twin))
     own = (problem.transposed() if gemm.operands.swap else problem).with_batch_axis()
     described = _Described(plan, own, outputs, (1, ceildiv(own.n, narrow.tiling.block_n)))
-    spec, arguments = narrow.spec, {**main_arguments(plan, narrow), **described.arguments, **dict(more)}
+    spec, arguments = narrow.spec, {**main_arguments(plan, narrow), **described.arguments, **(tables or {})}
     store = replace(
-        spec.store, prefetched=prefetches(narrow, sum(x.matrix == spec.epilogue.out for x in described.specs))
+        spec.store,
+        prefetched=_prefetches(narrow, sum(x.matrix == spec.epilogue.out for x in described.specs)),
     )
     spec = replace(spec, tiling=tiling, store=store, schedule=replace(spec.schedule, overlaps=None))
     spec, arguments = without_alpha(spec, arguments, problem)
@@ -261,9 +352,8 @@ def emit_fused(
         for x, operand in zip(described.specs, own.outputs, strict=True)
     )
     if store.transposed:
-        arguments["out_transposed"] = _transposed(arguments["out"])
         staged_ones = [f"output{n}" for n, x in enumerate(specs) if x.matrix == spec.epilogue.out]
-        arguments |= {f"{name}_transposed": _transposed(arguments[name]) for name in staged_ones}
+        arguments |= {f"{name}_transposed": arguments[name].transposed() for name in staged_ones}
     note = f"{gemm}{', two products side by side' * bool(twin)}, which make the outputs"
     plan.launch("gemm", Kernel("gemm.kernel", (spec, specs)), arguments, choice.microseconds, note)
     if problem.batch:
@@ -274,13 +364,8 @@ def emit_fused(
 
 
 def main_arguments(plan: Builder, gemm: Gemm) -> dict[str, Any]:
-    """Those of a dense GEMM with one output. It adds the steps that stage the factors."""
-    arguments = {**gemm.emit_factors(plan), **block_scale_arguments(gemm.problem), "group_m": gemm.group_m}
-    arguments |= {
-        **epilogue_arguments(gemm.problem),
-        "clusters": gemm.grid,
-    }
-    return arguments | ({"prefetch_tiles": gemm.prefetch} if gemm.spec.prefetches else {})
+    """Adds the steps that stage the factors, and gives the arguments of the GEMM with one output."""
+    return {**gemm.emit_factors(plan), **gemm.arguments()}
 
 
 def without_alpha(
@@ -301,12 +386,7 @@ def without_out(spec: GemmSpec, route: Route) -> GemmSpec:
     return replace(spec, tiling=tiling, store=Store(route), epilogue=epilogue, schedule=schedule)
 
 
-def _transposed(x: Tensor) -> Tensor:
-    shape, strides = ((*each[:-2], *each[:-3:-1]) for each in (x.shape, x.strides))
-    return x._replace(shape=shape, strides=strides)
-
-
-def with_one_output(problem: Problem, outputs: Sequence[Output]) -> Problem:
+def _with_one_output(problem: Problem, outputs: Sequence[Output]) -> Problem:
     """The ordinary product that is most like it."""
     matrices = [x for x, output in zip(problem.outputs, outputs, strict=True) if not output.reduction]
     like = matrices[0] if matrices else staged("out", dtypes.bfloat16, problem.result_shape).operand
@@ -335,9 +415,14 @@ def _ours(ranked: Sequence[Candidate], is_favoured: bool) -> Candidate | None:
     return found if found and (found is ranked[0] or is_near) else None
 
 
-def deferring(gemm: Gemm, may: bool, sides: int = 1) -> Gemm:
-    """With the deferred stores that it has only if it `may`, and its chunks are whole and go by TMA."""
-    narrow = gemm.with_tiling(block_n=gemm.tiling.block_n // sides)
+def _one_side(gemm: Gemm, sides: int) -> Gemm:
+    """The GEMM of one of so many products that share its tiles side by side."""
+    return gemm if sides == 1 else gemm.with_tiling(block_n=gemm.tiling.block_n // sides)
+
+
+def _deferring(gemm: Gemm, may: bool, sides: int = 1) -> Gemm:
+    """Keeps a GEMM's deferred stores only if it `may`, and its chunks are whole and go by TMA."""
+    narrow = _one_side(gemm, sides)
     store = narrow.spec.store
     is_even = store.route == "tma" and len({width for _, width in store.chunks(narrow.spec)}) == 1
     return gemm.with_tiling(
@@ -351,8 +436,7 @@ def _sums_all_of_k(gemm: Gemm) -> bool:
 
 def _waves(gemm: Gemm, gpu: Gpu, sides: int = 1) -> float:
     """The tiles for each SM, with so many products side by side."""
-    narrow = gemm.with_tiling(block_n=gemm.tiling.block_n // sides)
-    return narrow.cluster_tiles * gemm.tiling.cluster_size / gpu.multiprocessors
+    return _one_side(gemm, sides).cluster_tiles * gemm.tiling.cluster_size / gpu.multiprocessors
 
 
 def _area(gemm: Gemm, gpu: Gpu, sides: int = 1) -> int:
@@ -362,7 +446,7 @@ def _area(gemm: Gemm, gpu: Gpu, sides: int = 1) -> int:
 
 def _hides_epilogue(gemm: Gemm, gpu: Gpu, sides: int = 1) -> bool:
     """Whether MMAs run during it, as far as a block has another tile."""
-    is_deferred = deferring(gemm, True, sides).tiling.defer_store
+    is_deferred = _deferring(gemm, True, sides).tiling.defer_store
     return gemm.tiling.ping_pong or is_deferred or _waves(gemm, gpu, sides) <= 1
 
 
@@ -389,7 +473,7 @@ def _is_bare(problem: Problem) -> bool:
     return is_narrow and not has_terms and problem.precision == "full"
 
 
-def can_defer(problem: Problem, outputs: Sequence[Output], target: Target) -> bool:
+def _can_defer(problem: Problem, outputs: Sequence[Output], target: Target) -> bool:
     """Whether all of the epilogue can wait for the next tile. At most one result then waits in registers."""
     first, layouts = problem.outputs[0], {tensor_spec(x) for x in problem.outputs}
     is_uniform = len(layouts) == 1 and first.dtype is problem.a.dtype and all(map(suits_tma, problem.outputs))
@@ -397,32 +481,22 @@ def can_defer(problem: Problem, outputs: Sequence[Output], target: Target) -> bo
     return target.tensor_core == "wgmma" and _is_bare(problem) and is_uniform and is_few
 
 
-def prefetches(gemm: Gemm, results: int) -> tuple[str, ...]:
-    """The inputs that are laid out like so many results, as far as they can come through their buffers."""
-    tiling, store, out, shape = gemm.tiling, gemm.spec.store, gemm.epilogue.out, gemm.problem.result_shape
+def _prefetches(gemm: Gemm, results: int) -> tuple[str, ...]:
+    """The epilogue's matrices that can come through the buffers of so many results."""
+    tiling, store = gemm.tiling, gemm.spec.store
     chunks, rest = divmod(tiling.block_n, CHUNK_BYTES // 2)
     buffers = min(chunks, tiling.store_buffers)
-    if store.route != "tma" or store.transposed or rest or out.dtype.itemsize != 2 or not results:
+    if store.route != "tma" or store.transposed or rest or gemm.epilogue.out.dtype.itemsize != 2:
         return ()
-    if not (tiling.ping_pong or (tiling.defer_store and results <= buffers + 1)):
-        return ()
-
-    # The groups of a ragged M share one matrix.
-    whole = (1, *shape[1:]) if gemm.problem.ragged else shape
-
-    def fitting() -> Iterator[str]:
-        for name, x in gemm.matrices.items():
-            is_whole = distinct_shape(x, shape) == distinct_shape(gemm.problem.out, shape) == whole
-            if tensor_spec(x) == out and is_whole and x.row_stride >= shape[-1] and suits_tma(x):
-                yield name
-
-    return tuple(fitting())[:buffers]
+    has_room = tiling.ping_pong or (tiling.defer_store and results <= buffers + 1)
+    return gemm.prefetchable[:buffers] if results and has_room else ()
 
 
 def can_fuse(problem: Problem, outputs: Sequence[Output], plan: Builder) -> bool:
-    """Only under wgmma does a warp hold whole rows, and so reduce them with no shared memory.
+    """Whether the GEMM can make such outputs.
 
-    The tiling decides the order of a sum and depends on M, which batch invariance forbids.
+    Only under wgmma does a warp hold whole rows, and so reduce them with no shared memory. The tiling
+    decides the order of a sum and depends on M, which batch invariance forbids.
     """
     is_plain = not (
         problem.ragged or problem.is_quantized or problem.is_structured or problem.batch_invariant

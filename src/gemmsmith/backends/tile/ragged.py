@@ -46,10 +46,8 @@ def bytes_moved(problem: Problem) -> int:
 
 def emit_tables(plan: Builder, problem: Problem, height: int) -> dict[str, Tensor]:
     """Clamps the ends, lists the tiles of that length, and clears the result past the last end."""
-    tables, by_rows = (
-        reserve_tables(plan, problem, height),
-        problem.transposed() if problem.ragged == "n" else problem,
-    )
+    tables = reserve_tables(plan, problem, height)
+    by_rows = problem.transposed() if problem.ragged == "n" else problem
     fill_tables(plan, problem, height, tables, [(by_rows.out, by_rows.n)] * (problem.ragged != "k"))
     return tables
 

@@ -17,9 +17,16 @@ from typing import Literal, NamedTuple
 
 from gemmsmith.backends import roofline
 from gemmsmith.backends.tile import float64
-from gemmsmith.backends.tile.arguments import epilogue_arguments, tensor_spec
+from gemmsmith.backends.tile.arguments import (
+    Side,
+    by_rows,
+    epilogue_arguments,
+    factor_name,
+    lines_of,
+    tensor_spec,
+)
 from gemmsmith.backends.tile.gemm import KNOBS, Gemm, Operands
-from gemmsmith.backends.tile.stage import GAP, Side
+from gemmsmith.backends.tile.stage import GAP
 from gemmsmith.backends.tile.tensor_cores import checked, cost
 from gemmsmith.core import dtypes
 from gemmsmith.core.integers import ceildiv, round_up
@@ -43,7 +50,7 @@ from gemmsmith.kernels.residues.spec import (
 from gemmsmith.planner.algorithm import Algorithm, Knob, Knobs, Rejected
 from gemmsmith.planner.builder import CACHE_LINE, Builder, KernelArguments, Tensor
 from gemmsmith.planner.rewrites import scratch_limit
-from gemmsmith.planner.steps import SCRATCH_ALIGNMENT, Kernel, Ref, Resident
+from gemmsmith.planner.steps import SCRATCH_ALIGNMENT, Kernel, Ref
 from gemmsmith.runtime.gpu import Gpu
 
 # The int8 tilings, the best first. A cluster's tile divides the guard's squares.
@@ -112,7 +119,7 @@ class Residues(Algorithm[Problem]):
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
         plan.arithmetic = f"int8x{moduli_for(problem.product).planes}"
         first = len(plan.steps)
-        _Steps(plan, float64.by_rows(problem), {**knobs, **_FIXED}).emit()
+        _Steps(plan, by_rows(problem).with_batch_axis(), {**knobs, **_FIXED}).emit()
         plan.steps[first:] = [replace(x, microseconds=_CAUTION * x.microseconds) for x in plan.steps[first:]]
 
 
@@ -135,10 +142,7 @@ class _Verdicts(NamedTuple):
 
     def arguments(self, name: str = "verdict", side: Side = "a") -> dict[str, Tensor]:
         """The mask's rows are the lines of that side."""
-        mask = self.mask
-        if side == "b":
-            shape, strides = ((x[0], x[2], x[1]) for x in (mask.shape, mask.strides))
-            mask = mask._replace(shape=shape, strides=strides)
+        mask = self.mask.transposed() if side == "b" else self.mask
         return {f"{name}_mask": mask, f"{name}_flags": self.flags}
 
 
@@ -150,7 +154,8 @@ class _Lines:
     # As (batch, lines, K).
     operand: Operand
     shape: tuple[int, int, int]
-    measured_as: Side
+    # What its scratch is named after. Both sides of a gram product share A's.
+    name: str
 
     @cached_property
     def k_major(self) -> bool:
@@ -158,10 +163,8 @@ class _Lines:
 
     @cached_property
     def source(self) -> Tensor:
-        batch, *matrix = self.shape
-        if self.k_major:
-            return Tensor.of(self.operand, self.shape)
-        return Tensor.of(self.operand.transposed(), (batch, *matrix[::-1]))
+        lines = Tensor.of(self.operand, self.shape)
+        return lines if self.k_major else lines.transposed()
 
     @cached_property
     def spec(self) -> LinesSpec:
@@ -172,7 +175,7 @@ class _Lines:
 
     def array(self, name: str) -> Tensor:
         dtype = dtypes.float64 if name in ("quanta", "steps") else dtypes.float32
-        return Tensor(f"{self.measured_as}_{name}", self.shape[:2], (self.shape[1], 1), dtype)
+        return Tensor(f"{self.name}_{name}", self.shape[:2], (self.shape[1], 1), dtype)
 
     @property
     def arguments(self) -> dict[str, Tensor]:
@@ -226,11 +229,12 @@ class _Steps:
         self._plan, self._problem, self._knobs = plan, problem, knobs
         self._moduli, (batch,) = moduli_for(problem.product), problem.batch
 
-        def lines(side: Side, operand: Operand, count: int) -> _Lines:
+        def lines(side: Side) -> _Lines:
+            operand, count = lines_of(problem, side)
             shape = (batch if operand.batch_strides[0] else 1, count, problem.k)
-            return _Lines(side, operand, shape, "a" if problem.pattern.gram else side)
+            return _Lines(side, operand, shape, factor_name(problem, "a" if problem.pattern.gram else side))
 
-        self._a, self._b = lines("a", problem.a, problem.m), lines("b", problem.b.transposed(), problem.n)
+        self._a, self._b = lines("a"), lines("b")
         self._distinct = [self._a] if problem.pattern.gram else [self._a, self._b]
         self._gemm = functools.cache(self._checked_gemm)
 
@@ -283,9 +287,7 @@ class _Steps:
         """Each round sums one stretch of K in `stride`, in the squares that the one before left in doubt."""
         plan, problem, sides = self._plan, self._problem, (self._a, self._b)
         lengths = [round_up(ceildiv(problem.k, x), CACHE_LINE) if x > 1 else problem.k for x in strides]
-        whole = [
-            _planes(f"{x.measured_as}_magnitudes", x.shape[0], 1, x.shape[1], lengths[-1]) for x in sides
-        ]
+        whole = [_planes(f"{x.name}_magnitudes", x.shape[0], 1, x.shape[1], lengths[-1]) for x in sides]
         for planes in whole[: len(self._distinct)]:
             plan.scratch(planes.name, _bytes(planes))
         terms = {f"{x.side}_{name}": x.array(name) for x in sides for name in ("errors", "sizes")}
@@ -335,8 +337,8 @@ class _Steps:
         height, width, depth = self._panel_shape()
         # A real line has the same residues on either side.
         is_symmetric = problem.pattern.gram and not problem.product.is_complex
-        a = _planes("a_residues", self._a.shape[0], planes, height, depth)
-        b = _planes("b_residues", self._b.shape[0], planes, width, depth)
+        a = _planes(f"{factor_name(problem, 'a')}_residues", self._a.shape[0], planes, height, depth)
+        b = _planes(f"{factor_name(problem, 'b')}_residues", self._b.shape[0], planes, width, depth)
         sums = _planes("residues", problem.batch_count, planes, height, width)
         for each in (b, sums) if is_symmetric and height >= problem.m else (a, b, sums):
             plan.scratch(each.name, _bytes(each))
@@ -459,8 +461,7 @@ class _Steps:
     def _launch(
         self, name: str, gemm: Gemm, spec: GemmSpec, given: KernelArguments, microseconds: float, note: str
     ) -> None:
-        grid = Resident(gemm.cluster_tiles, gemm.tiling.cluster_size)
-        arguments = {**given, "clusters": grid, "group_m": gemm.group_m}
+        arguments = {**given, "clusters": gemm.grid, "group_m": gemm.group_m}
         self._plan.launch(name, Kernel("gemm.kernel", (spec,)), arguments, microseconds, note)
 
 

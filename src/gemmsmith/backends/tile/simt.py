@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from gemmsmith.backends import roofline
 from gemmsmith.backends.tile import copy, ragged
 from gemmsmith.backends.tile.arguments import (
+    REDUCE_NOTE,
     block_scale_arguments,
     block_scale_specs,
     epilogue_arguments,
@@ -116,7 +117,7 @@ class _SplitK:
 
 
 def microseconds(problem: Problem, gpu: Gpu, width: int, splits: int = 1) -> float:
-    """That of the product's own kernel."""
+    """The time of the product's own kernel."""
     return _microseconds(problem, gpu, width, splits, roofline.memory_microseconds(problem.bytes_moved, gpu))
 
 
@@ -144,7 +145,7 @@ def _microseconds(problem: Problem, gpu: Gpu, width: int, splits: int, memory: f
 
 def _reduce_microseconds(split_k: _SplitK, gpu: Gpu) -> float:
     size = 2 * split_k.scratch_bytes
-    return roofline.LAUNCH_MICROSECONDS + roofline.memory_microseconds(size, gpu) if size else 0
+    return copy.microseconds(size, gpu) if size else 0
 
 
 def ragged_microseconds(problem: Problem, gpu: Gpu, width: int) -> float:
@@ -297,6 +298,6 @@ def _emit_reduce(plan: Builder, split_k: _SplitK) -> None:
         "reduce:simt_reduce", (epilogue_spec(problem, loose=True), split_k.dtype, len(shape), lanes)
     )
     count = math.prod(shape)
-    arguments = {"partial": Tensor("partials", (splits, count), (count, 1), split_k.dtype)}
-    time, note = _reduce_microseconds(split_k, plan.gpu), "the partial sums are added in a fixed order"
-    plan.launch("splitk_reduce", kernel, arguments | epilogue_arguments(problem, loose=True), time, note)
+    arguments: dict[str, Any] = {"partial": Tensor("partials", (splits, count), (count, 1), split_k.dtype)}
+    arguments |= epilogue_arguments(problem, loose=True)
+    plan.launch("splitk_reduce", kernel, arguments, _reduce_microseconds(split_k, plan.gpu), REDUCE_NOTE)

@@ -8,8 +8,9 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
+from gemmsmith.backends.tile.arguments import Side, factor_name, lines_of
 from gemmsmith.backends.tile.gemm import Operands, reject_sizes
-from gemmsmith.backends.tile.stage import FusedFactor, Side, SlicedFactor, real_factors, required_major, stage
+from gemmsmith.backends.tile.stage import FusedFactor, SlicedFactor, real_factors, required_major, stage
 from gemmsmith.core import dtypes
 from gemmsmith.core.integers import round_up
 from gemmsmith.core.precision import FULL_SCHEME, TYPES_WITH_MODES, Scheme, permits
@@ -83,7 +84,7 @@ class Slicing:
 
     def _is_k_major(self, side: Side) -> bool:
         problem = self.problem
-        operand, extent = (problem.a, problem.m) if side == "a" else (problem.b.transposed(), problem.n)
+        operand, extent = lines_of(problem, side)
         if (required := required_major(problem, side)) is not None:
             return required
         return problem.k >= extent if min(extent, problem.k) < _SHORT_ROW else not operand.is_by_columns
@@ -91,13 +92,16 @@ class Slicing:
     def _sliced(self, side: Side, k_major: bool) -> Operand:
         """The first slice, as M or N by K."""
         problem = self.problem
-        source, extent = (problem.a, problem.m) if side == "a" else (problem.b.transposed(), problem.n)
+        source, extent = lines_of(problem, side)
         if self.fused in (side, "both"):
             return replace(source, dtype=self.scheme.dtype, encoding=FusedSlices(self.scheme, 0, source))
         outer_factor, k_factor = real_factors(side, source)
         shape = distinct_shape(source, (*problem.batch, outer_factor * extent, k_factor * problem.k))
         row_bytes = next(size for least, size in _ROW_ALIGNMENTS if shape[-1 if k_major else -2] >= least)
-        name, dtype = f"{side}_{'fallback_' * self.is_fallback}slices", self.scheme.dtype
+        name, dtype = (
+            f"{factor_name(problem, side)}_{'fallback_' * self.is_fallback}slices",
+            self.scheme.dtype,
+        )
         one = staged(name, dtype, shape, by_columns=not k_major, row_bytes=row_bytes)
         return replace(
             one.operand, encoding=Slices(self.scheme, one.size // dtype.itemsize, source, self.has_ranges)

@@ -21,8 +21,6 @@ _MOST_ACCUMULATORS = 128
 _USUAL = ((128, 128, 1, 64), (128, 256, 2, 128), (128, 256, 2, 64), (128, 64, 1, 128), (64, 64, 1, 128))
 _NARROW = ((64, 32, 1, 128), (64, 16, 1, 128))
 _OTHERS = ((128, 128, 1, 128), (256, 128, 2, 64), (64, 128, 1, 128), (64, 64, 1, 64), (64, 16, 1, 256))
-# An SM has this much more shared memory than one block may ask for, and each block costs as much.
-_RESERVED_BYTES = 1024
 # An SM's registers for each thread of one warpgroup, and those that a thread needs beside its
 # accumulators.
 _REGISTERS, _OTHER_REGISTERS = 512, 110
@@ -98,5 +96,4 @@ def _is_crowded(gemm: Gemm) -> bool:
 
 def _stages_beside_others(gemm: Gemm, blocks: int) -> int:
     """The stages that fit if this many blocks share an SM."""
-    limit = (gemm.operands.target.shared_limit + _RESERVED_BYTES) // blocks - _RESERVED_BYTES
-    return gemm.spec.stages_within(limit)
+    return gemm.spec.stages_within(gemm.operands.target.shared_limit, blocks)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Self
 
 from gemmsmith.backends import roofline
+from gemmsmith.backends.quantized.operands import section_of
 from gemmsmith.backends.tile import copy
-from gemmsmith.backends.tile.arguments import tensor_spec
+from gemmsmith.backends.tile.arguments import Side, factor_name, lines_of, tensor_spec
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.integers import ceildiv, round_up
@@ -32,8 +33,6 @@ from gemmsmith.kernels.spec import TensorSpec
 from gemmsmith.planner.builder import Builder, Staged, Tensor, distinct_shape, staged
 from gemmsmith.runtime.gpu import Gpu
 
-Side = Literal["a", "b"]
-
 # In microseconds, between kernels that may start early.
 GAP = 1.5
 _TMA_STRIDE_LIMIT = 1 << 40
@@ -50,6 +49,8 @@ class Factor:
     """A dense A or B, transposed if need be so that its last axis is the one that the kernel loads along."""
 
     side: Side
+    # What its scratch is named after.
+    name: str
     given: Operand
     # A broadcast batch axis has length one.
     shape: tuple[int, ...]
@@ -64,7 +65,7 @@ class Factor:
         has_rows = spec.unit_axis == -1 and given.row_stride >= self.shape[-1]
         if self.dtype is given.dtype and has_rows and spec.alignment == MAX_ALIGNMENT and suits_tma(given):
             return None
-        return staged(f"{self.side}_aligned", self.dtype, self.shape)
+        return staged(f"{self.name}_aligned", self.dtype, self.shape)
 
     @property
     def loaded(self) -> Operand:
@@ -84,7 +85,7 @@ class Factor:
         return None
 
     def microseconds(self, gpu: Gpu) -> float:
-        """That of the steps which `emit` adds."""
+        """The time of the steps which `emit` adds."""
         return 0 if self.copy is None else GAP + roofline.memory_microseconds(2 * self.copy.size, gpu)
 
     def emit(self, plan: Builder) -> dict[str, Tensor | float]:
@@ -96,17 +97,13 @@ class Factor:
 
 @dataclass(frozen=True)
 class TwinFactor(Factor):
-    """The B of a gram product, which is loaded from A's copy."""
-
-    @cached_property
-    def copy(self) -> Staged:
-        return staged("a_aligned", self.dtype, self.shape)
+    """The B of a gram product, which is loaded from A's copy, and so has A's `name`."""
 
     def microseconds(self, gpu: Gpu) -> float:
         return 0
 
     def emit(self, plan: Builder) -> dict[str, Tensor | float]:
-        return {self.side: self.copy.tensor}
+        return {self.side: Tensor.of(self.loaded, self.shape)}
 
 
 @dataclass(frozen=True)
@@ -120,7 +117,7 @@ class TriangleFactor(Factor):
 
     @cached_property
     def _blocks(self) -> Staged:
-        return staged(f"{self.side}_diagonal", self.dtype, (*self.shape[:-1], DIAGONAL_BLOCK))
+        return staged(f"{self.name}_diagonal", self.dtype, (*self.shape[:-1], DIAGONAL_BLOCK))
 
     def load(self, tiling: Tiling, main_loop: MainLoop) -> Load:
         return LoadTriangle(self.dtype, self.k_major, self._structure)
@@ -169,6 +166,24 @@ class GatheredFactor(Factor):
             self.side: Tensor(given.name, (given.encoding.lines, width), given.strides[-2:], self.dtype),
             f"{self.side}_rows": Tensor(given.encoding.indices, (length,), (1,), dtypes.int32),
         }
+
+
+@dataclass(frozen=True)
+class QuantizedFactor(Factor):
+    """Codes that run along K, and are read where they lie. A subclass says how they are loaded."""
+
+    @classmethod
+    def of(cls, problem: Problem, side: Side, dtype: DType) -> Self:
+        given = problem.a if side == "a" else problem.b
+        shape = distinct_shape(given, problem.shape_of(given))
+        return cls(side, factor_name(problem, side), given, shape, True, dtype)
+
+    @property
+    def copy(self) -> None:
+        return None
+
+    def section(self, plan: Builder, name: str) -> Tensor:
+        return section_of(plan, self.shape[:-2], self.given, name)
 
 
 @dataclass(frozen=True)
@@ -299,19 +314,21 @@ def required_major(problem: Problem, side: Side) -> bool | None:
     return {"k": is_spaced, "m" if side == "a" else "n": True}.get(problem.ragged or "")
 
 
-def stage(problem: Problem, side: Side, dtype: DType) -> Factor:
-    """One of the problem's factors, to be loaded as `dtype`."""
-    operand, extent = (problem.a, problem.m) if side == "a" else (problem.b.transposed(), problem.n)
+def stage(problem: Problem, side: Side, dtype: DType, kind: type[Factor] | None = None) -> Factor:
+    """One of the problem's factors, to be loaded as `dtype`. By default its encoding decides its `kind`."""
+    operand, extent = lines_of(problem, side)
     k_major = required_major(problem, side)
     if k_major is None:
         # Only tcgen05 could transpose bytes, and one way for all generations costs it little.
         k_major = dtype.itemsize == 1 or not operand.is_by_columns
     shape = distinct_shape(operand, (*problem.batch, *(extent, problem.k)[:: 1 if k_major else -1]))
-    kind = _BY_ENCODING[type(operand.encoding)]
-    factor = kind(side, operand if k_major else operand.transposed(), shape, k_major, dtype)
+    kind = kind or _BY_ENCODING[type(operand.encoding)]
+    factor = kind(
+        side, factor_name(problem, side), operand if k_major else operand.transposed(), shape, k_major, dtype
+    )
     if side == "b" and problem.pattern.gram and kind is Factor and factor.copy is not None:
         a = stage(problem, "a", dtype)
         is_alike = (type(a), a.given.dtype, a.shape, a.k_major) == (Factor, operand.dtype, shape, k_major)
         if is_alike and a.copy is not None:
-            return TwinFactor(side, factor.given, shape, k_major, dtype)
+            return TwinFactor(side, a.name, factor.given, shape, k_major, dtype)
     return factor

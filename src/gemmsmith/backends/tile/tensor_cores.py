@@ -114,7 +114,7 @@ class TensorCores(Algorithm[Problem]):
         gemm = checked((operands if knobs["swap"] == operands.swap else operands.transposed).tiled(knobs))
         plan.knobs |= gemm.knobs()
         total = shape and learnt.microseconds(shape, {**plan.knobs, "swap": gemm.operands is not operands})
-        reduce = _reduce_microseconds(gemm, plan.gpu)
+        reduce = reduce_microseconds(gemm, plan.gpu)
         gemm.emit(plan, Cost(max(total - reduce, total / 2), reduce) if total else cost(gemm, plan.gpu))
 
 
@@ -188,7 +188,8 @@ def learnt_gemms(operands: Operands, shape: learnt.Shape) -> Iterator[Gemm]:
             yield gemm
 
 
-def _reduce_microseconds(gemm: Gemm, gpu: Gpu) -> float:
+def reduce_microseconds(gemm: Gemm, gpu: Gpu) -> float:
+    """The time to add up its partial sums, if K is split."""
     return GAP + roofline.memory_microseconds(gemm.partials.size, gpu) if gemm.partials else 0
 
 
@@ -205,11 +206,11 @@ def cost(gemm: Gemm, gpu: Gpu) -> Cost:
         )
     if gemm.problem.is_gathered and tiling.ping_pong:
         product *= _GATHERING_PING_PONG_COST
-    return Cost(product, _reduce_microseconds(gemm, gpu))
+    return Cost(product, reduce_microseconds(gemm, gpu))
 
 
 def microseconds(gemm: Gemm, gpu: Gpu) -> float:
-    """That of all its steps, but for a ragged product's tables."""
+    """The time of all its steps, but for a ragged product's tables."""
     return sum(cost(gemm, gpu)) + gemm.operands.a.microseconds(gpu) + gemm.operands.b.microseconds(gpu)
 
 
@@ -289,20 +290,24 @@ def with_splits(whole: Gemm, gpu: Gpu) -> Iterator[Gemm]:
 
 
 def filling_splits(whole: Gemm, resident_blocks: Callable[[], int]) -> int:
+    """The splits of K that fill the GPU once. `resident_blocks` is slow, so a short K does not ask it."""
     problem = whole.problem
     most = (ragged.average_length(problem) if problem.ragged == "k" else problem.k) // SHORTEST_SPLIT
-    return (
-        1
-        if most < 2
-        else max(min(resident_blocks() // whole.tiling.cluster_size // whole.cluster_tiles, most), 1)
-    )
+    if most < 2:
+        return 1
+    return max(min(resident_blocks() // whole.tiling.cluster_size // whole.cluster_tiles, most), 1)
 
 
 def _dense_gemms(problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterator[Gemm]:
     is_thin = (problem.n if problem.out.is_by_columns else problem.m) <= (128 if exhaustive else 32)
     for operands in _orientations(problem, gpu, is_thin):
-        for tiling in GENERATIONS[operands.main_loop].tilings(Gemm(operands, ANY_TILING), exhaustive):
-            yield from with_splits(Gemm(operands, tiling, group_m=max(16 // tiling.cluster_m, 1)), gpu)
+        yield from usual_gemms(operands, gpu, exhaustive)
+
+
+def usual_gemms(operands: Operands, gpu: Gpu, exhaustive: bool) -> Iterator[Gemm]:
+    """The generation's tilings for one orientation of a dense product, each without and with split-K."""
+    for tiling in GENERATIONS[operands.main_loop].tilings(Gemm(operands, ANY_TILING), exhaustive):
+        yield from with_splits(Gemm(operands, tiling, group_m=max(16 // tiling.cluster_m, 1)), gpu)
 
 
 def _ragged_gemms(problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterator[Gemm]:

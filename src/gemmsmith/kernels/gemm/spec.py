@@ -581,9 +581,9 @@ class GemmSpec:
         """An upper bound on the shared memory of everything but the stages."""
         return _TILE_ALIGNMENT + _BARRIER_BYTES + sum(part.shared_bytes(self) for part in self.parts)
 
-    def stages_within(self, shared_bytes: int) -> int:
-        """`shared_bytes` is the most that a block may have."""
-        share = (shared_bytes + _RESERVED_BYTES) // self.tiling.occupancy - _RESERVED_BYTES
+    def stages_within(self, shared_bytes: int, blocks: int = 0) -> int:
+        """`shared_bytes` is the most that a block may have. An SM holds `blocks`, or else the tiling's."""
+        share = (shared_bytes + _RESERVED_BYTES) // (blocks or self.tiling.occupancy) - _RESERVED_BYTES
         return (share - self.fixed_shared_bytes) // self.stage_bytes
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from gemmsmith.backends.tile import emulate, simt, slicing_costs, tensor_cores
-from gemmsmith.backends.tile.arguments import loose_spec
+from gemmsmith.backends.tile.arguments import Side, loose_spec
 from gemmsmith.backends.tile.gemm import Gemm, Operands
 from gemmsmith.backends.tile.grouped.entries import (
     Common,
@@ -31,7 +31,6 @@ from gemmsmith.backends.tile.grouped.members import (
     tile_count,
 )
 from gemmsmith.backends.tile.slicing import Slicing
-from gemmsmith.backends.tile.stage import Side
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.memo import Memo
 from gemmsmith.core.precision import SCHEMES

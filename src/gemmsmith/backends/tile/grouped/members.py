@@ -8,10 +8,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gemmsmith.backends.tile import simt, tensor_cores
-from gemmsmith.backends.tile.arguments import epilogue_spec, loose_spec
+from gemmsmith.backends.tile.arguments import Side, epilogue_spec, loose_spec
 from gemmsmith.backends.tile.gemm import Gemm, Operands
 from gemmsmith.backends.tile.slicing import Slicing, reject_problem
-from gemmsmith.backends.tile.stage import Factor, Side
+from gemmsmith.backends.tile.stage import Factor
 from gemmsmith.core.integers import ceildiv, round_up
 from gemmsmith.core.memo import Memo
 from gemmsmith.core.precision import SCHEMES, Scheme, permits

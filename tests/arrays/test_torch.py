@@ -197,3 +197,17 @@ def test_a_module_that_holds_a_plan_can_be_copied():
     twin.gain.fill_(3)
     assert (module.plan(a, a) == 4).all()
     assert (twin.plan(a, a) == 6).all()
+
+
+@pytest.mark.parametrize("how", ["matmul", "einsum", "device"])
+def test_an_out_with_lazy_signs_that_overlaps_an_input_keeps_them_after_an_epilogue(how):
+    a, b = (torch.tensor([[1 + 2j, 3j], [-1, 2 - 1j]]) * x for x in (1, 2j))
+    expected, out = a @ b + 1j, torch._neg_view(a.conj())
+    if how == "matmul":
+        gs.matmul(a, b, bias=1j, out=out)
+    elif how == "einsum":
+        gs.einsum("ij,jk", a, b, bias=1j, out=out)
+    else:
+        with gs.simulate("sm_80"):
+            gs.matmul(a, b, bias=1j, out=out, device="cuda:0")
+    assert torch.equal(out.resolve_conj().resolve_neg(), expected)

@@ -183,7 +183,6 @@ def fake(monkeypatch):
     ctypes.memset(buckets, 0, ctypes.sizeof(buckets))
     custom_call._entered.clear()
     running._caller.forget()
-    running.OUTPUTS_CALLER.forget()
 
 
 def _addresses(launch):

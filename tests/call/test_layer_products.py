@@ -6,13 +6,15 @@ import pytest
 import scipy.special
 
 from gemmsmith import ops
-from gemmsmith.autodiff.running import OUTPUTS_CALLER, run_outputs
+from gemmsmith.autodiff.running import run_outputs
 from gemmsmith.backends import outputs as planning
+from gemmsmith.call.adopt import adopt
 from gemmsmith.call.call import Call, Options, argument_name
-from gemmsmith.call.outputs import PlannedOutputs, adopt_outputs
+from gemmsmith.call.output_plans import PlannedOutputs
 from gemmsmith.core import dtypes
 from gemmsmith.core.formula import Output, Outputs
 from gemmsmith.dispatch.ranking import check_pin
+from gemmsmith.dispatch.tuning import store
 from gemmsmith.epilogue.tracing import trace
 from support.paths import on_paths
 
@@ -50,7 +52,7 @@ def run(path, outputs, knobs=None, types=None, **terms):
     }
     pin, types = knobs and check_pin("gemm", knobs), types or (None,) * len(outputs.parts)
     call = Call("matmul", terms, {}, Options("full", False, path.impl), outputs, types, None, pin)
-    adopted = adopt_outputs(call)
+    adopted = adopt(call)
     steps = [step.name for step in PlannedOutputs(adopted.call, adopted.gpu).plan.steps]
     return [path.machine.get(x) for x in run_outputs(call)], steps
 
@@ -171,7 +173,7 @@ def test_a_softmax_needs_no_pass(path, knobs):
 def test_a_softmax_in_panels(path, count, monkeypatch):
     monkeypatch.setattr(planning, "GPU_PANEL", 1)
     monkeypatch.setattr(planning, "CPU_PANEL", 1)
-    OUTPUTS_CALLER.forget()
+    store.announce_change()
     capped = (lambda z: 8 * ops.tanh(z / 8), lambda z: 1 - np.tanh(z / 8) ** 2) * (count == 2)
     check_softmax(path, None, 6 if path.is_slow else 600, 777, count, *capped, dtype=np.float32)
-    OUTPUTS_CALLER.forget()
+    store.announce_change()

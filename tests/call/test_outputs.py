@@ -10,8 +10,8 @@ import scipy.special
 
 import gemmsmith as gs
 from gemmsmith import ops
-from gemmsmith.autodiff.running import OUTPUTS_CALLER
 from gemmsmith.backends import outputs as planning
+from gemmsmith.dispatch.tuning import store
 from support.paths import DISTINCT_PATHS, on_paths
 from support.planning import idle_gpu
 
@@ -61,9 +61,9 @@ def check_reductions(found, pairs, exact, dtype=np.float32):
 def small_panels(monkeypatch):
     for name in ("CPU_PANEL", "GPU_PANEL", "FUSED_PANEL"):
         monkeypatch.setattr(planning, name, 256 * 256)
-    OUTPUTS_CALLER.forget()
+    store.announce_change()
     yield
-    OUTPUTS_CALLER.forget()
+    store.announce_change()
 
 
 @on_paths(without="sm_100a")

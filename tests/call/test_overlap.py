@@ -1,4 +1,4 @@
-"""Finding the arrays of a list that share memory."""
+"""Finding arrays that share memory, and writing a result that overlaps an input."""
 
 import itertools
 import sys
@@ -8,7 +8,7 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith.arrays.numpy import NUMPY
-from gemmsmith.call.overlap import overlapping_pair
+from gemmsmith.call.overlap import overlap_in_file, overlapping_pair
 
 
 def test_a_pair_is_found_just_when_there_is_one():
@@ -68,3 +68,36 @@ def test_the_work_grows_with_the_length_of_the_list(layout):
     # Long enough to load the generated loop for small blocks.
     calls(64)
     assert calls(400) < 4.5 * calls(100)
+
+
+WRITERS = {
+    "matmul": lambda a, b, out: gs.matmul(a, b, out=out),
+    "plan": lambda a, b, out: gs.plan(a, b, bias=0.0, out=out)(a, b, out=out),
+    "einsum": lambda a, b, out: gs.einsum("ij,jk->ik", a, b, bias=0.0, out=out),
+    "outputs": lambda a, b, out: gs.matmul(a, b, epilogue=lambda x: (x,), out=(out,)),
+    "list": lambda a, b, out: gs.grouped_matmul([b, a], [b, b], out=[np.empty_like(b), out]),
+}
+
+
+@pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
+def test_two_maps_of_one_file_overlap(write, tmp_path):
+    values = np.random.default_rng(0).integers(-4, 5, (3, 40, 40)).astype("f")
+    values.tofile(tmp_path / "x"), values.tofile(tmp_path / "y")
+    # The first call overlaps nothing, and is remembered.
+    for name in "yx":
+        a = np.memmap(tmp_path / name, "f", "r", offset=40 * 4, shape=(80, 40))[39:79]
+        out = np.memmap(tmp_path / "x", "f", "r+", offset=40 * 40 * 4, shape=(40, 40))
+        out[...] = values[1]
+        write(a, values[2], out)
+        assert (out == values[1].astype(float) @ values[2]).all()
+
+
+def test_maps_overlap_only_where_they_share_bytes_of_one_file(tmp_path):
+    def mapped(name, offset, size):
+        return NUMPY.view(np.asarray(np.memmap(tmp_path / name, "u1", "r", offset, size + 1)[1:]))
+
+    for name in "xy":
+        (tmp_path / name).write_bytes(bytes(10_000))
+    first = mapped("x", 5000, 100)
+    assert [overlap_in_file(first, mapped("x", x, 100)) for x in (4900, 4901, 5099, 5100)] == [0, 1, 1, 0]
+    assert not overlap_in_file(first, mapped("y", 5000, 100))

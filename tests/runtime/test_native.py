@@ -16,7 +16,7 @@ from gemmsmith.backends.cublas import library
 from gemmsmith.call.adopt import adopt
 from gemmsmith.call.call import parse_call
 from gemmsmith.call.caller import Caller
-from gemmsmith.call.outputs import OutputsCaller, adopt_outputs, separated
+from gemmsmith.call.outputs import separated
 from gemmsmith.core import dtypes
 from gemmsmith.core.choices import Pin
 from gemmsmith.core.view import Device, View, dense_strides
@@ -132,7 +132,7 @@ def test_a_program_of_several_outputs(fake):
 
     a, b, *out = (array((8, 8), "float32", n) for n in range(4))
     call, _ = separated(parse_call("matmul", a, b, alpha=2, epilogue=both, impl="tile", takes_outputs=True))
-    prepared, values = OutputsCaller(1).prepare(adopt_outputs(call), None)
+    prepared, values = Caller(1).prepare(adopt(call), None)
     program = prepared.program(values)
     assert len(program.buffers) == 5
     assert (

@@ -16,8 +16,8 @@ from gemmsmith.autodiff.rehearsal import Rehearsal
 from gemmsmith.call import rounding, routing
 from gemmsmith.call.adopt import Adopted
 from gemmsmith.call.call import Call, is_number
-from gemmsmith.call.outputs import PreparedOutputs, has_outputs
-from gemmsmith.call.prepared import Prepared
+from gemmsmith.call.caller import prepared_for
+from gemmsmith.call.outputs import has_outputs
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.view import View
 from gemmsmith.dispatch.explanation import Explanation
@@ -99,7 +99,7 @@ class LayerPlan:
         def prepared(x: Any) -> Any:
             if not isinstance(x, Adopted):
                 return rounding.prepared(*x)[0]
-            return (PreparedOutputs if has_outputs(x.call) else Prepared)(x.call, OWN, x.gpu)
+            return prepared_for(x.call, OWN, x.gpu)
 
         with using(self._setting):
             return list(map(prepared, _rehearsed(self._call)))

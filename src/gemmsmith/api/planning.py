@@ -14,7 +14,6 @@ from gemmsmith.api.lists import grouped_matmul
 from gemmsmith.api.plans import GramPlan, GroupedPlan, Plan, RaggedPlan
 from gemmsmith.api.products import matmul, ragged_matmul, ragged_outer
 from gemmsmith.api.structured import adjoint, gram
-from gemmsmith.arrays.registry import detached
 from gemmsmith.arrays.storage import OWN
 from gemmsmith.arrays.wrappers import leaving_unread
 from gemmsmith.call.adopt import Adopted, adopt_detached
@@ -23,7 +22,8 @@ from gemmsmith.call.call import check_options, parse_call, split_list
 from gemmsmith.call.describe import describe
 from gemmsmith.call.grouped import listed, parse_list
 from gemmsmith.call.offload import Offload
-from gemmsmith.call.outputs import PlannedOutputs, adopt_outputs, has_outputs, separated, with_outs
+from gemmsmith.call.output_plans import PlannedOutputs
+from gemmsmith.call.outputs import has_outputs, separated, with_outs
 from gemmsmith.call.sharing import for_each, share
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, Error
 from gemmsmith.core.problem import Problem
@@ -72,11 +72,7 @@ class _Subject(NamedTuple):
 
 def _adopted(kind: str, *operands: Any, **options: Any) -> Adopted:
     call = parse_call(kind, *operands, **{**options, "takes_outputs": True})
-    if not has_outputs(call):
-        return adopt_detached(call)
-    call, out = separated(call)
-    call = call.with_terms({name: detached(x) for name, x in call.terms.items()})
-    return with_outs(adopt_outputs(call), out and tuple(map(detached, out)))
+    return adopt_detached(with_outs(*separated(call)) if has_outputs(call) else call)
 
 
 def _matmul(verb: str, /, a: Any, b: Any, c: Any = None, **options: Any) -> _Subject:

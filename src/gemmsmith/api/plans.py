@@ -19,18 +19,16 @@ from gemmsmith.arrays.storage import OWN
 from gemmsmith.call.adopt import Adopted, adopt
 from gemmsmith.call.blocks import adopted_as_blocks, as_blocks
 from gemmsmith.call.call import SCALARS, Call, Options, is_number, parse_call, split_list
-from gemmsmith.call.caller import Caller
+from gemmsmith.call.caller import Caller, prepared_for
 from gemmsmith.call.grouped import ListCaller, PreparedList, adopt_list, parse_list
 from gemmsmith.call.offload import Offload, OffloadCaller
 from gemmsmith.call.outputs import (
-    OutputsCaller,
-    PreparedOutputs,
-    adopt_outputs,
     has_outputs,
+    out_names,
     outputs_of,
     separated,
 )
-from gemmsmith.call.prepared import Prepared
+from gemmsmith.call.prepared import Runner
 from gemmsmith.call.sharing import Listed, naming
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, Error
 from gemmsmith.core.formula import Formula
@@ -45,7 +43,7 @@ _CAPACITY = 64
 _FIXED_OPTIONS = ("epilogue", "out_dtype", "precision", "batch_invariant", "impl", "device")
 _ONE = 1
 
-_Ready = Prepared | PreparedOutputs | PreparedList | Offload
+_Ready = Runner | PreparedList | Offload
 
 
 class _Outline(NamedTuple):
@@ -57,7 +55,9 @@ class _Outline(NamedTuple):
     def fitted(self, adopted: Adopted) -> Adopted:
         """With the planned type of result and pin. Raises unless its shapes and types are as planned."""
         planned, given = {**self.call.terms, "out": self.result}, adopted.call.terms
-        for name in {**self.call.without("out").terms, **given}:
+        # A call with several outputs checks each `out` itself.
+        unchecked = out_names(adopted.call) if has_outputs(self.call) else ()
+        for name in {**self.call.without("out").terms, **adopted.call.without(*unchecked).terms}:
             there, here = planned.get(name), given.get(name)
             # Among the others, a number and a 0-d array may stand for each other.
             is_array = name in ("a", "b", "c", "out") or any(
@@ -160,8 +160,7 @@ class _Single(_Planned):
         (adopted,) = products
         # Under the key that its own calls have, which name no type of result.
         adopted = adopted._replace(stand_ins=adopted.stand_ins._replace(out_dtype=None))
-        caller = self._offloader or (self._outputs_caller if has_outputs(adopted.call) else self._caller)
-        self._prepared = prepared = caller.prepare(adopted, None)[0]
+        self._prepared = prepared = (self._offloader or self._caller).prepare(adopted, None)[0]
         self._outlines = [_Outline(prepared.call, prepared.result)]
         self._defaults = {name: x for name, x in prepared.call.epilogue_inputs.items() if is_number(x)}
         self._defaults |= {"alpha": options.get("alpha", _ONE), "beta": options.get("beta")}
@@ -183,19 +182,18 @@ class _Single(_Planned):
 
     def _start(self) -> None:
         fixed, self._caller = self._fixed, Caller(_CAPACITY, self._adopt)
-        self._outputs_caller = OutputsCaller(_CAPACITY, self._adopt)
         self._offloader = OffloadCaller(fixed["device"], self._adopt) if "device" in fixed else None
         self._options = fixed.get("precision"), fixed.get("batch_invariant"), fixed.get("impl"), None
 
-    def _prepare(self, gpu: Gpu | None) -> Prepared | PreparedOutputs | Offload:
+    def _prepare(self, gpu: Gpu | None) -> Runner | Offload:
         call = self._outlines[0].call
         if "device" in self._fixed:
             return Offload(call, self._fixed["device"])
-        return PreparedOutputs(call, OWN, gpu) if has_outputs(call) else Prepared(call, OWN, gpu)
+        return prepared_for(call, OWN, gpu)
 
     def _adopt(self, call: Call) -> Adopted:
         with using(self._setting):
-            return self._outlines[0].fitted(adopt_outputs(call) if has_outputs(call) else adopt(call))
+            return self._outlines[0].fitted(adopt(call))
 
     def _run(self, operands: tuple[Any, Any, Any, Any], *anew: Any) -> Any:
         """`operands` are `a`, `b`, `c` and the ends, and `anew` a call's keywords in their order."""
@@ -225,7 +223,7 @@ class _Single(_Planned):
         if not has_outputs(call) or len(outputs_of(call).parts) != len(outputs_of(planned).parts):
             raise ArgumentError("the epilogue no longer returns the outputs that this plan was made for")
         call, outs = separated(call)
-        results = tuple(map(public, self._outputs_caller.run(call._replace(out_dtype=None), outs, None)))
+        results = tuple(map(public, self._caller.run_outputs(call._replace(out_dtype=None), outs, None)))
         return results if outputs_of(call).is_tuple else results[0]
 
     def _number(self, name: str) -> Any:

@@ -16,7 +16,7 @@ from gemmsmith.arrays.registry import detached, library_of, to_view
 from gemmsmith.arrays.storage import Storage, borrowing_from, to_host
 from gemmsmith.arrays.types import numpy_dtype
 from gemmsmith.call.call import Call, Lines, Options, argument_name
-from gemmsmith.call.outputs import OutputsCaller
+from gemmsmith.call.caller import Caller
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
@@ -29,7 +29,7 @@ from gemmsmith.runtime.gpu import setting
 _REMEDY = "keep the array x in a wider type, and multiply x + (dequantised - x).detach()"
 # The host reads so many sooner than it starts a reduction.
 _FEW_ELEMENTS = 1 << 12
-_reductions = OutputsCaller(capacity=256)
+_reductions = Caller(capacity=256)
 
 
 def check_holds_gradient(dtype: DType) -> None:
@@ -56,7 +56,7 @@ def check_range(gradient: Any, dtype: DType, lines: Lines, stream: int | None) -
     axis = {"all": None, "rows": -1, "columns": -2}[lines]
     if len(view.shape) > 1 and math.prod(view.shape) > _FEW_ELEMENTS:
         with borrowing_from(library_of(gradient)):
-            (found,) = _reductions.run(_largest(view, axis)._replace(stream=stream), None, setting())
+            (found,) = _reductions.run_outputs(_largest(view, axis)._replace(stream=stream), None, setting())
         tops = to_host(found.view)
         if ((tops == 0) | ((tops >= float(limits.smallest_normal)) & (tops <= float(limits.max)))).all():
             return

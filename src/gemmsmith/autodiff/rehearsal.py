@@ -15,7 +15,6 @@ from gemmsmith.autodiff.strided import Strided
 from gemmsmith.call import rounding
 from gemmsmith.call.adopt import Adopted, adopt
 from gemmsmith.call.call import Call, Shape
-from gemmsmith.call.outputs import adopt_outputs
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.formula import Outputs
 from gemmsmith.core.problem import MAX_ALIGNMENT
@@ -44,7 +43,7 @@ class Rehearsal(Strided):
         return out or self.empty(result_shape(call), self.types(call).result)
 
     def outputs(self, call: Call) -> Sequence[Storage]:
-        self.calls.append(adopt_outputs(call.with_marked_terms()))
+        self.calls.append(adopt(call.with_marked_terms()))
         return [self.empty(x.shape, x.dtype) for x in described(self, call)]
 
     def rounder(self, x: Storage) -> Callable[[Outputs, Sequence[Any]], Sequence[Any]] | None:

@@ -14,16 +14,14 @@ from gemmsmith.call.call import ARRAYS, Call
 from gemmsmith.call.caller import Caller
 from gemmsmith.call.describe import describe
 from gemmsmith.call.einsum import EinsumCaller
-from gemmsmith.call.outputs import OutputsCaller, PreparedOutputs, adopt_outputs, has_outputs, with_outs
-from gemmsmith.call.prepared import Prepared
+from gemmsmith.call.outputs import has_outputs, with_outs
+from gemmsmith.call.prepared import Runner
 from gemmsmith.core.view import CPU, View, dense_strides
 from gemmsmith.dispatch.tuning import store
 from gemmsmith.runtime.gpu import setting
 
 _caller = Caller(capacity=4096)
 store.watch(_caller.forget)
-OUTPUTS_CALLER = OutputsCaller(capacity=1024)
-store.watch(OUTPUTS_CALLER.forget)
 EINSUM_CALLER = EinsumCaller(capacity=1024)
 store.watch(EINSUM_CALLER.forget)
 
@@ -40,21 +38,20 @@ def run(call: Call, out: Any = None, stream: Any = None) -> Any:
 
 def run_outputs(call: Call, out: Any = None, stream: Any = None) -> tuple[Any, ...]:
     """`run`, for a product with several outputs."""
-    return OUTPUTS_CALLER.run(call.with_marked_terms()._replace(stream=stream), out, setting())
+    return _caller.run_outputs(call.with_marked_terms()._replace(stream=stream), out, setting())
 
 
-def prepared(call: Call, out: Any) -> tuple[Prepared | PreparedOutputs, list[Any]]:
+def prepared(call: Call, out: Any) -> tuple[Runner, list[Any]]:
     """What `run` or `run_outputs` would start, with the values to start it on."""
-    if has_outputs(call):
-        return OUTPUTS_CALLER.prepare(with_outs(adopt_outputs(call.with_marked_terms()), out), setting())
-    return _caller.prepare(adopt(call.with_marked_terms().with_terms({"out": out})), setting())
+    call = with_outs(call, out) if has_outputs(call) else call.with_terms({"out": out})
+    return _caller.prepare(adopt(call.with_marked_terms()), setting())
 
 
-def find_prepared(call: Call) -> tuple[Prepared | PreparedOutputs | None, list[Any]]:
+def find_prepared(call: Call) -> tuple[Runner | None, list[Any]]:
     """For a call that has just run: what does all of that on its values, if anything does, and those."""
     if call.options.checked is not None or call.stream is not None or "out" in call.terms:
         return None, []
-    return (OUTPUTS_CALLER if has_outputs(call) else _caller).find(call.with_marked_terms(), setting())
+    return _caller.find(call.with_marked_terms(), setting())
 
 
 def understood(call: Call, **like_result: Any) -> tuple[Call, Spelling]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +14,22 @@ from gemmsmith.arrays.numpy import LISTS, NUMPY, address_of
 from gemmsmith.arrays.streams import stream_handle
 from gemmsmith.arrays.types import as_dtype
 from gemmsmith.arrays.wrappers import computing_once
-from gemmsmith.call.call import SCALARS, Call, Options
-from gemmsmith.call.overlap import overlaps_itself
+from gemmsmith.call.call import FACTORS, SCALARS, Call, Options
+from gemmsmith.call.outputs import (
+    SECOND,
+    has_outputs,
+    ordinary,
+    out_names,
+    outputs_of,
+    second_of,
+    with_outputs,
+)
+from gemmsmith.call.overlap import overlap_in_file, overlaps_itself
 from gemmsmith.call.scalars import Number, adopt_scalar
 from gemmsmith.core.choices import check_impl
-from gemmsmith.core.dtypes import uint8
+from gemmsmith.core.dtypes import int32, int64, uint8
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
+from gemmsmith.core.formula import INDICES
 from gemmsmith.core.precision import check_mode
 from gemmsmith.core.view import CPU, Device, View
 from gemmsmith.runtime.gpu import Gpu, default_batch_invariant, default_precision, gpu_for
@@ -61,42 +72,83 @@ def adopt_options(options: Options) -> Options:
 
 @computing_once()
 def adopt(call: Call) -> Adopted:
+    if has_outputs(call):
+        return _adopt_outputs(call)
     options = adopt_options(call.options)
     terms, exporters = registry.understood(dict(call.terms), call.function, call.ragged)
-    ready_on = None if call.stream is None else stream_handle(call.stream)
-    arrays = {"a": registry.adopt(terms["a"], "a", ready_on, is_factor=True)}
-    device = arrays["a"].view.device
-    if ready_on is None and device != CPU:
-        ready_on = arrays["a"].library.current_stream(device)
-    arrays["b"] = registry.adopt(terms["b"], "b", ready_on, is_factor=True)
-    if "c" in terms:
-        arrays["c"] = registry.adopt(terms["c"], "c", ready_on)
-    libraries = [each.library for each in arrays.values() if each.library is not LISTS]
-    if "out" in terms:
-        arrays["out"] = adopt_out(terms["out"], ready_on)
-    for name, each in arrays.items():
-        _check_device(name, each.view, device)
+    arrays, ready_on = adopt_arrays(terms, FACTORS, call.stream)
+    adopted = adopt_rest(call._replace(terms=terms, options=options), call, arrays, ready_on)
+    a, b = arrays["a"].view, arrays["b"].view
+    if adopted.gpu is None and not (options.batch_invariant or call.ragged) and _is_transpose(a, b):
+        adopted = adopted._replace(call=adopted.call.with_terms({"b": b._replace(mirrors_a=True)}))
+    return adopted._replace(library=exporters.get("out") or adopted.library)
 
+
+def adopt_arrays(
+    terms: Mapping[str, Any], factors: Sequence[str], stream: Any
+) -> tuple[dict[str, registry.Adopted], int | None]:
+    """The factors with any `c` and `out`, and the stream on which their values are ready."""
+    ready_on, arrays = None if stream is None else stream_handle(stream), {}
+    for name in (*factors, "c"):
+        if name in terms:
+            arrays[name] = found = registry.adopt(terms[name], name, ready_on, is_factor=name != "c")
+            if name == factors[0] and ready_on is None and found.view.device != CPU:
+                ready_on = found.library.current_stream(found.view.device)
+    if "out" in terms:
+        arrays["out"] = _adopt_out(terms["out"], ready_on)
+    for name, each in arrays.items():
+        _check_device(name, each.view, factors[0], arrays[factors[0]].view.device)
+    return arrays, ready_on
+
+
+def adopt_rest(
+    checked: Call, given: Call, arrays: Mapping[str, registry.Adopted], ready_on: int | None
+) -> Adopted:
+    """Follows `adopt_arrays`. `checked` is the given call once its options and labels have been checked."""
+    first = next(iter(arrays))
+    device = arrays[first].view.device
     gpu, stand_ins, values = gpu_for(device), {}, {}
-    for name in call.terms:
+    for name in given.terms:
         stand_ins[name], values[name] = (
-            arrays[name][1:] if name in arrays else adopt_term(terms[name], name, gpu, ready_on)
+            arrays[name][1:] if name in arrays else _adopt_term(checked.terms[name], name, gpu, ready_on)
         )
-        _check_device(name, values[name], device)
-    if (
-        gpu is None
-        and not (options.batch_invariant or call.ragged)
-        and _is_transpose(values["a"], values["b"])
-    ):
-        values["b"] = arrays["b"].view._replace(mirrors_a=True)
-    adopted = call._replace(
+        _check_device(name, values[name], first, device)
+    call = checked._replace(
         terms=values,
-        options=options,
-        out_dtype=None if call.out_dtype is None else as_dtype(call.out_dtype),
-        stream=None if call.stream is None else resolve_stream(call.stream, device, gpu),
+        out_dtype=None if given.out_dtype is None else as_dtype(given.out_dtype),
+        stream=None if given.stream is None else resolve_stream(given.stream, device, gpu),
     )
-    library = exporters.get("out") or [*libraries, NUMPY][0].placed(adopted.views.values())
-    return Adopted(adopted, call._replace(terms=stand_ins), library, gpu)
+    libraries = (x.library for name, x in arrays.items() if x.library is not LISTS and name != "out")
+    library = next(libraries, NUMPY).placed(call.views.values())
+    return Adopted(call, given._replace(terms=stand_ins), library, gpu)
+
+
+def _adopt_outputs(given: Call) -> Adopted:
+    """As the ordinary call that it resembles, and then any second product and each `out`."""
+    outputs, outs = outputs_of(given), out_names(given)
+    call, stand_ins, library, gpu = adopt(ordinary(given.without(*outs)))
+    device, ready_on = call.terms["a"].device, call.stream
+    values, probed = {**call.terms}, {**stand_ins.terms}
+    if (second := second_of(given)) is not None:
+        views, others, *_ = adopt(second)
+        if views.terms["a"].device != device:
+            raise ArgumentError("the two products' factors are on different devices: move them to one")
+        for name in SECOND:
+            values[name], probed[name] = views.terms[name[0]], others.terms[name[0]]
+    if outs and ready_on is None and device != CPU:
+        ready_on = library.current_stream(device)
+    for name in outs:
+        _, probed[name], values[name] = _adopt_out(given.terms[name], ready_on)
+        _check_device(name, values[name], "a", device)
+    types = given.out_dtype
+    if types is not None and not library.can_hold(int64):
+        pairs = zip(types, outputs.parts, strict=True)
+        types = tuple(dtype or (int32 if x.reduction in INDICES else None) for dtype, x in pairs)
+    call, stand_ins = (
+        with_outputs(each._replace(terms={name: terms[name] for name in given.terms}), outputs, types)
+        for each, terms in ((call, values), (stand_ins, probed))
+    )
+    return Adopted(call, stand_ins, library, gpu)
 
 
 def adopt_detached(call: Call) -> Adopted:
@@ -112,7 +164,7 @@ def _is_transpose(a: Any, b: Any) -> bool:
     return (b.shape, b.strides) == tuple(turned) and not any(x.structure or x.quantization for x in (a, b))
 
 
-def adopt_term(value: Any, name: str, gpu: Gpu | None, stream: int | None) -> tuple[Any, Number | View]:
+def _adopt_term(value: Any, name: str, gpu: Gpu | None, stream: int | None) -> tuple[Any, Number | View]:
     """One that may be a number. It gives what can be probed, and the number or the view."""
     if name not in SCALARS and not isinstance(value, numbers.Complex | np.generic):
         _, value, view = registry.adopt(value, name, stream)
@@ -121,12 +173,12 @@ def adopt_term(value: Any, name: str, gpu: Gpu | None, stream: int | None) -> tu
     return adopt_scalar(value, name, gpu is not None and gpu.simulated, stream)
 
 
-def _check_device(name: str, value: object, home: Device) -> None:
+def _check_device(name: str, value: object, first: str, home: Device) -> None:
     if isinstance(value, View) and value.device != home:
-        raise ArgumentError(f"a is on {home} but {name} is on {value.device}: move them to one device")
+        raise ArgumentError(f"{first} is on {home} but {name} is on {value.device}: move them to one device")
 
 
-def adopt_out(out: Any, stream: int | None) -> registry.Adopted:
+def _adopt_out(out: Any, stream: int | None) -> registry.Adopted:
     target = registry.adopt(out, "out", stream)
     if target.library is LISTS:
         raise ArgumentTypeError(
@@ -138,3 +190,23 @@ def adopt_out(out: Any, stream: int | None) -> registry.Adopted:
         if overlaps_itself(octets):
             raise ArgumentError(f"out overlaps itself (shape {out.shape}, strides of {out.strides} bytes)")
     return target
+
+
+def apart_from_other_maps(adopted: Adopted, arrays: Collection[View]) -> Adopted:
+    """With a copy standing in for each `np.memmap` result whose bytes one of the arrays maps again."""
+    call, stand_ins, library, gpu = adopted
+    for name in out_names(call):
+        view = call.terms[name]
+        is_mapped = isinstance(view.owner, np.memmap) and not view.read_only
+        if is_mapped and any(overlap_in_file(view, x) for x in arrays):
+            copy = np.array(view.owner)
+            call, stand_ins = call.with_terms({name: NUMPY.view(copy)}), stand_ins.with_terms({name: copy})
+    return Adopted(call, stand_ins, library, gpu)
+
+
+def copy_back(given: Call, adopted: Adopted) -> None:
+    """Fills each NumPy `out` for which a copy stood in."""
+    for name in out_names(given):
+        out, stand_in = given.terms[name], adopted.stand_ins.terms[name]
+        if isinstance(out, np.ndarray) and stand_in is not out:
+            out[...] = stand_in

@@ -15,7 +15,7 @@ from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import SCALE_BLOCK
 from gemmsmith.core.view import View
-from gemmsmith.dispatch.ranking import preferences, rank
+from gemmsmith.dispatch.ranking import preferred
 from gemmsmith.dispatch.tuning import workers
 from gemmsmith.dispatch.tuning.progress import Progress
 from gemmsmith.planner.steps import Kernel, Plan, Step
@@ -51,7 +51,7 @@ def build_for_rows(adopted: Adopted, rows: Sequence[int], progress: Progress) ->
         if gpu is None:
             alike[count] = [count]
         elif (problem := describe(resized.to(count), gpu).problem) is not None:
-            _, plan = next(preferences(rank(problem, gpu, call.options.impl, call.pin), problem, gpu))
+            _, plan = preferred(problem, gpu, call.options.impl, call.pin)
             alike.setdefault(_work(plan.steps), []).append(count)
             kernels.update(dict.fromkeys(plan.kernels()))
     workers.compile_kernels(gpu, kernels, progress)

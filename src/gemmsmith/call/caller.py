@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy import memmap
 
 from gemmsmith.arrays.foreign import hold_until_read
 from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.marked import Marked
 from gemmsmith.arrays.registry import library_for, maker_of
-from gemmsmith.call.adopt import Adopted, adopt, resolve_stream
+from gemmsmith.call.adopt import Adopted, adopt, apart_from_other_maps, copy_back, resolve_stream
 from gemmsmith.call.call import FACTORS, Call, Options
+from gemmsmith.call.outputs import has_outputs, with_outs
 from gemmsmith.core.memo import Memo
+from gemmsmith.runtime.gpu import Gpu
 
 if TYPE_CHECKING:
-    from gemmsmith.call.prepared import Prepared
+    from gemmsmith.call.output_plans import PreparedOutputs
+    from gemmsmith.call.prepared import Prepared, Runner
 
 _NUMBERS = (int, float, complex, np.number)
 _ONE = 1
@@ -103,12 +107,13 @@ def _are_dense(*factors: Any) -> bool:
 class Caller:
     """Runs products, and remembers the last `capacity` kinds that it prepared. Threads may share one.
 
-    A `context` is whatever else decides the plan.
+    A `context` is whatever else decides the plan. An `np.memmap` as `out` always goes the careful way,
+    since addresses do not show whether an input maps the same bytes.
     """
 
     def __init__(self, capacity: int, adopt: Callable[[Call], Adopted] = adopt) -> None:
         self._adopt = adopt
-        self._known: Memo[object, Prepared] = Memo(capacity)
+        self._known: Memo[object, Prepared | PreparedOutputs] = Memo(capacity)
         self._diverted: Memo[object, Diversion] = Memo(capacity)
 
     def matmul(
@@ -123,7 +128,7 @@ class Caller:
             prepared = self._known.get(key)
         except Exception:
             key = prepared = None
-        if prepared is None:
+        if prepared is None or type(out) is memmap:
             terms, (options, out_dtype, context) = {"a": a, "b": b, **(others or {"alpha": 1})}, form
             if (diversion := self._diverted.get(key)) is not None:
                 return diversion(terms)
@@ -143,7 +148,7 @@ class Caller:
         except Exception:
             key = prepared = None
         out, stream = call.terms.get("out"), call.stream
-        if prepared is None:
+        if prepared is None or type(out) is memmap:
             if stream is None and (diversion := self._diverted.get(key)) is not None:
                 return diversion(call.terms)
             return self._run_carefully(call, context)
@@ -156,7 +161,16 @@ class Caller:
         library_for(type(out)).mark_written(out)
         return out
 
-    def find(self, call: Call, context: object) -> tuple[Prepared | None, list[Any]]:
+    def run_outputs(self, call: Call, outs: Sequence[Any] | None, context: object) -> tuple[Any, ...]:
+        """`run`, for a call with several outputs. It gives `outs`, or new arrays."""
+        if outs is None:
+            return tuple(self.run(call, context))
+        (self._run_carefully if memmap in map(type, outs) else self.run)(with_outs(call, outs), context)
+        for out in outs:
+            library_for(type(out)).mark_written(out)
+        return tuple(outs)
+
+    def find(self, call: Call, context: object) -> tuple[Runner | None, list[Any]]:
         """What `run` would use at once for a call that it has just served, and the values."""
         key, values = probe(call, None, context)
         return self._known.get(key), values
@@ -165,16 +179,11 @@ class Caller:
         """Sends later calls like this one, which `adopt` refused, there unless they name a stream."""
         self._diverted.keep(probe(call, None, context)[0], diversion)
 
-    def prepare(self, adopted: Adopted, context: object) -> tuple[Prepared, list[Any]]:
+    def prepare(self, adopted: Adopted, context: object) -> tuple[Prepared | PreparedOutputs, list[Any]]:
         """With the values to run it on."""
-        # The planner would be a third of the time that the package takes to import.
-        from gemmsmith.call.prepared import Prepared
-
-        key, values = probe(adopted.stand_ins, adopted.library, context)
-        prepared = self._known.get(key) or self._known.keep(
-            key, Prepared(adopted.call, adopted.library, adopted.gpu)
-        )
-        return prepared, values
+        call, stand_ins, library, gpu = adopted
+        key, values = probe(stand_ins, library, context)
+        return self._known.get(key) or self._known.keep(key, prepared_for(call, library, gpu)), values
 
     def forget(self) -> None:
         """Makes later calls choose again."""
@@ -183,13 +192,32 @@ class Caller:
 
     def _run_carefully(self, call: Call, context: object) -> Any:
         """For a new kind of call, for arrays that need a stand-in, and to say why one cannot be probed."""
-        adopted, out = self._adopt(call), call.terms.get("out")
-        (prepared, values), stream = self.prepare(adopted, context), adopted.call.stream
-        result = prepared.run(values, stream)
-        hold_until_read(list(adopted.call.views.values()), adopted.library, stream)
-        if out is None:
-            return adopted.library.export(result)
-        if isinstance(out, np.ndarray) and adopted.stand_ins.terms["out"] is not out:
-            out[...] = adopted.stand_ins.terms["out"]
+        return run_carefully(call, self._adopt(call), lambda adopted: self.prepare(adopted, context))
+
+
+def prepared_for(call: Call, library: Library, gpu: Gpu | None) -> Prepared | PreparedOutputs:
+    """Plans and binds an adopted call."""
+    # The planner would be a third of the time that the package takes to import.
+    if has_outputs(call):
+        from gemmsmith.call.output_plans import PreparedOutputs
+
+        return PreparedOutputs(call, library, gpu)
+    from gemmsmith.call.prepared import Prepared
+
+    return Prepared(call, library, gpu)
+
+
+def run_carefully(
+    given: Call, adopted: Adopted, prepare: Callable[[Adopted], tuple[Runner, list[Any]]]
+) -> Any:
+    """Runs a call on the stand-ins of its arrays, and gives its `out` or what is new."""
+    call, _, library, _ = adopted = apart_from_other_maps(adopted, adopted.call.views.values())
+    prepared, values = prepare(adopted)
+    result = prepared.run(values, call.stream)
+    hold_until_read(list(call.views.values()), library, call.stream)
+    copy_back(given, adopted)
+    if result is not None:
+        return list(map(library.export, result)) if isinstance(result, list) else library.export(result)
+    if (out := given.terms.get("out")) is not None:
         library_for(type(out)).mark_written(out)
-        return out
+    return out

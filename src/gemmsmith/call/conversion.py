@@ -12,7 +12,9 @@ from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.marked import Marked, Marks
 from gemmsmith.arrays.numpy import LISTS, NUMPY
 from gemmsmith.backends import passes_for
-from gemmsmith.call.prepared import borrow
+from gemmsmith.call.call import Call, Options
+from gemmsmith.call.describe import Description, Frame
+from gemmsmith.call.prepared import Runner
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError
@@ -20,13 +22,10 @@ from gemmsmith.core.memo import Memo
 from gemmsmith.core.normalise import alignment_of
 from gemmsmith.core.problem import Operand
 from gemmsmith.core.quantization import Quantization
-from gemmsmith.core.view import CPU, View, dense_strides
+from gemmsmith.core.view import View, dense_strides
 from gemmsmith.planner.builder import Builder
-from gemmsmith.planner.steps import bind, program
+from gemmsmith.planner.steps import bind
 from gemmsmith.runtime.gpu import gpu_for, setting
-from gemmsmith.runtime.native.program import Program
-
-_BUFFERS = ("source", "out")
 
 
 class Conversion(NamedTuple):
@@ -42,55 +41,36 @@ class Conversion(NamedTuple):
         return (*shape[:-1], self.matrix.rows, self.matrix.columns), self.dtype
 
 
-class _Prepared:
-    """A conversion of any array that looks the same."""
-
-    def __init__(self, conversion: Conversion, source: View, library: Library) -> None:
-        self._library, self._device, gpu = library, source.device, gpu_for(source.device)
-        self._shape, self._dtype = conversion.result(source.stored.shape)
-        self._allocate = library.allocator(self._shape, self._dtype, self._device)
-        plan, batch, matrix = Builder(gpu), source.shape[:-2], conversion.matrix
-        passes = passes_for("quantized", gpu)
-        steps, alignment = dense_strides(self._shape), alignment_of(source.address)
-        *outer, down, across = source.strides
-        given = Operand(source.dtype, tuple(outer), down, across, alignment, name="source")
-        if 0 in source.shape:
-            pass
-        elif conversion.dtype is None:
-            passes.quantize(
-                plan, batch, given, Operand(self._dtype, steps[:-1], 0, 0, encoding=matrix, name="out")
-            )
-        else:
-            target = Operand(self._dtype, steps[:-2], steps[-2], 1, name="out")
-            stored = replace(given, encoding=matrix)
-            passes.expand(plan, batch, stored, target, range(matrix.rows), range(matrix.columns))
-        self._plan, self._gpu = plan.finish(), gpu
-        self._run, self.scratch_bytes = bind(self._plan, gpu, _BUFFERS), self._plan.scratch_bytes
-
-    def program(self) -> Program | None:
-        """For the native launcher."""
-        return program(self._plan, self._gpu, _BUFFERS, {})
-
-    def run(self, source: int, stream: int | None = None, out: int | None = None) -> Any:
-        library, device, result = self._library, self._device, None
-        if out is None:
-            result, out = self._allocate()
-        _owner, scratch = (
-            borrow(library, self.scratch_bytes, device, stream) if self.scratch_bytes else (0, 0)
-        )
-        if stream is None:
-            stream = 0 if device == CPU else library.current_stream(device)
-        self._run(stream, (source, out, scratch))
-        return result
+def _runner(conversion: Conversion, source: View, library: Library, has_out: bool) -> Runner:
+    """Its values are the addresses of the source and of any `out`, which the caller keeps apart."""
+    gpu, (shape, dtype) = gpu_for(source.device), conversion.result(source.stored.shape)
+    plan, batch, matrix, steps = Builder(gpu), source.shape[:-2], conversion.matrix, dense_strides(shape)
+    passes = passes_for("quantized", gpu)
+    *outer, down, across = source.strides
+    given = Operand(source.dtype, tuple(outer), down, across, alignment_of(source.address), name="source")
+    if 0 in source.shape:
+        pass
+    elif conversion.dtype is None:
+        passes.quantize(plan, batch, given, Operand(dtype, steps[:-1], 0, 0, encoding=matrix, name="out"))
+    else:
+        stored, target = replace(given, encoding=matrix), Operand(dtype, steps[:-2], steps[-2], 1, name="out")
+        passes.expand(plan, batch, stored, target, range(matrix.rows), range(matrix.columns))
+    result = View(0, shape, steps, dtype, source.device)
+    terms = {"source": source, "out": result} if has_out else {"source": source}
+    call = Call("dequantize" if conversion.dtype else "quantize", terms, {}, Options()).without_owners()
+    frame, made = Frame(call, Description(result, None, ()), gpu), plan.finish()
+    return Runner(frame, result, made, bind(made, gpu, frame.names), library, gpu, unread=terms)
 
 
-_known: Memo[object, _Prepared] = Memo(1024)
+_known: Memo[object, Runner] = Memo(1024)
 
 
-def _probe(conversion: Conversion, array: Any, library: Library | None = None) -> tuple[object, int]:
+def _probe(
+    conversion: Conversion, array: Any, library: Library | None = None, has_out: bool = False
+) -> tuple[object, int]:
     own = registry.library_of(array)
     key, address = own.probe(array)
-    return (conversion, key, library or own, setting()), address
+    return (conversion, key, library or own, has_out, setting()), address
 
 
 def remembered(conversion: Conversion, array: Any) -> Callable[[], Any] | None:
@@ -101,19 +81,21 @@ def remembered(conversion: Conversion, array: Any) -> Callable[[], Any] | None:
     except Exception:
         # The careful way says what is wrong.
         return None
-    return None if prepared is None else lambda: prepared.run(address)
+    return None if prepared is None else lambda: prepared.repeat([address])
 
 
 def convert(conversion: Conversion, array: Any, out: int | None = None, stream: int | None = None) -> Any:
     """A new row-major array of the same library, unless there is the address of an `out`."""
-    prepared, library, view = prepare(conversion, array, stream)
-    result = prepared.run(view.address, stream, out)
-    hold_until_read([view], library, stream)
-    return library.export(result) if out is None else None
+    prepared, view = prepare(conversion, array, stream, has_out=out is not None)
+    result = prepared.run([view.address] if out is None else [view.address, out], stream)
+    hold_until_read([view], prepared.library, stream)
+    return prepared.library.export(result) if out is None else None
 
 
-def prepare(conversion: Conversion, array: Any, stream: int | None = None) -> tuple[_Prepared, Library, View]:
-    """With the result's library, and the array's memory."""
+def prepare(
+    conversion: Conversion, array: Any, stream: int | None = None, *, has_out: bool
+) -> tuple[Runner, View]:
+    """With the array's memory."""
     if conversion.dtype is None:
         library, adopted, view = registry.adopt(array, "the array", stream)
         if view.negated:
@@ -123,5 +105,5 @@ def prepare(conversion: Conversion, array: Any, stream: int | None = None) -> tu
         library, marked, view = registry.adopt(marked, "the quantised array", stream, is_factor=True)
         adopted = marked.array
     library = NUMPY if library is LISTS else library.placed([view])
-    key, _ = _probe(conversion, adopted, library)
-    return _known.get(key) or _known.keep(key, _Prepared(conversion, view, library)), library, view
+    key, _ = _probe(conversion, adopted, library, has_out)
+    return _known.get(key) or _known.keep(key, _runner(conversion, view, library, has_out)), view

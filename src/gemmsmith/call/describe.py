@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gemmsmith.call import epilogue, ragged, routing
@@ -139,16 +139,18 @@ def _same_elements(c: View, out: View) -> bool:
 
 class Frame:
     """The layout of a run's values: the address or number of each of the call's terms, and then of any scalar
-    or `out` that the call leaves out and its plan needs.
+    or result that the call leaves out and its plan needs. `outs` are the plan's names for the results.
     """
 
-    def __init__(self, call: Call, description: Description, gpu: Gpu | None) -> None:
+    def __init__(
+        self, call: Call, description: Description, gpu: Gpu | None, outs: Sequence[str] = ("out",)
+    ) -> None:
         result, problem, negated = description
-        self.names = list(call.terms)
+        self.call, self.names = call, list(call.terms)
         self._implied: list[Any] = []
         self._converters: list[tuple[int, Callable[[Any], Any]]] = []
-        # Scalars on the device that must first be converted, by their places, as they are to be read.
-        self.unconverted: dict[int, View] = {}
+        # By their places, the device's scalars that must first be converted: as they are, and will be.
+        self.unconverted: dict[int, tuple[View, View]] = {}
         if problem is not None:
             for name, kind in zip(SCALARS, (problem.alpha, problem.beta), strict=True):
                 if kind == "device":
@@ -156,7 +158,8 @@ class Frame:
                     flags = given.negated != (name in negated), given.conjugated != result.conjugated
                     if any(flags) or given.dtype is not problem.scalar_type:
                         view = given._replace(negated=flags[0], conjugated=flags[1])
-                        self.unconverted[self.names.index(name)] = view
+                        wanted = View(0, (), (), problem.scalar_type, result.device)
+                        self.unconverted[self.names.index(name)] = view, wanted
                 elif kind == "host":
                     self._convert(
                         name, converter(name, problem.scalar_type, name in negated, result.conjugated)
@@ -165,13 +168,16 @@ class Frame:
                 self._convert(name, epilogue.number_converter(name, problem.function, problem.scalar_type))
             if problem.ragged and gpu is None:
                 self._convert("ends", ragged.host_check(call))
-        if "out" not in call.terms:
-            self.names.append("out")
-            self._implied.append(0)
-        self.out = self.names.index("out")
+        converts = self._converters or self.unconverted or self._implied
+        # The products within a plan for several outputs may name "out" without using it.
+        for name in dict.fromkeys((*outs, "out")):
+            if name not in call.terms:
+                self.names.append(name)
+                self._implied.append(0)
+        # The places of the results, which lie together.
+        self.outs = range(first := self.names.index(outs[0]), first + len(outs))
         # Whether a run's values are those of the call's terms, which end with `out` or lack only that.
-        is_converted = self._converters or self.unconverted or len(self._implied) > ("out" not in call.terms)
-        self.is_as_given = not is_converted and self.out == len(self.names) - 1
+        self.is_as_given = not converts and first == len(self.names) - 1
 
     def _convert(self, name: str, convert: Callable[[Any], Any]) -> None:
         if name in self.names:
@@ -180,10 +186,12 @@ class Frame:
             self.names.append(name)
             self._implied.append(convert(1))
 
-    def numbers(self, call: Call, values: list[Any]) -> dict[str, Any]:
-        """Of `filled`, the values that are neither the call's arrays nor its result."""
-        pairs = zip(self.names, self.filled(values), strict=True)
-        return {name: x for name, x in pairs if name != "out" and not isinstance(call.terms.get(name), View)}
+    def numbers(self, values: list[Any]) -> dict[str, Any]:
+        """Of `filled`, the values that are neither the call's arrays nor its results."""
+        arrays = {*self.call.views, *(self.names[place] for place in self.outs)}
+        return {
+            name: x for name, x in zip(self.names, self.filled(values), strict=True) if name not in arrays
+        }
 
     def filled(self, values: list[Any]) -> list[Any]:
         """From the values of the call's terms. It refuses a number that is out of range."""

@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gemmsmith.arrays import registry
-from gemmsmith.arrays.foreign import hold_until_read
 from gemmsmith.arrays.labels import checked_by_label
 from gemmsmith.arrays.library import Library
-from gemmsmith.arrays.numpy import LISTS, NUMPY
 from gemmsmith.arrays.registry import library_for, library_of
-from gemmsmith.arrays.streams import stream_handle
-from gemmsmith.arrays.types import as_dtype
 from gemmsmith.arrays.wrappers import computing_once
-from gemmsmith.call.adopt import Adopted, adopt_options, adopt_out, adopt_term, resolve_stream
+from gemmsmith.call.adopt import Adopted, adopt_arrays, adopt_options, adopt_rest, resolve_stream
 from gemmsmith.call.call import FACTORS, SCALARS, SCALES, Call, Options, check_options, is_number, parse_call
+from gemmsmith.call.caller import run_carefully
 from gemmsmith.call.contraction import Ending, Planner, Tensor, joined
-from gemmsmith.call.describe import Frame, describe
-from gemmsmith.call.overlap import distances_in_reach, overlap
-from gemmsmith.call.prepared import assign, assignment, borrow
-from gemmsmith.call.shapes import broadcast
+from gemmsmith.call.describe import Description, Frame, describe
+from gemmsmith.call.prepared import Runner
+from gemmsmith.call.shapes import broadcast, empty_factors
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, UnavailableError
 from gemmsmith.core.memo import Memo
 from gemmsmith.core.problem import Problem
@@ -38,12 +33,12 @@ from gemmsmith.core.subscripts import (
     operand_name,
     stages,
 )
-from gemmsmith.core.view import CPU, View, dense_strides
-from gemmsmith.dispatch.ranking import Pin, preferences, rank
+from gemmsmith.core.view import View, permuted
+from gemmsmith.dispatch.ranking import Pin, preferred
 from gemmsmith.planner import steps
 from gemmsmith.planner.algorithm import Candidate
 from gemmsmith.planner.steps import Plan
-from gemmsmith.runtime.gpu import Gpu, gpu_for
+from gemmsmith.runtime.gpu import Gpu
 
 _NO_OPTIONS = Call("einsum", {}, {}, Options(None, None))
 
@@ -97,49 +92,18 @@ def check_scales(terms: Mapping[str, Any]) -> None:
 def adopt_einsum(einsum: Einsum) -> Adopted:
     """`adopt`, for such a call."""
     call, names = einsum.call, einsum.names
-    options, ready_on = (
-        adopt_options(call.options),
-        None if call.stream is None else stream_handle(call.stream),
-    )
-    arrays: dict[str, registry.Adopted] = {}
-    for name in (*names, *(x for x in ("c", "out") if x in call.terms)):
-        given = call.terms[name]
-        found = (
-            adopt_out(given, ready_on)
-            if name == "out"
-            else registry.adopt(given, name, ready_on, is_factor=name != "c")
-        )
-        if found.view.structure or found.view.quantization:
-            kind = found.view.structure.kind if found.view.structure else "quantised"
+    options = adopt_options(call.options)
+    arrays, ready_on = adopt_arrays(call.terms, names, call.stream)
+    for name, (_, _, view) in arrays.items():
+        if view.structure or view.quantization:
+            kind = view.structure.kind if view.structure else "quantised"
             raise ArgumentTypeError(f"{name} is {kind}, which gs.matmul takes, but not a contraction")
-        arrays[name], device = found, arrays.get(names[0], found).view.device
-        if ready_on is None and device != CPU:
-            ready_on = found.library.current_stream(device)
     inputs, output, _ = bind(einsum.subscripts, [arrays[name].view.shape for name in names])
     terms = checked_by_label(dict(call.terms), dict(zip(names, inputs, strict=True)), output, call.function)
-
-    gpu, stand_ins, values = gpu_for(device), {}, {}
-    for name, given in terms.items():
-        if name in arrays and given is not call.terms[name]:
-            arrays[name] = registry.adopt(given, name, ready_on)
-        stand_ins[name], value = (
-            arrays[name][1:] if name in arrays else adopt_term(given, name, gpu, ready_on)
-        )
-        if isinstance(value, View) and value.device != device:
-            raise ArgumentError(
-                f"{names[0]} is on {device} but {name} is on {value.device}: move them to one device"
-            )
-        values[name] = value
-    check_scales(values)
-    adopted = call._replace(
-        terms=values,
-        options=options,
-        out_dtype=None if call.out_dtype is None else as_dtype(call.out_dtype),
-        stream=None if call.stream is None else resolve_stream(call.stream, device, gpu),
-    )
-    libraries = [x.library for name, x in arrays.items() if x.library is not LISTS and name != "out"]
-    library = [*libraries, NUMPY][0].placed(adopted.views.values())
-    return Adopted(adopted, call._replace(terms=stand_ins), library, gpu)
+    arrays |= {x: registry.adopt(terms[x], x, ready_on) for x in arrays if terms[x] is not call.terms[x]}
+    adopted = adopt_rest(call._replace(terms=terms, options=options), call, arrays, ready_on)
+    check_scales(adopted.call.terms)
+    return adopted
 
 
 def result_of(einsum: Einsum, contraction: Contraction, gpu: Gpu | None) -> tuple[View, Typing]:
@@ -158,11 +122,8 @@ def result_of(einsum: Einsum, contraction: Contraction, gpu: Gpu | None) -> tupl
     is_copy = len(operands) == 1 and set(contraction.inputs[0]) <= {None, *contraction.output}
     if is_copy and not (rest.terms or rest.function or rest.out_dtype):
         rest = rest._replace(out_dtype=operands[0].dtype)
-    a, b = (
-        View(0, each, (0,) * len(each), dtype, operands[0].device)
-        for each, dtype in zip(((*shape[:-1], 0), (0, *shape[-1:])), typing.factors, strict=True)
-    )
-    return describe(rest._replace(kind="matmul").with_terms({"a": a, "b": b}), gpu).result, typing
+    factors = empty_factors(operands[0]._replace(shape=shape), *typing.factors)
+    return describe(rest._replace(kind="matmul").with_terms(factors), gpu).result, typing
 
 
 class PlannedEinsum:
@@ -205,95 +166,36 @@ class PlannedEinsum:
                 self._order[place] = contraction.output.index(label)
 
     def _choose(self, problem: Problem, pin: Pin | None) -> tuple[Candidate, Plan]:
-        return next(
-            preferences(rank(problem, self.gpu, self.einsum.call.options.impl, pin), problem, self.gpu)
-        )
+        return preferred(problem, self.gpu, self.einsum.call.options.impl, pin)
 
 
-class PreparedEinsum(PlannedEinsum):
-    """With its plan bound, like `Prepared`."""
+class PreparedEinsum(PlannedEinsum, Runner):
+    """With its plan bound."""
 
     def __init__(self, einsum: Einsum, library: Library, gpu: Gpu | None) -> None:
-        super().__init__(einsum, library.has_strides, gpu)
-        call, self.library = self.einsum.call, library
-        self.steps, self.scratch_bytes = self.plan.steps, self.plan.scratch_bytes
-        self._layout = tuple(self.result.shape[axis] for axis in self._order), self.result.dtype, self.device
-        self._allocate = None if "out" in call.terms else library.allocator(*self._layout)
-        self._axes = None if self._order == sorted(self._order) else tuple(map(int, np.argsort(self._order)))
-
-        # A run's values are those of the call's terms, and then of any `out` and scalars that it leaves out.
-        given = list(dict.fromkeys([*call.terms, "out"]))
-        self._out, self._frame, self._conversions, names = given.index("out"), None, [], given
-        if self.ways and (last := self.ways[-1].last) is not None:
-            # The factors of the last product have other names in the plan, so their values are not needed.
-            stand_in = call._replace(terms={name: call.terms.get(name) for name in given})
-            self._frame = Frame(stand_in, last[1], gpu)
-            names, problem = self._frame.names, last[1].problem
-            assert problem is not None
-            scalar = View(0, (), (), problem.scalar_type, self.device)
-            self._conversions = [
-                (place, assignment(x, scalar, library, gpu, call.options.impl))
-                for place, x in self._frame.unconverted.items()
-            ]
-        self._run = library.profiled(steps.bind(self.plan, gpu, names), call.kind, call.views)
-        self._lend = library.lender(self.scratch_bytes, self.device) if self.scratch_bytes else None
-        self._current_stream = library.stream_getter(self.device) if self.device.kind == "cuda" else int
-        self._hazards = [
-            (given.index(name), *distances_in_reach(view, self.result), view)
-            for name, view in call.views.items()
-            if self._allocate is None and name != "out" and not (name == "c" and self._updates_c())
-        ]
-
-    def _updates_c(self) -> bool:
+        PlannedEinsum.__init__(self, einsum, library.has_strides, gpu)
+        # The last product applies the scalars and the epilogue.
         last = self.ways[-1].last if self.ways else None
-        return last is not None and last[1].problem is not None and last[1].problem.out_is_c
+        described = last[1] if last else Description(self.result, None, ())
+        frame = Frame(self.einsum.call, described, gpu)
+        self._axes = None if self._order == sorted(self._order) else tuple(map(int, np.argsort(self._order)))
+        unread = ["c"] if described.problem and described.problem.out_is_c else []
+        layout, run = permuted(self.result, self._order), steps.bind(self.plan, gpu, frame.names)
+        Runner.__init__(self, frame, layout, self.plan, run, library, gpu, unread=unread)
 
-    def run(self, values: Sequence[Any], stream: int | None) -> Any:
-        """Gives the new result, or None if there is an `out`. `values` are those of the call's terms."""
-        library, device, result = self.library, self.device, None
-        values = [*values]
-        if self._allocate is not None:
-            result, address = self._allocate() if stream is None else library.empty(*self._layout, stream)
-            values.append(address)
-        out = values[self._out]
-        for place, low, high, view in self._hazards:
-            near = low < out - values[place] < high
-            if near and overlap(view._replace(address=values[place]), self.result._replace(address=out)):
-                return self._run_apart(values, stream)
-        frame, owners = values if self._frame is None else self._frame.filled(values), []
-        for place, conversion in self._conversions:
-            owner, converted = borrow(library, conversion.result.dtype.itemsize, device, stream)
-            assign(conversion, frame[place], converted, stream)
-            frame[place] = converted
-            owners.append(owner)
-        scratch = 0
-        if self._lend is not None:
-            _owner, scratch = (
-                self._lend() if stream is None else borrow(library, self.scratch_bytes, device, stream)
-            )
-        frame.append(scratch)
-        self._run(self._current_stream() if stream is None else stream, frame)
-        return result if self._axes is None or result is None else library.transposed(result, self._axes)
+    def _allocator(self) -> Callable[[], tuple[Any, int]]:
+        allocate = super()._allocator()
+        return allocate if self._axes is None else lambda: self._with_axes_in_order(*allocate())
 
-    @cached_property
-    def _apart(self) -> tuple[PreparedEinsum, Any, int]:
-        """The contraction into a temporary array, the copy from there to `out`, and that array's bytes."""
-        shape, call = self.result.shape, self.einsum.call
-        temporary = View(0, shape, dense_strides(shape), self.result.dtype, self.device)
-        apart = PreparedEinsum(
-            self.einsum.with_call(call.with_terms({"out": temporary})), self.library, self.gpu
-        )
-        return (
-            apart,
-            assignment(temporary, self.result, self.library, self.gpu, call.options.impl),
-            temporary.span[1],
-        )
+    def _allocate_on(self, stream: int) -> tuple[Any, int]:
+        return self._with_axes_in_order(*super()._allocate_on(stream))
 
-    def _run_apart(self, values: list[Any], stream: int | None) -> None:
-        (apart, copy, size), out = self._apart, self._out
-        _owner, temporary = borrow(self.library, size, self.device, stream)
-        apart.run([*values[:out], temporary, *values[out + 1 :]], stream)
-        assign(copy, temporary, values[out], stream)
+    def _with_axes_in_order(self, array: Any, address: int) -> tuple[Any, int]:
+        return array if self._axes is None else self.library.transposed(array, self._axes), address
+
+    def _redirected(self, outs: list[View]) -> PreparedEinsum:
+        call = self.einsum.call.with_terms({"out": outs[0]})
+        return PreparedEinsum(self.einsum.with_call(call), self.library, self.gpu)
 
 
 def _prepared(einsum: Einsum, library: Library, gpu: Gpu | None) -> PreparedEinsum:
@@ -356,7 +258,7 @@ class EinsumCaller:
         except Exception:
             key = prepared = None
         if prepared is not None:
-            return prepared.run(values, None)
+            return prepared.repeat([*values])
         einsum = parse(form, operands)
         result = self.run(einsum, context)
         if key is not None and (prepared := self._find(einsum, context)[0]) is not None:
@@ -374,11 +276,12 @@ class EinsumCaller:
     def run(self, einsum: Einsum, context: object) -> Any:
         prepared, values = self._find(einsum, context)
         out, stream = einsum.call.terms.get("out"), einsum.call.stream
-        if prepared is None:
-            result = self._run_carefully(einsum, self._adopt(einsum), context)
+        if prepared is None or type(out) is np.memmap:
+            return run_carefully(einsum.call, self._adopt(einsum), lambda x: self.prepare(einsum, x, context))
+        if stream is None:
+            result = prepared.repeat(values)
         else:
-            stream = None if stream is None else resolve_stream(stream, prepared.device, prepared.gpu)
-            result = prepared.run(values, stream)
+            result = prepared.run(values, resolve_stream(stream, prepared.device, prepared.gpu))
         if out is None:
             return result
         library_of(out).mark_written(out)
@@ -391,11 +294,3 @@ class EinsumCaller:
         if (known := self._known.get((key, context))) is None:
             known = self._known.keep((key, context), _prepared(einsum.with_call(call), library, gpu))
         return known, values
-
-    def _run_carefully(self, einsum: Einsum, adopted: Adopted, context: object) -> Any:
-        (call, stand_ins, library, _), (prepared, values) = adopted, self.prepare(einsum, adopted, context)
-        result, out = prepared.run(values, call.stream), einsum.call.terms.get("out")
-        hold_until_read(list(call.views.values()), library, call.stream)
-        if isinstance(out, np.ndarray) and stand_ins.terms["out"] is not out:
-            out[...] = stand_ins.terms["out"]
-        return None if out is not None else library.export(result)

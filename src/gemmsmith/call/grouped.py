@@ -12,7 +12,7 @@ import numpy as np
 from gemmsmith.arrays.foreign import hold_until_read
 from gemmsmith.arrays.registry import library_for, library_of
 from gemmsmith.arrays.wrappers import computing_once
-from gemmsmith.call.adopt import Adopted, adopt, resolve_stream
+from gemmsmith.call.adopt import Adopted, adopt, apart_from_other_maps, copy_back, resolve_stream
 from gemmsmith.call.call import Call, parse_call
 from gemmsmith.call.caller import probe
 from gemmsmith.call.overlap import overlapping_pair
@@ -182,16 +182,16 @@ class ListCaller:
         except Exception:
             # The careful way says what is wrong.
             prepared = None
-        if prepared is None:
+        outs = [call.terms["out"] for call in calls] if "out" in calls[0].terms else None
+        if prepared is None or (outs and np.memmap in map(type, outs)):
             results = self._run_carefully(calls, context)
         else:
             stream = calls[0].stream
             results = prepared.run(
                 values, None if stream is None else resolve_stream(stream, prepared.device, prepared.gpu)
             )
-        if "out" not in calls[0].terms:
+        if outs is None:
             return results
-        outs = [call.terms["out"] for call in calls]
         for out in outs:
             library_for(type(out)).mark_written(out)
         return outs
@@ -221,29 +221,28 @@ class ListCaller:
 
     def _run_carefully(self, calls: Sequence[Call], context: object) -> list[Any]:
         adopted = self._adopt(calls)
+        views = [view for x in adopted for view in x.call.views.values()]
+        adopted = [apart_from_other_maps(x, views) for x in adopted]
         prepared, values = self.prepare(adopted, context)
         library, stream = prepared.library, adopted[0].call.stream
-        copied = _copied_outs(calls, adopted)
+        _check_copied_outs(calls, adopted)
         results = prepared.run(values, stream)
-        hold_until_read([view for x in adopted for view in x.call.views.values()], library, stream)
-        for out, stand_in in copied:
-            out[...] = stand_in
+        hold_until_read(views, library, stream)
+        for call, each in zip(calls, adopted, strict=True):
+            copy_back(call, each)
         exporters = [x.library if x.library.name == library.name else library for x in adopted]
         return [None if x is None else each.export(x) for x, each in zip(results, exporters, strict=True)]
 
 
-def _copied_outs(calls: Sequence[Call], adopted: Sequence[Adopted]) -> list[tuple[Any, Any]]:
-    """Each `out` that is written through a copy, with that copy, which does not show what it overlaps."""
+def _check_copied_outs(calls: Sequence[Call], adopted: Sequence[Adopted]) -> None:
+    """The copy that stands in for an `out` does not show whether that overlaps another."""
     outs = {
         place: out for place, call in enumerate(calls) if isinstance(out := call.terms.get("out"), np.ndarray)
     }
-    copies = {
-        place: x for place, out in outs.items() if (x := adopted[place].stand_ins.terms["out"]) is not out
-    }
+    copies = [place for place, out in outs.items() if adopted[place].stand_ins.terms["out"] is not out]
     for place, other in itertools.product(copies, outs):
         if place != other and np.shares_memory(outs[place], outs[other]):
             raise _overlapping_results((place, other))
-    return [(outs[place], copy) for place, copy in copies.items()]
 
 
 def _overwrites(arrays: list[tuple[int, str, View]]) -> bool:

@@ -19,7 +19,7 @@ from gemmsmith.arrays.numpy import NUMPY, window
 from gemmsmith.arrays.registry import library_of
 from gemmsmith.arrays.storage import OWN
 from gemmsmith.arrays.types import numpy_dtype
-from gemmsmith.call.adopt import Adopted
+from gemmsmith.call.adopt import Adopted, apart_from_other_maps
 from gemmsmith.call.call import FACTORS, SCALES, Call
 from gemmsmith.call.describe import Frame, describe, types_of
 from gemmsmith.call.overlap import overlap
@@ -118,7 +118,9 @@ class Offload:
         assert gpu is not None
         self.gpu: Gpu = gpu
         described = describe(call, gpu)
-        self.call, self.result, self.is_empty = call, described.result, described.problem is None
+        # With an epilogue, the described result has lost the lazy signs that its panels need.
+        self.result: View = call.terms.get("out") or described.result
+        self.call, self.is_empty = call, described.problem is None
         # It refuses a number that is out of range, before anything is written.
         Frame(call, described, gpu).filled([0 if isinstance(x, View) else x for x in call.terms.values()])
         pair = self._pair = factors(call.terms["a"], call.terms["b"])
@@ -390,7 +392,7 @@ class _Slots:
 
 def run_offloaded(adopted: Adopted, out: Any, device: Device) -> Any:
     """Gives `out`, or a new array in host memory."""
-    call, stand_ins, library, _ = adopted
+    call, stand_ins, library, _ = apart_from_other_maps(adopted, adopted.call.views.values())
     offload = Offload(call, device)
     result, view = out, offload.result
     if out is None:

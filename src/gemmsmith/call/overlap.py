@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
-from gemmsmith.arrays.numpy import window
+from gemmsmith.arrays.numpy import address_of, window
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.view import View
 
@@ -19,6 +22,26 @@ _PERIODS = 4
 
 def overlap(x: View, y: View) -> bool:
     return bool(np.may_share_memory(window(x.stored), window(y.stored), _EFFORT))  # type: ignore[arg-type]
+
+
+def overlap_in_file(x: View, y: View) -> bool:
+    """Whether they reach the same bytes of a file through two `np.memmap` objects, at two addresses."""
+    first, second = _map_under(x), _map_under(y)
+    if first is None or second is None or first is second:
+        return False
+    # A file that has no name, or has lost it, may be any.
+    with suppress(OSError):
+        if first.filename and second.filename and not os.path.samefile(first.filename, second.filename):
+            return False
+    shift = address_of(first) - first.offset - (address_of(second) - second.offset)
+    return overlap(x, y._replace(address=y.address + shift))
+
+
+def _map_under(view: View) -> np.memmap[Any, Any] | None:
+    array = view.owner
+    while isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray):
+        array = array.base
+    return array if isinstance(array, np.memmap) and array.base is not None else None
 
 
 def overlapping_pair(views: Sequence[View], written: int) -> tuple[int, int] | None:

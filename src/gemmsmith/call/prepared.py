@@ -1,9 +1,10 @@
-"""A call made ready to run on the addresses of any arrays that look the same."""
+"""Calls made ready to run on the addresses of any arrays that look the same."""
 
 from __future__ import annotations
 
+import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,13 +14,14 @@ from gemmsmith.call import routing
 from gemmsmith.call.call import Call, Options
 from gemmsmith.call.describe import Frame, describe
 from gemmsmith.call.overlap import distances_in_reach, overlap
-from gemmsmith.core.errors import OutOfMemoryError
+from gemmsmith.call.shapes import empty_factors
+from gemmsmith.core.errors import ArgumentError, OutOfMemoryError
 from gemmsmith.core.problem import Problem
 from gemmsmith.core.view import Device, View, dense_strides
-from gemmsmith.dispatch.ranking import Bound, choose
+from gemmsmith.dispatch.ranking import choose
 from gemmsmith.planner.algorithm import Family, log
 from gemmsmith.planner.rewrites import Panels
-from gemmsmith.planner.steps import Plan, Run, Step, bind, program
+from gemmsmith.planner.steps import Plan, Run, bind, program
 from gemmsmith.runtime.gpu import Gpu
 from gemmsmith.runtime.native.program import Program
 
@@ -28,81 +30,90 @@ _is_logging, _DEBUG = log.isEnabledFor, logging.DEBUG
 
 
 class _Hazard(NamedTuple):
-    """An input that the plan may read after it has begun to write."""
+    """An array that a result must not overlap, and that result, by their places among a run's values."""
 
     place: int
-    # It cannot overlap `out` unless `out`'s address less its own lies strictly between these.
+    out: int
+    # They cannot overlap unless the result's address less the array's lies strictly between these.
     low: int
     high: int
-    view: View
 
 
-class Prepared:
-    """An adopted call, with its plan chosen and bound. It keeps no array alive."""
+class Runner:
+    """A bound plan with all that surrounds a run: new results, overlap, converted scalars and scratch.
 
-    def __init__(self, call: Call, library: Library, gpu: Gpu | None) -> None:
-        self.call = call = call.without_owners()
-        described = describe(call, gpu)
-        self.result, self._problem, self._frame = *described[:2], Frame(call, described, gpu)
-        self.library, self.gpu, self.device = library, gpu, self.result.device
-        self._on_gpu = self.device.kind == "cuda"
-        self._layout = None if "out" in call.terms else (self.result.shape, self.result.dtype, self.device)
-        self._allocate = self._layout and library.allocator(*self._layout)
-        self._bound: Bound | None = None
+    Every kind of call but a list runs through one. It keeps no array alive.
+
+    Args:
+        results: The layout of the call's one result, or a list for a call that gives a list.
+        run: The plan, bound to the frame's names. None if there is nothing to do.
+        title: What the log calls a run.
+        unread: The arrays that a result may overlap, since they are not read after it is written.
+    """
+
+    def __init__(
+        self,
+        frame: Frame,
+        results: View | list[View],
+        plan: Plan,
+        run: Run | None,
+        library: Library,
+        gpu: Gpu | None,
+        title: str = "",
+        unread: Container[str] = (),
+    ) -> None:
+        call, outs = frame.call, frame.outs
+        self._layouts = results if isinstance(results, list) else [results]
+        self.library, self.gpu, self.device = library, gpu, self._layouts[0].device
+        self.plan, self.steps, self.scratch_bytes = plan, plan.steps, plan.scratch_bytes
+        self._frame, self._title, self._terms = frame, title or call.kind, list(call.terms.values())
+        self._launch = run and library.profiled(run, call.kind, call.views)
+        self._lend = lender(library, self.scratch_bytes, self.device) if self.scratch_bytes else None
+        self._current_stream = library.stream_getter(self.device) if self.device.kind == "cuda" else int
+        self._conversions = [(place, self._assignment(*x)) for place, x in frame.unconverted.items()]
+
+        # It gives what the call returns, and the addresses for `frame[self._out]`.
+        self._allocate: Callable[[], tuple[Any, Any]] | None = None
+        self._out: Any = slice(outs.start, outs.stop) if isinstance(results, list) else outs.start
         self._hazards: list[_Hazard] = []
-        self.steps: tuple[Step, ...] = ()
-        self.scratch_bytes = 0
-        # `run` on the current stream. It may extend the list.
-        self.repeat: Callable[[list[Any]], Any] = lambda values: self.run(values, None)
-        if (problem := self._problem) is None and (call.kind not in routing.KINDS or 0 in self.result.shape):
-            return
-        if self._layout is not None and not self._on_gpu and self.result.span[1] > _LARGE_RESULT:
-            # A host plan grows with its result, so an impossible one must fail before it is planned.
-            library.empty(*self._layout, None)
-        if problem is None:
-            self._bound = routing.bound(call, gpu, self._frame.names)
-        else:
-            self._bound = choose(problem, gpu, call.options.impl, call.pin, self._frame.names)
-        self.steps, self.scratch_bytes = self._bound.plan.steps, self._bound.plan.scratch_bytes
-        self._launch = library.profiled(self._bound.run, call.kind, call.views)
-        self._current_stream = library.stream_getter(self.device) if self._on_gpu else (0).__int__
-        # The same candidate under lower limits on scratch.
-        self._thriftier: dict[int, tuple[int, Run]] = {}
-        scalar = View(0, (), (), problem.scalar_type if problem else self.result.dtype, self.device)
-        self._conversions = [
-            (place, self._assignment(x, scalar)) for place, x in self._frame.unconverted.items()
-        ]
-        if self._layout is None:
+        if outs.start >= len(call.terms):
+            self._allocate = self._allocator()
+        elif run is not None:
             self._hazards = [
-                _Hazard(self._frame.names.index(name), *distances_in_reach(view, call.terms["out"]), view)
-                for name, view in call.views.items()
-                if name != "out" and (problem is None or _is_hazard(name, problem))
+                _Hazard(place, out, *distances_in_reach(view, self._terms[out]))
+                for out in outs
+                for place, (name, view) in enumerate(call.terms.items())
+                if isinstance(view, View) and name not in unread and not out <= place < outs.stop
             ]
-        if self._frame.is_as_given:
-            self.repeat = self._repeater(self._bound.run)
+        # `run` on the current stream. It may extend the list.
+        self.repeat: Callable[[list[Any]], Any] = (
+            self._repeater(run) if run and frame.is_as_given else self.run
+        )
 
-    def run(self, values: list[Any], stream: int | None) -> Any:
-        """Gives the new result, or None if there is an `out`. No stream means the library's current one.
+    def run(self, values: list[Any], stream: int | None = None) -> Any:
+        """Gives what is new, or None if there is an `out`. No stream means the library's current one.
 
         `values` has the address or number of each of the call's terms.
         """
-        frame, out, result = self._frame.filled(values), self._frame.out, None
-        if self._allocate is not None and stream is None:
-            result, frame[out] = self._allocate()
-        elif self._layout is not None:
-            result, frame[out] = self.library.empty(*self._layout, stream)
-        else:
-            for place, low, high, view in self._hazards:
-                if low < frame[out] - frame[place] < high and self._overlaps(view, frame[place], frame[out]):
-                    return self._run_apart(values, stream)
-        if self._bound is None:
+        frame, result = self._frame.filled(values), None
+        if self._allocate is not None:
+            result, frame[self._out] = self._allocate() if stream is None else self._allocate_on(stream)
+        for place, out, low, high in self._hazards:
+            if low < frame[out] - frame[place] < high and self._overlap(frame, place, out):
+                return self._run_apart(values, stream)
+        if (run := self._launch) is None:
             return result
         if self._conversions:
             # They are dropped after the launch, and their allocator keeps to the stream's order.
             _owners = [self._convert(frame, *each, stream) for each in self._conversions]
-        run, scratch = self._launch, 0
-        if self.scratch_bytes:
-            run, _owner, scratch = self._with_scratch(self.scratch_bytes, run, stream)
+        scratch, size = 0, self.scratch_bytes
+        if self._lend is not None:
+            try:
+                _owner, scratch = (
+                    self._lend() if stream is None else borrow(self.library, size, self.device, stream)
+                )
+            except OutOfMemoryError as error:
+                run, _owner, scratch = self._with_less_scratch(size, stream, error)
         frame.append(scratch)
         if stream is None:
             stream = self._current_stream()
@@ -112,23 +123,22 @@ class Prepared:
         return result
 
     def _repeater(self, run: Run) -> Callable[[list[Any]], Any]:
-        """`repeat` for a call that converts nothing, with all else decided ahead."""
-        general, allocate, current_stream = self.run, self._allocate, self._current_stream
-        lend = lender(self.library, self.scratch_bytes, self.device) if self.scratch_bytes else None
-        hazards, is_profiling = [x[:3] for x in self._hazards], self.library.is_profiling
+        """`repeat` for a call with one result that converts nothing, with all else decided ahead."""
+        general, allocate, current_stream, lend = self.run, self._allocate, self._current_stream, self._lend
+        hazards, is_profiling = [(x.place, x.low, x.high) for x in self._hazards], self.library.is_profiling
 
         def repeat(values: list[Any]) -> Any:
             if _is_logging(_DEBUG) or is_profiling():
-                return general(values, None)
+                return general(values)
             result, scratch = None, 0
             for place, low, high in hazards:
                 if low < values[-1] - values[place] < high:
-                    return general(values, None)
+                    return general(values)
             if lend is not None:
                 try:
                     _owner, scratch = lend()
                 except OutOfMemoryError:
-                    return general(values, None)
+                    return general(values)
             if allocate is not None:
                 result, out = allocate()
                 values.append(out)
@@ -140,10 +150,18 @@ class Prepared:
 
     def program(self, values: list[Any]) -> Program | None:
         """For the native launcher, with the numbers among `values` fixed. It neither allocates nor checks."""
-        if self._frame.unconverted:
+        if self._conversions:
             return None
-        plan = Plan(()) if self._bound is None else self._bound.plan
-        return program(plan, self.gpu, self._frame.names, self._frame.numbers(self.call, values))
+        return program(self.plan, self.gpu, self._frame.names, self._frame.numbers(values))
+
+    def _allocator(self) -> Callable[[], tuple[Any, Any]]:
+        each = [self.library.allocator(x.shape, x.dtype, self.device) for x in self._layouts]
+        return each[0] if type(self._out) is int else lambda: _unzipped([allocate() for allocate in each])
+
+    def _allocate_on(self, stream: int) -> tuple[Any, Any]:
+        if type(self._out) is int:
+            return self.library.empty(self._layouts[0].shape, self._layouts[0].dtype, self.device, stream)
+        return _unzipped([self.library.empty(x.shape, x.dtype, self.device, stream) for x in self._layouts])
 
     def _convert(self, frame: list[Any], place: int, conversion: Prepared, stream: int | None) -> object:
         """Replaces a scalar on the device by one of the plan's type, and gives the owner of that."""
@@ -152,51 +170,99 @@ class Prepared:
         frame[place] = converted
         return owner
 
+    def _with_less_scratch(
+        self, size: int, stream: int | None, error: OutOfMemoryError
+    ) -> tuple[Run, object, int]:
+        """A run that needs less than the `size` that was refused, with its scratch's owner and address."""
+        raise error
+
     def _log(self, frame: list[Any], stream: int) -> None:
-        assert self._bound is not None
-        addresses = {*self.call.views, "out", "scratch", "stream"}
+        addresses = {*self._frame.call.views, "out", "scratch", "stream"}
         pairs = zip([*self._frame.names, "scratch", "stream"], [*frame, stream], strict=True)
         shown = ", ".join(f"{name}={x:#x}" if name in addresses else f"{name}={x}" for name, x in pairs)
-        log.debug("%s %s(%s)", self._bound.candidate.family, self._bound.candidate.name, shown)
-
-    def _with_scratch(self, size: int, run: Run, stream: int | None) -> tuple[Run, object, int]:
-        """That run, or one in smaller panels if memory is short, with its scratch's owner and address."""
-        assert self._bound is not None
-        try:
-            return run, *borrow(self.library, size, self.device, stream)
-        except OutOfMemoryError:
-            # Only our own kernels give the same bits in panels as in one go.
-            can_cut = self._problem is not None and self._bound.candidate.family == "tile"
-            if not can_cut or (smaller := self._within(size // 2))[0] >= size:
-                raise
-        return self._with_scratch(*smaller, stream)
-
-    def _within(self, limit: int) -> tuple[int, Run]:
-        assert self._bound is not None and self._problem is not None
-        if limit not in self._thriftier:
-            plan = Panels(self._problem, self._bound.candidate, self.gpu, limit).plan
-            self._thriftier[limit] = plan.scratch_bytes, bind(plan, self.gpu, self._frame.names)
-        return self._thriftier[limit]
+        log.debug("%s(%s)", self._title, shown)
 
     def _assignment(self, source: View, target: View) -> Prepared:
-        return assignment(source, target, self.library, self.gpu, self.call.options.impl)
+        return assignment(source, target, self.library, self.gpu, self._frame.call.options.impl)
 
-    def _overlaps(self, view: View, address: int, out: int) -> bool:
-        return overlap(view._replace(address=address), self.result._replace(address=out))
+    def _overlap(self, values: list[Any], *places: int) -> bool:
+        return overlap(*(self._terms[place]._replace(address=values[place]) for place in places))
+
+    def _redirected(self, outs: list[View]) -> Runner:
+        """The same call with these in place of its `out`."""
+        raise NotImplementedError
 
     @cached_property
-    def _apart(self) -> tuple[Prepared, Prepared, int]:
-        """The product into a temporary array, the copy from there to `out`, and that array's bytes."""
-        shape = self.result.shape
-        temporary = View(0, shape, dense_strides(shape), self.result.dtype, self.device)
-        product = Prepared(self.call.with_terms({"out": temporary}), self.library, self.gpu)
-        return product, self._assignment(temporary, self.result), temporary.span[1]
+    def _apart(self) -> tuple[Runner, list[tuple[int, Prepared]]]:
+        """The call into temporary arrays, and for each of those its bytes and the copy to its `out`."""
+        outs = [self._terms[place] for place in self._frame.outs]
+        temporaries = [View(0, x.shape, dense_strides(x.shape), x.dtype, self.device) for x in outs]
+        pairs = zip(temporaries, outs, strict=True)
+        return self._redirected(temporaries), [(x.span[1] or 1, self._assignment(x, out)) for x, out in pairs]
 
     def _run_apart(self, values: list[Any], stream: int | None) -> None:
-        (product, copy, size), out = self._apart, self._frame.out
-        _owner, temporary = borrow(self.library, size, self.device, stream)
-        product.run([*values[:out], temporary, *values[out + 1 :]], stream)
-        assign(copy, temporary, values[out], stream)
+        outs = self._frame.outs
+        for first, second in itertools.combinations(range(len(outs)), 2):
+            if self._overlap(values, outs[first], outs[second]):
+                raise ArgumentError(f"out[{first}] overlaps out[{second}]")
+        apart, copies = self._apart
+        _owners, addresses = _unzipped(
+            [borrow(self.library, size, self.device, stream) for size, _ in copies]
+        )
+        apart.run([*values[: outs.start], *addresses, *values[outs.stop :]], stream)
+        for (_, copy), address, place in zip(copies, addresses, outs, strict=True):
+            assign(copy, address, values[place], stream)
+
+
+class Prepared(Runner):
+    """An adopted call of one product, with its plan chosen and bound."""
+
+    def __init__(self, call: Call, library: Library, gpu: Gpu | None) -> None:
+        self.call = call = call.without_owners()
+        described = describe(call, gpu)
+        (result, problem, _), frame = described, Frame(call, described, gpu)
+        self.result, self._problem = result, problem
+        if 0 in result.shape:
+            super().__init__(frame, result, Plan(()), None, library, gpu)
+            return
+        if "out" not in call.terms and result.device.kind == "cpu" and result.span[1] > _LARGE_RESULT:
+            # A host plan grows with its result, so an impossible one must fail before it is planned.
+            library.empty(result.shape, result.dtype, result.device, None)
+        self._candidate, plan, run = (
+            routing.bound(call, gpu, frame.names)
+            if problem is None
+            else choose(problem, gpu, call.options.impl, call.pin, frame.names)
+        )
+        # The same candidate under lower limits on scratch.
+        self._thriftier: dict[int, tuple[int, Run]] = {}
+        unread = [name for name in call.views if problem and not _is_read(name, problem)]
+        title = f"{self._candidate.family} {self._candidate.name}"
+        super().__init__(frame, result, plan, run, library, gpu, title, unread)
+
+    def _redirected(self, outs: list[View]) -> Prepared:
+        return Prepared(self.call.with_terms({"out": outs[0]}), self.library, self.gpu)
+
+    def _with_less_scratch(
+        self, size: int, stream: int | None, error: OutOfMemoryError
+    ) -> tuple[Run, object, int]:
+        # Only our own kernels give the same bits in panels as in one go.
+        if self._problem is None or self._candidate.family != "tile":
+            raise error
+        if (limit := size // 2) not in self._thriftier:
+            plan = Panels(self._problem, self._candidate, self.gpu, limit).plan
+            self._thriftier[limit] = plan.scratch_bytes, bind(plan, self.gpu, self._frame.names)
+        smaller, run = self._thriftier[limit]
+        if smaller >= size:
+            raise error
+        try:
+            return run, *borrow(self.library, smaller, self.device, stream)
+        except OutOfMemoryError as again:
+            return self._with_less_scratch(smaller, stream, again)
+
+
+def _unzipped(pairs: list[tuple[Any, int]]) -> tuple[list[Any], tuple[int, ...]]:
+    arrays, addresses = zip(*pairs, strict=True)
+    return list(arrays), addresses
 
 
 def borrow(library: Library, size: int, device: Device, stream: int | None) -> tuple[object, int]:
@@ -213,12 +279,17 @@ def assignment(
     source: View, target: View, library: Library, gpu: Gpu | None, impl: Family | None
 ) -> Prepared:
     """Copies and converts between distinct arrays, as a product with K = 0 whose `c` is `source`."""
-    a = View(0, (*target.shape[:-1], 0), (0,) * max(len(target.shape), 1), target.dtype, target.device)
-    b = a._replace(shape=(0, *target.shape[-1:]), strides=(0,) * min(len(target.shape) + 1, 2))
     # Only the alignment of the addresses counts here, and equal ones would mean an update in place.
     c, out = source._replace(address=source.address % 16), target._replace(address=target.address % 16 + 16)
     return Prepared(
-        Call("matmul", {"a": a, "b": b, "c": c, "out": out}, {}, Options(impl=impl)), library, gpu
+        Call(
+            "matmul",
+            {**empty_factors(target, target.dtype, target.dtype), "c": c, "out": out},
+            {},
+            Options(impl=impl),
+        ),
+        library,
+        gpu,
     )
 
 
@@ -226,7 +297,8 @@ def assign(assignment: Prepared, source: int, target: int, stream: int | None) -
     assignment.run([0, 0, source, target], stream)
 
 
-def _is_hazard(name: str, problem: Problem) -> bool:
+def _is_read(name: str, problem: Problem) -> bool:
+    """Whether the plan may read that array after it has begun to write."""
     return {
         "a": problem.k > 0,
         "b": problem.k > 0,

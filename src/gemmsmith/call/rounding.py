@@ -13,14 +13,16 @@ from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.registry import library_of
 from gemmsmith.backends.quantized import float8
 from gemmsmith.backends.tile import quantized as passes
-from gemmsmith.call.call import Shape
+from gemmsmith.call.call import Call, Options, Shape
+from gemmsmith.call.describe import Description, Frame
+from gemmsmith.call.prepared import Runner
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.formula import Outputs
 from gemmsmith.core.memo import Memo
 from gemmsmith.core.problem import MAX_ALIGNMENT
 from gemmsmith.core.quantization import BLOCK
-from gemmsmith.core.view import Device, View
+from gemmsmith.core.view import Device, View, dense_strides
 from gemmsmith.planner.builder import Builder
 from gemmsmith.planner.steps import bind
 from gemmsmith.runtime.gpu import gpu_for, setting
@@ -45,35 +47,33 @@ def results(outputs: Outputs, shape: Shape) -> list[tuple[Shape, DType]]:
     return found
 
 
-class _Prepared:
-    def __init__(self, outputs: Outputs, sources: Sequence[View], library: Library) -> None:
-        self._library, self._device = library, sources[0].device
-        self._results, plan = results(outputs, sources[0].shape), Builder(gpu_for(self._device))
-        names = passes.quantize_outputs(plan, outputs, sources, [shape for shape, _ in self._results])
-        self._run, self.steps, self.scratch_bytes = bind(plan.finish(), plan.gpu, names), plan.steps, 0
-
-    def run(self, sources: Sequence[int], stream: int | None) -> list[Any]:
-        library, device = self._library, self._device
-        made = [library.empty(shape, dtype, device, stream) for shape, dtype in self._results]
-        if stream is None:
-            stream = library.current_stream(device) if device.kind == "cuda" else 0
-        self._run(stream, [*sources, *(address for _, address in made), 0])
-        return [array for array, _ in made]
+def _runner(outputs: Outputs, sources: Sequence[View], library: Library) -> Runner:
+    device, count = sources[0].device, len(sources)
+    made = [View(0, x, dense_strides(x), dtype, device) for x, dtype in results(outputs, sources[0].shape)]
+    builder = Builder(gpu := gpu_for(device))
+    names, plan = (
+        passes.quantize_outputs(builder, outputs, sources, [x.shape for x in made]),
+        builder.finish(),
+    )
+    call = Call("quantize", dict(zip(names, sources, strict=False)), {}, Options()).without_owners()
+    frame = Frame(call, Description(made[0], None, ()), gpu, names[count:])
+    return Runner(frame, made, plan, bind(plan, gpu, frame.names), library, gpu)
 
 
-_known: Memo[object, _Prepared] = Memo(256)
+_known: Memo[object, Runner] = Memo(256)
 
 
 def rounded(outputs: Outputs, sources: Sequence[Any], stream: int | None = None) -> list[Any]:
     """The `results`, as new arrays. The sources are row-major matrices of one shape and type."""
     found, addresses = prepared(outputs, sources)
-    return found.run(addresses, stream)
+    arrays: list[Any] = found.run(addresses, stream)
+    return arrays
 
 
-def prepared(outputs: Outputs, sources: Sequence[Any]) -> tuple[_Prepared, Sequence[int]]:
+def prepared(outputs: Outputs, sources: Sequence[Any]) -> tuple[Runner, list[int]]:
     """With the addresses to run it on."""
     library = library_of(sources[0])
     keys, addresses = zip(*map(library.probe, sources), strict=True)
     key = outputs, keys, library, setting()
-    found = _known.get(key) or _known.keep(key, _Prepared(outputs, [*map(library.view, sources)], library))
-    return found, addresses
+    found = _known.get(key) or _known.keep(key, _runner(outputs, [*map(library.view, sources)], library))
+    return found, list(addresses)

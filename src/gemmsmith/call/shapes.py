@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import zip_longest
 from typing import NamedTuple
 
+from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.view import View
 
@@ -20,6 +21,15 @@ def broadcast(view: View, shape: Shape) -> View | None:
         return None
     strides = tuple(0 if size == 1 else step for size, step in zip(view.shape, view.strides, strict=True))
     return view._replace(shape=shape, strides=(0,) * added + strides)
+
+
+def empty_factors(result: View, a_type: DType, b_type: DType) -> dict[str, View]:
+    """An `a` and a `b` with K = 0, whose product has the shape and the device of `result`."""
+    a, b = (*result.shape[:-1], 0), (0, *result.shape[-1:])
+    return {
+        "a": View(0, a, (0,) * len(a), a_type, result.device),
+        "b": View(0, b, (0,) * len(b), b_type, result.device),
+    }
 
 
 def _with_axis(view: View, after: int) -> View:

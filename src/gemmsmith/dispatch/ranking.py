@@ -160,6 +160,13 @@ def choose(
     raise failures[-1]
 
 
+def preferred(
+    problem: Problem, gpu: Gpu | None, impl: Family | None, pin: Pin | None
+) -> tuple[Candidate, Plan]:
+    """What `choose` tries first. Nothing is compiled."""
+    return next(preferences(rank(problem, gpu, impl, pin), problem, gpu))
+
+
 def preferences(ranking: Ranking, problem: Problem, gpu: Gpu | None) -> Iterator[tuple[Candidate, Plan]]:
     """The candidates with the plans that would run, best first. Those with too much scratch come last."""
     over_limit = []

@@ -62,7 +62,7 @@ def trace(epilogue: Any, arguments: int, values: Sequence[Any] = (), takes_outpu
     """The formula of the sum and that many more arguments. The last are like `values`, the others floats.
 
     A function is run at every call. That takes microseconds, and nothing that it reads can then go stale.
-    A caller that `takes_outputs` may get `Outputs` instead, and must pass them to `call.outputs`.
+    A caller that `takes_outputs` may get `Outputs` instead, as `call.outputs` describes.
     """
     if type(epilogue) is Formula:
         return epilogue

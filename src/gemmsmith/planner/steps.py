@@ -11,7 +11,7 @@ import operator
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from gemmsmith.arrays.library import Run as Run
@@ -255,6 +255,16 @@ class Plan:
 
     def kernels(self) -> Iterator[Kernel]:
         return (kernel for step in self.steps for kernel in step.operation.kernels())
+
+    def renamed(self, names: Mapping[str, str]) -> Plan:
+        """With other names for some of its arguments."""
+
+        def moved(ref: Ref | int) -> Ref | int:
+            if not isinstance(ref, Ref) or ref.name in self.scratch:
+                return ref
+            return ref._replace(name=names.get(ref.name, ref.name))
+
+        return replace(self, steps=tuple(replace(x, refs=tuple(map(moved, x.refs))) for x in self.steps))
 
     def __str__(self) -> str:
         notes = dict.fromkeys(step.note for step in self.steps if step.note)

@@ -41,8 +41,9 @@ class ConversionJob(Job):
     recipe: str
 
     def plan(self, inputs: Sequence[Storage], outputs: Sequence[Storage]) -> Planned:
-        prepared, *_ = conversions.prepare(recipes.decode_conversion(self.recipe, inputs[0].shape), inputs[0])
-        return Planned(prepared.scratch_bytes, prepared.program())
+        conversion = recipes.decode_conversion(self.recipe, inputs[0].shape)
+        prepared, _ = conversions.prepare(conversion, inputs[0], has_out=True)
+        return Planned(prepared.scratch_bytes, prepared.program([0, 0]))
 
     def run(self, inputs: Sequence[Storage], outputs: Sequence[Storage], stream: int | None) -> None:
         conversion = recipes.decode_conversion(self.recipe, inputs[0].shape)

@@ -245,14 +245,13 @@ def test_a_tma_store_is_read_back_only_after_a_full_wait(flawed):
     check_hazard(k, flawed, RaceError, "race on `out`(?s:.*)by a TMA store")
 
 
-@twins
-def test_tma_loads_what_threads_wrote_only_after_a_global_proxy_fence(flawed):
+def test_tma_does_not_load_what_threads_of_the_same_kernel_wrote():
     k = Builder()
     staging, tile, landed = k.output("staging", 32), k.shared("tile", 128), k.barriers("landed", 1)
     k.store("global", staging[k.lane], k.lane)
-    k.do(m.Fence, "proxy.async" if flawed else "proxy.async.global")
+    k.do(m.Fence, "proxy.async")
     with k.elected():
         k.do(m.MbarrierArrive, landed, 128)
         k.do(m.TmaLoad, tile, k.tensor_map(staging, (32,)), (0,), landed)
     k.do(m.MbarrierWait, landed, 0)
-    check_hazard(k, flawed, RaceError, "missing proxy fence on `staging`")
+    check_hazard(k, True, RaceError, "missing proxy fence on `staging`")

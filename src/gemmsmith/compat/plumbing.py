@@ -74,10 +74,8 @@ def do_bench(
     """
     device = present_gpu().device
     profiler.require_clock(device)
-    stream, effort = (
-        default_library(device).current_stream(device),
-        profiler.Effort(warmup, rep, _n_warmup, _n_repeat),
-    )
+    stream = default_library(device).current_stream(device)
+    effort = profiler.Effort(warmup, rep, _n_warmup, _n_repeat)
     return profiler.summary(profiler.time_calls(fn, device, stream, effort), quantiles, return_mode)
 
 

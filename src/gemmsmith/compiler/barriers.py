@@ -15,12 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmsmith.compiler.analysis import effects
-from gemmsmith.compiler.analysis.groups import WARPGROUP, Group, Groups
+from gemmsmith.compiler.analysis.groups import Group, Groups
 from gemmsmith.compiler.desugar import counters, indices_in
 from gemmsmith.compiler.layouts.inference import Fragments
 from gemmsmith.compiler.options import Options
 from gemmsmith.compiler.products import is_paired
 from gemmsmith.core.errors import CompileError
+from gemmsmith.core.targets import WARPGROUP
 from gemmsmith.ir import arith, linear, tile, walk
 from gemmsmith.ir.expr import Expr, Var
 from gemmsmith.ir.facts import facts
@@ -286,7 +287,7 @@ def _is_global_concern(earlier: Touch, later: Touch, stale: frozenset[Var]) -> b
 
 def _moves_by_whole_tiles(index: Expr, loop: tile.Parallel, stale: frozenset[Var]) -> bool:
     """Whether two runs of the loop give the index separate ranges, or else the same value in each thread."""
-    own = {var for statement in walk.statements([loop]) for var in walk.bound(statement)}
+    own = walk.bound_within([loop])
     span = step = 0
     for atom, weight in linear.linear(index).terms.items():
         variables, (low, high, multiple) = set(arith.variables(atom)), facts(atom)
@@ -362,14 +363,14 @@ class _Inserter:
         self.fenced_waits: set[tile.Statement] = set()
         self.fenced_syncs: set[tile.Statement] = set()
         self.is_paired = is_paired(program)
+        reached = [statement for statement in walk.statements(program.body) if statement in self.groups]
         self.signallers: dict[tile.Buffer, frozenset[int]] = defaultdict(frozenset)
-        for statement in walk.statements(program.body):
-            if (barrier := effects.barrier_of(statement)) is not None and statement in self.groups:
+        for statement in reached:
+            if (barrier := effects.barrier_of(statement)) is not None:
                 self.signallers[barrier.buffer] |= self.groups[statement].members
         self.excused: set[tuple[Touch, Touch]] = set()
         # For each barrier that `cp.async` signals, the threads whose tensor cores then read what was copied.
         self.after_copies: dict[tile.Buffer, frozenset[int]] = defaultdict(frozenset)
-        reached = [statement for statement in walk.statements(program.body) if statement in self.groups]
         copied = {s.destination.buffer.storage for s in reached if isinstance(s, tile.AsyncCopy)}
         for statement in reached:
             if isinstance(statement, tile.AsyncArrive) and statement.work == "copy":
@@ -473,7 +474,7 @@ class _Inserter:
 
     def _order_loop(self, statement: tile.For | tile.Loop, before: _State, role: Role) -> _State:
         inside: set[tile.Statement] = set(walk.statements([statement]))
-        rebound = frozenset(var for part in inside for var in walk.bound(part))
+        rebound = frozenset(walk.bound_within([statement]))
         entry = before
         while True:
             loop = _OpenLoop(self.groups[statement], inside, {})

@@ -5,14 +5,13 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from gemmsmith.compiler import desugar
 from gemmsmith.compiler.analysis import effects
-from gemmsmith.compiler.analysis.groups import WARP, Group, Groups
+from gemmsmith.compiler.analysis.groups import Group, Groups
 from gemmsmith.compiler.analysis.transfers import largest_part
 from gemmsmith.compiler.layouts import tensor_memory
 from gemmsmith.compiler.layouts.tensor_memory import ALIGNMENT, LANES
@@ -21,7 +20,7 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.location import Location
-from gemmsmith.core.targets import Target
+from gemmsmith.core.targets import WARP, Target
 from gemmsmith.ir import arith, tile, walk
 from gemmsmith.ir.facts import is_multiple
 
@@ -380,7 +379,7 @@ class _Waits:
         self._thread = program.thread
         self._parities: dict[tile.Buffer, tile.Buffer] = {}
         self._private: dict[Group, tile.Buffer] = {}
-        self._signals = _signals(program)
+        self._signals = effects.signals(program.body)
 
     def start(self) -> Iterator[tile.Statement]:
         for parities in self._parities.values():
@@ -426,22 +425,12 @@ class _Waits:
         return tile.Load(self._private.setdefault(group, fresh), (team,), dtype=dtypes.uint64)
 
 
-def _signals(program: tile.Program) -> dict[tile.Buffer, list[tile.Statement]]:
-    """For each buffer of barriers, the statements that move its phases on."""
-    found: dict[tile.Buffer, list[tile.Statement]] = defaultdict(list)
-    for statement in walk.statements(program.body):
-        barrier = effects.barrier_of(statement)
-        if barrier is not None and not isinstance(statement, tile.BarrierWait):
-            found[barrier.buffer].append(statement)
-    return found
-
-
 def _barriers_of_the_leader(program: tile.Program) -> set[tile.Buffer]:
     """In a pair, the barriers at which both blocks arrive in block 0. Their loads must complete there too."""
     if not is_paired(program):
         return set()
     found = set()
-    for barriers, signals in _signals(program).items():
+    for barriers, signals in effects.signals(program.body).items():
         ranks = {signal.rank for signal in signals if isinstance(signal, tile.BarrierArrive)}
         if ranks == {arith.const(0)}:
             found.add(barriers)

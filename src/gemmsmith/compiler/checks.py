@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from gemmsmith.compiler import blackwell as blackwell
-from gemmsmith.compiler import products
+from gemmsmith.compiler import blackwell, products
 from gemmsmith.compiler.analysis import effects
-from gemmsmith.compiler.analysis.groups import WARP, Groups
+from gemmsmith.compiler.analysis.groups import Groups
 from gemmsmith.compiler.lowering import tma
 from gemmsmith.compiler.simplify import trips
 from gemmsmith.core.errors import CompileError
-from gemmsmith.core.targets import Target
+from gemmsmith.core.targets import WARP, Target
 from gemmsmith.ir import arith, linear, tile, walk
 from gemmsmith.ir.expr import Expr, Var
 
@@ -33,10 +32,10 @@ def check_operations(program: tile.Program, target: Target) -> None:
         )
     _check_pairs(program)
     blackwell.check(program, target)
-    operations = [s for s in walk.statements(program.body) if isinstance(s, _TILE_OPERATIONS)]
+    operations = walk.find(program.body, *_TILE_OPERATIONS)
     loaded: set[Var] = set()
-    for let in walk.statements(program.body):
-        if isinstance(let, tile.Let) and effects.is_loaded(let.value, loaded):
+    for let in walk.find(program.body, tile.Let):
+        if effects.is_loaded(let.value, loaded):
             loaded.add(let.var)
     for operation in operations:
         if isinstance(operation, tile.Gemm) and not blackwell.is_tensor_product(operation):
@@ -44,8 +43,8 @@ def check_operations(program: tile.Program, target: Target) -> None:
         elif isinstance(operation, tile.TmaCopy):
             tma.check(operation, target, loaded)
     # One elected thread makes this arrival for all.
-    arrivals = (s for s in walk.statements(program.body) if isinstance(s, tile.AsyncArrive))
-    _check_agreement(program, [*operations, *(s for s in arrivals if s.work == "tcgen05")])
+    arrivals = [s for s in walk.find(program.body, tile.AsyncArrive) if s.work == "tcgen05"]
+    _check_agreement(program, [*operations, *arrivals])
     _check_lanes(program)
 
 
@@ -179,20 +178,15 @@ def _loop_ranges(statement: tile.Statement) -> dict[Var, range] | None:
         own = {statement.var: trips(statement) or range(0)}
     else:
         return None
-    ends = (tile.Break, tile.Continue, tile.Trap)
-    return (
-        own
-        if all(own.values()) and not any(isinstance(s, ends) for s in walk.statements(statement.body))
-        else None
-    )
+    may_end_early = walk.find(statement.body, tile.Break, tile.Continue, tile.Trap)
+    return own if all(own.values()) and not may_end_early else None
 
 
 def _certain_accesses(statement: tile.Statement) -> Iterator[tile.Region]:
     regions = [
         r for r, _ in effects.own_accesses(statement) if r.buffer.scope in ("shared", "fragment", "local")
     ]
-    nodes = (node for expr in walk.expressions(statement) for node in expr.walk())
-    if regions and all(effects.guard(node, 1) is None for node in nodes):
+    if regions and not any(map(effects.has_guard, walk.expressions(statement))):
         yield from regions
 
 

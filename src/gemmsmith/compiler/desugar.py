@@ -8,14 +8,15 @@ import math
 from collections.abc import Callable, Sequence
 
 from gemmsmith.compiler.analysis import effects
-from gemmsmith.compiler.analysis.transfers import VECTOR_BYTES, same_bits
+from gemmsmith.compiler.analysis.transfers import same_bits
 from gemmsmith.compiler.products import matrix_indices, operands, sum_type
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.location import Location
+from gemmsmith.core.targets import VECTOR_BYTES
 from gemmsmith.ir import arith, linear, tile, walk
-from gemmsmith.ir.expr import STORAGE_TYPES, Expr, Op, Var
+from gemmsmith.ir.expr import Expr, Op, Var, working_type
 from gemmsmith.ir.facts import limits, var_like
 
 FOLDS = {"sum": "add", "max": "max", "min": "min", "absmax": "max"}
@@ -146,15 +147,11 @@ def _may_overlap(a: tile.Region, b: tile.Region) -> bool:
     )
 
 
-def _working_type(dtype: DType) -> DType:
-    return dtypes.float32 if dtype in STORAGE_TYPES else dtypes.int32 if dtype.itemsize < 4 else dtype
-
-
 def _reduce_through_temporaries(reduce: tile.Reduce) -> list[tile.Statement]:
     source, destination, location = reduce.source, reduce.destination, reduce.location
     result = destination.buffer.dtype
     # An extreme is picked before it is converted, since a conversion may wrap.
-    dtype = _working_type(result if reduce.operator == "sum" else source.buffer.dtype)
+    dtype = working_type(result if reduce.operator == "sum" else source.buffer.dtype)
     if reduce.operator == "absmax" and dtype.kind == "int" and source.buffer.dtype is dtype:
         # The most negative number has no absolute value in its own type.
         dtype = dtypes.named(f"u{dtype.name}")
@@ -165,13 +162,13 @@ def _reduce_through_temporaries(reduce: tile.Reduce) -> list[tile.Statement]:
     def term(position: Sequence[Expr]) -> Expr:
         value: Expr = load(source, position)
         if reduce.operator == "absmax":
-            value = arith.apply("abs", arith.cast(value, _working_type(value.dtype)))
+            value = arith.apply("abs", arith.cast(value, working_type(value.dtype)))
         return arith.cast(value, dtype)
 
     def outcome(position: Sequence[Expr]) -> Expr:
         value: Expr = load(folded, position)
         if not reduce.clear:
-            both = (arith.cast(x, _working_type(result)) for x in (load(destination, position), value))
+            both = (arith.cast(x, working_type(result)) for x in (load(destination, position), value))
             value = arith.apply(FOLDS[reduce.operator], *both)
         return arith.cast(value, result)
 
@@ -217,7 +214,7 @@ def _split_reducer(
     reducer, at, extents = first.buffer, first.location, [arith.constant(n) or 0 for n in loop.extents]
     assert reducer.reducer is not None
     own, fold = tile.Load(reducer, first.indices, dtype=reducer.dtype), FOLDS[reducer.reducer]
-    inner = {var for statement in walk.statements([loop]) for var in walk.bound(statement)}
+    inner = walk.bound_within([loop])
     # For each axis of the reducer, the loop's variable that runs along it, and where it starts.
     along = [next((v for v in loop.vars if linear.linear(i).terms.get(v) == 1), None) for i in first.indices]
     origin = tuple(
@@ -253,7 +250,7 @@ def _split_reducer(
         result = (
             box
             if axis == len(kept)
-            else effects.whole(temporary(reducer, _working_type(terms.dtype), sizes[:axis]))
+            else effects.whole(temporary(reducer, working_type(terms.dtype), sizes[:axis]))
         )
         reduce = tile.Reduce(reducer.reducer, source, result, axis, result is not box, location=at)
         folds, source = [*folds, *_reduce_through_temporaries(reduce)], result
@@ -280,10 +277,7 @@ def _is_update(statement: tile.Statement, own: tile.Load, fold: str) -> bool:
     """Whether the statement leaves the reducer alone, or only folds a term into its element `own`."""
     if all(access.storage is not own.buffer for access in effects.own_accesses(statement)):
         return True
-    if not isinstance(statement, tile.Store) or (statement.buffer, statement.indices) != (
-        own.buffer,
-        own.indices,
-    ):
+    if not (isinstance(statement, tile.Store) and statement.buffer is own.buffer):
         return False
 
     def folds(value: Expr) -> bool:
@@ -293,12 +287,12 @@ def _is_update(statement: tile.Statement, own: tile.Load, fold: str) -> bool:
         subtracts = (value.operator, fold) == ("sub", "add") and holders == [value.arguments[0]]
         return len(holders) == 1 and (value.operator in (fold, "cast") or subtracts) and folds(holders[0])
 
-    return folds(statement.value)
+    return statement.indices == own.indices and folds(statement.value)
 
 
 def _check_independent(loop: tile.Parallel) -> None:
     """Refuses `total[i] += x[i, j]`, where the iterations over `j` would overwrite one another."""
-    computed = {var for statement in walk.statements(loop.body) for var in walk.bound(statement)}
+    computed = walk.bound_within(loop.body)
     for store in loop.body:
         if not isinstance(store, tile.Store) or store.buffer.scope == "local":
             continue

@@ -27,8 +27,6 @@ from gemmsmith.ir.expr import Var
 from gemmsmith.ir.verify import verify_kernel, verify_program
 from gemmsmith.ir.walk import restated
 
-# The passes from Tile IR to Machine IR, in order.
-
 INTERNAL_ERROR = "the compiler failed on this kernel, which is a fault of gemmsmith"
 _DEFAULTS = Options()
 
@@ -83,9 +81,6 @@ def _finish(
     kernel = lower_program(insert_barriers(program, fragments, options), fragments, target, overlaid, options)
     verify_kernel(kernel)
     return kernel
-
-
-# Tells a program more about its parameters, so that it may use wider accesses and TMA.
 
 
 def specialise(program: tile.Program, facts: Mapping[Var, int]) -> tile.Program:

@@ -13,12 +13,12 @@ from collections.abc import Iterator, Sequence
 
 from gemmsmith.compiler import desugar, products
 from gemmsmith.compiler.analysis import effects
-from gemmsmith.compiler.analysis.groups import WARP, Group, Groups
+from gemmsmith.compiler.analysis.groups import Group, Groups
 from gemmsmith.compiler.layouts.inference import ConflictError, Fragments, infer
 from gemmsmith.compiler.options import Options
 from gemmsmith.compiler.simplify import simplify
 from gemmsmith.core.errors import CompileError
-from gemmsmith.core.targets import Target
+from gemmsmith.core.targets import WARP, Target
 from gemmsmith.ir import arith, tile, walk
 from gemmsmith.ir.expr import Expr
 
@@ -54,8 +54,7 @@ def _in_registers(
     handed: dict[tile.Statement, Group] = {}
     while replaced := _hand_to_owners(program, groups):
         for old, branches in replaced.items():
-            loops = (new for new in walk.statements(branches) if isinstance(new, tile.Parallel))
-            handed.update(dict.fromkeys(loops, handed.get(old, groups[old])))
+            handed.update(dict.fromkeys(walk.find(branches, tile.Parallel), handed.get(old, groups[old])))
         program = dataclasses.replace(program, body=walk.replace_statements(program.body, replaced))
         groups = Groups(program)
     return program, dataclasses.replace(infer(program.body, groups, chosen), handed=handed)
@@ -227,7 +226,7 @@ def _rehouse(
 
 
 def _cheapest_to_move(program: tile.Program, conflict: ConflictError) -> tile.Buffer:
-    gemms = [statement for statement in walk.statements(program.body) if isinstance(statement, tile.Gemm)]
+    gemms = walk.find(program.body, tile.Gemm)
     accumulators = {gemm.c.buffer for gemm in gemms}
     in_flight = {gemm.c.buffer: gemm for gemm in gemms if gemm.instruction == "wgmma"}
     movable = [b for b in conflict.suspects if b not in in_flight and not desugar.is_temporary(b)]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from gemmsmith.compiler.analysis import effects
-from gemmsmith.compiler.analysis.groups import WARPGROUP
 from gemmsmith.compiler.simplify import steps_to_unroll, trips
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.integers import ceildiv
+from gemmsmith.core.targets import WARPGROUP
 from gemmsmith.ir import tile, walk
 
 # Far past the 255 that a thread has.

@@ -20,8 +20,7 @@ _Labels = tuple[int, ...]
 
 def mark_multicasts(program: tile.Program) -> tile.Program:
     """Sets `once` on those copies."""
-    statements = walk.statements(program.body)
-    copies = [s for s in statements if isinstance(s, tile.TmaCopy) and s.cluster_mask is not None]
+    copies = [copy for copy in walk.find(program.body, tile.TmaCopy) if copy.cluster_mask is not None]
     if not copies or program.cluster == (1, 1, 1):
         return program
     ranks = _Ranks(program)

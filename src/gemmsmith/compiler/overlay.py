@@ -68,7 +68,7 @@ def _lowest_gap(size: int, taken: list[tuple[int, int]]) -> int:
 
 class _Lives:
     def __init__(self, program: tile.Program) -> None:
-        self._groups = Groups(program)
+        self._groups, self._signals = Groups(program), effects.signals(program.body)
         self._paths: dict[tile.Statement, _Path] = {}
         self._bodies: dict[tile.Statement, tile.Body] = {}
         self._index(program.body, ())
@@ -134,13 +134,7 @@ class _Lives:
         found = set()
         for arrive in (s for s in self._paths if isinstance(s, tile.AsyncArrive) and s.work == "tcgen05"):
             barrier = arrive.barrier
-            signals = [
-                s
-                for s in self._paths
-                if not isinstance(s, tile.BarrierWait)
-                and (b := effects.barrier_of(s))
-                and b.buffer is barrier.buffer
-            ]
+            signals = self._signals[barrier.buffer]
             runs_once = signals == [arrive] and not any(isinstance(s, _LOOPS) for s in self._paths[arrive])
             if (
                 runs_once
@@ -175,9 +169,7 @@ class _Lives:
         if statement not in self._groups:
             return False
         group = self._groups[statement]
-        waits = (
-            s for s in walk.statements(self._bodies[statement]) if isinstance(s, tile.BarrierWait | tile.Loop)
-        )
+        waits = walk.find(self._bodies[statement], tile.BarrierWait, tile.Loop)
         in_step = all(self._groups[wait].members == group.members for wait in waits if wait in self._groups)
         return in_step and group.can_synchronise and len(group.teams) == 1
 

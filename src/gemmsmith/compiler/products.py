@@ -6,14 +6,14 @@ import itertools
 from dataclasses import dataclass
 from typing import Literal
 
-from gemmsmith.compiler.analysis.groups import WARP, WARPGROUP, Group
+from gemmsmith.compiler.analysis.groups import Group
 from gemmsmith.compiler.analysis.transfers import has_panels, largest_part
 from gemmsmith.compiler.layouts.fragment import Digit, FragmentLayout
 from gemmsmith.compiler.options import Options
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import CompileError
-from gemmsmith.core.targets import Target
+from gemmsmith.core.targets import WARP, WARPGROUP, Target
 from gemmsmith.ir import arith, tile, walk
 from gemmsmith.ir.expr import Expr
 from gemmsmith.ir.facts import is_multiple
@@ -82,7 +82,7 @@ def matrix_indices(region: tile.Region, row: Expr | int, column: Expr | int) -> 
 
 def is_paired(program: tile.Program) -> bool:
     """Whether two blocks make its products together."""
-    return any(isinstance(s, tile.Gemm) and s.pair for s in walk.statements(program.body))
+    return any(gemm.pair for gemm in walk.find(program.body, tile.Gemm))
 
 
 def operands(gemm: tile.Gemm) -> tuple[GemmOperand, GemmOperand]:

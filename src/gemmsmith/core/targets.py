@@ -7,6 +7,12 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+# What every generation has: the threads of a warp, of a warpgroup and at most of a block, the most blocks
+# along each axis of a grid, and the widest access of one thread.
+WARP, WARPGROUP, MAX_THREADS = 32, 128, 1024
+GRID_LIMITS = (2**31 - 1, 65535, 65535)
+VECTOR_BYTES = 16
+
 
 @dataclass(frozen=True, slots=True)
 class Target:

@@ -58,6 +58,11 @@ STORAGE_TYPES = frozenset(
 )
 
 
+def working_type(dtype: DType) -> DType:
+    """The type of at least 32 bits in which such values are summed and compared."""
+    return dtypes.float32 if dtype in STORAGE_TYPES else dtypes.int32 if dtype.itemsize < 4 else dtype
+
+
 @dataclass(frozen=True, eq=False)
 class Expr:
     dtype: DType = field(kw_only=True)

@@ -21,8 +21,7 @@ from gemmsmith.ir.signature import Signature, TensorMap
 
 # "cluster" is shared memory reached through an address from `MapShared`.
 Space = Literal["global", "shared", "cluster"]
-Order = Literal["relaxed", "acquire", "release", "acq_rel"]
-MemoryFence = Literal["proxy.async", "proxy.async.global", "mbarrier_init", "gpu"]
+MemoryFence = Literal["proxy.async", "mbarrier_init", "gpu"]
 TensorCoreFence = Literal["wgmma", "tcgen05.before_thread_sync", "tcgen05.after_thread_sync"]
 
 
@@ -175,7 +174,7 @@ class Atomic(Statement):
     address: Expr
     value: Expr
     result: Var | None = None
-    order: Order = "relaxed"
+    order: tile.Order = "relaxed"
     further: tuple[Expr, ...] = ()
 
 
@@ -516,7 +515,7 @@ class Tcgen05Commit(Statement):
     multicast: Expr | None = None
 
 
-TmemShape = Literal["32x32b", "16x64b", "16x128b", "16x256b"]
+TmemShape = Literal["32x32b", "16x256b"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -585,3 +584,7 @@ class Kernel:
     # The author's promise that its integers stay clear of their limits, as in the compiler's `Options`.
     strict_overflow: bool = False
     placements: tuple[Placement, ...] = ()
+
+    @property
+    def hardware_variables(self) -> tuple[Var, ...]:
+        return self.warp, self.lane, *self.block, self.cluster_rank, self.shared_base

@@ -13,7 +13,7 @@ from typing import Literal
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.location import Location
 from gemmsmith.ir.expr import Const, Expr, Var
-from gemmsmith.ir.signature import Requirement
+from gemmsmith.ir.signature import Requirement, TensorParameter
 
 # A fragment is spread over the registers of the threads that use it. A local buffer is each thread's own, and
 # one of shape () is a mutable scalar.
@@ -38,9 +38,8 @@ class Buffer:
     cluster_wide: bool = False
     # A view: the buffer, never itself a view, whose row-major bytes this one reads in another shape or type.
     base: Buffer | None = None
-    # The shared buffer in whose bytes this one lies, with the last two axes exchanged and a layout of its
-    # own.
-    turns: Buffer | None = None
+    # The shared buffer whose bytes this one takes, with the last two axes exchanged, in a layout of its own.
+    transpose_of: Buffer | None = None
     # A fragment that several iterations of one `Parallel` loop may update, each with this operator.
     reducer: Literal["sum", "max", "min"] | None = None
     # For a fragment that the compiler has moved to shared memory: the line that made it do so, and why.
@@ -62,6 +61,10 @@ class Buffer:
     @property
     def storage(self) -> Buffer:
         return self.base or self
+
+    def as_parameter(self, written: bool) -> TensorParameter:
+        assert self.address is not None
+        return TensorParameter(self.name, self.dtype, self.address, self.shape, self.strides, written)
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,7 @@ def verify_program(program: tile.Program) -> None:
 
 
 def verify_kernel(kernel: machine.Kernel) -> None:
-    given = (kernel.warp, kernel.lane, *kernel.block, kernel.cluster_rank, kernel.shared_base)
-    _verify(kernel.body, {*given, *kernel.signature.parameters}, in_loop=False)
+    _verify(kernel.body, {*kernel.hardware_variables, *kernel.signature.parameters}, in_loop=False)
 
 
 def launch_variables(program: tile.Program) -> tuple[Var, ...]:

@@ -1,4 +1,4 @@
-"""Walkers and rewriters for the statements and programs of either IR."""
+"""Walkers and rewriters for the statements and programs of either IR, by their dataclass fields."""
 
 from __future__ import annotations
 
@@ -10,8 +10,6 @@ from typing import Any, TypeVar
 from gemmsmith.ir import arith, machine, tile
 from gemmsmith.ir.expr import Expr, Var
 from gemmsmith.ir.signature import Requirement
-
-# Walks and rewrites statements of either IR, by their dataclass fields.
 
 S = TypeVar("S", bound=tile.Statement | machine.Statement)
 
@@ -128,7 +126,7 @@ def substitute(body: Iterable[S], values: Mapping[Var, Expr]) -> tuple[S, ...]:
 def clone(body: Iterable[S], values: Mapping[Var, Expr] | None = None) -> tuple[S, ...]:
     """A copy that shares no statement and no bound variable with `body`, with `values` substituted."""
     body = tuple(body)
-    fresh = {var: dataclasses.replace(var) for statement in statements(body) for var in bound(statement)}
+    fresh = {var: dataclasses.replace(var) for var in bound_within(body)}
     renamed = substitute(body, {**fresh, **(values or {})})
     return rewrite(renamed, lambda old: [dataclasses.replace(map_bound(old, fresh.__getitem__))])
 

@@ -18,6 +18,7 @@ from gemmsmith.autodiff.jax import binding, sharding
 from gemmsmith.autodiff.jax.custom_call import Job, Planned, Site, custom_call, digest_of, first_device
 from gemmsmith.autodiff.modes import traced_simulation
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
+from gemmsmith.core.targets import VECTOR_BYTES
 from gemmsmith.core.view import CPU, View, dense_strides
 from gemmsmith.ir import tile
 from gemmsmith.runtime.card import CardFunction
@@ -25,7 +26,6 @@ from gemmsmith.runtime.native.program import assemble
 from gemmsmith.runtime.protocols import Arguments, Function
 from gemmsmith.tile_jit.jit import DirectJit, Jit
 from gemmsmith.tile_jit.kernel import Kernel, kernel_digest
-from gemmsmith.tile_jit.variants import VECTOR_BYTES
 
 _KERNEL = Primitive("gemmsmith_kernel")
 _KERNEL.multiple_results = True

@@ -67,7 +67,7 @@ def transposed(tiles: Buffer) -> Buffer:
     barriers are inserted between uses of the two.
     """
     *stages, rows, columns = tiles.node.shape
-    name = current().label(f"{tiles.node.name}_turned")
+    name = current().label(f"{tiles.node.name}_transposed")
     return Buffer(
-        dataclasses.replace(tiles.node, name=name, shape=(*stages, columns, rows), turns=tiles.node)
+        dataclasses.replace(tiles.node, name=name, shape=(*stages, columns, rows), transpose_of=tiles.node)
     )

@@ -13,6 +13,7 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.integers import round_up
 from gemmsmith.core.promotion import stored_as
+from gemmsmith.core.targets import GRID_LIMITS
 from gemmsmith.core.view import Device, View
 from gemmsmith.ir.arith import variables
 from gemmsmith.ir.evaluate import evaluate
@@ -20,8 +21,6 @@ from gemmsmith.ir.expr import Expr, Var
 from gemmsmith.ir.facts import facts, limits
 from gemmsmith.ir.signature import Signature, TensorParameter
 from gemmsmith.runtime.protocols import Arguments, Entry, Launch
-
-GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 Values = dict[Var, int | float]
 
@@ -118,6 +117,11 @@ def rebinding(arguments: Arguments, late: Sequence[str], start: Callable[[Argume
     return launch
 
 
+def array_type(dtype: dtypes.DType) -> dtypes.DType:
+    """The type of the arrays that a tensor of this type takes."""
+    return dtypes.float32 if dtype is dtypes.tfloat32 else dtype
+
+
 def _parameter_values(signature: Signature, arguments: Arguments, device: Device) -> Values:
     views = [(tensor, _view(tensor, arguments, device)) for tensor in signature.tensors]
     scalars, tensor_names = scalar_parameters(signature), {tensor.name for tensor in signature.tensors}
@@ -146,7 +150,7 @@ def _view(tensor: TensorParameter, arguments: Arguments, device: Device) -> View
         raise ArgumentError(f"no value for {name}")
     if not isinstance(view, View):
         raise ArgumentTypeError(f"{name} must be an array, not {type(view).__name__}")
-    stored = dtypes.float32 if tensor.dtype is dtypes.tfloat32 else tensor.dtype
+    stored = array_type(tensor.dtype)
     if stored_as(view.dtype) not in (stored, tensor.dtype):
         raise ArgumentTypeError(f"{name} must hold {stored}, not {view.dtype}")
     if view.device != device:

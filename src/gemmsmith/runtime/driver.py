@@ -26,7 +26,7 @@ _FORKED = (
     "CUDA cannot be used in a process forked after CUDA started: "
     'use multiprocessing\'s "spawn" or "forkserver" start method'
 )
-_CAPTURE_MODE_RELAXED = 2
+CAPTURE_MODE_RELAXED = 2
 _OUT_OF_MEMORY = 2
 _UNAVAILABLE = {
     3: _FORKED,
@@ -255,7 +255,7 @@ class _Relaxed:
     def __init__(self, context: Context, is_current: bool = False) -> None:
         self._context, self._is_current = context, is_current
         # Each exchange leaves the thread's previous mode here.
-        self._mode = ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED))
+        self._mode = ctypes.byref(ctypes.c_int(CAPTURE_MODE_RELAXED))
 
     def __enter__(self) -> Context:
         if not self._is_current:

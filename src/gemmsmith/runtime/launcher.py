@@ -121,9 +121,10 @@ def script(function: Loaded, arguments: Arguments, late: Sequence[str]) -> Scrip
         encoded = tensor_maps.encode(context, signature, each, bound.values)
         cells.append(frame.data(encoded.content, FRAME_ALIGNMENT))
         if each.address in places and encoded.follows_address:
-            action = f"pointing a tensor map of {signature.name} at a new address"
             moved = cells[-1], places[each.address]
-            frame.call(cuda.cuTensorMapReplaceAddress, moved, partial(driver.failure, action=action))
+            frame.call(
+                cuda.cuTensorMapReplaceAddress, moved, partial(tensor_maps.move_failure, signature.name)
+            )
     for var in signature.parameters:
         cells.append(frame.data(bytes(_cell(var, bound.values[var]))))
         if var in places:
@@ -143,17 +144,6 @@ class _PerThread(threading.local):
 
     def __init__(self, make: Callable[[], _Start]) -> None:
         self.start = make()
-
-
-@dataclass(slots=True)
-class _MovingMap:
-    """A tensor map over a late tensor."""
-
-    position: int
-    address: int | None
-    descriptor: object
-    # The tensor's own parameter, which already holds the new address when the map is refreshed.
-    argument: ctypes.c_void_p
 
 
 class _Block:
@@ -176,11 +166,8 @@ class _Block:
         ]
         self.pointers = (ctypes.c_void_p * len(self.cells))(*map(ctypes.addressof, self.cells))
         self.moving = [
-            _MovingMap(
-                late.index(each.address),
-                int(values[each.address]),
-                ctypes.byref(descriptor),
-                ctypes.c_void_p.from_buffer(self.late, offsets[each.address]),
+            tensor_maps.MovingMap(
+                ctypes.addressof(descriptor), late.index(each.address), int(values[each.address])
             )
             for each, encoded, descriptor in zip(signature.tensor_maps, maps, descriptors, strict=True)
             if each.address in offsets and encoded.follows_address
@@ -222,12 +209,9 @@ def _starter(
 ) -> _Start:
     """Every name that `start` uses is looked up here, once."""
     cuda, name = driver.library(), function.signature.name
-    get_current, context = cuda.cuCtxGetCurrent, function.context
-    replace_address, launch_kernel = cuda.cuTensorMapReplaceAddress, cuda.cuLaunchKernelEx
-    block, config = (
-        _Block(function.signature, bound.values, maps, late),
-        configuration(function.signature, bound.grid),
-    )
+    get_current, launch_kernel, context = cuda.cuCtxGetCurrent, cuda.cuLaunchKernelEx, function.context
+    block = _Block(function.signature, bound.values, maps, late)
+    config = configuration(function.signature, bound.grid)
     pack_into, moving, pointers = block.layout.pack_into, block.moving, ctypes.byref(block.pointers)
     primary, current = context.handle, ctypes.c_void_p()
     primary_handle = ctypes.c_void_p(function.handle_in(context))
@@ -250,12 +234,8 @@ def _starter(
             entered.__enter__()
         try:
             for each in moving:
-                if late_values[each.position] != each.address:
-                    # After an interrupt in between, the map must not pass for its old self.
-                    each.address = None
-                    if status := replace_address(each.descriptor, each.argument):
-                        raise driver.failure(status, f"pointing a tensor map of {name} at a new address")
-                    each.address = late_values[each.position]
+                if late_values[each.place] != each.address:
+                    each.move(int(late_values[each.place]), name)
             config.stream = stream
             if status := launch_kernel(config_pointer, handle, pointers, None):
                 raise driver.failure(status, f"launching {name}")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from gemmsmith.core import forks
@@ -13,15 +12,6 @@ from gemmsmith.core.view import Device
 from gemmsmith.ir.signature import TENSOR_MAP_BYTES
 from gemmsmith.runtime import binding, driver, launcher, tensor_maps
 from gemmsmith.runtime.protocols import Arguments, Encoded, Entry
-
-
-@dataclass(slots=True)
-class _MovingMap:
-    """A tensor map over a late tensor, and the place of that tensor's address among all entries' values."""
-
-    place: int
-    address: int | None
-    descriptor: ctypes.c_void_p
 
 
 def entry(function: launcher.Loaded, arguments: Arguments) -> Entry:
@@ -49,7 +39,7 @@ class Parameters:
         codes = [launcher.C_TYPES[var.dtype]._type_ for var in fields]
         self._layout = struct.Struct(f"{''.join(codes)}0{codes[0]}" * len(rows))
         self._table = ctypes.create_string_buffer(self._layout.size // len(rows) * signature.capacity)
-        self._moving: list[_MovingMap] = []
+        self._moving: list[tensor_maps.MovingMap] = []
         self._maps = [
             self._map_array([each.tensor_maps[number] for each in entries], fields.index(tensor_map.address))
             for number, tensor_map in enumerate(signature.tensor_maps)
@@ -70,11 +60,7 @@ class Parameters:
             self._layout.pack_into(self._table, 0, *values)
             for each in self._moving:
                 if (address := int(values[each.place])) != each.address:
-                    # After an interrupt in between, the map must not pass for its old self.
-                    each.address = None
-                    if status := cuda.cuTensorMapReplaceAddress(each.descriptor, ctypes.c_void_p(address)):
-                        raise driver.failure(status, f"pointing a tensor map of {name} at a new address")
-                    each.address = address
+                    each.move(address, name)
             self._config.stream = stream
             if status := cuda.cuLaunchKernelEx(ctypes.byref(self._config), handle, self._pointers, None):
                 raise driver.failure(status, f"launching {name}")
@@ -85,6 +71,6 @@ class Parameters:
         for number, each in enumerate(encoded):
             if each.follows_address:
                 place = number * self._width + address_field
-                descriptor = ctypes.c_void_p(ctypes.addressof(array) + number * TENSOR_MAP_BYTES)
-                self._moving.append(_MovingMap(place, int(self._values[place]), descriptor))
+                descriptor = ctypes.addressof(array) + number * TENSOR_MAP_BYTES
+                self._moving.append(tensor_maps.MovingMap(descriptor, place, int(self._values[place])))
         return array

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Sequence
 
 from gemmsmith.core import dtypes
-from gemmsmith.core.errors import ArgumentError
+from gemmsmith.core.errors import ArgumentError, Error
 from gemmsmith.core.integers import round_up
 from gemmsmith.core.view import Device
 from gemmsmith.ir.evaluate import evaluate
@@ -45,6 +45,27 @@ class Descriptor:
         offset = -ctypes.addressof(storage) % _ALIGNMENT
         self.words = (ctypes.c_uint64 * (len(content) // 8)).from_buffer(storage, offset)
         ctypes.memmove(self.words, content, len(content))
+
+
+class MovingMap:
+    """A tensor map over a late tensor, whose address is at `place` among a launch's values."""
+
+    def __init__(self, descriptor: int, place: int, address: int) -> None:
+        self.place = place
+        self.address: int | None = address
+        self._replace = driver.library().cuTensorMapReplaceAddress
+        self._descriptor, self._argument = ctypes.c_void_p(descriptor), ctypes.c_void_p()
+
+    def move(self, address: int, kernel: str) -> None:
+        # After an interrupt in between, the map must not pass for its old self.
+        self.address, self._argument.value = None, address
+        if status := self._replace(self._descriptor, self._argument):
+            raise move_failure(kernel, status)
+        self.address = address
+
+
+def move_failure(kernel: str, status: int) -> Error:
+    return driver.failure(status, f"pointing a tensor map of {kernel} at a new address")
 
 
 def encode(context: driver.Context, signature: Signature, tensor_map: TensorMap, values: Values) -> Encoded:

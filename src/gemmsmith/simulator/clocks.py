@@ -27,9 +27,8 @@ class Clock(NamedTuple):
     done: Times
     # Events whose ordinary writes can be read. Between blocks, synchronisation at CTA scope adds none.
     visible: Times
-    # Events that a proxy fence has followed, so that TMA and tensor cores see their writes.
+    # Events that a proxy fence has followed, so that TMA and tensor cores see their shared writes.
     shared_fenced: Times
-    global_fenced: Times
 
     def join(self, other: Clock) -> Clock:
         if self is NOTHING or other is NOTHING or self is other:
@@ -40,18 +39,17 @@ class Clock(NamedTuple):
             done,
             done if alike else later(self.visible, other.visible),
             later(self.shared_fenced, other.shared_fenced),
-            later(self.global_fenced, other.global_fenced),
         )
 
     def including(self, times: Times) -> Clock:
-        return self.join(Clock(times, times, {}, {}))
+        return self.join(Clock(times, times, {}))
 
     def without_writes(self) -> Clock:
-        return Clock(self.done, {}, self.shared_fenced, self.global_fenced)
+        return Clock(self.done, {}, self.shared_fenced)
 
 
 _NO_TIMES: Times = {}
-NOTHING = Clock(_NO_TIMES, _NO_TIMES, _NO_TIMES, _NO_TIMES)
+NOTHING = Clock(_NO_TIMES, _NO_TIMES, _NO_TIMES)
 
 
 class Timeline:

@@ -282,10 +282,11 @@ class Expressions:
     def vector(self, vector: machine.Registers, count: int, itemsize: int = 4) -> tuple[int, slice, int]:
         """The bank, rows and set of an instruction's operand, which must be `count` registers."""
         file, stop = vector.file, vector.start + vector.count
-        if (vector.count, file.dtype.itemsize) != (
-            count,
-            itemsize,
-        ) or not 0 <= vector.start < stop <= file.size:
+        if (
+            vector.count != count
+            or file.dtype.itemsize != itemsize
+            or not 0 <= vector.start < stop <= file.size
+        ):
             raise SimulationError(
                 f"the instruction takes {count} registers of {itemsize} bytes, not `{file.name}"
                 f"[{vector.start}:{stop}]` of {file.size} {file.dtype}"

@@ -26,8 +26,6 @@ from gemmsmith.simulator.program import TranslatedKernel, translate
 from gemmsmith.simulator.scheduler import Budget, Pauses, Scheduler
 from gemmsmith.simulator.state import Cluster, Grid, ListEntry, Warp
 
-# Which launches each target allows.
-
 # In one launch. More would take the simulator many minutes.
 MOST_THREADS = 1 << 24
 
@@ -85,8 +83,7 @@ def run(
             if signature.cooperative and math.prod(grid) > resident_blocks:
                 raise SimulationError(
                     f"invalid launch: `{signature.name}` waits for all of its {math.prod(grid)} blocks, "
-                    "but only "
-                    f"{resident_blocks} run at once",
+                    f"but only {resident_blocks} run at once",
                     remedy="launch one block for each multiprocessor, or raise `min_blocks` of `T.Kernel`",
                 )
             program = translate(kernel)

@@ -63,8 +63,6 @@ def tensor_memory(shape: str, registers: int) -> tuple[Array, Array]:
     g, q = thread // 4, thread % 4
     return {
         "32x32b": (thread, j),
-        "16x64b": (g + 8 * (thread % 2), 2 * j + thread // 2 % 2),
-        "16x128b": (g + 8 * (j % 2), 4 * (j // 2) + q),
         "16x256b": (g + 8 * (j // 2 % 2), 8 * (j // 4) + 2 * q + j % 2),
     }[shape]
 

@@ -171,8 +171,8 @@ class TranslatedKernel:
 
     def __init__(self, kernel: machine.Kernel) -> None:
         translator = Translator(kernel)
-        hardware = (kernel.warp, kernel.lane, *kernel.block, kernel.cluster_rank, kernel.shared_base)
-        self.inputs = {var: translator.bind(var) for var in (*kernel.signature.parameters, *hardware)}
+        given = (*kernel.signature.parameters, *kernel.hardware_variables)
+        self.inputs = {var: translator.bind(var) for var in given}
         self.run = translator.body(kernel.body)
         self.scope_count = translator.deepest + 1
         self.layout = SharedBuffers(kernel.shared, kernel.signature.shared_bytes)

@@ -11,14 +11,12 @@ from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.numpy import NUMPY
 from gemmsmith.arrays.registry import library_for, to_view
 from gemmsmith.arrays.storage import OWN
-from gemmsmith.core import dtypes
-from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, UnavailableError
 from gemmsmith.core.view import CPU, Device, View, dense_strides
 from gemmsmith.ir import arith, tile
 from gemmsmith.ir.evaluate import evaluate
 from gemmsmith.ir.expr import Var
-from gemmsmith.ir.signature import Signature, TensorParameter
+from gemmsmith.ir.signature import Signature
 from gemmsmith.language import PrimFunc
 from gemmsmith.runtime import binding, driver
 from gemmsmith.runtime.gpu import gpu_for, simulation
@@ -66,14 +64,14 @@ class Interface:
             shape = tuple(int(evaluate(size, sizes)) for size in tensor.shape)
             if min(shape, default=0) < 0:
                 raise ArgumentError(f"{self.name}: {tensor.name} would have the shape {shape}")
-            arguments[tensor.name] = View(0, shape, dense_strides(shape), stored_type(tensor), device)
+            arguments[tensor.name] = View(
+                0, shape, dense_strides(shape), binding.array_type(tensor.dtype), device
+            )
         return arguments, self._bind(self.parameters, arguments, device)
 
     def _bind(self, parameters: Sequence[Parameter], arguments: Arguments, device: Device) -> binding.Values:
         tensors = tuple(
-            TensorParameter(item.name, item.dtype, item.address, item.shape, item.strides, written=False)
-            for item in parameters
-            if isinstance(item, tile.Buffer) and item.address is not None
+            item.as_parameter(written=False) for item in parameters if isinstance(item, tile.Buffer)
         )
         scalars = tuple(item for item in parameters if isinstance(item, Var))
         one = arith.const(1)
@@ -110,10 +108,6 @@ def variables_of(parameter: Parameter) -> list[Var]:
     if isinstance(parameter, Var):
         return [parameter]
     return [var for size in (*parameter.shape, *parameter.strides) for var in arith.variables(size)]
-
-
-def stored_type(tensor: tile.Buffer) -> DType:
-    return dtypes.float32 if tensor.dtype is dtypes.tfloat32 else tensor.dtype
 
 
 # Where a kernel runs, and whose arrays it makes, when no argument says.

@@ -21,7 +21,7 @@ from gemmsmith.compiler.cuda.printer import print_kernel
 from gemmsmith.compiler.options import Options
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, UnavailableError
 from gemmsmith.core.memo import Memo
-from gemmsmith.core.targets import TARGETS, Target
+from gemmsmith.core.targets import TARGETS, VECTOR_BYTES, Target
 from gemmsmith.core.view import CPU, Device, View
 from gemmsmith.ir import machine, tile
 from gemmsmith.ir.expr import Var
@@ -41,14 +41,15 @@ from gemmsmith.tile_jit.interface import (
 )
 from gemmsmith.tile_jit.profiler import Profiler, TensorSupplyType
 from gemmsmith.tile_jit.report import Report, report_on
-from gemmsmith.tile_jit.variants import VECTOR_BYTES, Variants
 from gemmsmith.tile_jit.variants import Variant as Variant  # Pickled kernels look for it here.
-
-# `gs.PassConfigKey`: the compiler's switches, under TileLang's names.
+from gemmsmith.tile_jit.variants import Variants
 
 
 class PassConfigKey(enum.StrEnum):
-    """The keys of `pass_configs`. They govern what the compiler picks, never an explicit operation."""
+    """The keys of `pass_configs`, under TileLang's names.
+
+    They govern what the compiler picks, never an explicit operation.
+    """
 
     TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
     TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
@@ -78,9 +79,6 @@ def options_from(pass_configs: Mapping[Any, Any] | None) -> Options:
         wgmma=not given.get(PassConfigKey.TL_DISABLE_WGMMA),
         orders_threads=not given.get(PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC),
     )
-
-
-# `gs.compile`, and the kernel that it gives.
 
 
 class _Prepared(NamedTuple):

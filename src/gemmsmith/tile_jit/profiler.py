@@ -29,8 +29,9 @@ from gemmsmith.ir import arith, tile
 from gemmsmith.ir.evaluate import can_evaluate, evaluate
 from gemmsmith.ir.expr import Var
 from gemmsmith.runtime import driver, memory, streams
+from gemmsmith.runtime.binding import array_type
 from gemmsmith.runtime.protocols import Gpu
-from gemmsmith.tile_jit.interface import Interface, present_gpu, stored_type, torch_library, view_of
+from gemmsmith.tile_jit.interface import Interface, present_gpu, torch_library, view_of
 
 # Arrays for trial runs: made-up inputs, private copies of the user's, and poisoned outputs.
 
@@ -81,7 +82,7 @@ def made_up_tensor(
         int(evaluate(step, sizes)) if can_evaluate(step, sizes) else default
         for step, default in zip(tensor.strides, dense, strict=True)
     )
-    view = _like(View(0, shape, strides, stored_type(tensor), CPU), CPU)
+    view = _like(View(0, shape, strides, array_type(tensor.dtype), CPU), CPU)
     host_array(view)[...] = _draw(shape, view.dtype, supply, random).astype(numpy_dtype(view.dtype))
     return private(view, device)
 
@@ -238,15 +239,10 @@ class KernelTrial:
         arrays = [value for name, value in self._given.items() if isinstance(self._inputs[name], View)]
         if arrays and type(arrays[0]) is not Storage:
             return [registry.maker_of(arrays[0])]
-        torch = torch_library()
+        if (torch := torch_library()) is None:
+            return [NUMPY]
         # `x.transpose(0, 1)` means something to both, so PyTorch goes first unless the code names only NumPy.
-        return (
-            [NUMPY]
-            if torch is None
-            else [NUMPY, torch]
-            if _modules_named(reference) == {"numpy"}
-            else [torch, NUMPY]
-        )
+        return [NUMPY, torch] if _modules_named(reference) == {"numpy"} else [torch, NUMPY]
 
     def _for_reference(self, reference: Callable[..., Any], library: Library) -> dict[str, Any]:
         names = self._interface.names
@@ -317,17 +313,9 @@ class Profiler:
         It warms up for about `warmup` milliseconds, and measures for about `rep`, unless `n_warmup` and
         `n_repeat` count the calls. Every `backend` is timed by events. The constraints give dynamic sizes.
         """
-        sized = Profiler(
-            self.func,
-            self._kernel,
-            self._supply,
-            {**self._values, **(dynamic_symbolic_constraints or {})},
-        )
-        return summary(
-            sized.trial(input_tensors).timings(func, Effort(warmup, rep, n_warmup, n_repeat)),
-            quantiles,
-            return_mode,
-        )
+        values = {**self._values, **(dynamic_symbolic_constraints or {})}
+        trial = Profiler(self.func, self._kernel, self._supply, values).trial(input_tensors)
+        return summary(trial.timings(func, Effort(warmup, rep, n_warmup, n_repeat)), quantiles, return_mode)
 
 
 def compare(
@@ -381,10 +369,8 @@ def _modules_named(function: Callable[..., Any]) -> set[str]:
         return set()
     scope = inspect.getclosurevars(function)
     values = (*scope.globals.values(), *scope.nonlocals.values())
-    return {value.__name__.partition(".")[0] for value in values if inspect.ismodule(value)} & {
-        "numpy",
-        "torch",
-    }
+    packages = {value.__name__.partition(".")[0] for value in values if inspect.ismodule(value)}
+    return packages & {"numpy", "torch"}
 
 
 # Timing.

@@ -292,22 +292,11 @@ def _described(kernel: machine.Kernel, placement: machine.Placement) -> str:
     span = next(
         (span for span in spans if (span.name, span.location) == (buffer.name, buffer.location)), None
     )
-    words = (
-        []
-        if span is None
-        else [
-            f"{'columns' if buffer.scope == 'tmem' else 'bytes'} {span.offset} to "
-            f"{span.offset + span.size - 1}"
-        ]
-    )
+    unit = "columns" if buffer.scope == "tmem" else "bytes"
+    words = [] if span is None else [f"{unit} {span.offset} to {span.offset + span.size - 1}"]
     if isinstance(layout, SharedLayout):
-        words.append(
-            f"{layout.swizzle}-byte swizzle"
-            if layout.swizzle
-            else "16-byte panels"
-            if layout.width
-            else "row-major"
-        )
+        unswizzled = "16-byte panels" if layout.width else "row-major"
+        words.append(f"{layout.swizzle}-byte swizzle" if layout.swizzle else unswizzled)
     if buffer.arrivals:
         words.append(f"mbarriers for {' or '.join(map(str, sorted(set(buffer.arrivals))))} arrivals")
     if buffer.moved is not None:

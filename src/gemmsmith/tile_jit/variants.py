@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from gemmsmith.compiler.driver import lower, reporting_failures, specialise
 from gemmsmith.compiler.options import Options
 from gemmsmith.core.memo import Memo
-from gemmsmith.core.targets import Target
+from gemmsmith.core.targets import VECTOR_BYTES, Target
 from gemmsmith.ir import arith, machine, tile
 from gemmsmith.ir.expr import Var
 from gemmsmith.ir.facts import facts
@@ -22,8 +22,6 @@ from gemmsmith.ir.walk import restated
 from gemmsmith.runtime import binaries
 from gemmsmith.runtime.protocols import Function, Gpu
 from gemmsmith.runtime.simulated import SimulatedFunction
-
-VECTOR_BYTES = 16
 
 
 class Variant(NamedTuple):
@@ -100,8 +98,8 @@ class Variants:
                 at, reason = buffer.moved
                 warnings.warn_explicit(
                     f"the fragment `{buffer.name}` of {self._program.name} is kept in shared memory, "
-                    "which is "
-                    f"slower, because this line {reason}. To choose that yourself, use T.alloc_shared",
+                    f"which is slower, because this line {reason}. To choose that yourself, use "
+                    "T.alloc_shared",
                     RuntimeWarning,
                     at.file,
                     at.line,

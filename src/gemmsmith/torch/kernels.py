@@ -19,7 +19,7 @@ from gemmsmith.core.view import CPU, Device, View
 from gemmsmith.ir import arith, tile
 from gemmsmith.ir.evaluate import evaluate
 from gemmsmith.ir.expr import Expr, Var
-from gemmsmith.tile_jit.interface import stored_type
+from gemmsmith.runtime.binding import array_type
 from gemmsmith.tile_jit.jit import DirectJit, Jit
 from gemmsmith.tile_jit.kernel import Kernel, kernel_digest
 
@@ -222,7 +222,7 @@ def _describe(chosen: _Chosen, inputs: list[Any]) -> Mapping[str, Any]:
         return int(evaluate(declared, values))
 
     return {
-        x.name: like.new_empty([size_of(size) for size in x.shape], dtype=TORCH_DTYPES[stored_type(x)])
+        x.name: like.new_empty([size_of(size) for size in x.shape], dtype=TORCH_DTYPES[array_type(x.dtype)])
         for x in interface.outputs
     }
 

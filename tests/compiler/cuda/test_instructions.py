@@ -155,7 +155,7 @@ class Catalogue(Skeleton):
             do(m.MbarrierWait, self.at, const(0), "cluster"),
         )
         yield from (do(m.Elect, Var("elected", dtype=t.bool_)), do(m.ClusterArrive), do(m.ClusterWait))
-        yield from (do(m.Fence, kind) for kind in ("proxy.async", "proxy.async.global", "mbarrier_init"))
+        yield from (do(m.Fence, kind) for kind in ("proxy.async", "mbarrier_init"))
         yield from (do(m.GridDependency, action) for action in ("wait", "launch_dependents"))
         for count, transposed in itertools.product((1, 2, 4), BOTH):
             yield do(m.StoreMatrix, self.at, (self.word,) * count, transposed)
@@ -199,7 +199,7 @@ class Catalogue(Skeleton):
         yield do(m.Tcgen05Mma, "mxf8f6f4", *operands, (self.number, self.number, self.word))
         yield do(m.Tcgen05Copy, self.number, self.descriptor, pair)
         yield from (do(m.Tcgen05Commit, self.at, pair, mask) for mask in (None, const(3)))
-        for shape, packed in itertools.product(("32x32b", "16x64b", "16x128b", "16x256b"), BOTH):
+        for shape, packed in itertools.product(("32x32b", "16x256b"), BOTH):
             registers = self.registers(t.uint32 if packed else t.float32, 8)
             yield from (do(m.TmemLoad, shape, registers, self.number, packed), do(m.TmemWait, "ld"))
             yield from (do(m.TmemStore, shape, self.number, registers, packed), do(m.TmemWait, "st"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -50,6 +51,11 @@ def guard(expr: Expr, position: int) -> bool | None:
     if expr.operator == "select":
         return position == 1
     return expr.operator == "and" if expr.operator in ("and", "or") and expr.dtype is dtypes.bool_ else None
+
+
+def has_guard(expr: Expr) -> bool:
+    """Whether some part of it is read only under a condition."""
+    return any(guard(node, 1) is not None for node in expr.walk())
 
 
 def own_accesses(statement: tile.Statement) -> Iterator[BufferAccess]:
@@ -109,6 +115,16 @@ def buffers(body: Iterable[tile.Statement]) -> list[tile.Buffer]:
 def barrier_of(statement: tile.Statement) -> tile.Load | None:
     """The barrier that the statement signals or waits at."""
     return getattr(statement, "barrier", None)
+
+
+def signals(body: Iterable[tile.Statement]) -> dict[tile.Buffer, list[tile.Statement]]:
+    """For each buffer of barriers, the statements that move its phases on."""
+    found: dict[tile.Buffer, list[tile.Statement]] = defaultdict(list)
+    for statement in walk.statements(body):
+        barrier = barrier_of(statement)
+        if barrier is not None and not isinstance(statement, tile.BarrierWait):
+            found[barrier.buffer].append(statement)
+    return found
 
 
 def overwrites(statement: tile.Statement, buffer: tile.Buffer) -> bool:

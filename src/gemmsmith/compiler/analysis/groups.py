@@ -19,12 +19,10 @@ from numpy.typing import NDArray
 
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.location import Location
+from gemmsmith.core.targets import WARP
 from gemmsmith.ir import arith, linear, tile
 from gemmsmith.ir.evaluate import tabulate
 from gemmsmith.ir.expr import Const, Expr, Op, Var
-
-WARP = 32
-WARPGROUP = 128
 
 # None stands for labels that are all equal.
 Labels = tuple[int, ...] | None

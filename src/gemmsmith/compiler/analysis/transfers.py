@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from gemmsmith.compiler.analysis import effects
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
+from gemmsmith.core.targets import VECTOR_BYTES
 from gemmsmith.ir import arith, linear, tile
 from gemmsmith.ir.expr import Expr, Var
 from gemmsmith.ir.facts import facts, is_multiple
 
 # How many neighbouring elements one access can move.
-
-VECTOR_BYTES = 16
 
 
 def contiguous_axis(buffer: tile.Buffer) -> int | None:

@@ -16,13 +16,13 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.targets import TARGETS
-from gemmsmith.ir import machine, walk
 from gemmsmith.ir import machine as m
+from gemmsmith.ir import walk
 from gemmsmith.ir.expr import Const, Expr, Var
 from gemmsmith.ir.facts import facts, limits
 from gemmsmith.ir.signature import SHARED_ALIGNMENT, Signature
 
-# Statements as C++: control flow here, and each instruction from the module that spells it.
+# Statements as C++: control flow here, and each instruction as `ptx` spells it.
 
 _FORMATS = {dtypes.float32: "%.9g", dtypes.float64: "%.17g", dtypes.int64: "%lld", dtypes.uint64: "%llu"}
 # A step of a 64-bit counter, which stops at the end of its range.
@@ -92,11 +92,8 @@ def _write_print(source: CudaSource, parts: Sequence[str | Expr]) -> None:
 
 def _string(text: str) -> str:
     """A C++ literal. Anything that could mean something there is an octal escape."""
-    return (
-        '"'
-        + re.sub(rb"[^\w %.,:=()\[\]-]", lambda match: b"\\%03o" % match[0][0], text.encode()).decode()
-        + '"'
-    )
+    escaped = re.sub(rb"[^\w %.,:=()\[\]-]", lambda match: b"\\%03o" % match[0][0], text.encode())
+    return f'"{escaped.decode()}"'
 
 
 def _indexes_registers(statement: m.Statement) -> bool:
@@ -167,11 +164,11 @@ _SHARED_BASE = (
 )
 
 
-def print_kernel(kernel: machine.Kernel) -> str:
+def print_kernel(kernel: m.Kernel) -> str:
     signature = kernel.signature
     source = CudaSource(TARGETS[signature.target], kernel.strict_overflow)
     head = _head(source, signature)
-    for thing in (kernel.warp, kernel.lane, *kernel.block, kernel.cluster_rank, kernel.shared_base):
+    for thing in kernel.hardware_variables:
         source.declare(thing)
     for file in kernel.register_files:
         source.declare(file)
@@ -213,7 +210,7 @@ def _list_types(source: CudaSource, signature: Signature) -> Iterator[str]:
         yield f"template <class Item> struct List {{ Item at[{signature.capacity}]; }};"
 
 
-def _prologue(source: CudaSource, kernel: machine.Kernel) -> list[str]:
+def _prologue(source: CudaSource, kernel: m.Kernel) -> list[str]:
     """The hardware's variables and the register files, as far as the body uses them."""
     values = {
         # Through a shuffle, so that ptxas keeps whatever depends on it in uniform registers.
@@ -240,7 +237,7 @@ def _prologue(source: CudaSource, kernel: machine.Kernel) -> list[str]:
     ]
 
 
-def _cluster_rank(source: CudaSource, kernel: machine.Kernel) -> str:
+def _cluster_rank(source: CudaSource, kernel: m.Kernel) -> str:
     if kernel.signature.cluster == (1, 1, 1) or kernel.cluster_rank not in source.used:
         return "0"
     result = (Slot("d", dtypes.int32, "return"),)

@@ -314,7 +314,6 @@ def _with_eviction(
 
 _FENCES = {
     "proxy.async": "fence.proxy.async.shared::cta;",
-    "proxy.async.global": "fence.proxy.async.global;",
     "mbarrier_init": "fence.mbarrier_init.release.cluster;",
     "gpu": "fence.acq_rel.gpu;",
     "wgmma": "wgmma.fence.sync.aligned;",
@@ -471,7 +470,7 @@ def _immediates(product: m.Wgmma) -> list[int]:
 
 # Blackwell's products and tensor memory.
 
-_REGISTERS_PER_REPEAT = {"32x32b": 1, "16x64b": 1, "16x128b": 2, "16x256b": 4}
+_REGISTERS_PER_REPEAT = {"32x32b": 1, "16x256b": 4}
 
 
 def _spell_tcgen05(statement: m.Statement, target: Target) -> Instruction | None:

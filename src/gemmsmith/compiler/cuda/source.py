@@ -158,8 +158,6 @@ def _wrapped(text: str, width: int) -> list[str]:
     return textwrap.wrap(text, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
 
 
-# The text of one kernel, as it is being written.
-
 Named = Var | RegisterFile | TensorMap
 
 

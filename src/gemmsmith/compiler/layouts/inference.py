@@ -133,10 +133,10 @@ def _flat(indices: NDArray[np.int64], shape: tuple[int, ...]) -> NDArray[np.int6
 
 
 def _has_condition(loop: tile.Parallel) -> bool:
-    statements = list(walk.statements(loop.body))
-    nodes = (node for statement in statements for expr in walk.expressions(statement) for node in expr.walk())
-    guards = any(effects.guard(node, 1) is not None for node in nodes)
-    return guards or any(isinstance(statement, tile.If) for statement in statements)
+    return any(
+        isinstance(statement, tile.If) or any(map(effects.has_guard, walk.expressions(statement)))
+        for statement in walk.statements(loop.body)
+    )
 
 
 def _cannot_repeat(loop: tile.Parallel) -> bool:
@@ -152,7 +152,7 @@ def _cannot_repeat(loop: tile.Parallel) -> bool:
 #
 # Products and tensor memory fix the layouts of their operands. A loop takes the layout of a fragment that it
 # covers and passes it on to the others that it touches. When nothing more follows, the largest loop left gets
-# a default. `placement` then checks by enumeration that each thread holds what it touches, so these rules
+# a default. `place` then checks by enumeration that each thread holds what it touches, so these rules
 # need only be good guesses.
 
 # For each axis of an access: the loop variable in its index, if any, and the constant added to that.

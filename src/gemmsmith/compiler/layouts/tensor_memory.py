@@ -14,13 +14,14 @@ import math
 from collections.abc import Sequence
 
 from gemmsmith.compiler.analysis import effects, transfers
-from gemmsmith.compiler.analysis.groups import WARP, WARPGROUP, Group, Groups
+from gemmsmith.compiler.analysis.groups import Group, Groups
 from gemmsmith.compiler.layouts.fragment import Digit, FragmentLayout
 from gemmsmith.compiler.layouts.shared import flat_index
 from gemmsmith.compiler.products import is_paired
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.integers import ceildiv
+from gemmsmith.core.targets import WARP, WARPGROUP
 from gemmsmith.ir import arith, machine, tile, walk
 from gemmsmith.ir.expr import Expr, Var
 
@@ -34,7 +35,7 @@ class TensorMemoryLayout:
     """One allocation for the whole kernel, with its buffers side by side."""
 
     def __init__(self, program: tile.Program) -> None:
-        gemms = [statement for statement in walk.statements(program.body) if isinstance(statement, tile.Gemm)]
+        gemms = walk.find(program.body, tile.Gemm)
         # Every tcgen05 instruction of a kernel must agree on this.
         self.is_paired = is_paired(program)
         self.base = Var("tensor_memory", 0, COLUMNS - ALIGNMENT, ALIGNMENT, dtype=dtypes.int32)

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from gemmsmith.compiler.analysis.groups import WARP, WARPGROUP, Group, Groups
+from gemmsmith.compiler.analysis.groups import Group, Groups
 from gemmsmith.compiler.layouts.inference import Fragments
 from gemmsmith.compiler.lowering.storage import BufferStorage
 from gemmsmith.compiler.options import Options
 from gemmsmith.compiler.simplify import refined
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import CompileError
-from gemmsmith.core.targets import Target
+from gemmsmith.core.targets import WARP, WARPGROUP, Target
 from gemmsmith.ir import arith, machine, tile
 from gemmsmith.ir.expr import Const, Expr, Var
 from gemmsmith.ir.facts import var_like

@@ -222,7 +222,7 @@ class Batch:
     def _loop(self, loop: tile.For | tile.Loop, run: Callable[[Batch, tile.Body], None]) -> None:
         context = self.context
         bounds = self._indices((loop.start, loop.stop, loop.step) if isinstance(loop, tile.For) else ())
-        jumps = any(isinstance(inner, tile.Break | tile.Continue) for inner in walk.statements(loop.body))
+        jumps = walk.find(loop.body, tile.Break, tile.Continue)
         pairs = zip(bounds, self.iterations, strict=True)
         for _, members in itertools.groupby(pairs, key=lambda pair: id(pair[1]) if jumps else pair[0]):
             limits, iterations = zip(*members, strict=True)
@@ -263,10 +263,9 @@ def _unrolling(loop: tile.For, body: Sequence[machine.Statement]) -> bool | None
 
 def _neighbours(expr: Expr) -> Iterator[list[tile.Load]]:
     """Loads of one expression that lie side by side, such as `x[2 * i]` and `x[2 * i + 1]`, in order."""
-    nodes = list(expr.walk())
     rows: dict[object, list[tuple[int, tile.Load]]] = defaultdict(list)
-    for load in nodes if all(effects.guard(node, 1) is None for node in nodes) else ():
-        if isinstance(load, tile.Load) and load.buffer.scope in ("global", "shared") and load.indices:
+    for load in () if effects.has_guard(expr) else effects.loads(expr):
+        if load.buffer.scope in ("global", "shared") and load.indices:
             terms, offset = linear.linear(load.indices[-1])
             rows[load.buffer, load.indices[:-1], frozenset(terms.items())].append((offset, load))
     for row in rows.values():

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gemmsmith.compiler.analysis import effects
-from gemmsmith.compiler.analysis.groups import WARP, WARPGROUP
 from gemmsmith.compiler.blackwell import Form
 from gemmsmith.compiler.layouts.inference import Fragments
 from gemmsmith.compiler.layouts.shared import Demand
@@ -23,11 +22,11 @@ from gemmsmith.compiler.lowering.storage import BufferStorage
 from gemmsmith.compiler.options import Options
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import CompileError
-from gemmsmith.core.targets import Target
+from gemmsmith.core.targets import WARP, WARPGROUP, Target
 from gemmsmith.ir import arith, machine, tile, walk
 from gemmsmith.ir.expr import Expr, Op, Var
 from gemmsmith.ir.facts import limits
-from gemmsmith.ir.signature import PARAMETER_BYTES, Signature, TensorParameter
+from gemmsmith.ir.signature import PARAMETER_BYTES, Signature
 from gemmsmith.ir.verify import launch_variables
 
 # Gives each use of a parameter the value that it has in the entry at hand, in a kernel that takes a list.
@@ -84,9 +83,6 @@ def _entered(
             values[parameter] = own = dataclasses.replace(parameter)
             yield machine.ReadParameter(own, position, entry, location=mark.location)
     yield from walk.substitute(rest, values)
-
-
-# Sends each Tile IR statement to the code that lowers it.
 
 
 def lower_body(batch: Batch, body: tile.Body) -> None:
@@ -275,7 +271,7 @@ def _begin(context: LoweringContext) -> None:
 
 def _end(context: LoweringContext) -> None:
     """A block's shared memory must outlive the stores that read it and the arrivals sent to it."""
-    if any(isinstance(statement, machine.TmaStore) for statement in walk.statements(context.body)):
+    if walk.find(context.body, machine.TmaStore):
         context.emit(machine.WaitGroup, "cp.async.bulk.read", 0)
     has_tensor_memory = context.storage.tensor_memory.columns > 0
     is_visited = synchronisation.is_clustered(context) and context.storage.barriers
@@ -287,12 +283,7 @@ def _end(context: LoweringContext) -> None:
 
 def _signature(context: LoweringContext) -> Signature:
     program, written = context.program, effects.written(context.program.body)
-    tensors = tuple(
-        TensorParameter(p.name, p.dtype, p.address, p.shape, p.strides, p in written)
-        for p in program.parameters
-        if isinstance(p, tile.Buffer) and p.address is not None
-    )
-    waits = (s for s in walk.statements(context.body) if isinstance(s, machine.GridDependency))
+    tensors = tuple(p.as_parameter(p in written) for p in program.parameters if isinstance(p, tile.Buffer))
     return Signature(
         program.name,
         context.target.name,
@@ -306,17 +297,17 @@ def _signature(context: LoweringContext) -> Signature:
         context.storage.shared_bytes,
         program.min_resident_blocks,
         _claimed_registers(context),
-        any(wait.action == "wait" for wait in waits),
+        any(wait.action == "wait" for wait in walk.find(context.body, machine.GridDependency)),
         program.capacity,
-        any(isinstance(s, machine.SyncGrid) for s in walk.statements(context.body)),
+        bool(walk.find(context.body, machine.SyncGrid)),
     )
 
 
 def _claimed_registers(context: LoweringContext) -> int:
     """A warpgroup that sets no count keeps an even share."""
     program, counts = context.program, dict[int, int]()
-    for statement in walk.statements(program.body):
-        if isinstance(statement, tile.SetMaxRegisters) and statement in context.groups:
+    for statement in walk.find(program.body, tile.SetMaxRegisters):
+        if statement in context.groups:
             counts.update(
                 (thread // WARPGROUP, statement.count) for thread in context.groups[statement].members
             )

@@ -10,7 +10,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from gemmsmith.compiler.analysis import effects
-from gemmsmith.compiler.analysis.groups import WARP, Group
+from gemmsmith.compiler.analysis.groups import Group
 from gemmsmith.compiler.analysis.transfers import (
     async_copy_refusal,
     async_copy_size,
@@ -25,6 +25,7 @@ from gemmsmith.compiler.lowering.context import LoweringContext
 from gemmsmith.compiler.lowering.iterations import BATCH, Batch
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import CompileError
+from gemmsmith.core.targets import WARP
 from gemmsmith.ir import arith, machine, tile, walk
 from gemmsmith.ir.expr import Expr, Var
 from gemmsmith.ir.facts import facts, is_multiple, loop_var
@@ -170,8 +171,7 @@ def _over_slots(
     whole_warps = group.is_made_of(WARP) and layout.threads % WARP == 0 and not layout.is_replicated
     whole_warps = whole_warps and _stores_by_lane(context, loop)
     # A loop inside is shared by all the slots, so that what it loads serves each of them.
-    has_loop = any(isinstance(statement, tile.For) for statement in walk.statements(loop.body))
-    size = 1 if not in_step else len(layout.slots) if has_loop else BATCH
+    size = 1 if not in_step else len(layout.slots) if walk.find(loop.body, tile.For) else BATCH
     with context.only_if(has_work):
         for held, members in places.items():
             outer = dataclasses.replace(

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from functools import reduce
 
-from gemmsmith.compiler.analysis.groups import WARP, Group
+from gemmsmith.compiler.analysis.groups import Group
 from gemmsmith.compiler.desugar import FOLDS, identity
 from gemmsmith.compiler.lowering.context import LoweringContext
 from gemmsmith.compiler.lowering.memory import register
 from gemmsmith.core import dtypes
+from gemmsmith.core.targets import WARP
 from gemmsmith.ir import arith, machine, tile
 from gemmsmith.ir.expr import Expr, Var
 

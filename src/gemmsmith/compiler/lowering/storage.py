@@ -48,13 +48,13 @@ class BufferStorage:
         self._files: dict[tile.Buffer, machine.RegisterFile] = {}
         # The strictest alignment goes first, so that no bytes are lost to padding.
         for buffer, layout in sorted(self.layouts.items(), key=lambda item: -item[1].alignment):
-            if buffer.turns is None:
+            if buffer.transpose_of is None:
                 self._place(buffer, layout.alignment)
         for buffer, layout in self.layouts.items():
-            if buffer.turns is not None:
+            if buffer.transpose_of is not None:
                 # Both consist of the same squares.
-                assert layout.width == self.layouts[buffer.turns].width == 128
-                self._offsets[buffer] = self._offsets[buffer.turns]
+                assert layout.width == self.layouts[buffer.transpose_of].width == 128
+                self._offsets[buffer] = self._offsets[buffer.transpose_of]
         for buffer in self.barriers:
             self._place(buffer, 8)
         self._give_registers(program, buffers, fragments)
@@ -127,11 +127,7 @@ class BufferStorage:
     ) -> None:
         sums = {gemm.c.buffer: sum_type(gemm) for gemm in fragments.products}
         operands = {region.buffer for gemm in fragments.products for region in (gemm.a, gemm.b)}
-        operands |= {
-            tensor_memory.sides(s)[1].buffer
-            for s in walk.statements(program.body)
-            if isinstance(s, tile.Copy)
-        }
+        operands |= {tensor_memory.sides(copy)[1].buffer for copy in walk.find(program.body, tile.Copy)}
         for buffer in dict.fromkeys(buffer.storage for buffer in buffers):
             if buffer.scope == "local":
                 dtype, size = buffer.dtype, buffer.size
@@ -149,9 +145,8 @@ class BufferStorage:
 
 
 def _transposed(program: tile.Program, fragments: Fragments) -> Iterator[tile.Buffer]:
-    for statement in walk.statements(program.body):
-        if isinstance(statement, tile.Parallel):
-            yield from crossings(statement)
+    for loop in walk.find(program.body, tile.Parallel):
+        yield from crossings(loop)
     for product in fragments.products.values():
         # With no `ldmatrix` for them, lanes gather these from rows that are four apart.
         yield from (

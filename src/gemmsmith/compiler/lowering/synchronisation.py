@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from gemmsmith.compiler.analysis.groups import WARPGROUP, Group, require_together
+from gemmsmith.compiler.analysis.groups import Group, require_together
 from gemmsmith.compiler.lowering.context import LoweringContext
 from gemmsmith.compiler.lowering.loops import evaluate
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import CompileError
+from gemmsmith.core.targets import WARPGROUP
 from gemmsmith.ir import arith, machine, tile
 from gemmsmith.ir.expr import Expr, Var
 

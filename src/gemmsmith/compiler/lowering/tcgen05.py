@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gemmsmith.compiler.analysis.groups import WARP, require_together
+from gemmsmith.compiler.analysis.groups import require_together
 from gemmsmith.compiler.blackwell import Form
 from gemmsmith.compiler.layouts import tensor_memory
 from gemmsmith.compiler.lowering import mma, synchronisation
@@ -18,6 +18,7 @@ from gemmsmith.compiler.lowering.synchronisation import barrier_address
 from gemmsmith.compiler.products import matrix_indices
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import CompileError
+from gemmsmith.core.targets import WARP
 from gemmsmith.ir import arith, machine, tile, walk
 from gemmsmith.ir.expr import Expr
 
@@ -161,8 +162,8 @@ def lower_arrive(context: LoweringContext, arrive: tile.AsyncArrive) -> None:
     groups = context.groups
     issuers = {
         team[0] // WARP: gemm
-        for gemm in walk.statements(context.program.body)
-        if isinstance(gemm, tile.Gemm) and gemm.instruction == "tcgen05" and gemm in groups
+        for gemm in walk.find(context.program.body, tile.Gemm)
+        if gemm.instruction == "tcgen05" and gemm in groups
         for team in groups[gemm].teams
     }
     if issuers and (warp := groups[arrive].first // WARP) not in issuers:

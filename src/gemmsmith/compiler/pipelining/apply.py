@@ -23,7 +23,7 @@ def pipeline(program: tile.Program, target: Target, options: Options, *, run_on:
 
     With `run_on`, products may still be running when the next iteration begins.
     """
-    loops = [s for s in walk.statements(program.body) if isinstance(s, tile.For) and s.stages]
+    loops = [loop for loop in walk.find(program.body, tile.For) if loop.stages]
     if not loops:
         return program
     for loop in loops:
@@ -105,7 +105,7 @@ def _prefetch(program: tile.Program) -> tile.Program:
         def check(copy: tile.Copy, stages: int) -> None:
             if stages == 1:
                 raise Obstacle("the loop has one stage")
-            if any(isinstance(statement, tile.GridDependency) for statement in walk.statements(loop.body)):
+            if walk.find(loop.body, tile.GridDependency):
                 raise Obstacle("the loop depends on another launch")
             destination = staging.any_stage(copy.destination.buffer, stages)
             if reason := transfers.async_copy_refusal(copy.source, destination):
@@ -152,5 +152,4 @@ def _written_globals(program: tile.Program) -> set[tile.Buffer]:
 
 def _launch_waits(program: tile.Program) -> list[tile.Statement]:
     """The producer must make these too, or it would read what the previous launch has yet to write."""
-    everything = walk.statements(program.body)
-    return [s for s in everything if isinstance(s, tile.GridDependency) and s.action == "wait"]
+    return [s for s in walk.find(program.body, tile.GridDependency) if s.action == "wait"]

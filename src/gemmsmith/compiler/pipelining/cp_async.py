@@ -74,8 +74,7 @@ def overlap(
 
 
 def _multiplies_float64(body: tile.Body) -> bool:
-    gemms = (each for each in walk.statements(body) if isinstance(each, tile.Gemm))
-    return any(gemm.a.buffer.dtype is dtypes.float64 for gemm in gemms)
+    return any(gemm.a.buffer.dtype is dtypes.float64 for gemm in walk.find(body, tile.Gemm))
 
 
 def _read_bounds_once(loop: tile.For) -> tuple[tile.Body, Expr, Expr, Expr]:

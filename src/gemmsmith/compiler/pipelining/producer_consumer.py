@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gemmsmith.compiler.analysis import effects
-from gemmsmith.compiler.analysis.groups import WARP, WARPGROUP
 from gemmsmith.compiler.limits import even_share
 from gemmsmith.compiler.pipelining.staging import StageCopy, stage_of, with_stages
 from gemmsmith.core import dtypes
 from gemmsmith.core.location import Location
-from gemmsmith.core.targets import Target
+from gemmsmith.core.targets import MAX_THREADS, WARP, WARPGROUP, Target
 from gemmsmith.ir import arith, tile, walk
 from gemmsmith.ir.expr import Expr, Var
 
@@ -191,7 +190,7 @@ class Consumers:
     def _may_run_on(self, loop: tile.For, load_group: LoadGroup) -> bool:
         """Whether nothing in the loop could tell that its products end an iteration late."""
         users = load_group.users
-        products = [statement for statement in walk.statements(loop.body) if isinstance(statement, tile.Gemm)]
+        products = walk.find(loop.body, tile.Gemm)
         # With two stages, holding one for an extra iteration leaves none to load ahead into.
         if loop.stages < 3 or not products:
             return False
@@ -231,7 +230,7 @@ class Consumers:
 
 # Adds a producer's threads to a block, after the author's, and shares out the registers.
 
-MAX_THREADS = 1024
+
 # What a consumer needs beside its fragments. With mma.sync the operands pass through registers too.
 OVERHEAD = 48
 MMA_OPERANDS = 64
@@ -291,6 +290,6 @@ def _registers_needed(program: tile.Program, target: Target) -> int:
     """An estimate, which takes every fragment to be live at once."""
     fragments = {buffer.storage for buffer in effects.buffers(program.body) if buffer.scope == "fragment"}
     words = sum(buffer.bytes // 4 for buffer in fragments) // program.threads
-    if not any(isinstance(statement, tile.Gemm) for statement in walk.statements(program.body)):
+    if not walk.find(program.body, tile.Gemm):
         return words + OVERHEAD
     return words + OVERHEAD + (0 if target.tensor_core == "wgmma" else MMA_OPERANDS)

@@ -320,7 +320,7 @@ class Template:
             or any(isinstance(kind, TensorType) for kind in self._types.values())
             or any(isinstance(n, ast.withitem) and "Kernel(" in ast.unparse(n.context_expr) for n in nodes)
         )
-        # Whether any trace so far has depended on `Case.types`.
+        # Whether any trace so far has depended on `TraceKey.types`.
         self.reads_types = False
 
     def sources(self, case: TraceKey, constants: Mapping[str, int]) -> dict[str, SizeSource | None]:

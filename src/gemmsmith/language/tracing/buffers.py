@@ -159,9 +159,8 @@ class _FromTheEnd(NamedTuple):
 def _with_literals_marked(key: Any) -> Any:
     """An index that is written as a negative number counts from the end. One that is computed does not."""
     keys = list(key) if isinstance(key, tuple | list) else [key]
-    if not any(type(item) is int and item < 0 for item in keys) or len(
-        written := literals_in_subscript()
-    ) != len(keys):
+    written = literals_in_subscript() if any(type(item) is int and item < 0 for item in keys) else []
+    if len(written) != len(keys):
         return key
     return [
         _FromTheEnd(item) if type(item) is int and item == literal and item < 0 else item

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from gemmsmith.core import dtypes
+from gemmsmith.core.targets import WARP
 from gemmsmith.ir import arith, tile
-from gemmsmith.ir.expr import STORAGE_TYPES, Expr, Var
+from gemmsmith.ir.expr import Expr, Var, working_type
 from gemmsmith.language.tracing import buffers
 from gemmsmith.language.tracing.buffers import Buffer, Element
 from gemmsmith.language.tracing.builder import current
@@ -16,7 +17,7 @@ from gemmsmith.language.tracing.source import error, here
 from gemmsmith.language.tracing.values import Scalar, Value, condition, int32, operand, resolve, static
 from gemmsmith.language.vocabulary import loops, memory, scalars
 from gemmsmith.language.vocabulary.hints import Annotations, check_annotations
-from gemmsmith.language.vocabulary.launch import WARP, get_lane_idx
+from gemmsmith.language.vocabulary.launch import get_lane_idx
 
 # Reductions along an axis of a tile.
 
@@ -82,17 +83,12 @@ def _reduce(
 ) -> None:
     check_annotations(annotations)
     operation, builder = f"T.reduce_{kind}", current()
-    is_local = (
-        buffers.box(buffer, f"the source of {operation}", ["fragment", "shared", "local"]).node.scope
-        == "local"
-    )
+    buffers.box(buffer, f"the source of {operation}", ["fragment", "shared", "local"])
+    is_local = buffer.node.scope == "local"
     if not is_local:
         builder.together(operation)
-    scopes = ["local"] if is_local else ["fragment", "shared"]
-    source, destination = (
-        buffers.region(buffer),
-        buffers.region(buffers.box(out, f"the result of {operation}", scopes)),
-    )
+    buffers.box(out, f"the result of {operation}", ["local"] if is_local else ["fragment", "shared"])
+    source, destination = buffers.region(buffer), buffers.region(out)
     kept = [number for number, axis in enumerate(buffer.axes) if axis.kept]
     axis = kept[_axis(buffer, dim)]
     rest = tuple(source.extents[number] for number in source.axes if number != axis)
@@ -113,17 +109,10 @@ def _axis(buffer: Buffer, dim: int) -> int:
     return static(dim, f"dim, for `{buffer.name}`,", -rank, rank - 1) % rank
 
 
-def _working_type(buffer: Buffer) -> object:
-    dtype = resolve(buffer.dtype)
-    return dtypes.float32 if dtype in STORAGE_TYPES else dtypes.int32 if dtype.itemsize < 4 else dtype
-
-
 def _reduce_in_each_thread(kind: _Operator, source: Buffer, result: Buffer, axis: int, clear: bool) -> None:
     # An extreme is picked before it is converted, since a conversion may wrap.
-    dtype, others = (
-        _working_type(result if kind == "sum" else source),
-        [*source.shape[:axis], *source.shape[axis + 1 :]],
-    )
+    dtype = working_type((result if kind == "sum" else source).node.dtype)
+    others = [*source.shape[:axis], *source.shape[axis + 1 :]]
     is_signed_size = kind == "absmax" and source.dtype in ("int32", "int64")
     totals = memory.alloc_local(others or 1, f"u{dtype}" if is_signed_size else dtype)
     for at in loops.nested(others, unrolled=True):
@@ -212,7 +201,7 @@ def _scan(
         buffers.region(buffers.box(side, f"the {name} of {operation}", ["fragment", "shared", "global"]))
     buffers.pair(src, dst, operation)
     shape, axis = src.shape, _axis(src, dim)
-    dtype = _working_type(dst if fold is operator.add else src)
+    dtype = working_type((dst if fold is operator.add else src).node.dtype)
     earlier, later = memory.alloc_scratch(shape, dtype, "scan"), memory.alloc_fragment(shape, dtype)
     memory.copy(src, earlier)
     for power in range((shape[axis] - 1).bit_length()):
@@ -289,11 +278,8 @@ def _shuffle(value: Scalar, mode: Literal["idx", "bfly"], source: Scalar, mask: 
         builder.emit(
             tile.Shuffle(word, arith.cast(sent, word.dtype), mode, lane, _mask(mask), location=here())
         )
-        received = arith.apply(
-            "or",
-            received,
-            arith.apply("shl", arith.cast(word, bits), shift) if shift else arith.cast(word, bits),
-        )
+        part = arith.cast(word, bits)
+        received = arith.apply("or", received, arith.apply("shl", part, shift) if shift else part)
     return Value(arith.cast(received, dtype) if dtype is dtypes.bool_ else arith.bitcast(received, dtype))
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmsmith.core import dtypes
+from gemmsmith.core.targets import GRID_LIMITS, MAX_THREADS, WARP, WARPGROUP
 from gemmsmith.ir import arith, tile
 from gemmsmith.ir.evaluate import tabulate
 from gemmsmith.ir.expr import Expr, Op, Var
@@ -27,8 +28,6 @@ from gemmsmith.language.vocabulary.parameters import AllDeclared
 
 # The grid of blocks, and the indices of blocks and threads.
 
-_MOST_BLOCKS = ((1 << 31) - 1, 65535, 65535)
-_MOST_THREADS = 1024
 _MOST_IN_A_CLUSTER = 16
 _MOST_RESIDENT_THREADS = 2048
 
@@ -87,13 +86,13 @@ def _launch(
     if len(blocks) > 3:
         raise error(f"the grid has {len(blocks)} axes", "fold them into at most three")
     shape, cluster = _three(threads, "threads"), _three(cluster_dims, "cluster_dims")
-    count = static(math.prod(shape), "the number of threads", high=_MOST_THREADS)
+    count = static(math.prod(shape), "the number of threads", high=MAX_THREADS)
     static(math.prod(cluster), "the number of blocks in a cluster", high=_MOST_IN_A_CLUSTER)
     x, y, z = (_grid_axis(size, axis, cluster[axis]) for axis, size in enumerate((*blocks, 1, 1, 1)[:3]))
     frame = builder.open("block")
     bx, by, bz = (
         _index(f"block_{name}", min(facts(size).high, most))
-        for name, size, most in zip("xyz", (x, y, z), _MOST_BLOCKS, strict=True)
+        for name, size, most in zip("xyz", (x, y, z), GRID_LIMITS, strict=True)
     )
     resident = static(min_blocks, "min_blocks")
     if resident * count > _MOST_RESIDENT_THREADS:
@@ -121,7 +120,7 @@ def _three(sizes: object, what: str) -> tuple[int, int, int]:
 
 def _grid_axis(blocks: Scalar, axis: int, cluster: int) -> Expr:
     what = f"the grid's size along {'xyz'[axis]}"
-    size = int32(blocks, what, 0, _MOST_BLOCKS[axis])
+    size = int32(blocks, what, 0, GRID_LIMITS[axis])
     whole = arith.eq(arith.mod(size, cluster), 0)
     if whole == arith.FALSE:
         raise error(
@@ -182,7 +181,7 @@ def get_warp_idx() -> Value:
 
 
 def get_warp_group_idx() -> Value:
-    return Value(current().kernel("T.get_warp_group_idx").thread) // _WARP_GROUP
+    return Value(current().kernel("T.get_warp_group_idx").thread) // WARPGROUP
 
 
 def get_thread_extent(dim: int = 0) -> int:
@@ -215,8 +214,6 @@ def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> Non
 
 # Gives parts of a block's threads different work.
 
-WARP, _WARP_GROUP = 32, 128
-
 
 @contextlib.contextmanager
 def ws(*warp_groups: int) -> Iterator[None]:
@@ -226,11 +223,11 @@ def ws(*warp_groups: int) -> Iterator[None]:
     launch = builder.kernel("T.ws")
     if not warp_groups:
         raise error("T.ws names no warp group", "give at least one, as in `T.ws(0)`")
-    last = (math.prod(launch.threads) - 1) // _WARP_GROUP
+    last = (math.prod(launch.threads) - 1) // WARPGROUP
     groups = sorted({static(group, "the warp group", 0, last) for group in warp_groups})
     chosen: Expr = arith.FALSE
     for group in groups:
-        chosen = arith.apply("or", chosen, arith.eq(arith.floordiv(launch.thread, _WARP_GROUP), group))
+        chosen = arith.apply("or", chosen, arith.eq(arith.floordiv(launch.thread, WARPGROUP), group))
     branch = Branch(Value(chosen))
     branch.then()
     yield

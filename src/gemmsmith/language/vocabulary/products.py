@@ -8,6 +8,7 @@ import itertools
 import math
 from typing import Any, Literal
 
+from gemmsmith.core.targets import WARP
 from gemmsmith.ir import arith, tile
 from gemmsmith.ir.facts import is_multiple
 from gemmsmith.language.tracing import buffers
@@ -17,7 +18,6 @@ from gemmsmith.language.tracing.codes import Codes
 from gemmsmith.language.tracing.source import error, here
 from gemmsmith.language.tracing.values import Scalar, Value, condition, int32, static
 from gemmsmith.language.vocabulary.hints import Annotations, check_annotations
-from gemmsmith.language.vocabulary.launch import WARP
 from gemmsmith.language.vocabulary.loops import parallel
 from gemmsmith.language.vocabulary.memory import Tile, alloc_fragment, alloc_scratch, copy
 

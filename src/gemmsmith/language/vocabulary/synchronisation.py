@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal
 
+from gemmsmith.core.targets import WARP
 from gemmsmith.ir import tile
 from gemmsmith.ir.expr import Expr, Var
 from gemmsmith.language.tracing import buffers
@@ -14,7 +15,7 @@ from gemmsmith.language.tracing.builder import current
 from gemmsmith.language.tracing.source import error, here
 from gemmsmith.language.tracing.values import Scalar, Value, int32, static, typed
 from gemmsmith.language.vocabulary.hints import Annotations, check_annotations
-from gemmsmith.language.vocabulary.launch import WARP, teams, threads_here
+from gemmsmith.language.vocabulary.launch import teams, threads_here
 from gemmsmith.language.vocabulary.loops import nested
 from gemmsmith.language.vocabulary.memory import Tile, each_element
 

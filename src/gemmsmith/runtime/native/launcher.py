@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from gemmsmith.core.errors import UnavailableError
+from gemmsmith.runtime.driver import CAPTURE_MODE_RELAXED
 from gemmsmith.runtime.native import compiler, program
 from gemmsmith.runtime.native.builder import INDEX, POINTER, Builder, Type, Value, Variable
 
-_CAPTURE_MODE_RELAXED = 2
 _OLDEST_LLVMLITE = (0, 45)
 
 
@@ -49,7 +49,7 @@ class _Writer:
                 self._check(code.call(header.push, header.context), program.PUSH_CONTEXT)
                 is_pushed.set(self._is_well().cast("zext", INDEX))
         with code.when(self._is_well()):
-            lock, mode = code.variable(code.index(0)), code.variable(code.index(_CAPTURE_MODE_RELAXED))
+            lock, mode = code.variable(code.index(0)), code.variable(code.index(CAPTURE_MODE_RELAXED))
             with code.when(~header.pool.equals(0)):
                 # A new handle allocates and a new kernel is loaded, which a graph capture would forbid.
                 code.call(header.exchange_capture_mode, mode.slot)

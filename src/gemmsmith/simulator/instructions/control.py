@@ -85,7 +85,7 @@ def _trips(start: int, stop: int, stride: int) -> int:
 def for_loop(statement: machine.For, scope: Translator) -> Step:
     bounds = [scope.operand(bound) for bound in (statement.start, statement.stop, statement.step)]
     descends = isinstance(statement.step, Const) and statement.step.value < 0
-    may_end_early = any(isinstance(inner, machine.Break) for inner in walk.statements(statement.body))
+    may_end_early = bool(walk.find(statement.body, machine.Break))
     held = formats.storage(statement.var.dtype)
     with scope.scope(loop=True):
         variable = scope.bind(statement.var)

@@ -154,10 +154,6 @@ def fence(statement: machine.Fence, scope: Expressions) -> Step:
                 warp.clock = clock._replace(
                     shared_fenced=later(clock.shared_fenced, warp.release(warp.mask).visible)
                 )
-            case "proxy.async.global":
-                warp.clock = clock._replace(
-                    global_fenced=later(clock.global_fenced, warp.release(warp.mask).visible)
-                )
             case "gpu":
                 warp.acquire(warp.observed)
                 warp.fenced = warp.fenced.join(warp.release(warp.mask))

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from gemmsmith.simulator.program import Translator
 
 _A_COLUMNS = layouts.K_BYTES // 4
-_REGISTERS_PER_REPEAT = {"32x32b": 1, "16x64b": 1, "16x128b": 2, "16x256b": 4}
+_REGISTERS_PER_REPEAT = {"32x32b": 1, "16x256b": 4}
 _AFTER_PRODUCTS = "signal a barrier with `mbar=` or T.tcgen05_mma_arrive, and wait at it"
 _PRODUCT = Background("tcgen05.mma", _AFTER_PRODUCTS, async_proxy=True)
 _COPY = Background("tcgen05.cp", _AFTER_PRODUCTS, async_proxy=True)

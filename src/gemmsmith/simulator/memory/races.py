@@ -315,12 +315,13 @@ class Shadow:
     def _check_proxy(self, earlier: Access, access: Access, place: Footprint) -> None:
         if earlier.async_proxy or earlier.kind in READS:
             return
-        clock = access.warp.clock
-        if not earlier.is_over(clock.global_fenced if self._space == "global" else clock.shared_fenced):
+        if self._space == "global":
+            remedy = "use T.copy for global memory that threads of the same kernel have written"
+        elif earlier.is_over(access.warp.clock.shared_fenced):
+            return
+        else:
             remedy = "each thread that writes must call T.fence_proxy_async(), and then reach the barrier"
-            if self._space == "global":
-                remedy = "use T.copy for global memory that threads of the same kernel have written"
-            raise access.conflict(earlier, "missing proxy fence", place.name, remedy)
+        raise access.conflict(earlier, "missing proxy fence", place.name, remedy)
 
     def _uninitialised(self, place: Footprint, access: Access) -> SimulationError:
         return SimulationError(

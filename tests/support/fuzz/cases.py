@@ -93,6 +93,7 @@ class Case:
 
     def _bound(self, product: Product, piece: Piece) -> Any:
         options = {**self.setup.options, "impl": None, "out_dtype": self.setup.result_type}
+        options.pop("device", None)
         if any(self.setup.quantized):
             (a, b), _ = product.arguments(SimpleNamespace(put=lambda slot: slot.within(self.memory)))
             return gs.error_bound(a, a.T if self.setup.product == "gram" else b, **piece.terms, **options)

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import copy as copy_module
+import functools
+import importlib
 import operator
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -12,24 +17,33 @@ import ml_dtypes
 import numpy as np
 
 import gemmsmith as gs
+from gemmsmith.call import offload
 from gemmsmith.dispatch import families
 from gemmsmith.planner.algorithm import Candidate, pinned
 from gemmsmith.runtime.gpu import lowered_to
 from support import fake_cublas
-from support.fuzz.arena import Copy
+from support.fuzz.arena import Copy, Slot
 from support.fuzz.cases import EPILOGUES, Case, Wrong
 from support.fuzz.products import Product
-from support.fuzz.setups import REAL_SIZES, SIMULATED_SIZES, SMOOTH, Setup, SizeClass, draw_setup, pick
+from support.fuzz.setups import (
+    REAL_SIZES,
+    SIMULATED_SIZES,
+    SMOOTH,
+    Setup,
+    SizeClass,
+    draw_setup,
+    with_rare_features,
+)
 from support.fuzz.transformations import TRANSFORMATIONS, check_transformed
-from support.products import dtype_of, is_integer, small_integers, widened
+from support.products import dtype_of, is_integer, poisoned, small_integers, widened
 from support.structured import Factor
 
 # A case's seed is its setup's times this, plus its own number.
 CASES_IN_A_SETUP = 1000
 LIBRARIES = ("gemmsmith", "numpy", "torch")
-REDUCTIONS = ("sum", "max", "min", "absmax", "logsumexp", "argmax", "argmin")
 _CARDS = ("cuda", "simulated-card")
 _H100_MULTIPROCESSORS = 132
+_SUMMED_IN_32_BITS = ("float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "complex64")
 # How often each family is forced. Simulated targets have only one.
 _IMPLS = {
     "cpu": {None: 3, "blas": 1},
@@ -53,40 +67,68 @@ class Machine(NamedTuple):
         return self.name not in ("cpu", "cuda")
 
     @property
+    def is_like_card(self) -> bool:
+        return self.name in _CARDS
+
+    @property
     def size_classes(self) -> dict[str, SizeClass]:
         return REAL_SIZES if self.name in ("cpu", *_CARDS) else SIMULATED_SIZES
 
+    @property
+    def impls(self) -> dict[str | None, float]:
+        return _IMPLS.get(self.name, {"tile": 1, None: 1})
+
     def setup(self, seed: int) -> Setup:
-        return draw_setup(seed, self.size_classes, _IMPLS.get(self.name, {"tile": 1, None: 1}))
+        return with_rare_features(draw_setup(seed, self.size_classes, self.impls), seed)
 
     def case(self, seed: int, setup: Setup | None = None) -> Case:
         return Case(setup or self.setup(seed // CASES_IN_A_SETUP), np.random.default_rng([seed, 1]))
 
-    def check(self, case: Case, seed: int) -> bool:
+    def check(self, case: Any, seed: int) -> bool:
         """Raises for any fault. False means that cuBLAS was forced, and refused with a reason."""
-        library, variant = LIBRARIES[seed % len(LIBRARIES)], case.setup.variant
-        with self._entered(seed):
+        # A small simulated GPU would take too long over residues.
+        favoured = case.setup.favoured if self.is_like_card or case.setup.favoured != "residues" else None
+        with self._entered(seed), favouring(favoured) if favoured else nullcontext():
             try:
-                way = _called if variant is None else as_if_tuned(variant)(_planned)
-                results = self._run(case, library, way)
+                self._check(case, seed)
             except gs.ArgumentError as error:
                 if "impl='cublas' cannot serve" in str(error):
                     return False
                 raise
-            for product, result in zip(case.products, results, strict=True):
-                _compare(case, product, result)
-            if variant is None and seed % 8 == 7:
-                for way in (_planned, _explained_and_called):
-                    again = self._run(case, library, way)
-                    if [each.tobytes() for each in again] != [each.tobytes() for each in results]:
-                        raise Wrong(f"the bits differ when it is {way.__name__.replace('_', ' ').strip()}")
-            if case.setup.options.get("batch_invariant"):
-                self._check_one_row_alone(case, results[0])
-            if seed // CASES_IN_A_SETUP % 2:
-                self._check_gradients(case)
-            elif seed % 4 == 0:
-                self._check_outputs(case, seed)
         return True
+
+    def _check(self, case: Case, seed: int) -> None:
+        library, setup = LIBRARIES[seed % len(LIBRARIES)], case.setup
+        results = self._run(case, library, _called if setup.variant is None else self._as_tuned(case, seed))
+        for product, result in zip(case.products, results, strict=True):
+            _compare(case, product, result)
+        if setup.variant is None and seed % 8 == 7:
+            for way in (_planned, _explained_and_called):
+                again = self._run(case, library, way)
+                if [each.tobytes() for each in again] != [each.tobytes() for each in results]:
+                    raise Wrong(f"the bits differ when it is {way.__name__.replace('_', ' ').strip()}")
+        if setup.options.get("batch_invariant"):
+            self._check_one_row_alone(case, results[0])
+        if setup.outputs:
+            self._check_outputs(case, library)
+        elif "device" not in setup.options and seed // CASES_IN_A_SETUP % 2:
+            self._check_gradients(case)
+
+    def _as_tuned(self, case: Case, seed: int) -> Way:
+        """Pins what the setup's first case would take, if that can serve, so that cases share kernels."""
+        pin = None if case.is_list else _first_pin(type(self), self.name, seed // CASES_IN_A_SETUP)
+
+        def way(function: Any, operands: Any, given: Any, fixed: Any) -> Any:
+            try:
+                if pin is not None:
+                    return _planned(function, operands, given, fixed | pin)
+            except gs.ArgumentError as error:
+                if "cannot serve" not in str(error):
+                    raise
+            with as_if_tuned(case.setup.variant):
+                return _planned(function, operands, given, fixed)
+
+        return way
 
     def check_under(self, name: str, case: Case, seed: int) -> bool:
         """As `check`, for the call under one of `TRANSFORMATIONS`, which must agree with the eager one."""
@@ -131,48 +173,58 @@ class Machine(NamedTuple):
         function, operands, given = case.call(copy)
         returned = way(function, operands, given, case.fixed)
         returned, outs = (x if case.is_list else [x] for x in (returned, given.get("out")))
-        after = copy.read()
         if case.setup.out is None:
-            results = [gs.array(each).numpy() for each in returned]
-        elif any(map(operator.is_not, returned, outs)):
+            written(copy, case.memory, [])
+            return [gs.array(each).numpy() for each in returned]
+        if any(map(operator.is_not, returned, outs)):
             raise Wrong("the call did not return out")
-        else:
-            results = [product.out.within(after).copy() for product in case.products]
-            for product in case.products:
-                product.out.within(after)[...] = product.out.within(case.memory)
-        if not np.array_equal(after, case.memory):
-            changed, first = np.flatnonzero(after != case.memory), case.products[0].out
-            raise Wrong(f"{changed.size} bytes outside out ({first}) changed, from {changed[0]}")
-        return results
+        return written(copy, case.memory, [product.out for product in case.products])
 
-    def _check_outputs(self, case: Case, seed: int) -> None:
+    def _check_outputs(self, case: Case, library: str) -> None:
         """The same call with a tuple: its result, that unrounded, and a reduction, which must agree."""
-        setup, product, rng = case.setup, case.products[0], np.random.default_rng([seed, 2])
-        if case.is_list or is_integer(setup.result_type) or any(map(is_integer, setup.types)):
-            return
-        own, is_complex = EPILOGUES[setup.epilogue][0] or (lambda x: x), "complex" in setup.result_type
-        kind = "sum" if is_complex or 0 in product.shape else pick(rng, REDUCTIONS)
-        vectors = sum(len(x.shape) == 1 and not is_marked for x, is_marked in _factors(product))
-        axis = pick(rng, ((-1, -2, None), (-1,), ())[vectors] or (None,))
+        setup, products = case.setup, case.products
+        kind, axis, is_wide = setup.outputs
+        if any(0 in product.shape for product in products):
+            kind = "sum"
+        vectors = max(sum(len(x.shape) == 1 and not marked for x, marked in _factors(p)) for p in products)
+        axis = (axis, -1, None)[vectors]
+        own = EPILOGUES[setup.epilogue][0] or (lambda x: x)
         reduce, activation = getattr(gs.ops, f"reduce_{kind}"), getattr(gs.ops, str(own), own)
+        is_wide = is_wide or any(x not in _SUMMED_IN_32_BITS for x in (*setup.types, setup.result_type))
+        wide = (("float32", "float64"), ("complex64", "complex128"))["complex" in setup.result_type][is_wide]
+        others = []
 
         def several(*inputs: Any) -> tuple[Any, ...]:
             return activation(*inputs), activation(*inputs), reduce(activation(*inputs), axis)
 
-        function, operands, given = case.call(self._copy(case))
-        wide = "complex128" if is_complex else "float64"
-        fixed = {**case.fixed, "epilogue": several, "out_dtype": (setup.result_type, wide, None)}
-        result, whole, found = (
-            gs.array(x).numpy() for x in function(*operands, **{**given, "out": None}, **fixed)
-        )
-        _compare(case, product, result)
-        with np.errstate(all="ignore"):
-            wanted = reduce(whole, axis) if whole.ndim else reduce(whole[None], -1)
-            sizes = gs.ops.reduce_sum(abs(whole), axis) if kind == "sum" and whole.ndim else abs(wanted) + 1
-            slack = 32 * np.finfo(found.dtype).eps * sizes if kind in ("sum", "logsumexp") else 0
-            is_right = (abs(found - wanted) <= slack) | (found == wanted.astype(found.dtype))
-        if not np.all(is_right | (np.isnan(found) & np.isnan(wanted))):
-            raise Wrong(f"reduce_{kind} along {axis} is {found}, not {wanted}")
+        def way(function: Any, operands: Any, given: Any, fixed: Any) -> Any:
+            given, out = {**given, "out": None}, given.get("out")
+            if case.is_list or out is None:
+                fixed = {**fixed, "out_dtype": (setup.result_type, wide, None)}
+            else:
+                (shape,), typed = {product.shape for product in products}, _reduced_type(setup, kind)
+                reduced = np.shape(reduce(np.zeros(shape or 1), axis if shape else -1))
+                more = (poisoned(*each) for each in ((shape, wide), (reduced, typed)))
+                given["out"] = (out, *(gs.array(x, device=self._device) for x in more))
+                fixed = {**fixed, "out_dtype": None}
+            found = function(*operands, **given, **{**fixed, "epilogue": several})
+            others.extend(each[1:] for each in (found if case.is_list else [found]))
+            return [each[0] for each in found] if case.is_list else found[0]
+
+        if case.is_list:
+            # A list takes no `out` then.
+            case = copy_module.copy(case)
+            case.setup = replace(setup, out=None)
+        for product, result, rest in zip(products, self._run(case, library, way), others, strict=True):
+            _compare(case, product, result)
+            whole, found = (gs.array(x).numpy() for x in rest)
+            _compare_reduction(kind, axis, whole, found)
+        if case.values.kind == "exact" and setup.epilogue not in SMOOTH and not case.is_list:
+            # With no matrix to store, another kernel may serve.
+            function, operands, given = case.call(self._copy(case, library))
+            fixed = {**case.fixed, "epilogue": lambda *inputs: several(*inputs)[2], "out_dtype": None}
+            alone = function(*operands, **{**given, "out": None}, **fixed)
+            _compare_reduction(kind, axis, whole, gs.array(alone).numpy())
 
     def _check_gradients(self, case: Case) -> None:
         """Those of a plain floating product of matrices, for a seed of small integers."""
@@ -220,6 +272,56 @@ class Machine(NamedTuple):
                 raise Wrong("the first row alone has other bits")
 
 
+class OffloadMachine(Machine):
+    """Its products have host arrays and a `device`, and are cut into the smallest panels."""
+
+    def setup(self, seed: int) -> Setup:
+        drawn = (super(OffloadMachine, self).setup(seed + (turn << 32)) for turn in range(99))
+        setup = next(each for each in drawn if each.product in ("matmul", "structured", "gram"))
+        return replace(setup, options={**setup.options, "device": "cuda"}, outputs=None)
+
+    @property
+    def _device(self) -> str:
+        return "cpu"
+
+    def _check(self, case: Case, seed: int) -> None:
+        # Thousands of tiny matrices would each be a panel.
+        with mock.patch.object(offload, "SMALLEST_PANEL", 1 << 12):
+            super()._check(case, seed)
+
+
+def written(copy: Copy, before: np.ndarray, outs: Sequence[Slot]) -> list[np.ndarray]:
+    """What a call left in these slots. It must have changed nothing else."""
+    after = copy.read()
+    results = [out.within(after).copy() for out in outs]
+    for out in outs:
+        out.within(after)[...] = out.within(before)
+    if not np.array_equal(after, before):
+        changed = np.flatnonzero(after != before)
+        raise Wrong(f"{changed.size} bytes outside out ({outs[:1]}) changed, from {changed[0]}")
+    return results
+
+
+def pulled_back(
+    library: str, function: Callable[..., Any], arrays: dict[Any, Any], trained: Sequence[Any], seed: Any
+) -> dict[Any, np.ndarray]:
+    """`function(arrays)` as "out", and the gradients of some, under PyTorch or else our tape."""
+    if library == "torch" and find_spec("torch"):
+        leaves = {name: arrays[name].detach().requires_grad_() for name in trained}
+        result = function(arrays | leaves)
+        gradients = importlib.import_module("torch").autograd.grad(result, list(leaves.values()), seed)
+        result = result.detach()
+    else:
+        leaves = {name: gs.array(arrays[name], requires_grad=True) for name in trained}
+        with gs.Tape() as tape:
+            result = function(arrays | leaves)
+        tape.backward(grads={result: seed})
+        gradients = [leaf.grad for leaf in leaves.values()]
+    return {
+        name: gs.array(x).numpy() for name, x in zip(("out", *trained), (result, *gradients), strict=True)
+    }
+
+
 def _factors(product: Product) -> Iterator[tuple[Any, bool]]:
     """Each with whether its array's axes are other than its own."""
     for slot, how, kind in zip(
@@ -244,27 +346,63 @@ def _explained_and_called(function: Any, operands: Any, given: Any, fixed: Any) 
         return function(*operands, **given, **fixed)
 
 
+@functools.lru_cache(maxsize=1)
+def _first_pin(kind: type[Machine], name: str, number: int) -> dict[str, Any] | None:
+    case = (machine := kind(name)).case(number * CASES_IN_A_SETUP)
+    function, operands, given = case.call(machine._copy(case))
+    with as_if_tuned(case.setup.variant):
+        found = gs.explain(function, *operands, **given, **case.fixed).candidates
+    return {"kernel": f"{found[0].family} {found[0].name}", "knobs": dict(found[0].knobs)} if found else None
+
+
 def as_if_tuned(variant: float) -> Any:
     """Patches dispatch, to take the candidate that far along the list of all that tuning could choose."""
     usual = families.offers
 
-    def offers(*question: Any) -> Any:
-        untuned = usual(*question)
-        able = [each for each in (*untuned, *families.variants(*question)) if isinstance(each, Candidate)]
-        able += _residues(*question) * len(able)
+    def offers(family: Any, problem: Any, gpu: Any) -> Any:
+        untuned = usual(family, problem, gpu)
+        able = [x for x in (*untuned, *families.variants(family, problem, gpu)) if isinstance(x, Candidate)]
+        # Residues offer themselves only for large products. A small simulated GPU would take too long.
+        if gpu is not None and (not gpu.simulated or gpu.multiprocessors >= _H100_MULTIPROCESSORS):
+            able += _asked("residues", family, problem, gpu) * len(able)
         return [able[int(variant * len(able))]] if able else untuned
 
     return mock.patch.object(families, "offers", offers)
 
 
-def _residues(family: Any, problem: Any, gpu: Any) -> list[Candidate]:
-    """They offer themselves only for large products. A small simulated GPU would take too long over them."""
-    if family != "tile" or gpu is None or (gpu.simulated and gpu.multiprocessors < _H100_MULTIPROCESSORS):
+def favouring(name: str) -> Any:
+    """Patches dispatch, to take that algorithm for every product that it can serve, in layers too."""
+    usual = families.offers
+
+    def offers(*question: Any) -> Any:
+        return [replace(x, microseconds=0) for x in _asked(name, *question)] or usual(*question)
+
+    return mock.patch.object(families, "offers", offers)
+
+
+def _asked(name: str, family: Any, problem: Any, gpu: Any) -> list[Candidate]:
+    if family != "tile" or gpu is None:
         return []
-    asked = (
-        pinned(x, problem, gpu, {}) for x in families.algorithms(family, problem) if x.name == "residues"
-    )
+    asked = (pinned(x, problem, gpu, {}) for x in families.algorithms(family, problem) if x.name == name)
     return [each for each in asked if isinstance(each, Candidate)]
+
+
+def _reduced_type(setup: Setup, kind: str) -> str:
+    """For an `out`. It is no wider than the arithmetic, so that its roundings tell the tolerance."""
+    is_double = "float64" in setup.types or "complex128" in setup.types
+    types = (("float32", "float64"), ("complex64", "complex128"))["complex" in setup.result_type]
+    return "int64" if kind.startswith("arg") else types[is_double]
+
+
+def _compare_reduction(kind: str, axis: int | None, whole: np.ndarray, found: np.ndarray) -> None:
+    reduce, whole = getattr(gs.ops, f"reduce_{kind}"), widened(whole)
+    with np.errstate(all="ignore"):
+        wanted = reduce(whole, axis) if whole.ndim else reduce(whole[None], -1)
+        sizes = gs.ops.reduce_sum(abs(whole), axis) if kind == "sum" and whole.ndim else abs(wanted) + 1
+        slack = 32 * np.finfo(found.dtype).eps * sizes if kind in ("sum", "logsumexp") else 0
+        is_right = (abs(found - wanted) <= slack) | (found == wanted.astype(found.dtype))
+    if found.shape != np.shape(wanted) or not np.all(is_right | _agree_beyond_the_finite(found, wanted)):
+        raise Wrong(f"reduce_{kind} along {axis} is {found}, not {wanted}")
 
 
 def _compare(case: Case, product: Product, result: np.ndarray) -> None:

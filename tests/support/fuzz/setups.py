@@ -42,6 +42,16 @@ PRODUCTS = {
 # Activations whose results are never exact.
 SMOOTH = ("silu", "gelu", "gelu_tanh")
 ACTIVATIONS = {"relu": 1.5, **dict.fromkeys(SMOOTH, 0.5)}
+REDUCTIONS = ("sum", "max", "min", "absmax", "logsumexp", "argmax", "argmin")
+# All that `gs.quantize` makes.
+QUANTISED = (
+    *(Kind(name, group) for name in ("int8", E4M3, E5M2) for group in (None, 32, 64, 128, (128, 128))),
+    *(Kind("int4", group, zeros) for group in (32, 64, 128) for zeros in (False, True)),
+    *(Kind("nf4", 64), Kind("mxfp4", 32), Kind("mxfp8", 32), Kind("nvfp4", 16)),
+)
+# Only checkpoints have these: columns that are sorted by group, and groups of other sizes.
+REORDERED = Kind("int4", "g_idx", True)
+IMPORTED = (REORDERED, Kind("int4", 96), Kind("int8", 24))
 Range = tuple[int, int]
 
 
@@ -85,6 +95,15 @@ class Reading(NamedTuple):
     turn: str = ""
 
 
+class Outputs(NamedTuple):
+    """What an epilogue returns beside the result."""
+
+    reduction: str
+    axis: int | None
+    # Whether the unrounded matrix has 64 bits a part, whatever the accumulator has.
+    is_wide: bool
+
+
 @dataclass(frozen=True)
 class Setup:
     product: str
@@ -115,6 +134,10 @@ class Setup:
     has_bad_ends: bool = False
     # For `a` and `b`, how it is quantised, if it is.
     quantized: tuple[Kind | None, Kind | None] = (None, None)
+    # An algorithm that serves wherever it can, though the estimates take it only for large products.
+    favoured: str | None = None
+    # Some cases are called again with these.
+    outputs: Outputs | None = None
 
 
 def pick(rng: np.random.Generator, choices: Sequence[Any] | Mapping[Any, float]) -> Any:
@@ -184,6 +207,57 @@ def _with_codes(setup: Setup, rng: np.random.Generator) -> Setup:
     return replace(setup, quantized=(a, a if setup.product == "gram" else b), out=out)
 
 
+def pick_codes(rng: np.random.Generator) -> Kind:
+    """Each format is as likely as any other."""
+    name = pick(rng, list(dict.fromkeys(each.format for each in QUANTISED)))
+    return pick(rng, [each for each in QUANTISED if each.format == name])
+
+
+def pick_favoured(rng: np.random.Generator, dtype: str, precision: str | None) -> str | None:
+    is_double = dtype in ("float64", "complex128") and precision != "native"
+    name = "residues" if is_double else "float8" if precision == "float8" else None
+    return name if rng.random() < 0.75 else None
+
+
+def with_rare_features(setup: Setup, seed: int) -> Setup:
+    """Adds what a usual call lacks: any codes beside any operand, several outputs, and forced algorithms."""
+    rng = np.random.default_rng([seed, 4])
+    if rng.random() < 0.15 and setup.size_class != "tiny":
+        setup = _with_any_codes(setup, rng)
+    if rng.random() < 0.35 and not is_integer(setup.result_type):
+        reduction = "sum" if "complex" in setup.result_type else pick(rng, REDUCTIONS)
+        setup = replace(setup, outputs=Outputs(reduction, pick(rng, (-1, -1, -2, None)), rng.random() < 0.3))
+    if setup.variant is None:
+        setup = replace(setup, favoured=pick_favoured(rng, setup.types[0], setup.options.get("precision")))
+    return setup
+
+
+def _with_any_codes(setup: Setup, rng: np.random.Generator) -> Setup:
+    """On the sides where they leave the result's type as it is."""
+    (a, b), wide = setup.types, ("float16", "bfloat16", "float32", "float64")
+    if a == b and a in wide:
+        sides = pick(rng, ("a", "b", "b", "ab", "ab"))
+    elif a == b and "complex" in a:
+        sides = pick(rng, "ab")
+    elif b in wide and (dtype_of(a).itemsize == 1 or (a, b) == ("float32", "float16")):
+        sides = "b"
+    else:
+        return setup
+    is_imported = len(sides) == 1 and a == b and setup.product != "gram" and rng.random() < 0.3
+    first, second = (
+        (pick(rng, IMPORTED) if is_imported else pick_codes(rng))
+        if side in sides and how.kind == "general"
+        else None
+        for side, how in zip("ab", setup.readings, strict=True)
+    )
+    if setup.product == "gram":
+        first = second = first if a in wide else None
+    elif first and second and rng.random() < 0.5:
+        second = first
+    out = "apart" if second and setup.out == "over b" else setup.out
+    return replace(setup, quantized=(first, second), out=out)
+
+
 def _types(rng: np.random.Generator, product: str) -> tuple[str, str, str]:
     """Only complex numbers tell a Hermitian operand from a symmetric one, or show a lost conjugate."""
     favour = 8 if product in ("structured", "gram") else 1
@@ -191,8 +265,12 @@ def _types(rng: np.random.Generator, product: str) -> tuple[str, str, str]:
     return pick(rng, {each: x for each, x in weights.items() if product != "gram" or each[0] == each[1]})
 
 
+def draw_sizes(rng: np.random.Generator, ranges: SizeClass) -> list[int]:
+    return [round(math.exp(rng.uniform(*np.log(each)))) for each in ranges[2:]]
+
+
 def _sizes(rng: np.random.Generator, ranges: SizeClass) -> tuple[int, int, int, int]:
-    batch, m, n, k = (round(math.exp(rng.uniform(*np.log(each)))) for each in ranges[2:])
+    batch, m, n, k = draw_sizes(rng, ranges)
     if rng.random() < 0.5:
         m, n, k = (size if size < 16 else size // 16 * 16 for size in (m, n, k))
     return (batch, m, n, k) if rng.random() < 0.6 else (batch, n, m, k)

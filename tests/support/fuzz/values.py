@@ -8,9 +8,9 @@ import ml_dtypes
 import numpy as np
 
 import gemmsmith as gs
-from support.fuzz.setups import SMOOTH, Setup, pick
+from support.fuzz.setups import IMPORTED, REORDERED, SMOOTH, Setup, pick
 from support.products import dtype_of, is_integer
-from support.quantized import Kind, exact
+from support.quantized import Kind, exact, reordered
 
 
 class Values:
@@ -58,7 +58,12 @@ class Values:
 
     def quantized(self, shape: tuple[int, ...], kind: Kind, name: str) -> tuple[gs.Quantized, np.ndarray]:
         """With its float32 values."""
-        if self.kind == "random":
+        name = "float32" if "complex" in name else name
+        if kind == REORDERED:
+            if len(shape) == 2 and all(shape):
+                return reordered(self._rng, shape)
+            kind = kind._replace(group=32)
+        if self.kind == "random" and kind not in IMPORTED:
             operand = kind.of(self.array(shape, name))
             return operand, operand.dequantize("float32")
         # Only these of nf4's values are exact.

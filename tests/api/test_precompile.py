@@ -49,6 +49,13 @@ CALLS = {
     ),
     "row scales": scaled(lambda m: m, 1),
     "block scales": scaled(lambda m: -(-m // 128), K // 128),
+    "outputs": lambda m: (
+        (empty(m, K), empty(K, N)),
+        {
+            "epilogue": lambda x: (x, gs.ops.reduce_max(x, -1), gs.ops.reduce_sum(x, -2)),
+            "out": (empty(N, m).T, empty(m), empty(N)),
+        },
+    ),
     "ragged": lambda m: (
         (gs.ragged_matmul, empty(m, K), empty(5, K, N), np.zeros(5, np.int32)),
         {"bias": empty(5, N)},
@@ -68,6 +75,31 @@ def test_it_loads_exactly_the_kernels_that_later_calls_load(name, example):
     with idle_gpu() as later:
         for arguments, options in map(CALLS[name], ROWS):
             gs.plan(*arguments, **options)
+    assert ahead.keys == later.keys
+    assert count == len(later.keys) > 1
+
+
+LAYERS = {
+    "gated_mlp": lambda m: (empty(2, m, 256), empty(512, 256), empty(512, 256), empty(256, 512)),
+    "moe": lambda m: (
+        empty(m, 256),
+        empty(4, 512, 256),
+        empty(4, 256, 256),
+        np.zeros((m, 2), int),
+        empty(m, 2),
+    ),
+    "linear_cross_entropy": lambda m: (empty(m, 256), empty(1000, 256), np.zeros(m, int)),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_it_loads_exactly_the_kernels_that_a_layer_runs(name):
+    layer, rows = getattr(gs, name), [1, 9, 130, 1500]
+    with idle_gpu() as ahead:
+        count = gs.precompile(layer, *LAYERS[name](5), rows=rows)
+    with idle_gpu() as later:
+        for m in rows:
+            layer(*LAYERS[name](m))
     assert ahead.keys == later.keys
     assert count == len(later.keys) > 1
 
@@ -155,6 +187,9 @@ def test_no_later_call_on_a_card_needs_a_binary(monkeypatch):
         ((empty(0, 4), empty(4, 4)), {}, ValueError, "no rows"),
         ((empty(1, 4), empty(4, 4), empty(1, 4)), {}, ValueError, "at least two rows"),
         ((gs.triangular(empty(4, 4)), empty(4, 4)), {}, ValueError, "structured"),
+        ((gs.einsum, "ij,jk", empty(4, 4), empty(4, 4)), {}, ValueError, "gs.plan builds its kernels"),
+        ((gs.gated_mlp, empty(4), *[empty(4, 4)] * 3), {}, ValueError, "a few rows"),
+        ((gs.gated_mlp, empty(4, 5), *[empty(4, 4)] * 3), {"rows": []}, ValueError, "shape"),
         ((gs.gram, empty(4, 4)), {}, ValueError, "structured"),
         ((gs.grouped_matmul, [empty(4, 4)], [empty(4, 4)]), {}, ValueError, "one product"),
     ],

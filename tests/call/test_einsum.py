@@ -1,6 +1,7 @@
 """`gs.einsum`, `gs.tensordot` and `gs.transpose` against NumPy's, and the plans that they make."""
 
 import copy
+import itertools
 import pickle
 
 import numpy as np
@@ -323,3 +324,14 @@ def test_more_elements_than_32_bits_count():
     x[2, -1, 5] = 7
     out = gs.einsum("ijk->kij", x, out=torch.ones((1 << 15, 3, 1 << 15), dtype=torch.int8, device="cuda"))
     assert out[5, 2, -1] == 7 and gs.einsum("kij->", out) == 7
+
+
+def test_repeated_calls_that_differ_only_in_their_options_or_axes_stay_apart():
+    a, b = np.arange(8, dtype="f").reshape(2, 2, 2), np.arange(4, dtype="f").reshape(2, 2)
+    for _ in range(2):
+        for dtype, axes in itertools.product(("f", "d"), (1, 2, (0, 1), ((1,), (0,)), ([0], [0]))):
+            found = gs.tensordot(a, b, axes, out_dtype=dtype, impl=None)
+            np.testing.assert_array_equal(found, np.tensordot(a, b, axes).astype(dtype), strict=True)
+            assert gs.einsum("ijk,kl->lij", a, b, out_dtype=dtype).dtype == dtype
+    with pytest.raises(gs.ArgumentError, match="cannot serve"):
+        gs.einsum("ijk,kl->lij", a, b, impl="tile")

@@ -331,10 +331,11 @@ def test_refusals(options, words):
     assert not WHOLE.any()
 
 
-@pytest.mark.parametrize("function", [gs.precompile, gs.error_bound])
-def test_calls_about_one_result_refuse_several(function):
+def test_an_error_bound_is_of_one_product_with_one_result():
     with pytest.raises(gs.ArgumentError, match="or a reduction"):
-        function(A, A, epilogue=lambda z: (z, z))
+        gs.error_bound(A, A, epilogue=lambda z: (z, z))
+    with pytest.raises(gs.ArgumentTypeError, match="each product of a layer"):
+        gs.error_bound(gs.gated_mlp, A, A, A, A)
 
 
 @on_paths(*DISTINCT_PATHS, without="fake")

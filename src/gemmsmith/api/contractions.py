@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from gemmsmith.api.array import array, public
-from gemmsmith.api.copying import CopyablePlan
+from gemmsmith.api.base_plan import CAPACITY, BasePlan, check_fits, check_format, check_not_fixed, in_words
 from gemmsmith.arrays.library import WatchedError
 from gemmsmith.arrays.marked import Marked
 from gemmsmith.arrays.numpy import LISTS
@@ -32,7 +32,6 @@ from gemmsmith.call.einsum import (
 )
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.subscripts import Subscripts, checked_axes, of_tensordot, parse, spelled
-from gemmsmith.core.view import View
 from gemmsmith.dispatch import explanation
 from gemmsmith.dispatch.explanation import Explanation
 from gemmsmith.dispatch.ranking import Pin
@@ -42,9 +41,9 @@ from gemmsmith.runtime.gpu import gpu_for, setting, using
 
 # Of a pickled plan's state.
 FORMAT = 1
-_CAPACITY = 64
 _AUTO = "auto"
-_FIXED_OPTIONS = ("epilogue", "out_dtype", "precision", "batch_invariant", "impl", "optimize")
+# The options that add no term to a call.
+_PLAIN_OPTIONS = frozenset(("out_dtype", "precision", "batch_invariant", "impl"))
 
 
 def _adopt_unless_diverted(given: Einsum) -> Adopted:
@@ -84,17 +83,13 @@ def einsum(subscripts: Any, *operands: Any, out: Any = None, optimize: Any = _AU
     """
     if out is not None:
         options["out"] = out
-    elif type(subscripts) is str and not options and optimize is _AUTO:
-        try:
-            return public(_CALLER.bare(_parse_bare, subscripts, operands, setting()))
-        except WatchedError:
-            pass
-        return _watched(_parse_bare(subscripts, operands))
+    elif type(subscripts) is str and optimize is _AUTO and options.keys() <= _PLAIN_OPTIONS:
+        return _served_bare(_parse_bare, (subscripts, *options.items()), operands)
     return _served(parse_einsum("einsum", *parse(subscripts, operands), optimize, options))
 
 
-def _parse_bare(subscripts: str, operands: Sequence[Any]) -> Einsum:
-    return parse_einsum("einsum", *parse(subscripts, operands), _AUTO, {})
+def _parse_bare(form: tuple[Any, ...], operands: Sequence[Any]) -> Einsum:
+    return parse_einsum("einsum", *parse(form[0], operands), _AUTO, dict(form[1:]))
 
 
 def _compiled_tensordot(a: Any, b: Any, axes: Any = 2, **options: Any) -> Any:
@@ -109,7 +104,14 @@ def tensordot(a: Any, b: Any, axes: Any = 2, **options: Any) -> Any:
 
     It is `einsum` with `a` as operand 0, and takes the same options.
     """
+    is_chunked = hasattr(type(a), "numblocks") or hasattr(type(b), "numblocks")
+    if type(axes) in (int, tuple) and options.keys() <= _PLAIN_OPTIONS and not is_chunked:
+        return _served_bare(_parse_bare_tensordot, (axes, *options.items()), (a, b))
     return _served(_parse_tensordot(a, b, axes, **options))
+
+
+def _parse_bare_tensordot(form: tuple[Any, ...], operands: Sequence[Any]) -> Einsum:
+    return _parse_tensordot(operands[0], operands[1], form[0], **dict(form[1:]))
 
 
 def _parse_tensordot(a: Any, b: Any, axes: Any = 2, *, optimize: Any = "auto", **options: Any) -> Einsum:
@@ -144,13 +146,10 @@ def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
             raise ArgumentTypeError("gs.transpose takes an array or gs.conj of one: other operands have .T")
         return type(a)(transpose(a.array, axes), a.marks)
     if not (hasattr(a, "permute") or is_dask_array(a) or isinstance(a, Variable)):
-        a = (
-            np.asanyarray(a)
-            if is_number(a) or library_of(a) is LISTS
-            else a
-            if hasattr(a, "transpose")
-            else array(a)
-        )
+        if is_number(a) or library_of(a) is LISTS:
+            a = np.asanyarray(a)
+        elif not hasattr(a, "transpose"):
+            a = array(a)
     rank = len(a.shape)
     try:
         order = list(range(rank))[::-1] if axes is None else [operator.index(axis) for axis in axes]
@@ -170,6 +169,17 @@ def _served(given: Einsum) -> Any:
     except WatchedError:
         pass
     return _watched(given)
+
+
+def _served_bare(
+    parser: Callable[[Any, Sequence[Any]], Einsum], form: object, operands: Sequence[Any]
+) -> Any:
+    """`_served(parser(form, operands))`, which a known call does without parsing."""
+    try:
+        return public(_CALLER.bare(parser, form, operands, setting()))
+    except WatchedError:
+        pass
+    return _watched(parser(form, operands))
 
 
 def _watched(given: Einsum) -> Any:
@@ -264,13 +274,11 @@ def explained(subject: Subject) -> Explanation:
         for stage, way in zip(planned.stages, planned.ways, strict=False)
     )
     products = [each for *_, own in stages for each in own]
-    main = max(products, key=lambda each: each.candidates[0].microseconds or 0, default=None)
-    main = main or Explanation("blas" if gpu is None else "tile")
-    known = {field.name: getattr(main, field.name) for field in fields(Explanation)}
+    known = explanation.fields_of_slowest(products, "blas" if gpu is None else "tile")
     return ContractionExplanation(**{**known, "precision": precision}, stages=stages)
 
 
-class ContractionPlan(CopyablePlan):
+class ContractionPlan(BasePlan):
     """Call it on operands with the shapes, types and device that it was made for.
 
     It takes the keywords that a `Plan` takes. The subscripts, or the axes of `tensordot`, may be left out.
@@ -284,30 +292,16 @@ class ContractionPlan(CopyablePlan):
             options.get("stream"),
         )
         self._epilogue = options.get("epilogue")
-        self._caller = EinsumCaller(_CAPACITY, self._adopt)
+        self._caller = EinsumCaller(CAPACITY, self._adopt)
         # Under the key that its own calls have, which name no type of result.
         stand_ins = adopted.stand_ins._replace(options=adopted.call.options, out_dtype=None)
         prepared = self._caller.prepare(given, adopted._replace(stand_ins=stand_ins), None)[0]
-        self._prepared: PreparedEinsum | None = prepared
-        self._outline, self._result = prepared.einsum, prepared.result
+        self._prepared, self._outline, self._result = prepared, prepared.einsum, prepared.result
         numbers = {name: x for name, x in prepared.einsum.call.terms.items() if is_number(x)}
         self._defaults = numbers | {name: options[name] for name in SCALARS if name in options}
 
-    @property
-    def steps(self) -> tuple[Step, ...]:
-        """What a call with the planned strides runs. Each has a `name` and estimated `microseconds`."""
-        return self._as_planned().steps
-
-    @property
-    def scratch_bytes(self) -> int:
-        """The temporary memory that such a call borrows."""
-        return self._as_planned().scratch_bytes
-
-    def _as_planned(self) -> PreparedEinsum:
-        if self._prepared is None:
-            with using(self._setting):
-                self._prepared = PreparedEinsum(self._outline, OWN, gpu_for(self._result.device))
-        return self._prepared
+    def _prepare(self) -> PreparedEinsum:
+        return PreparedEinsum(self._outline, OWN, gpu_for(self._result.device))
 
     def __call__(self, *arguments: Any, **anew: Any) -> Any:
         if (
@@ -316,8 +310,7 @@ class ContractionPlan(CopyablePlan):
             and len(arguments) == len(self._outline.subscripts.inputs)
         ):
             return public(self._caller.bare(self._parse, None, arguments, None))
-        for name in sorted(anew.keys() & _FIXED_OPTIONS):
-            raise ArgumentTypeError(f"{name} is fixed when a plan is made")
+        check_not_fixed(anew, "optimize")
         operands = self._operands(arguments, anew)
         return public(self._caller.run(self._parse(anew, operands), None))
 
@@ -347,20 +340,12 @@ class ContractionPlan(CopyablePlan):
     def _adopt(self, given: Einsum) -> Adopted:
         with using(self._setting):
             adopted = adopt_einsum(given)
-        planned, terms = {**self._outline.call.terms, "out": self._result}, adopted.call.terms
-        for name in {**self._outline.call.without("out").terms, **terms}.keys() - SCALARS:
-            there, here = (
-                _in_words(x.get(name), name in (*given.names, "c", "out")) for x in (planned, terms)
-            )
-            if there != here:
-                is_retyped = there.partition(" ")[2] == here.partition(" ")[2]
-                kind = ArgumentTypeError if is_retyped else ArgumentError
-                raise kind(f"in this plan {name} is {there}, but here it is {here}")
+        check_fits(self._outline.call, self._result, adopted.call, given.names)
         return adopted._replace(call=adopted.call._replace(out_dtype=self._result.dtype))
 
     def __repr__(self) -> str:
         terms = self._outline.call.terms
-        operands = "; ".join(_in_words(terms[name], True) for name in self._outline.names)
+        operands = "; ".join(in_words(terms[name]) for name in self._outline.names)
         return f"<gemmsmith plan: '{self._outline.subscripts}' of {operands}>"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -369,14 +354,6 @@ class ContractionPlan(CopyablePlan):
         return {"format": FORMAT, **kept}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        if state["format"] != FORMAT:
-            raise ArgumentError(f"this plan was pickled in format {state['format']}, by a newer gemmsmith")
+        check_format(state, FORMAT)
         vars(self).update({name: x for name, x in state.items() if name != "format"})
-        self._setting, self._prepared, self._caller = None, None, EinsumCaller(_CAPACITY, self._adopt)
-
-
-def _in_words(value: object, is_array: bool) -> str:
-    """Unless it `is_array`, a number and an array with no axes may stand for each other."""
-    if isinstance(value, View) and (is_array or value.shape):
-        return f"{value.dtype} of shape {value.shape} on {value.device}"
-    return "absent" if value is None else "a number"
+        self._setting, self._prepared, self._caller = None, None, EinsumCaller(CAPACITY, self._adopt)

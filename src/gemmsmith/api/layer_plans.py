@@ -1,12 +1,13 @@
-"""What `gs.explain` and `gs.plan` give for a layer. Both are about its forward pass without gradients."""
+"""`gs.explain`, `gs.plan` and `gs.precompile` of a layer's forward pass without gradients."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from gemmsmith.api.array import public
+from gemmsmith.api.base_plan import BasePlan, Summary, check_fits, in_words
 from gemmsmith.arrays.registry import detached, to_view
 from gemmsmith.arrays.storage import OWN
 from gemmsmith.arrays.wrappers import leaving_unread
@@ -15,14 +16,16 @@ from gemmsmith.autodiff.entry import settled
 from gemmsmith.autodiff.rehearsal import Rehearsal
 from gemmsmith.call import rounding, routing
 from gemmsmith.call.adopt import Adopted
+from gemmsmith.call.ahead import Part, stretched
 from gemmsmith.call.call import Call, is_number
-from gemmsmith.call.caller import prepared_for
 from gemmsmith.call.outputs import has_outputs
+from gemmsmith.core.choices import Family
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.view import View
-from gemmsmith.dispatch.explanation import Explanation
-from gemmsmith.planner.steps import Step
+from gemmsmith.dispatch.explanation import Explanation, fields_of_slowest
 from gemmsmith.runtime.gpu import default_batch_invariant, default_precision, setting, using
+
+_TOKEN_AXES = {"x": -2, "ids": -2, "weights": -2, "labels": -1}
 
 
 def outlined(given: Call) -> Call:
@@ -47,6 +50,33 @@ def _rehearsed(call: Call) -> list[Any]:
         if view.device != device:
             raise ArgumentError(f"x is on {device} but {name} is on {view.device}: move them to one device")
     return Rehearsal(call, device).calls
+
+
+def parts(call: Call) -> list[Part]:
+    """All that an outlined layer runs."""
+
+    def part(x: Any) -> Part:
+        if isinstance(x, Adopted):
+            return Part.of(x.call, OWN, x.gpu)
+        outputs, sources = x
+        views = [each.view for each in sources]
+        return Part(
+            lambda: rounding.planned(outputs, views)[0], lambda: rounding.prepared(outputs, sources)[0]
+        )
+
+    return list(map(part, _rehearsed(call)))
+
+
+def at_rows(call: Call) -> Callable[[int], list[Part]]:
+    """`parts` for any length of the last axis but one of `x`."""
+    if len(shape := call.terms["x"].shape) < 2 or not shape[-2]:
+        raise ArgumentError(f"x needs an axis with a few rows to vary, but its shape is {shape}")
+    # It raises for whatever is wrong with the call itself.
+    _rehearsed(call)
+    axes = {name: axis for name, axis in _TOKEN_AXES.items() if name in call.terms}
+    return lambda rows: parts(
+        call.with_terms({name: stretched(call.terms[name], axis, rows) for name, axis in axes.items()})
+    )
 
 
 def products(call: Call) -> list[Adopted]:
@@ -75,44 +105,24 @@ class LayerExplanation(Explanation):
 
 def explained(call: Call, explain: Callable[[Adopted], Explanation]) -> Explanation:
     found = tuple(map(explain, products(call)))
-    served = [each for each in found if each.candidates]
-    main = max(served, key=lambda each: each.candidates[0].microseconds or 0, default=None)
-    main = main or Explanation("blas" if call.terms["x"].device.kind == "cpu" else "tile")
-    return LayerExplanation(**{x.name: getattr(main, x.name) for x in fields(Explanation)}, products=found)
+    family: Family = "blas" if call.terms["x"].device.kind == "cpu" else "tile"
+    return LayerExplanation(**fields_of_slowest(found, family), products=found)
 
 
-class LayerPlan:
+class LayerPlan(BasePlan):
     """Call it with the layer's arrays, in the shapes, types and device that it was made for.
 
     Its kernels are built, and all options but `out` and `stream` are fixed.
     """
 
     def __init__(self, call: Call, stream: Any) -> None:
-        self._call, self._setting, self._stream = call, setting(), stream
-        self._prepared: list[Any] | None = self._prepare()
+        self._call, self._setting, self._stream, self._defaults = call, setting(), stream, {}
+        self._prepared = self._prepare()
 
-    def _as_planned(self) -> list[Any]:
-        self._prepared = self._prepared or self._prepare()
-        return self._prepared
-
-    def _prepare(self) -> list[Any]:
-        def prepared(x: Any) -> Any:
-            if not isinstance(x, Adopted):
-                return rounding.prepared(*x)[0]
-            return prepared_for(x.call, OWN, x.gpu)
-
-        with using(self._setting):
-            return list(map(prepared, _rehearsed(self._call)))
-
-    @property
-    def steps(self) -> tuple[Step, ...]:
-        """What a call with the planned strides runs. Each has a `name` and estimated `microseconds`."""
-        return tuple(step for each in self._as_planned() for step in each.steps)
-
-    @property
-    def scratch_bytes(self) -> int:
-        """The most that one of its products borrows, beside the arrays that pass between them."""
-        return max((each.scratch_bytes for each in self._as_planned()), default=0)
+    def _prepare(self) -> Summary:
+        runners = [part.prepare() for part in parts(self._call)]
+        steps = tuple(step for each in runners for step in each.steps)
+        return Summary(steps, max((each.scratch_bytes for each in runners), default=0))
 
     def __call__(self, *arrays: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
         planned = self._call
@@ -122,30 +132,24 @@ class LayerPlan:
         if out is not None and "labels" in planned.terms:
             raise ArgumentTypeError("gs.linear_cross_entropy has no option 'out'")
         call = planned._replace(marks={}).with_terms(given | named | ({} if out is None else {"out": out}))
-        here = outlined(call.without("out"))
-        for name in planned.views:
-            if (wanted := _in_words(planned, name)) != (found := _in_words(here, name)):
-                is_retyped = planned.terms[name].shape == here.terms[name].shape
-                kind = ArgumentTypeError if is_retyped else ArgumentError
-                raise kind(f"in this plan {name} is {wanted}, but here it is {found}")
+        check_fits(_as_read(planned), None, _as_read(outlined(call.without("out"))), planned.views)
         with using(self._setting):
             return public(direct.layer(call._replace(stream=self._stream if stream is None else stream)))
 
     def __repr__(self) -> str:
-        return f"<gemmsmith plan: {self._call.kind} of {_in_words(self._call, 'x')}>"
+        return f"<gemmsmith plan: {self._call.kind} of {in_words(self._call.terms['x'])}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._stream is not None or (self._setting and self._setting.simulation):
-            raise ArgumentTypeError(
-                "a plan that was made with a stream or under gs.simulate cannot be pickled, since those "
-                "exist only in this process"
-            )
+        self._check_picklable()
         return {"call": self._call}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self._call, self._setting, self._stream, self._prepared = state["call"], None, None, None
+        self._defaults = {}
 
 
-def _in_words(call: Call, name: str) -> str:
-    view = call.terms[name]
-    return f"{call.quantization(name) or view.dtype} of shape {view.shape} on {view.device}"
+def _as_read(call: Call) -> Call:
+    """With each view's encoding, which an outlined call has among its marks."""
+    return call.with_terms(
+        {name: x._replace(quantization=call.quantization(name)) for name, x in call.views.items()}
+    )

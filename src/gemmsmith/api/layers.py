@@ -113,14 +113,22 @@ def moe(
     return public(direct.layer(_mlp_call(terms, trace(_known(activation), 0), options, "moe")))
 
 
+def _traced(function: Any) -> Formula:
+    return trace(function, 0)
+
+
 def _loss_call(
-    terms: dict[str, Any],
-    ignore_index: Any,
-    reduction: Any,
-    softcap: Any,
-    temperature: Any,
-    options: Options,
-    tracer: Any,
+    tracer: Callable[[Any], Formula],
+    x: Any,
+    w: Any,
+    labels: Any,
+    bias: Any = None,
+    ignore_index: Any = -100,
+    reduction: Any = "mean",
+    softcap: Any = None,
+    temperature: Any = 1,
+    precision: Any = None,
+    impl: Any = None,
 ) -> Call:
     if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
         raise ArgumentError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
@@ -136,37 +144,17 @@ def _loss_call(
         capped = total if softcap is None else ops.tanh(total * (1 / softcap)) * softcap
         return capped if temperature == 1 else capped * (1 / temperature)
 
-    given = {name: x for name, x in terms.items() if name != "bias" or x is not None}
-    given["ignore_index"] = int(ignore_index)
-    return Call("cross_entropy_" + reduction, given, {}, options, tracer(logit))
+    terms = {"x": x, "w": w, "labels": labels}
+    if bias is not None:
+        terms["bias"] = bias
+    terms["ignore_index"] = int(ignore_index)
+    return Call("cross_entropy_" + reduction, terms, {}, Options(precision, None, impl), tracer(logit))
 
 
-def _compiled_loss(
-    x: Any,
-    w: Any,
-    labels: Any,
-    *,
-    bias: Any = None,
-    ignore_index: int = -100,
-    reduction: str = "mean",
-    softcap: float | None = None,
-    temperature: float = 1,
-    precision: str | None = None,
-    impl: str | None = None,
-) -> Any:
+def _compiled_loss(x: Any, w: Any, labels: Any, **options: Any) -> Any:
     from gemmsmith.autodiff.torch.compiling import compiled_activation, compiled_compound
 
-    terms = {"x": x, "w": w, "labels": labels, "bias": bias}
-    call = _loss_call(
-        terms,
-        ignore_index,
-        reduction,
-        softcap,
-        temperature,
-        Options(precision, None, impl),
-        compiled_activation,
-    )
-    return compiled_compound(call)[0]
+    return compiled_compound(_loss_call(compiled_activation, x, w, labels, **options))[0]
 
 
 @traced_as(_compiled_loss)
@@ -200,17 +188,8 @@ def linear_cross_entropy(
     Returns:
         The loss, or with "none" that of each token, in float32, or in float64 for such inputs.
     """
-    terms = {"x": x, "w": w, "labels": labels, "bias": bias}
-    call = _loss_call(
-        terms,
-        ignore_index,
-        reduction,
-        softcap,
-        temperature,
-        Options(precision, None, impl),
-        lambda logit: trace(logit, 0),
-    )
-    return public(direct.layer(call))
+    options = bias, ignore_index, reduction, softcap, temperature, precision, impl
+    return public(direct.layer(_loss_call(_traced, x, w, labels, *options)))
 
 
 LAYERS = (gated_mlp, moe, linear_cross_entropy)
@@ -224,9 +203,7 @@ def parse_layer(layer: Any, arguments: Sequence[Any], keywords: Mapping[str, Any
         raise ArgumentTypeError(f"gs.{layer.__name__}: {error}") from None
     bound.apply_defaults()
     terms = dict(bound.arguments)
-    if layer is not linear_cross_entropy:
-        activation, options = terms.pop("activation"), terms.pop("options")
-        return _mlp_call(terms, trace(_known(activation), 0), options, layer.__name__)
-    options = Options(terms.pop("precision"), None, terms.pop("impl"))
-    ignored, reduction, cap, heat = map(terms.pop, ("ignore_index", "reduction", "softcap", "temperature"))
-    return _loss_call(terms, ignored, reduction, cap, heat, options, lambda logit: trace(logit, 0))
+    if layer is linear_cross_entropy:
+        return _loss_call(_traced, **terms)
+    activation, options = terms.pop("activation"), terms.pop("options")
+    return _mlp_call(terms, trace(_known(activation), 0), options, layer.__name__)

@@ -16,9 +16,10 @@ from gemmsmith.api.products import matmul, ragged_matmul, ragged_outer
 from gemmsmith.api.structured import adjoint, gram
 from gemmsmith.arrays.storage import OWN
 from gemmsmith.arrays.wrappers import leaving_unread
+from gemmsmith.call import ahead
 from gemmsmith.call.adopt import Adopted, adopt_detached
 from gemmsmith.call.blocks import adopted_as_blocks
-from gemmsmith.call.call import check_options, parse_call, split_list
+from gemmsmith.call.call import Call, check_options, parse_call, split_list
 from gemmsmith.call.describe import describe
 from gemmsmith.call.grouped import listed, parse_list
 from gemmsmith.call.offload import Offload
@@ -30,11 +31,13 @@ from gemmsmith.core.problem import Problem
 from gemmsmith.dispatch import explanation
 from gemmsmith.dispatch.explanation import Explanation
 from gemmsmith.dispatch.ranking import Pin, check_pin
-from gemmsmith.dispatch.tuning import store
+from gemmsmith.dispatch.tuning import progress, store
 from gemmsmith.planner.steps import GroupedLaunch
 from gemmsmith.runtime import streams
+from gemmsmith.runtime.gpu import gpu_for
 
 _Result = TypeVar("_Result")
+_CONTRACTIONS = (contractions.einsum, contractions.tensordot)
 
 
 class _Subject(NamedTuple):
@@ -133,6 +136,20 @@ class GroupedExplanation(Explanation):
         return "\n".join(lines) or "the list is empty, so nothing runs"
 
 
+def _taken_pin(options: dict[str, Any]) -> Pin | None:
+    return check_pin(options.pop("kernel", None), options.pop("knobs", None))
+
+
+def _starts_with(arguments: tuple[Any, ...], functions: Iterable[object]) -> bool:
+    return bool(arguments) and any(arguments[0] is function for function in functions)
+
+
+def _layer_call(layer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Call:
+    if _taken_pin(options) is not None:
+        raise ArgumentError(f"gs.{layer.__name__} has several products, so it takes neither kernel nor knobs")
+    return layers.parse_layer(layer, arguments, options)
+
+
 def _subject(verb: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> _Subject:
     """From a product and its arguments, or those of `matmul` alone."""
     product, *operands = arguments if arguments and callable(arguments[0]) else (matmul, *arguments)
@@ -145,14 +162,14 @@ def _subject(verb: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> 
         inspect.signature(about).bind(verb, *operands, **options)
     except TypeError as error:
         raise ArgumentTypeError(f"gs.{verb} of {product.__name__}: {error}") from None
-    pin = None if verb == "tune" else check_pin(options.pop("kernel", None), options.pop("knobs", None))
+    pin = None if verb == "tune" else _taken_pin(options)
     # A plan keeps its numbers.
     with leaving_unread(scalars=verb == "explain"):
         return about(verb, *operands, **options).pinned(pin)
 
 
 def _of_contraction(verb: str, product: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    pin = None if verb == "tune" else check_pin(options.pop("kernel", None), options.pop("knobs", None))
+    pin = None if verb == "tune" else _taken_pin(options)
     subject = contractions.Subject(product, arguments, options, pin)
     if verb == "explain":
         return contractions.explained(subject)
@@ -163,9 +180,7 @@ def _of_contraction(verb: str, product: Any, arguments: tuple[Any, ...], options
 
 
 def _of_layer(verb: str, layer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    if check_pin(options.pop("kernel", None), options.pop("knobs", None)) is not None:
-        raise ArgumentError(f"gs.{layer.__name__} has several products, so it takes neither kernel nor knobs")
-    given = layers.parse_layer(layer, arguments, options)
+    given = _layer_call(layer, arguments, options)
     call = layer_plans.outlined(given)
     if verb == "explain":
         return layer_plans.explained(call, _explained)
@@ -180,9 +195,9 @@ def _of_any_product(verb: Callable[[_Subject], _Result]) -> Callable[..., _Resul
 
     @functools.wraps(verb)
     def function(*arguments: Any, **options: Any) -> Any:
-        if arguments and (arguments[0] is contractions.einsum or arguments[0] is contractions.tensordot):
+        if _starts_with(arguments, _CONTRACTIONS):
             return _of_contraction(verb.__name__, arguments[0], arguments[1:], options)
-        if arguments and any(arguments[0] is layer for layer in layers.LAYERS):
+        if _starts_with(arguments, layers.LAYERS):
             return _of_layer(verb.__name__, arguments[0], arguments[1:], options)
         return verb(_subject(verb.__name__, arguments, options))
 
@@ -234,22 +249,24 @@ def precompile(*arguments: Any, rows: Iterable[int] = range(1, 8193), **options:
     """Builds and loads every kernel that `matmul(a, b, c, ...)` needs at these numbers of rows in `a`.
 
     The arrays only describe the call, and may have any number of rows. A GPU's kernels compile in parallel
-    processes, and their number is returned. A ragged product may come first, and it takes `kernel` and
-    `knobs` as `plan` does.
+    processes, and their number is returned. A ragged product or a layer may come first, and the rows are then
+    those of `x`. It takes `kernel` and `knobs` as `plan` does.
     """
-    # The tuner's package is slow to import.
-    from gemmsmith.call import ahead
-    from gemmsmith.dispatch.tuning import progress
-
-    counts, call = ahead.check_rows(rows), _subject("precompile", arguments, options)
-    if "device" in call.options:
-        raise ArgumentError("gs.precompile takes no device: gs.plan builds the kernels of such a call")
-    if call.is_list:
-        raise ArgumentError("gs.precompile varies the rows of one product, and takes no list")
-    if has_outputs(call.products[0].call):
-        raise ArgumentError("gs.precompile takes no epilogue with several outputs or a reduction")
+    counts = ahead.check_rows(rows)
+    if _starts_with(arguments, _CONTRACTIONS):
+        raise ArgumentError("a contraction has no rows for gs.precompile to vary: gs.plan builds its kernels")
+    if _starts_with(arguments, layers.LAYERS):
+        layer = layer_plans.outlined(_layer_call(arguments[0], arguments[1:], options))
+        parts_at, gpu = layer_plans.at_rows(layer), gpu_for(layer.terms["x"].device)
+    else:
+        call = _subject("precompile", arguments, options)
+        if "device" in call.options:
+            raise ArgumentError("gs.precompile takes no device: gs.plan builds the kernels of such a call")
+        if call.is_list:
+            raise ArgumentError("gs.precompile varies the rows of one product, and takes no list")
+        parts_at, gpu = ahead.product_at_rows(call.products[0]), call.products[0].gpu
     with progress.on_terminal("gs.precompile") as show:
-        return ahead.build_for_rows(call.products[0], counts, show)
+        return ahead.build_for_rows(parts_at, gpu, counts, show)
 
 
 def _explained(product: Adopted) -> Explanation:
@@ -299,7 +316,6 @@ def _explained_list(products: list[Adopted], options: dict[str, Any]) -> Explana
 def _measure(product: Adopted, problem: Problem) -> None:
     """Races the candidates and stores the winner."""
     # The tuner is slow to import.
-    from gemmsmith.dispatch.tuning import progress
     from gemmsmith.dispatch.tuning.search import search
 
     call, _, library, gpu = product

@@ -5,20 +5,31 @@ A plan only fills in what its call leaves out. From there on it takes the same w
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gemmsmith.api.array import public
-from gemmsmith.api.copying import CopyablePlan
+from gemmsmith.api.base_plan import (
+    CAPACITY,
+    FIXED_OPTIONS,
+    BasePlan,
+    Ready,
+    Summary,
+    check_fits,
+    check_format,
+    check_not_fixed,
+    in_words,
+    mismatch,
+)
 from gemmsmith.api.lists import grouped_matmul
 from gemmsmith.api.structured import adjoint
 from gemmsmith.arrays.storage import OWN
 from gemmsmith.call.adopt import Adopted, adopt
 from gemmsmith.call.blocks import adopted_as_blocks, as_blocks
-from gemmsmith.call.call import SCALARS, Call, Options, is_number, parse_call, split_list
+from gemmsmith.call.call import FACTORS, SCALARS, Call, Options, is_number, parse_call, split_list
 from gemmsmith.call.caller import Caller, prepared_for
 from gemmsmith.call.grouped import ListCaller, PreparedList, adopt_list, parse_list
 from gemmsmith.call.offload import Offload, OffloadCaller
@@ -28,22 +39,15 @@ from gemmsmith.call.outputs import (
     outputs_of,
     separated,
 )
-from gemmsmith.call.prepared import Runner
 from gemmsmith.call.sharing import Listed, naming
-from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, Error
-from gemmsmith.core.formula import Formula
+from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.view import View
 from gemmsmith.dispatch.ranking import Pin
-from gemmsmith.planner.steps import Step
-from gemmsmith.runtime.gpu import Gpu, Setting, gpu_for, setting, using
+from gemmsmith.runtime.gpu import Setting, gpu_for, setting, using
 
 # Of a pickled plan's state. `api.stored` migrates that of format 1.
 FORMAT = 2
-_CAPACITY = 64
-_FIXED_OPTIONS = ("epilogue", "out_dtype", "precision", "batch_invariant", "impl", "device")
 _ONE = 1
-
-_Ready = Runner | PreparedList | Offload
 
 
 class _Outline(NamedTuple):
@@ -54,58 +58,29 @@ class _Outline(NamedTuple):
 
     def fitted(self, adopted: Adopted) -> Adopted:
         """With the planned type of result and pin. Raises unless its shapes and types are as planned."""
-        planned, given = {**self.call.terms, "out": self.result}, adopted.call.terms
+        given = adopted.call
         # A call with several outputs checks each `out` itself.
-        unchecked = out_names(adopted.call) if has_outputs(self.call) else ()
-        for name in {**self.call.without("out").terms, **adopted.call.without(*unchecked).terms}:
-            there, here = planned.get(name), given.get(name)
-            # Among the others, a number and a 0-d array may stand for each other.
-            is_array = name in ("a", "b", "c", "out") or any(
-                x is None or getattr(x, "shape", ()) for x in (there, here)
-            )
-            if is_array and name not in SCALARS and _in_words(there) != _in_words(here):
-                raise _mismatch(name, there, here)
+        checked = given.without(*out_names(given)) if has_outputs(given) else given
+        check_fits(self.call, self.result, checked, FACTORS)
         # A zero drops the product, and with it the kernel that was pinned for it.
-        is_dropped = given["alpha"] == 0 and planned["alpha"] != 0
+        is_dropped = given.terms["alpha"] == 0 and self.call.terms["alpha"] != 0
         pin = None if is_dropped else self.call.pin
-        return adopted._replace(call=adopted.call._replace(out_dtype=self.result.dtype, pin=pin))
+        return adopted._replace(call=given._replace(out_dtype=self.result.dtype, pin=pin))
 
 
-class _Planned(CopyablePlan, ABC):
+class _Planned(BasePlan):
     """What plans of every kind of product have in common."""
 
     def __init__(self, products: list[Adopted], options: Mapping[str, Any], pin: Pin | None) -> None:
-        self._fixed = {name: options[name] for name in _FIXED_OPTIONS if name in options}
+        self._fixed = {name: options[name] for name in FIXED_OPTIONS if name in options}
         self._setting, self._stream, self._pin = setting(), options.get("stream"), pin
         self._start()
-        self._prepared: _Ready | None = None
+        self._prepared, self._defaults = None, {}
         self._outlines: list[_Outline] = []
-        # For whatever a call leaves out.
-        self._defaults: dict[str, Any] = {}
-
-    @property
-    def steps(self) -> tuple[Step, ...]:
-        """What a call with the planned strides runs. Each has a `name` and estimated `microseconds`."""
-        return self._as_planned().steps if self._outlines else ()
-
-    @property
-    def scratch_bytes(self) -> int:
-        """The temporary memory that such a call borrows."""
-        return self._as_planned().scratch_bytes if self._outlines else 0
 
     @abstractmethod
     def _start(self) -> None:
         """Makes its caller, which remembers nothing yet."""
-
-    @abstractmethod
-    def _prepare(self, gpu: Gpu | None) -> _Ready:
-        """The outlined products, without any arrays."""
-
-    def _as_planned(self) -> _Ready:
-        if self._prepared is None:
-            with using(self._setting):
-                self._prepared = self._prepare(gpu_for(self._outlines[0].result.device))
-        return self._prepared
 
     def __getstate__(self) -> dict[str, Any]:
         self._check_picklable()
@@ -124,32 +99,17 @@ class _Planned(CopyablePlan, ABC):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["format"] != FORMAT:
-            raise ArgumentError(f"this plan was pickled in format {state['format']}, by a newer gemmsmith")
-        self._fixed, self._defaults, self._pin = (
-            state["fixed"],
-            state["defaults"],
-            state["pin"] and Pin(*state["pin"]),
-        )
-        self._setting, self._stream, self._prepared = (
-            state["mode"] and Setting(precision=state["mode"]),
-            None,
-            None,
-        )
-        self._outlines = [self._outline(*product) for product in state["products"]]
+        check_format(state, FORMAT)
+        self._fixed, self._defaults = state["fixed"], state["defaults"]
+        self._pin, self._stream, self._prepared = state["pin"] and Pin(*state["pin"]), None, None
+        self._setting = state["mode"] and Setting(precision=state["mode"])
+        self._outlines = [
+            _Outline(
+                Call(kind, terms, {}, Options(*options), function, result.dtype, None, self._pin), result
+            )
+            for kind, terms, options, function, result in state["products"]
+        ]
         self._start()
-
-    def _outline(
-        self,
-        kind: str,
-        terms: dict[str, Any],
-        options: tuple[Any, ...],
-        function: Formula | None,
-        result: View,
-    ) -> _Outline:
-        return _Outline(
-            Call(kind, terms, {}, Options(*options), function, result.dtype, None, self._pin), result
-        )
 
 
 class _Single(_Planned):
@@ -178,18 +138,18 @@ class _Single(_Planned):
 
     def __repr__(self) -> str:
         terms = self._outlines[0].call.terms
-        return f"<gemmsmith plan: {_in_words(terms['a'])} times {_in_words(terms['b'])}>"
+        return f"<gemmsmith plan: {in_words(terms['a'])} times {in_words(terms['b'])}>"
 
     def _start(self) -> None:
-        fixed, self._caller = self._fixed, Caller(_CAPACITY, self._adopt)
+        fixed, self._caller = self._fixed, Caller(CAPACITY, self._adopt)
         self._offloader = OffloadCaller(fixed["device"], self._adopt) if "device" in fixed else None
         self._options = fixed.get("precision"), fixed.get("batch_invariant"), fixed.get("impl"), None
 
-    def _prepare(self, gpu: Gpu | None) -> Runner | Offload:
-        call = self._outlines[0].call
+    def _prepare(self) -> Ready:
+        call, result = self._outlines[0]
         if "device" in self._fixed:
             return Offload(call, self._fixed["device"])
-        return prepared_for(call, OWN, gpu)
+        return prepared_for(call, OWN, gpu_for(result.device))
 
     def _adopt(self, call: Call) -> Adopted:
         with using(self._setting):
@@ -228,7 +188,7 @@ class _Single(_Planned):
 
     def _number(self, name: str) -> Any:
         if name not in self._defaults:
-            raise _mismatch(name, self._outlines[0].call.terms[name], None)
+            raise mismatch(name, self._outlines[0].call.terms[name], None)
         return self._defaults[name]
 
 
@@ -309,8 +269,7 @@ class GroupedPlan(_Planned):
     def __call__(
         self, a_list: Sequence[Any], b_list: Sequence[Any], c_list: Any = None, **anew: Any
     ) -> list[Any]:
-        for name in sorted(anew.keys() & _FIXED_OPTIONS):
-            raise ArgumentTypeError(f"{name} is fixed when a plan is made")
+        check_not_fixed(anew)
         given = {"stream": self._stream} | {name: value for name, value in anew.items() if value is not None}
         options = self._defaults | given | self._fixed
         blocks = as_blocks(a_list, b_list, c_list, options) if self._blocks else None
@@ -328,10 +287,11 @@ class GroupedPlan(_Planned):
 
     def _start(self) -> None:
         # A product's place decides its shapes and the type of its result, so none is reused elsewhere.
-        self._caller = ListCaller(_CAPACITY, self._adopt, recombines=False)
+        self._caller = ListCaller(CAPACITY, self._adopt, recombines=False)
 
-    def _prepare(self, gpu: Gpu | None) -> PreparedList:
-        return PreparedList([Listed(outline.call, OWN, gpu) for outline in self._outlines])
+    def _prepare(self) -> Ready:
+        products = [Listed(call, OWN, gpu_for(result.device)) for call, result in self._outlines]
+        return PreparedList(products) if products else Summary()
 
     def _adopt(self, calls: Sequence[Call]) -> list[Adopted]:
         with using(self._setting):
@@ -351,18 +311,3 @@ def _is_kept(name: str, value: Any) -> bool:
         return value is None or isinstance(value, int | float | complex | np.number)
 
     return name in SCALARS or (name != "stream" and is_numbers(value))
-
-
-def _mismatch(name: str, there: object, here: object) -> Error:
-    """Each of the two is a view, a number or None."""
-    is_retyped = isinstance(there, View) and isinstance(here, View) and there.dtype is not here.dtype
-    kind = ArgumentTypeError if is_retyped else ArgumentError
-    return kind(f"in this plan {name} is {_in_words(there)}, but here it is {_in_words(here)}")
-
-
-def _in_words(value: object) -> str:
-    if isinstance(value, View):
-        kind: object = f"{value.structure} {value.dtype}" if value.structure else value.dtype
-        kind = value.quantization or kind
-        return f"{kind} of shape {value.shape} on {value.device}"
-    return "absent" if value is None else "a number"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -48,13 +49,18 @@ def _defaulting_to(option: str, value: object) -> Iterator[None]:
         yield
 
 
-def error_bound(a: Any, b: Any, c: Any = None, **options: Any) -> Any:
+def error_bound(a: Any, b: Any, c: Any = None, *more: Any, **options: Any) -> Any:
     """Bounds `abs(matmul(a, b, c, ...) - exact)` for each element, whichever path serves the call.
 
     The bound is float64 (float32 in JAX without `jax_enable_x64`), of `a`'s library and on its device. It is
     infinite where the result may be infinite or NaN. It is computed on the host, so it waits for the GPU. An
     epilogue is left out.
     """
+    if more or inspect.isfunction(a):
+        raise ArgumentTypeError(
+            "gs.error_bound takes the a, b and c of one gs.matmul: bound each product of a layer, a list or "
+            "a contraction by itself"
+        )
     check_options("error_bound", options)
     adopted = adopt_detached(parse_call("matmul", a, b, c, **options))
     description = describe(adopted.call, adopted.gpu)

@@ -87,6 +87,18 @@ class Library(ABC):
         """A view of an array from `empty`, with its axes in this order."""
         return array.transpose(axes)
 
+    def transposing_allocator(
+        self, shape: tuple[int, ...], dtype: DType, device: Device, axes: Sequence[int]
+    ) -> Callable[[], tuple[Any, int]]:
+        """`allocator`, for arrays that are then `transposed`."""
+        allocate, transposed = self.allocator(shape, dtype, device), self.transposed
+
+        def allocate_transposed() -> tuple[Any, int]:
+            array, address = allocate()
+            return transposed(array, axes), address
+
+        return allocate_transposed
+
     def placed(self, inputs: Iterable[View]) -> Library:
         """The one that allocates for a call with these inputs, if a `Device` does not say all of where."""
         return self

@@ -33,7 +33,10 @@ class Rehearsal(Strided):
         # In their order: the adopted calls, and each pass that rounds to float8 with its sources.
         self.calls: list[Adopted | tuple[Outputs, Sequence[Storage]]] = []
         call = call.with_terms({name: self._placed(view) for name, view in call.views.items()})
-        rule_for(call).forward(self, call, ())
+        result = rule_for(call).forward(self, call, ())[0]
+        if "labels" in call.terms:
+            # A loss is then copied to an array of the user's library.
+            self.copy(result, out=self.empty(result.shape, result.view.dtype))
 
     def empty(self, shape: Shape, dtype: DType) -> Storage:
         return self._placed(View(0, tuple(shape), dense_strides(tuple(shape)), dtype, self._device))

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
+from gemmsmith.arrays.library import Library
+from gemmsmith.call import routing
 from gemmsmith.call.adopt import Adopted
 from gemmsmith.call.call import SCALARS, Call
+from gemmsmith.call.caller import prepared_for
 from gemmsmith.call.describe import describe
-from gemmsmith.call.prepared import Prepared
+from gemmsmith.call.output_plans import PlannedOutputs
+from gemmsmith.call.outputs import has_outputs, out_names, outputs_of
+from gemmsmith.call.prepared import Runner
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import SCALE_BLOCK
 from gemmsmith.core.view import View
 from gemmsmith.dispatch.ranking import preferred
-from gemmsmith.dispatch.tuning import workers
 from gemmsmith.dispatch.tuning.progress import Progress
 from gemmsmith.planner.steps import Kernel, Plan, Step
+from gemmsmith.runtime.gpu import Gpu
 
 # Each is planned, which takes milliseconds.
 _MOST_SIZES = 1 << 17
@@ -38,11 +43,38 @@ def check_rows(rows: Any) -> list[int]:
     return numbers
 
 
-def build_for_rows(adopted: Adopted, rows: Sequence[int], progress: Progress) -> int:
-    """Compiles and loads what the call needs at each number of rows, and gives the number of GPU kernels."""
+class Part(NamedTuple):
+    """A call, or one of a layer's."""
+
+    # It compiles nothing.
+    plan: Callable[[], Plan]
+    prepare: Callable[[], Runner]
+
+    @staticmethod
+    def of(call: Call, library: Library, gpu: Gpu | None) -> Part:
+        def plan() -> Plan:
+            if has_outputs(call):
+                return PlannedOutputs(call, gpu).plan
+            result, problem, _ = describe(call, gpu)
+            if problem is not None:
+                return preferred(problem, gpu, call.options.impl, call.pin)[1]
+            return Plan(()) if 0 in result.shape else routing.candidate(call, gpu).plan
+
+        return Part(plan, lambda: prepared_for(call, library, gpu))
+
+
+def product_at_rows(adopted: Adopted) -> Callable[[int], list[Part]]:
     call, _, library, gpu = adopted
-    describe(call, gpu)
+    # It raises for whatever is wrong with the call itself.
+    (PlannedOutputs if has_outputs(call) else describe)(call, gpu)
     resized = _Resized(call)
+    return lambda rows: [Part.of(resized.to(rows), library, gpu)]
+
+
+def build_for_rows(
+    parts_at: Callable[[int], list[Part]], gpu: Gpu | None, rows: Sequence[int], progress: Progress
+) -> int:
+    """Compiles and loads what each number of rows needs, and gives the number of GPU kernels."""
     # The numbers of rows that run the same things. Code for the CPU is known only once a plan is bound.
     alike: dict[object, list[int]] = {}
     kernels: dict[Kernel, None] = {}
@@ -50,16 +82,18 @@ def build_for_rows(adopted: Adopted, rows: Sequence[int], progress: Progress) ->
         progress("planning", done, len(rows))
         if gpu is None:
             alike[count] = [count]
-        elif (problem := describe(resized.to(count), gpu).problem) is not None:
-            _, plan = preferred(problem, gpu, call.options.impl, call.pin)
-            alike.setdefault(_work(plan.steps), []).append(count)
-            kernels.update(dict.fromkeys(plan.kernels()))
+        elif steps := tuple(step for part in parts_at(count) for step in part.plan().steps):
+            alike.setdefault(_work(steps), []).append(count)
+            kernels.update(dict.fromkeys(Plan(steps).kernels()))
+    # The tuner's package is slow to import.
+    from gemmsmith.dispatch.tuning import workers
+
     workers.compile_kernels(gpu, kernels, progress)
     loaded: set[Kernel] = set()
     for done, (work, counts) in enumerate(alike.items()):
         progress("loading", done, len(alike))
         for count in counts:
-            steps = Prepared(resized.to(count), library, gpu).steps
+            steps = tuple(step for part in parts_at(count) for step in part.prepare().steps)
             loaded.update(Plan(steps).kernels())
             # Otherwise the first choice could not be bound, and the others may fall back differently.
             if _work(steps) == work:
@@ -88,10 +122,18 @@ class _Resized:
         if call.ragged == "k":
             self._axes["b"] = (-2, 1)
             return
+        rows_axis = -1 if len(b.shape) == 1 else -2
+        if has_outputs(call):
+            for name, output in zip(out_names(call), outputs_of(call).parts, strict=False):
+                if output.reduction is None:
+                    self._axes[name] = (rows_axis, 1)
+                elif output.axis == -1 and rows_axis == -2:
+                    self._axes[name] = (-1, 1)
+            call = call.without(*out_names(call))
         for name, view in call.views.items():
             is_per_group = call.ragged and name == "bias"
             if name not in ("a", "b", "ends", "scale_b", *SCALARS) and not is_per_group:
-                self._add(name, view, -1 if len(b.shape) == 1 and name != "scale_a" else -2)
+                self._add(name, view, -2 if name == "scale_a" else rows_axis)
 
     def _add(self, name: str, view: View, axis: int) -> None:
         if len(view.shape) < -axis:
@@ -110,13 +152,13 @@ class _Resized:
         terms = self._call.terms
         return self._call.with_terms(
             {
-                name: _stretched(terms[name], axis, ceildiv(rows, span))
+                name: stretched(terms[name], axis, ceildiv(rows, span))
                 for name, (axis, span) in self._axes.items()
             }
         )
 
 
-def _stretched(view: View, axis: int, length: int) -> View:
+def stretched(view: View, axis: int, length: int) -> View:
     """With that length along one axis. Packed axes stay packed, and a slice of a buffer keeps its strides."""
     shape, strides = list(view.shape), list(view.strides)
     before, shape[axis] = shape[axis], length

@@ -184,13 +184,14 @@ class PreparedEinsum(PlannedEinsum, Runner):
         Runner.__init__(self, frame, layout, self.plan, run, library, gpu, unread=unread)
 
     def _allocator(self) -> Callable[[], tuple[Any, int]]:
-        allocate = super()._allocator()
-        return allocate if self._axes is None else lambda: self._with_axes_in_order(*allocate())
+        if self._axes is None:
+            return super()._allocator()
+        return self.library.transposing_allocator(
+            self._layouts[0].shape, self.result.dtype, self.device, self._axes
+        )
 
     def _allocate_on(self, stream: int) -> tuple[Any, int]:
-        return self._with_axes_in_order(*super()._allocate_on(stream))
-
-    def _with_axes_in_order(self, array: Any, address: int) -> tuple[Any, int]:
+        array, address = super()._allocate_on(stream)
         return array if self._axes is None else self.library.transposed(array, self._axes), address
 
     def _redirected(self, outs: list[View]) -> PreparedEinsum:
@@ -236,7 +237,7 @@ class EinsumCaller:
     def __init__(self, capacity: int, adopt: Callable[[Einsum], Adopted] = adopt_einsum) -> None:
         self._adopt = adopt
         self._known: Memo[object, PreparedEinsum] = Memo(capacity)
-        # The calls with no options, under shorter keys.
+        # The calls with no terms but their operands, under shorter keys.
         self._bare: Memo[object, PreparedEinsum] = Memo(capacity)
 
     def forget(self) -> None:
@@ -252,13 +253,17 @@ class EinsumCaller:
     ) -> Any:
         """`run` of `parse(form, operands)`, which has no other terms. A known call needs no `Einsum`."""
         try:
-            keys, values = zip(*[library_for(type(x)).probe(x) for x in operands], strict=True)
-            key: object = form, type(operands[0]), keys, context
+            parts, values = [form, context, type(operands[0])], []
+            for operand in operands:
+                found, address = library_for(type(operand)).probe(operand)
+                parts.append(found)
+                values.append(address)
+            key: object = (*parts,)
             prepared = self._bare.get(key)
         except Exception:
             key = prepared = None
         if prepared is not None:
-            return prepared.repeat([*values])
+            return prepared.repeat(values)
         einsum = parse(form, operands)
         result = self.run(einsum, context)
         if key is not None and (prepared := self._find(einsum, context)[0]) is not None:

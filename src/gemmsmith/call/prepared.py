@@ -228,11 +228,11 @@ class Prepared(Runner):
         if "out" not in call.terms and result.device.kind == "cpu" and result.span[1] > _LARGE_RESULT:
             # A host plan grows with its result, so an impossible one must fail before it is planned.
             library.empty(result.shape, result.dtype, result.device, None)
-        self._candidate, plan, run = (
-            routing.bound(call, gpu, frame.names)
-            if problem is None
-            else choose(problem, gpu, call.options.impl, call.pin, frame.names)
-        )
+        if problem is None:
+            self._candidate = routing.candidate(call, gpu)
+            plan, run = self._candidate.plan, bind(self._candidate.plan, gpu, frame.names)
+        else:
+            self._candidate, plan, run = choose(problem, gpu, call.options.impl, call.pin, frame.names)
         # The same candidate under lower limits on scratch.
         self._thriftier: dict[int, tuple[int, Run]] = {}
         unread = [name for name in call.views if problem and not _is_read(name, problem)]

@@ -24,7 +24,7 @@ from gemmsmith.core.problem import MAX_ALIGNMENT
 from gemmsmith.core.quantization import BLOCK
 from gemmsmith.core.view import Device, View, dense_strides
 from gemmsmith.planner.builder import Builder
-from gemmsmith.planner.steps import bind
+from gemmsmith.planner.steps import Plan, bind
 from gemmsmith.runtime.gpu import gpu_for, setting
 
 
@@ -47,16 +47,18 @@ def results(outputs: Outputs, shape: Shape) -> list[tuple[Shape, DType]]:
     return found
 
 
+def planned(outputs: Outputs, sources: Sequence[View]) -> tuple[Plan, list[str]]:
+    """With its names for the sources and the results."""
+    plan, shapes = Builder(gpu_for(sources[0].device)), [x for x, _ in results(outputs, sources[0].shape)]
+    names = passes.quantize_outputs(plan, outputs, sources, shapes)
+    return plan.finish(), names
+
+
 def _runner(outputs: Outputs, sources: Sequence[View], library: Library) -> Runner:
-    device, count = sources[0].device, len(sources)
+    (plan, names), gpu = planned(outputs, sources), gpu_for(device := sources[0].device)
     made = [View(0, x, dense_strides(x), dtype, device) for x, dtype in results(outputs, sources[0].shape)]
-    builder = Builder(gpu := gpu_for(device))
-    names, plan = (
-        passes.quantize_outputs(builder, outputs, sources, [x.shape for x in made]),
-        builder.finish(),
-    )
     call = Call("quantize", dict(zip(names, sources, strict=False)), {}, Options()).without_owners()
-    frame = Frame(call, Description(made[0], None, ()), gpu, names[count:])
+    frame = Frame(call, Description(made[0], None, ()), gpu, names[len(sources) :])
     return Runner(frame, made, plan, bind(plan, gpu, frame.names), library, gpu)
 
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
 
 from gemmsmith.call.call import Call, Shape
 from gemmsmith.call.overlap import check_distinct
@@ -21,10 +20,8 @@ from gemmsmith.core.problem import Operand
 from gemmsmith.core.promotion import promote
 from gemmsmith.core.routing import Combination, Routing
 from gemmsmith.core.view import View, dense_strides
-from gemmsmith.dispatch.ranking import Bound
 from gemmsmith.planner.algorithm import Algorithm, Candidate, Knobs, offer
 from gemmsmith.planner.builder import Builder
-from gemmsmith.planner.steps import bind
 from gemmsmith.runtime.gpu import Gpu
 
 KINDS = ("route", "combine")
@@ -52,10 +49,10 @@ def result(call: Call) -> View:
     return out
 
 
-def bound(call: Call, gpu: Gpu | None, names: Sequence[str]) -> Bound:
-    candidate = offer(_Pass(call.kind, gpu), call, gpu)
-    assert isinstance(candidate, Candidate)
-    return Bound(candidate, candidate.plan, bind(candidate.plan, gpu, names))
+def candidate(call: Call, gpu: Gpu | None) -> Candidate:
+    found = offer(_Pass(call.kind, gpu), call, gpu)
+    assert isinstance(found, Candidate)
+    return found
 
 
 class _Pass(Algorithm[Call]):

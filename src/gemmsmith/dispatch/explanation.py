@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, NamedTuple
 
 from gemmsmith.core.problem import Problem
 from gemmsmith.dispatch.ranking import Pin, Ranking, in_panels, rank
@@ -58,17 +58,19 @@ class Explanation:
 def explain(problem: Problem, gpu: Gpu | None, impl: Family | None, pin: Pin | None = None) -> Explanation:
     ranking, panels = _within_scratch_limit(rank(problem, gpu, impl, pin, exhaustive=True), problem, gpu)
     tuned, winner = ranking.tuned, ranking.ranked[0]
-    basis = (
-        f"tuned: {tuned.source}"
-        if tuned.candidate
-        else f"pinned: {pin}"
-        if pin
-        else "untuned: the estimates decide"
-    )
+    untuned = f"pinned: {pin}" if pin else "untuned: the estimates decide"
+    basis = f"tuned: {tuned.source}" if tuned.candidate else untuned
     verdicts = tuple(_verdicts(ranking, panels, pin))
     return Explanation(
         winner.family, problem, verdicts, problem.precision, (basis, *tuned.stale), winner.arithmetic
     )
+
+
+def fields_of_slowest(products: Iterable[Explanation], otherwise: Family) -> dict[str, Any]:
+    """For the explanation of a call that has several products, or none."""
+    served = (each for each in products if each.candidates)
+    slowest = max(served, key=lambda x: x.candidates[0].microseconds or 0, default=Explanation(otherwise))
+    return {field.name: getattr(slowest, field.name) for field in fields(Explanation)}
 
 
 def _within_scratch_limit(ranking: Ranking, problem: Problem, gpu: Gpu | None) -> tuple[Ranking, int]:
@@ -90,13 +92,7 @@ def _within_scratch_limit(ranking: Ranking, problem: Problem, gpu: Gpu | None) -
 def _verdicts(ranking: Ranking, panels: int, pin: Pin | None) -> Iterator[Verdict]:
     winner = ranking.ranked[0]
     for candidate in (*ranking.ranked, *ranking.excluded):
-        why = (
-            _why(candidate, ranking)
-            if pin is None
-            else "it is pinned"
-            if candidate is winner
-            else "another is pinned"
-        )
+        why = _why(candidate, ranking, pin)
         how = candidate.reason + f"; in {panels} panels" * (candidate is winner and panels > 1)
         reason = f"{why}, about {candidate.microseconds:,.1f} us ({how})"
         status: Literal["chosen", "passed over"] = "chosen" if candidate is winner else "passed over"
@@ -107,8 +103,10 @@ def _verdicts(ranking: Ranking, panels: int, pin: Pin | None) -> Iterator[Verdic
         yield Verdict(refusal.family, refusal.name, "cannot serve", refusal.reason, None, {})
 
 
-def _why(candidate: Candidate, ranking: Ranking) -> str:
+def _why(candidate: Candidate, ranking: Ranking, pin: Pin | None) -> str:
     winner = ranking.ranked[0]
+    if pin is not None:
+        return "it is pinned" if candidate is winner else "another is pinned"
     if candidate in ranking.excluded:
         return f"impl={winner.family!r} is forced"
     if ranking.tuned.candidate is not None:

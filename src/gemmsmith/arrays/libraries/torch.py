@@ -23,7 +23,7 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.memo import Memo
-from gemmsmith.core.view import CPU, Device, View, dense_strides
+from gemmsmith.core.view import CPU, Device, View, dense_strides, permuted
 
 TORCH_DTYPES = {dtype: getattr(torch, name) for name, dtype in dtypes.BY_NAME.items() if hasattr(torch, name)}
 PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -201,12 +201,24 @@ class Torch(Library):
     def allocator(
         self, shape: tuple[int, ...], dtype: DType, device: Device
     ) -> Callable[[], tuple[Any, int]]:
+        layout = View(0, shape, dense_strides(shape), dtype, device)
+        return self._direct_allocator(layout, super().allocator(shape, dtype, device))
+
+    def transposing_allocator(
+        self, shape: tuple[int, ...], dtype: DType, device: Device, axes: Sequence[int]
+    ) -> Callable[[], tuple[Any, int]]:
+        layout = permuted(View(0, shape, dense_strides(shape), dtype, device), axes)
+        return self._direct_allocator(layout, super().transposing_allocator(shape, dtype, device, axes))
+
+    def _direct_allocator(
+        self, layout: View, usual: Callable[[], tuple[Any, int]]
+    ) -> Callable[[], tuple[Any, int]]:
         """Allocates as Inductor's code does, without the dispatcher, which takes less than half the time."""
-        usual = super().allocator(shape, dtype, device)
+        _, shape, strides, dtype, device = layout[:5]
         direct = internals.direct_allocator(device.kind)
         if direct is None or 0 in shape:
             return usual
-        strides, kind, ordinal = dense_strides(shape), TORCH_DTYPES[dtype], device.ordinal
+        kind, ordinal = TORCH_DTYPES[dtype], device.ordinal
         current_ordinal = None if device == CPU else internals.current_ordinal
 
         def allocate() -> tuple[Any, int]:

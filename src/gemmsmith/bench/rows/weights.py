@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -185,6 +186,7 @@ def _humming(bench: Workbench) -> Contender:
     torch_with_cuda()
     try:
         from humming.layer import HummingLayer
+        from humming.tune import get_heuristics_config
     except ImportError:
         raise UnavailableError("humming-kernels is not installed") from None
 
@@ -193,7 +195,14 @@ def _humming(bench: Workbench) -> Contender:
         layer = HummingLayer(*w.shape, weight_config=config, torch_dtype=w.dtype).to(w.device)
         layer.load_from_unquantized(w)
         layer.transform()
-        return lambda x, out: layer(x, outputs=out)
+        table = get_heuristics_config(layer.humming_config)
+
+        def multiply(x: Any, out: Any) -> None:
+            # Its default tiling for these rows. Given the whole table, it compiles all of it first.
+            entry = next(each for each in table if each[0] < len(x) <= each[1])
+            layer(x, outputs=out, tuning_config=json.dumps([entry]))
+
+        return multiply
 
     return _in_pytorch(bench, prepare)
 

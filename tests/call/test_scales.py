@@ -8,7 +8,15 @@ import pytest
 
 import gemmsmith as gs
 from support.paths import on_paths
-from support.products import assert_exact, laid_out, random_values, reference, small_integers
+from support.products import (
+    assert_exact,
+    dtype_of,
+    laid_out,
+    random_values,
+    reference,
+    small_integers,
+    widened,
+)
 from support.scales import powers_of_two, scaled_reference
 
 M, N, K = 5, 130, 260
@@ -45,6 +53,67 @@ def test_scales_of_rows_and_columns_follow_the_batch(path, rng):
 @pytest.mark.parametrize("dtype", ["int8", "float32"])
 def test_block_scales_follow_the_batch(path, rng, dtype):
     check_scales(path, rng, dtype, (2, M, 3), (3, 2), batch=(2,))
+
+
+def far_apart(rng, shape, exponent):
+    return np.ldexp(rng.choice(np.float32([-1.25, 1, 1.5]), shape), exponent + rng.integers(-1, 2, shape))
+
+
+@pytest.mark.sweep
+@on_paths("cpu", "sm_90a", "fake-cublas", "card-tile", "card-cublas")
+@pytest.mark.parametrize(
+    ("dtype", "size", "kinds"),
+    [
+        ("float8_e5m2", 2.0**12, "line line"),
+        ("float8_e5m2", 2.0**-14, "tensor line"),
+        ("float8_e4m3fn", 32, "line tensor"),
+        ("float8_e5m2", 2.0**12, "strip line"),
+        ("float8_e5m2", 2.0**-14, "line block"),
+        ("bfloat16", 2.0**50, "line line"),
+        ("float32", 2.0**-50, "tensor strip"),
+    ],
+)
+def test_a_huge_scale_meets_a_tiny_one(path, rng, dtype, size, kinds):
+    shape_a, shape_b = SHAPES_OF_A[kinds.split()[0]], SHAPES_OF_B[kinds.split()[1]]
+    if "cublas" in path.name and ("strip" in kinds or "block" in kinds):
+        shape_a, shape_b = (M, 1), (N,)
+    a, b = ((size * rng.integers(-1, 2, x)).astype(dtype_of(dtype)) for x in ((M, K), (K, N)))
+    a[2] = 0
+    for exponent in (124, -124):
+        scales = {"scale_a": far_apart(rng, shape_a, exponent), "scale_b": far_apart(rng, shape_b, -exponent)}
+        expected = scaled_reference(a, b, *scales.values())
+        assert_exact(path.matmul(a, b, **scales, out_dtype="float32"), expected)
+        assert (gs.error_bound(a, b, **scales, out_dtype="float32") < 0.1 * K * size**2).all()
+
+
+@on_paths("cpu", "sm_90a", "card-tile")
+@pytest.mark.parametrize("swap", [False, True])
+def test_scales_whose_product_is_out_of_range(path, swap):
+    """Rows and columns of every size meet, and some of their sums are zero."""
+    exponents = np.array([-149, -127, -100, -64, -63, -20, 0, 63, 64, 65, 100, 126])
+    scale_a, scale_b = np.ldexp(np.float32(1), exponents)[:, None], np.ldexp(np.float32(1.5), exponents[1:])
+    for size in (0, 2.0**-16, 2.0**15):
+        a, b = (np.full((lines, 16), size, dtype_of("float8_e5m2")) for lines in (12, 11))
+        options = {"scale_a": scale_a, "scale_b": scale_b, "out_dtype": "float32"}
+        pin = {} if path.name == "cpu" else {"kernel": "gemm", "knobs": {"swap": swap}}
+
+        def call(a, b, out_dtype, pin=pin, **scales):
+            return gs.plan(a, b, **scales, out_dtype=out_dtype, **pin)(a, b, **scales)
+
+        with np.errstate(over="ignore"):
+            expected = scaled_reference(a, b.T, scale_a, scale_b).astype(np.float32)
+        np.testing.assert_allclose(path.matmul(a, b.T, call=call, **options), expected, 0, 2.0**-148)
+
+
+@on_paths("cpu", "sm_90a", "card-tile")
+@pytest.mark.parametrize("groups", [(None, None), (128, None)])
+def test_a_huge_quantised_operand_meets_a_tiny_one(path, rng, groups):
+    for exponent in (124, -110):
+        x, w = (rng.choice(np.float32([-1.75, 0, 1.75]), (lines, K)) for lines in (M, 24))
+        a = gs.quantize(np.ldexp(x, exponent), "float8_e4m3fn", group=groups[0])
+        b = gs.quantize(np.ldexp(w, -exponent // 8 * 7), "float8_e4m3fn", group=groups[1])
+        expected = 2.0**-100 * widened(a.dequantize()) @ widened(b.dequantize()).T * 2.0**90
+        assert_exact(path.matmul(a, b.T, scale_a=2.0**-100, scale_b=2.0**90), expected)
 
 
 @on_paths("fake-cublas")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from gemmsmith.call.scalars import Number, promoting_type
 from gemmsmith.call.shapes import broadcast, factors
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
+from gemmsmith.core.normalise import Input
 from gemmsmith.core.precision import Mode
 from gemmsmith.core.problem import BLOCK_SCALE_ROLES, SCALE_BLOCK, Operand, Problem
 from gemmsmith.core.promotion import integer_range, real_part
@@ -32,6 +34,8 @@ _INPUT_ERROR: dict[Mode, float] = {"tf32x3": 2.0**-21, "tf32": 2.0**-10, "bf16":
 # Until they move to float32, float8 products are cut 13 bits below the largest one, or below the sum so far.
 # That sum is itself cut twice for every 16 terms at most.
 _FLOAT8_UNIT, _FLOAT8_RESTARTS = 2.0**-13, 2 * SCALE_BLOCK // 16
+# Of a line's largest block scale, what still counts when the least sum of bytes, 2**-32, is taken by 2**-63.
+_LEAST_SHARE_OF_BLOCKS = 2.0**-54
 
 
 class Format(NamedTuple):
@@ -97,10 +101,10 @@ class _Terms:
         terms, problem, scalar = self._terms, self._problem, self._problem.scalar_type
         estimate = given(np.zeros(()))
         if problem.k and self._alpha != 0:
-            estimate = scaled(self._scaled_product(panel), self._alpha, problem)
+            estimate = scaled(self._scaled_product(panel), [self._alpha], problem)
         if "c" in terms and self._beta != 0:
             addend = converted(given(self._read("c", panel)), terms["c"].dtype, scalar)
-            estimate = added(estimate, scaled(addend, self._beta, problem), problem)
+            estimate = added(estimate, scaled(addend, [self._beta], problem), problem)
         if (bias := terms.get("bias")) is not None:
             source = bias.dtype if isinstance(bias, View) else promoting_type(bias) or scalar
             estimate = added(estimate, converted(given(self._read("bias", panel)), source, scalar), problem)
@@ -110,26 +114,36 @@ class _Terms:
         return self._arrays[name].piece(panel) if name in self._arrays else widened(self._terms[name])
 
     def _scaled_product(self, panel: Panel) -> Estimate:
-        """`(scale_a * a) @ (scale_b * b)`."""
+        """`(scale_a * a) @ (scale_b * b)`. The scales act as one, so only the end has to be in range."""
         problem, blocks = self._problem, [each for each in self._inputs if each.role in BLOCK_SCALE_ROLES]
-        length = SCALE_BLOCK if blocks else self.product.terms
+        length, limits = SCALE_BLOCK if blocks else self.product.terms, format_of(problem.scalar_type)
+        of_lines = [self._read(each.name, panel) for each in self._inputs if each.role == "scale"]
+        of_blocks = [self._block_scales(each, panel) for each in blocks]
+        # Two scales each meet the sum first as a fraction of their line's largest, which may underflow.
+        largest = [abs(x).max(0) for x in of_blocks] + [abs(x) for x in of_lines]
+        growth = math.prod(4 * np.maximum(x, limits.smallest_normal) for x in largest)
+        has_bytes = 1 in (problem.a.dtype.itemsize, problem.b.dtype.itemsize)
+        share = 0 if not blocks else _LEAST_SHARE_OF_BLOCKS if has_bytes else limits.spacing
 
         def stretch(start: int) -> Estimate:
-            term = converted(self._sums(panel, start, length), problem.accumulator, problem.scalar_type)
-            for scale in blocks:
-                axis, block = -2 if scale.role == "a_scales" else -1, start // length
-                lines = np.arange(*panel[axis].indices(self.product.shape[axis])) // scale.span
-                values = self._read(scale.name, (*panel[:-2], lines, slice(block, block + 1)))
-                term = scaled(term, values if scale.role == "a_scales" else values.mT, problem)
-            return term
+            sums = converted(self._sums(panel, start, length), problem.accumulator, problem.scalar_type)
+            term = scaled(sums, [x[start // length] for x in of_blocks] + of_lines, problem)
+            lost = (2 * limits.spacing + share * sums.size) * growth
+            if len(blocks) == 2:
+                both = abs(math.prod(x[start // length] for x in of_blocks))
+                lost = lost + limits.spacing * sums.size + _infinite_outside(both, 0, limits)
+            return term._replace(error=term.error + (lost if len(largest) > 1 else 0))
 
-        total = stretch(0)
-        for start in range(length, self.product.terms, length):
-            total = added(total, stretch(start), problem)
-        for each in self._inputs:
-            if each.role == "scale":
-                total = scaled(total, self._read(each.name, panel), problem)
-        return total
+        return functools.reduce(
+            lambda x, y: added(x, y, problem), map(stretch, range(0, self.product.terms, length))
+        )
+
+    def _block_scales(self, scale: Input, panel: Panel) -> Array:
+        """For each block of K, scales that broadcast to the panel."""
+        axis = -2 if scale.role == "a_scales" else -1
+        lines = np.arange(*panel[axis].indices(self.product.shape[axis])) // scale.span
+        values = self._read(scale.name, (*panel[:-2], lines, slice(None)))
+        return np.expand_dims(np.moveaxis(values, -1, 0), -3 - axis)
 
     def _sums(self, panel: Panel, start: int, length: int) -> Estimate:
         """That stretch of `a @ b`, in the accumulator."""
@@ -197,13 +211,8 @@ class _Terms:
         terms = min(length, self.product.terms - start)
         relative = math.expm1((2 * terms + 16) * limits.unit)
         relative += (min(terms, SCALE_BLOCK) + _FLOAT8_RESTARTS) * _FLOAT8_UNIT
-        # The scales apply one after the other, so a sum that has only one of them must be in range too.
-        halfway = (size + moved) * 2 / np.minimum(*scales)
-        underflow = 2 * (terms + 1) * limits.spacing * np.maximum(np.maximum(*scales), 1) * (size > 0)
-        error = moved + relative * weight + underflow
-        is_at_risk = _infinite_outside(size, error, limits) + _infinite_outside(halfway, 0, limits)
-        is_clipped = _infinite_outside(2 * np.maximum(rows, columns), 0, limits)
-        return Estimate(value, error + is_at_risk + is_clipped, size)
+        error = moved + relative * weight + 2 * (terms + 1) * limits.spacing * (size > 0)
+        return Estimate(value, error + _infinite_outside(size, error, limits), size)
 
     def _quantized_sums(self, panel: Panel, start: int, length: int) -> Estimate:
         """The exact factors are the codes' float32 values, which a path may round to the product's type."""
@@ -274,18 +283,18 @@ def _as_tensor_cores_see(values: Array, problem: Problem) -> Array:
     return sizes
 
 
-def scaled(estimate: Estimate, factor: Any, problem: Problem) -> Estimate:
-    """Two roundings: of the factor to the scalar type, and of the product."""
-    if np.all(factor == 1):
-        return estimate
-    limits, magnitude = format_of(problem.scalar_type), np.abs(factor)
+def scaled(estimate: Estimate, factors: Sequence[Any], problem: Problem) -> Estimate:
+    """Two roundings for each factor: its own to the scalar type, and the product's."""
+    (value, error, size), limits = estimate, format_of(problem.scalar_type)
     roundings = 2 * (2 if problem.scalar_type.is_complex else 1)
-    reach = estimate.size + estimate.error
-    error = magnitude * (estimate.error + roundings * limits.unit * reach) + limits.spacing * (
-        reach + roundings
-    )
-    size = magnitude * estimate.size
-    return Estimate(factor * estimate.value, error + _infinite_outside(size, error, limits), size)
+    factors = [each for each in factors if np.any(each != 1)]
+    for factor in factors:
+        reach, magnitude = size + error, np.abs(factor)
+        error = magnitude * (error + roundings * limits.unit * reach) + limits.spacing * reach
+        value, size = factor * value, magnitude * size
+        error = error + _infinite_outside(magnitude, 0, limits)
+    error = error + len(factors) * roundings * limits.spacing
+    return Estimate(value, error + _infinite_outside(size, error, limits), size) if factors else estimate
 
 
 def added(estimate: Estimate, addend: Estimate, problem: Problem) -> Estimate:

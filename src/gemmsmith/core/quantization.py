@@ -232,7 +232,9 @@ def ceiling(matrix: Quantization) -> float:
 
 def greatest_exponent(matrix: Quantization) -> int:
     """The greatest e8m0 scale to choose, as its byte."""
-    return 127 + math.floor(math.log2(ceiling(matrix) / matrix.kind.largest))
+    # The codes of precision="float8" are never multiplied out, so they need not clip to stay in range.
+    is_scratch = matrix.format == "float8_e4m3fn"
+    return 127 + math.floor(math.log2(ceiling(matrix) / matrix.kind.largest)) + is_scratch
 
 
 def scale_range(matrix: Quantization) -> tuple[float, float]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +12,7 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.formula import Formula
 from gemmsmith.core.promotion import integer_range, real_part
 from gemmsmith.kernels import formulas
+from gemmsmith.kernels.scales import scaled, scaled_sum_of_bytes
 from gemmsmith.kernels.spec import EpilogueSpec, TensorSpec
 from gemmsmith.kernels.tensors import (
     Index,
@@ -165,8 +166,7 @@ class Epilogue:
             is_integer = each.role == "argument" and 1 + len(inputs["argument"]) in integers
             number = read(f"input{position}", is_integer)
             inputs[each.role].append(negated(number) if each.negated else number)
-        for scale in inputs["scale"]:
-            value = multiply_add(self._scaling(scale), value)
+        value = self._scaled(value, [self._scaling(scale) for scale in inputs["scale"]])
         if spec.alpha is not None:
             value = self._add_term(self._scaling(read("alpha")), spec.alpha, value, ())
         if spec.c is not None:
@@ -178,6 +178,14 @@ class Epilogue:
             value = formulas.evaluate(spec.function, arguments, working_type(spec.scalar_type))
         # Both parts are computed before either is written, since `out` may be `c`.
         return tuple(self._rounded(part.named("result") if len(value) > 1 else part) for part in value)
+
+    def _scaled(self, value: Number, scales: Sequence[Number]) -> Number:
+        if not self.spec.scales_bytes:
+            return scaled(value, scales, working_type(self.spec.scalar_type))
+        # A thread has few rows and many columns.
+        first = next(each.tensor for each in self.spec.inputs if each.role == "scale")
+        splits_first = first is None or -1 in first.repeated
+        return (scaled_sum_of_bytes(value[0], scales[0][0], scales[1][0], splits_first),)
 
     def _scaling(self, factor: Number) -> Number:
         """`alpha` or a scale, as it meets the sum."""

@@ -19,10 +19,10 @@ from gemmsmith.kernels.copy import each_element
 from gemmsmith.kernels.epilogue import Epilogue
 from gemmsmith.kernels.grouped import GroupedTiles
 from gemmsmith.kernels.ragged import Layout, takes
+from gemmsmith.kernels.scales import BlockScales
 from gemmsmith.kernels.spec import RaggedSpec, SimtSpec, TensorSpec
 from gemmsmith.kernels.tensors import (
     MOST_BLOCKS,
-    BlockScales,
     Index,
     Number,
     Tensor,
@@ -191,7 +191,7 @@ class _Accumulators:
                 block_sum = T.cast(
                     T.cast(self._running[0, i, j], operands.accumulator), operands.scales.dtype
                 )
-                self._scaled[0, i, j] += block_sum * operands.scales.product(self._place(i, j), k - 1)
+                self._scaled[0, i, j] += operands.scales.apply(block_sum, self._place(i, j), k - 1)
                 self._running[0, i, j] = 0
 
     def store(self) -> None:

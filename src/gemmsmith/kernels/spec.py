@@ -73,6 +73,8 @@ class EpilogueSpec:
     function: Formula | None = None
     # The inputs that some products of a grouped launch lack. There they have no rows, and so read as zeros.
     optional: tuple[str, ...] = ()
+    # Whether it has two float32 scales, and a sum of 8-bit products. See `scales.scaled_sum_of_bytes`.
+    scales_bytes: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,17 +6,14 @@ axis of two.
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import gemmsmith.language as T
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
-from gemmsmith.core.problem import SCALE_BLOCK
 from gemmsmith.core.promotion import real_part, stored_as
-from gemmsmith.kernels.spec import BlockScaleSpec, TensorSpec
+from gemmsmith.kernels.spec import TensorSpec
 from gemmsmith.language.tracing import codes
 
 Number = tuple[T.Value, ...]
@@ -132,30 +129,3 @@ def add(x: Number, y: Number) -> Number:
 
 def negated(number: Number) -> Number:
     return tuple(-part for part in number)
-
-
-class BlockScales:
-    """The scales that change along K, and so cannot wait for the epilogue.
-
-    Declares `block_scale0` and so on, which are read as `dtype`. Outside the product they are finite.
-    """
-
-    def __init__(self, specs: Sequence[BlockScaleSpec], batch: Sequence[T.Scalar], dtype: DType) -> None:
-        self.specs, self.dtype, self._tensors = specs, dtype, []
-        for number, spec in enumerate(specs):
-            name = f"block_scale{number}"
-            shape = (*batch, *T.dynamic(f"{name}_lines, {name}_length"))
-            self._tensors.append(declare(name, TensorSpec(spec.dtype, None, spec.dtype.itemsize), shape))
-
-    def read(self, number: int, batch: Sequence[T.Scalar], line: T.Scalar, k: T.Scalar) -> T.Scalar:
-        """One tensor's scale at `k` in that row of A, or that column of B."""
-        spec = self.specs[number]
-        stored = self._tensors[number][*batch, line // spec.span, k // SCALE_BLOCK]
-        scale = T.cast(decoded(stored, spec.dtype), self.dtype)
-        return -scale if spec.negated else scale
-
-    def product(self, index: Sequence[T.Scalar], k: T.Scalar) -> T.Scalar:
-        """That of all the scales of the term `k` in one element's sum."""
-        *batch, row, column = index
-        lines = (row if spec.side == "a" else column for spec in self.specs)
-        return functools.reduce(operator.mul, (self.read(n, batch, line, k) for n, line in enumerate(lines)))

@@ -28,6 +28,13 @@ def _pieces(array: Array) -> Iterator[Index]:
     return cutting.pieces(array.shape, extents)
 
 
+def _shifted(array: Array, exponents: Any) -> Array:
+    """Multiplies it in place by two to those powers."""
+    for part in (array.real, array.imag) if array.dtype.kind == "c" else (array,):
+        np.ldexp(part, exponents, out=part)
+    return array
+
+
 def further_inputs(problem: Problem) -> list[str]:
     """The names of the values that a `Fusion` takes."""
     return [each.name for each in (*problem.block_scales, *problem.epilogue_inputs)]
@@ -43,18 +50,30 @@ class Fusion:
             for name, x in zip(further_inputs(problem), values, strict=True)
         }
 
-    def scale_stretch(self, sums: Array, index: Index, start: int) -> None:
-        """By the block scales at `start` in K."""
+    def scale(self, sums: Array, index: Index, start: int = 0) -> None:
+        """By all the scales, with those of blocks at `start` in K."""
         *batch, rows, columns = index
+        scales = []
         for scale in self._problem.block_scales:
             cut, count = (rows, sums.shape[-2]) if scale.role == "a_scales" else (columns, sums.shape[-1])
             lines = (cut.start + np.arange(count)) // scale.span
             values = self._arrays[scale.name][tuple(batch)][..., lines, start // SCALE_BLOCK]
-            sums *= np.expand_dims(self._typed(values, scale.negated), -1 if scale.role == "a_scales" else -2)
-
-    def scale(self, sums: Array, index: Index) -> None:
-        for values in self._inputs("scale", index, ...):
-            sums *= values
+            scales.append(
+                np.expand_dims(self._typed(values, scale.negated), -1 if scale.role == "a_scales" else -2)
+            )
+        scales += self._inputs("scale", index, ...)
+        # If none is above one, no later scale brings back what has left the range. Bits may then depend on
+        # other rows, though only those of subnormal results.
+        if len(scales) < 2 or (
+            not self._problem.batch_invariant and all((abs(x) <= 1).all() for x in scales)
+        ):
+            for values in scales:
+                sums *= values
+            return
+        exponents = [np.frexp(abs(values))[1] for values in scales]
+        for values, exponent in zip(scales, exponents, strict=True):
+            sums *= _shifted(np.array(values), -exponent)
+        _shifted(sums, sum(exponents))
 
     def finish(self, total: Array, index: Index) -> None:
         for bias in self._inputs("bias", index, ...):

@@ -260,13 +260,12 @@ class _Run:
         def stretch(start: int) -> Array:
             self._add_product(index, range(start, min(start + length, problem.k)), exact, 1, 0)
             sums = exact.astype(numpy_dtype(problem.scalar_type), copy=length < problem.k)
-            self._fusion.scale_stretch(sums, index, start)
+            self._fusion.scale(sums, index, start)
             return sums
 
         total = stretch(0)
         for start in range(length, problem.k, length):
             total += stretch(start)
-        self._fusion.scale(total, index)
         return total
 
     def _add_product(

@@ -20,6 +20,7 @@ from gemmsmith.backends.tile.grouped.algorithms import GROUPED
 from gemmsmith.backends.tile.grouped.members import Group
 from gemmsmith.backends.tile.microscale import Microscaled, is_microscaled
 from gemmsmith.backends.tile.residues import Residues
+from gemmsmith.backends.tile.scales import Normalised, needs_normalising
 from gemmsmith.backends.tile.simt import RaggedSimt, Simt
 from gemmsmith.backends.tile.tensor_cores import Gathering, StoredHalves, TensorCores
 from gemmsmith.core.problem import Problem
@@ -63,6 +64,11 @@ def _unrounded(problem: Problem) -> Sequence[Algorithm[Problem]]:
             return decoded
         on_codes: Sequence[Algorithm[Problem]] = [MICROSCALED] if is_microscaled(problem) else decoded
         return [*on_codes, *quantized.general(problem, _unrounded, quantized_passes)]
+    plain = _unquantized(problem, decoded)
+    return [*map(Normalised, plain)] if needs_normalising(problem) else plain
+
+
+def _unquantized(problem: Problem, decoded: Sequence[Algorithm[Problem]]) -> Sequence[Algorithm[Problem]]:
     if problem.ragged:
         return [*decoded, *RAGGED]
     if not problem.is_structured:

@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 from typing import Literal
 
+from gemmsmith.core import dtypes
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
 from gemmsmith.kernels.spec import BlockScaleSpec, EpilogueSpec, InputSpec, TensorSpec
 from gemmsmith.planner.builder import Tensor, scalar_ref
@@ -52,19 +53,33 @@ def input_spec(operand: Operand) -> TensorSpec:
     return replace(loose_spec(operand) if len(repeated) == 2 else tensor_spec(operand), repeated=repeated)
 
 
+def _scales_bytes(problem: Problem) -> bool:
+    """How that shortcut rounds a subnormal result depends on the tiling, which batch invariance forbids."""
+    if any(x.dtype.itemsize > 1 or x.quantization for x in (problem.a, problem.b)) or problem.batch_invariant:
+        return False
+    # With two scales beside them, one side's block scales have been normalised.
+    has_two = sum(each.role == "scale" for each in problem.inputs) == 2 and len(problem.block_scales) < 2
+    return has_two and problem.scalar_type is dtypes.float32
+
+
+def _has_alpha(problem: Problem, loose: bool) -> bool:
+    """A one is passed like any number, which halves the number of kernels. But split scales need its time."""
+    return loose or problem.alpha != "one" or not _scales_bytes(problem)
+
+
 def epilogue_spec(problem: Problem, *, loose: bool = False) -> EpilogueSpec:
-    """A scalar of one is passed like any other number, which halves the number of kernels."""
     output, read = (loose_spec, loose_spec) if loose else (tensor_spec, input_spec)
     return EpilogueSpec(
         output(problem.out),
         problem.scalar_type,
         None if problem.c is None else read(problem.c),
-        "device" if problem.alpha == "device" else "host",
+        None if not _has_alpha(problem, loose) else "device" if problem.alpha == "device" else "host",
         None if problem.c is None else "device" if problem.beta == "device" else "host",
         tuple(
             InputSpec(x.role, None if x.is_number else read(x), x.negated) for x in problem.epilogue_inputs
         ),
         problem.function,
+        scales_bytes=_scales_bytes(problem),
     )
 
 
@@ -80,7 +95,8 @@ def epilogue_arguments(problem: Problem, *, loose: bool = False) -> dict[str, Te
     for name, operand in epilogue_arrays(problem).items():
         arguments[name] = Tensor.of(operand, shape if loose else input_spec(operand).collapsed(shape, 1))
     numbers = {f"input{n}": Ref(x.name) for n, x in enumerate(problem.epilogue_inputs) if x.is_number}
-    scalars = {"alpha": problem.alpha} | ({} if problem.c is None else {"beta": problem.beta})
+    scalars = {"alpha": problem.alpha} if _has_alpha(problem, loose) else {}
+    scalars |= {} if problem.c is None else {"beta": problem.beta}
     for name, value in {**{name: scalar_ref(problem, name) for name in scalars}, **numbers}.items():
         if scalars.get(name) == "device":
             arguments[name] = Tensor(name, (1,), (1,), scalar)

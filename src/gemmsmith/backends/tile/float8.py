@@ -13,6 +13,7 @@ from gemmsmith.backends.quantized.operands import with_inputs
 from gemmsmith.backends.tile import copy, ragged
 from gemmsmith.backends.tile import quantized as passes
 from gemmsmith.backends.tile.gemm import ANY_TILING, KNOBS, Gemm, Operands, reject_sizes
+from gemmsmith.backends.tile.scales import normalised
 from gemmsmith.backends.tile.tensor_cores import GENERATIONS, TensorCores, checked, cost, ranked, with_splits
 from gemmsmith.core.problem import SCALE_BLOCK, Operand, Problem
 from gemmsmith.planner.algorithm import Algorithm, Knob, Knobs, Rejected
@@ -96,14 +97,16 @@ def _spaced(plan: Builder, problem: Problem) -> tuple[Problem, dict[str, Tensor]
     return with_inputs(left, scales), tables
 
 
+def _has_blocks(problem: Problem) -> bool:
+    factors = problem.a, problem.b
+    return bool(problem.block_scales) or any(x.quantization and x.quantization.group for x in factors)
+
+
 def _worth_blocks(problem: Problem, gpu: Gpu) -> list[str]:
     """The values of `blocks`, the best first."""
     gains = {"none": 0.0}
-    has_blocks = problem.block_scales or any(
-        x.quantization and x.quantization.group for x in (problem.a, problem.b)
-    )
     for factor, lines in ((problem.a, problem.m), (problem.b.transposed(), problem.n)):
-        if float8.is_rounded(factor) and passes.reads_twice(factor, problem.k) and not has_blocks:
+        if float8.is_rounded(factor) and passes.reads_twice(factor, problem.k) and not _has_blocks(problem):
             size = (
                 math.prod(distinct_shape(factor, (*problem.batch, lines, problem.k))) * factor.dtype.itemsize
             )
@@ -129,8 +132,6 @@ def _tilings(problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterable[Knobs]:
 
 def remainder(plan: Builder, problem: Problem, blocks: str) -> Problem:
     """Adds the passes, and gives the product of their codes."""
-    if blocks != "none":
-        is_taken = any(each.role == f"{blocks}_scales" for each in problem.block_scales)
-        if is_taken or not float8.is_rounded(getattr(problem, blocks)):
-            raise Rejected(f"{blocks} has its scales or its codes already")
-    return float8.rounded(plan, problem, passes, [blocks])
+    if blocks != "none" and (_has_blocks(problem) or not float8.is_rounded(getattr(problem, blocks))):
+        raise Rejected(f"{blocks} has its codes already, or a factor has its block scales")
+    return normalised(plan, float8.rounded(plan, problem, passes, [blocks]))

@@ -23,6 +23,7 @@ from gemmsmith.backends.tile.arguments import (
     tensor_spec,
 )
 from gemmsmith.backends.tile.gemm import MOST_BATCH_AXES, Gemm, Operands
+from gemmsmith.backends.tile.scales import needs_normalising
 from gemmsmith.backends.tile.stage import suits_tma
 from gemmsmith.backends.tile.tensor_cores import checked, ragged_group_m
 from gemmsmith.core import dtypes
@@ -503,6 +504,7 @@ def can_fuse(problem: Problem, outputs: Sequence[Output], plan: Builder) -> bool
     )
     return (
         is_plain
+        and not needs_normalising(problem)
         and (plan.gpu.target.tensor_core == "wgmma" or not any(x.reduction for x in outputs))
         and len(problem.batch) <= MOST_BATCH_AXES
         and problem.scalar_type is dtypes.float32

@@ -18,7 +18,7 @@ from gemmsmith.core.problem import SCALE_BLOCK
 from gemmsmith.kernels.gemm.load import Loaders
 from gemmsmith.kernels.gemm.schedule import Sizes, Work
 from gemmsmith.kernels.gemm.spec import TABLE_RUNS, Accumulate, GemmSpec, Promote, Tiling, table_pitch
-from gemmsmith.kernels.tensors import BlockScales
+from gemmsmith.kernels.scales import BlockScales
 
 
 class Run(NamedTuple):

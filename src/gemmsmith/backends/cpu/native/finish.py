@@ -5,6 +5,8 @@ It runs along the lines in which `out` is contiguous, and rounds each step as `f
 
 from __future__ import annotations
 
+import functools
+import operator
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
@@ -53,9 +55,7 @@ class Finish:
                 (term.role, narrow.widened(_load(term, matrix, line, place, count), term.dtype, scalar))
                 for term, matrix in zip(self.terms[1:], matrices, strict=True)
             ]
-            for role, term in terms:
-                value = value * term if role == "scale" else value
-            value = value * alpha.splat(count)
+            value = _scaled(value, [term for role, term in terms if role == "scale"]) * alpha.splat(count)
             for role, term in terms:
                 if role != "scale":
                     value = value + (term * beta.splat(count) if role == "c" else term)
@@ -86,6 +86,26 @@ class Finish:
                             code.prefetch(out.at(line0 + line + _LINES_AHEAD, place0 + place))
                         value = code.load(accumulator.vector(step), source + place * accumulator.size)
                         finish(value, line0 + line, place0 + place)
+
+
+def _scaled(value: Value, scales: list[Value]) -> Value:
+    """As `kernels.scales.scaled`, so that a huge scale and a tiny one do not leave the range on the way."""
+    count, code, real = len(scales), value.code, value.type.vector(None)
+    if count < 2:
+        return value * scales[0] if scales else value
+    integer, (fraction, bias) = Type("i", real.bits), (23, 127) if real.bits == 32 else (52, 1023)
+    most, roots = (bias - 1) // count, []
+
+    def power(exponent: Value) -> Value:
+        return (exponent + bias << fraction).viewed(real)
+
+    for scale in scales:
+        biased = scale.viewed(integer) >> fraction & 2 * bias + 1
+        share = code.minimum(code.maximum((biased + (count - 1) * bias) // count + (1 - bias), -most), most)
+        value = value * (scale * power(share * -count))
+        roots.append(power(share))
+    root = functools.reduce(operator.mul, roots)
+    return functools.reduce(operator.mul, [root] * count, value)
 
 
 def _load(term: Term, matrix: Matrix, line: Value, place: Value, lanes: int) -> Value:

@@ -130,7 +130,7 @@ class _Terms:
             term = scaled(sums, [x[start // length] for x in of_blocks] + of_lines, problem)
             lost = (2 * limits.spacing + share * sums.size) * growth
             if len(blocks) == 2:
-                both = abs(math.prod(x[start // length] for x in of_blocks))
+                both = np.multiply(*(x[start // length] for x in of_blocks))
                 lost = lost + limits.spacing * sums.size + _infinite_outside(both, 0, limits)
             return term._replace(error=term.error + (lost if len(largest) > 1 else 0))
 

@@ -80,6 +80,10 @@ class Maker:
         options = {name: gs.array(scale, "float32", self._device) for name, scale in scales.items()}
         return Call((self._a, self._b), self.plain().expected / 2, options | {"out_dtype": "bfloat16"})
 
+    def block_scaled_on_one_side(self) -> Call:
+        call, columns = self.block_scaled(), gs.array(np.full(self._n, 0.25), "float32", self._device)
+        return call._replace(options={**call.options, "scale_b": columns})
+
     def triangular(self) -> Call:
         return Call((gs.triangular(self._a), self._b), np.tril(self._a_values) @ self._b_values)
 
@@ -153,6 +157,7 @@ CASES = (
     Case("gemm", _MANY, make=Maker.gated, knobs=_tiling(64, 64, 2, ping_pong=True)),
     Case("gemm", (77, 131, 93), "int8", "nn"),
     Case("gemm", (77, 136, 400), "float8_e4m3fn", make=Maker.block_scaled),
+    Case("gemm", (77, 136, 400), "float8_e4m3fn", make=Maker.block_scaled_on_one_side),
     Case("decode", (77, 136, 400), make=Maker.mixed),
     Case("decode", (5, 200, 1040), make=Maker.int4),
     Case("decode", (77, 136, 400), "float16", make=Maker.int4),

@@ -8,7 +8,7 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith.arrays.numpy import NUMPY
-from gemmsmith.call.overlap import overlap_in_file, overlapping_pair
+from gemmsmith.call.overlap import mapped_twice, overlapping_pair
 
 
 def test_a_pair_is_found_just_when_there_is_one():
@@ -99,5 +99,15 @@ def test_maps_overlap_only_where_they_share_bytes_of_one_file(tmp_path):
     for name in "xy":
         (tmp_path / name).write_bytes(bytes(10_000))
     first = mapped("x", 5000, 100)
-    assert [overlap_in_file(first, mapped("x", x, 100)) for x in (4900, 4901, 5099, 5100)] == [0, 1, 1, 0]
-    assert not overlap_in_file(first, mapped("y", 5000, 100))
+    found = [mapped_twice([first], [mapped("x", start, 100)]) for start in (4900, 4901, 5099, 5100)]
+    assert found == [set(), {0}, {0}, set()]
+    assert not mapped_twice([first], [other := mapped("y", 5000, 100)])
+    (tmp_path / "y").unlink()
+    assert mapped_twice([first], [other]) == {0}
+
+
+def test_results_that_overlap_are_refused_although_copies_stand_in_for_them():
+    a, whole = np.ones((2, 2), "f"), np.zeros((3, 2), ">f4")
+    with pytest.raises(gs.ArgumentError, match=r"out\[0\] overlaps out\[1\]"):
+        gs.matmul(a, a, epilogue=lambda x: (x, -x), out=(whole[:2], whole[1:]))
+    assert not whole.any()

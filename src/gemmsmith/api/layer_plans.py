@@ -16,9 +16,9 @@ from gemmsmith.autodiff.entry import settled
 from gemmsmith.autodiff.rehearsal import Rehearsal
 from gemmsmith.call import rounding, routing
 from gemmsmith.call.adopt import Adopted
-from gemmsmith.call.ahead import Part, stretched
 from gemmsmith.call.call import Call, is_number
 from gemmsmith.call.outputs import has_outputs
+from gemmsmith.call.precompile import Part, stretched
 from gemmsmith.core.choices import Family
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.view import View

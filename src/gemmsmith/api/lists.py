@@ -10,9 +10,9 @@ from gemmsmith.api.products import matmul
 from gemmsmith.arrays.library import WatchedError
 from gemmsmith.autodiff.entry import divert_casts, traced_as
 from gemmsmith.call.adopt import Adopted
-from gemmsmith.call.blocks import as_blocks
 from gemmsmith.call.call import Call, split_list
 from gemmsmith.call.grouped import ListCaller, adopt_list, parse_list
+from gemmsmith.call.small_blocks import as_blocks
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.dispatch.tuning import store
 from gemmsmith.epilogue.tracing import SeveralOutputsError

@@ -16,16 +16,16 @@ from gemmsmith.api.products import matmul, ragged_matmul, ragged_outer
 from gemmsmith.api.structured import adjoint, gram
 from gemmsmith.arrays.storage import OWN
 from gemmsmith.arrays.wrappers import leaving_unread
-from gemmsmith.call import ahead
 from gemmsmith.call.adopt import Adopted, adopt_detached
-from gemmsmith.call.blocks import adopted_as_blocks
 from gemmsmith.call.call import Call, check_options, parse_call, split_list
 from gemmsmith.call.describe import describe
 from gemmsmith.call.grouped import listed, parse_list
 from gemmsmith.call.offload import Offload
 from gemmsmith.call.output_plans import PlannedOutputs
 from gemmsmith.call.outputs import has_outputs, separated, with_outs
+from gemmsmith.call.precompile import build_for_rows, check_rows, product_at_rows
 from gemmsmith.call.sharing import for_each, share
+from gemmsmith.call.small_blocks import adopted_as_blocks
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, Error
 from gemmsmith.core.problem import Problem
 from gemmsmith.dispatch import explanation
@@ -252,7 +252,7 @@ def precompile(*arguments: Any, rows: Iterable[int] = range(1, 8193), **options:
     processes, and their number is returned. A ragged product or a layer may come first, and the rows are then
     those of `x`. It takes `kernel` and `knobs` as `plan` does.
     """
-    counts = ahead.check_rows(rows)
+    counts = check_rows(rows)
     if _starts_with(arguments, _CONTRACTIONS):
         raise ArgumentError("a contraction has no rows for gs.precompile to vary: gs.plan builds its kernels")
     if _starts_with(arguments, layers.LAYERS):
@@ -264,9 +264,9 @@ def precompile(*arguments: Any, rows: Iterable[int] = range(1, 8193), **options:
             raise ArgumentError("gs.precompile takes no device: gs.plan builds the kernels of such a call")
         if call.is_list:
             raise ArgumentError("gs.precompile varies the rows of one product, and takes no list")
-        parts_at, gpu = ahead.product_at_rows(call.products[0]), call.products[0].gpu
+        parts_at, gpu = product_at_rows(call.products[0]), call.products[0].gpu
     with progress.on_terminal("gs.precompile") as show:
-        return ahead.build_for_rows(parts_at, gpu, counts, show)
+        return build_for_rows(parts_at, gpu, counts, show)
 
 
 def _explained(product: Adopted) -> Explanation:

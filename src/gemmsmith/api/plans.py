@@ -28,7 +28,6 @@ from gemmsmith.api.lists import grouped_matmul
 from gemmsmith.api.structured import adjoint
 from gemmsmith.arrays.storage import OWN
 from gemmsmith.call.adopt import Adopted, adopt
-from gemmsmith.call.blocks import adopted_as_blocks, as_blocks
 from gemmsmith.call.call import FACTORS, SCALARS, Call, Options, is_number, parse_call, split_list
 from gemmsmith.call.caller import Caller, prepared_for
 from gemmsmith.call.grouped import ListCaller, PreparedList, adopt_list, parse_list
@@ -40,6 +39,7 @@ from gemmsmith.call.outputs import (
     separated,
 )
 from gemmsmith.call.sharing import Listed, naming
+from gemmsmith.call.small_blocks import adopted_as_blocks, as_blocks
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.view import View
 from gemmsmith.dispatch.ranking import Pin

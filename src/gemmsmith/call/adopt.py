@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gemmsmith.arrays import registry
 from gemmsmith.arrays.library import Library
-from gemmsmith.arrays.numpy import LISTS, NUMPY, address_of
+from gemmsmith.arrays.numpy import LISTS, NUMPY
 from gemmsmith.arrays.streams import stream_handle
 from gemmsmith.arrays.types import as_dtype
 from gemmsmith.arrays.wrappers import computing_once
@@ -24,10 +24,10 @@ from gemmsmith.call.outputs import (
     second_of,
     with_outputs,
 )
-from gemmsmith.call.overlap import overlap_in_file, overlaps_itself
+from gemmsmith.call.overlap import mapped_twice, octets, overlaps_itself, refuse_overlap
 from gemmsmith.call.scalars import Number, adopt_scalar
 from gemmsmith.core.choices import check_impl
-from gemmsmith.core.dtypes import int32, int64, uint8
+from gemmsmith.core.dtypes import int32, int64
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.formula import INDICES
 from gemmsmith.core.precision import check_mode
@@ -61,7 +61,7 @@ def check_batch_invariant(value: Any) -> bool:
 
 
 def adopt_options(options: Options) -> Options:
-    """Checked, and with the enclosing blocks' defaults."""
+    """The options, checked and with the enclosing blocks' defaults filled in."""
     precision, batch_invariant, impl, _ = options
     return Options(
         default_precision() if precision is None else check_mode(precision),
@@ -104,7 +104,7 @@ def adopt_arrays(
 def adopt_rest(
     checked: Call, given: Call, arrays: Mapping[str, registry.Adopted], ready_on: int | None
 ) -> Adopted:
-    """Follows `adopt_arrays`. `checked` is the given call once its options and labels have been checked."""
+    """Adopts what `adopt_arrays` left. `checked` is the given call with checked options and labels."""
     first = next(iter(arrays))
     device = arrays[first].view.device
     gpu, stand_ins, values = gpu_for(device), {}, {}
@@ -152,7 +152,7 @@ def _adopt_outputs(given: Call) -> Adopted:
 
 
 def adopt_detached(call: Call) -> Adopted:
-    """For a function that is only about the product, and so has no gradient to lose."""
+    """`adopt`, for a function that only describes the product, and so has no gradient to lose."""
     return adopt(call._replace(terms={name: registry.detached(x) for name, x in call.terms.items()}))
 
 
@@ -165,7 +165,7 @@ def _is_transpose(a: Any, b: Any) -> bool:
 
 
 def _adopt_term(value: Any, name: str, gpu: Gpu | None, stream: int | None) -> tuple[Any, Number | View]:
-    """One that may be a number. It gives what can be probed, and the number or the view."""
+    """Adopts a term that may be a number. It gives what can be probed, and the number or the view."""
     if name not in SCALARS and not isinstance(value, numbers.Complex | np.generic):
         _, value, view = registry.adopt(value, name, stream)
         if view.shape:
@@ -184,24 +184,32 @@ def _adopt_out(out: Any, stream: int | None) -> registry.Adopted:
         raise ArgumentTypeError(
             f"out must be an array that can be written in place, not a {type(out).__name__}"
         )
-    if target.library is NUMPY and target.array is not out:
-        # The copy that stands in for it no longer shows how its bytes lie.
-        octets = View(address_of(out), (*out.shape, out.itemsize), (*out.strides, 1), uint8, CPU)
-        if overlaps_itself(octets):
-            raise ArgumentError(f"out overlaps itself (shape {out.shape}, strides of {out.strides} bytes)")
+    # The copy that stands in for it no longer shows how its bytes lie.
+    if target.library is NUMPY and target.array is not out and overlaps_itself(octets(out)):
+        raise ArgumentError(f"out overlaps itself (shape {out.shape}, strides of {out.strides} bytes)")
     return target
 
 
-def apart_from_other_maps(adopted: Adopted, arrays: Collection[View]) -> Adopted:
-    """With a copy standing in for each `np.memmap` result whose bytes one of the arrays maps again."""
-    call, stand_ins, library, gpu = adopted
-    for name in out_names(call):
-        view = call.terms[name]
-        is_mapped = isinstance(view.owner, np.memmap) and not view.read_only
-        if is_mapped and any(overlap_in_file(view, x) for x in arrays):
-            copy = np.array(view.owner)
+def safe_to_write(given: Sequence[Call], adopted: Sequence[Adopted]) -> list[Adopted]:
+    """The calls that run together, with a copy standing in for each `out` whose file an input maps again.
+
+    It also refuses overlapping results that such copies, or those of `adopt`, would hide.
+    """
+    calls, adopted = [x.call for x in adopted], list(adopted)
+    outs = [(place, name) for place, call in enumerate(calls) for name in out_names(call)]
+    views = [calls[place].terms[name] for place, name in outs]
+    if any(isinstance(view.owner, np.memmap) for view in views):
+        inputs = (view for call in calls for view in call.without(*out_names(call)).views.values())
+        for place, name in (outs[n] for n in mapped_twice(views, inputs) if not views[n].read_only):
+            call, stand_ins, library, gpu = adopted[place]
+            copy = np.array(call.terms[name].owner)
             call, stand_ins = call.with_terms({name: NUMPY.view(copy)}), stand_ins.with_terms({name: copy})
-    return Adopted(call, stand_ins, library, gpu)
+            adopted[place] = Adopted(call, stand_ins, library, gpu)
+    pairs = [(given[place].terms[name], adopted[place].stand_ins.terms[name]) for place, name in outs]
+    arrays = {n: out for n, (out, _) in enumerate(pairs) if isinstance(out, np.ndarray) and out.size}
+    if any(out is not pairs[n][1] for n, out in arrays.items()):
+        refuse_overlap({n: octets(out) for n, out in arrays.items()})
+    return adopted
 
 
 def copy_back(given: Call, adopted: Adopted) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from gemmsmith.arrays.marked import Marked, Marks
 from gemmsmith.arrays.registry import to_view
+from gemmsmith.call.shapes import Shape as Shape
 from gemmsmith.core.choices import Pin, check_impl
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.formula import Formula
@@ -21,7 +22,6 @@ from gemmsmith.core.structure import Structure
 from gemmsmith.core.view import View
 from gemmsmith.epilogue.tracing import trace
 
-Shape = tuple[int, ...]
 Lines = Literal["all", "rows", "columns"]
 
 FACTORS = ("a", "b")
@@ -189,7 +189,10 @@ def parse_call(
     stream: Any = None,
     takes_outputs: bool = False,
 ) -> Call:
-    """It traces the epilogue, and leaves the other checks to `adopt`, which a remembered call never needs."""
+    """The `Call` of a product's arguments, with its epilogue traced.
+
+    The other checks are left to `adopt`, which a remembered call never needs.
+    """
     if ends is None and kind != "matmul":
         raise ArgumentTypeError("ends must be an array of integers, not None")
     terms = further_terms({"a": a, "b": b}, alpha, ends, c, beta, scale_a, scale_b, bias)
@@ -211,7 +214,7 @@ def parse_call(
 def further_terms(
     terms: dict[str, Any], alpha: Any, ends: Any, c: Any, beta: Any, scale_a: Any, scale_b: Any, bias: Any
 ) -> dict[str, Any]:
-    """Adds those that were given."""
+    """Adds to `terms` each of the others that was given, in the order that keys rely on."""
     terms["alpha"] = alpha
     if ends is not None:
         terms["ends"] = ends

@@ -13,7 +13,7 @@ from gemmsmith.arrays.foreign import hold_until_read
 from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.marked import Marked
 from gemmsmith.arrays.registry import library_for, maker_of
-from gemmsmith.call.adopt import Adopted, adopt, apart_from_other_maps, copy_back, resolve_stream
+from gemmsmith.call.adopt import Adopted, adopt, copy_back, resolve_stream, safe_to_write
 from gemmsmith.call.call import FACTORS, Call, Options
 from gemmsmith.call.outputs import has_outputs, with_outs
 from gemmsmith.core.memo import Memo
@@ -75,7 +75,7 @@ def _probe(form: object, a: Any, b: Any, others: Mapping[str, Any] | None, out: 
     keys: list[Any] = [*others]
     middle = []
     for term in others.values():
-        found, term = (None, term) if term is _ONE else _probe_for(type(term))(term)
+        found, term = (None, term) if term is _ONE else probe_for(type(term))(term)
         keys.append(found)
         middle.append(term)
     values[2:3] = middle
@@ -87,11 +87,12 @@ def _find_probe(kind: type) -> Callable[[Any], tuple[Hashable, Any]]:
     return _probe_number if kind is not bool and issubclass(kind, _NUMBERS) else library_for(kind).probe
 
 
-_probe_for: Callable[[type], Any] = functools.lru_cache(maxsize=256)(_find_probe)
+# For a class of arrays or numbers, what gives the key and the address or value of one.
+probe_for: Callable[[type], Any] = functools.lru_cache(maxsize=256)(_find_probe)
 
 
 def _probe_number(number: Any) -> tuple[Any, Any]:
-    """A zero or a one may drop a term or a multiplication."""
+    """A number's key and value. A zero or a one may drop a term or a multiplication."""
     number = number.item() if isinstance(number, np.number) else number
     return None if number is _ONE else (type(number), number == 0, number == 1), number
 
@@ -180,7 +181,7 @@ class Caller:
         self._diverted.keep(probe(call, None, context)[0], diversion)
 
     def prepare(self, adopted: Adopted, context: object) -> tuple[Prepared | PreparedOutputs, list[Any]]:
-        """With the values to run it on."""
+        """The runner of an adopted call, and the values to run it on."""
         call, stand_ins, library, gpu = adopted
         key, values = probe(stand_ins, library, context)
         return self._known.get(key) or self._known.keep(key, prepared_for(call, library, gpu)), values
@@ -191,7 +192,7 @@ class Caller:
         self._diverted.clear()
 
     def _run_carefully(self, call: Call, context: object) -> Any:
-        """For a new kind of call, for arrays that need a stand-in, and to say why one cannot be probed."""
+        """The slow path: for a new kind of call, for arrays that need a stand-in, and for every refusal."""
         return run_carefully(call, self._adopt(call), lambda adopted: self.prepare(adopted, context))
 
 
@@ -211,7 +212,7 @@ def run_carefully(
     given: Call, adopted: Adopted, prepare: Callable[[Adopted], tuple[Runner, list[Any]]]
 ) -> Any:
     """Runs a call on the stand-ins of its arrays, and gives its `out` or what is new."""
-    call, _, library, _ = adopted = apart_from_other_maps(adopted, adopted.call.views.values())
+    call, _, library, _ = adopted = safe_to_write([given], [adopted])[0]
     prepared, values = prepare(adopted)
     result = prepared.run(values, call.stream)
     hold_until_read(list(call.views.values()), library, call.stream)

@@ -42,7 +42,7 @@ class Conversion(NamedTuple):
 
 
 def _runner(conversion: Conversion, source: View, library: Library, has_out: bool) -> Runner:
-    """Its values are the addresses of the source and of any `out`, which the caller keeps apart."""
+    """Plans a conversion. A run takes the addresses of the source and of any `out`, which lie apart."""
     gpu, (shape, dtype) = gpu_for(source.device), conversion.result(source.stored.shape)
     plan, batch, matrix, steps = Builder(gpu), source.shape[:-2], conversion.matrix, dense_strides(shape)
     passes = passes_for("quantized", gpu)
@@ -95,7 +95,7 @@ def convert(conversion: Conversion, array: Any, out: int | None = None, stream: 
 def prepare(
     conversion: Conversion, array: Any, stream: int | None = None, *, has_out: bool
 ) -> tuple[Runner, View]:
-    """With the array's memory."""
+    """The runner of a conversion, and the array's memory."""
     if conversion.dtype is None:
         library, adopted, view = registry.adopt(array, "the array", stream)
         if view.negated:

@@ -13,8 +13,8 @@ from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.registry import library_for, library_of
 from gemmsmith.arrays.wrappers import computing_once
 from gemmsmith.call.adopt import Adopted, adopt_arrays, adopt_options, adopt_rest, resolve_stream
-from gemmsmith.call.call import FACTORS, SCALARS, SCALES, Call, Options, check_options, is_number, parse_call
-from gemmsmith.call.caller import run_carefully
+from gemmsmith.call.call import FACTORS, SCALES, Call, Options, check_options, is_number, parse_call
+from gemmsmith.call.caller import probe_for, run_carefully
 from gemmsmith.call.contraction import Ending, Planner, Tensor, joined
 from gemmsmith.call.describe import Description, Frame, describe
 from gemmsmith.call.prepared import Runner
@@ -68,7 +68,7 @@ def parse_einsum(
 
 
 def einsum_call(function: str, operands: Sequence[Any], options: Mapping[str, Any]) -> Call:
-    """`torch.compile` traces it."""
+    """The `Call` of a contraction's operands and options. `torch.compile` traces it."""
     check_options(function, options)
     _, given, _, how, formula, dtype, stream, _ = (
         parse_call("matmul", 0, 0, **options) if options else _NO_OPTIONS
@@ -90,7 +90,7 @@ def check_scales(terms: Mapping[str, Any]) -> None:
 
 @computing_once()
 def adopt_einsum(einsum: Einsum) -> Adopted:
-    """`adopt`, for such a call."""
+    """`adopt`, for a contraction."""
     call, names = einsum.call, einsum.names
     options = adopt_options(call.options)
     arrays, ready_on = adopt_arrays(call.terms, names, call.stream)
@@ -170,7 +170,7 @@ class PlannedEinsum:
 
 
 class PreparedEinsum(PlannedEinsum, Runner):
-    """With its plan bound."""
+    """An adopted contraction, with its plan bound."""
 
     def __init__(self, einsum: Einsum, library: Library, gpu: Gpu | None) -> None:
         PlannedEinsum.__init__(self, einsum, library.has_strides, gpu)
@@ -200,7 +200,7 @@ class PreparedEinsum(PlannedEinsum, Runner):
 
 
 def _prepared(einsum: Einsum, library: Library, gpu: Gpu | None) -> PreparedEinsum:
-    """Where our kernels cannot be built, cuBLAS serves what needs none of them."""
+    """Plans and binds it. Where our kernels cannot be built, cuBLAS serves what needs none of them."""
     call = einsum.call
     try:
         return PreparedEinsum(einsum, library, gpu)
@@ -215,16 +215,13 @@ def _prepared(einsum: Einsum, library: Library, gpu: Gpu | None) -> PreparedEins
 
 
 def _probe(einsum: Einsum, library: Library | None = None) -> tuple[object, list[Any]]:
-    """As `caller.probe`."""
+    """A key and the values of the terms, as `caller.probe` gives them for a product."""
     subscripts, optimize, (_, terms, _, options, function, out_dtype, _, pin) = einsum
     key: list[Any] = [subscripts, optimize, options, function, out_dtype, pin, *terms]
     values = []
-    for name, value in terms.items():
-        if type(value) in (int, float, complex):
-            key.append((type(value), value == 0, value == 1) if name in SCALARS else type(value))
-        else:
-            found, value = library_for(type(value)).probe(value)
-            key.append(found)
+    for term in terms.values():
+        found, value = probe_for(type(term))(term)
+        key.append(found)
         values.append(value)
     if "c" in terms and "out" in terms:
         key.append(values[list(terms).index("c")] == values[list(terms).index("out")])
@@ -232,7 +229,7 @@ def _probe(einsum: Einsum, library: Library | None = None) -> tuple[object, list
 
 
 class EinsumCaller:
-    """A `Caller` for such calls."""
+    """Runs contractions and remembers them, as `Caller` does products."""
 
     def __init__(self, capacity: int, adopt: Callable[[Einsum], Adopted] = adopt_einsum) -> None:
         self._adopt = adopt
@@ -293,7 +290,7 @@ class EinsumCaller:
         return out
 
     def prepare(self, einsum: Einsum, adopted: Adopted, context: object) -> tuple[PreparedEinsum, list[Any]]:
-        """With the values to run it on."""
+        """The runner of an adopted call, and the values to run it on."""
         call, stand_ins, library, gpu = adopted
         key, values = _probe(einsum.with_call(stand_ins), library)
         if (known := self._known.get((key, context))) is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,10 +12,10 @@ import numpy as np
 from gemmsmith.arrays.foreign import hold_until_read
 from gemmsmith.arrays.registry import library_for, library_of
 from gemmsmith.arrays.wrappers import computing_once
-from gemmsmith.call.adopt import Adopted, adopt, apart_from_other_maps, copy_back, resolve_stream
+from gemmsmith.call.adopt import Adopted, adopt, copy_back, resolve_stream, safe_to_write
 from gemmsmith.call.call import Call, parse_call
 from gemmsmith.call.caller import probe
-from gemmsmith.call.overlap import overlapping_pair
+from gemmsmith.call.overlap import overlapping_pair, refuse_overlap
 from gemmsmith.call.prepared import Prepared, assign, assignment, borrow
 from gemmsmith.call.sharing import Listed, for_each, naming, share
 from gemmsmith.core.errors import ArgumentError
@@ -117,7 +117,7 @@ class PreparedList:
         return results
 
     def _frames(self, values: Sequence[list[Any]]) -> list[list[Any]]:
-        """Also refuses a number that is out of range, before anything is written."""
+        """Each product's frame. A number that is out of range is refused here, before any write."""
         frames: list[list[Any]] = []
         try:
             for product, each in zip(self.products, values, strict=True):
@@ -199,7 +199,7 @@ class ListCaller:
     def prepare(
         self, adopted: Sequence[Adopted], context: object
     ) -> tuple[PreparedList, Sequence[list[Any]]]:
-        """With the values to run it on."""
+        """The prepared list, and the values to run it on."""
         keys, values = zip(*(probe(each.stand_ins, each.library) for each in adopted), strict=True)
         prepared = self._lists.get((keys, context))
         if prepared is None:
@@ -220,44 +220,23 @@ class ListCaller:
         return self._lists.keep((keys, context), PreparedList(known)) if len(known) == len(keys) else None
 
     def _run_carefully(self, calls: Sequence[Call], context: object) -> list[Any]:
-        adopted = self._adopt(calls)
-        views = [view for x in adopted for view in x.call.views.values()]
-        adopted = [apart_from_other_maps(x, views) for x in adopted]
+        adopted = safe_to_write(calls, self._adopt(calls))
         prepared, values = self.prepare(adopted, context)
         library, stream = prepared.library, adopted[0].call.stream
-        _check_copied_outs(calls, adopted)
         results = prepared.run(values, stream)
-        hold_until_read(views, library, stream)
+        hold_until_read([view for x in adopted for view in x.call.views.values()], library, stream)
         for call, each in zip(calls, adopted, strict=True):
             copy_back(call, each)
         exporters = [x.library if x.library.name == library.name else library for x in adopted]
         return [None if x is None else each.export(x) for x, each in zip(results, exporters, strict=True)]
 
 
-def _check_copied_outs(calls: Sequence[Call], adopted: Sequence[Adopted]) -> None:
-    """The copy that stands in for an `out` does not show whether that overlaps another."""
-    outs = {
-        place: out for place, call in enumerate(calls) if isinstance(out := call.terms.get("out"), np.ndarray)
-    }
-    copies = [place for place, out in outs.items() if adopted[place].stand_ins.terms["out"] is not out]
-    for place, other in itertools.product(copies, outs):
-        if place != other and np.shares_memory(outs[place], outs[other]):
-            raise _overlapping_results((place, other))
-
-
 def _overwrites(arrays: list[tuple[int, str, View]]) -> bool:
     """Whether a result overlaps an input. Raises if two results overlap."""
-    owners = [place for place, name, _ in arrays if name == "out"]
-    results = [view for _, name, view in arrays if name == "out"]
+    results = {place: view for place, name, view in arrays if name == "out"}
     # An input that products share counts once.
     inputs = {view.stored[:4]: view for _, name, view in arrays if name != "out"}
-    if overlapping_pair([*results, *inputs.values()], len(results)) is None:
+    if overlapping_pair([*results.values(), *inputs.values()], len(results)) is None:
         return False
-    if (pair := overlapping_pair(results, len(results))) is not None:
-        raise _overlapping_results(owners[place] for place in pair)
+    refuse_overlap(results)
     return True
-
-
-def _overlapping_results(places: Iterable[int]) -> ArgumentError:
-    first, second = sorted(places)
-    return ArgumentError(f"out[{first}] overlaps out[{second}]")

@@ -19,7 +19,7 @@ from gemmsmith.arrays.numpy import NUMPY, window
 from gemmsmith.arrays.registry import library_of
 from gemmsmith.arrays.storage import OWN
 from gemmsmith.arrays.types import numpy_dtype
-from gemmsmith.call.adopt import Adopted, apart_from_other_maps
+from gemmsmith.call.adopt import Adopted, copy_back, safe_to_write
 from gemmsmith.call.call import FACTORS, SCALES, Call
 from gemmsmith.call.describe import Frame, describe, types_of
 from gemmsmith.call.overlap import overlap
@@ -392,7 +392,8 @@ class _Slots:
 
 def run_offloaded(adopted: Adopted, out: Any, device: Device) -> Any:
     """Gives `out`, or a new array in host memory."""
-    call, stand_ins, library, _ = apart_from_other_maps(adopted, adopted.call.views.values())
+    given = adopted.stand_ins if out is None else adopted.stand_ins.with_terms({"out": out})
+    call, _, library, _ = adopted = safe_to_write([given], [adopted])[0]
     offload = Offload(call, device)
     result, view = out, offload.result
     if out is None:
@@ -408,8 +409,7 @@ def run_offloaded(adopted: Adopted, out: Any, device: Device) -> Any:
         offload.run(view)
     if out is None:
         return library.export(result)
-    if isinstance(out, np.ndarray) and stand_ins.terms["out"] is not out:
-        out[...] = stand_ins.terms["out"]
+    copy_back(given, adopted)
     library_of(out).mark_written(out)
     return out
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -32,6 +31,7 @@ from gemmsmith.call.shapes import empty_factors
 from gemmsmith.core import dtypes
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.formula import ONE, SUM, Formula, Output, Outputs, Step
+from gemmsmith.core.normalise import alignment_of
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.core.promotion import Types
 from gemmsmith.core.view import View, dense_strides
@@ -91,7 +91,7 @@ class PlannedOutputs:
         """Describes the outputs as more arguments of the epilogue, so that their axes merge too."""
         outputs, shape, gpu = outputs_of(call), self.result.shape, self.gpu
         parts = [x._replace(axis=None) if vectors else x for x in outputs.parts]
-        parts = [x._replace(function=_prepared(x, types)) for x in parts]
+        parts = [x._replace(function=_function_of(x, types)) for x in parts]
         spread = [_spread(view, x.axes, shape) for view, x in zip(self._outs, self._results, strict=True)]
         plain, self._second = call._replace(function=merged(outputs)), self._place_second(outputs)
         # The second product's sums are an argument too, but none that a run brings.
@@ -148,12 +148,12 @@ class PlannedOutputs:
         planning.emit(plan, problem, parts, self._chooser)
 
     def _plan_halves(self, plan: Builder, plain: Call) -> None:
-        """The outputs are not as wide as the product, so they cannot be described along with it."""
+        """Plans outputs that are not as wide as the product, and so cannot be described along with it."""
         described, outputs = describe(plain, self.gpu), outputs_of(self.call)
         assert described.problem is not None and described.problem.ragged == "m"
         self._lay_out(list(map(out_name, range(len(self._outs)))), described)
         outs = [
-            Operand(x.dtype, (0,), x.strides[0], (*x.strides, 0)[1], math.gcd(x.address, 16), name=name)
+            Operand(x.dtype, (0,), x.strides[0], (*x.strides, 0)[1], alignment_of(x.address), name=name)
             for name, x in zip(self._names, self._outs, strict=True)
         ]
         parts = [x._replace(function=x.function.pruned()) for x in outputs.parts]
@@ -168,7 +168,7 @@ class PlannedOutputs:
 
     def _operands_of_outputs(self, found: Mapping[str, Operand]) -> tuple[Operand, ...]:
         return tuple(
-            replace(found[name], dtype=view.dtype, role="out", alignment=math.gcd(view.address, 16))
+            replace(found[name], dtype=view.dtype, role="out", alignment=alignment_of(view.address))
             for name, view in zip(self._names, self._outs, strict=True)
         )
 
@@ -197,7 +197,7 @@ class PlannedOutputs:
         return second.with_terms({"out": sums if self._kept is None else self._outs[self._kept]})
 
     def _emit_pair(self, plan: Builder, problem: Problem, parts: list[Output], sums: str) -> None:
-        """In one launch, or else the second product first."""
+        """Adds two products: in one launch, or else the second one first."""
         assert self._second is not None
         second, kept = describe(self._second, self.gpu).problem, self._kept
         assert second is not None
@@ -222,10 +222,9 @@ class PlannedOutputs:
         first = first._replace(function=None, out_dtype=None).with_terms({"out": self._outs[rest[0]]})
         names, given = {"out": self._names[rest[0]]}, self._second.terms["out"]
         if function == SUM and "c" not in first.terms:
-            first, names["c"] = (
-                first.with_terms({"c": given._replace(address=given.address + (1 << 62))}),
-                sums,
-            )
+            # At the address of `out` it would mean an update in place.
+            first = first.with_terms({"c": given._replace(address=given.address + (1 << 62))})
+            names["c"] = sums
         elif function.steps or function.result:
             first = first._replace(function=function).with_terms({sums: given})
         last = describe(first, self.gpu).problem
@@ -253,7 +252,7 @@ class PlannedOutputs:
         return preferred(problem, self.gpu, self.call.options.impl, pin)[1]
 
     def _emit_mask(self, plan: Builder, problem: Problem) -> Operand:
-        """One for each row that is in a group, and zero for the others."""
+        """Adds a column with a one for each row that is in a group, and a zero for the others."""
         empty = View(0, (problem.m, 0), (0, 0), dtypes.float32, self.device)
         weights = empty._replace(shape=(*problem.batch, 0, 1), strides=(0, 0, 0))
         terms = {"a": empty, "b": weights, "ends": self.call.terms["ends"]}
@@ -278,7 +277,7 @@ class PlannedOutputs:
 
 
 class PreparedOutputs(PlannedOutputs, Runner):
-    """With its plan bound. A run gives a list."""
+    """An adopted call with several outputs, with its plan bound. A run gives a list."""
 
     def __init__(self, call: Call, library: Library, gpu: Gpu | None) -> None:
         PlannedOutputs.__init__(self, call, gpu)
@@ -286,7 +285,7 @@ class PreparedOutputs(PlannedOutputs, Runner):
         Runner.__init__(self, self._frame, self._outs, self.plan, run, library, gpu)
 
     def _plan_of(self, problem: Problem, pin: Pin | None = None) -> Plan:
-        """Binding it shows whether a library is missing."""
+        """The plan of an inner product. It is bound too, which shows whether a library is missing."""
         names = list(dict.fromkeys([*self._frame.names, *(each.name for each in problem.inputs)]))
         return choose(problem, self.gpu, self.call.options.impl, pin, names).plan
 
@@ -311,7 +310,7 @@ def _spread(view: View, axes: Sequence[int], shape: Shape) -> View:
     return view._replace(shape=shape, strides=strides, dtype=dtypes.int8)
 
 
-def _prepared(output: Output, types: Types) -> Formula:
+def _function_of(output: Output, types: Types) -> Formula:
     is_modulus = output.reduction == "absmax" and types.scalar.is_complex
     return (output.function.then("abs") if is_modulus else output.function).pruned()
 

@@ -53,7 +53,7 @@ def separated(given: Call) -> tuple[Call, tuple[Any, ...] | None]:
 
 
 def output_types(outputs: Outputs, given: Any, convert: Callable[[Any], DType]) -> tuple[DType | None, ...]:
-    """From `out_dtype`. One type for a tuple is that of its matrices."""
+    """A type or None for each output, from `out_dtype`. One type for a tuple is that of its matrices."""
     if not isinstance(given, (tuple, list)):
         given = [None if x.reduction and outputs.is_tuple else given for x in outputs.parts]
     return tuple([None if x is None else convert(x) for x in _one_each("out_dtype", given, outputs)])
@@ -98,6 +98,8 @@ def second_of(call: Call) -> Call | None:
 
 
 class Result(NamedTuple):
+    """The shape and type of one output."""
+
     shape: Shape
     dtype: DType
     # The axes of the product that it reduces, counted from the end.
@@ -105,7 +107,7 @@ class Result(NamedTuple):
 
 
 def results(call: Call, shape: Shape, vectors: int, types: Types) -> list[Result]:
-    """Those of a product of this shape, of whose factors so many are vectors."""
+    """Each output's shape and type, for a product of this shape that has `vectors` vector factors."""
     found = []
     for place, (output, dtype) in enumerate(zip(outputs_of(call).parts, call.out_dtype, strict=True)):
         kind, name = output.reduction, f"output {place}"
@@ -152,5 +154,5 @@ def with_outs(call: Call, outs: Sequence[Any] | None) -> Call:
 
 
 def out_names(call: Call) -> list[str]:
-    """Of the terms that any call writes."""
+    """The names of the terms that a call of any kind writes."""
     return [name for name in call.terms if name.partition("[")[0] == "out"]

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
+import mmap
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gemmsmith.arrays.numpy import address_of, window
+from gemmsmith.core.dtypes import uint8
 from gemmsmith.core.errors import ArgumentError
-from gemmsmith.core.view import View
+from gemmsmith.core.view import CPU, View
 
 # The exact question is NP-hard. After this many tries the answer is "yes", which is the safe one.
 _EFFORT = 10_000
@@ -22,26 +25,6 @@ _PERIODS = 4
 
 def overlap(x: View, y: View) -> bool:
     return bool(np.may_share_memory(window(x.stored), window(y.stored), _EFFORT))  # type: ignore[arg-type]
-
-
-def overlap_in_file(x: View, y: View) -> bool:
-    """Whether they reach the same bytes of a file through two `np.memmap` objects, at two addresses."""
-    first, second = _map_under(x), _map_under(y)
-    if first is None or second is None or first is second:
-        return False
-    # A file that has no name, or has lost it, may be any.
-    with suppress(OSError):
-        if first.filename and second.filename and not os.path.samefile(first.filename, second.filename):
-            return False
-    shift = address_of(first) - first.offset - (address_of(second) - second.offset)
-    return overlap(x, y._replace(address=y.address + shift))
-
-
-def _map_under(view: View) -> np.memmap[Any, Any] | None:
-    array = view.owner
-    while isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray):
-        array = array.base
-    return array if isinstance(array, np.memmap) and array.base is not None else None
 
 
 def overlapping_pair(views: Sequence[View], written: int) -> tuple[int, int] | None:
@@ -69,6 +52,13 @@ def overlapping_pair(views: Sequence[View], written: int) -> tuple[int, int] | N
                         return min(other, place), max(other, place)
             reaching[is_read].append((end, place))
     return None
+
+
+def refuse_overlap(outs: Mapping[int, View]) -> None:
+    """Raises if two results overlap. They are given by their places in `out`, and none is empty."""
+    if (pair := overlapping_pair(list(outs.values()), len(outs))) is not None:
+        first, second = sorted(list(outs)[place] for place in pair)
+        raise ArgumentError(f"out[{first}] overlaps out[{second}]")
 
 
 def _partitions(views: Sequence[View], heap: list[int]) -> Iterator[list[list[int]]]:
@@ -112,6 +102,48 @@ def _touching(intervals: list[tuple[int, int, int]]) -> list[list[int]]:
         groups[-1].append(label)
         reach = max(reach, end)
     return groups
+
+
+def mapped_twice(outs: Sequence[View], inputs: Iterable[View]) -> set[int]:
+    """The places of the results that may share bytes of a file with an array in another `np.memmap` of it."""
+    # By a file's size and then its identity: a map's number, a result's place, and the view at its offset.
+    files: dict[int, dict[object, list[tuple[int, int | None, View]]]] = {}
+    # An update in place needs no copy.
+    written = {view[:4] for view in outs}
+    for place, view in [*enumerate(outs), *((None, x) for x in inputs if x[:4] not in written)]:
+        if (mapped := _map_under(view)) is not None and 0 not in view.shape:
+            in_file = view._replace(address=view.address - address_of(mapped) + mapped.offset + mmap.PAGESIZE)
+            alike = files.setdefault(cast(mmap.mmap, mapped.base).size(), {})
+            alike.setdefault(_identity(mapped), []).append((id(mapped), place, in_file))
+    found: set[int] = set()
+    for alike in files.values():
+        # A file that has no name, or has lost it, may be any of its size.
+        for arrays in [[*itertools.chain(*alike.values())]] if None in alike else alike.values():
+            results = {place: view for _, place, view in arrays if place is not None}
+            views = [*results.values(), *(view for _, place, view in arrays if place is None)]
+            if len({number for number, *_ in arrays}) > 1 and overlapping_pair(views, len(results)):
+                found.update(results)
+    return found
+
+
+def _map_under(view: View) -> np.memmap[Any, Any] | None:
+    array = view.owner
+    while isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray):
+        array = array.base
+    return array if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap) else None
+
+
+def _identity(mapped: np.memmap[Any, Any]) -> tuple[int, int] | None:
+    try:
+        status = os.stat(mapped.filename or "")
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def octets(array: NDArray[Any]) -> View:
+    """The bytes of a NumPy array, whatever their alignment and order."""
+    return View(address_of(array), (*array.shape, array.itemsize), (*array.strides, 1), uint8, CPU)
 
 
 def distances_in_reach(source: View, out: View) -> tuple[int, int]:

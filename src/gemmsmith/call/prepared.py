@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 from collections.abc import Callable, Container
 from functools import cached_property
@@ -13,9 +12,9 @@ from gemmsmith.arrays.storage import host_memory
 from gemmsmith.call import routing
 from gemmsmith.call.call import Call, Options
 from gemmsmith.call.describe import Frame, describe
-from gemmsmith.call.overlap import distances_in_reach, overlap
+from gemmsmith.call.overlap import distances_in_reach, overlap, refuse_overlap
 from gemmsmith.call.shapes import empty_factors
-from gemmsmith.core.errors import ArgumentError, OutOfMemoryError
+from gemmsmith.core.errors import OutOfMemoryError
 from gemmsmith.core.problem import Problem
 from gemmsmith.core.view import Device, View, dense_strides
 from gemmsmith.dispatch.ranking import choose
@@ -202,9 +201,8 @@ class Runner:
 
     def _run_apart(self, values: list[Any], stream: int | None) -> None:
         outs = self._frame.outs
-        for first, second in itertools.combinations(range(len(outs)), 2):
-            if self._overlap(values, outs[first], outs[second]):
-                raise ArgumentError(f"out[{first}] overlaps out[{second}]")
+        placed = enumerate(self._terms[place]._replace(address=values[place]) for place in outs)
+        refuse_overlap({number: view for number, view in placed if 0 not in view.shape})
         apart, copies = self._apart
         _owners, addresses = _unzipped(
             [borrow(self.library, size, self.device, stream) for size, _ in copies]

@@ -126,7 +126,7 @@ def host_check(call: Call) -> Callable[[int], int]:
 
 
 def _checked_ends(call: Call) -> View:
-    """Also checks the factors."""
+    """The view of the ends, once they and the factors have been checked."""
     x, b, ends = call.terms["a"], call.terms["b"], call.terms["ends"]
     if not isinstance(ends, View) or len(ends.shape) != 1:
         raise ArgumentError(f"ends must have one axis, but its shape is {getattr(ends, 'shape', ())}")

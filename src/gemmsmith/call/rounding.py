@@ -48,7 +48,7 @@ def results(outputs: Outputs, shape: Shape) -> list[tuple[Shape, DType]]:
 
 
 def planned(outputs: Outputs, sources: Sequence[View]) -> tuple[Plan, list[str]]:
-    """With its names for the sources and the results."""
+    """The plan of the pass, and its names for the sources and the results."""
     plan, shapes = Builder(gpu_for(sources[0].device)), [x for x, _ in results(outputs, sources[0].shape)]
     names = passes.quantize_outputs(plan, outputs, sources, shapes)
     return plan.finish(), names
@@ -73,7 +73,7 @@ def rounded(outputs: Outputs, sources: Sequence[Any], stream: int | None = None)
 
 
 def prepared(outputs: Outputs, sources: Sequence[Any]) -> tuple[Runner, list[int]]:
-    """With the addresses to run it on."""
+    """The runner of the pass, and the addresses to run it on."""
     library = library_of(sources[0])
     keys, addresses = zip(*map(library.probe, sources), strict=True)
     key = outputs, keys, library, setting()

@@ -29,7 +29,7 @@ _MOST_CHOICES = 1 << 29
 
 
 def result_shape(call: Call) -> Shape:
-    """From any arrays. Their sizes may be symbolic."""
+    """The shape of the result, for any library's arrays. Their sizes may be symbolic."""
     a, b = call.terms["a"].shape, call.terms["b"].shape
     return (Routing(b[0], *a).length,) if call.kind == "route" else (a[0], b[1])
 

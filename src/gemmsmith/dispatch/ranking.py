@@ -154,7 +154,7 @@ def choose(
             return Bound(candidate, plan, run)
         return None
 
-    for candidate, plan in preferences(ranking, problem, gpu):
+    for candidate, plan in _preferences(ranking, problem, gpu):
         if bound := attempt(candidate, plan):
             return bound
     raise failures[-1]
@@ -164,10 +164,10 @@ def preferred(
     problem: Problem, gpu: Gpu | None, impl: Family | None, pin: Pin | None
 ) -> tuple[Candidate, Plan]:
     """What `choose` tries first. Nothing is compiled."""
-    return next(preferences(rank(problem, gpu, impl, pin), problem, gpu))
+    return next(_preferences(rank(problem, gpu, impl, pin), problem, gpu))
 
 
-def preferences(ranking: Ranking, problem: Problem, gpu: Gpu | None) -> Iterator[tuple[Candidate, Plan]]:
+def _preferences(ranking: Ranking, problem: Problem, gpu: Gpu | None) -> Iterator[tuple[Candidate, Plan]]:
     """The candidates with the plans that would run, best first. Those with too much scratch come last."""
     over_limit = []
     for candidate in ranking.ranked:

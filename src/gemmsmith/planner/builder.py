@@ -1,4 +1,4 @@
-"""What an algorithm writes its steps with."""
+"""`Builder`, with which an algorithm writes its steps, and the layouts of matrices in scratch."""
 
 from __future__ import annotations
 

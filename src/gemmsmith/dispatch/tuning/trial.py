@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from gemmsmith.arrays.numpy import address_of, window
 from gemmsmith.arrays.storage import ALIGNMENT, host_memory
 from gemmsmith.arrays.types import numpy_dtype
+from gemmsmith.core.integers import round_up
 from gemmsmith.core.problem import MAX_ALIGNMENT, Gathered, Operand, Problem, ScalarKind
 from gemmsmith.core.view import CPU, View
 from gemmsmith.dispatch.tuning.reference import reference_for
@@ -73,8 +74,8 @@ class _Slot:
     def __init__(self, operand: Operand, shape: tuple[int, ...]) -> None:
         self._view = View(0, shape, operand.strides, operand.dtype, CPU, quantization=operand.quantization)
         low, high = self._view.span
-        self.origin = _rounded(_GUARD_BYTES - low) + operand.alignment % MAX_ALIGNMENT
-        self.size = _rounded(self.origin + high + _GUARD_BYTES)
+        self.origin = round_up(_GUARD_BYTES - low, ALIGNMENT) + operand.alignment % MAX_ALIGNMENT
+        self.size = round_up(self.origin + high + _GUARD_BYTES, ALIGNMENT)
         if operand.quantization:
             # Every set then starts with a whole buffer.
             self.size += -self.size % ((1 + any(operand.batch_strides)) * operand.quantization.nbytes)
@@ -216,10 +217,6 @@ class Trial:
         block = self._blocks[name] = _Block(value.nbytes, self._stream)
         block.repeat(value, value.nbytes)
         return block.address
-
-
-def _rounded(size: int) -> int:
-    return size + -size % ALIGNMENT
 
 
 def _equal(x: Bytes, y: Bytes) -> bool:

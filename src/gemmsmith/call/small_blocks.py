@@ -59,7 +59,7 @@ class Blocks(NamedTuple):
 
 
 def as_blocks(a_list: Any, b_list: Any, c_list: Any, options: Mapping[str, Any]) -> Blocks | None:
-    """From the arguments of `gs.grouped_matmul`."""
+    """The arguments of `gs.grouped_matmul` as such a list, or None if they must go the general way."""
     if type(a_list) not in (list, tuple) or len(a_list) < _FEWEST_PRODUCTS or b_list is None:
         return None
     alpha, beta = options.get("alpha", 1), 1 if options.get("beta") is None else options["beta"]
@@ -80,7 +80,7 @@ def as_blocks(a_list: Any, b_list: Any, c_list: Any, options: Mapping[str, Any])
 
 
 def adopted_as_blocks(products: Sequence[Adopted], options: Mapping[str, Any]) -> Blocks | None:
-    """The same for a list that is planned or explained."""
+    """`as_blocks`, for a list that is planned or explained."""
     if not products or products[0].call.pin:
         return None
     a, b, c = ([each.stand_ins.terms.get(name) for each in products] for name in "abc")

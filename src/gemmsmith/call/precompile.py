@@ -30,7 +30,7 @@ _MOST_SIZES = 1 << 17
 
 
 def check_rows(rows: Any) -> list[int]:
-    """The distinct numbers, in order."""
+    """The distinct numbers of rows, in order."""
     try:
         given = list(itertools.islice(rows, _MOST_SIZES + 1))
         numbers = sorted(set(map(operator.index, given)))

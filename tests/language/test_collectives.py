@@ -88,7 +88,7 @@ def rectified(x):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int32"])
-def test_a_reducer_may_be_read_before_its_update(dtype):
+def test_a_reducer_may_be_read_before_its_update(machine, dtype):
     @T.prim_func
     def kernel(A: T.Tensor((4, 64), dtype), B: T.Tensor((4,), dtype)):
         with T.Kernel(1, threads=64):
@@ -102,8 +102,7 @@ def test_a_reducer_may_be_read_before_its_update(dtype):
             T.copy(rows, B)
 
     a = integers((4, 64), dtype)
-    with gs.simulate("sm_80"):
-        assert_equal(gs.compile(kernel, -1)(a), 3 + (abs(a) + np.arange(64)).sum(1))
+    assert_equal(run(machine, kernel, a), 3 + (abs(a) + np.arange(64)).sum(1))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 Each case is a macro. Called outside a kernel it is plain Python, which gives the expected values.
 """
 
+import collections
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+import gemmsmith as gs
 import gemmsmith.language as T
 from support.tile_kernels import assert_equal, each_thread, run
 
@@ -393,3 +395,29 @@ def test_the_side_that_is_not_chosen_reads_nothing(machine):
     x, t = np.arange(1, 17, dtype=np.int32), np.arange(32)
     expected = [np.where(t == 0, 1, -1), [*x, *-x[:8], *[-1] * 8], (t < 16) & (t >= 8)]
     assert_equal(run(machine, kernel, x), np.transpose(expected))
+
+
+def test_in_compares_the_values_in_sets_dictionaries_and_tuples():
+    @T.prim_func
+    def kernel(out: T.Tensor((4, 32), T.bool)):
+        with T.Kernel(1, threads=32):
+            x = T.get_thread_binding()
+            out[0, x] = 3 in {x, x - 9}
+            out[1, x] = 3 in {x: "own", x - 9: "lower"}
+            out[2, x] = (x % 8, x // 8) in {(3, 0), (4, 1), (5,)}
+            out[3, x] = (x % 8, x // 8) not in [(3, 0), (4, 1)]
+
+    with gs.simulate("sm_80"):
+        found = gs.compile(kernel, 0)()
+    assert [np.flatnonzero(row).tolist() for row in (*found[:3], ~found[3])] == [[3, 12]] * 4
+
+
+@pytest.mark.parametrize("has_get", [False, True])
+def test_a_table_of_numbers_is_not_asked_for_a_run_time_key(has_get):
+    def kernel(out: T.Tensor((32,), T.int32)):
+        with T.Kernel(1, threads=32):
+            x, table = T.get_thread_binding(), collections.Counter({1: 5})
+            out[x] = table.get(x, 0) if has_get else table[x]
+
+    with pytest.raises(gs.CompileError, match="a dictionary is asked for a key"):
+        T.prim_func(kernel)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import numbers
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Set
 from dataclasses import dataclass
 from functools import reduce
 from types import FunctionType, ModuleType
@@ -173,6 +173,8 @@ class Attributes:
 
     def __getattribute__(self, name: str) -> Any:
         holder, names = object.__getattribute__(self, "target")
+        if name == "get" and isinstance(holder, dict):
+            return lambda key, *others, **named: holder.get(_checked_key(holder, key), *others, **named)
         return names.read(name, getattr(holder, name))
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -191,7 +193,7 @@ class Items:
         self._holder, self._names = holder, names
 
     def __getitem__(self, key: Any) -> Any:
-        item = self._holder[key]
+        item = self._holder[_checked_key(self._holder, key)]
         return item if isinstance(key, slice) else self._names.read(self._name(key), item)
 
     def __setitem__(self, key: Any, value: object) -> None:
@@ -215,10 +217,32 @@ def _contains(item: Any, items: Any) -> Any:
     if isinstance(item, Value) and isinstance(items, range) and items:
         low, high = sorted((items[0], items[-1]))
         return (low <= item) & (item <= high) & (item % abs(items.step) == low % abs(items.step))
-    candidates = items if isinstance(items, tuple | list) else ()
-    if any(isinstance(side, Value) for side in (item, *candidates)):
-        return reduce(operator.or_, (item == other for other in items), False)
+    candidates = items if isinstance(items, tuple | list | Set | Mapping) else ()
+    if any(map(_is_run_time, (item, *candidates))):
+        return reduce(operator.or_, (_equal(item, other) for other in items), False)
     return item in items
+
+
+def _is_run_time(item: object) -> bool:
+    return any(map(_is_run_time, item)) if isinstance(item, tuple) else isinstance(item, Value)
+
+
+def _equal(a: Any, b: Any) -> Any:
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and reduce(operator.and_, map(_equal, a, b), True)
+    return a == b
+
+
+def _checked_key(holder: object, key: Any) -> Any:
+    """A dictionary finds a run-time value only by identity, so it would miss a number that is equal."""
+    if isinstance(holder, dict) and _is_run_time(key) and key not in holder:
+        constants = (other for other in holder if not _is_run_time(other))
+        if any(isinstance(_equal(key, other), Value) for other in constants):
+            raise error(
+                "a dictionary is asked for a key that is known only when the kernel runs",
+                "compare the key in `if` statements, or keep the table in a tensor",
+            )
+    return key
 
 
 def _negate(value: Any) -> Any:

@@ -117,6 +117,7 @@ CHANGED = {
     "a deque": (lambda x: collections.deque([x]), set_first, lambda: SETTING[0]),
     "a set": (lambda x: {x}, lambda s, x: (s.clear(), s.add(x)), lambda: max(SETTING)),
     "a list in a tuple": (lambda x: ([x],), lambda t, x: set_first(t[0], x), lambda: SETTING[0][0]),
+    "a memoryview": (lambda x: memoryview(bytearray([x])), set_first, lambda: SETTING[0]),
     "a large array": (lambda x: np.full(10_000, x), set_first, lambda: SETTING[0]),
     "an attribute": (Plain, set_value, lambda: SETTING.value),
     "an attribute in a helper": (Plain, set_value, lambda: value_of(SETTING)),

@@ -151,7 +151,7 @@ class _Walk:
             return (value.__func__,)
         if isinstance(value, functools.cached_property):
             return (value.func,)
-        if hasattr(kind, "__dlpack__") or hasattr(kind, "__array__"):
+        if hasattr(kind, "__dlpack__") or hasattr(kind, "__array__") or kind is memoryview:
             return self._elements(value)
         return [*self._items(value), *self._members(value)]
 

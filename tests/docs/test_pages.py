@@ -22,7 +22,7 @@ from gemmsmith.cli.app import app
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-OPTIONAL_LIBRARIES = ("cupy", "dask", "jax", "torch", "warp")
+OPTIONAL_LIBRARIES = ("cupy", "dask", "flax", "jax", "torch", "warp")
 HUB = "HuggingFaceTB/SmolLM2-1.7B"
 
 BLOCK = re.compile(

@@ -30,7 +30,7 @@ EXTRAS ?=
 test-install: INSTALL_VENV = $(VENV)/install
 test-install: | $(BIN)/pip
 	$(PYTHON) -m venv --clear $(INSTALL_VENV)
-	$(INSTALL_VENV)/bin/pip install --quiet 'gemmsmith[$(EXTRAS)] @ git+file://$(CURDIR)' hypothesis pytest pytest-timeout
+	$(INSTALL_VENV)/bin/pip install --quiet 'gemmsmith[$(EXTRAS)] @ git+file://localhost$(CURDIR)' hypothesis pytest pytest-timeout
 	$(INSTALL_VENV)/bin/gemmsmith selftest
 	$(INSTALL_VENV)/bin/pytest -o pythonpath=tests tests/docs
 

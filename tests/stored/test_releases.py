@@ -81,6 +81,13 @@ def test_an_accelerated_model_with_a_list_loads_and_can_be_restored(release):
     assert not any("forward" in vars(module) for module in restore(model).modules())
 
 
+def test_a_pickled_reference_to_accelerate_still_opens(release):
+    pytest.importorskip("torch")
+    from gemmsmith.torch import accelerate
+
+    assert pickle.loads(b"cgemmsmith.api.accelerate\naccelerate\n.") is accelerate
+
+
 def test_an_exported_graph_still_runs(release):
     torch = pytest.importorskip("torch")
     import gemmsmith.torch  # noqa: F401

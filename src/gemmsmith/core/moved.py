@@ -9,7 +9,7 @@ from typing import Any
 
 # Each with the modules in which its names now are. A package needs an entry too.
 MOVED: dict[str, tuple[str, ...]] = {
-    "api.accelerate": ("torch.routing",),
+    "api.accelerate": ("torch.routing", "torch.models"),
     "api.calls": (),
     "api.calls.grouped": ("api.lists",),
     "api.calls.lists": ("api.stored",),

@@ -6,8 +6,9 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith import ops
-from gemmsmith.autodiff import cross_entropy, rules
+from gemmsmith.autodiff import rules
 from gemmsmith.autodiff.algebra import operand_shape
+from gemmsmith.autodiff.layers import cross_entropy
 from support import planning
 from support.derivatives import without_replays
 from support.frameworks import differentiate, on_frameworks

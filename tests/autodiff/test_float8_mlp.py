@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.autodiff import float8_mlp
+from gemmsmith.autodiff.layers import gated_mlp
 from gemmsmith.backends.quantized import float8
 from gemmsmith.call import rounding
 from gemmsmith.core.formula import Output, Outputs
@@ -79,7 +79,7 @@ def test_a_large_one_writes_its_wide_matrices_only_as_codes(framework, wanted, m
     monkeypatch.setattr(
         rounding, "rounded", lambda outputs, *rest: passes.append(outputs) or real(outputs, *rest)
     )
-    monkeypatch.setattr(float8_mlp, "SHORTEST_SIDE", 1)
+    monkeypatch.setattr(gated_mlp, "SHORTEST_SIDE", 1)
     *arrays, seed = layer_of((2, 12), 32, 136, "bfloat16")
     given, others = dict(zip(NAMES, arrays, strict=True)), [name for name in NAMES if name not in wanted]
 
@@ -94,6 +94,18 @@ def test_a_large_one_writes_its_wide_matrices_only_as_codes(framework, wanted, m
     for name, each in zip(("y", *wanted), found, strict=True):
         assert_like_float8(each, expected[name])
     assert [len(x.parts) for x in passes] == [1, len(wanted) + ("x" in wanted)]
+
+
+def test_a_large_one_without_gradients_runs_the_passes_that_its_plan_lists(monkeypatch):
+    passes, real = [], rounding.rounded
+    monkeypatch.setattr(rounding, "rounded", lambda *given: passes.append(given) or real(*given))
+    monkeypatch.setattr(gated_mlp, "SHORTEST_SIDE", 1)
+    *arrays, cotangent = layer_of((2, 12), 32, 136, "bfloat16")
+    out = np.full_like(arrays[0], np.nan)
+    with machines.opened("sm_90a"):
+        assert gs.gated_mlp(*arrays, precision="float8", out=out) is out
+    assert_like_float8(widened(out), exactly(*arrays, cotangent)[0])
+    assert len(passes) == 1
 
 
 @pytest.mark.parametrize("name", ["sm_90a", pytest.param("card", marks=pytest.mark.gpu)])

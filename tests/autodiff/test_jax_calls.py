@@ -160,7 +160,7 @@ def test_sharded_calls_differ_in_more_than_an_address():
     sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices("cpu")[:4]), "i"), jax.P("i"))
     a = jax.device_put(np.eye(4, dtype="f4"), sharding)
     texts = [jax.jit(lambda a, n=n: gs.matmul(a, a, alpha=n)).lower(a).as_text() for n in (2, 3, 2)]
-    with mock.patch("gemmsmith.autodiff.jax.binding.register") as register:
+    with mock.patch("gemmsmith.autodiff.jax.primitives.register") as register:
         jax.jit(lambda a: gs.matmul(a, a)).lower(a)
     # A program from the cache needs the target, though its parts are never lowered.
     assert register.called

@@ -20,9 +20,10 @@ from torch.utils.checkpoint import (  # noqa: E402
 )
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
-from gemmsmith.autodiff import gated_mlp, recipes, rules  # noqa: E402
-from gemmsmith.autodiff.torch import look_alikes, products, replay  # noqa: E402
-from gemmsmith.autodiff.torch.look_alikes import LookAlikes, key_of  # noqa: E402
+from gemmsmith.autodiff import recipes, rules  # noqa: E402
+from gemmsmith.autodiff.layers import gated_mlp  # noqa: E402
+from gemmsmith.autodiff.torch import guards, products, replay  # noqa: E402
+from gemmsmith.autodiff.torch.guards import GuardedCache, key_of  # noqa: E402
 from gemmsmith.call import caller  # noqa: E402
 
 functional = torch.nn.functional
@@ -175,10 +176,10 @@ def test_a_guard_tells_apart_all_that_the_key_does():
     def square(start=0):
         return torch.ones(40)[start : start + 16].view(4, 4)
 
-    known, shrunk, x = LookAlikes(8), square(16), square()
+    known, shrunk, x = GuardedCache(8), square(16), square()
     known.keep("form", key_of([x, None, square()]), "value")
     assert known.get("form", [square(4), None, x]) == "value"
-    with mock.patch.object(look_alikes, "key_of", side_effect=AssertionError):
+    with mock.patch.object(guards, "key_of", side_effect=AssertionError):
         assert known.get("form", [square(), None, square(8)]) == "value"
     shrunk.untyped_storage().resize_(64)
     others = [square(1), square().T, square()[:3], square().int(), square().requires_grad_(), x.view(4, 4), x]

@@ -233,7 +233,7 @@ def test_one_compiled_graph_serves_many_sizes():
 
 def test_the_operator_passes_opcheck():
     from gemmsmith.autodiff import recipes
-    from gemmsmith.autodiff.torch import products  # noqa: F401
+    from gemmsmith.autodiff.torch import operators  # noqa: F401
     from gemmsmith.call.call import parse_call
 
     a, b, bias = (torch.randn(shape, requires_grad=True) for shape in ((2, 3, 4), (4, 5), (5,)))

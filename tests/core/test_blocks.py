@@ -9,7 +9,7 @@ import pytest
 import gemmsmith as gs
 from gemmsmith.api import capture
 from gemmsmith.arrays.storage import capturing_stream
-from gemmsmith.autodiff.tape import is_recording
+from gemmsmith.autodiff.tape.tape import is_recording
 from gemmsmith.runtime.gpu import setting
 from support import fake_driver
 

@@ -15,7 +15,7 @@ from gemmsmith.arrays.registry import adopt
 from gemmsmith.arrays.storage import OWN, Storage, from_host, to_host
 from gemmsmith.arrays.types import as_dtype, numpy_dtype
 from gemmsmith.autodiff.entry import operator_product
-from gemmsmith.autodiff.variable import Variable, active_tape, track
+from gemmsmith.autodiff.tape.variable import Variable, active_tape, track
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.view import CPU, Device, dense_strides
 from gemmsmith.runtime import driver, memory, streams

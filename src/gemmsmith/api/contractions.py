@@ -18,7 +18,7 @@ from gemmsmith.arrays.registry import detached, library_of, to_view
 from gemmsmith.arrays.storage import OWN
 from gemmsmith.arrays.wrappers import computed, computing_once, is_dask_array, leaving_unread
 from gemmsmith.autodiff.entry import is_lazy, traced_as, with_binding
-from gemmsmith.autodiff.variable import Variable
+from gemmsmith.autodiff.tape.variable import Variable
 from gemmsmith.call.adopt import Adopted
 from gemmsmith.call.call import SCALARS, is_number
 from gemmsmith.call.contraction import Way
@@ -194,7 +194,7 @@ def _watched(given: Einsum) -> Any:
         return binding.apply_contraction(given.with_call(call), out, stream)
     if binding.is_recording():
         # Most programs need neither this module nor the rules that it imports.
-        from gemmsmith.autodiff.contractions import on_tape
+        from gemmsmith.autodiff.tape.contractions import on_tape
 
         return public(on_tape(binding, given.with_call(call), out, stream))
     result = _CALLER.run(_detached(given), setting())

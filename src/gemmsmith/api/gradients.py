@@ -8,7 +8,7 @@ from typing import Any
 from gemmsmith.api.array import public
 from gemmsmith.autodiff import direct
 from gemmsmith.autodiff.entry import traced_as, with_binding
-from gemmsmith.autodiff.tape import Tape
+from gemmsmith.autodiff.tape.tape import Tape
 from gemmsmith.call.call import check_options, parse_call
 from gemmsmith.core.errors import ArgumentError
 

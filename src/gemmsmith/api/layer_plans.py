@@ -13,7 +13,7 @@ from gemmsmith.arrays.storage import OWN
 from gemmsmith.arrays.wrappers import leaving_unread
 from gemmsmith.autodiff import direct
 from gemmsmith.autodiff.entry import settled
-from gemmsmith.autodiff.rehearsal import Rehearsal
+from gemmsmith.autodiff.layers.dry_run import DryRun
 from gemmsmith.call import rounding, routing
 from gemmsmith.call.adopt import Adopted
 from gemmsmith.call.call import Call, is_number
@@ -49,7 +49,7 @@ def _rehearsed(call: Call) -> list[Any]:
     for name, view in call.views.items():
         if view.device != device:
             raise ArgumentError(f"x is on {device} but {name} is on {view.device}: move them to one device")
-    return Rehearsal(call, device).calls
+    return DryRun(call, device).calls
 
 
 def parts(call: Call) -> list[Part]:

@@ -16,7 +16,7 @@ from gemmsmith.accuracy.reference import Array
 from gemmsmith.api.array import uploaded
 from gemmsmith.arrays.registry import detached, to_view, understood
 from gemmsmith.arrays.wrappers import computing_once
-from gemmsmith.autodiff.modes import telling_jax
+from gemmsmith.autodiff.jax.modes import telling_jax
 from gemmsmith.call.adopt import Adopted, adopt_detached, check_batch_invariant
 from gemmsmith.call.call import check_options, parse_call
 from gemmsmith.call.describe import describe

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from numbers import Integral
 
-from gemmsmith.autodiff.modes import telling_jax
+from gemmsmith.autodiff.jax.modes import telling_jax
 from gemmsmith.core.blocks import block
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.runtime.gpu import simulating, target_named

@@ -1,4 +1,4 @@
-"""What the rules need from a framework, and what follows from that alone."""
+"""`Algebra`, the array operations that the rules need from a framework, and the shapes of a call."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gemmsmith.arrays.marked import Marks
 from gemmsmith.call import routing
-from gemmsmith.call.call import FACTORS, ROWS, Call, Shape, is_number
+from gemmsmith.call.call import FACTORS, MULTIPLIERS, ROWS, Call, Options, Shape, is_number
 from gemmsmith.call.scalars import promoting_type
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
@@ -65,6 +66,11 @@ class Algebra(ABC):
     @abstractmethod
     def evaluate(self, formula: Formula, inputs: Sequence[Any], working: DType, dtype: DType) -> Any:
         """Computes in `working`. The result has the shape that all the inputs broadcast to."""
+
+    def zero(self, shape: Shape, dtype: DType, like: Any) -> Call:
+        """A product with K = 0. With further terms or an epilogue, it is an elementwise pass."""
+        a, b = (self.ones(each, dtype, like) for each in ((*shape[:-1], 0), (0, *shape[-1:])))
+        return Call("matmul", {"a": a, "b": b}, {}, Options("native"), None, dtype)
 
     def update(self, call: Call) -> Any:
         """A product whose `c` is like its result and of no further use, so that it may take its place."""
@@ -163,6 +169,11 @@ def sum_type(dtype: DType) -> DType:
     return dtypes.complex128 if dtype.is_complex else dtypes.float64
 
 
+def with_arrays(call: Call, arrays: Sequence[Any]) -> Call:
+    """With these in the place of its own, in their order."""
+    return call.with_terms(dict(zip(call.arrays, arrays, strict=True)))
+
+
 def joint_shape(*shapes: Sequence[int]) -> Shape:
     """What the shapes broadcast to, if they do. Sizes may be symbolic."""
     joint: list[int] = [1] * max([0, *[len(shape) for shape in shapes]])
@@ -174,7 +185,7 @@ def joint_shape(*shapes: Sequence[int]) -> Shape:
 
 
 def operand_shape(call: Call, name: str) -> Shape:
-    """With its marks applied."""
+    """The shape of a term as the product reads it, with its marks applied."""
     shape, structure = tuple(call.terms[name].shape), call.structure(name)
     if ROWS.get(name) in call.terms:
         return (*call.terms[ROWS[name]].shape, *shape[1:])
@@ -194,3 +205,54 @@ def result_shape(call: Call) -> Shape:
     if call.kind == "ragged_outer":
         return (*call.terms["ends"].shape, *a[-1:], *b[-1:])
     return (*joint_shape(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+
+def viewed(ops: Algebra, x: Any, marks: Marks | None) -> Any:
+    """Transposed and conjugated as the marks say. This is its own adjoint."""
+    if marks is None or marks.quantization is not None:
+        return x
+    if marks.transposed and not (marks.structure and marks.structure.kind == "diagonal"):
+        x = ops.swap(x)
+    return ops.conj(x) if marks.conjugated else x
+
+
+def matrix_shape(call: Call, shape: Shape) -> Shape:
+    """The shape of something that broadcasts to the result, with the axes that vectors dropped put back."""
+    shape = tuple(shape)
+    if len(operand_shape(call, "b")) == 1:
+        shape = (*shape, 1)
+    if len(operand_shape(call, "a")) == 1:
+        shape = (*shape[:-1], 1, *shape[-1:])
+    return shape
+
+
+def term_shape(call: Call, name: str, shape: Shape) -> Shape:
+    """The shape that a term of this shape has once vectors have become matrices.
+
+    The scales of experts become (G, N) or (G, 1), like their biases.
+    """
+    if call.kind == "ragged_matmul" and name == "scale_b":
+        if tuple(shape) == tuple(call.terms["ends"].shape):
+            return (*shape, 1)
+        return (shape[0], shape[2]) if len(shape) == 3 and shape[1] == 1 else tuple(shape)
+    if name in FACTORS and len(operand_shape(call, name)) == 1:
+        return (1, *shape) if name == "a" else (*shape, 1)
+    return (
+        matrix_shape(call, shape) if shape and name not in (*FACTORS, *MULTIPLIERS, "ends") else tuple(shape)
+    )
+
+
+def canonical(ops: Algebra, call: Call) -> Call:
+    """The same call on matrices, with no marks but their structure or quantisation."""
+    terms = {}
+    for name, x in call.arrays.items():
+        x = viewed(ops, x, call.marks.get(name))
+        shape = term_shape(call, name, x.shape)
+        terms[name] = x if len(shape) == len(x.shape) else ops.reshape(x, shape)
+    structures = {
+        name: Marks(marks.structure.transposed() if marks.transposed else marks.structure)
+        for name, marks in call.marks.items()
+        if marks.structure is not None
+    }
+    quantized = {name: marks for name, marks in call.marks.items() if marks.quantization is not None}
+    return call.with_terms(terms)._replace(marks=structures | quantized)

@@ -1,13 +1,13 @@
-"""Names the axes of a product's arrays, and says along which of them devices may share it."""
+"""The axes of a product: those along which devices may shard it, and the one that `vmap` adds."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-from gemmsmith.autodiff.algebra import operand_shape, result_shape
-from gemmsmith.autodiff.blocks import block_scales
-from gemmsmith.autodiff.canonical import matrix_shape
-from gemmsmith.call.call import FACTORS, RAGGED_AXES, SCALARS, SCALES, Call
+from gemmsmith.autodiff.algebra import Algebra, matrix_shape, operand_shape, result_shape, term_shape
+from gemmsmith.autodiff.factors import block_scales
+from gemmsmith.call.call import FACTORS, RAGGED_AXES, SCALARS, SCALES, Call, Shape
 from gemmsmith.call.outputs import SECOND, second_of
 
 # "m", "n", "k", or a batch axis counted from the right. An axis that is never cut has None.
@@ -100,3 +100,61 @@ def _is_for_each_group(call: Call, name: str) -> bool:
 def _unless_one(shape: tuple[int, ...], labels: Labels) -> Labels:
     """An axis of length one is broadcast."""
     return [None if size == 1 else label for size, label in zip(shape, labels, strict=False)]
+
+
+# Calls a function on each slice of some arrays, which it takes as a list, and stacks the results.
+Loop = Callable[[Callable[[list[Any]], Any], list[Any]], Any]
+
+
+class _Slice(NamedTuple):
+    shape: Shape
+
+
+def mapped(ops: Algebra, call: Call, axes: Mapping[str, int], loop: Loop) -> Any:
+    """The rule for `vmap`: runs `call` for each index along these axes, and stacks the results on axis 0.
+
+    Wherever it can, the mapped axis becomes one more batch axis of a single product.
+    """
+    stacks = {name: _to_front(ops, call.terms[name], axis) for name, axis in axes.items()}
+    single = call.with_terms({name: _Slice(tuple(x.shape[1:])) for name, x in stacks.items()})
+    first = next(iter(stacks.values()))
+    count = first.shape[0]
+    if not _fits_one_product(single, axes):
+        if count == 0:
+            return ops.ones((0, *result_shape(single)), ops.types(call).result, first)
+
+        def run(slices: list[Any]) -> Any:
+            return ops.product(call.with_terms(dict(zip(stacks, slices, strict=True))))
+
+        return loop(run, list(stacks.values()))
+
+    rank = len(matrix_shape(single, result_shape(single)))
+    if not any(name in stacks for name in FACTORS):
+        stacks["a"] = ops.broadcast(call.terms["a"], (count, *call.terms["a"].shape))
+    terms, marks = {}, dict(call.marks)
+    for name, x in single.arrays.items():
+        shape = term_shape(single, name, x.shape)
+        if name in marks and len(operand_shape(single, name)) == 1:
+            marks[name] = marks[name]._replace(transposed=False)
+        if name in stacks:
+            added = rank - max(len(shape), len(operand_shape(single, name)))
+            terms[name] = ops.reshape(stacks[name], (count, *(1,) * added, *shape))
+        elif len(shape) != len(x.shape):
+            terms[name] = ops.reshape(x, shape)
+    result = ops.product(call.with_terms(terms)._replace(marks=marks))
+    return ops.reshape(result, (count, *result_shape(single)))
+
+
+def _fits_one_product(call: Call, axes: Mapping[str, int]) -> bool:
+    """Where it does not because the call is wrong, the loop's first product says why."""
+    if call.kind != "matmul" or "alpha" in axes or "beta" in axes:
+        return False
+    if any(marks.transposed for name, marks in call.marks.items() if name not in FACTORS):
+        return False
+    rank = len(matrix_shape(call, result_shape(call)))
+    fit = all(len(term_shape(call, name, x.shape)) <= rank for name, x in call.arrays.items())
+    return fit and all(call.terms[name].shape for name in FACTORS)
+
+
+def _to_front(ops: Algebra, x: Any, axis: int) -> Any:
+    return ops.permute(x, [axis, *(other for other in range(len(x.shape)) if other != axis)])

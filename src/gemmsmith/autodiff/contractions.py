@@ -6,20 +6,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.marked import Marks
-from gemmsmith.arrays.registry import library_of
-from gemmsmith.arrays.storage import ALIGNMENT, OWN, Storage
-from gemmsmith.arrays.streams import stream_handle
-from gemmsmith.autodiff.algebra import Algebra
-from gemmsmith.autodiff.entry import serve
-from gemmsmith.autodiff.steps import Step, bare, check_one_library
-from gemmsmith.autodiff.strided import Strided, algebra_for
+from gemmsmith.arrays.storage import ALIGNMENT, Storage
+from gemmsmith.autodiff.algebra import Algebra, operand_shape
 from gemmsmith.call.call import Call, Shape
 from gemmsmith.call.einsum import Einsum, adopt_einsum, check_scales, result_of
-from gemmsmith.call.overlap import overlaps_itself
 from gemmsmith.core.dtypes import DType
-from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
+from gemmsmith.core.errors import ArgumentTypeError
 from gemmsmith.core.promotion import promote, resolve_types
 from gemmsmith.core.subscripts import Contraction, Label, Labels, Typing, bind, distinct, stages
 from gemmsmith.core.view import CPU, View
@@ -89,7 +82,7 @@ def _reshaped(ops: Algebra, x: Any, shape: Shape) -> Any:
     return x if tuple(x.shape) == shape else ops.reshape(x, shape)
 
 
-class Means(NamedTuple):
+class ContractionOps(NamedTuple):
     """What a contraction needs of a framework or a tape."""
 
     dtype: Callable[[Any], DType]
@@ -101,8 +94,8 @@ class Means(NamedTuple):
     one: Callable[[DType, Any], Any]
 
     @staticmethod
-    def of(ops: Algebra, product: Callable[[Call], Any]) -> Means:
-        return Means(
+    def of(ops: Algebra, product: Callable[[Call], Any]) -> ContractionOps:
+        return ContractionOps(
             ops.dtype,
             ops.strides,
             lambda x, how: how.apply(ops, x),
@@ -140,7 +133,7 @@ def check(einsum: Einsum, dtype: Callable[[Any], DType]) -> tuple[Contraction, T
 
     lengths = [size for x in call.arrays.values() for size in x.shape]
     is_symbolic = not all(type(size) is int for size in lengths)
-    shapes = [_shape(call, name) for name in names]
+    shapes = [operand_shape(call, name) for name in names]
     contraction = bind(einsum.subscripts, shapes)
     views = call.with_terms({name: stand_in(name, x) for name, x in call.arrays.items()}).with_marked_terms()
     adopted = adopt_einsum(einsum.with_call(views)).call
@@ -151,25 +144,20 @@ def check(einsum: Einsum, dtype: Callable[[Any], DType]) -> tuple[Contraction, T
     return contraction, typing, result.dtype
 
 
-def _shape(call: Call, name: str) -> Shape:
-    shape = tuple(call.terms[name].shape)
-    return (*shape[:-2], *shape[-2:][::-1]) if name in call.marks and call.marks[name].transposed else shape
-
-
-def contracted(means: Means, einsum: Einsum) -> Any:
-    """Takes a settled call, with no `out`."""
-    call, (contraction, typing, dtype) = einsum.call, check(einsum, means.dtype)
+def contracted(ops: ContractionOps, einsum: Einsum) -> Any:
+    """The result of a settled call with no `out`, a pair of operands at a time."""
+    call, (contraction, typing, dtype) = einsum.call, check(einsum, ops.dtype)
     sizes, output = contraction.sizes, [() if x is None else (x,) for x in contraction.output]
     ending = call.without(*einsum.names)._replace(kind="matmul")
     plain = Call("matmul", {}, {}, call.options)
 
     def regrouped(x: _Tensor, groups: Groups, dtype: DType | None = None) -> Any:
-        return means.regroup(x.array, Regrouping(x.labels, groups, sizes, dtype or means.dtype(x.array)))
+        return ops.regroup(x.array, Regrouping(x.labels, groups, sizes, dtype or ops.dtype(x.array)))
 
     def tensor(name: str, labels: Sequence[Label | None]) -> _Tensor:
         array, marks = call.terms[name], call.marks.get(name)
         labels = (*labels[:-2], *labels[-2:][::-1]) if marks and marks.transposed else labels
-        steps = means.strides(array) or range(len(labels), 0, -1)
+        steps = ops.strides(array) or range(len(labels), 0, -1)
         order = distinct(
             labels[axis] for axis in sorted(range(len(labels)), key=lambda axis: -abs(steps[axis]))
         )
@@ -183,8 +171,8 @@ def contracted(means: Means, einsum: Einsum) -> Any:
     def multiplied(a: _Tensor, b: _Tensor, labels: Labels, rest: Call) -> _Tensor:
         pair = [a, b]
         for place, (x, other) in enumerate(((a, b), (b, a))):
-            kept, own = tuple(y for y in x.order if y in other.order or y in labels), means.dtype(x.array)
-            kinds = [means.dtype(y.array) for y in pair]
+            kept, own = tuple(y for y in x.order if y in other.order or y in labels), ops.dtype(x.array)
+            kinds = [ops.dtype(y.array) for y in pair]
             if len(kept) < len(x.order):
                 pair[place] = reduced(x, kept, typing.intermediate(own))
             elif promote(*kinds) is not typing.working(*kinds):
@@ -209,7 +197,7 @@ def contracted(means: Means, einsum: Einsum) -> Any:
                 ]
                 terms[name] = regrouped(tensor(name, axes[::-1]), [*batch, m, n])
         marks = {role: Marks(conjugated=True) for role, x in zip("ab", pair, strict=True) if x.is_conjugated}
-        made = means.product(rest._replace(terms={**rest.terms, **terms}, marks=marks))
+        made = ops.product(rest._replace(terms={**rest.terms, **terms}, marks=marks))
         return _Tensor(made, (*shared, *m, *n), (*shared, *m, *n))
 
     tensors = [tensor(name, labels) for name, labels in zip(einsum.names, contraction.inputs, strict=True)]
@@ -217,88 +205,18 @@ def contracted(means: Means, einsum: Einsum) -> Any:
     typing = typing.over(contraction, [*earlier, last], call.options.batch_invariant)
     for sources, labels in earlier:
         a, b = (tensors[place] for place in sources)
-        kind = typing.intermediate(means.dtype(a.array), means.dtype(b.array))
+        kind = typing.intermediate(ops.dtype(a.array), ops.dtype(b.array))
         tensors.append(multiplied(a, b, labels, plain._replace(out_dtype=kind)))
     x, *others = (tensors[place] for place in last.sources)
     if not others:
-        own = means.dtype(x.array)
+        own = ops.dtype(x.array)
         if not (ending.terms or ending.function or x.is_conjugated) and dtype in (
             own,
             typing.intermediate(own),
         ):
             is_copy = len(last.labels) == len(x.order)
-            return means.regroup(x.array, Regrouping(x.labels, output, sizes, dtype, is_copy))
+            return ops.regroup(x.array, Regrouping(x.labels, output, sizes, dtype, is_copy))
         wide = resolve_types(own, own, {}, None).accumulator if len(last.labels) < len(x.order) else own
         x = reduced(x, tuple(label for label in x.order if label in last.labels), wide)
-        others = [_Tensor(means.one(wide, x.array), (), ())]
+        others = [_Tensor(ops.one(wide, x.array), (), ())]
     return regrouped(multiplied(x, others[0], last.labels, ending._replace(out_dtype=dtype)), output)
-
-
-class _RegroupStep(Step):
-    def __init__(self, library: Library, x: Any, how: Regrouping, out: Any, stream: int | None) -> None:
-        super().__init__(library, {"x": x} if library.is_watched(x) else {})
-        source, self._how = bare(x, "x", stream), how
-        if self.tracked and overlaps_itself(source.view):
-            raise ArgumentError("an operand needs a gradient, but its elements overlap")
-        ops = algebra_for(library, source.view, stream)
-        self.result = how.apply(ops, source)
-        if out is not None:
-            ops.copy(ops.copy(self.result), out=bare(out, "out", stream))
-            library.mark_written(out)
-        elif how.is_copy or library is not OWN or overlaps_itself(self.result.view):
-            self.result = ops.copy(self.result)
-
-    def send_back(self, holder: Storage, targets: Mapping[str, Storage], *, consume: bool) -> None:
-        ops, how = algebra_for(self._library, holder.view), self._how
-        seed = ops.copy(holder) if consume else holder
-        if consume:
-            ops.full(holder.shape, holder.view.dtype, 0, holder)
-        for whole in targets.values():
-            target, labels = how.diagonals(ops, whole)
-            axes, narrow, wide = how.order(labels)
-            target, dtype = ops.permute(target, axes), whole.view.dtype
-            kept = target.shape[: sum(any(label in group for group in how.groups) for label in labels)]
-            gradient = ops.sum_to(ops.reshape(seed, wide), narrow, dtype)
-            gradient = ops.reshape(gradient, kept + (1,) * (len(axes) - len(kept)))
-            ops.add_into(target, gradient)
-
-    def _gradients(self, ops: Strided, seed: Storage) -> dict[str, Storage]:
-        raise AssertionError("a diagonal's gradient is added to a part of its target")
-
-
-def on_tape(binding: Any, einsum: Einsum, out: Any, stream: Any) -> Any:
-    """Records a settled call on our tape or on Warp's."""
-    call, handle = einsum.call, None if stream is None else stream_handle(stream)
-    arrays = {**call.arrays, **({} if out is None else {"out": out})}
-    library = next(library_of(x) for x in arrays.values() if library_of(x).is_watched(x))
-    check_one_library(arrays, library)
-    kind = type(next(x for x in arrays.values() if library.is_watched(x)))
-
-    def exported(x: Storage) -> Any:
-        return kind(x.view, x.stream) if library is OWN else library.export(x)
-
-    def regroup(x: Any, how: Regrouping, out: Any = None) -> Any:
-        step = _RegroupStep(library, x, how, out, handle)
-        is_recorded = step.tracked or (out is not None and library.is_watched(out))
-        return binding.record(step, out) if is_recorded else exported(step.result) if out is None else out
-
-    means = Means(
-        lambda x: bare(x, "an operand").view.dtype,
-        lambda x: bare(x, "an operand").view.strides,
-        regroup,
-        lambda product: serve(product.with_marked_terms()._replace(stream=stream)),
-        lambda dtype, x: exported(algebra_for(library, bare(x, "an operand").view, handle).ones((1,), dtype)),
-    )
-    if out is None:
-        return contracted(means, einsum)
-    target = bare(out, "out", handle).view
-    if call.out_dtype not in (None, target.dtype):
-        raise ArgumentTypeError(f"out_dtype is {call.out_dtype}, but out holds {target.dtype}")
-    einsum = einsum.with_call(call._replace(out_dtype=target.dtype))
-    if (shape := check(einsum, means.dtype)[0].shape) != target.shape:
-        raise ArgumentError(
-            f"out has shape {target.shape}, which is not the shape {shape} of '{einsum.subscripts}'"
-        )
-    labels = tuple(range(len(shape)))
-    same = Regrouping(labels, [(label,) for label in labels], dict(enumerate(shape)), target.dtype)
-    return regroup(contracted(means, einsum), same, out)

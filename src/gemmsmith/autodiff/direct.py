@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from gemmsmith.arrays.foreign import hold_until_read
@@ -16,12 +17,12 @@ from gemmsmith.arrays.wrappers import computing_once
 from gemmsmith.autodiff import rules
 from gemmsmith.autodiff.algebra import Algebra, operand_shape, result_shape
 from gemmsmith.autodiff.entry import binding_for, observer_of, repeating_binding, with_binding
-from gemmsmith.autodiff.experts import EXPERTS
-from gemmsmith.autodiff.layers import GATED_MLP, rule_for
-from gemmsmith.autodiff.running import check_call, run, run_outputs, understood
-from gemmsmith.autodiff.steps import SumStep, bare, unwatched
-from gemmsmith.autodiff.strided import Strided, algebra_for
-from gemmsmith.autodiff.sums import summed
+from gemmsmith.autodiff.layers import rule_for
+from gemmsmith.autodiff.layers.compounds import Mlp
+from gemmsmith.autodiff.rules import summed
+from gemmsmith.autodiff.running import check_call, run_outputs, understood
+from gemmsmith.autodiff.strided import Strided, algebra_for, bare, unwatched
+from gemmsmith.autodiff.tape.steps import SumStep
 from gemmsmith.call.call import Call, is_number
 from gemmsmith.call.conversion import Conversion, convert, remembered
 from gemmsmith.call.outputs import separated
@@ -37,6 +38,7 @@ _NO_OUT = "an array needs a gradient or is being traced, so this call takes no o
 
 @computing_once()
 def total(x: Any, fn: Any) -> Any:
+    """`gs.sum`."""
     if isinstance(x, Marked):
         raise ArgumentTypeError("gs.sum takes a plain array, not a structured or conjugated operand")
     function, binding = None if fn is None else trace(fn, 0), binding_for([x])
@@ -69,29 +71,28 @@ def converted(conversion: Conversion, array: Any) -> Any:
 
 
 @computing_once()
-def backward(call: Call, binding: Any, seed: Any, stream: Any) -> dict[str, Any]:
+def backward(call: Call, binding: Any, cotangent: Any, stream: Any) -> dict[str, Any]:
     """The gradients of `a`, `b` and `c`."""
-    if seed is None or is_number(seed):
-        raise ArgumentTypeError(f"grad_d must be an array of the result's shape, not {seed}")
-    call, spelling = understood(call, grad_d=seed)
-    seed = spelling.terms["grad_d"]
+    if cotangent is None or is_number(cotangent):
+        raise ArgumentTypeError(f"grad_d must be an array of the result's shape, not {cotangent}")
+    call, spelling = understood(call, grad_d=cotangent)
+    cotangent = spelling.terms["grad_d"]
     if hasattr(binding, "ALGEBRA"):
         if stream is not None:
             raise ArgumentError("a framework watches these arrays, so choose the stream in its own way")
-        call = binding.adopted(call.with_terms({"grad_d": seed}))
+        call = binding.adopted(call.with_terms({"grad_d": cotangent}))
         return _checked_pullback(binding.ALGEBRA, call.without("grad_d"), call.terms["grad_d"])
     if binding is not None and binding.is_recording():
         raise ArgumentError("a tape cannot record matmul_backward: call it outside the tape's block")
     handle = None if stream is None else stream_handle(stream)
     home, library = bare(call.terms["a"], "a", handle).view, library_of(call.terms["a"])
-    call, seed = unwatched(call, handle), bare(seed, "grad_d", handle)
-    for name, x in {**call.arrays, "grad_d": seed}.items():
-        if x.shape and x.view.device != home.device:
-            raise ArgumentError(
-                f"a is on {home.device} but {name} is on {x.view.device}: move them to one device"
-            )
-    gradients = _checked_pullback(algebra_for(library, home, handle), call, seed)
-    return _handed_over(gradients, [*call.arrays.values(), seed], library, handle, spelling.exporters)
+    call, cotangent = unwatched(call, handle), bare(cotangent, "grad_d", handle)
+    # A number may stay on the host.
+    _check_one_device(
+        {name: x for name, x in {**call.arrays, "grad_d": cotangent}.items() if x.shape or name == "a"}, "a"
+    )
+    gradients = _checked_pullback(algebra_for(library, home, handle), call, cotangent)
+    return _handed_over(gradients, [*call.arrays.values(), cotangent], library, handle, spelling.exporters)
 
 
 @computing_once()
@@ -114,7 +115,7 @@ def layer(given: Call) -> Any:
         return repeat()[0]
     call, binding = with_binding(given, given.terms.get("out"))
     # Unwatched, the loss runs our own elementwise passes in place of the framework's.
-    is_replayed = repeating is not None and (binding is not None or rule_for(call) in (GATED_MLP, EXPERTS))
+    is_replayed = repeating is not None and (binding is not None or isinstance(rule_for(call), Mlp))
     if is_replayed and (repeat := repeating.new_layer(given, call, binding is not None)):
         return repeat()[0]
     return _checked_layer(given, call, binding)
@@ -135,31 +136,23 @@ def _checked_layer(given: Call, call: Call, binding: Any) -> Any:
     handle = None if given.stream is None else stream_handle(given.stream)
     stored, library = unwatched(call, handle), library_of(call.terms["x"])
     ops = algebra_for(library, stored.terms["x"].view, handle)
-    if rule is GATED_MLP:
-        # Products alone, which make their results in the user's library.
-        rule.check(ops, stored)
-        return run(
-            GATED_MLP.last_product(lambda x: run_outputs(x, stream=given.stream), call), out, given.stream
-        )
-    if rule is EXPERTS:
-        return _experts(ops, stored, library, out, handle)
+    if isinstance(rule, Mlp):
+        return _mlp(ops, rule, stored, library, out, handle)
     result = rule.forward(ops, stored, ())[0]
     return _handed_over({"x": result}, list(stored.arrays.values()), library, handle)["x"]
 
 
-def _experts(ops: Strided, call: Call, library: Library, out: Any, stream: int | None) -> Any:
+def _mlp(ops: Strided, rule: Mlp, call: Call, library: Library, out: Any, stream: int | None) -> Any:
     """The last step writes into the user's array, or into a new one of their library."""
     views, target = [x.view for x in call.arrays.values()], None if out is None else bare(out, "out", stream)
     library, device = (NUMPY if library is LISTS else library).placed(views), views[0].device
-    for name, x in {**call.arrays, **({} if target is None else {"out": target})}.items():
-        if x.view.device != device:
-            raise ArgumentError(f"x is on {device} but {name} is on {x.view.device}: move them to one device")
+    _check_one_device({**call.arrays, **({} if target is None else {"out": target})}, "x")
     if target is not None:
         if call.out_dtype not in (None, target.view.dtype):
             raise ArgumentTypeError(f"out_dtype is {call.out_dtype}, but out holds {target.view.dtype}")
         call = call._replace(out_dtype=target.view.dtype)
-    last = EXPERTS.last_product(ops, call)
-    shape, dtype = result_shape(last), last.out_dtype
+    last = rule.all_but_last(ops, call, ())[0]
+    shape, dtype = result_shape(last), last.out_dtype or ops.types(last).result
     if target is None:
         array, address = library.empty(shape, dtype, device, stream)
         target = Storage(View(address, shape, dense_strides(shape), dtype, device))
@@ -171,6 +164,15 @@ def _experts(ops: Strided, call: Call, library: Library, out: Any, stream: int |
         return library.export(array)
     library_of(out).mark_written(out)
     return out
+
+
+def _check_one_device(arrays: Mapping[str, Storage], first: str) -> None:
+    home = arrays[first].view.device
+    for name, x in arrays.items():
+        if x.view.device != home:
+            raise ArgumentError(
+                f"{first} is on {home} but {name} is on {x.view.device}: move them to one device"
+            )
 
 
 def _check_labels(call: Call) -> None:
@@ -188,13 +190,15 @@ def _check_labels(call: Call) -> None:
             )
 
 
-def _checked_pullback(ops: Algebra, call: Call, seed: Any) -> dict[str, Any]:
+def _checked_pullback(ops: Algebra, call: Call, cotangent: Any) -> dict[str, Any]:
     check_call(ops, call)
     rules.check_differentiable(ops, call, ("a", "b", "c"))
-    if tuple(seed.shape) != result_shape(call):
-        raise ArgumentError(f"grad_d has shape {tuple(seed.shape)}, not the result's {result_shape(call)}")
+    if tuple(cotangent.shape) != result_shape(call):
+        raise ArgumentError(
+            f"grad_d has shape {tuple(cotangent.shape)}, not the result's {result_shape(call)}"
+        )
     wanted = [name for name in "abc" if name in call.terms and not ops.dtype(call.terms[name]).is_integer]
-    return rules.pullback(ops, call, seed, wanted)
+    return rules.pullback(ops, call, cotangent, wanted)
 
 
 def _handed_over(

@@ -33,10 +33,10 @@ _Product = TypeVar("_Product", bound=Callable[..., Any])
 # differentiates by itself also has `ALGEBRA`, `adopted(call)`, `convert(conversion, array)` and
 # `apply_contraction(einsum, out, stream)`; that of a tape, `is_recording` and `record`.
 _BINDINGS = {
-    "gemmsmith": "tape",
+    "gemmsmith": "tape.tape",
     "PyTorch": "torch.binding",
     "JAX": "jax.binding",
-    "Warp": "warp",
+    "Warp": "tape.warp",
     "Dask": "dask",
 }
 

@@ -15,6 +15,7 @@ import numpy as np
 from gemmsmith.arrays.registry import detached, library_of, to_view
 from gemmsmith.arrays.storage import Storage, borrowing_from, to_host
 from gemmsmith.arrays.types import numpy_dtype
+from gemmsmith.autodiff.algebra import Algebra
 from gemmsmith.call.call import Call, Lines, Options, argument_name
 from gemmsmith.call.caller import Caller
 from gemmsmith.core import dtypes
@@ -35,6 +36,14 @@ _reductions = Caller(capacity=256)
 def check_holds_gradient(dtype: DType) -> None:
     if dtype is dtypes.float8_e8m0fnu:
         raise ArgumentTypeError(f"{dtype} cannot hold a gradient: convert that scale to float32 first")
+
+
+def converted(algebra: Algebra, x: Any, dtype: DType, checked: Lines | None = None) -> Any:
+    """`x` in another real type. This is a product with K = 0, so a graph keeps the check of its range."""
+    for each in (dtype, algebra.dtype(x)):
+        check_holds_gradient(each)
+    call = algebra.zero(tuple(x.shape), dtypes.float32, x).with_terms({"c": x})
+    return algebra.product(call._replace(options=Options("native", checked=checked), out_dtype=dtype))
 
 
 def check_range(gradient: Any, dtype: DType, lines: Lines, stream: int | None) -> None:

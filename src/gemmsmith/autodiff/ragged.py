@@ -1,4 +1,4 @@
-"""What the rules need beyond a dense product's for `ragged_matmul` and `ragged_outer`."""
+"""Takes the terms of `ragged_matmul` from its groups to its rows, and their gradients back."""
 
 from __future__ import annotations
 
@@ -11,27 +11,6 @@ from gemmsmith.core.dtypes import DType
 
 # A float32 chain of this many rows loses less than rounding its sum to 16 bits does.
 _SHORT = 1 << 15
-
-
-def factor_gradient(ops: Algebra, call: Call, seed: Any, name: str, template: Call) -> Any:
-    other, is_outer = "b" if name == "a" else "a", call.kind == "ragged_outer"
-    # The other factor is the adjoint's b only where it is the experts' weights.
-    is_weight, factor, marks = (
-        name == "a" and not is_outer,
-        ops.conj(call.terms[other]),
-        call.marks.get(other),
-    )
-    if is_weight and marks is not None:
-        marks = marks._replace(transposed=not marks.transposed)
-    elif is_weight:
-        factor = ops.swap(factor)
-    a, b = (seed, factor) if is_weight else (factor, ops.swap(seed) if name == "a" else seed)
-    return ops.product(
-        template.with_terms({"a": a, "b": b, "ends": call.terms["ends"]})._replace(
-            kind="ragged_outer" if name == "b" and not is_outer else "ragged_matmul",
-            marks={} if marks is None else {"b" if is_weight else "a": marks},
-        )
-    )
 
 
 def in_groups(ops: Algebra, call: Call, x: Any, name: str = "c", dtype: DType | None = None) -> Any:

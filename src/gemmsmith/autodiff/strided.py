@@ -8,6 +8,7 @@ from typing import Any
 
 from gemmsmith.arrays.library import Library
 from gemmsmith.arrays.numpy import window
+from gemmsmith.arrays.registry import to_view
 from gemmsmith.arrays.storage import OWN, Storage, borrowing_from
 from gemmsmith.autodiff.algebra import Algebra, joint_shape, sum_type
 from gemmsmith.autodiff.running import run, run_outputs
@@ -61,8 +62,9 @@ class Strided(Algebra):
         numbers, done = self.full((size,), dtypes.int64, 0), 1
         while done < size:
             count = min(done, size - done)
-            call = self._zero((count,), dtypes.int64, dtypes.int64)
-            call = call.with_terms({"c": self.rows(numbers, 0, count), "bias": done})
+            call = self.zero((count,), dtypes.int64).with_terms(
+                {"c": self.rows(numbers, 0, count), "bias": done}
+            )
             self.product(call, self.rows(numbers, done, done + count))
             done += count
         return numbers
@@ -150,28 +152,31 @@ class Strided(Algebra):
     def evaluate(self, formula: Formula, inputs: Sequence[Any], working: DType, dtype: DType) -> Storage:
         shape = joint_shape(*(x.shape for x in inputs if not is_number(x)))
         function = trace(lambda zero, *arguments: as_function(formula)(*arguments), len(inputs))
-        return self.product(self._zero(shape, working, dtype).with_epilogue(function, *inputs))
+        return self.product(
+            self.zero(shape, working)._replace(out_dtype=dtype).with_epilogue(function, *inputs)
+        )
 
     def is_column_major(self, x: Storage) -> bool:
         down, across = x.view.strides[-2:]
         return down == 1 and across > 1 and min(x.shape[-2:]) > 1
 
     def full(self, shape: Shape, dtype: DType, value: complex, out: Storage | None = None) -> Storage:
-        return self.product(self._zero(shape, dtype, dtype).with_terms({"bias": value} if value else {}), out)
+        return self.product(self.zero(shape, dtype).with_terms({"bias": value} if value else {}), out)
 
     def copy(self, x: Storage, dtype: DType | None = None, out: Storage | None = None) -> Storage:
         """Row-major, unless it goes to `out`."""
-        call = self._zero(x.shape, x.view.dtype, (dtype or x.view.dtype) if out is None else out.view.dtype)
+        dtype = (dtype or x.view.dtype) if out is None else out.view.dtype
+        call = self.zero(x.shape, x.view.dtype)._replace(out_dtype=dtype)
         return self.product(call.with_terms({"c": x}), out)
 
     def add_into(self, total: Storage, x: Storage) -> None:
-        call = self._zero(total.shape, total.view.dtype, total.view.dtype)
+        call = self.zero(total.shape, total.view.dtype)
         self.product(call.with_terms({"c": total, "bias": x}), total)
 
-    def _zero(self, shape: Shape, working: DType, dtype: DType) -> Call:
-        """A product with K = 0, to which terms and an epilogue can be added."""
+    def zero(self, shape: Shape, dtype: DType, like: Any = None) -> Call:
+        """Its factors need no memory."""
         a, b = (
-            Storage(View(0, each, (0,) * len(each), working, self._device))
+            Storage(View(0, each, (0,) * len(each), dtype, self._device))
             for each in ((*shape[:-1], 0), (0, *shape[-1:]))
         )
         return Call("matmul", {"a": a, "b": b}, {}, _EXACT, None, dtype)
@@ -182,6 +187,15 @@ def algebra_for(library: Library, view: View, stream: int | None = None) -> Stri
     if stream is None:
         stream = 0 if view.device == CPU else library.current_stream(view.device)
     return Strided(view.device, stream, library)
+
+
+def bare(array: Any, name: str, stream: int | None = None) -> Storage:
+    """The same memory, as an array that nothing watches."""
+    return Storage(to_view(array, name, stream))
+
+
+def unwatched(call: Call, stream: int | None = None) -> Call:
+    return call.with_terms({name: bare(x, name, stream) for name, x in call.arrays.items()})
 
 
 def _changed(x: Storage, **fields: Any) -> Storage:

@@ -2,6 +2,7 @@
 
 import jax as _jax
 
+from gemmsmith.autodiff.jax import binding as _binding  # noqa: F401  An exported program needs its jobs.
 from gemmsmith.autodiff.jax import custom_call as _custom_call
 from gemmsmith.jax.dot import dot_general
 from gemmsmith.jax.kernels import as_op

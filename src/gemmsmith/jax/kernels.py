@@ -14,9 +14,9 @@ from jax.interpreters import ad, batching
 
 from gemmsmith.arrays.storage import Storage
 from gemmsmith.arrays.types import as_dtype, numpy_dtype
-from gemmsmith.autodiff.jax import binding, sharding
+from gemmsmith.autodiff.jax import primitives, sharding
 from gemmsmith.autodiff.jax.custom_call import Job, Planned, Site, custom_call, digest_of, first_device
-from gemmsmith.autodiff.modes import traced_simulation
+from gemmsmith.autodiff.jax.modes import traced_simulation
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.targets import VECTOR_BYTES
 from gemmsmith.core.view import CPU, View, dense_strides
@@ -73,7 +73,7 @@ def _called(kernel: Kernel, arguments: Sequence[Any]) -> Any:
     interface, arrays, numbers = kernel.interface, {}, {}
     for parameter, x in zip(interface.inputs, arguments, strict=True):
         if isinstance(parameter, tile.Buffer):
-            arrays[parameter.name] = binding.as_jax_array(parameter.name, x)
+            arrays[parameter.name] = primitives.as_jax_array(parameter.name, x)
         elif isinstance(x, jax.core.Tracer):
             raise ArgumentTypeError(
                 f"{interface.name}: {parameter.name} is traced, but a kernel's scalars are constants of the "
@@ -89,7 +89,7 @@ def _called(kernel: Kernel, arguments: Sequence[Any]) -> Any:
     names = [*(x.name for x in interface.outputs), *written]
     views = [cast(View, everything[name]) for name in names]
     for view in views:
-        binding.check_held(numpy_dtype(view.dtype))
+        primitives.check_held(numpy_dtype(view.dtype))
     _kernels.setdefault(digest := digest_of(kernel_digest(kernel)), kernel)
     made = _bound(
         *arrays.values(),
@@ -110,7 +110,7 @@ def _bound(*arrays: Any, **parameters: Any) -> Any:
     """Nothing says how a kernel's work divides, so outside `shard_map` every device does all of it."""
 
     def bind(*arrays: Any) -> Any:
-        return _KERNEL.bind(*binding.varying_alike(arrays), **parameters, simulated=traced_simulation())
+        return _KERNEL.bind(*primitives.varying_alike(arrays), **parameters, simulated=traced_simulation())
 
     mesh = sharding.explicit_mesh(arrays)
     if mesh is None:
@@ -168,7 +168,7 @@ def _number(text: str) -> float:
 
 def _describe(*arrays: Any, results: Sequence[Any], **_: Any) -> list[Any]:
     like = arrays[0] if arrays else jax.core.ShapedArray((), np.uint8)
-    return [binding.typed_like(like, shape, dtype) for shape, dtype in results]
+    return [primitives.typed_like(like, shape, dtype) for shape, dtype in results]
 
 
 def _lower(site: Site, is_partitioned: bool, *arrays: Any, job: KernelJob, results: Any, aliases: Any) -> Any:
@@ -186,6 +186,6 @@ _KERNEL.def_impl(
     lambda *arrays, simulated, **parameters: jax.disable_jit(False)(_bound)(*arrays, **parameters)
 )
 _KERNEL.def_abstract_eval(_describe)
-binding.register_lowering(_KERNEL, _lower)
+primitives.register_lowering(_KERNEL, _lower)
 ad.primitive_jvps[_KERNEL] = _refuse_tangents
-batching.primitive_batchers[_KERNEL] = functools.partial(binding.map_in_a_loop, _KERNEL)
+batching.primitive_batchers[_KERNEL] = functools.partial(primitives.map_in_a_loop, _KERNEL)

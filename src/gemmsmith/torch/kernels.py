@@ -252,7 +252,7 @@ class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
             context.save_for_backward(*written, *read, *output * context.rule.takes_result)
 
     @staticmethod
-    def backward(context: Any, *seeds: Any) -> tuple[Any, ...]:
+    def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
         rule, saved = context.rule, context.saved_tensors
         if rule.backward is None:
             raise ArgumentError(f"{rule.name} has no gradient: give as_op a backward, or detach its inputs")
@@ -260,7 +260,7 @@ class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
         inputs = rule.chosen.inputs(saved[:written], saved[written:count], context.scalars)
         # A kernel takes dense rows unless it says otherwise, and the gradient of a sum is broadcast.
         gradient, result = (
-            x[0] if len(x) == 1 else x for x in (tuple(x.contiguous() for x in seeds), saved[count:])
+            x[0] if len(x) == 1 else x for x in (tuple(x.contiguous() for x in cotangents), saved[count:])
         )
         found = rule.backward(gradient, *inputs, **({"result": result} if rule.takes_result else {}))
         gradients = list(found) if isinstance(found, (tuple, list)) else [found]

@@ -15,7 +15,7 @@ import numpy as np
 from scipy import special
 
 import gemmsmith as gs
-from gemmsmith.autodiff import cross_entropy, float8_mlp
+from gemmsmith.autodiff.layers import cross_entropy, gated_mlp
 from support.fuzz.arena import AWKWARD, Arena, Copy, Layout
 from support.fuzz.cases import EPILOGUES, Wrong
 from support.fuzz.judge import CASES_IN_A_SETUP, Machine, pulled_back, written
@@ -373,7 +373,7 @@ class _LayerMachine(Machine):
 
         with ExitStack() as stack:
             if setup.as_if_large:
-                stack.enter_context(mock.patch.object(float8_mlp, "SHORTEST_SIDE", 1))
+                stack.enter_context(mock.patch.object(gated_mlp, "SHORTEST_SIDE", 1))
                 stack.enter_context(mock.patch.multiple(cross_entropy, FEWEST_LOGITS=1, FEWEST_TOKENS=1))
             if seed % 8 == 7:
                 returned = gs.plan(case.function, **arrays, **case.options)(**arrays, **out)

@@ -18,14 +18,14 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
 from gemmsmith.autodiff import contractions, rules
-from gemmsmith.autodiff.algebra import Algebra
+from gemmsmith.autodiff.algebra import Algebra, with_arrays
 from gemmsmith.autodiff.axes import Label, Labels, axes_of
-from gemmsmith.autodiff.compounds import described, plain
 from gemmsmith.autodiff.jax.custom_call import Site
-from gemmsmith.autodiff.modes import telling_jax
+from gemmsmith.autodiff.jax.modes import telling_jax
+from gemmsmith.autodiff.layers.compounds import described
 from gemmsmith.call.call import FACTORS, Call, Options
 from gemmsmith.call.einsum import Einsum
-from gemmsmith.call.outputs import SECOND, has_outputs, outputs_of
+from gemmsmith.call.outputs import SECOND, has_outputs, ordinary, outputs_of
 from gemmsmith.runtime.gpu import defaulting_to
 
 MeshAxes = tuple[Any, ...]
@@ -45,7 +45,7 @@ class Rule(NamedTuple):
 
 
 def product_rule(ops: Algebra, call: Call, run: Any = None) -> Rule:
-    """`run` stands for `ops.product` or `ops.outputs` on a device's parts of the factors."""
+    """How a product may be cut. `run` is `ops.product` or `ops.outputs` on a device's parts."""
     axes, names = axes_of(call), list(call.arrays)
     # A range is checked against the largest element of all.
     axes = axes.whole() if call.options.checked else axes
@@ -57,7 +57,7 @@ def product_rule(ops: Algebra, call: Call, run: Any = None) -> Rule:
     ]
 
     def local(parts: Sequence[Any], before: Cuts, after: Cuts) -> Sequence[Any]:
-        own = call.with_terms(dict(zip(names, parts, strict=True)))
+        own = with_arrays(call, parts)
         if "k" in before:
             return _summed(ops, own, run, axes.result, before, after)
         made = run(_with_own_ends(own, before, own.terms["a"]))
@@ -71,7 +71,7 @@ def _sums_in_parts(ops: Algebra, call: Call) -> bool:
     """Whether devices can add up their sums with no loss, in an order that no batch's size decides."""
     if call.options.batch_invariant or (has_outputs(call) and not _only_adds(call)):
         return False
-    types = ops.types(plain(call) if has_outputs(call) else call)
+    types = ops.types(ordinary(call) if has_outputs(call) else call)
     return types.accumulator is types.scalar is ops.nearest(types.scalar)
 
 
@@ -92,7 +92,7 @@ def _summed(
 ) -> Sequence[Any]:
     """The devices add up unrounded sums, and the bias and the epilogue apply to the total."""
     if has_outputs(call):
-        parts = run(call._replace(out_dtype=(ops.types(plain(call)).scalar,) * len(call.out_dtype)))
+        parts = run(call._replace(out_dtype=(ops.types(ordinary(call)).scalar,) * len(call.out_dtype)))
         totals = [_added(part, labels, before, after) for part in parts]
         return [ops.sum(total, (), dtype) for total, dtype in zip(totals, call.out_dtype, strict=True)]
     types = ops.types(call)
@@ -103,7 +103,7 @@ def _summed(
     total = _added(run(part), labels, before, after)
     if call.function is None and "bias" not in call.terms and types.result.itemsize > 1:
         return [ops.sum(total, (), types.result)]
-    last = rules.from_sums(ops, call, total, types.scalar)
+    last = rules.from_preactivation(ops, call, total, types.scalar)
     last = last._replace(options=Options("native"), out_dtype=types.result)
     if "bias" in call.terms:
         marks = {name: x for name, x in call.marks.items() if name == "bias"}
@@ -283,7 +283,7 @@ def by_products(layer: Callable[[Call], Any], call: Call) -> Any:
     arrays, x = call.arrays, call.terms["x"]
     tokens = NamedSharding(explicit_mesh(arrays.values()), PartitionSpec(*jax.typeof(x).sharding.spec[:-1]))
     return left_to_xla(
-        lambda *given: layer(call.with_terms(dict(zip(arrays, given, strict=True)))),
+        lambda *given: layer(with_arrays(call, given)),
         list(arrays.values()),
         tokens,
     )
@@ -320,7 +320,7 @@ def by_tokens(layer: Callable[[Call], Any], call: Call) -> Any:
     specs = [tokens if name in _OF_TOKENS[call.kind] else PartitionSpec() for name in arrays]
 
     def local(*parts: Any) -> Any:
-        own = call.with_terms(dict(zip(arrays, parts, strict=True)))
+        own = with_arrays(call, parts)
         if not is_reduced:
             return layer(own)[0]
         return jax.lax.psum(layer(own._replace(kind="cross_entropy_sum"))[0], sum(cuts, ()))

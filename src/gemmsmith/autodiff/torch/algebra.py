@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from gemmsmith.arrays.libraries.torch import TORCH_DTYPES
+from gemmsmith.arrays.libraries.torch_internals import is_transforming
+from gemmsmith.autodiff import recipes
 from gemmsmith.autodiff.algebra import Algebra, joint_shape, operator_table, sum_type
-from gemmsmith.autodiff.torch import rounding
+from gemmsmith.call import rounding
 from gemmsmith.call.call import Call, Shape, is_number
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentTypeError
 from gemmsmith.core.formula import Formula, Outputs
 from gemmsmith.core.promotion import real_part
+from gemmsmith.core.view import CPU, Device
 
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 _OPERATORS = operator_table(
@@ -28,6 +33,8 @@ _OPERATORS = operator_table(
 
 
 class Tensors(Algebra):
+    """It is given its products, since those may be autograd functions, operators or plain plans."""
+
     def __init__(
         self,
         product: Callable[[Call], Any],
@@ -48,7 +55,10 @@ class Tensors(Algebra):
         return self._outputs(call)
 
     def rounder(self, x: Any) -> Callable[[Outputs, Sequence[Any]], Sequence[Any]] | None:
-        return rounding.rounder(x)
+        """Its operator has no rule for `vmap` or for sharded tensors."""
+        if is_transforming() or hasattr(x, "placements") or x.device.type not in ("cpu", "cuda"):
+            return None
+        return _rounded if rounding.serves(Device("cuda", x.device.index) if x.is_cuda else CPU) else None
 
     def update(self, call: Call) -> Any:
         return self._update(call)
@@ -118,6 +128,16 @@ class Tensors(Algebra):
 
     def is_column_major(self, x: Any) -> bool:
         return bool(x.stride(-2) == 1 and x.stride(-1) > 1)
+
+
+def _rounded(outputs: Outputs, sources: Sequence[Any]) -> Sequence[Any]:
+    made: Sequence[Any] = torch.ops.gemmsmith.rounded.default(list(sources), _recipe(outputs))
+    return made
+
+
+@functools.lru_cache(maxsize=256)
+def _recipe(outputs: Outputs) -> str:
+    return json.dumps(recipes.formula_fields(outputs))
 
 
 def loop(function: Callable[[list[Any]], Any], stacks: list[Any]) -> Any:

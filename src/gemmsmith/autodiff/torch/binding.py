@@ -1,4 +1,4 @@
-"""What happens to a user's call before it becomes a product that PyTorch can watch."""
+"""Where `entry` sends a call on tensors. It applies autocast, `out` and `stream`, and finds replays."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from gemmsmith.arrays.streams import stream_handle
 from gemmsmith.autodiff import recipes
 from gemmsmith.autodiff.algebra import Algebra
 from gemmsmith.autodiff.layers import rule_for
-from gemmsmith.autodiff.torch import products
+from gemmsmith.autodiff.torch import operators, products  # noqa: F401  The first defines them.
 from gemmsmith.autodiff.torch.compounds import compound, compound_like
 from gemmsmith.autodiff.torch.contractions import contraction
-from gemmsmith.autodiff.torch.look_alikes import LookAlikes, key_of, shapes_of
-from gemmsmith.autodiff.torch.products import TENSORS, product
+from gemmsmith.autodiff.torch.guards import GuardedCache, key_of, shapes_of
+from gemmsmith.autodiff.torch.products import TENSORS, autocast, product
 from gemmsmith.autodiff.torch.replay import Replay, Replayer
 from gemmsmith.call.call import FACTORS, Call, arrays_of
 from gemmsmith.call.conversion import Conversion
@@ -33,7 +33,7 @@ ALGEBRA = TENSORS
 
 Terms = Mapping[str, Any]
 
-_layers: LookAlikes[Replay] = LookAlikes(1024)
+_layers: GuardedCache[Replay] = GuardedCache(1024)
 store.watch(_layers.clear)
 
 
@@ -156,10 +156,7 @@ def convert(conversion: Conversion, array: Any) -> Any:
 def served(run: Callable[[Call], Any], call: Call, out: Any, factors: Sequence[str] = FACTORS) -> Any:
     """Applies autocast, or else writes `out`, around `run`."""
     if out is None:
-        casts = {name: autocast_type(call.terms[name]) for name in factors}
-        return run(
-            call.with_terms({name: call.terms[name].to(to) for name, to in casts.items() if to is not None})
-        )
+        return run(autocast(call, factors))
     if torch.is_grad_enabled() and any(x.requires_grad for x in (*arrays_of(call).values(), out)):
         raise ArgumentError(
             "an array needs a gradient, and PyTorch's autograd does not record a call with out"

@@ -23,11 +23,11 @@ from gemmsmith.arrays.types import as_dtype
 from gemmsmith.autodiff import recipes
 from gemmsmith.autodiff.contractions import contracted
 from gemmsmith.autodiff.entry import SUBSTITUTED, settled
-from gemmsmith.autodiff.sums import summed
+from gemmsmith.autodiff.rules import summed
 from gemmsmith.autodiff.torch import ambient, products
 from gemmsmith.autodiff.torch.binding import adopted, served
 from gemmsmith.autodiff.torch.compounds import compound
-from gemmsmith.autodiff.torch.contractions import MEANS
+from gemmsmith.autodiff.torch.contractions import CONTRACTION_OPS
 from gemmsmith.call.call import Call, arrays_of, parse_call
 from gemmsmith.call.conversion import Conversion
 from gemmsmith.call.einsum import Einsum, einsum_call
@@ -152,7 +152,7 @@ def _contracted(tensors: list[Any], numbers: list[Any], recipe: str, subscripts:
     inputs, output = json.loads(subscripts)
     given = Subscripts(tuple(map(tuple, inputs)), None if output is None else tuple(output))
     call = recipes.decode(tensors, numbers, recipe)
-    return contracted(MEANS, Einsum(given, check_optimize(json.loads(optimize)), call))
+    return contracted(CONTRACTION_OPS, Einsum(given, check_optimize(json.loads(optimize)), call))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -7,22 +7,19 @@ from typing import Any
 
 import torch
 
-from gemmsmith.arrays.libraries.torch import autocast_type
 from gemmsmith.arrays.libraries.torch_internals import bare_apply, base_of, is_last_backward, is_transforming
 from gemmsmith.autodiff.algebra import Algebra
-from gemmsmith.autodiff.compounds import FIRST_ORDER_ONLY
 from gemmsmith.autodiff.layers import rule_for
-from gemmsmith.autodiff.torch.products import TENSORS, Skeleton
+from gemmsmith.autodiff.layers.compounds import FIRST_ORDER_ONLY
+from gemmsmith.autodiff.torch.products import TENSORS, Skeleton, autocast
 from gemmsmith.autodiff.torch.replay import replayed
 from gemmsmith.call.call import Call
 from gemmsmith.core.errors import ArgumentError
 
 
 def compound(call: Call) -> Sequence[Any]:
-    """Its results."""
-    rule = rule_for(call)
-    casts = {name: autocast_type(call.terms[name]) for name in rule.factors}
-    call = call.with_terms({name: call.terms[name].to(to) for name, to in casts.items() if to is not None})
+    """The results of a settled call."""
+    call = autocast(call, rule_for(call).factors)
     return compound_like(call)([*call.arrays.values()])
 
 
@@ -30,10 +27,8 @@ def compound_like(call: Call) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """What gives the results for tensors that look like the call's, in the same state of PyTorch."""
     skeleton, count = Skeleton(call), rule_for(call).count(call)
     are_wanted = [torch.is_grad_enabled() and _may_need_gradient(x) for x in call.arrays.values()]
-    skeleton.wanted, apply = (
-        skeleton.chosen(are_wanted),
-        _Compound.apply if is_transforming() else _apply_plainly,
-    )
+    skeleton.wanted = skeleton.chosen(are_wanted)
+    apply = _Compound.apply if is_transforming() else _apply_plainly
     return lambda tensors: apply(skeleton, *tensors)[:count]
 
 
@@ -67,11 +62,11 @@ class _Compound(torch.autograd.Function):  # type: ignore[misc]
         context.set_materialize_grads(False)
 
     @staticmethod
-    def backward(context: Any, *seeds: Any) -> tuple[Any, ...]:
-        skeleton, saved, seeds = context.skeleton, context.saved_tensors, seeds[: context.count]
+    def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
+        skeleton, saved, cotangents = context.skeleton, context.saved_tensors, cotangents[: context.count]
         count, wanted = len(skeleton.names), skeleton.chosen(context.needs_input_grad[1:])
-        seeds = tuple(
-            x if x is not None and (x.is_floating_point() or x.is_complex()) else None for x in seeds
+        cotangents = tuple(
+            x if x is not None and (x.is_floating_point() or x.is_complex()) else None for x in cotangents
         )
 
         is_last = is_last_backward()
@@ -84,12 +79,12 @@ class _Compound(torch.autograd.Function):  # type: ignore[misc]
             )
             return [found.get(name) for name in skeleton.names]
 
-        tensors, given = saved[:count], [x for x in seeds if x is not None]
+        tensors, given = saved[:count], [x for x in cotangents if x is not None]
         gradients: Sequence[Any] = [None] * count
         if given:
             with torch.no_grad():
                 gradients = replayed(
-                    TENSORS, ("backward", is_last, skeleton.form, *wanted), rule, (*saved, *seeds)
+                    TENSORS, ("backward", is_last, skeleton.form, *wanted), rule, (*saved, *cotangents)
                 )
         if torch.is_grad_enabled():
             gradients = [x if x is None else _Final.apply(x, *tensors, *given) for x in gradients]
@@ -128,5 +123,5 @@ class _Final(torch.autograd.Function):  # type: ignore[misc]
         """It saves nothing."""
 
     @staticmethod
-    def backward(context: Any, seed: Any) -> Any:
+    def backward(context: Any, cotangent: Any) -> Any:
         raise ArgumentError(f"{FIRST_ORDER_ONLY}; accelerate(model, fuse=False) keeps them out of a model")

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from gemmsmith.arrays.libraries import torch_internals as internals
-from gemmsmith.arrays.libraries.torch import PLAIN
-from gemmsmith.autodiff.contractions import Means, Regrouping, contracted
+from gemmsmith.autodiff.contractions import ContractionOps, Regrouping, contracted
 from gemmsmith.autodiff.running import EINSUM_CALLER
-from gemmsmith.autodiff.torch.products import TENSORS, product
+from gemmsmith.autodiff.torch.products import TENSORS, are_eager, product
 from gemmsmith.call.call import Call, Options, Shape
 from gemmsmith.call.einsum import Einsum
 from gemmsmith.core.subscripts import Subscripts, bind, distinct, operand_name
@@ -25,7 +24,7 @@ def _regroup(x: Any, how: Regrouping) -> Any:
     return result.clone() if how.is_copy else result
 
 
-MEANS = Means.of(TENSORS, product)._replace(regroup=_regroup)
+CONTRACTION_OPS = ContractionOps.of(TENSORS, product)._replace(regroup=_regroup)
 
 
 class _Form(NamedTuple):
@@ -39,7 +38,7 @@ def contraction(einsum: Einsum) -> Any:
     is_bare = not (call.marks or call.function or call.out_dtype) and optimize == ("auto", None)
     if is_bare and len(call.terms) == len(subscripts.inputs) == 2 and call.options.precision != "float8":
         return _pair(_Form(subscripts, call.options), *call.terms.values())
-    return contracted(MEANS, einsum)
+    return contracted(CONTRACTION_OPS, einsum)
 
 
 def _einsum(form: _Form, operands: Any) -> Einsum:
@@ -48,13 +47,12 @@ def _einsum(form: _Form, operands: Any) -> Einsum:
 
 
 def _pair(form: _Form, a: Any, b: Any) -> Any:
-    is_plain = all(type(x) in PLAIN and not internals.is_zero_tensor(x) for x in (a, b))
-    is_watched = internals.is_transforming() or internals.has_duals() or internals.dispatch_mode_count()
-    is_eager = is_plain and not is_watched and not any(map(internals.is_transform_wrapper, (a, b)))
+    is_wrapped = internals.is_transforming() or any(map(internals.is_transform_wrapper, (a, b)))
+    is_eager = are_eager((a, b)) and not is_wrapped
     if is_eager and a.dtype is b.dtype and a.dtype in _TYPES and _adjoints(form, a.shape, b.shape):
         is_recorded = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
         return _apply(form, a, b) if is_recorded else EINSUM_CALLER.bare(_einsum, form, (a, b), setting())
-    return contracted(MEANS, _einsum(form, (a, b)))
+    return contracted(CONTRACTION_OPS, _einsum(form, (a, b)))
 
 
 @functools.lru_cache(maxsize=1024)

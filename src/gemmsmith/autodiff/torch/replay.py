@@ -17,7 +17,7 @@ import torch
 from gemmsmith.autodiff.algebra import Algebra
 from gemmsmith.autodiff.running import find_prepared
 from gemmsmith.autodiff.torch.algebra import Tensors
-from gemmsmith.autodiff.torch.look_alikes import LookAlikes, key_of
+from gemmsmith.autodiff.torch.guards import GuardedCache, key_of
 from gemmsmith.call.call import Call, is_number
 from gemmsmith.core.memo import defined
 from gemmsmith.dispatch.tuning import store
@@ -30,7 +30,7 @@ Rule = Callable[[Algebra, Sequence[Any]], Sequence[Any]]
 Replay = Callable[[Sequence[Any]], Sequence[Any]]
 
 # False where the rule cannot be replayed.
-REPLAYS: LookAlikes[Replay | Literal[False]] = LookAlikes(4096)
+REPLAYS: GuardedCache[Replay | Literal[False]] = GuardedCache(4096)
 store.watch(REPLAYS.clear)
 
 

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from gemmsmith.arrays.marked import Marks
 from gemmsmith.autodiff.algebra import Algebra
-from gemmsmith.call.call import Call, Options, argument_name
+from gemmsmith.call.call import Call, argument_name
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentTypeError
 from gemmsmith.core.formula import Formula, Outputs
-from gemmsmith.epilogue.tracing import trace
 
 _TRANSPOSED = Marks(transposed=True)
-_NATIVE = Options("native")
 
 
 def linear(call: Call, x: Any, weights: str, *, back: bool = False, **terms: Any) -> Call:
@@ -25,17 +23,15 @@ def linear(call: Call, x: Any, weights: str, *, back: bool = False, **terms: Any
     return Call("matmul", {"a": x, "b": call.terms[weights], "alpha": 1, **terms}, {"b": marks}, call.options)
 
 
-def fused(call: Call, function: Callable[..., Any], *arguments: Any, kinds: Sequence[Any] = ()) -> Call:
-    """With an epilogue, which may have several outputs. `kinds` are like its last arguments."""
-    traced: Any = trace(function, len(arguments), kinds, takes_outputs=True)
-    terms = {argument_name(place): x for place, x in enumerate(arguments)}
-    types = (None,) * len(traced.parts) if hasattr(traced, "parts") else None
-    return call.with_terms(terms)._replace(function=traced, out_dtype=types)
-
-
 def with_outputs(call: Call, outputs: Outputs, *types: DType | None) -> Call:
+    """With several outputs, of these types or else of the usual ones."""
     function: Any = outputs
     return call._replace(function=function, out_dtype=types or (None,) * len(outputs.parts))
+
+
+def with_arguments(call: Call, *arguments: Any) -> Call:
+    """With these as its epilogue's arguments."""
+    return call.with_terms({argument_name(place): x for place, x in enumerate(arguments)})
 
 
 def with_second(call: Call, second: Call, *names: str) -> Call:
@@ -45,9 +41,9 @@ def with_second(call: Call, second: Call, *names: str) -> Call:
     return call._replace(marks={**call.marks, **marks})
 
 
-def outer(call: Call, change: Any, inputs: Any, dtype: DType, **terms: Any) -> Call:
-    """The gradient of some weights, from the change of their outputs and their inputs."""
-    return Call("matmul", {"a": change, "b": inputs, **terms}, {"a": _TRANSPOSED}, call.options, None, dtype)
+def outer(call: Call, grad: Any, inputs: Any, dtype: DType, **terms: Any) -> Call:
+    """The gradient of some weights, from that of their outputs and from their inputs."""
+    return Call("matmul", {"a": grad, "b": inputs, **terms}, {"a": _TRANSPOSED}, call.options, None, dtype)
 
 
 def as_matrix(ops: Algebra, x: Any) -> Any:
@@ -57,9 +53,7 @@ def as_matrix(ops: Algebra, x: Any) -> Any:
 
 def in_one_pass(ops: Algebra, function: Formula, dtype: DType, x: Any, *more: Any) -> Any:
     """A function of a zero, the matrix `x` and further arrays, as the epilogue of a product with K = 0."""
-    (rows, columns), kind = x.shape, ops.dtype(more[0])
-    empty = {"a": ops.ones((rows, 0), kind, x), "b": ops.ones((0, columns), kind, x)}
-    call = Call("matmul", empty, {}, _NATIVE, None, dtype)
+    call = ops.zero(tuple(x.shape), ops.dtype(more[0]), x)._replace(out_dtype=dtype)
     return ops.product(call.with_epilogue(function, x, *more))
 
 

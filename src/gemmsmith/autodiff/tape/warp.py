@@ -8,11 +8,14 @@ from typing import Any
 import warp
 
 from gemmsmith.arrays.libraries.warp import WARP, Elements, is_verifying, warp_tape
+from gemmsmith.arrays.numpy import host_array
 from gemmsmith.arrays.storage import Storage
 from gemmsmith.autodiff.running import understood
-from gemmsmith.autodiff.steps import ProductStep, Step
+from gemmsmith.autodiff.strided import bare
+from gemmsmith.autodiff.tape.steps import ProductStep, Step
 from gemmsmith.call.call import Call
 from gemmsmith.core.errors import ArgumentError
+from gemmsmith.core.view import CPU
 
 
 def is_recording() -> bool:
@@ -42,15 +45,20 @@ def record(step: Step, out: Any) -> Any:
 
 def _recorded(step: Step, out: Any, inputs: list[Any], *, retain: bool) -> Any:
     if out is None:
-        view = step.result.view
+        (result,) = step.results
+        view = result.view
         view = view._replace(shape=WARP.shape_for(view.shape, view.dtype), strides=view.strides or (1,))
-        out = warp.from_dlpack(Storage(view, step.result.stream))
+        out = warp.from_dlpack(Storage(view, result.stream))
         out.requires_grad = True
     read = inputs if is_verifying() else []
 
     def backward() -> None:
-        # Warp's own kernels clear the result's gradient too.
-        step.backward(out.grad, consume=not retain)
+        gradient = bare(out.grad, "the result's gradient")
+        # Warp runs every step. On the host, where it costs no wait, one that only zeros reached is left out.
+        if gradient.view.device != CPU or host_array(gradient.view).any():
+            targets = {name: bare(x.grad, f"the gradient of {name}") for name, x in step.tracked.items()}
+            # Warp's own kernels clear the result's gradient too.
+            step.backward([gradient], targets, consume=not retain)
         _unmark(read)
 
     # The tape takes an empty gradient for a missing one.

@@ -16,16 +16,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmsmith.autodiff.algebra import Algebra, operand_shape
-from gemmsmith.autodiff.compounds import INTEGERS, Compound
-from gemmsmith.autodiff.linear import (
+from gemmsmith.autodiff.layers.compounds import INTEGERS, Compound
+from gemmsmith.autodiff.layers.linear import (
     as_matrix,
     check_types,
     in_one_pass,
     linear,
     outer,
+    with_arguments,
     with_outputs,
 )
-from gemmsmith.call.call import Call, argument_name
+from gemmsmith.call.call import Call
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
@@ -44,7 +45,7 @@ FEWEST_LOGITS, FEWEST_TOKENS, _FEWEST_FOR_WIDE_SUMS = 1 << 20, 1024, 4096
 NARROW_PIECES, _MOST_PIECES = 5, 40
 
 _QUOTIENT = trace(lambda total, count: total / count, 1)
-_SHARE = trace(lambda seed, count, unit: seed / elementwise.maximum(count, 1) * unit, 2)
+_SHARE = trace(lambda cotangent, count, unit: cotangent / elementwise.maximum(count, 1) * unit, 2)
 _RESCALED = trace(lambda _, x, factor, scale: elementwise.where(factor == 0, 0, x * factor * scale), 3)
 
 
@@ -52,7 +53,7 @@ class _Sweep(NamedTuple):
     """The gradients for a cotangent of one, but for the last piece's share of the weights'."""
 
     # The last piece's logits' gradient and scaled rows of `x`, and the earlier pieces' gradient of `w`.
-    change: Any
+    d_logits: Any
     scaled: Any
     earlier: Any
     bias: Any
@@ -61,7 +62,7 @@ class _Sweep(NamedTuple):
 
 
 class CrossEntropy(Compound):
-    """The call's function turns a sum into a logit.
+    """The loss. The call's function turns an accumulator into a logit.
 
     A sum or a mean has one number as its cotangent, so the forward pass makes the gradients, and the backward
     pass scales them. Separate losses need their cotangents first, and so the logits once more.
@@ -110,38 +111,54 @@ class CrossEntropy(Compound):
         return [total, count, *saved, *sweep.pieces]
 
     def backward(
-        self, ops: Algebra, call: Call, made: Sequence[Any], seeds: Sequence[Any], wanted: Collection[str]
+        self,
+        ops: Algebra,
+        call: Call,
+        made: Sequence[Any],
+        cotangents: Sequence[Any],
+        wanted: Collection[str],
     ) -> dict[str, Any]:
-        return self._gradients(ops, call, made, seeds[0], wanted, is_last=False)
+        return self._gradients(ops, call, made, cotangents[0], wanted, is_last=False)
 
     def last_backward(
-        self, ops: Algebra, call: Call, made: Sequence[Any], seeds: Sequence[Any], wanted: Collection[str]
+        self,
+        ops: Algebra,
+        call: Call,
+        made: Sequence[Any],
+        cotangents: Sequence[Any],
+        wanted: Collection[str],
     ) -> dict[str, Any]:
-        return self._gradients(ops, call, made, seeds[0], wanted, is_last=True)
+        return self._gradients(ops, call, made, cotangents[0], wanted, is_last=True)
 
     def _gradients(
-        self, ops: Algebra, call: Call, made: Sequence[Any], seed: Any, wanted: Collection[str], is_last: bool
+        self,
+        ops: Algebra,
+        call: Call,
+        made: Sequence[Any],
+        cotangent: Any,
+        wanted: Collection[str],
+        is_last: bool,
     ) -> dict[str, Any]:
         shape, call = operand_shape(call, "x"), _flattened(ops, call)
         types, gradients = {name: ops.dtype(call.terms[name]) for name in wanted}, {}
         if self._reduction == "none":
-            _, sweep = _sweep(ops, call, wanted, ops.reshape(seed, tuple(call.terms["labels"].shape)))
+            _, sweep = _sweep(ops, call, wanted, ops.reshape(cotangent, tuple(call.terms["labels"].shape)))
             scale, is_last = 1, True
         else:
-            _, count, change, scaled, earlier, bias, *pieces = made
-            sweep = _Sweep(change, scaled, earlier if len(earlier.shape) == 2 else None, bias, pieces)
+            _, count, d_logits, scaled, earlier, bias, *pieces = made
+            sweep = _Sweep(d_logits, scaled, earlier if len(earlier.shape) == 2 else None, bias, pieces)
             assert call.function is not None
-            gain = _gain(call.function, _type_of_change(ops, call, False))
-            scale = ops.elementwise(_SHARE, seed, count, 1 / gain, dtype=ops.dtype(count))
+            gain = _gain(call.function, _d_logits_type(ops, call, False))
+            scale = ops.elementwise(_SHARE, cotangent, count, 1 / gain, dtype=ops.dtype(count))
         if "w" in wanted:
-            last = _over_tokens(ops, call, sweep.change, sweep.scaled, types["w"], alpha=scale)
+            last = _over_tokens(ops, call, sweep.d_logits, sweep.scaled, types["w"], alpha=scale)
             if sweep.earlier is not None:
                 last = last.with_terms({"c": sweep.earlier, "beta": scale})
             is_spare = is_last and sweep.earlier is not None and ops.dtype(sweep.earlier) is types["w"]
             gradients["w"] = (ops.update if is_spare else ops.product)(last)
         if "bias" in wanted:
             found = ops.elementwise(operator.mul, sweep.bias, scale, dtype=types["bias"])
-            gradients["bias"] = ops.reshape(found, (_words(call),))
+            gradients["bias"] = ops.reshape(found, (_vocab_size(call),))
         if "x" in wanted:
             pairs = zip(sweep.pieces[::2], sweep.pieces[1::2], strict=True)
             rows = [in_one_pass(ops, _RESCALED, types["x"], *pair, scale) for pair in pairs]
@@ -150,7 +167,7 @@ class CrossEntropy(Compound):
 
 
 class _Counts(NamedTuple):
-    """How a token counts: not at all if it is ignored, and as NaN if its label is no word.
+    """How a token counts: not at all if it is ignored, and as NaN if its label is out of range.
 
     Each takes a zero and the label, and then the token's loss, or its row's total and its cotangent.
     """
@@ -161,24 +178,24 @@ class _Counts(NamedTuple):
 
 
 def _counts_of(call: Call) -> _Counts:
-    return _counts(_words(call), call.terms["ignore_index"])
+    return _counts(_vocab_size(call), call.terms["ignore_index"])
 
 
 @functools.lru_cache(maxsize=64)
-def _counts(words: int, ignored: int) -> _Counts:
+def _counts(vocab_size: int, ignored: int) -> _Counts:
     def counted(label: Any, value: Any) -> Any:
-        known = elementwise.where((label >= 0) & (label < words), value, math.nan)
+        known = elementwise.where((label >= 0) & (label < vocab_size), value, math.nan)
         return elementwise.where(label == ignored, 0, known)
 
     return _Counts(
         trace(lambda _, label, loss: label != ignored, 2, [INTEGERS, 1.0]),
         trace(lambda _, label, loss: counted(label, loss), 2, [INTEGERS, 1.0]),
-        trace(lambda _, label, total, seed: counted(label, seed / total), 3, [INTEGERS, 1.0, 1.0]),
+        trace(lambda _, label, total, cotangent: counted(label, cotangent / total), 3, [INTEGERS, 1.0, 1.0]),
     )
 
 
-def _words(call: Call) -> int:
-    """It is a constant of the epilogues, so a graph is tied to it."""
+def _vocab_size(call: Call) -> int:
+    """The size is a constant of the epilogues, so a graph is tied to it."""
     return int(operand_shape(call, "w")[0])
 
 
@@ -202,23 +219,25 @@ def _softmax_outputs(logit: Formula, count: int, gain: float) -> Outputs:
     return Outputs(2, parts[:count], is_softmax=True)
 
 
-def _softmax(call: Call, dtype: DType | None, has_own_seeds: bool = False) -> Call:
+def _softmax(call: Call, dtype: DType | None, has_own_cotangents: bool = False) -> Call:
     """The losses, and the logits' gradient in any `dtype`.
 
     Only bfloat16 keeps its digits whatever each row's scale, and so is left for its users to normalise. That
     takes half of its range, which a cotangent for each token may need.
     """
     assert call.function is not None
-    count = 1 if dtype is None else 2 + (dtype is dtypes.bfloat16 and not has_own_seeds)
+    count = 1 if dtype is None else 2 + (dtype is dtypes.bfloat16 and not has_own_cotangents)
     outputs = _softmax_outputs(call.function, count, _gain(call.function, dtype))
-    logits = _logits(call).with_terms({argument_name(0): call.terms["labels"]})
+    logits = with_arguments(_logits(call), call.terms["labels"])
     return with_outputs(logits, outputs, *(None, dtype, None)[:count])
 
 
-def _type_of_change(ops: Algebra, call: Call, has_own_seeds: bool) -> DType:
+def _d_logits_type(ops: Algebra, call: Call, has_own_cotangents: bool) -> DType:
     """That of the logits' gradient. Float16 might not hold `x` times each token's own cotangent."""
     types = ops.types(_logits(call))
-    is_narrow = types.product is dtypes.bfloat16 or (types.product is dtypes.float16 and not has_own_seeds)
+    is_narrow = types.product is dtypes.bfloat16 or (
+        types.product is dtypes.float16 and not has_own_cotangents
+    )
     return types.product if is_narrow else ops.nearest(types.scalar)
 
 
@@ -231,15 +250,19 @@ def _gain(logit: Formula, dtype: DType | None) -> float:
     return 2.0 ** (15 - math.ceil(math.log2(slope)))
 
 
-def _unpadded(ops: Algebra, call: Call, change: Any) -> Any:
-    return change if change.shape[1] == _words(call) else ops.corner(change, change.shape[0], _words(call))
+def _unpadded(ops: Algebra, call: Call, d_logits: Any) -> Any:
+    return (
+        d_logits
+        if d_logits.shape[1] == _vocab_size(call)
+        else ops.corner(d_logits, d_logits.shape[0], _vocab_size(call))
+    )
 
 
-def _over_tokens(ops: Algebra, call: Call, change: Any, other: Any, dtype: DType, **terms: Any) -> Call:
-    """A gradient that sums the rows of `change`. In bfloat16 they differ in scale, more than float8 holds."""
-    if call.options.precision == "float8" and (ops.dtype(change) is dtypes.bfloat16 or other.shape[1] == 1):
+def _over_tokens(ops: Algebra, call: Call, d_logits: Any, other: Any, dtype: DType, **terms: Any) -> Call:
+    """A gradient that sums the rows of `d_logits`. In bfloat16 their scales span more than float8 holds."""
+    if call.options.precision == "float8" and (ops.dtype(d_logits) is dtypes.bfloat16 or other.shape[1] == 1):
         call = call._replace(options=call.options._replace(precision="full"))
-    return outer(call, _unpadded(ops, call, change), other, dtype, **terms)
+    return outer(call, _unpadded(ops, call, d_logits), other, dtype, **terms)
 
 
 def _joined(ops: Algebra, pieces: Sequence[Any]) -> Any:
@@ -249,7 +272,7 @@ def _joined(ops: Algebra, pieces: Sequence[Any]) -> Any:
 def _cuts(call: Call) -> list[Any]:
     """Where the pieces start, and the last ends. Their number is plain even if that of the tokens is not."""
     (tokens, width), count = call.terms["x"].shape, 1
-    least = max(min(width, FEWEST_TOKENS), _GRAIN, FEWEST_LOGITS // _words(call))
+    least = max(min(width, FEWEST_TOKENS), _GRAIN, FEWEST_LOGITS // _vocab_size(call))
     # Beyond a few pieces the sums are wide, which has to save memory too.
     more = max(least, width, min(4 * width, _FEWEST_FOR_WIDE_SUMS))
     while count < NARROW_PIECES and tokens >= (count + 1) * least:
@@ -260,38 +283,38 @@ def _cuts(call: Call) -> list[Any]:
     return [*(ceildiv(place * tokens, count * grain) * grain for place in range(count)), tokens]
 
 
-def _sweep(ops: Algebra, call: Call, wanted: Collection[str], seeds: Any = None) -> tuple[Any, _Sweep]:
-    """The losses and the gradients. `seeds` is a column of each loss's own cotangent."""
+def _sweep(ops: Algebra, call: Call, wanted: Collection[str], cotangents: Any = None) -> tuple[Any, _Sweep]:
+    """The losses and the gradients. `cotangents` is a column of each loss's own cotangent."""
     dtype, scalar = (
-        _type_of_change(ops, call, seeds is not None),
+        _d_logits_type(ops, call, cotangents is not None),
         ops.nearest(ops.types(_logits(call)).scalar),
     )
     cuts = _cuts(call)
     summed = dtype if dtype is dtypes.bfloat16 and len(cuts) - 1 <= NARROW_PIECES else scalar
     losses, pieces = [], []
-    change = scaled = earlier = bias = None
+    d_logits = scaled = earlier = bias = None
     for start, stop in itertools.pairwise(cuts):
         if scaled is not None:
-            earlier = _added(ops, _over_tokens(ops, call, change, scaled, summed), earlier)
+            earlier = _added(ops, _over_tokens(ops, call, d_logits, scaled, summed), earlier)
         # One piece's memory is free before the next needs any.
-        change = None
+        d_logits = None
         x, labels = (ops.rows(call.terms[name], start, stop) for name in ("x", "labels"))
         piece = call.with_terms({"x": x, "labels": labels})
-        loss, change, *total = ops.outputs(_softmax(piece, dtype, seeds is not None))
+        loss, d_logits, *total = ops.outputs(_softmax(piece, dtype, cotangents is not None))
         column = ops.reshape(total[0], tuple(labels.shape)) if total else ops.ones((1, 1), scalar, loss)
-        seed = 1.0 if seeds is None else ops.rows(seeds, start, stop)
-        factors = in_one_pass(ops, _counts_of(call).factor, scalar, labels, column, seed)
+        cotangent = 1.0 if cotangents is None else ops.rows(cotangents, start, stop)
+        factors = in_one_pass(ops, _counts_of(call).factor, scalar, labels, column, cotangent)
         losses.append(loss)
         if "w" in wanted:
             scaled = in_one_pass(ops, _RESCALED, dtype, x, factors, 1.0)
         if "bias" in wanted:
-            bias = _added(ops, _over_tokens(ops, call, change, ops.sum(factors, (), dtype), scalar), bias)
+            bias = _added(ops, _over_tokens(ops, call, d_logits, ops.sum(factors, (), dtype), scalar), bias)
         if "x" in wanted:
             back = ops.product(
-                linear(call, _unpadded(ops, call, change), "w", back=True)._replace(out_dtype=scalar)
+                linear(call, _unpadded(ops, call, d_logits), "w", back=True)._replace(out_dtype=scalar)
             )
             pieces += [back, factors]
-    return _joined(ops, losses), _Sweep(change if "w" in wanted else None, scaled, earlier, bias, pieces)
+    return _joined(ops, losses), _Sweep(d_logits if "w" in wanted else None, scaled, earlier, bias, pieces)
 
 
 def _added(ops: Algebra, call: Call, earlier: Any) -> Any:

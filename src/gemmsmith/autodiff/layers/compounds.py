@@ -10,7 +10,6 @@ import numpy as np
 
 from gemmsmith.autodiff import rules
 from gemmsmith.autodiff.algebra import Algebra, operand_shape, result_shape
-from gemmsmith.autodiff.narrowing import carrier
 from gemmsmith.call.call import FACTORS, Call, Shape
 from gemmsmith.call.outputs import Result, ordinary, outputs_of, results, with_outputs
 from gemmsmith.core.dtypes import DType
@@ -27,7 +26,7 @@ INTEGERS = np.zeros(1, np.int64)
 
 
 class Compound(ABC):
-    """The rule of one kind of call. No framework differentiates the steps inside it."""
+    """The forward and backward passes of one kind of call. No framework differentiates their steps."""
 
     # The terms that autocast applies to.
     factors: Sequence[str]
@@ -36,7 +35,7 @@ class Compound(ABC):
         """Refuses what its products would not, or not in its own words."""
 
     def count(self, call: Call) -> int:
-        """That of its results."""
+        """The number of its results."""
         return 1
 
     @abstractmethod
@@ -49,40 +48,53 @@ class Compound(ABC):
 
     @abstractmethod
     def backward(
-        self, ops: Algebra, call: Call, made: Sequence[Any], seeds: Sequence[Any], wanted: Collection[str]
+        self,
+        ops: Algebra,
+        call: Call,
+        made: Sequence[Any],
+        cotangents: Sequence[Any],
+        wanted: Collection[str],
     ) -> dict[str, Any]:
-        """`made` is what `forward` gave. Each result has a seed or None, and one at least has a seed."""
+        """`made` is what `forward` gave. Each result has a cotangent or None, but not all have None."""
 
     def last_backward(
-        self, ops: Algebra, call: Call, made: Sequence[Any], seeds: Sequence[Any], wanted: Collection[str]
+        self,
+        ops: Algebra,
+        call: Call,
+        made: Sequence[Any],
+        cotangents: Sequence[Any],
+        wanted: Collection[str],
     ) -> dict[str, Any]:
         """`backward` where no other will follow, so that it may overwrite what `forward` saved."""
-        return self.backward(ops, call, made, seeds, wanted)
+        return self.backward(ops, call, made, cotangents, wanted)
 
 
-def kinds_of(ops: Algebra, arguments: Sequence[Any]) -> list[Any]:
-    """What stands for them when an epilogue is traced."""
-    return [INTEGERS if ops.dtype(x).is_integer else 1.0 for x in arguments]
+class Mlp(Compound):
+    """A layer that ends in a product, which can therefore write into the user's own array."""
 
+    @abstractmethod
+    def all_but_last(self, ops: Algebra, call: Call, wanted: Collection[str]) -> tuple[Call, Sequence[Any]]:
+        """Runs the rest. Gives the last product, and what the gradients of those arrays will need."""
 
-def plain(call: Call) -> Call:
-    """An ordinary call with the same shapes and types as one with several outputs."""
-    return ordinary(call)
+    def forward(self, ops: Algebra, call: Call, wanted: Collection[str]) -> Sequence[Any]:
+        last, saved = self.all_but_last(ops, call, wanted)
+        return [ops.product(last), *saved]
 
 
 def described(ops: Algebra, call: Call) -> list[Result]:
-    """The outputs. An index is as wide as the framework allows."""
+    """The shape and type of each output. An index is as wide as the framework allows."""
     vectors = sum(len(operand_shape(call, name)) == 1 for name in FACTORS)
-    found = results(call, result_shape(call), vectors, ops.types(plain(call)))
+    shape, types = result_shape(call), ops.types(ordinary(call))
+    found = results(call, shape, vectors, types)
     parts = zip(outputs_of(call).parts, call.out_dtype, found, strict=True)
-    types = [
+    chosen = [
         given or (ops.nearest(x.dtype) if part.reduction in INDICES else x.dtype) for part, given, x in parts
     ]
-    return results(call._replace(out_dtype=types), result_shape(call), vectors, ops.types(plain(call)))
+    return results(call._replace(out_dtype=chosen), shape, vectors, types)
 
 
 class SeveralOutputs(Compound):
-    """The backward pass is that of one ordinary epilogue: the sum of the outputs, each times its seed."""
+    """Its backward pass is that of one ordinary epilogue: the sum of each output times its cotangent."""
 
     factors = FACTORS
 
@@ -91,7 +103,7 @@ class SeveralOutputs(Compound):
 
     def forward(self, ops: Algebra, call: Call, wanted: Collection[str]) -> Sequence[Any]:
         if wanted:
-            rules.check_differentiable(ops, plain(call), wanted)
+            rules.check_differentiable(ops, ordinary(call), wanted)
             if any(x.dtype.itemsize == 1 and x.dtype.is_float for x in described(ops, call)):
                 raise ArgumentTypeError(
                     "a gradient is needed, but none passes through one of several float8 outputs"
@@ -104,7 +116,7 @@ class SeveralOutputs(Compound):
 
     def kept(self, ops: Algebra, call: Call) -> Collection[int]:
         """The epilogue's own input, if it returns that. `exp` would magnify the rounding of a narrow one."""
-        parts, scalar = outputs_of(call).parts, ops.types(plain(call)).scalar
+        parts, scalar = outputs_of(call).parts, ops.types(ordinary(call)).scalar
         if any(len(operand_shape(call, name)) == 1 for name in FACTORS):
             return ()
         is_steep = any(x.reduction == "logsumexp" for x in parts)
@@ -118,15 +130,20 @@ class SeveralOutputs(Compound):
         ][:1]
 
     def backward(
-        self, ops: Algebra, call: Call, made: Sequence[Any], seeds: Sequence[Any], wanted: Collection[str]
+        self,
+        ops: Algebra,
+        call: Call,
+        made: Sequence[Any],
+        cotangents: Sequence[Any],
+        wanted: Collection[str],
     ) -> dict[str, Any]:
         outputs, shape, found = outputs_of(call), result_shape(call), described(ops, call)
-        hidden = dict(zip(_hidden(call), made[len(seeds) :], strict=True))
-        active = [place for place, seed in enumerate(seeds) if seed is not None]
-        # For each active output: its seed, any hidden output, and for an index the places along each axis.
+        hidden = dict(zip(_hidden(call), made[len(cotangents) :], strict=True))
+        active = [place for place, cotangent in enumerate(cotangents) if cotangent is not None]
+        # For each active output: its cotangent, any hidden output, and for an index each axis's places.
         groups = []
         for place in active:
-            axes, like = found[place].axes, seeds[place]
+            axes, like = found[place].axes, cotangents[place]
             kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape, -len(shape)))
             group = [ops.reshape(x, kept) for x in (like, hidden.get(place)) if x is not None]
             if outputs.parts[place].reduction in _INDEX_OF:
@@ -142,13 +159,17 @@ class SeveralOutputs(Compound):
             return sum(terms[1:], terms[0])
 
         more = [x for group in groups for x in group]
-        kinds = kinds_of(ops, more)
-        single = plain(call).with_epilogue(trace(total, outputs.inputs - 1 + len(more), kinds), *more)
+        kinds = [INTEGERS if ops.dtype(x).is_integer else 1.0 for x in more]
+        single = ordinary(call).with_epilogue(trace(total, outputs.inputs - 1 + len(more), kinds), *more)
         types = Types(*map(ops.nearest, ops.types(single)))
         dtype = _widest(types, [found[place].dtype for place in active if not found[place].axes])
-        ones = ops.ones((1,) * len(shape), carrier(types._replace(result=dtype)), seeds[active[0]])
-        sums = next((made[place] for place in self.kept(ops, call)), None)
-        return rules.pullback(ops, single._replace(out_dtype=dtype), ops.broadcast(ones, shape), wanted, sums)
+        ones = ops.ones(
+            (1,) * len(shape), rules.cotangent_type(types._replace(result=dtype)), cotangents[active[0]]
+        )
+        preactivation = next((made[place] for place in self.kept(ops, call)), None)
+        return rules.pullback(
+            ops, single._replace(out_dtype=dtype), ops.broadcast(ones, shape), wanted, preactivation
+        )
 
 
 _INDEX_OF: dict[Reduction | None, Reduction] = {"max": "argmax", "min": "argmin", "absmax": "argmax"}
@@ -164,19 +185,21 @@ def _hidden(call: Call) -> dict[int, Output]:
     return hidden
 
 
-def _weighted(output: Output, inputs: Sequence[Any], shape: Shape, seed: Any, *more: Any) -> Any:
+def _weighted(output: Output, inputs: Sequence[Any], shape: Shape, cotangent: Any, *more: Any) -> Any:
     """A term whose derivative is what this output sends back. Of equal extremes, the first takes all."""
     value = as_function(output.function)(*inputs)
     if not more:
-        return elementwise.conj(seed) * value
+        return elementwise.conj(cotangent) * value
     if output.reduction == "logsumexp":
         # Summed in another order than before, a value may pass the `logsumexp`. Its slope then stays one.
         is_over = (below := value - elementwise.real(more[0])) > 0
-        return seed * elementwise.where(is_over, below, elementwise.exp(elementwise.where(is_over, 0, below)))
+        return cotangent * elementwise.where(
+            is_over, below, elementwise.exp(elementwise.where(is_over, 0, below))
+        )
     index, *places = more
     place = places[0] * int(shape[-1]) + places[1] if len(places) == 2 else places[0] if places else 0
     return elementwise.where(
-        index == place, seed * (abs(value) if output.reduction == "absmax" else value), 0
+        index == place, cotangent * (abs(value) if output.reduction == "absmax" else value), 0
     )
 
 

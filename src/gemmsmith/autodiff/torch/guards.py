@@ -1,4 +1,4 @@
-"""Finds what was remembered for tensors that look the same: in layout, type, alignment and aliasing."""
+"""A cache by the layouts, types, alignments and aliasing of tensors, with guards like Dynamo's."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def shapes_of(tensors: Sequence[Any]) -> Hashable | None:
         return None
 
 
-class LookAlikes(Generic[_Value]):
+class GuardedCache(Generic[_Value]):
     """Values by a form, which may be anything, and by `key_of` some tensors.
 
     The first few kinds of tensors that come again under a form get a guard, which takes half the key's time.

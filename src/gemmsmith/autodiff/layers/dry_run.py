@@ -9,8 +9,8 @@ from typing import Any
 from gemmsmith.arrays.numpy import host_array
 from gemmsmith.arrays.storage import Storage, host_memory
 from gemmsmith.autodiff.algebra import result_shape
-from gemmsmith.autodiff.compounds import described
 from gemmsmith.autodiff.layers import rule_for
+from gemmsmith.autodiff.layers.compounds import described
 from gemmsmith.autodiff.strided import Strided
 from gemmsmith.call import rounding
 from gemmsmith.call.adopt import Adopted, adopt
@@ -24,7 +24,7 @@ from gemmsmith.core.view import CPU, Device, View, dense_strides
 _SPACING = 1 << 44
 
 
-class Rehearsal(Strided):
+class DryRun(Strided):
     """`call` is a settled one, with views in place of its arrays."""
 
     def __init__(self, call: Call, device: Device) -> None:

@@ -11,9 +11,9 @@ import numpy as np
 from gemmsmith.arrays.storage import OWN, Storage, to_host
 from gemmsmith.autodiff.float8 import check_range
 from gemmsmith.autodiff.running import run
-from gemmsmith.autodiff.steps import CompoundStep, ProductStep, Step
 from gemmsmith.autodiff.strided import algebra_for
-from gemmsmith.autodiff.variable import Variable, active_tape, track
+from gemmsmith.autodiff.tape.steps import CompoundStep, ProductStep, Step
+from gemmsmith.autodiff.tape.variable import Variable, active_tape, track
 from gemmsmith.call.call import Call
 from gemmsmith.core import dtypes
 from gemmsmith.core.blocks import Assignment, Block
@@ -59,8 +59,8 @@ def _has_gradient(base: Variable) -> bool:
 
 class _OurStep(NamedTuple):
     step: Step
-    result: Variable
-    is_in_place: bool
+    results: Sequence[Variable]
+    is_in_place: bool = False
 
     @property
     def inputs(self) -> list[Variable]:
@@ -68,30 +68,15 @@ class _OurStep(NamedTuple):
 
     def backward(self) -> None:
         """A step that nothing has reached is left out, since zero times an infinite slope is NaN."""
-        if not _has_gradient(_base(self.result)):
+        gradients = [x._gradient_storage() if _has_gradient(_base(x)) else None for x in self.results]
+        if all(gradient is None for gradient in gradients):
             return
         targets = {name: array._gradient_storage() for name, array in self.step.tracked.items()}
-        self.step.send_back(self.result._gradient_storage(), targets, consume=self.is_in_place)
+        self.step.backward(gradients, targets, consume=self.is_in_place)
         if self.is_in_place:
-            _base(self.result)._is_reached = False
+            _base(self.results[0])._is_reached = False
         for array in self.inputs:
             array._is_reached = True
-
-
-class _JointStep(NamedTuple):
-    step: CompoundStep
-    results: Sequence[Variable]
-
-    @property
-    def inputs(self) -> list[Variable]:
-        return [_base(array) for array in self.step.tracked.values()]
-
-    def backward(self) -> None:
-        seeds = [x._gradient_storage() if _has_gradient(x) else None for x in self.results]
-        if any(seed is not None for seed in seeds):
-            self.step.send_back(seeds, {name: x._gradient_storage() for name, x in self.step.tracked.items()})
-            for array in self.inputs:
-                array._is_reached = True
 
 
 class _UsersStep(NamedTuple):
@@ -112,7 +97,7 @@ class Tape(Block["Tape"]):
     """Records the products and sums in its block that involve an array with `requires_grad`."""
 
     def __init__(self) -> None:
-        self._steps: list[_OurStep | _JointStep | _UsersStep] = []
+        self._steps: list[_OurStep | _UsersStep] = []
         # Bases, as ordered sets: all that have a gradient, and those that a step of ours made.
         self._arrays: dict[Variable, None] = {}
         self._results: dict[Variable, None] = {}
@@ -143,7 +128,7 @@ class Tape(Block["Tape"]):
             _check_tracked(array, f"arrays[{number}]")
         self._add(_UsersStep(backward, [_base(array) for array in arrays]))
 
-    def _add(self, step: _OurStep | _JointStep | _UsersStep, *results: Variable) -> None:
+    def _add(self, step: _OurStep | _UsersStep, *results: Variable) -> None:
         self._arrays.update(dict.fromkeys([*step.inputs, *results]))
         self._steps.append(step)
 
@@ -188,7 +173,7 @@ class Tape(Block["Tape"]):
         live = {*seeded, *(x for x in self._arrays if not _is_stale(x) and (x._is_reached or x._is_lent))}
         for step in self._steps[::-1]:
             if not isinstance(step, _UsersStep):
-                if live.isdisjoint([_base(step.result)] if isinstance(step, _OurStep) else step.results):
+                if live.isdisjoint(map(_base, step.results)):
                     continue
                 step.step.check()
             live.update(step.inputs)
@@ -264,17 +249,18 @@ def apply_compound(call: Call, stream: Any) -> Sequence[Any]:
     for result in floating:
         track(result)
         result._is_result, tape._results[result] = True, None
-    tape._add(_JointStep(step, results), *floating)
+    tape._add(_OurStep(step, results), *floating)
     return results
 
 
 def record(step: Step, out: Any) -> Any:
     tape, inputs = active_tape.get(), list(step.tracked.values())
     assert isinstance(tape, Tape)
-    result = type(inputs[0])(step.result.view, step.result.stream) if out is None else out
+    (made,) = step.results
+    result = type(inputs[0])(made.view, made.stream) if out is None else out
     track(result)
     _base(result)._is_result = True
-    tape._add(_OurStep(step, result, out is not None), _base(result))
+    tape._add(_OurStep(step, [result], out is not None), _base(result))
     if out is None:
         tape._results[result] = None
     return result

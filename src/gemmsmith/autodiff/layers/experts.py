@@ -1,7 +1,7 @@
 """The forward and backward passes of a mixture of gated experts, made of ragged products.
 
 Each of a token's choices is a row, and the rows are sorted by expert. The products gather the rows of `x` and
-of the seed as they load them. They store their own rows in order, and each token then adds up its own.
+of the cotangent as they load them. They store their rows in order, and each token then adds up its own.
 """
 
 from __future__ import annotations
@@ -10,20 +10,18 @@ import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from gemmsmith.arrays.marked import Marks
-from gemmsmith.autodiff import gated_mlp, linear
 from gemmsmith.autodiff.algebra import Algebra, operand_shape
-from gemmsmith.autodiff.compounds import Compound
-from gemmsmith.call.call import Call, Options, Shape, argument_name
+from gemmsmith.autodiff.layers.compounds import Mlp
+from gemmsmith.autodiff.layers.gated_mlp import Gating, gating
+from gemmsmith.autodiff.layers.linear import check_types, linear, with_arguments, with_outputs
+from gemmsmith.call.call import Call
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.formula import Formula, Outputs
 from gemmsmith.core.promotion import promote
 from gemmsmith.core.routing import Routing
-from gemmsmith.epilogue import derivatives
 from gemmsmith.epilogue import ops as elementwise
-from gemmsmith.epilogue.derivatives import as_function
 from gemmsmith.epilogue.tracing import trace
 
 
@@ -42,16 +40,14 @@ class _Rows:
 
     def through(self, x: Any, weights: str, *, gathered: bool = False, back: bool = False) -> Call:
         """Each row times the transpose of its expert's weights, or on the way `back` times those."""
-        marks = self._call.marks.get(weights, Marks())
-        marks = marks._replace(transposed=marks.transposed == back)
-        terms = {"a": x, "b": self._call.terms[weights], "alpha": 1, "ends": self._ends}
-        terms |= {"a_rows": self._tokens} if gathered else {}
-        return Call("ragged_matmul", terms, {"b": marks}, self._call.options)
+        rows = {"a_rows": self._tokens} if gathered else {}
+        call = linear(self._call, x, weights, back=back, ends=self._ends, **rows)
+        return call._replace(kind="ragged_matmul")
 
-    def gradient(self, weights: str, change: Any, inputs: Any, *, gathered: str) -> Any:
-        """That of some weights, from the `change` "a" of their outputs and their `inputs` "b"."""
+    def gradient(self, weights: str, grad: Any, inputs: Any, *, gathered: str) -> Any:
+        """That of some weights, from the gradient "a" of their outputs and their `inputs` "b"."""
         ops, call = self._ops, self._call
-        terms = {"a": change, "b": inputs, "alpha": 1, "ends": self._ends, f"{gathered}_rows": self._tokens}
+        terms = {"a": grad, "b": inputs, "alpha": 1, "ends": self._ends, f"{gathered}_rows": self._tokens}
         return ops.product(
             Call("ragged_outer", terms, {}, call.options, None, ops.dtype(call.terms[weights]))
         )
@@ -68,13 +64,13 @@ class _Rows:
         return ops.product(Call("combine", terms, {}, self._call.options, None, dtype))
 
 
-class Experts(Compound):
+class Experts(Mlp):
     """Only the routing table and the pre-activations are saved. The call's function is the activation."""
 
     factors = ("x", "gate_up", "down")
 
     def check(self, ops: Algebra, call: Call) -> None:
-        linear.check_types(ops, call, self.factors)
+        check_types(ops, call, self.factors)
         x, gate_up, down = shapes = [operand_shape(call, name) for name in self.factors]
         if len(x) != 2 or len(down) != 3 or gate_up != (down[0], 2 * down[2], x[1]):
             raise ArgumentError(
@@ -95,16 +91,7 @@ class Experts(Compound):
         if call.out_dtype is not None and not _is_wide_float(call.out_dtype):
             raise ArgumentTypeError(f"the result must be of floats of 16 bits or more, not {call.out_dtype}")
 
-    def last_product(self, ops: Algebra, call: Call) -> Call:
-        """Runs all else, for a call that needs no gradient."""
-        return self._all_but_last(ops, call, saves=False)[0]
-
-    def forward(self, ops: Algebra, call: Call, wanted: Collection[str]) -> Sequence[Any]:
-        last, saved = self._all_but_last(ops, call, saves=bool(wanted))
-        return [ops.product(last), *(saved if wanted else ())]
-
-    def _all_but_last(self, ops: Algebra, call: Call, *, saves: bool) -> tuple[Call, Sequence[Any]]:
-        """The call that makes the result, and what a backward pass needs."""
+    def all_but_last(self, ops: Algebra, call: Call, wanted: Collection[str]) -> tuple[Call, Sequence[Any]]:
         self.check(ops, call)
         assert call.function is not None
         rows, x = _Rows(ops, call), call.terms["x"]
@@ -112,63 +99,68 @@ class Experts(Compound):
         if _is_empty(call):
             shape = x.shape[0], operand_shape(call, "down")[1]
             second = rows.through(ops.ones((0, 0), ops.types(first).result, x), "down")
-            return _zeros(ops, shape, call.out_dtype or ops.types(second).result, x), []
-        gating = gated_mlp.gating(call.function, saves)._replace(has_halves=True)
-        hidden, *saved = ops.outputs(linear.with_outputs(first, gating))
+            return ops.zero(shape, call.out_dtype or ops.types(second).result, x), []
+        halves = gating(call.function, bool(wanted))._replace(has_halves=True)
+        hidden, *saved = ops.outputs(with_outputs(first, halves))
         second = rows.through(hidden, "down")
         usual = ops.types(second).result
         dtype = call.out_dtype or usual
         outputs = ops.product(second._replace(out_dtype=promote(usual, dtype)))
-        return rows.combined(outputs, dtype, weights=call.terms["weights"]), [rows.table, *saved]
+        return rows.combined(outputs, dtype, weights=call.terms["weights"]), [
+            rows.table,
+            *saved,
+        ] if wanted else []
 
     def backward(
-        self, ops: Algebra, call: Call, made: Sequence[Any], seeds: Sequence[Any], wanted: Collection[str]
+        self,
+        ops: Algebra,
+        call: Call,
+        made: Sequence[Any],
+        cotangents: Sequence[Any],
+        wanted: Collection[str],
     ) -> dict[str, Any]:
         assert call.function is not None
-        (seed,), x, weights = seeds, call.terms["x"], call.terms["weights"]
+        (cotangent,), x, weights = cotangents, call.terms["x"], call.terms["weights"]
         if _is_empty(call):
             arrays = {name: call.terms[name] for name in wanted}
             return {
-                name: ops.product(_zeros(ops, each.shape, ops.dtype(each), x))
+                name: ops.product(ops.zero(tuple(each.shape), ops.dtype(each), x))
                 for name, each in arrays.items()
             }
         rows, (gate, up) = _Rows(ops, call, made[1]), made[2:]
         each = rows.picked(weights, "order", promote(ops.dtype(weights), dtypes.float32))
-        through = rows.through(seed, "down", gathered=True, back=True)
-        through = through.with_terms({argument_name(place): x for place, x in enumerate((gate, up, each))})
+        through = rows.through(cotangent, "down", gathered=True, back=True)
+        through = with_arguments(through, gate, up, each)
         outputs = _back_through_gating(call.function, "down" in wanted, "weights" in wanted)
         types = None, *[ops.dtype(up)] * ("down" in wanted), *[None] * ("weights" in wanted)
-        change, *others = ops.outputs(linear.with_outputs(through, outputs, *types))
+        grad, *others = ops.outputs(with_outputs(through, outputs, *types))
         gradients = {}
         if "weights" in wanted:
             found = rows.picked(others.pop(), "places", ops.dtype(weights))
             gradients["weights"] = ops.reshape(found, tuple(weights.shape))
         if "down" in wanted:
-            gradients["down"] = rows.gradient("down", seed, others.pop(), gathered="a")
+            gradients["down"] = rows.gradient("down", cotangent, others.pop(), gathered="a")
         if "x" in wanted:
             # Not kept in a variable, the rows are freed before the largest gradient is made.
             gradients["x"] = ops.product(
-                rows.combined(ops.product(rows.through(change, "gate_up", back=True)), ops.dtype(x))
+                rows.combined(ops.product(rows.through(grad, "gate_up", back=True)), ops.dtype(x))
             )
         if "gate_up" in wanted:
-            gradients["gate_up"] = rows.gradient("gate_up", change, x, gathered="b")
+            gradients["gate_up"] = rows.gradient("gate_up", grad, x, gathered="b")
         return gradients
 
 
 @functools.lru_cache(maxsize=64)
 def _back_through_gating(activation: Formula, gives_hidden: bool, gives_weights: bool) -> Outputs:
-    """Both pre-activations' changes side by side, the weighted hidden layer, and each weight's gradient."""
-    slope = as_function(derivatives.pullback(activation, 0, is_complex=False))
+    """The pre-activations' gradients side by side, the weighted hidden layer, and each weight's gradient."""
 
-    def changes(change: Any, gate: Any, up: Any, weight: Any) -> tuple[Any, ...]:
-        opened, weighted = as_function(activation)(gate), change * weight
-        hidden = opened * up
-        more = [hidden * weight] * gives_hidden + [
-            elementwise.reduce_sum(change * hidden, -1)
-        ] * gives_weights
-        return weighted * opened, slope(gate, weighted * up), *more
+    def outputs(grad: Any, gate: Any, up: Any, weight: Any) -> tuple[Any, ...]:
+        rule = Gating(activation, gate, up)
+        weighted, hidden = grad * weight, rule.hidden()
+        more = [hidden * weight] * gives_hidden + [elementwise.reduce_sum(grad * hidden, -1)] * gives_weights
+        return rule.up_gradient(weighted), rule.gate_gradient(weighted), *more
 
-    traced: Any = trace(changes, 3, takes_outputs=True)
+    traced: Any = trace(outputs, 3, takes_outputs=True)
     return Outputs(traced.inputs, traced.parts[1:], may_round=True, beside=traced.parts[0].function)
 
 
@@ -176,13 +168,5 @@ def _is_empty(call: Call) -> bool:
     return any(size == 0 for name in ("ids", "gate_up", "down") for size in operand_shape(call, name))
 
 
-def _zeros(ops: Algebra, shape: Shape, dtype: DType, like: Any) -> Call:
-    a, b = (ops.ones(each, dtype, like) for each in ((*shape[:-1], 0), (0, shape[-1])))
-    return Call("matmul", {"a": a, "b": b}, {}, Options("native"), None, dtype)
-
-
 def _is_wide_float(dtype: DType) -> bool:
     return dtype.is_float and dtype.itemsize > 1
-
-
-EXPERTS = Experts()

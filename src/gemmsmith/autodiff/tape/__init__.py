@@ -1,0 +1,1 @@
+"""Tapes whose arrays hold their own gradients: `gs.Tape`, and Warp's."""

@@ -63,6 +63,12 @@ def test_reordered_inputs(path, rng):
 
 
 @on_paths("cpu", "sm_90a", "card-tile")
+def test_reordered_inputs_under_batch_invariance(path, rng):
+    (q, w), x = reordered(rng, (24, 72)), small_integers(rng, (9, 72), "float16")
+    assert_exact(path, x, q.T, wide(x) @ w.T, batch_invariant=True)
+
+
+@on_paths("cpu", "sm_90a", "card-tile")
 def test_the_backward_product_of_reordered_weights_is_in_panels_too(path, rng, monkeypatch):
     for passes in (cpu_passes, tile_passes):
         monkeypatch.setattr(passes, "panel_bytes", lambda problem: 1)

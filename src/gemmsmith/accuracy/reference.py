@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmsmith.arrays.storage import to_host
-from gemmsmith.backends.cpu import cutting
+from gemmsmith.backends.cpu.memory import halve, pieces
 from gemmsmith.call.shapes import Factors
 from gemmsmith.core.view import View
 from gemmsmith.quantization import packing
@@ -104,8 +104,8 @@ class Product:
 
         while size() > max(most, 16 * depth):
             batch = [axis for axis, extent in enumerate(extents[:-2]) if extent > 1]
-            cutting.halve(extents, batch[0] if batch else -2 if extents[-2] >= extents[-1] else -1)
-        return cutting.pieces(self.shape, extents)
+            halve(extents, batch[0] if batch else -2 if extents[-2] >= extents[-1] else -1)
+        return pieces(self.shape, extents)
 
     def pieces(
         self, panel: Panel, stretch: slice = slice(None), convert: Callable[[Array], Array] = widened

@@ -6,20 +6,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gemmsmith.backends import passes_for
-from gemmsmith.backends.quantized.operands import Rewritten
 from gemmsmith.core import dtypes
 from gemmsmith.core.problem import Gathered, Operand, Problem
 from gemmsmith.core.promotion import promote
 from gemmsmith.core.routing import Combination
 from gemmsmith.planner.algorithm import Algorithm
 from gemmsmith.planner.builder import Builder, staged
+from gemmsmith.planner.rewrites import Rewritten
 
 
 def general(
     problem: Problem, dense: Callable[[Problem], Sequence[Algorithm[Problem]]]
 ) -> list[Algorithm[Problem]]:
     """Each algorithm that `dense` lists for the problem that remains, under its own name."""
-    return [_AfterGather(each) for each in dense(copied(Builder(None), problem))]
+    return _AfterGather.around(dense(copied(Builder(None), problem)))
 
 
 class _AfterGather(Rewritten):

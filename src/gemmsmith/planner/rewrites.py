@@ -1,12 +1,14 @@
-"""Plans that repeat an algorithm's steps on parts of a problem: panels of the result, and batch loops."""
+"""Plans around another algorithm's steps: on panels of the result, in a batch loop, or after first passes."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.planner.algorithm import Algorithm, Candidate, Knobs, offer
@@ -238,3 +240,44 @@ class BatchLoop(Algorithm[Problem]):
     def _one_turn(self, problem: Problem) -> Problem:
         axes = self._looped_axes(problem)
         return _part(problem, dict.fromkeys(axes, 1)) if axes else problem
+
+
+class Rewritten(Algorithm[Problem]):
+    """Another algorithm, under its own name and knobs, on the problem that some first steps leave."""
+
+    def __init__(self, inner: Algorithm[Problem]) -> None:
+        self.family, self.name, self.knobs, self.inner = inner.family, inner.name, inner.knobs, inner
+        self._leader = self
+
+    @classmethod
+    def around(cls, inners: Iterable[Algorithm[Problem]], *options: Any) -> list[Algorithm[Problem]]:
+        """One for each of those algorithms. They share the work of finding the problem that remains."""
+        found = [cls(inner, *options) for inner in inners]
+        for each in found:
+            each._leader = found[0]
+        return list(found)
+
+    @abstractmethod
+    def remainder(self, plan: Builder, problem: Problem) -> Problem:
+        """Adds the first steps, and gives the problem that remains."""
+
+    def remaining(self, problem: Problem, gpu: Any) -> Problem:
+        """The problem that remains, without the steps."""
+        return _remaining(self._leader, problem, gpu)
+
+    def reject(self, problem: Problem, gpu: Any) -> str | None:
+        return self.inner.reject(self.remaining(problem, gpu), gpu)
+
+    def avoid(self, problem: Problem, gpu: Any) -> str | None:
+        return self.inner.avoid(self.remaining(problem, gpu), gpu)
+
+    def configs(self, problem: Problem, gpu: Any, exhaustive: bool) -> Iterable[Knobs]:
+        return self.inner.configs(self.remaining(problem, gpu), gpu, exhaustive)
+
+    def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
+        self.inner.emit(plan, self.remainder(plan, problem), knobs)
+
+
+@functools.lru_cache(4)
+def _remaining(algorithm: Rewritten, problem: Problem, gpu: Gpu | None) -> Problem:
+    return algorithm.remainder(Builder(gpu), problem)

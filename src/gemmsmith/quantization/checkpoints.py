@@ -181,7 +181,7 @@ def bitsandbytes(tensors: Mapping[str, Array]) -> Encoded:
             if "nested_offset" in state
             else None
         )
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, OverflowError, TypeError, ValueError) as error:
         raise ArgumentError(f"{_NF4_STATE} must be JSON with a shape and a blocksize ({error!r})") from None
     if not np.array_equal(_required(tensors, "weight.quant_map").array, np.array(NF4_VALUES, np.float32)):
         raise ArgumentError("weight.quant_map is not the table of NF4")

@@ -11,7 +11,7 @@ import numpy as np
 
 from gemmsmith.arrays.numpy import host_array
 from gemmsmith.arrays.storage import host_memory
-from gemmsmith.backends import gathered, structured
+from gemmsmith.backends import gathered
 from gemmsmith.backends.cpu import (
     costs,
     decoding,
@@ -30,6 +30,8 @@ from gemmsmith.backends.cpu.engines import Engine
 from gemmsmith.backends.cpu.memory import Layout
 from gemmsmith.backends.cpu.native import tiny
 from gemmsmith.backends.quantized import float8
+from gemmsmith.backends.structured import vendor
+from gemmsmith.backends.structured.expansion import Diagonal, Expanded, diagonals
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import Problem
@@ -53,13 +55,10 @@ class Direct(Algorithm[Problem]):
         if isinstance(call, str):
             raise Rejected(call)
         copied = ["out"] if problem.c and not problem.out_is_c else []
-        matrices = [
-            0 if each is None else Ref(each.name) for each in (problem.a, problem.b, problem.c, problem.out)
-        ]
         plan.call(
             self.name,
             lambda: _DirectProduct(problem, call).run,
-            [*matrices, scalar_ref(problem, "alpha"), scalar_ref(problem, "beta")],
+            panels.blas_refs(problem),
             costs.estimate(
                 problem, costs.DIRECT_BATCH if problem.batch else costs.DIRECT, problem.scalar_type, copied
             ),
@@ -126,8 +125,7 @@ class InPanels(Algorithm[Problem]):
 
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
         engine, cost, temporary = self._way(problem)
-        if problem.k and engines.multiplies_bytes(problem):
-            engine = engines.exact(engine, problem)
+        engine = engines.exact(engine, problem)
         copied, copies = panels.copies(problem, engine)
         copied += ["out"] * (temporary + 2 * engines.multiplies_bytes(problem))
         copies += ["scales the product in a temporary"] * temporary
@@ -141,17 +139,13 @@ class GramInPanels(Algorithm[Problem]):
     family, name = "blas", "gram_panels"
 
     def avoid(self, problem: Problem, gpu: Any) -> str | None:
-        saves = problem.m > panels.mirrored_side(problem)
-        return (
-            None
-            if saves or _is_complex_symmetric(problem)
-            else "the result is one panel, so it saves nothing"
-        )
+        if problem.m > panels.mirrored_side(problem) or _is_complex_symmetric(problem):
+            return None
+        return "the result is one panel, so it saves nothing"
 
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
         engine, cost, _ = _numpy(problem)
-        if engines.multiplies_bytes(problem):
-            engine = engines.exact(engine, problem)
+        engine = engines.exact(engine, problem)
         side, (copied, copies) = panels.mirrored_side(problem), panels.copies(problem, engine)
         count = ceildiv(problem.m, side)
         half = costs.Cost(
@@ -177,8 +171,6 @@ def _scale(problem: Problem) -> _Way:
 
 def _gemm(problem: Problem) -> _Way:
     dtype = _working_type(problem)
-    if fixed_order.is_needed(problem):
-        raise Rejected(fixed_order.UNORDERED)
     if dtype.name not in routines.PREFIXES:
         raise Rejected(f"BLAS has no {dtype} product")
     return _Way(engines.gemm(dtype), costs.GEMM)
@@ -186,8 +178,6 @@ def _gemm(problem: Problem) -> _Way:
 
 def _numpy(problem: Problem) -> _Way:
     dtype = _working_type(problem)
-    if fixed_order.is_needed(problem):
-        raise Rejected(fixed_order.UNORDERED)
     cost = costs.NUMPY_INTEGERS if dtype.is_integer else costs.NUMPY
     scales = problem.alpha != "one" or problem.c is not None
     return _Way(engines.numpy(dtype), cost, temporary=scales)
@@ -195,8 +185,6 @@ def _numpy(problem: Problem) -> _Way:
 
 def _tiny(problem: Problem) -> _Way:
     dtype = _working_type(problem)
-    if fixed_order.is_needed(problem):
-        raise Rejected(fixed_order.UNORDERED)
     if dtype.is_integer:
         raise Rejected(f"it has no {dtype} product")
     if not tiny.fits(problem.m, problem.n, problem.k):
@@ -214,6 +202,9 @@ def _pairwise(problem: Problem) -> _Way:
 
 
 def _working_type(problem: Problem) -> DType:
+    """The type that a library's engine multiplies in. None of them has a fixed order of summation."""
+    if fixed_order.is_needed(problem):
+        raise Rejected(fixed_order.UNORDERED)
     return engines.exact_type(problem) if engines.multiplies_bytes(problem) else problem.accumulator
 
 
@@ -272,9 +263,8 @@ class _Groups:
             run(stream, moved)
         if problem.ragged == "m" and ends[-1] < problem.m:
             out = problem.out
-            host_array(View(given[out.name], (problem.m, problem.n), out.strides[1:], out.dtype, CPU))[
-                ends[-1] :
-            ] = 0
+            result = View(given[out.name], (problem.m, problem.n), out.strides[1:], out.dtype, CPU)
+            host_array(result)[ends[-1] :] = 0
 
 
 def _bound_group(problem: Problem, names: list[str], size: int) -> tuple[Run, int]:
@@ -315,16 +305,16 @@ def algorithms(problem: Problem) -> Sequence[Algorithm[Problem]]:
         return RAGGED
     if not problem.is_structured:
         return DENSE if problem.k else EMPTY_SUM
-    own = structured.routines(problem, passes.Blas(), passes)
-    if structured.diagonals(problem):
-        return [*own, structured.Diagonal("blas", passes)]
+    own = vendor.routines(problem, passes.Blas(), passes)
+    if diagonals(problem):
+        return [*own, Diagonal("blas", passes)]
     if problem.a.structure or problem.b.structure:
         own.append(MATVEC)
     elif _is_complex_symmetric(problem):
         return [GRAM_IN_PANELS]
     else:
         own += [GRAM, GRAM_IN_PANELS]
-    return [*own, *(structured.Expanded(each, passes, _sums_alike(each, problem)) for each in DENSE)]
+    return [*own, *(Expanded(each, passes, _sums_alike(each, problem)) for each in DENSE)]
 
 
 def _sums_alike(algorithm: Algorithm[Problem], problem: Problem) -> bool:

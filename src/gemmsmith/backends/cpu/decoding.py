@@ -7,15 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from gemmsmith.backends.cpu import costs, fixed_order, generated, structured
-from gemmsmith.backends.cpu import quantized as passes
 from gemmsmith.backends.cpu.native import arithmetic as instructions
 from gemmsmith.backends.cpu.native import blocked, narrow, product
 from gemmsmith.backends.cpu.native.arithmetic import Arithmetic
 from gemmsmith.backends.cpu.native.decode import Codes, Decode, DecodedDot
 from gemmsmith.backends.cpu.native.pack import Pack
 from gemmsmith.backends.cpu.native.product import Method
-from gemmsmith.backends.quantized import general, is_grouped_along_k
-from gemmsmith.backends.quantized.operands import in_stored_order, matrix_of
+from gemmsmith.backends.quantized.expansion import general
+from gemmsmith.backends.quantized.operands import in_stored_order, is_grouped_along_k, matrix_of
 from gemmsmith.core import dtypes
 from gemmsmith.core.integers import ceildiv, round_up
 from gemmsmith.core.problem import Problem
@@ -41,7 +40,7 @@ class Decoding(Algorithm[Problem]):
         self.name, self._method = name, method
 
     def reject(self, problem: Problem, gpu: Any) -> str | None:
-        seen = _weight_first(in_stored_order(Builder(None), problem, passes))
+        seen = _weight_first(in_stored_order(Builder(None), problem))
         weight, other = seen.a, seen.b
         if other.encoding or not is_grouped_along_k(weight) or matrix_of(weight).has_order:
             return "it takes one weight, with its groups in order along K, and plain activations"
@@ -59,17 +58,15 @@ class Decoding(Algorithm[Problem]):
         ):
             return "this processor lacks the instructions"
         is_large = problem.batch_invariant or problem.batch_count * problem.m * problem.n > _MOST_WAITING_SUMS
-        return (
-            "it cannot finish these sums itself"
-            if is_large and not product.can_finish(seen, processor)
-            else None
-        )
+        if is_large and not product.can_finish(seen, processor):
+            return "it cannot finish these sums itself"
+        return None
 
     def avoid(self, problem: Problem, gpu: Any) -> str | None:
         return None if problem.batch_invariant else generated.too_small(problem)
 
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
-        problem, processor = in_stored_order(plan, problem, passes), compiler.processor()
+        problem, processor = in_stored_order(plan, problem), compiler.processor()
         if product.can_finish(problem, processor):
             generated.emit_method(plan, self.name, self._method(_weight_first(problem), processor))
             return
@@ -123,8 +120,8 @@ def algorithms(
 ) -> Sequence[Algorithm[Problem]]:
     """These, and the dense ones on expanded weights."""
     if problem.ragged:
-        return general(problem, dense, passes)
+        return general(problem, dense)
     # With a choice, M could change the order of summation.
     if problem.batch_invariant and BLOCKED.reject(problem, None) is None:
         return [BLOCKED]
-    return [STREAMED, BLOCKED, *general(problem, dense, passes)]
+    return [STREAMED, BLOCKED, *general(problem, dense)]

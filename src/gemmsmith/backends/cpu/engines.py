@@ -100,7 +100,12 @@ def _exact_depth(problem: Problem, dtype: DType) -> int:
 
 
 def exact(inner: Engine, problem: Problem) -> Engine:
-    """Sums 8-bit integers in int32, from a floating engine's products over short stretches of K."""
+    """Sums 8-bit integers in int32, from a floating engine's products over short stretches of K.
+
+    For any other product, it is `inner` itself.
+    """
+    if not (problem.k and multiplies_bytes(problem)):
+        return inner
 
     def multiply(a: Array, b: Array, out: Array, alpha: Scalar, beta: Scalar) -> None:
         product = np.empty(out.shape, a.dtype)

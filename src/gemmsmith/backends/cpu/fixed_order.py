@@ -7,10 +7,9 @@ import math
 
 import numpy as np
 
-from gemmsmith.backends.cpu import cutting
 from gemmsmith.backends.cpu.elementwise import combine
 from gemmsmith.backends.cpu.engines import Engine, Multiply
-from gemmsmith.backends.cpu.memory import Array, Scalar, log_call
+from gemmsmith.backends.cpu.memory import Array, Scalar, halve, log_call, pieces
 from gemmsmith.backends.cpu.native.blocked import CHUNK
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import Problem
@@ -59,8 +58,8 @@ def _pairwise(a: Array, b: Array, out: Array, alpha: Scalar, beta: Scalar) -> No
     extents = list(out.shape)
     for axis in range(out.ndim):
         while math.prod(extents) * k > _TERMS_IN_CACHE and extents[axis] > 1:
-            cutting.halve(extents, axis)
-    for *matrices, rows, columns in cutting.pieces(out.shape, extents):
+            halve(extents, axis)
+    for *matrices, rows, columns in pieces(out.shape, extents):
         terms = a[*matrices, rows, :, None] * b[*matrices, None, :, columns]
         length = k
         while length > 1:

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from gemmsmith.arrays.types import numpy_dtype
-from gemmsmith.backends.cpu import cutting
-from gemmsmith.backends.cpu.memory import Array, Layout
+from gemmsmith.backends.cpu.memory import Array, Layout, pieces
 from gemmsmith.core.problem import SCALE_BLOCK, Operand, Problem, Role
 from gemmsmith.epilogue.evaluation import evaluate
 
@@ -25,7 +24,7 @@ def _pieces(array: Array) -> Iterator[Index]:
     extents = list(array.shape)
     for axis in sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis])):
         extents[axis] = min(max(_PIECE * extents[axis] // math.prod(extents), 1), extents[axis])
-    return cutting.pieces(array.shape, extents)
+    return pieces(array.shape, extents)
 
 
 def _shifted(array: Array, exponents: Any) -> Array:

@@ -50,11 +50,8 @@ class Matvec(Algorithm[Problem]):
             return "the matrix must be row- or column-major"
         if not compiler.available():
             return self.avoid(problem, gpu) or generated.FASTER_WITH_EXTRA
-        return (
-            None
-            if narrow.can_widen(real_part(a.dtype), compiler.processor())
-            else "this processor lacks F16C"
-        )
+        can_widen = narrow.can_widen(real_part(a.dtype), compiler.processor())
+        return None if can_widen else "this processor lacks F16C"
 
     def avoid(self, problem: Problem, gpu: Any) -> str | None:
         return generated.too_small(problem)

@@ -1,16 +1,19 @@
-"""NumPy arrays over memory that the caller owns."""
+"""NumPy arrays over memory that the caller owns, and the pieces that they are cut into."""
 
 from __future__ import annotations
 
 import ctypes
+import itertools
 import logging
 import sys
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gemmsmith.arrays.types import numpy_dtype
+from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import Operand
 from gemmsmith.planner.algorithm import log
 
@@ -39,6 +42,19 @@ class Layout(NamedTuple):
 
     def at(self, address: int) -> Array:
         return np.ndarray(self.shape, self.dtype, _ADDRESS_SPACE, address - 1, self.strides)
+
+
+def halve(extents: list[int], axis: int) -> None:
+    extents[axis] = ceildiv(extents[axis], 2)
+
+
+def pieces(shape: Sequence[int], extents: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+    """The index of every piece with those extents, the last axis varying fastest."""
+    cuts = (
+        [slice(start, start + extent) for start in range(0, size, extent)]
+        for size, extent in zip(shape, extents, strict=True)
+    )
+    return itertools.product(*cuts)
 
 
 def log_call(routine: str, a: Array, b: Array, out: Array, alpha: Scalar, beta: Scalar) -> None:

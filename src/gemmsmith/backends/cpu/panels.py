@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmsmith.arrays.types import numpy_dtype
-from gemmsmith.backends.cpu import cutting
 from gemmsmith.backends.cpu.elementwise import combine, convert, scale
 from gemmsmith.backends.cpu.engines import Access, Engine
 from gemmsmith.backends.cpu.fusion import Fusion, further_inputs
-from gemmsmith.backends.cpu.memory import CACHE_LINE, Array, Layout
+from gemmsmith.backends.cpu.memory import CACHE_LINE, Array, Layout, halve, pieces
 from gemmsmith.backends.cpu.routines import Matrix
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import OutOfMemoryError
@@ -113,13 +112,19 @@ def _panel_extents(problem: Problem, engine: Engine, mirrors: bool) -> list[int]
         extents[rank : rank + 2], matrix_axes = [mirrored_side(problem)] * 2, range(rank + 2, rank + 3)
     while max(_panel_sizes(problem, extents).values()) > most:
         batch_axes = [axis for axis in range(rank) if extents[axis] > 1]
-        cutting.halve(extents, batch_axes[0] if batch_axes else max(matrix_axes, key=extents.__getitem__))
+        halve(extents, batch_axes[0] if batch_axes else max(matrix_axes, key=extents.__getitem__))
     return extents
 
 
 def mirrored_side(problem: Problem) -> int:
     """Of a `gram`'s square panels. Those on the diagonal are summed whole, so they must be a small share."""
     return min(max(round_up(problem.m // 8, 32), _SMALLEST_MIRRORED_SIDE), _LARGEST_MIRRORED_SIDE, problem.m)
+
+
+def blas_refs(problem: Problem) -> list[Ref | int]:
+    """`a`, `b`, `c`, `out`, alpha and beta. A missing `c` has the address 0."""
+    matrices = (Ref(each.name) if each else 0 for each in (problem.a, problem.b, problem.c, problem.out))
+    return [*matrices, scalar_ref(problem, "alpha"), scalar_ref(problem, "beta")]
 
 
 def emit(
@@ -136,13 +141,8 @@ def emit(
     With `mirrors`, a panel of a `gram`'s sums below the diagonal also serves its mirror image.
     """
     product = PanelProduct(problem, engine, mirrors)
-    matrices = [
-        0 if each is None else Ref(each.name) for each in (problem.a, problem.b, problem.c, problem.out)
-    ]
-    scalars = scalar_ref(problem, "alpha"), scalar_ref(problem, "beta")
     refs = [
-        *matrices,
-        *scalars,
+        *blas_refs(problem),
         plan.scratch("panels", product.scratch_bytes),
         *map(Ref, further_inputs(problem)),
     ]
@@ -166,7 +166,7 @@ class PanelProduct:
         problem = self.problem
         self.engine.load()
         self.layouts = {name: Layout.of(*described) for name, described in problem.operands().items()}
-        self.panels = list(cutting.pieces(problem.result_shape, self.extents[:-1]))
+        self.panels = list(pieces(problem.result_shape, self.extents[:-1]))
         # Small calls feel the cost of slicing, so one that needs no cut and no copy goes straight through.
         uncut = self.extents == [*problem.result_shape, problem.k] and not (
             self.engine.depth or problem.is_fused

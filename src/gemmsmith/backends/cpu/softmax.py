@@ -10,6 +10,7 @@ from gemmsmith.backends.cpu.elementwise import convert
 from gemmsmith.backends.cpu.memory import Array, Layout
 from gemmsmith.backends.softmax import Softmax, moved
 from gemmsmith.core.formula import ONE, Formula
+from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.epilogue.evaluation import evaluate
 from gemmsmith.planner.builder import Builder, staged
@@ -36,14 +37,14 @@ class Rows:
     def __init__(self, plan: Builder, problem: Problem, softmax: Softmax) -> None:
         self._plan, self._problem, self._softmax = plan, problem, softmax
         self._picked = plan.matrices(staged("picked", problem.scalar_type, (problem.m, 1)))
-        self._shape = problem.m, 2 * -(-problem.n // _SLOT)
-        self._partials = plan.matrices(staged("partials", problem.scalar_type, self._shape))
-        # Each panel's first column and width.
-        self._panels: dict[int, int] = {}
+        shape = problem.m, 2 * ceildiv(problem.n, _SLOT)
+        self._partials = plan.matrices(staged("partials", problem.scalar_type, shape))
+        # The width and the number of the panels that start at each column.
+        self._panels: dict[int, tuple[int, int]] = {}
 
     def exponentiate(self, sums: Operand, height: int, width: int, row: int, column: int) -> None:
         plan, softmax = self._plan, self._softmax
-        self._panels[column] = width
+        _, slot = self._panels.setdefault(column, (width, len(self._panels)))
 
         def run(sums: Array, labels: Array, picked: Array, pair: Array, matrix: Array | None = None) -> None:
             logits, own = _of(softmax.logit, sums), labels[:, 0].astype(np.int64) - column
@@ -58,12 +59,9 @@ class Rows:
 
         arrays = [(sums, (height, width))]
         arrays += [(moved(plan, x, row), (height, 1)) for x in (softmax.labels, self._picked)]
-        arrays += [(moved(plan, self._partials, row, 2 * (len(self._panels_before(column)))), (height, 2))]
+        arrays += [(moved(plan, self._partials, row, 2 * slot), (height, 2))]
         arrays += [(moved(plan, softmax.matrix, row, column), (height, width))] if softmax.matrix else []
         self._add("softmax", run, arrays, height * width, "one pass makes the softmax's terms")
-
-    def _panels_before(self, column: int) -> list[int]:
-        return [start for start in self._panels if start < column]
 
     def finish(self) -> None:
         softmax, (rows, columns), panels = self._softmax, self._problem.result_shape, dict(self._panels)
@@ -81,7 +79,7 @@ class Rows:
             matrix, scale = rest[0], np.ones_like(total) if softmax.totals else 1 / total
             if softmax.totals:
                 rest[1][:, 0] = total
-            for (start, width), factor in zip(panels.items(), factors.T * scale, strict=True):
+            for (start, (width, _)), factor in zip(panels.items(), factors.T * scale, strict=True):
                 for top in range(0, rows, step := max(_PIECE // width, 1)):
                     if ((own_factor := factor[top : top + step, None]) != 1).any():
                         piece = matrix[top : top + step, start : start + width]

@@ -7,25 +7,40 @@ cuBLAS is column-major. A row-major `out = a @ b` is the column-major `out^T = b
 from __future__ import annotations
 
 import functools
+import logging
+import struct
 from collections.abc import Sequence
+from typing import Any
 
-from gemmsmith.backends import quantized, structured
 from gemmsmith.backends.cublas import costs, library
-from gemmsmith.backends.cublas.calls import INT_LIMIT, GemmCalls, Matrix, arithmetic, call_count, routine_name
-from gemmsmith.backends.cublas.routines import Cublas
+from gemmsmith.backends.cublas.calls import (
+    INT_LIMIT,
+    GemmCalls,
+    Matrix,
+    arithmetic,
+    call_count,
+    is_overridden,
+    routine_name,
+)
+from gemmsmith.backends.quantized import expansion
+from gemmsmith.backends.structured import table, vendor
+from gemmsmith.backends.structured.expansion import Expanded, diagonals
 from gemmsmith.backends.tile import copy
-from gemmsmith.backends.tile import quantized as quantized_passes
 from gemmsmith.backends.tile.arguments import Side, factor_name
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
-from gemmsmith.planner.algorithm import Algorithm, Knobs
+from gemmsmith.planner.algorithm import Algorithm, Family, Knobs, log
 from gemmsmith.planner.builder import Builder, distinct_shape, scalar_ref, staged
 from gemmsmith.planner.steps import Ref, Routine
 from gemmsmith.runtime.gpu import Gpu
 
 # Whether cuBLAS wraps or saturates is not documented, so int8 stays below where that could show.
 _LONGEST_INT8_SUM = 2**17 - 1
+# cuBLAS's enumerations, by the letters that BLAS has for them.
+_CODES = {"side": "LR", "uplo": "LU", "trans": "NTC", "diag": "NU"}
+# The share of gemm's speed that the structured routines reach in float64. In float32 it is lower.
+_EFFICIENCY = 0.9
 
 
 class CublasGemm(Algorithm[Problem]):
@@ -98,11 +113,9 @@ def _in_scratch(
     plan: Builder, name: str, dtype: DType, shape: tuple[int, ...], *, by_columns: bool
 ) -> Matrix:
     operand = plan.matrices(staged(name, dtype, shape, by_columns=by_columns, row_bytes=MAX_ALIGNMENT))
-    return (
-        Matrix(operand, "T", operand.column_stride)
-        if by_columns
-        else Matrix(operand, "N", operand.row_stride)
-    )
+    if by_columns:
+        return Matrix(operand, "T", operand.column_stride)
+    return Matrix(operand, "N", operand.row_stride)
 
 
 def _factor(plan: Builder, problem: Problem, side: Side) -> Matrix:
@@ -141,13 +154,55 @@ def _direct_output(problem: Problem, factor_type: DType) -> Matrix | None:
     return None if c is not None and out.dtype is not problem.scalar_type else matrix
 
 
+class Cublas:
+    """cuBLAS as the vendor of structured routines."""
+
+    family: Family = "cublas"
+    routines: tuple[table.Routine, ...] = table.CUBLAS
+
+    def reject(self, gpu: Gpu) -> str | None:
+        # It raises if the library is missing.
+        library.session_for(gpu)
+        return "an environment variable could make it round its inputs" if is_overridden() else None
+
+    def title(self, name: str) -> str:
+        return f"cublas{name.capitalize()}"
+
+    def microseconds(self, problem: Problem, work: float, gpu: Gpu) -> float:
+        return costs.one_by_one(problem, work / _EFFICIENCY, gpu)
+
+    def workspace_bytes(self, problem: Problem, gpu: Gpu) -> int:
+        return costs.workspace_bytes(problem, library.session_for(gpu).context.capability)
+
+    def call(
+        self, problem: Problem, name: str, arguments: dict[str, str | int | None], gpu: Gpu
+    ) -> table.Call:
+        title, session, size = self.title(name), library.session_for(gpu), self.workspace_bytes(problem, gpu)
+        function = session.functions[title if name.endswith("dgmm") else f"{title}_v2"]
+        fixed = {key: _CODES[key].index(x) if isinstance(x, str) else x for key, x in arguments.items()}
+        pack = struct.Struct("=ff8xff" if name[0] in "sc" else "=dddd").pack_into
+        lender = library.Lender(session)
+
+        def issue(handle: library.Handle, late: dict[str, Any], workspace: int, stream: int) -> None:
+            handle.bind(stream, workspace if size else 0, size)
+            alpha, beta = late["alpha"], late["beta"]
+            pack(handle.scalars, handle.offset, alpha.real, alpha.imag, beta.real, beta.imag)
+            values = fixed | late | {"alpha": handle.alpha, "beta": handle.beta}
+            if log.isEnabledFor(logging.DEBUG):
+                log.debug("%s(%s)", title, {key: late.get(key, value) for key, value in arguments.items()})
+            if status := function(handle.pointer, *[values[key] for key in arguments]):
+                raise library.failure(status, f"{title}({arguments})")
+
+        return lambda *given: lender.run(issue, *given)
+
+
 DENSE = (CublasGemm(),)
 
 
 def algorithms(problem: Problem) -> Sequence[Algorithm[Problem]]:
     if problem.is_quantized and not problem.is_gathered:
-        return quantized.general(problem, algorithms, quantized_passes)
+        return expansion.general(problem, algorithms)
     if not problem.is_structured:
         return DENSE
-    expanded = [] if structured.diagonals(problem) else [structured.Expanded(each, copy) for each in DENSE]
-    return [*structured.routines(problem, Cublas(), copy), *expanded]
+    expanded = [] if diagonals(problem) else Expanded.around(DENSE, copy)
+    return [*vendor.routines(problem, Cublas(), copy), *expanded]

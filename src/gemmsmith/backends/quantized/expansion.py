@@ -7,13 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gemmsmith.backends.quantized.operands import (
-    Passes,
-    Rewritten,
     as_bytes,
     has_plain_scales,
     in_stored_order,
     is_grouped_along_k,
     matrix_of,
+    passes_of,
 )
 from gemmsmith.core import dtypes
 from gemmsmith.core.integers import ceildiv, round_up
@@ -22,6 +21,7 @@ from gemmsmith.core.promotion import promote, real_part
 from gemmsmith.core.quantization import BLOCK
 from gemmsmith.planner.algorithm import Algorithm, Knobs
 from gemmsmith.planner.builder import Builder, Staged, distinct_shape, staged
+from gemmsmith.planner.rewrites import Rewritten
 from gemmsmith.planner.steps import Plan
 
 # Sums of this many products of int8 cannot wrap.
@@ -29,17 +29,17 @@ _LONGEST_INTEGER_SUM = (1 << 17) - 1
 
 
 def general(
-    problem: Problem, dense: Callable[[Problem], Sequence[Algorithm[Problem]]], passes: Passes
+    problem: Problem, dense: Callable[[Problem], Sequence[Algorithm[Problem]]]
 ) -> list[Algorithm[Problem]]:
     """Each algorithm that `dense` lists for the problem that remains, under its own name."""
     if multiplies_codes(problem):
-        return [OnCodes(each) for each in dense(on_codes(Builder(None), problem))]
+        return OnCodes.around(dense(on_codes(Builder(None), problem)))
     factors = [each for each in (problem.a, problem.b) if each.quantization]
     # Under batch invariance M must not decide.
     smaller = min(factors, key=lambda each: 0 if problem.batch_invariant else _layout(problem, each)[0].size)
     remainder = problem.replacing(**{smaller.role: _layout(problem, smaller)[1]})
     kind = Dequantized if len(factors) == 2 else DequantizedInPanels
-    return [kind(each, passes, smaller.role) for each in dense(remainder)]
+    return kind.around(dense(remainder), smaller.role)
 
 
 def multiplies_codes(problem: Problem) -> bool:
@@ -84,9 +84,9 @@ def _layout(problem: Problem, operand: Operand) -> tuple[Staged, Operand]:
 class Dequantized(Rewritten):
     """An algorithm on the problem in which the factor in one role has been written out."""
 
-    def __init__(self, inner: Algorithm[Problem], passes: Passes, role: str) -> None:
+    def __init__(self, inner: Algorithm[Problem], role: str) -> None:
         super().__init__(inner)
-        self._passes, self._role, self._axis = passes, role, "m" if role == "a" else "n"
+        self._role, self._axis = role, "m" if role == "a" else "n"
 
     def remainder(self, plan: Builder, problem: Problem) -> Problem:
         return self._panel(plan, problem, range(getattr(problem, self._axis)))
@@ -101,7 +101,7 @@ class Dequantized(Rewritten):
         if not lines.start:
             plan.matrices(layout)
         rows, columns = (lines, range(problem.k))[:: 1 if is_grouped_along_k(operand) else -1]
-        self._passes.expand(plan, layout.shape[:-2], operand, layout.operand, rows, columns)
+        passes_of(plan).expand(plan, layout.shape[:-2], operand, layout.operand, rows, columns)
 
         def aligned(each: Operand) -> Operand:
             # A block scale for 128 lines moves by one element.
@@ -115,13 +115,13 @@ class DequantizedInPanels(Dequantized):
     """A dense algorithm on the only quantised factor, which is written out a panel of M or N at a time."""
 
     def remainder(self, plan: Builder, problem: Problem) -> Problem:
-        """That of the first panel."""
-        problem = in_stored_order(plan, problem, self._passes)
-        return self._panel(plan, problem, self._panels(problem)[0])
+        """The problem of the first panel."""
+        problem = in_stored_order(plan, problem)
+        return self._panel(plan, problem, self._panels(plan, problem)[0])
 
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
-        problem = in_stored_order(plan, problem, self._passes)
-        panels, products = self._panels(problem), dict[int, Plan]()
+        problem = in_stored_order(plan, problem)
+        panels, products = self._panels(plan, problem), dict[int, Plan]()
         for lines in panels:
             # Every panel has the first one's room.
             part = self._panel(plan, problem, lines, len(panels[0]))
@@ -135,12 +135,12 @@ class DequantizedInPanels(Dequantized):
             offsets = {each.name: each.bytes_along(self._axis, lines.start) for each in others}
             plan.include(products[len(lines)], offsets, "" if len(lines) == len(panels[0]) else "_last")
 
-    def _panels(self, problem: Problem) -> list[range]:
+    def _panels(self, plan: Builder, problem: Problem) -> list[range]:
         """Equal parts of the axis that this factor does not share with the other."""
         operand, extent = self._factor(problem), getattr(problem, self._axis)
         if self._axis == problem.ragged:
             return [range(extent)]
-        count = ceildiv(_layout(problem, operand)[0].size, self._passes.panel_bytes(problem))
+        count = ceildiv(_layout(problem, operand)[0].size, passes_of(plan).panel_bytes(problem))
         # Wider tiles stay whole too, where that leaves a choice.
         length = ceildiv(extent, count)
         length = round_up(length, 2 * BLOCK if length > 4 * BLOCK else BLOCK)

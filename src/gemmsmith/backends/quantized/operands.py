@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-from abc import abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
+from gemmsmith.backends import passes_for
 from gemmsmith.core.problem import SCALE_BLOCK, Operand, Problem, matrix_strides
 from gemmsmith.core.quantization import MMA_GROUP, WHOLE_ROW, Quantization
-from gemmsmith.planner.algorithm import Algorithm, Knobs
 from gemmsmith.planner.builder import Builder, Tensor, distinct_shape, staged
+from gemmsmith.planner.rewrites import Rewritten as Rewritten
 from gemmsmith.planner.steps import Ref
 
 
@@ -41,6 +40,10 @@ class Passes(Protocol):
         """Column j of each matrix of `target` becomes column `order[..., j]` of `source`."""
 
 
+def passes_of(plan: Builder) -> Passes:
+    return cast(Passes, passes_for("quantized", plan.any_gpu))
+
+
 def matrix_of(operand: Operand) -> Quantization:
     assert operand.quantization is not None
     return operand.quantization
@@ -52,23 +55,22 @@ def is_grouped_along_k(operand: Operand) -> bool:
 
 
 def section_of(plan: Builder, batch: Sequence[int], operand: Operand, name: str) -> Tensor:
-    """That section of each of its matrices."""
+    """A section, such as the codes or the scales, of each of an operand's matrices."""
     found = matrix_of(operand).sections[name]
     alias = f"{operand.name}.{name}" if found.offset else operand.name
     if found.offset:
         plan.alias(alias, Ref(operand.name, found.offset))
     steps = tuple(step // found.dtype.itemsize for step in operand.batch_strides)
-
     return Tensor(alias, (*batch, *found.shape), (*steps, *found.strides), found.dtype)
 
 
 def section(plan: Builder, problem: Problem, operand: Operand, name: str) -> Tensor:
-    """The same for a factor of the problem. A broadcast batch axis has length one."""
+    """`section_of` for a factor of the problem. A broadcast batch axis has length one."""
     return section_of(plan, distinct_shape(operand, problem.shape_of(operand))[:-2], operand, name)
 
 
 def with_inputs(problem: Problem, added: Sequence[Operand]) -> Problem:
-    """Block scales come before the epilogue's inputs."""
+    """With further scales among its inputs. Block scales come before the epilogue's inputs."""
     main = 2 + (problem.c is not None) + len(problem.block_scales)
     ordered = sorted(added, key=lambda each: each.role == "scale")
     return replace(problem, inputs=(*problem.inputs[:main], *ordered, *problem.inputs[main:]))
@@ -99,36 +101,7 @@ def as_bytes(plan: Builder, problem: Problem, roles: Collection[str]) -> Problem
     return with_inputs(problem.replacing(**factors), scales)
 
 
-class Rewritten(Algorithm[Problem]):
-    """Another algorithm, under its own name and knobs, on the problem that some first steps leave."""
-
-    def __init__(self, inner: Algorithm[Problem]) -> None:
-        self.family, self.name, self.knobs, self.inner = inner.family, inner.name, inner.knobs, inner
-
-    @abstractmethod
-    def remainder(self, plan: Builder, problem: Problem) -> Problem:
-        """Adds those steps."""
-
-    def reject(self, problem: Problem, gpu: Any) -> str | None:
-        return self.inner.reject(_remainder(self, problem, gpu), gpu)
-
-    def avoid(self, problem: Problem, gpu: Any) -> str | None:
-        return self.inner.avoid(_remainder(self, problem, gpu), gpu)
-
-    def configs(self, problem: Problem, gpu: Any, exhaustive: bool) -> Iterable[Knobs]:
-        return self.inner.configs(_remainder(self, problem, gpu), gpu, exhaustive)
-
-    def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
-        self.inner.emit(plan, self.remainder(plan, problem), knobs)
-
-
-@functools.lru_cache(1)
-def _remainder(algorithm: Rewritten, problem: Problem, gpu: Any) -> Problem:
-    """One offer asks for it three times."""
-    return algorithm.remainder(Builder(gpu), problem)
-
-
-def in_stored_order(plan: Builder, problem: Problem, passes: Passes) -> Problem:
+def in_stored_order(plan: Builder, problem: Problem) -> Problem:
     """With K in the order in which a reordered weight is stored, if a copy of the other factor gives that."""
     for weight, other in ((problem.a, problem.b), (problem.b, problem.a)):
         matrix = weight.quantization
@@ -140,7 +113,7 @@ def in_stored_order(plan: Builder, problem: Problem, passes: Passes) -> Problem:
             source, lines = (other, problem.m) if other.role == "a" else (other.transposed(), problem.n)
             shape = distinct_shape(source, (*problem.batch, lines, problem.k))
             target = plan.matrices(staged(f"{other.role}_reordered", other.dtype, shape))
-            passes.reorder(plan, shape, source, target, section(plan, problem, weight, "order"))
+            passes_of(plan).reorder(plan, shape, source, target, section(plan, problem, weight, "order"))
             changes = {
                 weight.role: replace(weight, encoding=matrix._replace(has_order=False)),
                 other.role: target if other.role == "a" else target.transposed(),
@@ -150,17 +123,13 @@ def in_stored_order(plan: Builder, problem: Problem, passes: Passes) -> Problem:
 
 
 class Simplified(Rewritten):
-    """For an algorithm that knows only codes, scales and zero points.
+    """Fits a problem to an algorithm that knows only codes, scales and zero points.
 
     nvfp4's float32 becomes a scale of the sums, and the other factor follows a reordered weight's order.
     """
 
-    def __init__(self, inner: Algorithm[Problem], passes: Passes) -> None:
-        super().__init__(inner)
-        self._passes = passes
-
     def reject(self, problem: Problem, gpu: Any) -> str | None:
-        simple = self.remainder(Builder(gpu), problem)
+        simple = self.remaining(problem, gpu)
         if any(each.quantization and each.quantization.has_order for each in (simple.a, simple.b)):
             return "it takes reordered columns only in one weight that meets plain activations"
         if any(each.quantization and each.quantization.has_fine_groups for each in (simple.a, simple.b)):
@@ -173,4 +142,4 @@ class Simplified(Rewritten):
             if operand.quantization and "global_scale" in operand.quantization.sections:
                 own = section(plan, problem, operand, "global_scale")
                 scales.append(Operand(own.dtype, own.strides[:-1], 0, 0, name=own.name, role="scale"))
-        return with_inputs(in_stored_order(plan, problem, self._passes), scales)
+        return with_inputs(in_stored_order(plan, problem), scales)

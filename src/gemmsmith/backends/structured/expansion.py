@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -13,10 +13,11 @@ from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.core.structure import Structure
 from gemmsmith.planner.algorithm import Algorithm, Family, Knobs
 from gemmsmith.planner.builder import Builder, Staged, distinct_shape, staged
+from gemmsmith.planner.rewrites import Rewritten
 
 
 class Passes(Protocol):
-    """The memory-bound steps around a structured product: `tile.copy` on a GPU, or `blas.structured`.
+    """The memory-bound steps around a structured product: `tile.copy` on a GPU, or `cpu.structured`.
 
     `time` is a step's estimate, and `about` has its other arguments for `Builder.add`.
     """
@@ -105,26 +106,20 @@ def emit_mirror(
     passes.expand(plan, problem.result_shape, lower, None, time, copies=[words])
 
 
-class Expanded(Algorithm[Problem]):
-    """A dense algorithm, under its own name and knobs, on operands that are written out first."""
+class Expanded(Rewritten):
+    """A dense algorithm on operands that are written out first."""
 
     def __init__(self, inner: Algorithm[Problem], passes: Passes, sums_alike: bool = False) -> None:
-        self.family, self.name, self.knobs = inner.family, inner.name, inner.knobs
-        self._inner, self._passes, self._sums_alike = inner, passes, sums_alike
+        super().__init__(inner)
+        self._passes, self._sums_alike = passes, sums_alike
 
-    def reject(self, problem: Problem, gpu: Any) -> str | None:
-        return self._inner.reject(Expansion(problem).problem, gpu)
-
-    def avoid(self, problem: Problem, gpu: Any) -> str | None:
-        return self._inner.avoid(Expansion(problem).problem, gpu)
-
-    def configs(self, problem: Problem, gpu: Any, exhaustive: bool) -> Iterable[Knobs]:
-        return self._inner.configs(Expansion(problem).problem, gpu, exhaustive)
-
-    def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
+    def remainder(self, plan: Builder, problem: Problem) -> Problem:
         expansion = Expansion(problem)
         expansion.emit(plan, self._passes)
-        self._inner.emit(plan, expansion.problem, knobs)
+        return expansion.problem
+
+    def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
+        super().emit(plan, problem, knobs)
         # Our kernels add the same terms in the same order for (i, j) and (j, i), but for slices.
         sums_alike = self.family == "tile" and not (
             problem.product.is_complex or problem.product is dtypes.float32

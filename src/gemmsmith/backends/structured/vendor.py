@@ -179,13 +179,8 @@ class VendorRoutine(Algorithm[Problem]):
         self._emit(plan, expansion, fit)
 
     def _emit(self, plan: Builder, expansion: Expansion, fit: Fit) -> None:
-        problem, target, passes, vendor, gpu = (
-            fit.problem,
-            fit.target,
-            self._passes,
-            self._vendor,
-            plan.any_gpu,
-        )
+        problem, target, gpu = fit.problem, fit.target, plan.any_gpu
+        passes, vendor = self._passes, self._vendor
         time = passes.microseconds(1.5 * result_bytes(problem, problem.product), gpu)
         expansion.emit(plan, passes)
         if fit.sums:

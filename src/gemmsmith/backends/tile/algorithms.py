@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from gemmsmith.backends import gathered, quantized, structured
+from gemmsmith.backends import gathered
+from gemmsmith.backends.quantized import expansion
+from gemmsmith.backends.quantized.operands import Simplified
+from gemmsmith.backends.structured.expansion import Diagonal, Expanded, diagonals
 from gemmsmith.backends.tile import copy
-from gemmsmith.backends.tile import quantized as quantized_passes
 from gemmsmith.backends.tile.batched_small import SmallBatch
 from gemmsmith.backends.tile.batched_tiny import TinyBatch
 from gemmsmith.backends.tile.decode import Decoded, weight_of
@@ -40,9 +42,9 @@ DENSE: Sequence[Algorithm[Problem]] = (
 RAGGED = (TensorCores("ragged"), Emulated("ragged split"), RaggedSimt())
 GATHERING = Gathering("gather")
 STORED = StoredHalves("stored")
-DECODED = quantized.Simplified(BatchLoop(Decoded(), MOST_BATCH_AXES), quantized_passes)
+DECODED = Simplified(BatchLoop(Decoded(), MOST_BATCH_AXES))
 MICROSCALED = BatchLoop(Microscaled(), MOST_BATCH_AXES)
-RAGGED_DECODED = quantized.Simplified(Decoded(), quantized_passes)
+RAGGED_DECODED = Simplified(Decoded())
 # By the ragged axis.
 FLOAT8 = {None: BatchLoop(Float8(), MOST_BATCH_AXES), "m": Float8(), "n": Float8(), "k": Float8Outer()}
 
@@ -63,7 +65,7 @@ def _unrounded(problem: Problem) -> Sequence[Algorithm[Problem]]:
         if decoded and problem.batch_invariant and decoded[0].reject(problem, None) is None:
             return decoded
         on_codes: Sequence[Algorithm[Problem]] = [MICROSCALED] if is_microscaled(problem) else decoded
-        return [*on_codes, *quantized.general(problem, _unrounded, quantized_passes)]
+        return [*on_codes, *expansion.general(problem, _unrounded)]
     plain = _unquantized(problem, decoded)
     return [*map(Normalised, plain)] if needs_normalising(problem) else plain
 
@@ -73,7 +75,7 @@ def _unquantized(problem: Problem, decoded: Sequence[Algorithm[Problem]]) -> Seq
         return [*decoded, *RAGGED]
     if not problem.is_structured:
         return [*decoded, *DENSE]
-    if structured.diagonals(problem):
-        return [structured.Diagonal("tile", copy)]
+    if diagonals(problem):
+        return [Diagonal("tile", copy)]
     in_place = [STORED] if problem.a.structure or problem.b.structure else []
-    return [*in_place, *(structured.Expanded(each, copy) for each in DENSE)]
+    return [*in_place, *Expanded.around(DENSE, copy)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from gemmsmith.backends.tile.arguments import (
     tensor_spec,
 )
 from gemmsmith.core.dtypes import DType
+from gemmsmith.core.integers import round_up
 from gemmsmith.core.normalise import Axis, merge_axes
 from gemmsmith.core.problem import MAX_ALIGNMENT, RESULT_ROLES, Operand, Problem
 from gemmsmith.kernels.gemm.spec import DIAGONAL_BLOCK
@@ -39,28 +40,38 @@ def microseconds(size: float, gpu: Gpu) -> float:
     return roofline.LAUNCH_MICROSECONDS + roofline.memory_microseconds(size, gpu)
 
 
-def finish(
-    plan: Builder, problem: Problem, sums: Operand | None, time: float | None = None, **about: Any
-) -> None:
-    """Makes a problem's result from its finished sums, or with None from no product at all."""
-    # `out` comes last, so that it decides the order of the axes.
-    arrays = [*([sums] if sums else []), *epilogue_arrays(problem).values(), problem.out]
-    given = [each.strides for each in arrays]
-    axes = merge_axes(
-        [Axis(*axis) for axis in zip(problem.result_shape, zip(*given, strict=True), strict=True)]
-    )
-    axes = [Axis(1, (0,) * len(given))] * (-len(axes) % _RANK_STEP if axes else _RANK_STEP) + axes
+def merged(
+    problem: Problem, sources: Sequence[Operand], padded: Callable[[int], int]
+) -> tuple[Problem, list[Operand]]:
+    """A problem's result and epilogue with their axes merged, and likewise any `sources` of that shape.
 
-    def merged(operand: Operand) -> Operand:
+    `padded` gives the rank that they get from the least that they could have.
+    """
+    # `out` comes last, so that it decides the order of the axes.
+    given = [each.strides for each in (*sources, *epilogue_arrays(problem).values(), problem.out)]
+    axes = merge_axes([Axis(*x) for x in zip(problem.result_shape, zip(*given, strict=True), strict=True)])
+    axes = [Axis(1, (0,) * len(given))] * (padded(len(axes)) - len(axes)) + axes
+
+    def along_axes(operand: Operand) -> Operand:
         if operand.is_number:
             return operand
         *batch, row, column = (axis.strides[given.index(operand.strides)] for axis in axes)
         return replace(operand, batch_strides=tuple(batch), row_stride=row, column_stride=column)
 
-    *batch, m, n = shape = [axis.size for axis in axes]
-    flat = problem.map_operands(merged, RESULT_ROLES, batch=tuple(batch), m=m, n=n)
+    *batch, m, n = (axis.size for axis in axes)
+    flat = problem.map_operands(along_axes, RESULT_ROLES, batch=tuple(batch), m=m, n=n)
+    return flat, [along_axes(each) for each in sources]
+
+
+def finish(
+    plan: Builder, problem: Problem, sums: Operand | None, time: float | None = None, **about: Any
+) -> None:
+    """Makes a problem's result from its finished sums, or with None from no product at all."""
+    arrays = [*([sums] if sums else []), *epilogue_arrays(problem).values(), problem.out]
+    flat, read = merged(problem, [sums] if sums else [], lambda rank: round_up(max(rank, 1), _RANK_STEP))
+    shape = flat.result_shape
     kernel = Kernel("copy:relayout", (len(shape), sums and loose_spec(sums), epilogue_spec(flat, loose=True)))
-    source = {"source": Tensor.of(merged(sums), shape)} if sums else {}
+    source = {"source": Tensor.of(read[0], shape)} if sums else {}
     if time is None:
         size = max(sum(each.dtype.itemsize for each in arrays), _LEAST_BYTES_PER_ELEMENT)
         time = microseconds(size * math.prod(shape), plan.gpu)

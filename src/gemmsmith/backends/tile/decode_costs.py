@@ -15,6 +15,7 @@ from gemmsmith.backends.tile.gemm import Cost, Gemm, Operands
 from gemmsmith.backends.tile.tensor_cores import filling_splits, reduce_microseconds
 from gemmsmith.core import dtypes
 from gemmsmith.core.integers import ceildiv
+from gemmsmith.core.memo import Memo
 from gemmsmith.core.quantization import E2M1_VALUES, INT4_VALUES
 from gemmsmith.kernels.gemm.spec import Decode, GemmSpec, LoadCodes, Tiling
 from gemmsmith.runtime.gpu import Gpu
@@ -24,7 +25,7 @@ _WIDTHS = (8, 16, 32, 48, 64, 96, 128, 160, 192, 256)
 _MOST_STAGES = 16
 # Beyond this width wgmma beats mma.sync.
 _WIDEST_SYNC = 16
-_CLUSTERS_ALONG_K = (1, 2, 3, 4, 8)
+_CLUSTERS_ALONG_K = (2, 3, 4, 8)
 # Instructions, counted in the machine code: to decode a weight, and to scale one in float32.
 _INSTRUCTIONS = {INT4_VALUES: 1.45, E2M1_VALUES: 2.45, dtypes.float8_e4m3fn: 3.5}
 _OTHER_BYTES, _BY_TABLE, _FLOAT32_SCALE = 2.5, 3.5, 2.5
@@ -90,6 +91,8 @@ class Rates(NamedTuple):
 
 RATES = Rates()
 
+_k_tiles: Memo[object, float] = Memo(1024)
+
 
 def gemms(operands: Operands, gpu: Gpu, exhaustive: bool) -> Iterator[Gemm]:
     """Those to choose among, with `num_stages` as an upper bound."""
@@ -109,8 +112,9 @@ def gemms(operands: Operands, gpu: Gpu, exhaustive: bool) -> Iterator[Gemm]:
             continue
         tiling = Tiling(block_m, width, block_k, _MOST_STAGES, consumers, occupancy=occupancy)
         whole = Gemm(operands, tiling)
+        yield whole
         for blocks in _CLUSTERS_ALONG_K:
-            if blocks == 1 or whole.cluster_tiles * blocks <= occupancy * gpu.multiprocessors:
+            if whole.cluster_tiles * blocks <= occupancy * gpu.multiprocessors:
                 yield whole.with_tiling(cluster_k=blocks)
 
 
@@ -139,7 +143,7 @@ def _by_cp_async(gemm: Gemm, gpu: Gpu) -> float:
 
 
 def _by_tma(gemm: Gemm, gpu: Gpu) -> float:
-    """That of the SM with the most tiles."""
+    """The time of the SM with the most tiles."""
     tiling, rates = gemm.tiling, RATES
     usable = sm90.resident_clusters(tiling.cluster_size, 1, gpu.multiprocessors) * tiling.cluster_size
     tiles = ceildiv(gemm.cluster_tiles * tiling.cluster_size, usable)
@@ -150,7 +154,16 @@ def _by_tma(gemm: Gemm, gpu: Gpu) -> float:
     if tiling.cluster_k > 1:
         ending += rates.exchange + 4 * area * (1 - 1 / tiling.cluster_k) / rates.exchanged_bytes
     k_tiles = ceildiv(gemm.split_tiles, tiling.cluster_k)
-    return tiles * k_tiles * _k_tile(gemm.spec, together) + ceildiv(tiles, together) * ending
+    return tiles * k_tiles * _known_k_tile(gemm, together) + ceildiv(tiles, together) * ending
+
+
+def _known_k_tile(gemm: Gemm, together: int) -> float:
+    """`_k_tile` depends neither on M nor on the cluster, and making its spec is most of a ranking's time."""
+    operands, tiling = gemm.operands, gemm.tiling
+    kind = operands.a.given.encoding, operands.a.dtype, operands.b.dtype, operands.transform
+    sizes = tiling.block_m, tiling.block_n, tiling.block_k, tiling.num_stages
+    key = *kind, *sizes, tiling.num_consumers, tiling.ping_pong, together
+    return _k_tiles.get(key) or _k_tiles.keep(key, _k_tile(gemm.spec, together))
 
 
 def _k_tile(spec: GemmSpec, together: int) -> float:

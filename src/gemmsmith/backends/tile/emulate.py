@@ -23,6 +23,7 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.integers import ceildiv, round_up
 from gemmsmith.core.precision import FULL_SCHEME, SCHEMES, Scheme, permits
 from gemmsmith.core.problem import Problem
+from gemmsmith.core.targets import Target
 from gemmsmith.kernels.gemm.spec import MainLoop, Tiling
 from gemmsmith.kernels.slices.spec import BLOCK, RUN
 from gemmsmith.planner.algorithm import Algorithm, Knob, Knobs, Rejected
@@ -82,7 +83,9 @@ class Emulated(Algorithm[Problem]):
         # The slices of a complex `b` are twice the size of an `a`'s, so the other way round may be better.
         swaps = (by_columns, not by_columns)[: 1 + problem.product.is_complex]
         schemes = (scheme for scheme in SCHEMES.values() if permits(problem.precision, scheme.mode))
-        slicings = [Slicing(problem, scheme, gpu.target, swap) for scheme in schemes for swap in swaps]
+        slicings = [
+            _slicing(problem, scheme, gpu.target, swap, "none") for scheme in schemes for swap in swaps
+        ]
         if not (able := [x for x in (*slicings, *_fusing(problem, gpu, exhaustive)) if x.reject() is None]):
             raise Rejected(slicings[-len(swaps)].reject())
         found = [(each, gemm) for each in able for gemm in _gemms(each, gpu)]
@@ -92,21 +95,17 @@ class Emulated(Algorithm[Problem]):
             is_wanted = len(offered) < _MOST_VARIANTS or each not in offered
             for gemm in valid(each, [untried] * is_wanted):
                 offered.append(each)
-                slicing = {
-                    "swap": each.swap,
-                    "scheme": each.scheme.name,
-                    "fold": each.fold,
-                    "fused": each.fused,
-                }
-                yield {**gemm.knobs(), **slicing}
+                own = {"swap": each.swap, "scheme": each.scheme.name, "fold": each.fold, "fused": each.fused}
+                yield {**gemm.knobs(), **own}
 
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
         if problem.ragged and knobs["swap"]:
             raise Rejected("it does not transpose a ragged product")
-        scheme, options = SCHEMES[knobs["scheme"]], {name: knobs[name] for name in ("swap", "fused", "fold")}
-        slicing = Slicing(
-            problem, scheme, plan.gpu.target, has_ranges=_suits_ranges(problem, knobs), **options
-        )
+        scheme, target, swap, fused = SCHEMES[knobs["scheme"]], plan.gpu.target, knobs["swap"], knobs["fused"]
+        has_ranges, fold = _suits_ranges(problem, knobs), knobs["fold"]
+        slicing = _slicing(problem, scheme, target, swap, fused)
+        if not has_ranges or fold != slicing.fold:
+            slicing = Slicing(problem, scheme, target, swap, fused=fused, has_ranges=has_ranges, fold=fold)
         if (reason := slicing.reject()) is not None:
             raise Rejected(reason)
         gemm = _checked(slicing, slicing.operands.tiled(knobs))
@@ -114,8 +113,14 @@ class Emulated(Algorithm[Problem]):
         _emit(plan, slicing, gemm)
 
 
+@functools.lru_cache(16)
+def _slicing(problem: Problem, scheme: Scheme, target: Target, swap: bool, fused: Fused) -> Slicing:
+    """`emit` asks for one that `configs` has just made."""
+    return Slicing(problem, scheme, target, swap, fused=fused)
+
+
 def _fusing(problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterator[Slicing]:
-    """Only A is split in registers, so the longer side is tried there too."""
+    """The slicings that the GEMM itself makes. Only A is split in registers, so the longer side is tried."""
     shorter = min(problem.m, problem.n)
     has_cheaper_scheme = problem.precision != "full" and problem.bytes_moved < _FEW_BYTES
     is_unlikely = shorter <= _FEW_VECTORS or has_cheaper_scheme
@@ -125,7 +130,7 @@ def _fusing(problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterator[Slicing]:
     turns = problem.m != problem.n and not has_many_readers
     for swap in dict.fromkeys((natural, problem.n > problem.m if turns else natural)):
         for fused in get_args(Fused)[1 : 3 - (has_many_readers and problem.k > _SHORT_K)]:
-            yield Slicing(problem, FULL_SCHEME, gpu.target, swap, fused=fused)
+            yield _slicing(problem, FULL_SCHEME, gpu.target, swap, fused)
 
 
 def _suits_ranges(problem: Problem, knobs: Knobs) -> bool:
@@ -148,25 +153,16 @@ def _emit(plan: Builder, slicing: Slicing, gemm: Gemm) -> None:
     if slicing.sums:
         plan.matrices(slicing.sums)
     tables, time = gemm.emit_shared(plan), costs.cost(slicing, gemm, gpu)
+    shared = {**tables, **flag, **masks}
     with plan.temporarily():
         scales = _emit_slices(plan, slicing, flag)
-        for factor in slicing.distinct if fallback else ():
-            _emit_mask(
-                plan, factor, scales[f"{factor.side}_scales"], masks[f"{factor.side}_fallback_mask"], flag
-            )
-        arguments = {**gemm.emit_factors(plan), **scales, **tables, **flag, **masks}
-        gemm.emit_product(plan, arguments | slicing.guard_arguments, time.product, _summary(slicing, gemm))
+        for x in slicing.distinct if fallback else ():
+            _emit_mask(plan, x, scales[f"{x.side}_scales"], masks[f"{x.side}_fallback_mask"], flag)
+        arguments = {**gemm.emit_factors(plan), **scales, **shared, **slicing.guard_arguments}
+        gemm.emit_product(plan, arguments, time.product, _summary(slicing, gemm))
     if fallback is not None:
-        again = _fallback_gemm(fallback, gemm)
-        ranges = _emit_slices(plan, fallback, flag)
-        arguments = {
-            **again.emit_factors(plan),
-            **ranges,
-            **tables,
-            **flag,
-            **masks,
-            **fallback.guard_arguments,
-        }
+        again, ranges = _fallback_gemm(fallback, gemm), _emit_slices(plan, fallback, flag)
+        arguments = {**again.emit_factors(plan), **ranges, **shared, **fallback.guard_arguments}
         again.emit_product(
             plan, arguments, costs.LAUNCH, f"{FULL_SCHEME.name} takes what float16 cannot hold"
         )
@@ -176,11 +172,9 @@ def _emit(plan: Builder, slicing: Slicing, gemm: Gemm) -> None:
         shortest, short = slicing.scheme.shortest, costs.short_groups_microseconds(slicing, gpu)
         note = f"groups of under {shortest} rows are summed natively"
         simt.emit_product(plan, slicing.given, costs.SHORT_GROUP_WIDTH, tables, short, note, below=shortest)
-    if slicing.sums:
-        time_to_finish = costs.pass_microseconds(2 * slicing.sums.size, gpu)
-        copy.finish(
-            plan, slicing.problem, slicing.sums.operand, time_to_finish, copies=["finishes in a second pass"]
-        )
+    if sums := slicing.sums:
+        finishing = costs.pass_microseconds(2 * sums.size, gpu)
+        copy.finish(plan, slicing.problem, sums.operand, finishing, copies=["finishes in a second pass"])
 
 
 def _emit_slices(plan: Builder, slicing: Slicing, flag: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -319,7 +313,7 @@ def _gemms(slicing: Slicing, gpu: Gpu) -> Iterator[Gemm]:
         full_waves = _splits_for_full_waves(slicing, whole, gpu) if may_gain else 1
         resident = gpu.multiprocessors * whole.tiling.occupancy
         for splits in dict.fromkeys((1, filling_splits(whole, functools.partial(int, resident)), full_waves)):
-            yield replace(whole, split_k=splits)
+            yield whole if splits == 1 else replace(whole, split_k=splits)
 
 
 def _fills_waves(whole: Gemm, splits: int, gpu: Gpu) -> bool:

@@ -129,7 +129,6 @@ class Operands:
         self._given = given
         self.target, self.main_loop, self.swap = target, target.tensor_core, swap
         self.problem = problem = (given.transposed() if swap else given).with_batch_axis()
-        self.bytes_moved = ragged.bytes_moved(problem)
         # float16 holds both float8 types, for GPUs that cannot multiply them.
         a, b = (x.dtype for x in (problem.a, problem.b))
         if a.itemsize == b.itemsize == 1 and a.is_float and not target.has_float8:
@@ -147,12 +146,22 @@ class Operands:
             self.accumulate = Guard(self.a.encoding.scheme, is_fallback, is_short_sum)
         elif is_short or problem.block_scales:
             self.accumulate = Promote(block_scale_specs(problem))
-        self.epilogue = epilogue_spec(problem)
-        # The epilogue's inputs that change along both axes, by the names of its parameters.
-        self.matrices = {name: x for name, x in epilogue_arrays(problem).items() if all(x.strides[-2:])}
 
     def _stage(self, side: Side, dtype: DType) -> Factor:
         return stage(self.problem, side, dtype)
+
+    @cached_property
+    def bytes_moved(self) -> int:
+        return ragged.bytes_moved(self.problem)
+
+    @cached_property
+    def epilogue(self) -> EpilogueSpec:
+        return epilogue_spec(self.problem)
+
+    @cached_property
+    def matrices(self) -> dict[str, Operand]:
+        """The epilogue's inputs that change along both axes, by the names of its parameters."""
+        return {name: x for name, x in epilogue_arrays(self.problem).items() if all(x.strides[-2:])}
 
     @cached_property
     def transposed(self) -> Operands:

@@ -377,7 +377,7 @@ def ranking(shape: Shape) -> tuple[Estimates, Array]:
 
 
 def microseconds(shape: Shape, knobs: Knobs) -> float | None:
-    """That of the product and any reduction, if the tiling is on the shortlist."""
+    """The time of the product and any reduction, if the tiling is on the shortlist."""
     found, times = ranking(shape)
     matches = (np.transpose(found.table) == row_of(knobs, shape.itemsize)).all(1) & (
         found.splits == knobs["parts"]

@@ -134,7 +134,7 @@ class Slicing:
         assert isinstance(a, SlicedFactor) and isinstance(b, SlicedFactor)
         return {"a": a, "b": b}
 
-    @property
+    @cached_property
     def distinct(self) -> list[SlicedFactor]:
         """Those that have slices of their own in scratch."""
         own = [factor for factor in self.factors.values() if not isinstance(factor, FusedFactor)]

@@ -29,7 +29,7 @@ SHORT_GROUP_WIDTH = 128
 
 
 class FusedRates(NamedTuple):
-    """Of a kernel that splits its tiles, in microseconds. A consumer splits, multiplies and adds in turn.
+    """The microseconds of a kernel that splits its tiles. A consumer splits, multiplies and adds in turn.
 
     They are fitted to 545 timings of drawn shapes on an H100 and an H200, with a spread of 11%.
     """
@@ -104,7 +104,7 @@ def _loop(slicing: Slicing, gemm: Gemm, gpu: Gpu) -> float:
 
 
 def microseconds(slicing: Slicing, gemm: Gemm, gpu: Gpu) -> float:
-    """That of all its steps, but for a ragged product's tables."""
+    """The time of all its steps, but for a ragged product's tables."""
     passes = sum(slicing_microseconds(factor.size, slicing.scheme, gpu) for factor in slicing.distinct)
     passes += pass_microseconds(2 * slicing.sums.size, gpu) if slicing.sums else 0
     # For each operand a mask and a second splitting, and then the second product.

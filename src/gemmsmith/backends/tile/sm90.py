@@ -127,7 +127,7 @@ def _widths(gemm: Gemm) -> tuple[int, ...]:
 
 def _usual_tilings(gemm: Gemm) -> Iterator[Tiling]:
     """A short ladder whose widths depend on N alone, so that a stream of new Ms needs few kernels."""
-    n, widths = gemm.problem.n, _widths(gemm)
+    n, widths, block_k = gemm.problem.n, _widths(gemm), _STEP_BYTES // gemm.operands.mma_type.itemsize
 
     def covering(columns: int) -> int:
         return widths[min(bisect_left(widths, columns), len(widths) - 1)]
@@ -137,9 +137,7 @@ def _usual_tilings(gemm: Gemm) -> Iterator[Tiling]:
         return covering(ceildiv(n, ceildiv(n, widths[bisect_right(widths, limit) - 1])))
 
     def tiling(block_m: int, block_n: int, consumers: int, **more: Any) -> Tiling:
-        return Tiling(
-            block_m, block_n, _STEP_BYTES // gemm.operands.mma_type.itemsize, MOST_STAGES, consumers, **more
-        )
+        return Tiling(block_m, block_n, block_k, MOST_STAGES, consumers, **more)
 
     if n <= 32:
         yield tiling(64, covering(max(n, 16)), 1)
@@ -153,18 +151,10 @@ def _usual_tilings(gemm: Gemm) -> Iterator[Tiling]:
         yield tiling(192, even(128), 3, cluster_n=2)
         return
     sums = _MOST_ACCUMULATORS[2] - epilogue_costs.registers(gemm)
-    k_tiles = ceildiv(gemm.problem.k * gemm.operands.mma_type.itemsize, _STEP_BYTES)
+    k_tiles = ceildiv(gemm.problem.k, block_k)
     if k_tiles <= 2 and even(256) == 256 and sums == _MOST_ACCUMULATORS[2]:
         # Writing is most of the work. Memory takes long rows faster, and blocks that load little ahead.
-        yield Tiling(
-            64,
-            256,
-            _STEP_BYTES // gemm.operands.mma_type.itemsize,
-            k_tiles + 1,
-            2,
-            ping_pong=True,
-            store_buffers=4,
-        )
+        yield Tiling(64, 256, block_k, k_tiles + 1, 2, ping_pong=True, store_buffers=4)
     else:
         # Beside an epilogue's matrices, narrow tiles that shared no loads ran a long product 14% slower.
         shares = bool(gemm.matrices) and gemm.problem.m >= 4096 and k_tiles >= 16 and not gemm.problem.pattern
@@ -180,17 +170,9 @@ def _usual_tilings(gemm: Gemm) -> Iterator[Tiling]:
 
 
 def _all_tilings(gemm: Gemm) -> Iterator[Tiling]:
-    widths = _widths(gemm)
+    widths, block_k = _widths(gemm), _STEP_BYTES // gemm.operands.mma_type.itemsize
     for (block_m, consumers, ping_pong), block_n, cluster in itertools.product(_CONSUMERS, widths, _CLUSTERS):
-        tiling = Tiling(
-            block_m,
-            block_n,
-            _STEP_BYTES // gemm.operands.mma_type.itemsize,
-            MOST_STAGES,
-            consumers,
-            ping_pong,
-            *cluster,
-        )
+        tiling = Tiling(block_m, block_n, block_k, MOST_STAGES, consumers, ping_pong, *cluster)
         yield tiling
         if consumers > 1 and block_n >= 96 and not ping_pong:
             yield dataclasses.replace(tiling, defer_store=True)
@@ -217,7 +199,7 @@ def resident_blocks(gemm: Gemm, num_sms: int) -> int:
 
 
 def microseconds(gemm: Gemm, num_sms: int) -> float:
-    """If DRAM is no limit."""
+    """The time of the product's own kernel, if DRAM is no limit."""
     tiling, rates, resident = gemm.tiling, RATES, resident_blocks(gemm, num_sms)
     blocks = gemm.cluster_tiles * tiling.cluster_size
     waves = ceildiv(blocks, resident)
@@ -243,6 +225,7 @@ def microseconds(gemm: Gemm, num_sms: int) -> float:
 
 
 def _k_tile(gemm: Gemm, busy: float, num_sms: int) -> float:
+    """The time of one K tile, while `busy` blocks run."""
     tiling, rates, item = gemm.tiling, RATES, gemm.operands.mma_type.itemsize
     instructions = tiling.block_m // 64 * tiling.block_k * item // 32
     shared_reads = (64 + tiling.block_n) * rates.operand_cycles

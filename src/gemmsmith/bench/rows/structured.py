@@ -10,7 +10,7 @@ import numpy as np
 
 import gemmsmith as gs
 from gemmsmith.api.structured import adjoint
-from gemmsmith.backends.cublas.routines import Cublas
+from gemmsmith.backends.cublas.algorithms import Cublas
 from gemmsmith.backends.structured import table
 from gemmsmith.backends.structured.vendor import fits
 from gemmsmith.bench import check, contenders

@@ -19,14 +19,14 @@ from numpy.typing import NDArray
 
 from gemmsmith.arrays.types import numpy_dtype
 from gemmsmith.backends.cpu import threads
-from gemmsmith.backends.quantized import is_grouped_along_k
-from gemmsmith.backends.structured.values import written_out
+from gemmsmith.backends.quantized.operands import is_grouped_along_k
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.precision import INPUT_BITS
 from gemmsmith.core.problem import Operand, Problem
 from gemmsmith.core.promotion import integer_range
 from gemmsmith.core.quantization import BLOCK, Quantization
+from gemmsmith.core.structure import Structure
 from gemmsmith.epilogue.evaluation import evaluate
 from gemmsmith.quantization import packing
 from gemmsmith.quantization.packing import Parts
@@ -199,7 +199,7 @@ class StructuredReference(Reference):
                 lines[self._starts(name, [*batch, row, column]), column if name == "a" else row]
             )
         stored = self._values(name).take(self._starts(name, list(np.ogrid[tuple(map(slice, shape))])))
-        return written_out(stored, operand.structure)
+        return _written_out(stored, operand.structure)
 
     def _entries(self, batch: list[Array], row: Array, column: Array) -> Array:
         shape = self._products.shape
@@ -393,3 +393,16 @@ def _stored(exact: Array, bound: Array, problem: Problem) -> tuple[Array, Array]
         return exact, bound + 0.5 * (not scalar.is_integer)
     smallest = float(_limits(out).smallest_subnormal)
     return exact, bound + _epsilon(out) / 2 * (np.abs(exact) + bound) + smallest
+
+
+def _written_out(stored: NDArray[Any], structure: Structure | None) -> NDArray[Any]:
+    """The dense matrices that structured ones stand for."""
+    if structure is None:
+        return stored
+    strict = np.tril(stored, -1) if structure.uplo == "lower" else np.triu(stored, 1)
+    middle = 1 if structure.unit else stored.real if structure.kind == "hermitian" else stored
+    if structure.kind in ("symmetric", "hermitian"):
+        strict += strict.mT.conj() if structure.kind == "hermitian" else strict.mT
+    return np.where(
+        np.eye(stored.shape[-1], dtype=bool), middle, 0 if structure.kind == "diagonal" else strict
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from gemmsmith.backends.tile import emulate, simt, slicing_costs, tensor_cores
@@ -50,11 +50,7 @@ from gemmsmith.kernels.gemm.spec import (
 from gemmsmith.kernels.slices.spec import BLOCK, RUN, SourceSpec
 from gemmsmith.kernels.spec import EpilogueSpec, SimtSpec
 from gemmsmith.planner.algorithm import Algorithm, Knob, Knobs, Rejected
-from gemmsmith.planner.builder import (
-    Builder,
-    KernelArguments,
-    Tensor,
-)
+from gemmsmith.planner.builder import Builder, KernelArguments, Tensor
 from gemmsmith.planner.rewrites import scratch_limit
 from gemmsmith.planner.steps import Constants, Kernel, Resident
 from gemmsmith.runtime.gpu import Gpu
@@ -99,12 +95,9 @@ class Grouped(Algorithm[Group]):
         def load(side: Side, usual: Load) -> Load:
             transposing = len({member.factor(side).k_major for member in multiplying}) > 1
             strided = loads_by_threads and (transposing or any(x.factor(side).copy for x in multiplying))
-            plain = Load(usual.dtype, usual.k_major)
-            return (
-                LoadMixed(usual.dtype, usual.k_major, strided, transposing)
-                if strided or transposing
-                else plain
-            )
+            if strided or transposing:
+                return LoadMixed(usual.dtype, usual.k_major, strided, transposing)
+            return Load(usual.dtype, usual.k_major)
 
         a, b = load("a", gemm.spec.a), load("b", gemm.spec.b)
         spec = common.spec(replace(gemm.spec, a=a, b=b), problem.batch_axes)
@@ -169,18 +162,23 @@ class GroupedEmulated(Algorithm[Group]):
 GROUPED = (Grouped(), GroupedEmulated())
 
 
+def _remembered(gpu: Gpu, key: object, choose: Callable[[], tuple[Gemm, float]]) -> tuple[Gemm, float]:
+    """Lists of many sizes have the same typical product, so its tiling and its time are kept."""
+    key = key, gpu.name, gpu.target, gpu.multiprocessors
+    return _chosen.get(key) or _chosen.keep(key, choose())
+
+
 def _on_own_main_loop(group: Group, common: Common, gpu: Gpu) -> tuple[Gemm, float]:
     typical, is_crowded = group.typical, _is_crowded(common.epilogue, gpu.target)
-    key = (typical, common.route, is_crowded, gpu.name, gpu.target, gpu.multiprocessors)
-    if (known := _chosen.get(key)) is None:
-        wide, operands = (
-            Operands(replace(typical, n=_ANY_SIZE, k=_ANY_SIZE), gpu.target),
-            Operands(typical, gpu.target),
-        )
+
+    def choose() -> tuple[Gemm, float]:
+        wide = Operands(replace(typical, n=_ANY_SIZE, k=_ANY_SIZE), gpu.target)
+        operands = Operands(typical, gpu.target)
         gemms = (Gemm(operands, tiling, common_route=common.route) for tiling in _tilings(wide, is_crowded))
         best = tensor_cores.ranked(gemms, gpu)[0]
-        known = _chosen.keep(key, (best, tensor_cores.microseconds(best, gpu)))
-    return known
+        return best, tensor_cores.microseconds(best, gpu)
+
+    return _remembered(gpu, (typical, common.route, is_crowded), choose)
 
 
 def _on_loading_threads(group: Group, common: Common, gpu: Gpu) -> tuple[Gemm, float]:
@@ -194,25 +192,24 @@ def _on_loading_threads(group: Group, common: Common, gpu: Gpu) -> tuple[Gemm, f
     tiling = SMALL_TILES if has_wgmma or is_bare else _SHALLOW_TILES
     if has_wgmma and is_bare and gpu.multiprocessors <= large <= small / 3:
         tiling = _LARGE_TILES
-    key = (group.typical, tiling, gpu.name, gpu.target, gpu.multiprocessors)
-    if (known := _chosen.get(key)) is None:
+
+    def choose() -> tuple[Gemm, float]:
         gemm = Gemm(Operands(group.typical, replace(gpu.target, tensor_core="mma")), tiling)
-        known = _chosen.keep(key, (gemm, tensor_cores.microseconds(gemm, gpu)))
-    return known
+        return gemm, tensor_cores.microseconds(gemm, gpu)
+
+    return _remembered(gpu, (group.typical, tiling), choose)
 
 
 def _on_slices(typical: Slicing, route: Route, gpu: Gpu) -> tuple[Gemm, float]:
-    key = (typical.given, typical.scheme, route, gpu.name, gpu.target, gpu.multiprocessors)
-    if (known := _chosen.get(key)) is None:
+    def choose() -> tuple[Gemm, float]:
         tilings = (x for x in emulate.tilings(typical.scheme, gpu.target.tensor_core) if x.cluster_size == 1)
-        gemms = emulate.valid(
-            typical, (Gemm(typical.operands, tiling, common_route=route) for tiling in tilings)
-        )
+        gemms = emulate.valid(typical, (Gemm(typical.operands, x, common_route=route) for x in tilings))
         timed = [(gemm, slicing_costs.cost(typical, gemm, gpu).product) for gemm in gemms]
         if not timed:
             raise Rejected("no tiling fits")
-        known = _chosen.keep(key, min(timed, key=lambda pair: pair[1]))
-    return known
+        return min(timed, key=lambda pair: pair[1])
+
+    return _remembered(gpu, (typical.given, typical.scheme, route), choose)
 
 
 def _is_crowded(epilogue: EpilogueSpec, target: Target) -> bool:

@@ -10,33 +10,13 @@ from typing import Any, NamedTuple
 
 from gemmsmith.backends.tile.arguments import epilogue_arguments
 from gemmsmith.backends.tile.gemm import Gemm
-from gemmsmith.backends.tile.grouped.members import (
-    NOTHING,
-    SIDES,
-    Group,
-    Member,
-    MemberArguments,
-    tile_count,
-)
+from gemmsmith.backends.tile.grouped.members import NOTHING, SIDES, Group, Member, MemberArguments, tile_count
 from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
 from gemmsmith.ir.signature import PARAMETER_BYTES, TENSOR_MAP_BYTES
-from gemmsmith.kernels.gemm.spec import (
-    GemmSpec,
-    LoadMixed,
-    LoadSlices,
-    Route,
-    Schedule,
-    Store,
-    chunks,
-)
+from gemmsmith.kernels.gemm.spec import GemmSpec, LoadMixed, LoadSlices, Route, Schedule, Store, chunks
 from gemmsmith.kernels.spec import EpilogueSpec, SimtSpec, TensorSpec
-from gemmsmith.planner.builder import (
-    Builder,
-    KernelArguments,
-    Tensor,
-    distinct_shape,
-)
+from gemmsmith.planner.builder import Builder, KernelArguments, Tensor, distinct_shape
 from gemmsmith.planner.steps import Constants, GroupedLaunch, Kernel, Ref
 
 _ROUTES_FROM_WEAKEST: tuple[Route, ...] = ("direct", "staged", "tma")

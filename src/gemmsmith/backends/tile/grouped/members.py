@@ -17,16 +17,9 @@ from gemmsmith.core.memo import Memo
 from gemmsmith.core.precision import SCHEMES, Scheme, permits
 from gemmsmith.core.problem import Problem
 from gemmsmith.core.targets import Target
-from gemmsmith.kernels.gemm.spec import (
-    Tiling,
-)
+from gemmsmith.kernels.gemm.spec import Tiling
 from gemmsmith.kernels.spec import EpilogueSpec
-from gemmsmith.planner.builder import (
-    CACHE_LINE,
-    KernelArguments,
-    late_arguments,
-    staged,
-)
+from gemmsmith.planner.builder import CACHE_LINE, KernelArguments, late_arguments, staged
 from gemmsmith.planner.steps import EntryArguments, Ref
 
 SMALL_TILES = Tiling(64, 64, 64, 2, 1, store_buffers=1)

@@ -191,6 +191,19 @@ def test_each_product_has_its_own_extras(path):
 
 
 @on_paths("sm_90a", "card-tile")
+def test_float8_products_with_two_scales_keep_their_own_alphas(path):
+    rng, alphas = np.random.default_rng(0), [1, -2]
+    a, b = ([small_integers(rng, (16, 32), "float8_e4m3fn") for _ in alphas] for _ in "ab")
+    scales = {
+        "scale_a": [np.full((16, 1), 4, np.float32)] * 2,
+        "scale_b": [np.full((1, 16), 0.5, np.float32)] * 2,
+    }
+    results = run(path, a, [x.T for x in b], alpha=alphas, out_dtype="float32", **scales)
+    for found, x, y, alpha in zip(results, a, b, alphas, strict=True):
+        assert_exact(found, reference(x, y.T, alpha=2 * alpha), "f4")
+
+
+@on_paths("sm_90a", "card-tile")
 def test_a_long_list_is_one_launch(path):
     rng = np.random.default_rng(0)
     a, b = ([small_integers(rng, (8, 8), "float16") for _ in range(36)] for _ in "ab")

@@ -60,7 +60,10 @@ def common_epilogue(specs: Sequence[EpilogueSpec]) -> EpilogueSpec:
     optional = ["c"] * bool(c and not all(spec.c for spec in specs))
     optional += [f"input{len(inputs) - 1}"] * any(len(spec.inputs) < len(inputs) for spec in specs)
     with_c = next((spec for spec in specs if spec.c), specs[0])
-    return replace(with_c, out=out, c=c, inputs=tuple(inputs), optional=tuple(optional))
+    # A product's own kernel may leave out an alpha of one, but every entry has the same parameters.
+    return replace(
+        with_c, alpha=with_c.alpha or "host", out=out, c=c, inputs=tuple(inputs), optional=tuple(optional)
+    )
 
 
 def _common_tensor(tensors: Sequence[TensorSpec | None]) -> TensorSpec | None:

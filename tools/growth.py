@@ -11,11 +11,11 @@ is flagged.
 from __future__ import annotations
 
 import argparse
-import gc
 import importlib
 import math
 import sys
 import time
+import timeit
 import tracemalloc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -227,13 +227,10 @@ def measured(make: Callable[..., Call], sizes: dict[str, int], machine: str) -> 
 
     def timed(function: Callable[[], Any]) -> float:
         wait()
-        start = clock()
-        function()
-        wait()
-        return clock() - start
+        # It turns the garbage collector off, whose pauses depend on all else that the process holds.
+        return timeit.timeit(lambda: (function(), wait()), timer=clock, number=1)
 
     explain, run = partial(gs.explain, call.function, *call.arguments, **call.options), runner(call, new)
-    gc.collect()
     planning = 0 if call.function is gs.quantize else timed(explain)
     with watching_memory(machine) as peak:
         results = bytes_of(run())

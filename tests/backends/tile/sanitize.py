@@ -268,7 +268,7 @@ CASES = (
     Case("gemm", (200, 72, 1040), make=Maker.update, knobs=_tiling(64, 64, 1, cluster_k=4, occupancy=2)),
     Case("gemm", (264, 136, 72), knobs=_tiling(64, 64, 1, swap=True, store_buffers=1, prefetch=2)),
     Case("split", (131, 77, 1100), "float32", knobs={"fused": "none", "scheme": "bf16x6"}),
-    Case("split", (131, 77, 72), "float32", knobs={"fused": "none", "scheme": "bf16x6"}),
+    Case("split", (131, 77, 300), "float32", knobs={"fused": "none", "scheme": "bf16x6", "fold": 16}),
     Case("ragged split", (7, 300, 72, 136), "float32", make=Maker.ragged_rows),
     Case(None, (1030, 1024, 0), make=Maker.update),
     # Lists of one layout, of mixed ones, of single elements, and of wider types.

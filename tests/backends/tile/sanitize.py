@@ -27,7 +27,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import gemmsmith as gs
 from gemmsmith.api.array import parse_device
-from gemmsmith.autodiff import cross_entropy, float8_mlp
+from gemmsmith.autodiff.layers import cross_entropy, gated_mlp
 from gemmsmith.backends.tile.gemm import KNOBS
 from gemmsmith.kernels.gemm.spec import GemmSpec, Part, Tiling
 from gemmsmith.planner.steps import Kernel
@@ -90,9 +90,10 @@ class Maker:
     def round_trip(self, kind: Kind) -> Any:
         return kind.of(self._a).dequantize()
 
-    def block_scaled(self) -> Any:
+    def block_scaled(self, is_one_sided: bool = False) -> Any:
         steps, strips = -(-self._k // 128), -(-self._n // 128)
-        scales = {"scale_a": np.full((self._m, steps), 2.0), "scale_b": np.full((steps, strips), 0.25)}
+        of_b = self._n if is_one_sided else (steps, strips)
+        scales = {"scale_a": np.full((self._m, steps), 2.0), "scale_b": np.full(of_b, 0.25)}
         return self.plain(**{x: self._put(y, "float32") for x, y in scales.items()}, out_dtype="bfloat16")
 
     def triangular(self) -> Any:
@@ -132,7 +133,7 @@ class Maker:
     def mlp(self, **options: Any) -> Any:
         gate, up = (self._matrix(self._n, self._k) for _ in range(2))
         trained = [self._a, gate, up, self._matrix(self._k, self._n)]
-        with mock.patch.object(float8_mlp, "SHORTEST_SIDE", 1):
+        with mock.patch.object(gated_mlp, "SHORTEST_SIDE", 1):
             return self._trained(partial(gs.gated_mlp, activation="relu", **options), trained)
 
     def experts(self, kind: Kind | None = None) -> Any:
@@ -232,6 +233,7 @@ CASES = (
     Case("gemm", _MANY, make=Maker.gated, knobs=_tiling(64, 64, 2, ping_pong=True)),
     Case("gemm", (77, 131, 93), "int8", "nn"),
     Case("gemm", (77, 136, 400), "float8_e4m3fn", make=Maker.block_scaled),
+    Case("gemm", (77, 136, 400), E4M3, make=partial(Maker.block_scaled, is_one_sided=True)),
     Case("decode", (77, 136, 400), make=Maker.mixed),
     Case("decode", (5, 200, 1040), make=Maker.weight),
     Case("decode", (77, 136, 400), "float16", make=Maker.weight),

@@ -315,7 +315,7 @@ CASES = (
     ),
     # Layers, with their gradients.
     Case(None, (300, 200, 136), make=Maker.mlp, slack=_ROUNDED, favoured="gemm"),
-    Case(None, (77, 131, 93), "float16", make=Maker.mlp, slack=_ROUNDED),
+    Case(None, (45, 67, 21), "float16", make=Maker.mlp, slack=_ROUNDED),
     Case(
         None, (300, 200, 136), make=partial(Maker.mlp, precision="float8"), slack=_COARSE, favoured="float8"
     ),

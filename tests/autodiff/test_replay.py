@@ -248,7 +248,7 @@ def test_known_calls_and_graphs_can_be_traced_again_and_mapped():
         return gs.matmul(x, b)
 
     graph = make_fx(product)(a)
-    for function in (graph, product):
+    for function in (graph, product, lambda x: gs.einsum("ij,jk", x, b)):
         function(a), function(a)
         for pre_dispatch in (False, True):
             assert torch.equal(make_fx(function, pre_dispatch=pre_dispatch)(a)(a + 1), (a + 1) @ b)

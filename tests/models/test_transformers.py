@@ -148,7 +148,9 @@ def test_logits_cost_nothing_until_they_are_read():
 @pytest.mark.parametrize("how", ["hook", "retain_grad", "grad", "inputs"])
 def test_the_logits_have_the_gradient_of_the_loss(how, is_read):
     def step(model):
-        output, seen = model(TOKENS, labels=TOKENS, num_items_in_batch=5), []
+        output, seen = model(TOKENS, labels=(labels := TOKENS.clone()), num_items_in_batch=5), []
+        # A loader may reuse its buffer.
+        labels.zero_()
         loss, logits = output.loss + (output.logits.square().mean() if is_read else 0), output.logits.float()
         if how == "grad":
             return torch.autograd.grad(loss, logits)

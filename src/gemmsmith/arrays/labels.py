@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmsmith.arrays.library import refused_kind
-from gemmsmith.arrays.marked import Marked
+from gemmsmith.arrays.marked import Marked, last_two_swapped
 from gemmsmith.arrays.wrappers import chunk_of, computed, packages_of
 from gemmsmith.core.errors import ArgumentError
 from gemmsmith.core.formula import Formula
@@ -101,7 +101,7 @@ def _axes(x: Any, name: str) -> tuple[_Axis, ...]:
             return (*axes, *axes[-1:])
         if structure is not None and structure.kind in ("symmetric", "hermitian") and len(axes) > 1:
             _check_mirrored(name, axes[-2].labels, axes[-1].labels)
-        return (*axes[:-2], *axes[-2:][::-1]) if x.marks.transposed else axes
+        return last_two_swapped(axes) if x.marks.transposed else axes
     if isinstance(x, list | tuple):
         rows = [_axes(row, name) for row in (x if _may_be_labelled(x) else x[:1])]
         # The best-labelled row speaks for all.

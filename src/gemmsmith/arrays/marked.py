@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
 
 from gemmsmith.arrays.library import Library
 from gemmsmith.core.dtypes import DType, uint8
@@ -13,6 +13,13 @@ from gemmsmith.core.problem import MAX_ALIGNMENT
 from gemmsmith.core.quantization import Quantization
 from gemmsmith.core.structure import Structure
 from gemmsmith.core.view import Device, View
+
+_Axis = TypeVar("_Axis")
+
+
+def last_two_swapped(axes: Sequence[_Axis]) -> tuple[_Axis, ...]:
+    """The sizes, strides or labels of the transposed matrices."""
+    return (*axes[:-2], *axes[-2:][::-1])
 
 
 class Marks(NamedTuple):
@@ -42,7 +49,7 @@ class Marks(NamedTuple):
         if structure is not None and structure.kind == "diagonal":
             shape, strides = (*shape, shape[-1]), (*strides, 0)
         if self.transposed:
-            shape, strides = ((*each[:-2], *each[-2:][::-1]) for each in (shape, strides))
+            shape, strides = last_two_swapped(shape), last_two_swapped(strides)
             structure = structure and structure.transposed()
         if structure is not None and structure.unit and view.negated:
             raise ArgumentError("its negation is lazy, and would reach the unit diagonal: call resolve_neg")

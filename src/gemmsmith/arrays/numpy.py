@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -32,13 +33,15 @@ def _address_reader() -> Callable[[NDArray[Any]], int]:
 
 
 address_of = _address_reader()
+# NumPy spells a type's name in Python, which takes longer than the rest of a view.
+_dtype_of = functools.lru_cache(maxsize=64)(as_dtype)
 
 
 class Numpy(Library):
     name = "NumPy"
 
     def adopt(self, array: Any, stream: int | None) -> NDArray[Any]:
-        size = as_dtype(array.dtype).itemsize
+        size = _dtype_of(array.dtype).itemsize
         steps = (step for length, step in zip(array.shape, array.strides, strict=True) if length > 1)
         if array.dtype.isnative and not any(offset % size for offset in (address_of(array), *steps)):
             return array  # type: ignore[no-any-return]
@@ -48,7 +51,7 @@ class Numpy(Library):
         return copy if copy.shape == array.shape else np.broadcast_to(copy, array.shape)
 
     def view(self, array: NDArray[Any]) -> View:
-        dtype = as_dtype(array.dtype)
+        dtype = _dtype_of(array.dtype)
         strides = element_strides(array.shape, array.strides, dtype)
         return View(
             address_of(array), array.shape, strides, dtype, CPU, False, False, not _writable(array), array

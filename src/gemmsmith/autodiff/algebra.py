@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gemmsmith.arrays.marked import Marks
+from gemmsmith.arrays.marked import Marks, last_two_swapped
 from gemmsmith.call import routing
 from gemmsmith.call.call import FACTORS, MULTIPLIERS, ROWS, Call, Options, Shape, is_number
 from gemmsmith.call.scalars import promoting_type
@@ -193,7 +193,7 @@ def operand_shape(call: Call, name: str) -> Shape:
         shape = (*shape[:-1], matrix.rows, matrix.columns)
     if structure is not None and structure.kind == "diagonal":
         return (*shape, *shape[-1:])
-    return (*shape[:-2], *shape[-2:][::-1]) if name in call.marks and call.marks[name].transposed else shape
+    return last_two_swapped(shape) if name in call.marks and call.marks[name].transposed else shape
 
 
 def result_shape(call: Call) -> Shape:

@@ -6,16 +6,15 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gemmsmith.arrays.marked import Marks
-from gemmsmith.arrays.storage import ALIGNMENT, Storage
+from gemmsmith.arrays.marked import Marks, last_two_swapped
 from gemmsmith.autodiff.algebra import Algebra, operand_shape
+from gemmsmith.autodiff.running import stand_in
 from gemmsmith.call.call import Call, Shape
 from gemmsmith.call.einsum import Einsum, adopt_einsum, check_scales, result_of
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import ArgumentTypeError
 from gemmsmith.core.promotion import promote, resolve_types
 from gemmsmith.core.subscripts import Contraction, Label, Labels, Typing, bind, distinct, stages
-from gemmsmith.core.view import CPU, View
 
 Groups = Sequence[Labels]
 
@@ -121,21 +120,16 @@ def check(einsum: Einsum, dtype: Callable[[Any], DType]) -> tuple[Contraction, T
             raise ArgumentTypeError(f"{name} must be a plain array, or if it is an operand gs.conj of one")
     check_scales(call.terms)
 
-    def stand_in(name: str, x: Any) -> Any:
-        kind, shape = dtype(x), tuple(x.shape)
-        if not shape and name not in (*names, "c"):
-            return 2j if kind.is_complex else 2 if kind.is_integer else 2.0
-        # Each length counts only as equal to another or not.
-        shape = (
-            tuple(size if size == 1 else 2 + lengths.index(size) for size in shape) if is_symbolic else shape
-        )
-        return Storage(View(ALIGNMENT, shape, (0,) * len(shape), kind, CPU))
+    def outlined(name: str, x: Any) -> Any:
+        # A symbolic length counts only as equal to another or not.
+        shape = tuple(size if not is_symbolic or size == 1 else 2 + lengths.index(size) for size in x.shape)
+        return stand_in(shape, dtype(x), is_array=name in (*names, "c"))
 
     lengths = [size for x in call.arrays.values() for size in x.shape]
     is_symbolic = not all(type(size) is int for size in lengths)
     shapes = [operand_shape(call, name) for name in names]
     contraction = bind(einsum.subscripts, shapes)
-    views = call.with_terms({name: stand_in(name, x) for name, x in call.arrays.items()}).with_marked_terms()
+    views = call.with_terms({name: outlined(name, x) for name, x in call.arrays.items()}).with_marked_terms()
     adopted = adopt_einsum(einsum.with_call(views)).call
     # Where it will run is not known.
     adopted = adopted._replace(options=adopted.options._replace(impl=None))
@@ -145,78 +139,88 @@ def check(einsum: Einsum, dtype: Callable[[Any], DType]) -> tuple[Contraction, T
 
 
 def contracted(ops: ContractionOps, einsum: Einsum) -> Any:
-    """The result of a settled call with no `out`, a pair of operands at a time."""
-    call, (contraction, typing, dtype) = einsum.call, check(einsum, ops.dtype)
-    sizes, output = contraction.sizes, [() if x is None else (x,) for x in contraction.output]
-    ending = call.without(*einsum.names)._replace(kind="matmul")
-    plain = Call("matmul", {}, {}, call.options)
+    """The result of a settled call with no `out`."""
+    return _Evaluation(ops, einsum).result()
 
-    def regrouped(x: _Tensor, groups: Groups, dtype: DType | None = None) -> Any:
-        return ops.regroup(x.array, Regrouping(x.labels, groups, sizes, dtype or ops.dtype(x.array)))
 
-    def tensor(name: str, labels: Sequence[Label | None]) -> _Tensor:
-        array, marks = call.terms[name], call.marks.get(name)
-        labels = (*labels[:-2], *labels[-2:][::-1]) if marks and marks.transposed else labels
-        steps = ops.strides(array) or range(len(labels), 0, -1)
-        order = distinct(
-            labels[axis] for axis in sorted(range(len(labels)), key=lambda axis: -abs(steps[axis]))
-        )
-        return _Tensor(
-            array, tuple(x for x in labels if x is not None), order, bool(marks and marks.conjugated)
-        )
+class _Evaluation:
+    """One contraction, a pair of operands at a time. Each pair is regrouped into a batch of matrices."""
 
-    def reduced(x: _Tensor, kept: Labels, dtype: DType) -> _Tensor:
-        return _Tensor(regrouped(x, [kept], dtype), kept, kept, x.is_conjugated)
+    def __init__(self, ops: ContractionOps, einsum: Einsum) -> None:
+        self._ops, self._einsum, self._call = ops, einsum, einsum.call
+        self._contraction, typing, self._dtype = check(einsum, ops.dtype)
+        self._sizes, is_invariant = self._contraction.sizes, einsum.call.options.batch_invariant
+        self._stages = stages(self._contraction, einsum.optimize, is_invariant)
+        self._typing = typing.over(self._contraction, self._stages, is_invariant)
 
-    def multiplied(a: _Tensor, b: _Tensor, labels: Labels, rest: Call) -> _Tensor:
-        pair = [a, b]
+    def result(self) -> Any:
+        ops, call, names, typing = self._ops, self._call, self._einsum.names, self._typing
+        tensors = [self._tensor(*each) for each in zip(names, self._contraction.inputs, strict=True)]
+        *earlier, last = self._stages
+        for sources, labels in earlier:
+            a, b = (tensors[place] for place in sources)
+            kind = typing.intermediate(ops.dtype(a.array), ops.dtype(b.array))
+            tensors.append(self._multiplied(a, b, labels, Call("matmul", {}, {}, call.options, None, kind)))
+        # The last product has the call's other terms, and its epilogue.
+        ending = call.without(*names)._replace(kind="matmul", out_dtype=self._dtype)
+        output = [() if x is None else (x,) for x in self._contraction.output]
+        x, *others = (tensors[place] for place in last.sources)
+        if not others:
+            own, has_sum = ops.dtype(x.array), len(last.labels) < len(x.order)
+            is_bare = not (ending.terms or ending.function or x.is_conjugated)
+            if is_bare and self._dtype in (own, typing.intermediate(own)):
+                return ops.regroup(
+                    x.array, Regrouping(x.labels, output, self._sizes, self._dtype, not has_sum)
+                )
+            # A product with the number one applies the rest.
+            wide = resolve_types(own, own, {}, None).accumulator if has_sum else own
+            x = self._reduced(x, tuple(label for label in x.order if label in last.labels), wide)
+            others = [_Tensor(ops.one(wide, x.array), (), ())]
+        return self._regrouped(self._multiplied(x, others[0], last.labels, ending), output)
+
+    def _tensor(self, name: str, labels: Sequence[Label | None]) -> _Tensor:
+        array, marks = self._call.terms[name], self._call.marks.get(name, Marks())
+        labels = last_two_swapped(labels) if marks.transposed else labels
+        steps = self._ops.strides(array) or range(len(labels), 0, -1)
+        axes = sorted(range(len(labels)), key=lambda axis: -abs(steps[axis]))
+        order = distinct(labels[axis] for axis in axes)
+        return _Tensor(array, tuple(x for x in labels if x is not None), order, marks.conjugated)
+
+    def _regrouped(self, x: _Tensor, groups: Groups, dtype: DType | None = None) -> Any:
+        how = Regrouping(x.labels, groups, self._sizes, dtype or self._ops.dtype(x.array))
+        return self._ops.regroup(x.array, how)
+
+    def _reduced(self, x: _Tensor, kept: Labels, dtype: DType) -> _Tensor:
+        return _Tensor(self._regrouped(x, [kept], dtype), kept, kept, x.is_conjugated)
+
+    def _factors(self, a: _Tensor, b: _Tensor, labels: Labels) -> list[_Tensor]:
+        """In the type of their product, and summed over the labels that only one has and nothing needs."""
+        pair, dtype, typing = [a, b], self._ops.dtype, self._typing
         for place, (x, other) in enumerate(((a, b), (b, a))):
-            kept, own = tuple(y for y in x.order if y in other.order or y in labels), ops.dtype(x.array)
-            kinds = [ops.dtype(y.array) for y in pair]
+            kept = tuple(y for y in x.order if y in other.order or y in labels)
+            kinds = [dtype(y.array) for y in pair]
             if len(kept) < len(x.order):
-                pair[place] = reduced(x, kept, typing.intermediate(own))
+                pair[place] = self._reduced(x, kept, typing.intermediate(kinds[place]))
             elif promote(*kinds) is not typing.working(*kinds):
-                pair[place] = reduced(x, kept, typing.working(own))
-        a, b = pair
-        larger = max(pair, key=lambda x: math.prod(sizes[label] for label in x.order))
+                pair[place] = self._reduced(x, kept, typing.working(kinds[place]))
+        return pair
+
+    def _multiplied(self, a: _Tensor, b: _Tensor, labels: Labels, rest: Call) -> _Tensor:
+        """Their product, which keeps `labels`. `rest` is the call without its factors."""
+        a, b = pair = self._factors(a, b, labels)
+        larger = max(pair, key=lambda x: math.prod(self._sizes[label] for label in x.order))
         # Nothing but the subscripts may decide the order of a batch-invariant sum.
-        k = tuple(
-            x
-            for x in (distinct(a.labels) if call.options.batch_invariant else larger.order)
-            if x not in labels
-        )
+        order = distinct(a.labels) if self._call.options.batch_invariant else larger.order
+        k = tuple(label for label in order if label not in labels)
         m, n = (tuple(label for label in x.order if label not in y.order) for x, y in ((a, b), (b, a)))
         shared = tuple(label for label in larger.order if label in labels and label not in (*m, *n))
         batch = [(x,) for x in shared] if len(shared) <= _SEPARATE_BATCH_AXES else [shared]
-        terms = {"a": regrouped(a, [*batch, m, k]), "b": regrouped(b, [*batch, k, n])}
+        terms = {"a": self._regrouped(a, [*batch, m, k]), "b": self._regrouped(b, [*batch, k, n])}
         for name, x in rest.arrays.items():
             if len(x.shape):
-                axes = [
-                    label if size != 1 else None
-                    for label, size in zip(contraction.output[::-1], x.shape[::-1], strict=False)
-                ]
-                terms[name] = regrouped(tensor(name, axes[::-1]), [*batch, m, n])
+                last_first = zip(self._contraction.output[::-1], x.shape[::-1], strict=False)
+                axes = [label if size != 1 else None for label, size in last_first]
+                terms[name] = self._regrouped(self._tensor(name, axes[::-1]), [*batch, m, n])
         marks = {role: Marks(conjugated=True) for role, x in zip("ab", pair, strict=True) if x.is_conjugated}
-        made = ops.product(rest._replace(terms={**rest.terms, **terms}, marks=marks))
+        made = self._ops.product(rest._replace(terms={**rest.terms, **terms}, marks=marks))
         return _Tensor(made, (*shared, *m, *n), (*shared, *m, *n))
-
-    tensors = [tensor(name, labels) for name, labels in zip(einsum.names, contraction.inputs, strict=True)]
-    *earlier, last = stages(contraction, einsum.optimize, call.options.batch_invariant)
-    typing = typing.over(contraction, [*earlier, last], call.options.batch_invariant)
-    for sources, labels in earlier:
-        a, b = (tensors[place] for place in sources)
-        kind = typing.intermediate(ops.dtype(a.array), ops.dtype(b.array))
-        tensors.append(multiplied(a, b, labels, plain._replace(out_dtype=kind)))
-    x, *others = (tensors[place] for place in last.sources)
-    if not others:
-        own = ops.dtype(x.array)
-        if not (ending.terms or ending.function or x.is_conjugated) and dtype in (
-            own,
-            typing.intermediate(own),
-        ):
-            is_copy = len(last.labels) == len(x.order)
-            return ops.regroup(x.array, Regrouping(x.labels, output, sizes, dtype, is_copy))
-        wide = resolve_types(own, own, {}, None).accumulator if len(last.labels) < len(x.order) else own
-        x = reduced(x, tuple(label for label in x.order if label in last.labels), wide)
-        others = [_Tensor(ops.one(wide, x.array), (), ())]
-    return regrouped(multiplied(x, others[0], last.labels, ending._replace(out_dtype=dtype)), output)

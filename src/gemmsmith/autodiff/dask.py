@@ -17,7 +17,7 @@ from dask.base import tokenize
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 
-from gemmsmith.arrays.marked import Marked, Marks
+from gemmsmith.arrays.marked import Marked, Marks, last_two_swapped
 from gemmsmith.arrays.types import numpy_dtype
 from gemmsmith.arrays.wrappers import is_dask_array, leaving_unread
 from gemmsmith.autodiff.running import EINSUM_CALLER, run
@@ -73,7 +73,7 @@ def matmul(given: Call, device: Device | None = None) -> Any:
             x = x[tuple(slice(None) if label in (*batch, *m, *n) else 0 for label in labels)]
             labels = tuple(label for label in labels if label in (*batch, *m, *n))
         is_transposed = name in marks and marks[name].transposed
-        factors[name] = x, (*labels[:-2], *labels[-2:][::-1]) if is_transposed else labels
+        factors[name] = x, last_two_swapped(labels) if is_transposed else labels
     scales = {name: terms[name] for name in SCALES if name in terms}
     dtype = types_of(call.bare(None).with_terms({"alpha": 1})).scalar
     bare = Call(

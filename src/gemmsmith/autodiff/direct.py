@@ -110,7 +110,8 @@ def several_outputs(given: Call) -> tuple[Any, ...]:
 
 def layer(given: Call) -> Any:
     """Runs a public layer."""
-    repeating = repeating_binding(type(given.terms["x"]))
+    may_repeat = given.stream is None and "out" not in given.terms
+    repeating = repeating_binding(type(given.terms["x"])) if may_repeat else None
     if repeating is not None and (repeat := repeating.known_layer(given)):
         return repeat()[0]
     call, binding = with_binding(given, given.terms.get("out"))
@@ -144,9 +145,10 @@ def _checked_layer(given: Call, call: Call, binding: Any) -> Any:
 
 def _mlp(ops: Strided, rule: Mlp, call: Call, library: Library, out: Any, stream: int | None) -> Any:
     """The last step writes into the user's array, or into a new one of their library."""
-    views, target = [x.view for x in call.arrays.values()], None if out is None else bare(out, "out", stream)
-    library, device = (NUMPY if library is LISTS else library).placed(views), views[0].device
-    _check_one_device({**call.arrays, **({} if target is None else {"out": target})}, "x")
+    arrays, target = call.arrays, None if out is None else bare(out, "out", stream)
+    views, device = [x.view for x in arrays.values()], arrays["x"].view.device
+    library = (NUMPY if library is LISTS else library).placed(views)
+    _check_one_device(arrays if target is None else arrays | {"out": target}, "x")
     if target is not None:
         if call.out_dtype not in (None, target.view.dtype):
             raise ArgumentTypeError(f"out_dtype is {call.out_dtype}, but out holds {target.view.dtype}")

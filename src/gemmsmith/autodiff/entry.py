@@ -28,10 +28,10 @@ from gemmsmith.runtime.gpu import default_batch_invariant, default_precision, se
 
 _Product = TypeVar("_Product", bound=Callable[..., Any])
 
-# By the name of the library. Each module has `apply(call, out, stream)`, and for layers and
-# several outputs `apply_compound(call, stream)`. That of a framework which
-# differentiates by itself also has `ALGEBRA`, `adopted(call)`, `convert(conversion, array)` and
-# `apply_contraction(einsum, out, stream)`; that of a tape, `is_recording` and `record`.
+# The binding of each library, by its name. All but Dask's have `apply(call, out, stream)`, and for layers
+# and several outputs `apply_compound(call, stream)`. That of a framework also has `ALGEBRA`, `adopted(call)`,
+# `convert(conversion, array)` and `apply_contraction(einsum, out, stream)`. That of a tape has `is_recording`
+# and `record`.
 _BINDINGS = {
     "gemmsmith": "tape.tape",
     "PyTorch": "torch.binding",
@@ -69,11 +69,8 @@ def watched(given: Call) -> Any:
     out = given.terms.get("out")
     call, binding = with_binding(given, out)
     result = binding.apply(call, out, given.stream)
-    if (
-        out is given.stream is None
-        and hasattr(binding, "repeater")
-        and (repeat := binding.repeater(call, _plain_terms))
-    ):
+    may_repeat = out is None and given.stream is None and hasattr(binding, "repeater")
+    if may_repeat and (repeat := binding.repeater(call, _plain_terms)):
         CALLER.divert(given, setting(), repeat)
     return result
 
@@ -116,11 +113,10 @@ def offloaded(given: Call, device: Device) -> Any:
 
 
 def with_binding(given: Call, other: Any) -> tuple[Call, Any]:
-    """The settled call, and the binding for its arrays and one other."""
+    """The settled call, and the binding for its arrays and any `other`, such as its `out`."""
     call = settled(given, default_precision(), default_batch_invariant())
-    binding: Any = binding_for([*call.arrays.values(), other]) or (
-        observer_of(call) if other is None else None
-    )
+    arrays = call.arrays.values()
+    binding = (binding_for(arrays) or observer_of(call)) if other is None else binding_for([*arrays, other])
     if hasattr(binding, "defaults"):
         call = settled(given, *binding.defaults())
     return call, binding

@@ -10,12 +10,13 @@ from gemmsmith.arrays.storage import ALIGNMENT, Storage
 from gemmsmith.autodiff.algebra import Algebra
 from gemmsmith.autodiff.float8 import check_range
 from gemmsmith.call.adopt import adopt
-from gemmsmith.call.call import ARRAYS, Call
+from gemmsmith.call.call import ARRAYS, Call, Shape
 from gemmsmith.call.caller import Caller
 from gemmsmith.call.describe import describe
 from gemmsmith.call.einsum import EinsumCaller
 from gemmsmith.call.outputs import has_outputs, with_outs
 from gemmsmith.call.prepared import Runner
+from gemmsmith.core.dtypes import DType
 from gemmsmith.core.view import CPU, View, dense_strides
 from gemmsmith.dispatch.tuning import store
 from gemmsmith.runtime.gpu import setting
@@ -67,16 +68,18 @@ def understood(call: Call, **like_result: Any) -> tuple[Call, Spelling]:
 def check_call(ops: Algebra, call: Call) -> None:
     """Raises as the product would for bad shapes, types and options. Its arrays may have no memory yet."""
 
-    def stand_in(name: str, x: Any) -> Any:
-        dtype, shape = ops.dtype(x), tuple(x.shape)
-        if not shape and name not in (*ARRAYS, *call.marks):
-            # On the host it would be read.
-            return 2j if dtype.is_complex else 2 if dtype.is_integer else 2.0
-        # At address 0, `c` would be taken for the new result.
-        return Storage(View(ALIGNMENT, shape, dense_strides(shape), dtype, CPU))
-
-    adopted = adopt(
-        call.with_terms({name: stand_in(name, x) for name, x in call.arrays.items()}).with_marked_terms()
-    )
+    stand_ins = {
+        name: stand_in(tuple(x.shape), ops.dtype(x), is_array=name in (*ARRAYS, *call.marks))
+        for name, x in call.arrays.items()
+    }
+    adopted = adopt(call.with_terms(stand_ins).with_marked_terms())
     # Where it will run is not known.
     describe(adopted.call._replace(options=adopted.call.options._replace(impl=None)), adopted.gpu)
+
+
+def stand_in(shape: Shape, dtype: DType, *, is_array: bool) -> Any:
+    """An array with no memory, for checks. Where a number may stand, one with no axes would be read."""
+    if not (shape or is_array):
+        return 2j if dtype.is_complex else 2 if dtype.is_integer else 2.0
+    # At address 0, `c` would be taken for the new result.
+    return Storage(View(ALIGNMENT, shape, dense_strides(shape), dtype, CPU))

@@ -240,5 +240,10 @@ class _Head:
             loss = served(linear_cross_entropy, x, weight, targets, **how).float()
         if count is not None:
             loss = loss / (count.to(loss.device) if torch.is_tensor(count) else count)
-        stock = functools.partial(self._model.loss_function, labels=labels, vocab_size=vocab_size, **keywords)
-        return loss_of(logits, loss, stock)
+        stock = self._model.loss_function
+
+        def unfused(logits: Any) -> Any:
+            # It runs in the backward pass, by which time the user's labels may have been overwritten.
+            return stock(logits, None, vocab_size, **keywords | {"shift_labels": targets.contiguous()})
+
+        return loss_of(logits, loss, unfused)

@@ -80,8 +80,9 @@ def _check_kind(tensor: Any) -> None:
 
 def reach(tensor: Any) -> int:
     """The bytes from its first element to the end of its last."""
-    if not tensor.numel():
-        return 0
+    # An empty tensor counts as contiguous.
+    if tensor.is_contiguous():
+        return int(tensor.nbytes)
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return int((last + 1) * tensor.itemsize)
 
@@ -103,8 +104,8 @@ def _checked_address(tensor: Any) -> int:
     return address
 
 
-class _Sighting:
-    """What all tensors share that look like one that was probed, in the same state of the thread.
+class _GuardedKey:
+    """The key of a probed tensor, and a guard for those that share it in the same state of the thread.
 
     Asking a tensor for its strides, type, device and flags one by one would take most of a small call's host
     time. `matches` compares them all at once, with the guard that Dynamo has for that.
@@ -129,15 +130,15 @@ class _Sighting:
 
 
 # By shape, the latest first.
-_sightings: Memo[Hashable, list[_Sighting]] = Memo(4096)
-_sightings_of, _SIGHTINGS_OF_A_SHAPE = _sightings.get, 16
+_known_keys: Memo[Hashable, list[_GuardedKey]] = Memo(4096)
+_keys_for, _KEYS_FOR_A_SHAPE = _known_keys.get, 16
 
 
-def _new_sighting(tensor: Any) -> _Sighting:
-    sighting = _Sighting(tensor)
-    others = _sightings.keep(tensor.shape, [])
-    others[:] = [sighting, *others[: _SIGHTINGS_OF_A_SHAPE - 1]]
-    return sighting
+def _new_key(tensor: Any) -> _GuardedKey:
+    made = _GuardedKey(tensor)
+    others = _known_keys.keep(tensor.shape, [])
+    others[:] = [made, *others[: _KEYS_FOR_A_SHAPE - 1]]
+    return made
 
 
 class Torch(Library):
@@ -156,11 +157,11 @@ class Torch(Library):
         return View(address, tuple(array.shape), array.stride(), dtype, device, *flags, array)
 
     def probe(self, array: Any) -> tuple[Hashable, int]:
-        for seen in _sightings_of(array.shape, ()):
+        for seen in _keys_for(array.shape, ()):
             if seen.matches(array):
                 break
         else:
-            seen = _new_sighting(array)
+            seen = _new_key(array)
         # A storage can be resized under its tensors, as FSDP does, and nothing else about them shows it.
         address, room = array.data_ptr(), array.untyped_storage().nbytes()
         if start := array.storage_offset():

@@ -17,6 +17,7 @@ import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
+from gemmsmith.arrays.marked import last_two_swapped
 from gemmsmith.autodiff import contractions, rules
 from gemmsmith.autodiff.algebra import Algebra, with_arrays
 from gemmsmith.autodiff.axes import Label, Labels, axes_of
@@ -258,7 +259,7 @@ def typed_contraction(einsum: Einsum, ops: Algebra) -> Any:
     inputs: list[Labels] = [[None] * x.ndim for x in call.arrays.values()]
     for name, labels in zip(einsum.names, contraction.inputs, strict=True):
         is_transposed = name in call.marks and call.marks[name].transposed
-        stored = (*labels[:-2], *labels[-2:][::-1]) if is_transposed else labels
+        stored = last_two_swapped(labels) if is_transposed else labels
         inputs[list(call.arrays).index(name)] = [places.get(label) for label in stored]  # type: ignore[arg-type]
     rule = Rule(inputs, [list(range(len(contraction.output)))], lambda *_: ())
     return typed_results(rule, list(call.arrays.values()))[0]

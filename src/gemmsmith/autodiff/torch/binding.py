@@ -62,14 +62,14 @@ def repeater(call: Call, plain: Callable[[Terms], Terms]) -> Callable[[Terms], A
 
 
 def known_layer(given: Call) -> Callable[[], Sequence[Any]] | None:
-    """What gives the results of a layer as the user called it, if `new_layer` has seen one like it."""
+    """What gives the results of a user's layer with no `out` or stream, if `new_layer` has seen its like."""
     form, tensors = _layer_form(given)
     repeat = None if form is None else _layers.get(form, tensors)
     return repeat and functools.partial(repeat, tensors)
 
 
 def new_layer(given: Call, call: Call, is_watched: bool) -> Callable[[], Sequence[Any]] | None:
-    """The same for plain tensors with no `out` or stream, and otherwise None. `call` is the settled one."""
+    """The same for plain tensors, and otherwise None. `call` is the settled one."""
     form, tensors = _layer_form(given)
     if form is None or (key := key_of(tensors)) is None:
         return None
@@ -93,7 +93,7 @@ def new_layer(given: Call, call: Call, is_watched: bool) -> Callable[[], Sequenc
 
 
 def _layer_form(given: Call) -> tuple[Hashable, list[Any]]:
-    kind, terms, _, options, function, out_dtype, stream, _ = given
+    kind, terms, _, options, function, out_dtype, _, _ = given
     tensors, marks = [], []
     for x in terms.values():
         marks.append(x.marks if isinstance(x, Marked) else None)
@@ -103,7 +103,7 @@ def _layer_form(given: Call) -> tuple[Hashable, list[Any]]:
     except TypeError:
         # Such an option will be refused.
         return None, tensors
-    shapes = shapes_of(tensors) if stream is None and "out" not in terms else None
+    shapes = shapes_of(tensors)
     return None if shapes is None else (kind, *marks, options, function, out_dtype, shapes), tensors
 
 

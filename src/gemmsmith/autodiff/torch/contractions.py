@@ -47,8 +47,8 @@ def _einsum(form: _Form, operands: Any) -> Einsum:
 
 
 def _pair(form: _Form, a: Any, b: Any) -> Any:
-    is_wrapped = internals.is_transforming() or any(map(internals.is_transform_wrapper, (a, b)))
-    is_eager = are_eager((a, b)) and not is_wrapped
+    is_eager = are_eager((a, b)) and not internals.is_transforming()
+    is_eager = is_eager and not (internals.is_transform_wrapper(a) or internals.is_transform_wrapper(b))
     if is_eager and a.dtype is b.dtype and a.dtype in _TYPES and _adjoints(form, a.shape, b.shape):
         is_recorded = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
         return _apply(form, a, b) if is_recorded else EINSUM_CALLER.bare(_einsum, form, (a, b), setting())

@@ -37,17 +37,18 @@ def product(call: Call) -> Any:
     if (saving := _savings.get(key)) is not None:
         return _apply_repeated(saving, *tensors)
     if rules.saves_preactivation(TENSORS, call):
-        result = _with_preactivation(call, key)
-    else:
-        result = _Product.apply(Skeleton(call), *tensors)
-        if key is not None:
-            _savings.keep(key, Saving(Skeleton(call), tensors, [x.requires_grad for x in tensors], True))
+        return _with_preactivation(call, key)
+    result = _Product.apply(Skeleton(call), *tensors)
+    if key is not None:
+        wanted = [x.requires_grad for x in tensors]
+        _savings.keep(key, Saving(Skeleton(call), tensors, wanted, is_repeated=True))
     return result
 
 
 def _with_preactivation(call: Call, key: Hashable | None) -> Any:
     tensors = [*call.arrays.values()]
-    saving = Saving(Skeleton(call), tensors, [x.requires_grad for x in tensors], key is not None, True)
+    wanted = [x.requires_grad for x in tensors]
+    saving = Saving(Skeleton(call), tensors, wanted, is_repeated=key is not None, keeps_preactivation=True)
     result = _apply_repeated(saving, *tensors)
     if key is not None:
         _savings.keep(key, saving)
@@ -141,8 +142,10 @@ def _is_eager(call: Call) -> bool:
 
 def are_eager(tensors: Iterable[Any]) -> bool:
     """Whether a plan may run on their memory, which no subclass, mode or tracer would see."""
-    is_plain = all(type(x) in PLAIN and not internals.is_zero_tensor(x) for x in tensors)
-    return is_plain and not (internals.dispatch_mode_count() or internals.is_tracing_before_dispatch())
+    for x in tensors:
+        if type(x) not in PLAIN or internals.is_zero_tensor(x):
+            return False
+    return not (internals.dispatch_mode_count() or internals.is_tracing_before_dispatch())
 
 
 class Skeleton:
@@ -173,6 +176,7 @@ class Saving:
         skeleton: Skeleton,
         tensors: Sequence[Any],
         wanted: Sequence[bool],
+        *,
         is_repeated: bool = False,
         keeps_preactivation: bool = False,
     ) -> None:

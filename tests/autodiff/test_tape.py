@@ -96,7 +96,7 @@ def test_a_batch_beyond_a_grid_axis():
     assert_gradients(arrays, np.ones((2, 4)) @ B.mT, A.mT @ np.ones((2, 4)))
 
 
-def test_gradients_add_up_until_they_are_cleared(caplog):
+def test_gradients_add_up_until_they_are_cleared():
     (a,) = tracked([[1.0, 2.0], [3.0, 4.0]])
     with gs.Tape() as tape:
         loss = gs.sum(a @ a)
@@ -108,13 +108,9 @@ def test_gradients_add_up_until_they_are_cleared(caplog):
     assert_gradients([a], [[7, 11], [9, 13]])
     tape.reset()
     for arguments in ((loss,), ()):
-        tape.backward(*arguments)
-    assert caplog.text.count("nothing since it was reset") == 2
+        with pytest.raises(gs.ArgumentError, match="reset"):
+            tape.backward(*arguments)
     assert_gradients([a], np.zeros((2, 2)))
-    with tape:
-        gs.sum(a)
-    with pytest.raises(gs.ArgumentError, match="before a reset"):
-        tape.backward(loss)
 
 
 @pytest.mark.parametrize("in_place", [False, True])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -21,8 +20,6 @@ from gemmsmith.core.blocks import Assignment, Block
 from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
 from gemmsmith.core.view import CPU
 from gemmsmith.runtime import streams
-
-_log = logging.getLogger("gemmsmith")
 
 # Results whose gradient a backward pass has sent on. It stays there to be read, and must not count twice.
 _sent_on: weakref.WeakSet[Variable] = weakref.WeakSet()
@@ -140,10 +137,6 @@ class Tape(Block["Tape"]):
 
         Seeds of one array, or of its views, add up.
         """
-        if self._was_reset and not self._steps:
-            # No error, since programs written for the first release may rely on this doing nothing.
-            _log.warning("backward does nothing: the tape has recorded nothing since it was reset")
-            return
         seeds = list(grads.items() if isinstance(grads, Mapping) else grads or ())
         for array, _ in seeds:
             self._check_recorded(array, "each key of grads")
@@ -152,6 +145,8 @@ class Tape(Block["Tape"]):
             if any(size != 1 for size in loss.shape) or loss.view.dtype.is_complex:
                 raise ArgumentError(f"loss must be one real number, not {loss!r}: use gs.sum, or grads=")
             seeds.append((loss, 1))
+        if self._was_reset and not self._steps:
+            raise ArgumentError("the tape has recorded nothing since it was reset")
         self._check_saved_arrays(_base(array) for array, _ in seeds)
         with Assignment(active_tape, None):
             # Copies, since a seed may be a gradient that is about to change.

@@ -76,7 +76,7 @@ class Epilogue:
     def with_output(
         self, function: Formula | None, name: str = "", out: TensorSpec | None = None
     ) -> Epilogue:
-        """For another function of the same inputs, whose `out` it declares. Without one, it has `value`."""
+        """The epilogue of another function of the same inputs. With no `out`, it only gives a `value`."""
         epilogue = copy.copy(self)
         unrounded = replace(self.spec.out, dtype=self.spec.scalar_type)
         epilogue.spec = replace(self.spec, function=function, out=out or unrounded)
@@ -86,7 +86,7 @@ class Epilogue:
         return epilogue
 
     def bare(self, name: str, out: TensorSpec, shape: Index) -> Epilogue:
-        """One that only rounds, into a result that it declares."""
+        """An epilogue that only rounds, into a result that it declares."""
         epilogue = copy.copy(self)
         epilogue.spec, epilogue._shape = EpilogueSpec(out, self.spec.scalar_type), shape
         return epilogue.with_output(None, name, out)

@@ -23,6 +23,11 @@ _LOG2_OF_NORMAL_TAIL = (
 )
 
 
+def quick_exp(x: T.Value) -> Any:
+    """For a softmax's terms. In float32 it is two instructions, and its error grows with the size of x."""
+    return T.fast_exp2(x * math.log2(math.e)) if x.dtype == T.float32 else T.exp(x)
+
+
 def _sigmoid(x: Any) -> Any:
     if x.dtype != T.float32:
         return T.sigmoid(x)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import gemmsmith.language as T
+from gemmsmith.kernels.tensors import bisect
 from gemmsmith.language import internal
 
 Tile = TypeVar("Tile")
@@ -45,19 +46,11 @@ class GroupedTiles:
 
     def enter(self, number: T.Scalar) -> T.Scalar:
         """Gives every parameter its value in this tile's product, and returns the tile's number there."""
-        internal.enter(self._product_of(number))
+
+        def has_begun(product: T.Value) -> Any:
+            internal.enter(product)
+            return self._first <= number
+
+        internal.enter(bisect(self._products, has_begun))
         place: T.Scalar = T.max(number - self._first, 0).named("place")
         return place
-
-    @T.macro
-    def _product_of(self, number: T.Scalar) -> T.Scalar:
-        low: T.Scalar = T.alloc_var("int32")
-        high = T.alloc_var("int32", init=self._products)
-        while high - low > 1:
-            middle = (low + high) >> 1
-            internal.enter(middle)
-            if self._first <= number:
-                low = middle
-            else:
-                high = middle
-        return low

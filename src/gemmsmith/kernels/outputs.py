@@ -20,6 +20,7 @@ from gemmsmith.core import dtypes
 from gemmsmith.core.formula import INDICES, Reduction
 from gemmsmith.core.promotion import real_part
 from gemmsmith.kernels.epilogue import Epilogue, Placement
+from gemmsmith.kernels.formulas import quick_exp
 from gemmsmith.kernels.spec import OUTPUTS_TILE, EpilogueSpec, OutputSpec, TensorSpec
 from gemmsmith.kernels.tensors import Index, Number, Tensor, batch_sizes, converted, part_count, unravel
 
@@ -103,8 +104,7 @@ class Partials:
         for i, j in T.Parallel(*values.shape):
             top = greatest[i if self._axis == -1 else j]
             below = values[i, j] - T.if_then_else(T.abs(top) < T.infinity(self._dtype), top, 0)
-            is_single = self._dtype is dtypes.float32
-            values[i, j] = T.fast_exp2(below * math.log2(math.e)) if is_single else T.exp(below)
+            values[i, j] = quick_exp(below)
         return self._along(T.reduce_sum, values)
 
     def _first(self, values: T.Buffer, greatest: T.Buffer) -> T.Buffer:

@@ -10,7 +10,7 @@ import gemmsmith.language as T
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.problem import SCALE_BLOCK
 from gemmsmith.kernels.spec import RaggedSpec, TensorSpec
-from gemmsmith.kernels.tensors import declare
+from gemmsmith.kernels.tensors import bisect, declare
 
 THREADS = 256
 
@@ -34,17 +34,10 @@ class Bounds:
         stop: T.Value = self.bound(group + 1).named("stop")
         return stop
 
-    @T.macro
     def group_of(self, index: T.Scalar) -> T.Value:
         """The group that holds this place on the axis. Past the last end, it is the number of groups."""
-        low, high = T.alloc_var("int32"), T.alloc_var("int32", init=self.bounds.shape[0])
-        while high - low > 1:
-            middle = (low + high) >> 1
-            if self.bounds[middle] <= index:
-                low = middle
-            else:
-                high = middle
-        group: T.Value = T.max(low, 0).named("group")
+        found = bisect(self.bounds.shape[0], lambda group: self.bounds[group] <= index)
+        group: T.Value = T.max(found, 0).named("group")
         return group
 
 

@@ -37,17 +37,12 @@ def _declare_rows(spec: SoftmaxSpec, dtype: DType, rows: T.Scalar) -> tuple[T.Bu
 
 
 def _of(function: Formula, total: T.Value) -> Any:
-    return formulas.evaluate(
-        function, [(total,)], dtypes.float32 if total.dtype == T.float32 else dtypes.float64
-    )[0]
+    dtype = dtypes.float32 if total.dtype == T.float32 else dtypes.float64
+    return formulas.evaluate(function, [(total,)], dtype)[0]
 
 
 def _shift(spec: SoftmaxSpec, top: T.Value) -> Any:
     return T.if_then_else(T.abs(top) <= spec.unshifted, 0, top)
-
-
-def _exp(x: T.Value) -> Any:
-    return T.fast_exp2(x * math.log2(math.e)) if x.dtype == T.float32 else T.exp(x)
 
 
 def _log1p(x: T.Value) -> Any:
@@ -115,7 +110,7 @@ class Softmax:
             piece = found[:, start - first : start - first + self._width]
             for i, j in T.Parallel(*piece.shape):
                 total, is_own = self._total(start, i, j).named("total"), self._to_label[i, j] == start
-                term = _exp(_of(spec.logit, total) - self._shift[i])
+                term = formulas.quick_exp(_of(spec.logit, total) - self._shift[i])
                 term = T.if_then_else(is_own | (self._to_edge[i, j] <= start), 0, term).named("term")
                 self._terms[i, j] += term
                 self._chosen[i, j] = T.if_then_else(is_own, total, self._chosen[i, j])
@@ -146,16 +141,12 @@ def from_sums(epilogue_spec: EpilogueSpec, spec: SoftmaxSpec) -> T.PrimFunc:
     def softmax() -> None:
         shape, (height, width) = T.dynamic("M, N"), OUTPUTS_TILE
         epilogue = Epilogue(epilogue_spec, shape)
-        softmax, tiles = (
-            Softmax(spec, epilogue, shape),
-            (T.ceildiv(shape[0], height), T.ceildiv(shape[1], width)),
-        )
+        softmax = Softmax(spec, epilogue, shape)
+        tiles = T.ceildiv(shape[0], height), T.ceildiv(shape[1], width)
         with T.Kernel(math.prod(tiles), threads=THREADS) as block:
             y, x = unravel(block, tiles)
-            place, tile = (
-                Placement((), y * height, x * width),
-                T.alloc_fragment(OUTPUTS_TILE, epilogue.out.dtype),
-            )
+            place = Placement((), y * height, x * width)
+            tile = T.alloc_fragment(OUTPUTS_TILE, epilogue.out.dtype)
             T.pdl_sync()
             T.pdl_trigger()
             for i, j in T.Parallel(height, width):
@@ -212,7 +203,10 @@ def finish(spec: SoftmaxSpec, dtype: DType, width: int, normalises: bool) -> T.P
                     for first in T.serial(0, padded, _RUN * THREADS):
                         for lane, j in T.Parallel(THREADS, _RUN):
                             start = first + lane * _RUN
-                            factor = _exp(_shift(spec, partials[row, start // width, 0]) - shift) * scale
+                            factor = (
+                                formulas.quick_exp(_shift(spec, partials[row, start // width, 0]) - shift)
+                                * scale
+                            )
                             matrix[row, start + j] = T.cast(matrix[row, start + j], dtype) * factor
                     T.sync_threads()
             if T.get_thread_binding() == 0:

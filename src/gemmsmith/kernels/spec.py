@@ -23,9 +23,8 @@ EXACT_WIDTH = 4
 DIAGONAL_BLOCK = 256
 # The rows and columns that a block takes in the pass that makes several outputs from sums.
 OUTPUTS_TILE = (32, 128)
-# Those of a block in the passes around an expert layer.
+# The threads of a block in the passes around an expert layer, and in those of a contraction.
 ROUTING_THREADS = 256
-# And in those over tensors with any number of axes.
 CONTRACTION_THREADS = 256
 
 
@@ -105,7 +104,7 @@ class SoftmaxSpec:
 
 @dataclass(frozen=True)
 class BlockScaleSpec:
-    """See `core.problem.BlockScale`."""
+    """One factor's scales for each 128 of K, which `span` of its rows or columns share."""
 
     side: Literal["a", "b"]
     span: int

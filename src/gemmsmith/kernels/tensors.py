@@ -6,7 +6,7 @@ axis of two.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gemmsmith.language as T
@@ -21,6 +21,8 @@ Index = Sequence[T.Scalar]
 
 # More work than this many blocks hold is shared out in a loop.
 MOST_BLOCKS = 1 << 24
+# Those of float32.
+INFINITY_BITS = 0x7F800000
 
 
 def declare(name: str, spec: TensorSpec, shape: Sequence[T.Scalar]) -> T.Buffer:
@@ -56,6 +58,28 @@ def broadcast(index: Sequence[Any], sizes: Sequence[Any]) -> tuple[Any, ...]:
 def clamped(tensor: T.Buffer, index: Index) -> Any:
     """An axis of length one is broadcast, and an index beyond the edge takes the last entry."""
     return tensor[broadcast(index, tensor.shape)]
+
+
+def looked_up(table: Sequence[T.Value], number: T.Scalar) -> T.Value:
+    """An entry of a short table that is in no memory, by a chain of selects."""
+    entry = table[0]
+    for place, value in enumerate(table[1:], 1):
+        entry = T.if_then_else(number == place, value, entry)
+    return entry
+
+
+@T.macro
+def bisect(count: T.Scalar, holds: Callable[[T.Value], T.Scalar]) -> T.Scalar:
+    """The last number below `count` for which a test holds, as it does for all before it and for 0."""
+    low: T.Scalar = T.alloc_var("int32")
+    high = T.alloc_var("int32", init=count)
+    while high - low > 1:
+        middle = (low + high) >> 1
+        if holds(middle):
+            low = middle
+        else:
+            high = middle
+    return low
 
 
 def part_count(dtype: DType) -> int:

@@ -1,4 +1,4 @@
-"""Chooses scales and rounds to codes, in float32. `kernels/quantized.py` gives the same bits on a GPU."""
+"""Chooses scales and rounds to codes, in float32. `kernels/quantized/` gives the same bits on a GPU."""
 
 from __future__ import annotations
 

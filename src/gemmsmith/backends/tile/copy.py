@@ -21,8 +21,7 @@ from gemmsmith.core.dtypes import DType
 from gemmsmith.core.integers import round_up
 from gemmsmith.core.normalise import Axis, merge_axes
 from gemmsmith.core.problem import MAX_ALIGNMENT, RESULT_ROLES, Operand, Problem
-from gemmsmith.kernels.gemm.spec import DIAGONAL_BLOCK
-from gemmsmith.kernels.spec import DiagonalSpec, ExpandSpec
+from gemmsmith.kernels.spec import DIAGONAL_BLOCK, DiagonalSpec, ExpandSpec
 from gemmsmith.planner.builder import Builder, Tensor
 from gemmsmith.planner.steps import Kernel
 from gemmsmith.runtime.gpu import Gpu

@@ -75,14 +75,16 @@ def expand(
     if matrix.has_order or matrix.has_fine_groups:
         specs = unsized._replace(has_order=matrix.has_order), tensor_spec(target), len(batch)
         kernel, tensors = (
-            Kernel("quantized:gather", specs),
+            Kernel("quantized.expand:gather", specs),
             _sections(plan, batch, source, ("scales", "zeros")),
         )
         if matrix.has_order:
             tensors["places"] = section_of(plan, batch, source, "places")
         time *= _GATHER_COST
     else:
-        kernel = Kernel("quantized:dequantize", (unsized, *_rows_spec(target, len(columns)), len(batch)))
+        kernel = Kernel(
+            "quantized.expand:dequantize", (unsized, *_rows_spec(target, len(columns)), len(batch))
+        )
         tensors = _sections(plan, batch, source)
     origin = {"first_row": rows.start, "first_column": columns.start}
     plan.launch(
@@ -101,7 +103,7 @@ def reorder(plan: Builder, shape: Sequence[int], source: Operand, target: Operan
     tensors = {"source": Tensor.of(source, shape), "target": Tensor.of(target, shape)}
     plan.launch(
         "reorder",
-        Kernel("quantized:reorder", (loose_spec(source), len(shape) - 2)),
+        Kernel("quantized.expand:reorder", (loose_spec(source), len(shape) - 2)),
         {**tensors, "order": order._replace(shape=(*shape[:-2], shape[-1]))},
         copy.microseconds(4 * size * math.prod(shape), plan.gpu),
         copies=[f"reorders the columns of {source.name}"],
@@ -120,11 +122,13 @@ def quantize(plan: Builder, batch: Sequence[int], source: Operand, target: Opera
     if matrix.format == "nvfp4":
         searchers = min(4 * ceildiv(matrix.rows * matrix.columns, 16 * _TILE), _MOST_SEARCHERS)
         tensors["largest"] = plan.array("largest", (*batch, searchers), dtypes.float32)
-        plan.launch("largest", Kernel("quantized:largest", rows), tensors, copy.microseconds(size, plan.gpu))
+        plan.launch(
+            "largest", Kernel("quantized.rows:largest", rows), tensors, copy.microseconds(size, plan.gpu)
+        )
     if matrix.kind.bits == 4:
-        kernel = Kernel("quantized:quantize_nibbles", (_unsized(matrix), *rows))
+        kernel = Kernel("quantized.rows:quantize_nibbles", (_unsized(matrix), *rows))
     else:
-        kernel = Kernel("quantized:quantize_bytes", (_unsized(matrix), *rows, *_byte_tiling(matrix)))
+        kernel = Kernel("quantized.rows:quantize_bytes", (_unsized(matrix), *rows, *_byte_tiling(matrix)))
     plan.launch(
         "quantize",
         kernel,
@@ -148,7 +152,7 @@ def _quantize_columns(plan: Builder, batch: Sequence[int], source: Operand, targ
         tensors["largest"] = _largest_in_columns(plan, target.name, batch, tensors, rows)
     plan.launch(
         "quantize",
-        Kernel("blockwise:quantize_columns", (_unsized(matrix), *rows)),
+        Kernel("quantized.columns:quantize_columns", (_unsized(matrix), *rows)),
         {**tensors, **_sections(plan, batch, target)},
         copy.microseconds(size + math.prod(batch) * matrix.nbytes, plan.gpu),
     )
@@ -162,7 +166,7 @@ def quantize_groups(
     found = _largest_in_columns(plan, codes.name, scales.shape[:1], tensors, (*rows, 0, True))
     plan.launch(
         "quantize",
-        Kernel("blockwise:quantize_groups", (float8.encoding(0, 0), *rows)),
+        Kernel("quantized.columns:quantize_groups", (float8.encoding(0, 0), *rows)),
         {**tensors, "largest": found, "codes": codes, "scales": scales},
         copy.microseconds(math.prod(shape) * source.dtype.itemsize + math.prod(codes.shape), plan.gpu),
         copies=[f"rounds {source.name} to float8"],
@@ -179,7 +183,7 @@ def _largest_in_columns(
     wanted = round_up(ceildiv(_SEARCHERS_PER_SM * plan.gpu.multiprocessors, strips), 8)
     shares = min(wanted, ceildiv(math.prod(source.shape[:-1]), count * 2 * BLOCK), _MOST_SHARES)
     found = plan.array(f"{name}_largest", (*batch, shares, round_up(columns, BLOCK)), dtypes.int32)
-    kernel = Kernel("blockwise:largest", specs)
+    kernel = Kernel("quantized.columns:largest", specs)
     plan.launch("largest", kernel, {**tensors, "largest": found}, copy.microseconds(size, plan.gpu))
     return found
 
@@ -204,7 +208,10 @@ def quantize_outputs(
     specs = float8.encoding(0, 0, BLOCK), outputs, *_rows_spec(operand, columns)
     size = rows * columns * (len(sources) * dtype.itemsize + len(outputs.parts))
     plan.launch(
-        "quantize", Kernel("blockwise:quantize_outputs", specs), tensors, copy.microseconds(size, plan.gpu)
+        "quantize",
+        Kernel("quantized.columns:quantize_outputs", specs),
+        tensors,
+        copy.microseconds(size, plan.gpu),
     )
     return list(tensors)
 

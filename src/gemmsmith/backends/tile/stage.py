@@ -17,7 +17,6 @@ from gemmsmith.core.integers import ceildiv, round_up
 from gemmsmith.core.problem import MAX_ALIGNMENT, Folded, FusedSlices, Gathered, Operand, Problem, Slices
 from gemmsmith.core.structure import Structure
 from gemmsmith.kernels.gemm.spec import (
-    DIAGONAL_BLOCK,
     TRANSPOSED_SQUARE,
     Load,
     LoadGathered,
@@ -29,7 +28,7 @@ from gemmsmith.kernels.gemm.spec import (
     Tiling,
 )
 from gemmsmith.kernels.slices.spec import BLOCK, RANGE_DEPTH, RUN, STRIP, ComplexAs, SourceSpec
-from gemmsmith.kernels.spec import TensorSpec
+from gemmsmith.kernels.spec import DIAGONAL_BLOCK, TensorSpec
 from gemmsmith.planner.builder import Builder, Staged, Tensor, distinct_shape, staged
 from gemmsmith.runtime.gpu import Gpu
 

@@ -17,7 +17,8 @@ from gemmsmith.core.integers import ceildiv
 from gemmsmith.core.problem import SCALE_BLOCK, Operand, Problem
 from gemmsmith.core.structure import Triangle
 from gemmsmith.core.targets import Target
-from gemmsmith.kernels.gemm.spec import DIAGONAL_BLOCK, MainLoop, Tiling
+from gemmsmith.kernels.gemm.spec import MainLoop, Tiling
+from gemmsmith.kernels.spec import DIAGONAL_BLOCK
 from gemmsmith.planner.algorithm import Algorithm, Knobs, Rejected
 from gemmsmith.planner.builder import Builder
 from gemmsmith.runtime.gpu import Gpu

@@ -6,11 +6,10 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import gemmsmith.language as T
-from gemmsmith.core.problem import MAX_ALIGNMENT
 from gemmsmith.kernels.epilogue import Epilogue, Placement
 from gemmsmith.kernels.gemm.schedule import Work
 from gemmsmith.kernels.gemm.spec import GemmSpec, LoadBeside
-from gemmsmith.kernels.gemm.store import Accumulators, Writer, clip_of, writer_for
+from gemmsmith.kernels.gemm.store import Accumulators, HeldPlace, Writer, clip_of, writer_for
 from gemmsmith.kernels.outputs import Outputs
 from gemmsmith.kernels.ragged import Bounds
 from gemmsmith.kernels.softmax import Softmax
@@ -45,7 +44,7 @@ class _OutputsWriter(Writer):
         }
 
     def write(self, acc: Accumulators, work: Work, consumer: T.Scalar, first_row: T.Scalar) -> None:
-        place = Placement(work.destination, work.row + first_row, work.column)
+        place = work.place(first_row)
         for matrix, target in self._staged.values():
             staging = self._staging.towards(target)
             for number, (start, width) in enumerate(self._chunks):
@@ -114,10 +113,10 @@ class _SteppingWriter(_OutputsWriter):
         self._sums = {each: T.alloc_reducer((rows,), T.float32) for each in self._outputs.take_sums()}
 
     def prefetch(self, work: Work, consumer: T.Scalar, first_row: T.Scalar) -> None:
-        self._request(Placement(work.destination, work.row + first_row, work.column), consumer)
+        self._request(work.place(first_row), consumer)
 
     def write(self, acc: Accumulators, work: Work, consumer: T.Scalar, first_row: T.Scalar) -> None:
-        place = Placement(work.destination, work.row + first_row, work.column)
+        place = work.place(first_row)
         totals: list[Sequence[T.Buffer]] = []
         self._clear_sums()
         for start, width in self._chunks:
@@ -229,7 +228,7 @@ class _DeferringOutputsWriter(_SteppingWriter):
         super().allocate(consumers, rows, buffers)
         starts, dtype = range(0, self._spec.tiling.block_n, self._width), self.epilogue.spec.out.dtype
         self._held = {start: T.alloc_fragment((rows, self._width), dtype) for start in starts}
-        self._corner = T.alloc_local(len(self.epilogue.out.shape), "int32")
+        self._place = HeldPlace(self._spec, self.epilogue.out)
         self._steps_left = T.alloc_var("int32")
 
     def prefetch(self, work: Work, consumer: T.Scalar, first_row: T.Scalar) -> None:
@@ -241,8 +240,7 @@ class _DeferringOutputsWriter(_SteppingWriter):
         for start, held in self._held.items():
             for i, j in T.Parallel(*held.shape):
                 held[i, j] = T.cast(acc(start, self._width)[i, j], held.dtype)
-        for axis, index in enumerate((*work.destination, work.row + first_row, work.column)):
-            self._corner[axis] = index
+        self._place.keep(work.place(first_row))
         self._steps_left = len(self._steps(consumer)) * len(self._chunks)
         self._clear_sums()
 
@@ -267,9 +265,9 @@ class _DeferringOutputsWriter(_SteppingWriter):
             if phase == number:
                 step()
         if self._sums and self._steps_left == 0:
-            self._write_sums(self._place())
+            self._write_sums(self._place.recall())
         if phase == 0:
-            self._corner[self._corner.shape[0] - 1] += self._width
+            self._place.advance(self._width)
             for start in [x for x in self._held if (x + self._width) % self._columns]:
                 T.copy(self._held[start + self._width], self._held[start])
 
@@ -281,28 +279,23 @@ class _DeferringOutputsWriter(_SteppingWriter):
             if columns.start == 0:
                 self._await_inputs(consumer)
             # The sums are of no more use, and lend their registers.
-            self._compute(sums, self._place(), consumer, second | self._inputs(consumer), [sums], columns)
+            self._compute(
+                sums, self._place.recall(), consumer, second | self._inputs(consumer), [sums], columns
+            )
             if columns.stop == self._width:
-                self._send_buffers(self._place(), consumer)
+                self._send_buffers(self._place.recall(), consumer)
 
         def send(number: int, values: T.Buffer, fetched: Mapping[str, T.Buffer] | None) -> _Step:
-            return lambda: self._send_one(number, values, self._place(), consumer, fetched)
+            return lambda: self._send_one(number, values, self._place.recall(), consumer, fetched)
 
         if self._spec.store.prefetched:
             waiting = [send(number, sums, None) for number in range(self._buffers, len(self._staged))]
             pieces = [functools.partial(compute, x) for x in self._pieces]
-            return [lambda: self._request(self._place(), consumer), *pieces, *waiting]
+            return [lambda: self._request(self._place.recall(), consumer), *pieces, *waiting]
         # A result that is only a sum is held as it will be stored.
         held = {0: sums, **{len(self.epilogue.spec.inputs): x for x in second.values()}}
         found = [x.spec.function and x.spec.function.result for x, _ in self._staged.values()]
         return [send(n, held[x], None) if x in held else send(n, sums, second) for n, x in enumerate(found)]
-
-    def _place(self) -> Placement:
-        # The maximum and the rounding change no value. They prove the corner aligned and not negative.
-        *matrix, row, column = [T.max(self._corner[axis], 0) for axis in range(self._corner.shape[0])]
-        unit = MAX_ALIGNMENT // self.epilogue.spec.out.dtype.itemsize
-        corner = (row // unit * unit, column) if self._spec.store.transposed else (row, column // unit * unit)
-        return Placement(matrix, *corner)
 
 
 class _SoftmaxWriter(Writer):
@@ -319,10 +312,7 @@ class _SoftmaxWriter(Writer):
             self._inner.allocate(consumers, rows, buffers)
 
     def write(self, acc: Accumulators, work: Work, consumer: T.Scalar, first_row: T.Scalar) -> None:
-        place, columns = (
-            Placement(work.destination, work.row + first_row, work.column),
-            self._spec.tiling.block_n,
-        )
+        place, columns = work.place(first_row), self._spec.tiling.block_n
         self._softmax.start(acc(0, columns), place, _NARROWEST)
         if self._inner:
             self._inner.write(self._softmax.terms, work, consumer, first_row)

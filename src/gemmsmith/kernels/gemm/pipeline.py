@@ -5,15 +5,15 @@ Its barriers follow the PTX manual's sections on mbarrier and cp.async.bulk.tens
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import gemmsmith.language as T
 from gemmsmith.kernels.gemm.load import Loader, Loaders, TmaLoad
 from gemmsmith.kernels.gemm.schedule import Work
-from gemmsmith.kernels.gemm.spec import GemmSpec, Tiling
+from gemmsmith.kernels.gemm.spec import GemmSpec
 from gemmsmith.kernels.gemm.transform import SharedTile
 from gemmsmith.language import internal
 
@@ -24,11 +24,6 @@ class _Share(NamedTuple):
     source: Any
     tile: T.Buffer
     options: dict[str, Any]
-
-
-def declare_prefetch(spec: GemmSpec) -> T.Scalar | None:
-    """Declares `prefetch_tiles`, if the kernel prefetches."""
-    return T.parameter("prefetch_tiles", T.int32) if spec.prefetches else None
 
 
 class PipelineState:
@@ -55,14 +50,16 @@ class PipelineState:
 class Pipeline:
     """The stages, and their barriers.
 
-    A stage is `full` when its tiles have landed, and `empty` after `releases` arrivals.
+    A stage is `full` when its tiles have landed, and `empty` after `releases` arrivals. It also decides when
+    the next kernel may start. Declares `prefetch_tiles`, if the kernel prefetches.
     """
 
     # The producers that arrive at one `full` barrier.
     _PRODUCERS = 1
 
-    def __init__(self, loaders: Loaders, tiling: Tiling, releases: int) -> None:
-        self._tiling = tiling
+    def __init__(self, spec: GemmSpec, loaders: Loaders, releases: int) -> None:
+        self._tiling = tiling = spec.tiling
+        self._prefetch_tiles = T.parameter("prefetch_tiles", T.int32) if spec.prefetches else None
         # The stages of each slice of each operand.
         self._buffers: dict[tuple[Loader, int], T.Buffer] = {}
         self._loaders, self._stage_bytes = loaders, 0
@@ -80,32 +77,41 @@ class Pipeline:
         a, b = ([SharedTile(self._buffers[x, n], stage) for n in range(x.slices)] for x in self._loaders)
         return a, b
 
-    @T.macro
-    def produce(self, state: PipelineState, tiles: Iterator[Work], prefetch: T.Scalar | None) -> None:
-        """The producer warp's whole work. With `prefetch` it also lets the next kernel start.
+    def await_previous_kernel(self) -> None:
+        """For the consumers. They also let the next kernel start, unless the producer does."""
+        T.pdl_sync()
+        if self._prefetch_tiles is None:
+            T.pdl_trigger()
 
-        L2 is asked for that many K tiles while the previous kernel ends. If there are any, the next kernel
-        starts only after the last load, so that its own requests do not delay this one's.
-        """
+    @T.macro
+    def produce(self, state: PipelineState, tiles: Iterator[Work]) -> None:
+        """The producer warp's whole work."""
         has_waited = T.alloc_var("bool")
         for work in tiles:
             # So late that the first tile's place is worked out while the previous kernel ends.
             if not has_waited:
-                if prefetch is not None:
-                    self._prefetch(work, T.min(prefetch, work.k_tiles))
-                T.pdl_sync()
-                if prefetch is not None and prefetch == 0:
-                    T.pdl_trigger()
+                if self._prefetch_tiles is None:
+                    T.pdl_sync()
+                else:
+                    self._prefetch(work, self._prefetch_tiles)
                 has_waited = True
             self._fill(state, work)
-        if prefetch is not None:
+        if self._prefetch_tiles is not None:
             T.pdl_trigger()
 
     @T.macro
-    def _prefetch(self, work: Work, k_tiles: T.Scalar) -> None:
-        for k_tile in T.serial(k_tiles):
+    def _prefetch(self, work: Work, k_tiles: T.Value) -> None:
+        """Asks L2 for so many K tiles, and then awaits the previous kernel.
+
+        If there are any, the next kernel starts only after the last load, so that its own requests do not
+        delay this one's.
+        """
+        for k_tile in T.serial(T.min(k_tiles, work.k_tiles)):
             for source, tile, _ in self._own_loads(work, k_tile, 0):
                 internal.tma_prefetch(source, tile)
+        T.pdl_sync()
+        if k_tiles == 0:
+            T.pdl_trigger()
 
     @T.macro
     def _fill(self, state: PipelineState, work: Work) -> None:
@@ -194,8 +200,9 @@ class PairPipeline(Pipeline):
 
     _PRODUCERS = 2
 
-    def __init__(self, loaders: Loaders, tiling: Tiling, releases: int) -> None:
-        super().__init__(loaders, dataclasses.replace(tiling, block_n=tiling.block_n // 2), releases)
+    def __init__(self, spec: GemmSpec, loaders: Loaders, releases: int) -> None:
+        half = replace(spec.tiling, block_n=spec.tiling.block_n // 2)
+        super().__init__(replace(spec, tiling=half), loaders, releases)
 
     @T.macro
     def _announce(self, full: T.Value, size: int) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from gemmsmith.kernels.residues.lines import declare_lines
 from gemmsmith.kernels.residues.planes import reduced
 from gemmsmith.kernels.residues.spec import IN_DOUBT, REJECTED, Moduli, StoreResidues, StoreVerdicts
 from gemmsmith.kernels.residues.verdicts import Verdicts
+from gemmsmith.kernels.tensors import looked_up
 
 _FRACTION_BITS = 23
 
@@ -51,19 +52,12 @@ class _Reducing(Epilogue):
     def apply(self, acc: T.Buffer, place: Placement, *how: Any, **more: Any) -> None:
         own, number = copy.copy(self), place.matrix[-1] // self.moduli.parts
         rows = ((T.int32(p), T.float32(1 / p), T.int32(round(2**16 / p) * p)) for p in self.moduli.values)
-        own._constants = [_entry(table, number) for table in zip(*rows, strict=True)]
+        own._constants = [looked_up(table, number).named("entry") for table in zip(*rows, strict=True)]
         Epilogue.apply(own, acc, place, *how, **more)
 
     def _rounded(self, part: T.Value) -> T.Value:
         (modulus, inverse, multiple), total = self._constants, T.int32(part)
         return T.extract(reduced(total - (total >> 16) * multiple, modulus, inverse), 0, T.int8)
-
-
-def _entry(table: Sequence[T.Value], number: T.Scalar) -> T.Value:
-    entry = table[0]
-    for place, value in enumerate(table[1:], 1):
-        entry = T.if_then_else(number == place, value, entry)
-    return entry.named("entry")
 
 
 @special_writer.register(StoreResidues)

@@ -9,12 +9,14 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import gemmsmith.language as T
+from gemmsmith.core.problem import SCALE_BLOCK
 from gemmsmith.core.structure import Pattern
+from gemmsmith.kernels.epilogue import Placement
 from gemmsmith.kernels.gemm.spec import GemmSpec, Guard, LoadJoined, Tiling
 from gemmsmith.kernels.grouped import GroupedTiles
 from gemmsmith.kernels.ragged import Layout, spaced_start, takes
@@ -23,9 +25,6 @@ from gemmsmith.kernels.slices.spec import STRIP
 from gemmsmith.kernels.tensors import Index, clamped, unravel
 
 Indices = tuple[T.Scalar, ...]
-
-# A range of K starts on a multiple of this, so that it never cuts a block that shares one scale.
-_K_BLOCK = 128
 
 
 class Sizes(NamedTuple):
@@ -67,6 +66,10 @@ class Work(NamedTuple):
     # For a ragged M or N, where its group ends.
     stop: T.Scalar = 0
 
+    def place(self, first_row: T.Scalar) -> Placement:
+        """That of a consumer's rows, which start `first_row` into the tile."""
+        return Placement(self.destination, self.row + first_row, self.column)
+
     def k(self, k_tile: T.Scalar, tiling: Tiling) -> T.Scalar:
         """Where one of its K tiles starts."""
         return (self.first_k_tile + k_tile) * tiling.block_k
@@ -86,27 +89,36 @@ class Scheduler(Protocol):
 def scheduler_for(
     spec: GemmSpec, sizes: Sizes, layout: Layout | None, batches: Sequence[Index], period: int
 ) -> Scheduler:
-    """`batches` are the batch sizes of A and of B, and `period` the K tiles in a run of the promotion."""
+    """`batches` are the batch sizes of A and of B, and `period` the K tiles in a run of the promotion.
+
+    Declares what its schedulers do, and for split-K `split_tiles`.
+    """
     schedule, tiling, axis = spec.schedule, spec.result_tiling, spec.schedule.ragged_axis
     guard = spec.accumulate if isinstance(spec.accumulate, Guard) else None
     scheduler: Scheduler
     if layout is not None and axis != "k":
         scheduler = _RaggedLines(sizes, tiling, layout, along_m=axis == "m")
     elif schedule.pattern and spec.is_complex:
+        # The pattern is that of the complex product, which has half the N and K.
         halved = sizes._replace(n=sizes.n // 2, k=sizes.k // 2)
-        scheduler = _Interleaved(_Patterned(halved, tiling.in_complex_numbers(), schedule.pattern))
+        scheduler = _Patterned(halved, tiling.in_complex_numbers(), schedule.pattern)
+        scheduler = _Changed(scheduler, lambda work: work._replace(column=2 * work.column))
     elif schedule.pattern:
         scheduler = _Patterned(sizes, tiling, schedule.pattern)
     else:
         scheduler = _Grid(sizes, tiling)
     if isinstance(spec.b, LoadJoined):
-        scheduler = _Twice(scheduler)
+        # The second product's K tiles follow the first's.
+        scheduler = _Changed(scheduler, lambda work: work._replace(k_tiles=2 * work.k_tiles))
     if schedule.overlaps:
-        scheduler = _Overlapping(scheduler, sizes, tiling, along_m=schedule.overlaps == "m")
+        along_m = schedule.overlaps == "m"
+        last = sizes.m - tiling.block_m if along_m else sizes.n - tiling.block_n
+        scheduler = _Changed(scheduler, lambda work: _moved_inside(work, last, along_m))
     if layout is not None and axis == "k":
         scheduler = _RaggedK(scheduler, spec, sizes, layout, period)
     elif schedule.split_k:
-        scheduler = _SplitK(scheduler)
+        split_tiles = T.parameter("split_tiles", T.int32)
+        scheduler = _Changed(scheduler, lambda work: _share_of_k(work, split_tiles))
     if tiling.cluster_k > 1:
         scheduler = _ClusterSplitK(scheduler, tiling, period)
     if guard is not None and guard.is_masked:
@@ -227,7 +239,8 @@ class _Patterned(_Grid):
             start = T.max(start, left)
         if pattern.b == "upper":
             stop = T.min(stop, left + self._width)
-        unit = math.lcm(_K_BLOCK, block_k)
+        # A range never cuts a block that shares one scale.
+        unit = math.lcm(SCALE_BLOCK, block_k)
         first = start // unit * (unit // block_k)
         return first, T.max(T.ceildiv(stop, block_k) - first, 1)
 
@@ -264,55 +277,30 @@ class _RaggedLines(_Grid):
             yield work._replace(stop=self._layout.bound(group + 1))
 
 
-class _Interleaved:
-    """The tiles of a complex product, which runs as a real one of twice its N and K."""
+class _Changed:
+    """The tiles of another scheduler, each passed through a function."""
 
-    def __init__(self, inner: Scheduler) -> None:
-        self._inner = inner
-
-    @T.macro
-    def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
-        for work in self._inner.tiles(cluster, clusters, rank):
-            yield work._replace(column=2 * work.column)
-
-
-class _Twice:
-    """The tiles of a sum of two products, whose K tiles follow one another."""
-
-    def __init__(self, inner: Scheduler) -> None:
-        self._inner = inner
+    def __init__(self, inner: Scheduler, change: Callable[[Work], Work]) -> None:
+        self._inner, self._change = inner, change
 
     @T.macro
     def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
         for work in self._inner.tiles(cluster, clusters, rank):
-            yield work._replace(k_tiles=2 * work.k_tiles)
+            yield self._change(work)
 
 
-class _Overlapping:
-    """Moves each tile that hangs over the last row, or the last column, back inside as far as it can."""
-
-    def __init__(self, inner: Scheduler, sizes: Sizes, tiling: Tiling, along_m: bool) -> None:
-        self._inner, self._along_m = inner, along_m
-        self._last = sizes.m - tiling.block_m if along_m else sizes.n - tiling.block_n
-
-    @T.macro
-    def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
-        for work in self._inner.tiles(cluster, clusters, rank):
-            start = T.max(T.min(work.row if self._along_m else work.column, self._last), 0)
-            yield work._replace(row=start) if self._along_m else work._replace(column=start)
+@T.macro
+def _moved_inside(work: Work, last: T.Scalar, along_m: bool) -> Work:
+    """A tile that would start after the `last` row, or column, moves back as far as it can."""
+    start = T.max(T.min(work.row if along_m else work.column, last), 0)
+    return work._replace(row=start) if along_m else work._replace(column=start)
 
 
-class _SplitK:
-    """Gives each split its share of K. Declares `split_tiles`, the K tiles of one. None may be empty."""
-
-    def __init__(self, inner: Scheduler) -> None:
-        self._inner, self._split_tiles = inner, T.parameter("split_tiles", T.int32)
-
-    @T.macro
-    def tiles(self, cluster: T.Scalar, clusters: T.Scalar, rank: T.Scalar) -> Iterator[Work]:
-        for work in self._inner.tiles(cluster, clusters, rank):
-            first = work.destination[0] * self._split_tiles
-            yield work._replace(first_k_tile=first, k_tiles=T.min(self._split_tiles, work.k_tiles - first))
+@T.macro
+def _share_of_k(work: Work, split_tiles: T.Scalar) -> Work:
+    """That of its split, which has `split_tiles` K tiles unless it is the last. None may be empty."""
+    first = work.destination[0] * split_tiles
+    return work._replace(first_k_tile=first, k_tiles=T.min(split_tiles, work.k_tiles - first))
 
 
 class _ClusterSplitK:

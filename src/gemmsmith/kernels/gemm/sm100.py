@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import gemmsmith.language as T
 from gemmsmith.kernels.gemm.accumulate import Promotion, Run
 from gemmsmith.kernels.gemm.load import Loaders
-from gemmsmith.kernels.gemm.pipeline import PairPipeline, Pipeline, PipelineState, declare_prefetch
+from gemmsmith.kernels.gemm.pipeline import PairPipeline, Pipeline, PipelineState
 from gemmsmith.kernels.gemm.schedule import Scheduler, Work
 from gemmsmith.kernels.gemm.spec import WARPGROUP, GemmSpec
 from gemmsmith.kernels.gemm.store import Writer
@@ -35,22 +35,17 @@ def main_loop(
 ) -> None:
     """Declares `clusters`, the size of the grid. All consumer warpgroups write as one."""
     tiling, clusters = spec.tiling, T.parameter("clusters", T.int32)
-    writers, blocks, moves_registers = (
-        WARPGROUP * tiling.num_consumers,
-        tiling.cluster_size,
-        tiling.num_consumers > 1,
-    )
-    threads, prefetch = writers + (WARPGROUP if moves_registers else 2 * WARP), declare_prefetch(spec)
+    writers, blocks = WARPGROUP * tiling.num_consumers, tiling.cluster_size
+    moves_registers = tiling.num_consumers > 1
+    threads = writers + (WARPGROUP if moves_registers else 2 * WARP)
     with T.ClusterKernel(clusters * blocks, cluster_dims=blocks, threads=threads) as block:
-        pipeline = (PairPipeline if blocks == 2 else Pipeline)(loaders, tiling, releases=1)
+        pipeline = (PairPipeline if blocks == 2 else Pipeline)(spec, loaders, releases=1)
         acc = _Accumulators(spec, transform, promotion)
         writer.allocate(1, tiling.block_m, tiling.store_buffers)
         thread, rank = T.get_thread_binding(), T.block_rank_in_cluster()
         share = (block // blocks, clusters, rank)
         if thread < writers:
-            T.pdl_sync()
-            if prefetch is None:
-                T.pdl_trigger()
+            pipeline.await_previous_kernel()
             if moves_registers:
                 T.inc_max_nreg(_MANY_REGISTERS)
             acc_state = PipelineState(SETS)
@@ -62,7 +57,7 @@ def main_loop(
                 T.dec_max_nreg(_FEW_REGISTERS)
             if thread < writers + WARP:
                 state = PipelineState(tiling.num_stages)
-                pipeline.produce(state, scheduler.tiles(*share), prefetch)
+                pipeline.produce(state, scheduler.tiles(*share))
                 pipeline.drain(state)
             elif thread < writers + 2 * WARP and rank == 0:
                 acc_state, state = PipelineState(SETS), PipelineState(tiling.num_stages)
@@ -131,7 +126,7 @@ class _Accumulators:
 
     @T.macro
     def _runs(self, work: Work) -> Iterator[tuple[T.Scalar, T.Scalar]]:
-        """The first K tile that each set acc, and their number."""
+        """The first K tile that each set sums, and their number."""
         if self._promotion is None:
             yield work.first_k_tile, work.k_tiles
         else:

@@ -12,7 +12,7 @@ from typing import Any
 import gemmsmith.language as T
 from gemmsmith.kernels.gemm.accumulate import Promotion, Run
 from gemmsmith.kernels.gemm.load import Loaders
-from gemmsmith.kernels.gemm.pipeline import Pipeline, PipelineState, declare_prefetch
+from gemmsmith.kernels.gemm.pipeline import Pipeline, PipelineState
 from gemmsmith.kernels.gemm.schedule import Scheduler, Work
 from gemmsmith.kernels.gemm.spec import WARPGROUP, Accumulate, GemmSpec, Transform
 from gemmsmith.kernels.gemm.store import Writer
@@ -36,7 +36,7 @@ def main_loop(
 ) -> None:
     """Declares `clusters`, the size of the grid."""
     tiling, clusters = spec.tiling, T.parameter("clusters", T.int32)
-    consumer_threads, prefetch = tiling.num_consumers * WARPGROUP, declare_prefetch(spec)
+    consumer_threads = tiling.num_consumers * WARPGROUP
     registers = _REGISTERS.get(tiling.num_consumers) if tiling.occupancy == 1 else None
     if registers and spec.producer_threads > 32:
         registers = _GATHERING_REGISTERS
@@ -48,7 +48,7 @@ def main_loop(
     ) as block:
         internal.promise_to_drain()
         readers = 4 if tiling.ping_pong else 4 * tiling.num_consumers
-        pipeline = Pipeline(loaders, tiling, releases=readers * tiling.partners)
+        pipeline = Pipeline(spec, loaders, releases=readers * tiling.partners)
         writer.allocate(tiling.num_consumers, tiling.consumer_rows, tiling.store_buffers)
         if promotion is not None:
             promotion.allocate(tiling.num_consumers, tiling.consumer_rows, tiling.block_n)
@@ -58,15 +58,13 @@ def main_loop(
                 T.dec_max_nreg(registers[0])
             if T.get_thread_binding() < consumer_threads + spec.producer_threads:
                 state = PipelineState(tiling.num_stages)
-                pipeline.produce(state, scheduler.tiles(*share), prefetch)
+                pipeline.produce(state, scheduler.tiles(*share))
                 if tiling.cluster_tiles > 1:
                     pipeline.drain(state)
         else:
             if registers:
                 T.inc_max_nreg(registers[1])
-            T.pdl_sync()
-            if prefetch is None:
-                T.pdl_trigger()
+            pipeline.await_previous_kernel()
             with T.teams(WARPGROUP) as index:
                 consumer = _Consumer(spec, pipeline, transform, promotion, writer, index)
                 for work in scheduler.tiles(*share):

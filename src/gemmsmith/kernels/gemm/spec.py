@@ -19,7 +19,6 @@ from gemmsmith.core.integers import ceildiv, round_up
 from gemmsmith.core.precision import Scheme
 from gemmsmith.core.structure import Pattern, Structure
 from gemmsmith.kernels.slices.spec import NATIVE_DEPTH, SourceSpec
-from gemmsmith.kernels.spec import DIAGONAL_BLOCK as DIAGONAL_BLOCK
 from gemmsmith.kernels.spec import BlockScaleSpec, EpilogueSpec, RaggedSpec, TensorSpec
 
 MainLoop = Literal["mma", "wgmma", "tcgen05"]
@@ -355,10 +354,8 @@ class Promote(Accumulate):
     def shared_bytes(self, gemm: GemmSpec) -> int:
         (consumers, rows), total = gemm.epilogue_tiles, 0
         for scale in self.scales:
-            pitch = (
-                table_pitch(rows, 1) if scale.side == "a" else table_pitch(gemm.tiling.block_n, scale.span)
-            )
-            total += round_up(consumers * TABLE_RUNS * pitch * 4, _TILE_ALIGNMENT)
+            lines, span = (rows, 1) if scale.side == "a" else (gemm.tiling.block_n, scale.span)
+            total += round_up(consumers * TABLE_RUNS * table_pitch(lines, span) * 4, _TILE_ALIGNMENT)
         return total
 
     def registers(self, gemm: GemmSpec) -> float:
@@ -440,9 +437,8 @@ class Store(Part):
             columns = min(len(widths), tiling.store_buffers) * widths[0]
         else:
             # A narrower last chunk has a buffer of its own.
-            columns = (
-                min(widths.count(widths[0]), tiling.store_buffers) * widths[0] + tiling.block_n % widths[0]
-            )
+            whole = min(widths.count(widths[0]), tiling.store_buffers)
+            columns = whole * widths[0] + tiling.block_n % widths[0]
         return inbox + consumers * rows * columns * dtype.itemsize
 
     def registers(self, gemm: GemmSpec) -> float:
@@ -508,10 +504,9 @@ class GemmSpec:
     @property
     def epilogue_tiles(self) -> tuple[int, int]:
         """How many tiles a block finishes side by side, and the rows of each."""
-        tiling = self.tiling
-        return (
-            (tiling.num_consumers, tiling.consumer_rows) if self.main_loop == "wgmma" else (1, tiling.block_m)
-        )
+        if self.main_loop == "wgmma":
+            return self.tiling.num_consumers, self.tiling.consumer_rows
+        return 1, self.tiling.block_m
 
     @property
     def tile_registers(self) -> float:
@@ -527,13 +522,12 @@ class GemmSpec:
         decodes = isinstance(self.transform, Decode)
         if decodes != isinstance(self.a, LoadCodes) or (decodes and self.main_loop == "tcgen05"):
             return "only Decode takes codes, and only as the A of mma or wgmma"
-        if isinstance(self.transform, Microscale) and (
-            self.main_loop != "tcgen05" or axis or schedule.capacity
-        ):
+        is_single = not (axis or schedule.capacity)
+        if isinstance(self.transform, Microscale) and not (is_single and self.main_loop == "tcgen05"):
             return "Microscale takes one dense product, to tcgen05"
-        if isinstance(self.transform, Split) and (self.main_loop == "tcgen05" or axis or schedule.capacity):
+        if isinstance(self.transform, Split) and not (is_single and self.main_loop != "tcgen05"):
             return "Split takes one dense product, to mma or wgmma"
-        if isinstance(self.a, LoadFloat64) and (self.main_loop != "mma" or axis or schedule.capacity):
+        if isinstance(self.a, LoadFloat64) and not (is_single and self.main_loop == "mma"):
             return "float64 takes one dense product, to mma"
         if schedule.pattern and (schedule.split_k or axis):
             return "a pattern goes with neither split-K nor a ragged axis"
@@ -542,7 +536,7 @@ class GemmSpec:
         is_spaced = all(load.k_major and load.dtype.itemsize == 1 for load in (self.a, self.b))
         if axis == "k" and (((self.a.k_major or self.b.k_major) and not is_spaced) or has_block_scales):
             return "a ragged K takes no block scales, and K-major operands only if both are bytes"
-        if (axis == "n" and store.route != "direct") or (axis == "n" and store.prefetched):
+        if axis == "n" and (store.route != "direct" or store.prefetched):
             return "whole chunks of results or of an epilogue input would reach into the next group"
         if store.transposed and (store.route != "tma" or store.prefetched or axis or schedule.pattern.gram):
             return "chunks are transposed only for TMA, and neither clipped, mirrored nor prefetched"

@@ -252,6 +252,31 @@ class Writer:
                 staging.send(buffer[first : first + side], (*work.destination, column, row + first))
 
 
+class HeldPlace:
+    """The place of a tile whose stores are deferred, kept in registers during the next tile."""
+
+    def __init__(self, spec: GemmSpec, out: T.Buffer) -> None:
+        self._corner = T.alloc_local(len(out.shape), "int32")
+        self._unit, self._transposed = (
+            MAX_ALIGNMENT // spec.epilogue.out.dtype.itemsize,
+            spec.store.transposed,
+        )
+
+    def keep(self, place: Placement) -> None:
+        for axis, index in enumerate((*place.matrix, place.row, place.column)):
+            self._corner[axis] = index
+
+    def advance(self, columns: int) -> None:
+        self._corner[self._corner.shape[0] - 1] += columns
+
+    def recall(self) -> Placement:
+        # The maximum and the rounding change no value. They prove the corner aligned and not negative.
+        *matrix, row, column = [T.max(self._corner[axis], 0) for axis in range(self._corner.shape[0])]
+        if self._transposed:
+            return Placement(matrix, row // self._unit * self._unit, column)
+        return Placement(matrix, row, column // self._unit * self._unit)
+
+
 class _DeferringWriter(Writer):
     """Keeps a tile's narrow results in registers, and sends them a chunk at a time during the next tile.
 
@@ -262,7 +287,7 @@ class _DeferringWriter(Writer):
         super().allocate(consumers, rows, buffers)
         dtype = self.epilogue.spec.out.dtype
         self._held = [T.alloc_fragment((rows, width), dtype) for _, width in self._chunks]
-        self._corner = T.alloc_local(len(self.epilogue.out.shape), "int32")
+        self._place = HeldPlace(self._spec, self.epilogue.out)
         self._sent = T.alloc_var("int32", init=len(self._chunks))
 
     @T.macro
@@ -275,8 +300,7 @@ class _DeferringWriter(Writer):
             epilogue.apply(
                 acc(start, width), Placement(work.destination, row, work.column + start), into=held
             )
-        for axis, place in enumerate((*work.destination, row, work.column)):
-            self._corner[axis] = place
+        self._place.keep(Placement(work.destination, row, work.column))
         self._sent = 0
 
     @T.macro
@@ -291,13 +315,7 @@ class _DeferringWriter(Writer):
 
     @T.macro
     def _send_next(self, consumer: T.Scalar) -> None:
-        # The maximum and the rounding change no value. They prove the corner aligned and not negative.
-        *matrix, row, column = [T.max(self._corner[axis], 0) for axis in range(self._corner.shape[0])]
-        unit = MAX_ALIGNMENT // self.epilogue.spec.out.dtype.itemsize
-        if self._spec.store.transposed:
-            row = row // unit * unit
-        else:
-            column = column // unit * unit
+        matrix, row, column, _ = self._place.recall()
         for number, (start, _) in enumerate(self._chunks):
             if self._sent == number:
                 buffer = self._staging.buffer(number, consumer, wait=True)

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import gemmsmith.language as T
 from gemmsmith.kernels.slices.spec import LIFT
+from gemmsmith.kernels.tensors import INFINITY_BITS
 
-_INFINITY_BITS = 0x7F800000
 # From here up, even the last bits of two elements multiply without underflow.
 _TINY = 2.0**-51
 # From here up, the first slice could round to Inf.
@@ -49,7 +49,7 @@ def extremes(values: Iterable[T.Value], shared: T.Buffer, threads: int) -> Extre
 
     Doubling the bits drops the sign, and subtracting one then takes zero to the top.
     """
-    largest, smallest = T.alloc_var(T.uint32), T.alloc_var(T.uint32, init=2 * _INFINITY_BITS - 1)
+    largest, smallest = T.alloc_var(T.uint32), T.alloc_var(T.uint32, init=2 * INFINITY_BITS - 1)
     if T.shuffle_elect(threads):
         shared[0] = largest
         shared[1] = smallest
@@ -68,7 +68,7 @@ def extremes(values: Iterable[T.Value], shared: T.Buffer, threads: int) -> Extre
 def measure(values: Callable[[], Iterable[T.Value]], shared: T.Buffer, threads: int) -> tuple[Any, Any]:
     """A block's range, and whether it holds Inf or NaN."""
     found = extremes(values(), shared, threads)
-    block_range, has_special = T.alloc_var(T.float32, init=found.range), found.largest >= _INFINITY_BITS
+    block_range, has_special = T.alloc_var(T.float32, init=found.range), found.largest >= INFINITY_BITS
     if has_special:
         finite = (T.if_then_else(is_finite(value), value, 0) for value in values())
         block_range = extremes(finite, shared, threads).range

@@ -1,4 +1,4 @@
-"""Into and out of the buffers of `core.quantization`, at the speed of memory."""
+"""Passes that quantise along the rows of a matrix, and the rounding that they share with `columns.py`."""
 
 from __future__ import annotations
 
@@ -17,205 +17,26 @@ from gemmsmith.core.quantization import (
     NF4_VALUES,
     UNIT_COLUMNS,
     UNIT_ROWS,
-    UNIT_WORDS,
     Quantization,
     ceiling,
     greatest_exponent,
     scale_range,
     thresholds,
 )
-from gemmsmith.kernels.copy import ELEMENTS_PER_THREAD, THREADS, each_element
+from gemmsmith.kernels.copy import THREADS
+from gemmsmith.kernels.quantized.sections import Sections, matrices
 from gemmsmith.kernels.spec import TensorSpec
-from gemmsmith.kernels.tensors import batch_sizes, declare, decoded, sizes, unravel
+from gemmsmith.kernels.tensors import INFINITY_BITS, declare, decoded, unravel
 
-# A thread of `dequantize` writes this many neighbours in two rows of each of so many units.
-_RUN, _STRIPS = 8, 4
+# The neighbours that a thread loads at once.
+_RUN = 8
 _HALF = UNIT_ROWS // 2
-_INFINITY_BITS = 0x7F800000
 # Adding this rounds a small float32 to an integer, which is then in its low bits.
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 # The tile of a block of `quantize_nibbles`, and the columns that a thread takes in each of two rows.
 _NIBBLE_TILE, _SPAN = (32, 128), 16
 # Which of those columns each byte of its four words holds.
 _PLACES = [[first + each for each in (0, 8, 1, 9)] for first in (0, 2, 4, 6)]
-
-
-class Sections:
-    """Declares those of a batch of quantised matrices. Scales and zero points may come with their padding."""
-
-    def __init__(self, matrix: Quantization, batch: Sequence[T.Scalar], *, is_padded: bool = False) -> None:
-        def aligned(name: str, dtype: DType, *shape: T.Scalar) -> T.Buffer:
-            return declare(name, TensorSpec(dtype, -1, 16), (*batch, *shape))
-
-        def by_groups(name: str, dtype: DType) -> T.Buffer:
-            pitch = (
-                T.dynamic(f"{name}_pitch", multiple_of=16 // dtype.itemsize) if is_padded else scaled_lines
-            )
-            return aligned(name, dtype, groups, pitch)
-
-        code_type, (lines, groups, scaled_lines) = matrix.kind.code_type, T.dynamic("lines, groups, scaled")
-        if code_type:
-            self.codes = aligned("codes", code_type, lines, T.dynamic("pitch", multiple_of=16))
-        else:
-            self.codes = aligned("codes", dtypes.uint32, lines, T.dynamic("units"), UNIT_WORDS)
-        self.scales = by_groups("scales", matrix.scale_type)
-        if matrix.has_zeros:
-            self.zeros = by_groups("zeros", code_type or dtypes.uint8)
-        if matrix.format == "nvfp4":
-            self.global_scale = aligned("global_scale", dtypes.float32, 1)
-
-
-def matrices(name: str, spec: TensorSpec, multiple: int, batch_axes: int) -> T.Buffer:
-    shape = (*batch_sizes("batch", batch_axes), T.dynamic("rows"), T.dynamic("columns", multiple_of=multiple))
-    return declare(name, spec, shape)
-
-
-def dequantize(matrix: Quantization, spec: TensorSpec, multiple: int, batch_axes: int) -> T.PrimFunc:
-    """Fills `target` with the stored elements from (`first_row`, `first_column`) on, which start a unit.
-
-    Eight neighbouring threads write 64 columns of a row, so that every store is whole sectors.
-    """
-    kind = matrix.kind
-    height, width = _STRIPS * UNIT_ROWS, THREADS // _HALF * _RUN
-
-    @T.prim_func
-    def dequantize() -> None:
-        target = matrices("target", spec, multiple, batch_axes)
-        *batch, rows, columns = target.shape
-        stored = Sections(matrix, batch)
-        first_row, first_column = _origin()
-        tiles = (*batch, T.ceildiv(rows, height), T.ceildiv(columns, width))
-        with T.Kernel(math.prod(tiles), threads=THREADS) as block:
-            *index, y, x = unravel(block, tiles)
-            thread = T.get_thread_binding()
-            run, line = thread % 8, thread // 8 % _HALF
-            top, left = y * height + line, x * width + thread // 64 * UNIT_COLUMNS + run * _RUN
-            column = first_column // UNIT_COLUMNS * UNIT_COLUMNS + left
-            if kind.code_type:
-                codes = T.alloc_local((2 * _STRIPS, _RUN), kind.code_type)
-            else:
-                codes, table = T.alloc_local((_STRIPS, 4), T.uint32), _table(kind.values)
-            scales, zeros = T.alloc_local(2 * _STRIPS, T.float32), T.alloc_local(2 * _STRIPS, T.float32)
-            values = T.alloc_local(_RUN, spec.dtype)
-            T.pdl_sync()
-            T.pdl_trigger()
-            # Every load is under way before the first store.
-            for half in T.unroll(2 * _STRIPS):
-                row = first_row + top + half * _HALF
-                place = (*index, column // matrix.group if matrix.group else 0, row // matrix.group_rows)
-                scales[half] = decoded(stored.scales[place], matrix.scale_type)
-                zeros[half] = stored.zeros[place] if matrix.has_zeros else kind.zero
-                if kind.code_type:
-                    for j in T.vectorized(_RUN):
-                        codes[half, j] = stored.codes[*index, row, column + j]
-            if not kind.code_type:
-                for strip in T.unroll(_STRIPS):
-                    unit = first_row // UNIT_ROWS + y * _STRIPS + strip, column // UNIT_COLUMNS
-                    for pair in T.unroll(4):
-                        codes[strip, pair] = stored.codes[*index, *unit, 16 * line + 4 * pair + run // 2]
-            factor = stored.global_scale[*index, 0] if matrix.format == "nvfp4" else 1
-            for half in T.unroll(2 * _STRIPS):
-                scale = scales[half] * factor
-                for j in T.unroll(_RUN):
-                    if kind.code_type:
-                        value = T.float32(codes[half, j])
-                    else:
-                        word = codes[half // 2, j // 2] >> T.uint32(run % 2 * 8)
-                        value = table[word >> T.uint32(half % 2 * 4 + j % 2 * 16) & 15]
-                    values[j] = (value - zeros[half] if matrix.has_zeros or kind.zero else value) * scale
-                for j in T.vectorized(_RUN):
-                    target[*index, top + half * _HALF, left + j] = values[j]
-
-    return dequantize
-
-
-def gather(matrix: Quantization, spec: TensorSpec, batch_axes: int) -> T.PrimFunc:
-    """`dequantize` where neighbours share no word or no scale. A thread writes 16 rows of a column."""
-    kind = matrix.kind
-
-    @T.macro
-    def of_rows(section: T.Buffer, place: Sequence[T.Scalar], top: T.Scalar) -> T.Buffer:
-        found = T.alloc_local(UNIT_ROWS, section.dtype)
-        for i in T.vectorized(UNIT_ROWS):
-            found[i] = section[*place, (top + i) // matrix.group_rows]
-        return found
-
-    @T.prim_func
-    def gather() -> None:
-        target = matrices("target", spec, 1, batch_axes)
-        *batch, rows, columns = target.shape
-        stored = Sections(matrix, batch, is_padded=True)
-        if matrix.has_order:
-            places = declare("places", TensorSpec(dtypes.int32, -1, 4), (*batch, T.dynamic("all_columns")))
-        first_row, first_column = _origin()
-        tiles = (*batch, T.ceildiv(rows, UNIT_ROWS), T.ceildiv(columns, THREADS))
-        with T.Kernel(math.prod(tiles), threads=THREADS) as block:
-            *index, y, x = unravel(block, tiles)
-            strip, j = first_row // UNIT_ROWS + y, x * THREADS + T.get_thread_binding()
-            codes = T.alloc_local(UNIT_ROWS, kind.code_type or T.uint32)
-            table = None if kind.code_type else _table(kind.values)
-            T.pdl_sync()
-            T.pdl_trigger()
-            k = T.max(places[*index, first_column + j], 0) if matrix.has_order else first_column + j
-            place = (*index, k // matrix.group if matrix.group else 0)
-            scales = of_rows(stored.scales, place, strip * UNIT_ROWS)
-            zeros = of_rows(stored.zeros, place, strip * UNIT_ROWS) if matrix.has_zeros else None
-            if table is None:
-                for i in T.unroll(UNIT_ROWS):
-                    codes[i] = stored.codes[*index, strip * UNIT_ROWS + i, k]
-            else:
-                for i in T.unroll(_HALF):
-                    word = stored.codes[
-                        *index, strip, k // UNIT_COLUMNS, 16 * i + k % 8 // 2 * 4 + k % 64 // 16
-                    ]
-                    pair = word >> T.uint32(k % 16 // 8 * 8 + k % 2 * 16)
-                    codes[i], codes[i + _HALF] = pair & 15, pair >> 4 & 15
-            factor = stored.global_scale[*index, 0] if matrix.format == "nvfp4" else 1
-            for i in T.unroll(UNIT_ROWS):
-                value = T.float32(codes[i]) if table is None else table[codes[i]]
-                level = value - (kind.zero if zeros is None else T.float32(zeros[i]))
-                scale = T.float32(decoded(scales[i], matrix.scale_type)) * factor
-                target[*index, y * UNIT_ROWS + i, j] = level * scale
-
-    return gather
-
-
-def _origin() -> tuple[T.Value, T.Value]:
-    """Declares `first_row` and `first_column`."""
-    row, column = T.parameter("first_row", T.int32), T.parameter("first_column", T.int32)
-    for first, step in ((row, UNIT_ROWS), (column, UNIT_COLUMNS)):
-        T.assume(first >= 0)
-        T.assume(first % step == 0)
-    return row, column
-
-
-@T.macro
-def _table(values: Sequence[float]) -> T.Buffer:
-    table = T.alloc_shared(16, T.float32)
-    for code in T.Parallel(16):
-        table[code] = _chosen(code, values)
-    return table
-
-
-def _chosen(code: T.Value, values: Sequence[float]) -> T.Value:
-    value: Any = T.float32(values[0])
-    for number, other in enumerate(values[1:], 1):
-        value = T.if_then_else(code == number, T.float32(other), value)
-    return value  # type: ignore[no-any-return]
-
-
-def reorder(spec: TensorSpec, batch_axes: int) -> T.PrimFunc:
-    """Column j of each matrix of `target` becomes column `order[..., j]` of `source`."""
-
-    @T.prim_func
-    def reorder() -> None:
-        shape = sizes("size", batch_axes + 2)
-        source, target = declare("source", spec, shape), declare("target", spec, shape)
-        order = declare("order", TensorSpec(dtypes.int32, -1, 4), (*shape[:-2], shape[-1]))
-        for *index, row, column in each_element(shape, ELEMENTS_PER_THREAD):
-            target[*index, row, column] = source[*index, row, order[*index, column]]
-
-    return reorder
 
 
 def size_bits(x: T.Scalar) -> T.Value:
@@ -253,7 +74,7 @@ def largest(spec: TensorSpec, multiple: int, batch_axes: int) -> T.PrimFunc:
                 y, x = unravel(tile, tiles)
                 for turn, i, j in T.Parallel(turns, lines, width):
                     bits = size_bits(source[*index, y * height + turn * lines + i, x * width + j])
-                    sizes[turn, i, j] = bits if bits < _INFINITY_BITS else 0
+                    sizes[turn, i, j] = bits if bits < INFINITY_BITS else 0
                 T.reduce_max(sizes, most, dim=0, clear=False)
             T.reduce_max(most, of_rows)
             T.reduce_max(of_rows, of_all)
@@ -332,7 +153,7 @@ def quantize_bytes(
                 for i, g in T.Parallel(height, count):
                     size[i, g] = of_block[g]
             for i, g in T.Parallel(height, count):
-                is_finite = size[i, g] < _INFINITY_BITS
+                is_finite = size[i, g] < INFINITY_BITS
                 scale = _scale(matrix, [_finite(size[i, g], is_finite)], 1)
                 steps[i, g] = T.float32(decoded(scale, matrix.scale_type))
                 inverses[i, g] = _inverse(matrix, scale, steps[i, g])
@@ -344,7 +165,7 @@ def quantize_bytes(
                     for at, i, _, j in each_place():
                         elements[at] = source[*index, y * height + i, left + j]
                 for at, i, g, j in each_place():
-                    value = T.float32(elements[at]) if size[i, g] < _INFINITY_BITS else 0
+                    value = T.float32(elements[at]) if size[i, g] < INFINITY_BITS else 0
                     level = _quotient(matrix, value, steps[i, g], inverses[i, g])
                     stored.codes[*index, y * height + i, left + j] = _byte(matrix, level)
 
@@ -404,7 +225,7 @@ def quantize_nibbles(matrix: Quantization, spec: TensorSpec, multiple: int, batc
             for half, i in enumerate(lines):
                 values = [T.float32(elements[half, j]) for j in list(range(_SPAN))]
                 size = greatest_size(values, sharers)
-                is_finite, reach = size < _INFINITY_BITS, [size]
+                is_finite, reach = size < INFINITY_BITS, [size]
                 if matrix.has_zeros:
                     sides = functools.reduce(T.max, values), -functools.reduce(T.min, values)
                     reach = [greatest_size([T.max(each, 0)], sharers) for each in sides]
@@ -493,7 +314,7 @@ class Scaling:
     """Rounds to 8-bit codes the elements of a group, from the `size_bits` of its largest."""
 
     def __init__(self, matrix: Quantization, size: T.Value) -> None:
-        self._matrix, self._is_finite = matrix, (size < _INFINITY_BITS).named("is_finite")
+        self._matrix, self._is_finite = matrix, (size < INFINITY_BITS).named("is_finite")
         scale = _scale(matrix, [_finite(size, self._is_finite)], 1).named("scale")
         self._step = T.float32(decoded(scale, matrix.scale_type)).named("step")
         self._inverse = _inverse(matrix, scale, self._step).named("inverse")

@@ -18,10 +18,11 @@ from gemmsmith.core.formula import Formula, Outputs
 from gemmsmith.core.problem import MAX_ALIGNMENT
 from gemmsmith.core.quantization import BLOCK, Quantization
 from gemmsmith.kernels import formulas
-from gemmsmith.kernels.quantized import Scaling, Sections, greatest_size, matrices, size_bits
+from gemmsmith.kernels.quantized.rows import Scaling, greatest_size, size_bits
+from gemmsmith.kernels.quantized.sections import Sections, matrices
 from gemmsmith.kernels.ragged import Bounds, spaced_start
 from gemmsmith.kernels.spec import TensorSpec
-from gemmsmith.kernels.tensors import declare, decoded, unravel
+from gemmsmith.kernels.tensors import bisect, declare, decoded, unravel
 
 # The codes that a thread stores at once, and the lanes that share a block of them.
 _RUN, _LANES = 16, 8
@@ -136,16 +137,9 @@ def quantize_groups(matrix: Quantization, spec: TensorSpec, multiple: int) -> T.
         tiles = length // BLOCK, T.ceildiv(columns, span)
         with T.Kernel(math.prod(tiles), threads=_THREADS, min_blocks=4) as block:
             y, x = unravel(block, tiles)
-            low, high = T.alloc_var("int32"), T.alloc_var("int32", init=groups)
             T.pdl_sync()
             T.pdl_trigger()
-            while high - low > 1:
-                middle = (low + high) >> 1
-                if spaced_start(bounds.bound(middle), middle) <= y * BLOCK:
-                    low = middle
-                else:
-                    high = middle
-            group = T.max(low, 0)
+            group = T.max(bisect(groups, lambda g: spaced_start(bounds.bound(g), g) <= y * BLOCK), 0)
             own = _Rows(source, (), *bounds.span(group))
             top = y * BLOCK - spaced_start(own.start, group)
             if top < T.max(own.size, 1):

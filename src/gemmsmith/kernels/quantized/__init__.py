@@ -1,0 +1,1 @@
+"""Passes into and out of the buffers of `core.quantization`, at the speed of memory."""

@@ -143,6 +143,29 @@ def test_float8_codes_are_within_their_bound(path, rng):
     assert (np.abs(path.matmul(p, q.T) - expected) <= gs.error_bound(p, q.T)).all()
 
 
+@on_paths("cpu", "sm_90a", "card-tile")
+@pytest.mark.parametrize("size", [1e-20, 1e23])
+def test_the_bound_allows_for_the_product_of_two_block_scales(path, size):
+    """Large elements meet only zeros, so every result is finite."""
+    x, w = np.float32(size * np.eye(9, 144)), np.float32(size * np.eye(9, 144, 9 * (size > 1)))
+    p, q = (gs.quantize(each, "float8_e4m3fn", group=128) for each in (x, w))
+    error, bound = (
+        np.abs(path.matmul(p, q.T) - wide(p.dequantize()) @ wide(q.dequantize()).T),
+        gs.error_bound(p, q.T),
+    )
+    assert ((error <= bound) | np.isinf(bound)).all()
+    assert size > 1 or (bound < 1e-37).all()
+
+
+def test_the_bound_allows_for_activations_that_overflow_beside_unscaled_codes():
+    x, q = (
+        np.full((2, 128), 1e30, dtype_of("bfloat16")),
+        gs.quantize(np.full((3, 128), 1e-9, "float32"), "int8"),
+    )
+    x[1] = 1e36
+    assert np.isinf(gs.error_bound(x, q.T)).tolist() == [[False] * 3, [True] * 3]
+
+
 def test_quantised_activations_leave_a_four_bit_weight_to_be_decoded_in_registers():
     p, q = (
         gs.quantize(np.ones((rows, 512), "float16"), format) for rows, format in ((4, "int8"), (512, "int4"))

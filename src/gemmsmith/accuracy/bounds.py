@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from gemmsmith.arrays.storage import to_host
 from gemmsmith.arrays.types import numpy_dtype
 from gemmsmith.backends.quantized import float8
 from gemmsmith.backends.quantized.expansion import multiplies_codes
+from gemmsmith.backends.quantized.operands import matrix_of
 from gemmsmith.call.call import Call
 from gemmsmith.call.epilogue import inputs_of
 from gemmsmith.call.scalars import Number, promoting_type
@@ -81,13 +82,15 @@ class Estimate(NamedTuple):
 
 
 class _Terms:
-    """Those of a call, on the host."""
+    """The terms of a call, on the host."""
 
     def __init__(self, call: Call, problem: Problem) -> None:
         terms, pair = call.terms, factors(call.terms["a"], call.terms["b"])
         self._terms, self._problem, self.product = terms, problem, Product(pair)
         is_float8 = multiplies_codes(problem) and problem.a.type_name != "int8"
         self._float8_sizes = Product(pair, _normal_code_sizes) if is_float8 else None
+        has_blocks = multiplies_codes(problem) and all(matrix_of(x).group for x in (problem.a, problem.b))
+        self._scales = Product(pair, lambda format: np.ones(256, np.float32)) if has_blocks else None
         self._alpha, self._beta = _number(terms.get("alpha")), _number(terms.get("beta"))
         self._inputs = list(
             inputs_of(call._replace(function=None).epilogue_inputs, pair, problem.scalar_type)
@@ -167,9 +170,8 @@ class _Terms:
             a, b = self.product.pieces(panel, stretch)
             value, size = value + a @ b, size + np.abs(a) @ np.abs(b)
             if is_float8:
-                weight = weight + _at_least_normal(a, self._terms["a"].dtype) @ _at_least_normal(
-                    b, self._terms["b"].dtype
-                )
+                left = _at_least_normal(a, self._terms["a"].dtype)
+                weight = weight + left @ _at_least_normal(b, self._terms["b"].dtype)
             elif truncates:
                 weight = weight + _as_tensor_cores_see(a, problem) @ _as_tensor_cores_see(b, problem)
         value, size, weight = map(self.product.shaped, (value, size, weight if truncates else size))
@@ -183,61 +185,95 @@ class _Terms:
             grown = (1 + input_error) ** 2
             relative = math.expm1((2 * terms + 4) * limits.unit) * grown + grown - 1
         if is_float8:
-            relative += (min(terms, SCALE_BLOCK) + _FLOAT8_RESTARTS) * _FLOAT8_UNIT
+            relative += _float8_cut(terms)
         underflow = np.minimum(2 * terms * limits.spacing, size)
         error = parts * (relative * weight + underflow)
         return Estimate(value, error + _infinite_outside(size, error, limits), size)
 
     def _rounded_sums(self, panel: Panel, start: int, length: int) -> Estimate:
         """Under "float8". Every other arithmetic that the mode permits errs less."""
-        limits, codes = format_of(self._problem.accumulator), format_of(float8.CODE_TYPE)
+        problem, limits = self._problem, format_of(self._problem.accumulator)
         rows, columns = (np.zeros(()),) * 2
         for stretch in self.product.stretches():
             a, b = map(np.abs, self.product.pieces(panel, stretch))
             rows = np.maximum(rows, a.max(-1, keepdims=True, initial=0))
             columns = np.maximum(columns, b.max(-2, keepdims=True, initial=0))
-        # No scale is larger than these. That of a block is at most its line's.
-        scales = [np.maximum(2 * x / codes.highest, float8.LEAST_SCALE) for x in (rows, columns)]
-        value, size, moved, weight = (np.zeros(()),) * 4
-        for stretch in self.product.stretches(start, length):
-            a, b = self.product.pieces(panel, stretch)
-            (a_error, left), (b_error, right) = (
-                _rounding_to_float8(np.abs(x), scale, operand, self._problem)
-                for x, scale, operand in zip((a, b), scales, (self._problem.a, self._problem.b), strict=True)
-            )
-            value, size = value + a @ b, size + np.abs(a) @ np.abs(b)
-            moved = moved + a_error @ (np.abs(b) + b_error) + np.abs(a) @ b_error
-            weight = weight + left @ right
+
+        def rounding(sizes: Array, operand: Operand) -> tuple[Array, Array]:
+            # No scale is larger than this. That of a block is at most its line's.
+            wanted = 2 * (rows if operand.role == "a" else columns) / format_of(float8.CODE_TYPE).highest
+            return _rounding_to_float8(sizes, np.maximum(wanted, float8.LEAST_SCALE), operand, problem)
+
+        (value, moved, size), weight = self._sums_of_inexact(panel, start, length, rounding)
         terms = min(length, self.product.terms - start)
-        relative = math.expm1((2 * terms + 16) * limits.unit)
-        relative += (min(terms, SCALE_BLOCK) + _FLOAT8_RESTARTS) * _FLOAT8_UNIT
+        relative = math.expm1((2 * terms + 16) * limits.unit) + _float8_cut(terms)
         error = moved + relative * weight + 2 * (terms + 1) * limits.spacing * (size > 0)
         return Estimate(value, error + _infinite_outside(size, error, limits), size)
 
     def _quantized_sums(self, panel: Panel, start: int, length: int) -> Estimate:
         """The exact factors are the codes' float32 values, which a path may round to the product's type."""
         problem, limits = self._problem, format_of(self._problem.accumulator)
-        value, size, moved, weight = (np.zeros(()),) * 4
-        for stretch in self.product.stretches(start, length):
-            a, b = self.product.pieces(panel, stretch)
-            a_error, b_error = _decoding_error(a, problem.a, problem), _decoding_error(b, problem.b, problem)
-            value, size = value + a @ b, size + np.abs(a) @ np.abs(b)
-            moved = moved + a_error @ (np.abs(b) + b_error) + np.abs(a) @ b_error
-            left, right = (
-                _as_tensor_cores_see(x, problem) for x in (np.abs(a) + a_error, np.abs(b) + b_error)
-            )
-            weight = weight + left @ right
-            if self._float8_sizes is not None:
-                cut = (min(self.product.terms, SCALE_BLOCK) + _FLOAT8_RESTARTS) * _FLOAT8_UNIT
-                left, right = self._float8_sizes.pieces(panel, stretch)
-                moved = moved + cut * (np.abs(left) @ np.abs(right))
-        value, size, moved, weight = map(self.product.shaped, (value, size, moved, weight))
+
+        def decoding(sizes: Array, operand: Operand) -> tuple[Array, Array]:
+            error = _decoding_error(sizes, operand, problem)
+            return error, _as_tensor_cores_see(sizes + error, problem)
+
+        (value, moved, size), weight = self._sums_of_inexact(panel, start, length, decoding)
         terms = min(length, self.product.terms - start) * (3 if problem.product.is_complex else 1)
         grown = (1 + _INPUT_ERROR.get(problem.precision, 0.0)) ** 2
         # Sums are truncated, and some paths scale those of each group.
         relative = math.expm1((2 * terms + 16) * limits.unit) * grown + grown - 1
         error = moved + relative * weight + np.minimum(2 * terms * limits.spacing, size)
+        for stretch in self.product.stretches(start, length):
+            error = error + self._lost_on_codes(panel, stretch)
         return Estimate(value, error + _infinite_outside(size, error, limits), size)
+
+    def _sums_of_inexact(
+        self, panel: Panel, start: int, length: int, inexact: Callable[[Array, Operand], tuple[Array, Array]]
+    ) -> tuple[Estimate, Array]:
+        """The sums with what the factors' errors add, and the terms' weight as tensor cores align them.
+
+        From the sizes of a factor's elements, `inexact` gives their errors and their aligned sizes.
+        """
+        value, size, moved, weight = (np.zeros(()),) * 4
+        for stretch in self.product.stretches(start, length):
+            a, b = self.product.pieces(panel, stretch)
+            x, y = np.abs(a), np.abs(b)
+            (x_error, left), (y_error, right) = inexact(x, self._problem.a), inexact(y, self._problem.b)
+            value, size, weight = value + a @ b, size + x @ y, weight + left @ right
+            moved = moved + x_error @ (y + y_error) + x @ y_error
+        return Estimate(*map(self.product.shaped, (value, moved, size))), self.product.shaped(weight)
+
+    def _lost_on_codes(self, panel: Panel, stretch: slice) -> Any:
+        """The further error of a path that sums the codes' products, and scales those sums."""
+        problem, limits = self._problem, format_of(self._problem.accumulator)
+        a, b = problem.a.quantization, problem.b.quantization
+        if not (a and b):
+            if problem.product is not dtypes.bfloat16:
+                return 0
+            # Only these activations can overflow such a sum. A zero point at most doubles a code.
+            sizes, matrix = (
+                np.abs(self.product.pieces(panel, stretch)[1 if a else 0]),
+                a or matrix_of(problem.b),
+            )
+            reach = self.product.terms * sizes.max(-2 if a else -1, keepdims=True)
+            return self.product.shaped(_infinite_outside(2 * matrix.kind.largest * reach, 0, limits))
+        lost: Any = 0
+        if self._float8_sizes is not None:
+            lost = _float8_cut(self.product.terms) * np.matmul(
+                *map(abs, self._float8_sizes.pieces(panel, stretch))
+            )
+        if self._scales is not None:
+            # Tensor cores' sums meet the product of two block scales, which may leave float32's range.
+            scales = np.matmul(*map(abs, self._scales.pieces(panel, stretch)))
+            codes = (stretch.stop - stretch.start) * a.kind.largest * b.kind.largest
+            lost = lost + limits.spacing * codes + _infinite_outside(scales, 0, limits)
+        return lost
+
+
+def _float8_cut(terms: int) -> float:
+    """The relative error of the tensor cores' short sums."""
+    return (min(terms, SCALE_BLOCK) + _FLOAT8_RESTARTS) * _FLOAT8_UNIT
 
 
 def _rounding_to_float8(

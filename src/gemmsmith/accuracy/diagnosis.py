@@ -79,12 +79,11 @@ class _Guess(NamedTuple):
         return np.asarray(np.ldexp(kept, exponent - self.bits))
 
 
-def _guesses() -> Iterator[_Guess]:
-    yield _Guess("float32", "float32", 24, truncates=False)
-    yield _Guess("float8", "scaled float8", 4, truncates=False)
-    for truncates in (False, True):
-        yield _Guess("tf32", "TF32", 11, truncates)
-        yield _Guess("bf16", "bfloat16", 8, truncates)
+_GUESSES = (
+    _Guess("float32", "float32", 24, truncates=False),
+    _Guess("float8", "scaled float8", 4, truncates=False),
+    *(_Guess(*x, cuts) for cuts in (False, True) for x in (("tf32", "TF32", 11), ("bf16", "bfloat16", 8))),
+)
 
 
 class _Comparison:
@@ -252,7 +251,7 @@ def diagnose(pair: Factors, d: View, accumulator: DType) -> Diagnosis:
         return Diagnosis(bits[0], likely, cause, bits[1], worst, *values)
 
     unchanged = sample.share_left_by(_Guess("full", "float64", 53, truncates=False), result)
-    share, guess = min((sample.share_left_by(guess, result), guess) for guess in _guesses())
+    share, guess = min((sample.share_left_by(guess, result), guess) for guess in _GUESSES)
     is_full = typical <= usual and largest <= _SPREAD / 2 * usual
     rounding = None if is_full else _rounding_of(comparison, errors, usual, result)
     # A guess may match a rounded result's errors by chance, so it must then match them closely.

@@ -111,7 +111,7 @@ def several_outputs(given: Call) -> tuple[Any, ...]:
 def layer(given: Call) -> Any:
     """Runs a public layer."""
     may_repeat = given.stream is None and "out" not in given.terms
-    repeating = repeating_binding(type(given.terms["x"])) if may_repeat else None
+    repeating: Any = repeating_binding(type(given.terms["x"])) if may_repeat else None
     if repeating is not None and (repeat := repeating.known_layer(given)):
         return repeat()[0]
     call, binding = with_binding(given, given.terms.get("out"))

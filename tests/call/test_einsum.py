@@ -112,6 +112,25 @@ def test_every_way_to_share_a_direct_sum_counts_each_term_once(
 
 
 @pytest.mark.targets("sm_90a")
+@pytest.mark.parametrize(
+    ("subscripts", "dtype", "sizes"),
+    [
+        ("ik,jk->ijk", "complex64", {"i": 7, "j": 5, "k": 3}),
+        ("ik,kj->ij", "float32", {"i": 11, "j": 3, "k": 9}),
+    ],
+)
+def test_runs_along_the_first_axis_update_each_element_once(machine, monkeypatch, subscripts, dtype, sizes):
+    monkeypatch.setattr(contraction, "_microseconds", lambda *given: 1e3 * (given[3].run_axis != 0))
+    arrays = operands(subscripts, dtype, **sizes)
+    wanted, moved = exact(subscripts, *arrays), list(map(machine.put, arrays))
+    before = small_integers(RANDOM, wanted.shape, dtype)
+    c = machine.put(before.copy())
+    plan = gs.plan(gs.einsum, subscripts, *moved, c=c, out=c, kernel="direct")
+    assert plan.steps[0].microseconds == 0
+    assert_equal(machine.get(plan(*moved, c=c, out=c)), wanted + before)
+
+
+@pytest.mark.targets("sm_90a")
 def test_the_splitting_pass_permutes_and_its_guard_reads_the_same_tensor(machine):
     subscripts = "imae,mbej->ijab"
     a, b = operands(subscripts, "float32", i=2, a=5, m=33, e=8, b=2, j=12)

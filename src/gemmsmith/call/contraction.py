@@ -71,6 +71,9 @@ class Tensor(NamedTuple):
     def dtype(self) -> DType:
         return self.view.dtype
 
+    def with_sign(self, negated: bool) -> Tensor:
+        return self._replace(view=self.view._replace(negated=negated))
+
     def in_order(self, labels: Iterable[Label]) -> Labels:
         """Outermost in memory first, after those along which it repeats."""
         return tuple(sorted(labels, key=lambda label: -abs(self.strides.get(label, 0) or math.inf)))
@@ -102,7 +105,7 @@ class Way(NamedTuple):
     plan: Plan
     result: Tensor
     # The product that applies the ending's terms, whose frame has their values.
-    last: tuple[Call, Description] | None
+    last: Description | None
     # Those that an algorithm was chosen for.
     problems: tuple[Problem, ...] = ()
     # The microseconds by which it may well pass its plan's estimate.
@@ -143,11 +146,11 @@ class Planner:
         """A way for each stage."""
         # Only the last stage has scalars to take a lazy negation.
         is_negated = sum(x.view.negated for x in operands) % 2 == 1
-        tensors, ways = [x._replace(view=x.view._replace(negated=False)) for x in operands], []
+        tensors, ways = [x.with_sign(False) for x in operands], []
         for place, (sources, labels) in enumerate(stages):
             first, *others = (tensors[source] for source in sources)
             if place == len(stages) - 1:
-                first, wanted = first._replace(view=first.view._replace(negated=is_negated)), ending
+                first, wanted = first.with_sign(is_negated), ending
             else:
                 dtype = self._typing.intermediate(*(x.dtype for x in (first, *others)))
                 wanted = self._bare(f"intermediate {place}", labels, dtype)
@@ -161,11 +164,11 @@ class Planner:
         a, b = (self._scratch_view(dtype) for dtype in self._typing.factors)
         shape, zeros = self._shape(groups[:-2]), (0,) * len(groups)
         a, b = a._replace(shape=(*shape, 1, 0), strides=zeros), b._replace(shape=(0, 1), strides=(0, 0))
-        _, described = last = self._described(a, b, ending, result, groups)
+        described = self._described(a, b, ending, result, groups)
         assert described.problem is not None
         # Its factors are never read, so any address will do.
-        plan = _renamed(self._choose(described.problem, None)[1], a=result.name, b=result.name)
-        return Way(plan, result, last, (described.problem,))
+        plan = self._choose(described.problem, None)[1].renamed({"a": result.name, "b": result.name})
+        return Way(plan, result, described, (described.problem,))
 
     def _single(self, x: Tensor, ending: Ending) -> Way:
         """One tensor, with any of its axes summed."""
@@ -184,14 +187,14 @@ class Planner:
             plan, groups = Builder(None), [[label] for label in (*ending.labels, *summed)]
             axes = range(len(ending.labels), len(groups))
             cpu_passes.reduce(plan, self._seen(x, groups), axes, self._seen(result, groups[: axes.start]))
-            return Way(_renamed(plan.finish(), a=x.name, out=result.name), result, None)
+            return _pass(plan, [x], result)
         earlier = [self._ones((), working)]
         if summed:
-            plain = x._replace(view=x.view._replace(negated=False))
+            plain = x.with_sign(False)
             earlier.append(
                 self._single(plain, self._bare(self._name("sums"), ending.labels, _accumulator(working)))
             )
-            x = earlier[-1].result._replace(view=earlier[-1].result.view._replace(negated=x.view.negated))
+            x = earlier[-1].result.with_sign(x.view.negated)
         return self._chain([*earlier, self._pair(x, earlier[0].result, ending)])
 
     def _pair(self, a: Tensor, b: Tensor, ending: Ending) -> Way:
@@ -215,10 +218,10 @@ class Planner:
             if len(kept) < len(x.strides) or (is_widened and x is min(pair, key=self._count)):
                 own = self._typing.working(x.dtype)
                 dtype = self._typing.intermediate(own) if len(kept) < len(x.strides) else own
-                plain = x._replace(view=x.view._replace(negated=False))
+                plain = x.with_sign(False)
                 earlier.append(self._single(plain, self._bare(self._name("reduced"), kept, dtype)))
                 made, is_widened = earlier[-1].result, False
-                pair[place] = made._replace(view=made.view._replace(negated=x.view.negated))
+                pair[place] = made.with_sign(x.view.negated)
         if earlier:
             ways.append(self._chain([*earlier, self._pair(pair[0], pair[1], ending)]))
         else:
@@ -322,18 +325,18 @@ class Planner:
             if packs[place]
         }
 
-        def described(folded: Iterable[str] = ()) -> tuple[dict[str, Tensor], tuple[Call, Description]]:
+        def described(folded: Iterable[str] = ()) -> tuple[dict[str, Tensor], Description]:
             read = {"a": a, "b": b} | {role: x.result for role, x in copies.items() if role not in folded}
             views = [self._seen(x, [*axes, *side]) for x, side in zip(read.values(), sides, strict=True)]
             return read, self._described(views[0], views[1], ending, result, [*axes, m, n], bool(folded))
 
-        def way(plan: Plan, read: Mapping[str, Tensor], last: tuple[Call, Description]) -> Way:
-            plan = _renamed(plan, a=read["a"].name, b=read["b"].name, out=result.name)
+        def way(plan: Plan, read: Mapping[str, Tensor], last: Description) -> Way:
+            plan = plan.renamed({"a": read["a"].name, "b": read["b"].name, "out": result.name})
             earlier = [x for role, x in copies.items() if x.result is read[role]]
             return self._chain([*earlier, Way(plan, result, last, (problem,), doubt)])
 
         read, last = described()
-        problem: Any = last[1].problem
+        problem: Any = last.problem
         best, plan = self._choose(problem, self._pin)
         doubt = (
             cublas_costs.doubt(problem, best.microseconds, self._gpu)
@@ -350,7 +353,7 @@ class Planner:
         }
         if folds:
             read, last = described(folds)
-            problem_folded: Any = last[1].problem
+            problem_folded: Any = last.problem
             found = self._folding(
                 best, problem_folded.map_operands(lambda x: replace(x, encoding=folds[x.role]), folds)
             )
@@ -381,9 +384,9 @@ class Planner:
             product = self._product(a, b, ending._replace(name=name, tensors={}), layout)
             return self._chain([product, self._permuted(product.result, out)])._replace(last=product.last)
         dtype = resolve_types(a.dtype, b.dtype, {}, None).accumulator
-        plain = a._replace(view=a.view._replace(negated=False))
+        plain = a.with_sign(False)
         product = self._product(plain, b, self._bare(name, ending.labels, dtype), layout)
-        sums = product.result._replace(view=product.result.view._replace(negated=a.view.negated))
+        sums = product.result.with_sign(a.view.negated)
         if self._gpu is not None:
             return self._chain([product, self._direct([sums], dtype, ending)])
         # Each element is a product of its own, which any strides allow.
@@ -414,7 +417,7 @@ class Planner:
         plan, groups = Builder(self._gpu), [(label,) for label in x.strides]
         note = f"permutes {x.name} to {spelled(target.in_order(x.strides))}"
         self._passes.permute(plan, self._seen(x, groups), self._seen(target, groups), note)
-        return Way(_renamed(plan.finish(), a=x.name, out=target.name), target, None)
+        return _pass(plan, [x], target)
 
     def _direct(self, factors: Sequence[Tensor], working: DType, ending: Ending) -> Way:
         """The pass that reads up to two tensors in place."""
@@ -425,7 +428,7 @@ class Planner:
         # The problem's types are those of the whole contraction, whatever these two would promote to.
         widened = b if len(factors) < 2 or promote(a.dtype, b.dtype) is working else b._replace(dtype=working)
         last = self._described(a, widened, ending, result, groups, keeps_batch=True)
-        problem: Any = last[1].problem
+        problem: Any = last.problem
         problem = problem.replacing(b=replace(problem.b, dtype=b.dtype))
         labels = dict.fromkeys(label for x in factors for label in x.strides if label not in order)
         summed = merge_axes(
@@ -435,8 +438,7 @@ class Planner:
             summed = [Axis(size, strides[::-1]) for size, strides in summed]
         plan = Builder(self._gpu)
         gpu_passes.contract(plan, problem, len(factors), summed)
-        names = dict(zip("ab", (x.name for x in factors), strict=False))
-        return Way(_renamed(plan.finish(), **names, out=result.name), result, last)
+        return _pass(plan, factors, result, last)
 
     def _order_like(self, factors: Sequence[Tensor], labels: Labels) -> Labels:
         """A pass lays out a new result like its larger factor, unless the given order reads as well."""
@@ -468,7 +470,7 @@ class Planner:
         groups = [(label,) for label in dict.fromkeys((*ending.labels, *a.strides, *b.strides))]
         target = self._seen(result, groups[: len(ending.labels)])
         cpu_passes.contract(plan, self._seen(a, groups), self._seen(b, groups), target)
-        return Way(_renamed(plan.finish(), a=a.name, b=b.name, out=result.name), result, None)
+        return _pass(plan, [a, b], result)
 
     def _ones(self, labels: Labels, dtype: DType) -> Way:
         ending = self._bare(self._name("ones"), labels, dtype)
@@ -476,7 +478,7 @@ class Planner:
             return self._direct([], dtype, ending)
         plan, result = Builder(None), self._result(ending, labels)
         cpu_passes.ones(plan, result.view)
-        return Way(_renamed(plan.finish(), out=result.name), result, None)
+        return _pass(plan, [], result)
 
     def _described(
         self,
@@ -486,10 +488,9 @@ class Planner:
         result: Tensor,
         groups: Sequence[Sequence[Label]],
         keeps_batch: bool = False,
-    ) -> tuple[Call, Description]:
+    ) -> Description:
         views = {name: self._seen(x, groups) for name, x in {**ending.tensors, "out": result}.items()}
-        call = ending.call.with_terms({"a": a, "b": b, **views})
-        return call, describe(call, self._gpu, keeps_batch)
+        return describe(ending.call.with_terms({"a": a, "b": b, **views}), self._gpu, keeps_batch)
 
     def _chain(self, ways: Sequence[Way]) -> Way:
         """One after another, with the results of all but the last in scratch."""
@@ -544,13 +545,10 @@ def _accumulator(dtype: DType) -> DType:
     return resolve_types(dtype, dtype, {}, None).accumulator
 
 
-def _renamed(plan: Plan, **names: str) -> Plan:
-    """With other names for its arguments."""
-    renaming = Builder(None)
-    for old, new in names.items():
-        renaming.alias(old, Ref(new))
-    renaming.include(plan, {}, "")
-    return renaming.finish()
+def _pass(plan: Builder, factors: Sequence[Tensor], result: Tensor, last: Description | None = None) -> Way:
+    """From a pass whose steps call their buffers "a", "b" and "out"."""
+    names = dict(zip("ab", (x.name for x in factors), strict=False))
+    return Way(plan.finish().renamed({**names, "out": result.name}), result, last)
 
 
 def _include(plan: Builder, ways: Sequence[Way]) -> None:

@@ -176,7 +176,7 @@ class PreparedEinsum(PlannedEinsum, Runner):
         PlannedEinsum.__init__(self, einsum, library.has_strides, gpu)
         # The last product applies the scalars and the epilogue.
         last = self.ways[-1].last if self.ways else None
-        described = last[1] if last else Description(self.result, None, ())
+        described = last or Description(self.result, None, ())
         frame = Frame(self.einsum.call, described, gpu)
         self._axes = None if self._order == sorted(self._order) else tuple(map(int, np.argsort(self._order)))
         unread = ["c"] if described.problem and described.problem.out_is_c else []

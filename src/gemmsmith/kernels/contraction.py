@@ -109,20 +109,22 @@ def permute(spec: PermuteSpec) -> T.PrimFunc:
 
 
 class _Runs:
-    """Axes whose last one is dealt out in runs: of neighbours if they are vectors, and else evenly spaced.
+    """Axes of which one is dealt out in runs: of neighbours if they are vectors, and else evenly spaced.
 
     With 32-bit indices it divides by multiplying (Granlund and Montgomery, 1994), and for each axis but the
     first declares `<name>_multiplier1` and `<name>_shift1`, and so on.
     """
 
     def __init__(self, name: str, axes: int, run: int, spec: DirectSpec) -> None:
-        self._run, self._is_vector = run, spec.is_vector
+        self._run, self._is_vector, self._axis = run, spec.is_vector, spec.run_axis % max(axes, 1)
         multiples = [*[1] * (axes - 1), run if spec.is_vector else 1][:axes]
         self.shape = [
             T.dynamic(f"{name}{axis}", "int64" if spec.is_wide else "int32", multiple_of=multiple)
             for axis, multiple in enumerate(multiples)
         ]
-        self._counts = [*self.shape[:-1], *(T.ceildiv(size, run) for size in self.shape[-1:])]
+        self._counts = [
+            T.ceildiv(size, run) if axis == self._axis else size for axis, size in enumerate(self.shape)
+        ]
         self.count = math.prod(self._counts)
         self._reciprocals = [
             (T.parameter(f"{name}_multiplier{axis}", T.uint32), T.parameter(f"{name}_shift{axis}", T.uint32))
@@ -131,8 +133,12 @@ class _Runs:
 
     def place(self, number: Any) -> Index:
         """Past the last run it lies outside the tensor, where every element reads as zero."""
-        if len(self.shape) == 1 and self._run > 1 and not self._is_vector:
-            return [T.if_then_else(number < self.count, number, self.shape[0]).named("index")]
+        index = self._unravelled(number)
+        if self._axis == 0 and self._run > 1 and not self._is_vector:
+            return [T.if_then_else(number < self.count, index[0], self.shape[0]).named("index"), *index[1:]]
+        return index
+
+    def _unravelled(self, number: Any) -> Index:
         if not self._reciprocals:
             return [index.named("index") for index in unravel(number, self._counts)]
         inner: list[T.Scalar] = []
@@ -147,7 +153,9 @@ class _Runs:
     def element(self, place: Index, j: T.Scalar) -> Index:
         if self._run == 1:
             return place
-        return *place[:-1], place[-1] * self._run + j if self._is_vector else place[-1] + j * self._counts[-1]
+        axis = self._axis
+        along = place[axis] * self._run + j if self._is_vector else place[axis] + j * self._counts[axis]
+        return *place[:axis], along, *place[axis + 1 :]
 
 
 def direct(spec: DirectSpec) -> T.PrimFunc:

@@ -294,17 +294,19 @@ class PermuteSpec:
 class DirectSpec:
     """A contraction that reads its tensors where they lie."""
 
-    # Their last axis is the one that runs follow.
+    # Their last axis is the one that neighbouring threads follow.
     factors: tuple[TensorSpec, ...]
     accumulator: DType
     epilogue: EpilogueSpec
     # How many are kept, and how many summed.
     axes: tuple[int, int]
-    # Whether runs and neighbouring threads follow the last summed axis, or else the last kept one.
+    # Whether runs and neighbouring threads follow the summed axes, or else the kept ones.
     along_sum: bool
     # The elements that a thread takes at a time, and whether they are neighbours.
     run: int
     is_vector: bool
+    # Among the kept axes, a spaced run may lie along the first, 0, where the last, -1, is short.
+    run_axis: int
     lanes: int
     # The runs of each factor that a thread has in flight.
     depth: int

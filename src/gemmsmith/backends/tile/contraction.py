@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gemmsmith.backends import roofline
-from gemmsmith.backends.tile.arguments import epilogue_arguments, epilogue_arrays, epilogue_spec, loose_spec
+from gemmsmith.backends.tile.arguments import epilogue_arguments, epilogue_spec, loose_spec
+from gemmsmith.backends.tile.copy import merged
 from gemmsmith.core import dtypes
 from gemmsmith.core.integers import ceildiv, round_up
 from gemmsmith.core.normalise import Axis, alignment_of, merge_axes
-from gemmsmith.core.problem import MAX_ALIGNMENT, RESULT_ROLES, Operand, Problem
+from gemmsmith.core.problem import MAX_ALIGNMENT, Operand, Problem
 from gemmsmith.core.view import View, dense_strides
 from gemmsmith.kernels.spec import CONTRACTION_THREADS, DirectSpec, PermuteSpec, TensorSpec
 from gemmsmith.planner.builder import CACHE_LINE, Builder, KernelArguments, Tensor
@@ -111,15 +113,16 @@ class _Sharing(NamedTuple):
     along_sum: bool
     run: int
     is_vector: bool
+    run_axis: int = -1
     lanes: int = 1
     depth: int = 1
     steps: int = 1
     parts: int = 1
 
     def counts(self, shape: Sequence[int], summed: Sequence[Axis]) -> list[list[int]]:
-        """The lengths of the kept axes and of the summed ones, where the one that is followed counts runs."""
+        """The lengths of the kept axes and of the summed ones, where that of the runs counts runs."""
         counts = [list(shape), [axis.size for axis in summed]]
-        counts[self.along_sum][-1] = ceildiv(counts[self.along_sum][-1], self.run)
+        counts[self.along_sum][self.run_axis] = ceildiv(counts[self.along_sum][self.run_axis], self.run)
         return counts
 
 
@@ -129,20 +132,8 @@ def contract(plan: Builder, problem: Problem, factors: int, summed: Sequence[Axi
     The problem has the kept axes and the epilogue, and a K of one.
     """
     a, b = replace(problem.a, column_stride=0), replace(problem.b, row_stride=0)
-    arrays = [*(a, b)[:factors], *epilogue_arrays(problem).values(), problem.out]
-    given = [each.strides for each in arrays]
-    kept = merge_axes([Axis(*x) for x in zip(problem.result_shape, zip(*given, strict=True), strict=True)])
-    kept = [Axis(1, (0,) * len(given))] * (2 - len(kept)) + kept
-
-    def merged(operand: Operand) -> Operand:
-        if operand.is_number:
-            return operand
-        *batch, row, column = (axis.strides[given.index(operand.strides)] for axis in kept)
-        return replace(operand, batch_strides=tuple(batch), row_stride=row, column_stride=column)
-
-    *batch, m, n = shape = [axis.size for axis in kept]
-    flat = problem.map_operands(merged, RESULT_ROLES, batch=tuple(batch), m=m, n=n)
-    read = [merged(each) for each in arrays[:factors]]
+    flat, read = merged(problem, (a, b)[:factors], lambda rank: max(rank, 2))
+    batch, shape = flat.batch, flat.result_shape
     sharing = _shared(flat, read, summed, plan.gpu)
     if sharing.parts == 1:
         _launch(plan, flat, read, summed, sharing)
@@ -188,18 +179,16 @@ def _shared(
     found = [
         sharing
         for along_sum in ((True, False) if summed else (False,))
-        for run, is_vector in _runs(problem, read, summed, along_sum)
-        for sharing in _sharings(
-            problem.result_shape, summed, _Sharing(along_sum, run, is_vector), gpu, most_parts
-        )
+        for runs in _runs(problem, read, summed, along_sum)
+        for sharing in _sharings(problem.result_shape, summed, runs, gpu, most_parts)
     ]
     return min(dict.fromkeys(found), key=microseconds)
 
 
 def _runs(
     problem: Problem, read: Sequence[Operand], summed: Sequence[Axis], along_sum: bool
-) -> list[tuple[int, bool]]:
-    """The lengths of run that are worth weighing, each with whether it is a vector."""
+) -> list[_Sharing]:
+    """The runs that are worth weighing."""
     tensors = _followed(problem.result_shape, read, summed, along_sum)
     length = summed[-1].size if along_sum else problem.n
     streams = [(x.strides, each) for x, each in zip(tensors, read, strict=True)]
@@ -207,12 +196,17 @@ def _runs(
     streams = [(strides, each) for strides, each in streams if strides[-1] == 1 and not each.dtype.is_complex]
     widest = MAX_ALIGNMENT // min((each.dtype.itemsize for _, each in streams), default=MAX_ALIGNMENT)
     vectors = [
-        (run, True)
+        _Sharing(along_sum, run, True)
         for run in (8, 4, 2)
         if run <= widest and length % run == 0 and all(_is_aligned(*each, run) for each in streams)
     ]
-    spaced = [(run, False) for run in (4, 3, 2) if round_up(length, run) <= 1.2 * length]
-    return [(1, False), *vectors[:1], *spaced[:1]]
+    # Runs along a short last axis would leave a warp's accesses in pieces.
+    lengths = {-1: length} | ({} if along_sum or length >= _LONG_SIDE else {0: problem.result_shape[0]})
+    spaced = [
+        [_Sharing(along_sum, run, False, axis) for run in (4, 3, 2) if round_up(size, run) <= 1.2 * size][:1]
+        for axis, size in lengths.items()
+    ]
+    return [_Sharing(along_sum, 1, False), *vectors[:1], *itertools.chain(*spaced)]
 
 
 def _sharings(
@@ -242,14 +236,15 @@ def _distinct(tensor: Tensor) -> int:
 def _launch(
     plan: Builder, problem: Problem, read: Sequence[Operand], summed: Sequence[Axis], sharing: _Sharing
 ) -> None:
-    along_sum, run, is_vector, lanes, depth, steps, parts = sharing
+    along_sum, run, is_vector, run_axis, lanes, depth, steps, parts = sharing
     shape = problem.result_shape[parts > 1 :]
+    from_end = run_axis or -len(shape)
     tensors = _followed(shape, read, summed, along_sum)
 
     def spec_of(strides: Sequence[int], operand: Operand, may_repeat: bool) -> TensorSpec:
         if is_vector and _is_aligned(strides, operand, run) and not operand.dtype.is_complex:
             return TensorSpec(operand.dtype, -1, min(run * operand.dtype.itemsize, MAX_ALIGNMENT))
-        repeated = (-1,) * (may_repeat and strides[-1] == 0)
+        repeated = (from_end,) * (may_repeat and strides[from_end] == 0)
         return replace(loose_spec(operand), repeated=repeated, paired=operand.dtype.is_complex)
 
     # A term past the end must read as zero in both factors, or Inf in the other would make it NaN.
@@ -270,6 +265,7 @@ def _launch(
         along_sum,
         run,
         is_vector,
+        run_axis,
         lanes,
         depth,
         parts > 1,
@@ -310,7 +306,7 @@ def _microseconds(
     problem: Problem, read: Sequence[Operand], summed: Sequence[Axis], sharing: _Sharing, gpu: Gpu
 ) -> float:
     """From the addresses that the first block touches."""
-    along_sum, run, is_vector, lanes, depth, steps, parts = sharing
+    along_sum, run, is_vector, run_axis, lanes, depth, steps, parts = sharing
     shape, groups = problem.result_shape, CONTRACTION_THREADS // lanes
     kept, terms = sharing.counts(shape, summed)
     thread, turns = np.arange(CONTRACTION_THREADS), min(steps * depth, _TURNS_SEEN)
@@ -325,7 +321,7 @@ def _microseconds(
     def accesses(operand: Operand, along: Sequence[int], count: int, turns: int) -> tuple[int, float, float]:
         """For one turn: a thread's instructions, a warp's passes through L1, and a block's bytes from L2."""
         item, strides = operand.dtype.itemsize, [list(operand.strides[-len(shape) :]), list(along)]
-        step = strides[along_sum][-1] if count > 1 else 0
+        step = strides[along_sum][run_axis] if count > 1 else 0
         is_whole = (is_vector and step == 1 and not operand.dtype.is_complex) or (step == 0 and not along_sum)
         if is_vector and count > 1:
             strides[along_sum][-1] *= run
@@ -333,11 +329,13 @@ def _microseconds(
             (i * x for each in zip(places, strides, strict=True) for i, x in zip(*each, strict=False)),
             0 * thread,
         )
-        spacing = step * (1 if is_vector else (kept, terms)[along_sum][-1])
+        spacing = step * (1 if is_vector else (kept, terms)[along_sum][run_axis])
         addresses = (first.reshape(-1, len(thread)) + np.arange(count)[:, None, None] * spacing) * item
         loads = ceildiv(count * item, MAX_ALIGNMENT) if is_whole and step else 1 if is_whole else count
         lines = len(np.unique(addresses[0, 0, :_WARP] // CACHE_LINE))
-        return loads, loads * lines, _SECTOR * len(np.unique(addresses // _SECTOR)) / turns
+        # L1 serves a sector's later loads, but each store goes through to L2.
+        passes = addresses if operand is problem.out and not is_whole else [addresses]
+        return loads, loads * lines, _SECTOR * sum(len(np.unique(x // _SECTOR)) for x in passes) / turns
 
     loads = [
         accesses(x, [axis.strides[place] for axis in summed], run, turns) for place, x in enumerate(read)

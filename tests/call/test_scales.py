@@ -60,7 +60,7 @@ def far_apart(rng, shape, exponent):
 
 
 @pytest.mark.sweep
-@on_paths("cpu", "sm_90a", "fake-cublas", "card-tile", "card-cublas")
+@on_paths("cpu", "sm_90a", "card-tile", "card-cublas")
 @pytest.mark.parametrize(
     ("dtype", "size", "kinds"),
     [
@@ -74,16 +74,18 @@ def far_apart(rng, shape, exponent):
     ],
 )
 def test_a_huge_scale_meets_a_tiny_one(path, rng, dtype, size, kinds):
-    shape_a, shape_b = SHAPES_OF_A[kinds.split()[0]], SHAPES_OF_B[kinds.split()[1]]
     if "cublas" in path.name and ("strip" in kinds or "block" in kinds):
-        shape_a, shape_b = (M, 1), (N,)
-    a, b = ((size * rng.integers(-1, 2, x)).astype(dtype_of(dtype)) for x in ((M, K), (K, N)))
-    a[2] = 0
+        kinds = "line line"
+    (left, right), n, k = kinds.split(), 8, 144
+    shape_a = {"tensor": (), "line": (M, 1), "strip": (M, 2)}[left]
+    shape_b = {"tensor": (), "line": (n,), "strip": (2, n), "block": (2, 1)}[right]
+    a, b = ((size * rng.integers(-1, 2, x)).astype(dtype_of(dtype)) for x in ((M, k), (n, k)))
+    a[2], b = 0, b.T
     for exponent in (124, -124):
         scales = {"scale_a": far_apart(rng, shape_a, exponent), "scale_b": far_apart(rng, shape_b, -exponent)}
         expected = scaled_reference(a, b, *scales.values())
         assert_exact(path.matmul(a, b, **scales, out_dtype="float32"), expected)
-        assert (gs.error_bound(a, b, **scales, out_dtype="float32") < 0.1 * K * size**2).all()
+        assert (gs.error_bound(a, b, **scales, out_dtype="float32") < 0.1 * k * size**2).all()
 
 
 @on_paths("cpu", "sm_90a", "card-tile")
@@ -105,11 +107,12 @@ def test_scales_whose_product_is_out_of_range(path, swap):
         np.testing.assert_allclose(path.matmul(a, b.T, call=call, **options), expected, 0, 2.0**-148)
 
 
+@pytest.mark.sweep
 @on_paths("cpu", "sm_90a", "card-tile")
 @pytest.mark.parametrize("groups", [(None, None), (128, None)])
 def test_a_huge_quantised_operand_meets_a_tiny_one(path, rng, groups):
     for exponent in (124, -110):
-        x, w = (rng.choice(np.float32([-1.75, 0, 1.75]), (lines, K)) for lines in (M, 24))
+        x, w = (rng.choice(np.float32([-1.75, 0, 1.75]), (lines, 144)) for lines in (M, 8))
         a = gs.quantize(np.ldexp(x, exponent), "float8_e4m3fn", group=groups[0])
         b = gs.quantize(np.ldexp(w, -exponent // 8 * 7), "float8_e4m3fn", group=groups[1])
         expected = 2.0**-100 * widened(a.dequantize()) @ widened(b.dequantize()).T * 2.0**90

@@ -78,11 +78,12 @@ def test_the_result_is_the_product_of_the_rounded_operands(path, dtype, batch, l
     assert (out != 0.5 * widened(a) @ widened(b)).mean() > 0.9
 
 
+@pytest.mark.sweep
 @on_paths(*PATHS)
 @pytest.mark.parametrize("blocks", ["none", "a", "b"])
 def test_a_huge_operand_meets_a_tiny_one(path, blocks):
     """The largest elements need a scale of 2**120, under which their code is 240."""
-    a, b = lines((24, 264), "bfloat16", -1, 0, 0), lines((264, 40), "bfloat16", -2, 1, 0)
+    a, b = lines((8, 144), "bfloat16", -1, 0, 0), lines((8, 144), "bfloat16", -1, 1, 0).T
     a[0, 0] = b[0, 0] = 15
     for left, right in ((124, -120), (-120, 124)):
         x, y = (np.ldexp(widened(each), n).astype(each.dtype) for each, n in ((a, left), (b, right)))

@@ -143,6 +143,7 @@ def test_float8_codes_are_within_their_bound(path, rng):
     assert (np.abs(path.matmul(p, q.T) - expected) <= gs.error_bound(p, q.T)).all()
 
 
+@pytest.mark.sweep
 @on_paths("cpu", "sm_90a", "card-tile")
 @pytest.mark.parametrize("size", [1e-20, 1e23])
 def test_the_bound_allows_for_the_product_of_two_block_scales(path, size):

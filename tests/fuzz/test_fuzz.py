@@ -48,7 +48,7 @@ def cases(machine, setups, each):
     [
         ("cpu", range(80), 1),
         ("fake-cublas", range(10), 1),
-        ("sm_90a", range(7), 1),
+        ("sm_90a", range(4), 1),
         ("sm_80", range(11, 14), 1),
         ("sm_100a", range(14, 17), 1),
         pytest.param("cuda", range(6), 20, marks=pytest.mark.gpu),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy as copy_module
 import functools
 import importlib
 import operator
@@ -171,9 +170,10 @@ class Machine(NamedTuple):
     def _run(self, case: Case, library: str, way: Way) -> list[np.ndarray]:
         copy = self._copy(case, library)
         function, operands, given = case.call(copy)
+        # A way may take `out` away.
         returned = way(function, operands, given, case.fixed)
         returned, outs = (x if case.is_list else [x] for x in (returned, given.get("out")))
-        if case.setup.out is None:
+        if given.get("out") is None:
             written(copy, case.memory, [])
             return [gs.array(each).numpy() for each in returned]
         if any(map(operator.is_not, returned, outs)):
@@ -182,39 +182,30 @@ class Machine(NamedTuple):
 
     def _check_outputs(self, case: Case, library: str) -> None:
         """The same call with a tuple: its result, that unrounded, and a reduction, which must agree."""
-        setup, products = case.setup, case.products
-        kind, axis, is_wide = setup.outputs
-        if any(0 in product.shape for product in products):
-            kind = "sum"
-        vectors = max(sum(len(x.shape) == 1 and not marked for x, marked in _factors(p)) for p in products)
-        axis = (axis, -1, None)[vectors]
+        setup, products, others = case.setup, case.products, []
+        kind = "sum" if any(0 in each.shape for each in products) else setup.outputs.reduction
+        axis = (setup.outputs.axis, -1, None)[max(map(_vectors, products))]
         own = EPILOGUES[setup.epilogue][0] or (lambda x: x)
         reduce, activation = getattr(gs.ops, f"reduce_{kind}"), getattr(gs.ops, str(own), own)
-        is_wide = is_wide or any(x not in _SUMMED_IN_32_BITS for x in (*setup.types, setup.result_type))
-        wide = (("float32", "float64"), ("complex64", "complex128"))["complex" in setup.result_type][is_wide]
-        others = []
+        unrounded, reduced = _output_types(setup, kind)
 
         def several(*inputs: Any) -> tuple[Any, ...]:
             return activation(*inputs), activation(*inputs), reduce(activation(*inputs), axis)
 
         def way(function: Any, operands: Any, given: Any, fixed: Any) -> Any:
-            given, out = {**given, "out": None}, given.get("out")
-            if case.is_list or out is None:
-                fixed = {**fixed, "out_dtype": (setup.result_type, wide, None)}
+            if case.is_list or setup.out is None:
+                given["out"], types, out = None, (setup.result_type, unrounded, None), None
             else:
-                (shape,), typed = {product.shape for product in products}, _reduced_type(setup, kind)
-                reduced = np.shape(reduce(np.zeros(shape or 1), axis if shape else -1))
-                more = (poisoned(*each) for each in ((shape, wide), (reduced, typed)))
-                given["out"] = (out, *(gs.array(x, device=self._device) for x in more))
-                fixed = {**fixed, "out_dtype": None}
-            found = function(*operands, **given, **{**fixed, "epilogue": several})
+                shape = products[0].shape
+                left = np.shape(reduce(np.zeros(shape or 1), axis if shape else -1))
+                more = (poisoned(shape, unrounded), poisoned(left, reduced))
+                types, out = None, (given["out"], *(gs.array(x, device=self._device) for x in more))
+            found = function(
+                *operands, **given | fixed | {"epilogue": several, "out_dtype": types, "out": out}
+            )
             others.extend(each[1:] for each in (found if case.is_list else [found]))
             return [each[0] for each in found] if case.is_list else found[0]
 
-        if case.is_list:
-            # A list takes no `out` then.
-            case = copy_module.copy(case)
-            case.setup = replace(setup, out=None)
         for product, result, rest in zip(products, self._run(case, library, way), others, strict=True):
             _compare(case, product, result)
             whole, found = (gs.array(x).numpy() for x in rest)
@@ -322,12 +313,10 @@ def pulled_back(
     }
 
 
-def _factors(product: Product) -> Iterator[tuple[Any, bool]]:
-    """Each with whether its array's axes are other than its own."""
-    for slot, how, kind in zip(
-        (product.a, product.b), product.setup.readings, product.setup.quantized, strict=True
-    ):
-        yield slot, how.kind == "diagonal" or kind is not None
+def _vectors(product: Product) -> int:
+    """How many of its factors have one axis. Those of diagonal and quantised ones are not their arrays'."""
+    factors = zip((product.a, product.b), product.setup.readings, product.setup.quantized, strict=True)
+    return sum(len(slot.shape) == 1 and how.kind != "diagonal" and not kind for slot, how, kind in factors)
 
 
 def _called(function: Any, operands: Any, given: Any, fixed: Any) -> Any:
@@ -387,11 +376,12 @@ def _asked(name: str, family: Any, problem: Any, gpu: Any) -> list[Candidate]:
     return [each for each in asked if isinstance(each, Candidate)]
 
 
-def _reduced_type(setup: Setup, kind: str) -> str:
-    """For an `out`. It is no wider than the arithmetic, so that its roundings tell the tolerance."""
-    is_double = "float64" in setup.types or "complex128" in setup.types
-    types = (("float32", "float64"), ("complex64", "complex128"))["complex" in setup.result_type]
-    return "int64" if kind.startswith("arg") else types[is_double]
+def _output_types(setup: Setup, kind: str) -> tuple[str, str]:
+    """Of the unrounded matrix, and of a reduction's `out`, which is no wider than the arithmetic."""
+    single, double = ("complex64", "complex128") if "complex" in setup.result_type else ("float32", "float64")
+    is_wide = setup.outputs.is_wide or not {*setup.types, setup.result_type} <= set(_SUMMED_IN_32_BITS)
+    reduced = double if {"float64", "complex128"} & set(setup.types) else single
+    return double if is_wide else single, "int64" if kind.startswith("arg") else reduced
 
 
 def _compare_reduction(kind: str, axis: int | None, whole: np.ndarray, found: np.ndarray) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -123,6 +124,14 @@ def test_a_checkpoint_goes_from_its_folder_to_generate(family, method, tmp_path)
     assert torch.equal(*(x.generate(TOKENS[:1], max_new_tokens=2, do_sample=False) for x in (model, plain)))
     assert not any(name.endswith(("_proj", "_proj.weight")) for name, _ in model.named_parameters())
     assert type(model.lm_head) is torch.nn.Linear and report(model, TOKENS).routed > 0.8
+
+
+@pytest.mark.parametrize("missing", ["transformers", "transformers.core_model_loading"])
+def test_an_absent_or_old_transformers_is_met_with_the_extra_to_install(missing, monkeypatch):
+    monkeypatch.delitem(sys.modules, "gemmsmith.torch.checkpoints", raising=False)
+    monkeypatch.setitem(sys.modules, missing, None)
+    with pytest.raises(gs.UnavailableError, match=r"pip install 'gemmsmith\[models\]'"):
+        from_pretrained("any")
 
 
 def test_mxfp4_experts_with_biases(tmp_path):

@@ -22,6 +22,7 @@ from gemmsmith.core.choices import Pin
 from gemmsmith.core.view import Device, View, dense_strides
 from gemmsmith.runtime import driver
 from gemmsmith.runtime.native import compiler, launcher
+from gemmsmith.runtime.native.builder import POINTER, Builder
 from support import fake_cublas
 from support.fake_driver import context_of
 from support.products import assert_exact, reference, small_integers
@@ -208,3 +209,9 @@ def test_a_call_keeps_its_code_when_another_threads_copy_is_the_cached_one(monke
     del call
     gc.collect()
     assert engines[0]() is None
+
+
+def test_variables_have_the_untyped_pointers_that_every_llvmlite_writes_correctly():
+    code = Builder([POINTER])
+    code.variable(code.parameters[0]).get()
+    assert "*" not in code.finish()

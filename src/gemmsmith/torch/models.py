@@ -13,7 +13,7 @@ from gemmsmith.api.quantized import quantize as quantize_matrix
 from gemmsmith.arrays.libraries.torch import PLAIN
 from gemmsmith.arrays.libraries.torch_internals import is_compiler_wrapper
 from gemmsmith.call.adopt import check_batch_invariant
-from gemmsmith.core.errors import ArgumentError, ArgumentTypeError
+from gemmsmith.core.errors import ArgumentError, ArgumentTypeError, UnavailableError
 from gemmsmith.core.precision import check_mode
 from gemmsmith.core.quantization import format_named
 from gemmsmith.torch import policy
@@ -107,7 +107,13 @@ def from_pretrained(name_or_folder: Any, **keywords: Any) -> Any:
     own = {x: keywords.pop(x) for x in ("quantize", "precision", "batch_invariant", "fuse") if x in keywords}
     # Bad options are refused before anything is read.
     accelerate(nn.Identity(), **own)
-    loaded = importlib.import_module("gemmsmith.torch.checkpoints").load(name_or_folder, keywords)
+    try:
+        checkpoints = importlib.import_module("gemmsmith.torch.checkpoints")
+    except ImportError as error:
+        raise UnavailableError(
+            f"from_pretrained needs a recent Transformers ({error}): pip install 'gemmsmith[models]'"
+        ) from error
+    loaded = checkpoints.load(name_or_folder, keywords)
     accelerate(loaded[0] if keywords.get("output_loading_info") else loaded, **own)
     return loaded
 

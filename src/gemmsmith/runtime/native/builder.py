@@ -213,6 +213,8 @@ class Builder:
 
     def variable(self, initial: Value) -> Variable:
         node = self._slots.alloca(self.lowered(initial.type))
+        # llvmlite 0.45 would write a pointer to a pointer as `ptr*`, which LLVM refuses.
+        node.type = self.lowered(POINTER)
         variable = Variable(initial.type, Value(self, POINTER, node))
         variable.set(initial)
         return variable

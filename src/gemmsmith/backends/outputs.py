@@ -136,7 +136,7 @@ def rounded_once(plan: Builder, problem: Problem, chooser: Chooser) -> Problem:
     """Under "float8", a GPU quantises the factors once for all panels. Its GEMM may then make the outputs."""
     if plan.any_gpu is None or problem.precision != "float8" or problem.ragged == "k" or chooser.is_pinned:
         return problem
-    return float8.rounded(plan, gathered.copied(plan, problem), passes_for("quantized", plan.gpu))
+    return float8.rounded(plan, gathered.copied(plan, problem))
 
 
 def paired(

@@ -21,7 +21,6 @@ from gemmsmith.backends.cpu import (
     library,
     matvec,
     panels,
-    quantized,
     routines,
 )
 from gemmsmith.backends.cpu import structured as passes
@@ -298,7 +297,7 @@ def algorithms(problem: Problem) -> Sequence[Algorithm[Problem]]:
         return RAGGED
     if problem.precision == "float8" and not problem.ragged and float8.reject(problem) is None:
         # It gains no time here, but shows what the mode does to a model.
-        return float8.on(algorithms, problem, quantized)
+        return float8.general(problem, algorithms)
     if problem.is_quantized:
         return decoding.algorithms(problem, algorithms)
     if problem.ragged:

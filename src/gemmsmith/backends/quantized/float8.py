@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from gemmsmith.backends.quantized.expansion import on_codes
-from gemmsmith.backends.quantized.operands import Passes, Rewritten, has_plain_scales
+from gemmsmith.backends.quantized.operands import has_plain_scales, passes_of
 from gemmsmith.core import dtypes
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.precision import Mode
@@ -21,6 +21,7 @@ from gemmsmith.core.quantization import BLOCK, WHOLE_ROW, Quantization
 from gemmsmith.core.view import dense_strides
 from gemmsmith.planner.algorithm import Algorithm, Candidate, Knobs
 from gemmsmith.planner.builder import Builder, distinct_shape
+from gemmsmith.planner.rewrites import Rewritten
 from gemmsmith.runtime.gpu import Gpu
 
 # Gradients take it too: with a scale for each line, its range is enough.
@@ -96,7 +97,7 @@ def reject(problem: Problem) -> str | None:
     return None
 
 
-def rounded(plan: Builder, problem: Problem, passes: Passes, in_blocks: Collection[str] = ()) -> Problem:
+def rounded(plan: Builder, problem: Problem, in_blocks: Collection[str] = ()) -> Problem:
     """Adds the steps that quantise, and gives the product that remains.
 
     The factors whose roles are `in_blocks` have a scale for each 128 of a line.
@@ -111,27 +112,23 @@ def rounded(plan: Builder, problem: Problem, passes: Passes, in_blocks: Collecti
         steps = tuple(step * (size > 1) for step, size in zip(strides, batch, strict=False))
         target = Operand(dtypes.uint8, steps, 0, 0, encoding=matrix, name=f"{role}_float8")
         plan.scratch(target.name, math.prod(batch) * matrix.nbytes)
-        passes.quantize(plan, batch, source, target)
+        passes_of(plan).quantize(plan, batch, source, target)
         plan.steps[-1] = replace(plan.steps[-1], copies=(f"rounds {operand.name} to float8",))
         factors[role] = target if is_a else target.transposed()
     return on_codes(plan, problem.replacing(**factors))
 
 
 class _Rounded(Rewritten):
-    def __init__(self, inner: Algorithm[Problem], passes: Passes) -> None:
-        super().__init__(inner)
-        self._passes = passes
-
     def remainder(self, plan: Builder, problem: Problem) -> Problem:
-        return rounded(plan, problem, self._passes)
+        return rounded(plan, problem)
 
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
         super().emit(plan, problem, knobs)
         plan.arithmetic = "float8"
 
 
-def on(
-    dense: Callable[[Problem], Sequence[Algorithm[Problem]]], problem: Problem, passes: Passes
+def general(
+    problem: Problem, dense: Callable[[Problem], Sequence[Algorithm[Problem]]]
 ) -> list[Algorithm[Problem]]:
     """Each algorithm that `dense` lists for the CPU's rounded product, under its own name."""
-    return [_Rounded(each, passes) for each in dense(rounded(Builder(None), problem, passes))]
+    return _Rounded.around(dense(rounded(Builder(None), problem)))

@@ -10,7 +10,7 @@ from gemmsmith.backends import passes_for
 from gemmsmith.core.problem import SCALE_BLOCK, Operand, Problem, matrix_strides
 from gemmsmith.core.quantization import MMA_GROUP, WHOLE_ROW, Quantization
 from gemmsmith.planner.builder import Builder, Tensor, distinct_shape, staged
-from gemmsmith.planner.rewrites import Rewritten as Rewritten
+from gemmsmith.planner.rewrites import Rewritten
 from gemmsmith.planner.steps import Ref
 
 

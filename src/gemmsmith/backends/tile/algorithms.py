@@ -67,7 +67,7 @@ def _unrounded(problem: Problem) -> Sequence[Algorithm[Problem]]:
         on_codes: Sequence[Algorithm[Problem]] = [MICROSCALED] if is_microscaled(problem) else decoded
         return [*on_codes, *expansion.general(problem, _unrounded)]
     plain = _unquantized(problem, decoded)
-    return [*map(Normalised, plain)] if needs_normalising(problem) else plain
+    return Normalised.around(plain) if needs_normalising(problem) else plain
 
 
 def _unquantized(problem: Problem, decoded: Sequence[Algorithm[Problem]]) -> Sequence[Algorithm[Problem]]:

@@ -12,9 +12,15 @@ from gemmsmith.backends.quantized import float8
 from gemmsmith.backends.quantized.operands import with_inputs
 from gemmsmith.backends.tile import copy, ragged
 from gemmsmith.backends.tile import quantized as passes
-from gemmsmith.backends.tile.gemm import ANY_TILING, KNOBS, Gemm, Operands, reject_sizes
+from gemmsmith.backends.tile.gemm import KNOBS, Gemm, Operands, reject_sizes
 from gemmsmith.backends.tile.scales import normalised
-from gemmsmith.backends.tile.tensor_cores import GENERATIONS, TensorCores, checked, cost, ranked, with_splits
+from gemmsmith.backends.tile.tensor_cores import (
+    TensorCores,
+    checked,
+    cost,
+    ranked,
+    usual_gemms,
+)
 from gemmsmith.core.problem import SCALE_BLOCK, Operand, Problem
 from gemmsmith.planner.algorithm import Algorithm, Knob, Knobs, Rejected
 from gemmsmith.planner.builder import Builder, Tensor, distinct_shape
@@ -67,11 +73,8 @@ class Float8Outer(Algorithm[Problem]):
     def emit(self, plan: Builder, problem: Problem, knobs: Knobs) -> None:
         left, tables = _spaced(plan, problem)
         gemm = checked(Operands(left, plan.gpu.target, knobs["swap"]).tiled(knobs))
-        plan.knobs, plan.arithmetic, time = dict(gemm.knobs()), "float8", cost(gemm, plan.gpu)
-        if gemm.partials:
-            plan.matrices(gemm.partials)
-        gemm.emit_product(plan, {**gemm.emit_factors(plan), **tables}, time.product, str(gemm))
-        gemm.emit_reduce(plan, tables, time.reduce)
+        plan.knobs, plan.arithmetic = dict(gemm.knobs()), "float8"
+        gemm.emit(plan, cost(gemm, plan.gpu), tables)
 
 
 def _reject(problem: Problem, gpu: Gpu) -> str | None:
@@ -123,15 +126,11 @@ def _tilings(problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterable[Knobs]:
     if len(sides) != 1 or problem.ragged:
         return _GEMM.configs(problem, gpu, exhaustive)
     operands = Operands(problem, gpu.target, sides == {"b_scales"})
-    wholes = (
-        Gemm(operands, x, group_m=max(16 // x.cluster_m, 1))
-        for x in GENERATIONS[operands.main_loop].tilings(Gemm(operands, ANY_TILING), exhaustive)
-    )
-    return map(Gemm.knobs, ranked((x for whole in wholes for x in with_splits(whole, gpu)), gpu))
+    return map(Gemm.knobs, ranked(usual_gemms(operands, gpu, exhaustive), gpu))
 
 
 def remainder(plan: Builder, problem: Problem, blocks: str) -> Problem:
     """Adds the passes, and gives the product of their codes."""
     if blocks != "none" and (_has_blocks(problem) or not float8.is_rounded(getattr(problem, blocks))):
         raise Rejected(f"{blocks} has its codes already, or a factor has its block scales")
-    return normalised(plan, float8.rounded(plan, problem, passes, [blocks]))
+    return normalised(plan, float8.rounded(plan, problem, [blocks]))

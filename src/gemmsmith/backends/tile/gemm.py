@@ -464,14 +464,14 @@ class Gemm:
             + ", with the scales in tensor memory" * isinstance(transform, Microscale)
         )
 
-    def emit(self, plan: Builder, cost: Cost, given: KernelArguments | None = None) -> None:
+    def emit(self, plan: Builder, cost: Cost, tables: dict[str, Tensor] | None = None) -> None:
         """Adds all its steps: those that stage the factors, the product, and the reduction.
 
-        `given` has any further arguments of the kernel.
+        Any `tables` are those that earlier steps have written, in place of a ragged problem's own.
         """
         factors = self.emit_factors(plan)
-        tables = self.emit_shared(plan)
-        self.emit_product(plan, {**factors, **tables, **(given or {})}, cost.product, str(self))
+        tables = self.emit_shared(plan, tables)
+        self.emit_product(plan, {**factors, **tables}, cost.product, str(self))
         self.emit_reduce(plan, tables, cost.reduce)
 
     def emit_factors(self, plan: Builder) -> KernelArguments:
@@ -482,11 +482,13 @@ class Gemm:
                     arguments[side] = _windows(arguments[side], self.tiling.block_k)
         return arguments
 
-    def emit_shared(self, plan: Builder) -> dict[str, Tensor]:
-        """Reserves the partial sums, and gives the tables of a ragged problem."""
+    def emit_shared(self, plan: Builder, tables: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """Reserves the partial sums, and gives those tables, or else any of a ragged problem."""
         if self.partials:
             plan.matrices(self.partials)
-        return ragged.emit_tables(plan, self.problem, self.ragged_height) if self.problem.ragged else {}
+        if tables is None and self.problem.ragged:
+            return ragged.emit_tables(plan, self.problem, self.ragged_height)
+        return tables or {}
 
     def arguments(self) -> dict[str, Any]:
         """The kernel's arguments, but for its factors and any tables."""

@@ -9,12 +9,13 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from gemmsmith.backends.quantized.operands import Rewritten, with_inputs
+from gemmsmith.backends.quantized.operands import with_inputs
 from gemmsmith.backends.tile import copy
 from gemmsmith.backends.tile.arguments import block_scale_specs
 from gemmsmith.core import dtypes
 from gemmsmith.core.problem import Problem
 from gemmsmith.planner.builder import Builder, Tensor, distinct_shape, staged
+from gemmsmith.planner.rewrites import Rewritten
 from gemmsmith.planner.steps import Kernel
 
 # The types of scales that can take a sum out of float32's range.
@@ -53,5 +54,7 @@ def normalised(plan: Builder, problem: Problem) -> Problem:
 
 
 class Normalised(Rewritten):
+    """Another algorithm, after that pass."""
+
     def remainder(self, plan: Builder, problem: Problem) -> Problem:
         return normalised(plan, problem)

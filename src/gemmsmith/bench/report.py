@@ -130,9 +130,11 @@ def _standing(row: Result) -> str:
 
 
 def _sections(run: Run, goals: bool) -> Iterator[_Section]:
+    said: set[str] = set()
     for group, rows in _groups(run).items():
         errors = [f"{row.workload} failed: {row.measured.error}" for row in rows if row.measured.error]
-        notes = [*errors, *dict.fromkeys(note for row in rows for note in row.measured.notes)]
+        notes = [*errors, *dict.fromkeys(x for row in rows for x in row.measured.notes if x not in said)]
+        said.update(notes)
         if len(rows) <= _MOST_ROWS:
             yield _Section(group, rows, notes)
         else:
@@ -190,4 +192,4 @@ def _cells(result: Result) -> dict[str, str]:
 
 def _figure(value: float) -> str:
     """Three significant digits, or more before the point, and never an exponent."""
-    return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2 if value >= 1 else 3}f}"
+    return f"{value:.{max(2 - math.floor(math.log10(value or 1)), 0)}f}"

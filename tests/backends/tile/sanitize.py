@@ -28,6 +28,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 import gemmsmith as gs
 from gemmsmith.api.array import parse_device
 from gemmsmith.autodiff.layers import cross_entropy, gated_mlp
+from gemmsmith.backends.tile import contraction
 from gemmsmith.backends.tile.gemm import KNOBS
 from gemmsmith.kernels.gemm.spec import GemmSpec, Part, Tiling
 from gemmsmith.planner.steps import Kernel
@@ -127,7 +128,8 @@ class Maker:
         sizes = {"m": self._m, "n": self._n, "k": self._k, "x": 3, "y": 5}
         terms = subscripts.partition("->")[0].split(",")
         operands = [self._put(self._rng.integers(-1, 2, [sizes[x] for x in term])) for term in terms]
-        with contractions.any_sharing(np.random.default_rng(self._k)) if is_direct else favouring("gemm"):
+        indirect = mock.patch.object(contraction, "_microseconds", lambda *_: 1e9)
+        with contractions.any_sharing(np.random.default_rng(self._k)) if is_direct else indirect:
             return gs.einsum(subscripts, *operands, **self._impl)
 
     def mlp(self, **options: Any) -> Any:

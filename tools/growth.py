@@ -41,7 +41,9 @@ FACTOR = 10
 # Caches and a card's power limit favour the smaller job by up to this much.
 SLACK = 1.5
 # Shorter times count as this long, since they are mostly noise.
-LEAST_PLANNING, LEAST_RUN = 5e-3, 5e-5
+LEAST_PLANNING, LEAST_RUN = 5e-3, 2e-5
+# Twice a card's clock.
+_SPIN_CYCLES_A_SECOND = 4e9
 # On the CPU, sizes from this one up are divided by the next.
 _LONG, _CPU_DIVISOR = 256, 8
 # These sizes add weights, but no arithmetic.
@@ -217,6 +219,8 @@ class Costs(NamedTuple):
     arrays: int
     planning: float
     run: float
+    # On a card, the part of a run that the host does not hold up.
+    kernels: float
     extra: int
 
 
@@ -236,8 +240,21 @@ def measured(make: Callable[..., Call], sizes: dict[str, int], machine: str) -> 
         results = bytes_of(run())
         extra = peak() - results * ("device" not in call.options or machine != "cuda")
     seconds = 0 if machine == "idle" else min(timed(run) for _ in range(3))
+    kernels = min(on_device(run, seconds) for _ in range(2)) if machine == "cuda" else 0
     arithmetic = math.prod(size for name, size in sizes.items() if name not in _SHARED_OUT)
-    return Costs(arithmetic, bytes_of(call.arguments) + results, planning, seconds, max(extra, 0))
+    return Costs(arithmetic, bytes_of(call.arguments) + results, planning, seconds, kernels, max(extra, 0))
+
+
+def on_device(run: Callable[[], Any], seconds: float) -> float:
+    """The card first spins for longer than the whole run took, so that it finds all its work queued."""
+    cuda = importlib.import_module("torch").cuda
+    start, end = (cuda.Event(enable_timing=True) for _ in range(2))
+    cuda._sleep(int(seconds * _SPIN_CYCLES_A_SECOND))
+    start.record()
+    run()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
 
 
 def grown(sizes: dict[str, int]) -> dict[str, dict[str, int]]:
@@ -250,9 +267,10 @@ def row(title: str, usual: Costs, large: Costs) -> str:
     ratios = {
         "planning": large.planning / max(usual.planning, LEAST_PLANNING),
         "run": large.run / max(usual.run, LEAST_RUN),
+        "kernels": large.kernels / max(usual.kernels, LEAST_RUN),
         "extra": large.extra / max(usual.extra, usual.arrays),
     }
-    units = {"planning": 1e-3, "run": 1e-3, "extra": 2**20}
+    units = {"planning": 1e-3, "run": 1e-3, "kernels": 1e-3, "extra": 2**20}
     cells = (
         f"{getattr(usual, x) / unit:9.2f}{getattr(large, x) / unit:9.2f}{ratios[x]:6.1f}"
         for x, unit in units.items()
@@ -305,7 +323,7 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error(f"no job is named {', '.join(unknown)}")
     if given.machine == "cuda":
         build(given.jobs or known)
-    titles = (f"{x:>18} ratio" for x in ("planning, ms", "run, ms", "extra memory, MiB"))
+    titles = (f"{x:>18} ratio" for x in ("planning, ms", "run, ms", "kernels alone, ms", "extra memory, MiB"))
     print(f"{'ten times the':<22}  job |" + " |".join(titles))
     flagged = 0
     with idle_gpu() if given.machine == "idle" else nullcontext(), np.errstate(all="ignore"):

@@ -18,6 +18,6 @@ def test_it_sees_scratch_grow_with_the_job():
 
 
 def test_only_what_outgrows_the_job_is_flagged():
-    usual = tool["Costs"](arithmetic=1, arrays=100, planning=1, run=1, extra=200)
+    usual = tool["Costs"](arithmetic=1, arrays=100, planning=1, run=1, kernels=1, extra=200)
     large = usual._replace(arithmetic=10, arrays=700, planning=10, run=100, extra=20000)
     assert tool["row"]("job", usual, large).endswith("TOO FAST: run, extra")

@@ -35,8 +35,8 @@ _THREADS_PER_SM = 1024
 _BLOCKS_PER_SM = 2
 # A float32 chain of this many terms is still about as accurate as a pairwise sum.
 _LONGEST_CHAIN, _MOST_PARTS = 512, 65535
-# In microseconds: a kernel that waits for memory once, and each further wait.
-_LAUNCH, _WAIT = 1.2, 0.55
+# In microseconds: a kernel that waits for memory once, each further wait, and the part that nothing hides.
+_LAUNCH, _WAIT, _EXPOSED_WAIT = 1.2, 0.55, 0.16
 # For each SM and microsecond: the instructions that warps issue, their passes through L1, and bytes from L2.
 _ISSUES, _LINES, _L2_BYTES = 5000, 1600, 38_000
 _L1_BYTES, _RESIDENT_BLOCKS = 1 << 16, 5
@@ -357,7 +357,8 @@ def _microseconds(
         for x, size in zip(loads, sizes, strict=True)
     )
     warps = blocks * CONTRACTION_THREADS / _WARP
-    return _LAUNCH + roofline.slowest(
+    latency = _LAUNCH + _EXPOSED_WAIT * (steps - 1)
+    return latency + roofline.slowest(
         roofline.memory_microseconds(sum(sizes) + parts * math.prod(shape) * problem.out.dtype.itemsize, gpu),
         warps * (outside + chain * turn) / _ISSUES,
         warps * (stores[1] + chain * sum(x[1] for x in loads)) / _LINES,

@@ -93,6 +93,7 @@ def path(request: pytest.FixtureRequest) -> Iterator[paths.Path]:
 @pytest.fixture
 def routes_everything(monkeypatch: pytest.MonkeyPatch) -> None:
     """`accelerate` takes even the small products that PyTorch would do faster on the CPU."""
+    pytest.importorskip("torch")
     monkeypatch.setattr("gemmsmith.torch.policy.is_routine", lambda *_: False)
     monkeypatch.setattr("gemmsmith.torch.policy._slower_on_cpu", lambda *_: None)
     monkeypatch.setattr("gemmsmith.torch.policy.is_worth_fusing", lambda *_: True)

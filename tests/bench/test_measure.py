@@ -112,7 +112,7 @@ def test_the_default_and_our_kernels_share_one_race(bench):
 def test_extreme_values_are_checked(bench, data, monkeypatch):
     workload = row(ExtremeCase(6, 5, 7, dtypes.float32, data=data))
     measured = measure(bench, workload)
-    assert (measured.error, measured.notes) == (None, [])
+    assert measured.error is None and all(note.endswith("is not installed.") for note in measured.notes)
     monkeypatch.setattr(
         gs, "matmul", lambda a, b, out, **_: np.matmul(np.nan_to_num(a).clip(-9, 9), b, out=out)
     )

@@ -129,10 +129,12 @@ class Campaign:
 
     def run(self) -> None:
         given, start = self._given, time.monotonic()
+        # Elsewhere a setup's further cases cost about as much as a new setup's.
+        is_paced = given.machine == "cuda" and not given.under
         try:
             while (spent := (time.monotonic() - start) / given.seconds) < 1 and self.cases < given.cases:
                 # It aims to end a little early.
-                self._orders.is_behind.value = self.cases < 1.1 * spent * given.cases
+                self._orders.is_behind.value = is_paced and self.cases < 1.1 * spent * given.cases
                 while len(self._workers) < given.processes:
                     self._start()
                 for pipe in wait(list(self._workers), 0.2):

@@ -88,6 +88,17 @@ def test_a_pickled_reference_to_accelerate_still_opens(release):
     assert pickle.loads(b"cgemmsmith.api.accelerate\naccelerate\n.") is accelerate
 
 
+def test_a_pickled_tape_still_records(release):
+    state = {"_backwards": [], "_steps": [], "_arrays": {}, "_results": {}, "_has_run": False, "_token": None}
+    tape = object.__new__(pickle.loads(b"cgemmsmith.autodiff.tape\nTape\n."))
+    vars(tape).update(state)
+    x = gs.array(X, requires_grad=True)
+    with tape:
+        loss = gs.sum(gs.matmul(x, gs.array(Y)))
+    tape.backward(loss)
+    np.testing.assert_array_equal(x.grad, np.ones((6, 6)) @ Y.T)
+
+
 def test_an_exported_graph_still_runs(release):
     torch = pytest.importorskip("torch")
     import gemmsmith.torch  # noqa: F401

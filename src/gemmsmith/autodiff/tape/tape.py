@@ -96,12 +96,13 @@ class _UsersStep(NamedTuple):
 class Tape(Block["Tape"]):
     """Records the products and sums in its block that involve an array with `requires_grad`."""
 
+    _was_reset = False
+
     def __init__(self) -> None:
         self._steps: list[_OurStep | _UsersStep] = []
         # Bases, as ordered sets: all that have a gradient, and those that a step of ours made.
         self._arrays: dict[Variable, None] = {}
         self._results: dict[Variable, None] = {}
-        self._was_reset = False
 
     def _check(self) -> None:
         if is_recording() or self._is_open:

@@ -482,6 +482,17 @@ def test_a_quantised_layer_refuses_what_it_cannot_do():
         Linear(4, 4)(X)
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_float_layer_can_take_the_data_of_a_quantised_one(mode):
+    layer, other = Linear.from_float(nn.Linear(4, 4), "int8"), nn.Linear(4, 4)
+    expected = layer.weight.clone()
+    with mode():
+        other.weight.data = layer.weight.data
+    assert other.weight.data_ptr() and torch.equal(other.weight, expected)
+    nn.init.zeros_(other.weight)
+    assert torch.equal(layer.weight, expected)
+
+
 def test_quantising_keeps_hooks_ties_and_the_head():
     model = nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4))
     model[2].weight, model[3].weight, calls = model[1].weight, model[0].weight, []

@@ -155,3 +155,12 @@ def test_compiled_code_takes_a_view_of_them():
         return w.grad
 
     torch.testing.assert_close(gradient(True), gradient(False))
+
+
+def test_a_transform_may_be_their_first_reader():
+    gradients = []
+    for is_deferred in (False, True):
+        w, logits, total, _ = step(is_deferred)
+        slope = torch.func.grad(lambda z, logits=logits: (z * logits).sum())(torch.ones(3, 5).double())
+        gradients.append(torch.autograd.grad(total + slope.square().sum(), w))
+    torch.testing.assert_close(*gradients)

@@ -16,6 +16,7 @@ from gemmsmith.arrays.libraries.torch_internals import (
     hide_from_compiler,
     hollow_tensor,
     outside_modes,
+    outside_transforms,
     version_of,
     without_subclass_functions,
 )
@@ -29,7 +30,8 @@ _METADATA = {
     *(getattr(torch.Tensor, name) for name in _METHODS.split()),
     torch.is_floating_point,
 }
-_ALIASES = (torch.Tensor.data.__get__, torch.Tensor.detach)
+_DATA = torch.Tensor.data.__get__
+_ALIASES = (_DATA, torch.Tensor.detach)
 _WRITES = ("__set__", "__setitem__")
 _WATCHERS = (torch.Tensor.register_hook, torch.Tensor.retain_grad)
 _OF_GRADIENT = (torch.Tensor.grad.__get__, torch.Tensor.retains_grad.__get__)
@@ -113,8 +115,9 @@ class Logits(Deferred):
 
     def _filled(self) -> Logits:
         if not self.is_read:
-            # Its first reader may be in inference mode, and a later one may want a gradient.
-            with torch.inference_mode(_directly(torch.is_inference, [self], {})), torch.no_grad():
+            # Its first reader may be in inference mode or a transform, and a later one may want a gradient.
+            is_inference = _directly(torch.is_inference, [self], {})
+            with outside_transforms(), torch.inference_mode(is_inference), torch.no_grad():
                 values = self._compute()
                 with without_subclass_functions(), outside_modes():
                     self.data = values
@@ -188,6 +191,8 @@ class Dequantized(Deferred):
     def _call(cls, function: Any, types: Any, operands: Any, keywords: Any) -> Any:
         first, name = operands[0] if operands else None, getattr(function, "__name__", "")
         if isinstance(first, Dequantized):
+            if function == _DATA and not first.is_meta:
+                return first._with_memory()
             if function in _ALIASES or (
                 function in _FREEZERS and False in (*operands[1:], *keywords.values())
             ):
@@ -220,6 +225,14 @@ class Dequantized(Deferred):
         # An inference tensor would not count its changes.
         with torch.inference_mode(False):
             return self._compute()
+
+    def _with_memory(self) -> Dequantized:
+        """For `other.data = weight.data`, which takes the memory without telling a subclass."""
+        with outside_transforms(), torch.inference_mode(False):
+            values, held = self._compute(), Dequantized(self._compute, self.shape, self.dtype, self.device)
+            with without_subclass_functions(), outside_modes():
+                held.data = values
+        return held
 
 
 class _Copy(torch.autograd.Function):  # type: ignore[misc]

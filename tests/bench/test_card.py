@@ -1,5 +1,6 @@
 """The benchmark's way through the driver: on one that stands in for a card, and on a real card."""
 
+import weakref
 from functools import partial
 
 import numpy as np
@@ -87,6 +88,27 @@ def test_scratch_is_allocated_once_outside_the_graph_and_freed_with_it(driver):
     assert driver.called("cuMemFreeAsync") == []
     del stopwatch
     assert {address for address, _ in driver.called("cuMemFreeAsync")} == allocated
+
+
+def test_a_graph_keeps_alive_what_its_calls_work_on(driver):
+    converted = np.zeros(1)
+    reference = weakref.ref(converted)
+    stopwatch = GraphClock(Stream(CARD)).prepare([partial(len, converted)])
+    del converted
+    assert reference() is not None
+    del stopwatch
+    assert reference() is None
+
+
+def test_operands_are_ready_for_other_streams_and_from_them(driver):
+    bench = Workbench(CARD, rotated_bytes=1)
+    bench.allocate(dtypes.float32, 16).repeat(np.ones(4, np.float32))
+    names = [name for name, *_ in driver.calls if name in ("cuMemcpyAsync", "cuStreamSynchronize")]
+    assert names[-2:] == ["cuMemcpyAsync", "cuStreamSynchronize"] and names.count("cuMemcpyAsync") == 3
+    waits = []
+    watcher = Contender(lambda *_: waits.append(len(driver.called("cuCtxSynchronize"))), checked=False)
+    bench.compare(SMALL, {"watcher": watcher}, seconds=0)
+    assert waits[0] == 1
 
 
 def test_work_on_another_stream_is_not_mistaken_for_speed(driver):

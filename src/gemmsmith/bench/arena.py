@@ -12,7 +12,7 @@ from gemmsmith.arrays.types import numpy_dtype
 from gemmsmith.bench.case import Case, Matrices
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.view import Device, View
-from gemmsmith.runtime import memory
+from gemmsmith.runtime import memory, streams
 from gemmsmith.runtime.streams import Stream
 
 _PLACEHOLDER_ADDRESS = 1 << 20
@@ -78,6 +78,8 @@ class CardArena:
             size = count * self._dtype.itemsize
             memory.copy(self._device, self._address(filled), self._address(0), size, self._stream)
             filled += count
+        # Work on other streams, such as quantising a weight, may read it next.
+        streams.synchronize(self._device, self._stream)
 
     def fill(self, byte: int, count: int) -> None:
         memory.fill(self._device, self._address(0), byte, count * self._dtype.itemsize, self._stream)

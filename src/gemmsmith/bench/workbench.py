@@ -22,6 +22,7 @@ from gemmsmith.bench.pool import pool_of
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.errors import Error
 from gemmsmith.core.view import Device
+from gemmsmith.runtime import streams
 from gemmsmith.runtime.streams import Stream
 from gemmsmith.runtime.timing import (
     DEFAULT_SECONDS,
@@ -125,6 +126,9 @@ class Workbench:
     ) -> dict[str, Outcome]:
         """Checks each contender, then races them. One that fails does not stop the others."""
         operands = self.operands(case) if isinstance(case, Case) else case
+        if self.stream is not None:
+            # The contenders' stream waits for no other on which an operand was made.
+            streams.synchronize(self.device)
         stopwatches: dict[str, Stopwatch] = {}
         faults: dict[str, str | None] = {}
         for name, contender in contenders.items():

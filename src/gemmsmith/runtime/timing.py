@@ -117,7 +117,8 @@ class GraphClock:
 
 class _GraphStopwatch:
     def __init__(self, stream: streams.Stream, calls: Sequence[Call]) -> None:
-        self._stream = stream
+        # The graph holds only addresses, so what the calls work on must stay alive.
+        self._stream, self._captured = stream, calls
         self._start, self._end = streams.Event(stream.device), streams.Event(stream.device)
         # PyTorch's graphs hold only kernels. Allocation nodes in the others would make the race unequal.
         self._scratch = memory.Reserve()

@@ -159,6 +159,19 @@ def test_nothing_is_copied_that_strides_or_another_pass_can_serve(subscripts, dt
     assert steps_on_a_card(subscripts, dtype, b=16, q=256, k=256, h=16, i=256, d=64) == steps
 
 
+@pytest.mark.parametrize(
+    ("subscripts", "dtype", "sizes", "first"),
+    [
+        ("ij,ji->", "float32", {"i": 3000, "j": 5000}, "permute"),
+        ("ij,ij->j", "float32", {"i": 3000, "j": 5000}, "direct"),
+        ("td,hdf->htf", "bfloat16", {"t": 9000, "d": 3072, "h": 12, "f": 128}, "permute"),
+        ("td,hdf->htf", "bfloat16", {"t": 900, "d": 3072, "h": 12, "f": 128}, "gemm"),
+    ],
+)
+def test_a_tensor_that_overflows_the_cache_is_not_read_many_times(subscripts, dtype, sizes, first):
+    assert steps_on_a_card(subscripts, dtype, **sizes)[0] == first
+
+
 def test_the_options_apply_once_to_the_whole_sum():
     gate = small_integers(RANDOM, (6, 1), "float64")
     options = {"alpha": 2, "c": C.T, "beta": -3, "bias": C[:, 0], "scale_a": 4, "epilogue_args": (gate, 5)}

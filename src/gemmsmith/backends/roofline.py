@@ -8,6 +8,8 @@ from gemmsmith.runtime.gpu import Gpu
 
 # What a kernel that does nothing adds to a stream, with its ramp up and down.
 LAUNCH_MICROSECONDS = 2.7
+# What can be read again without a trip to memory: one half of L2, since each half keeps its own copy.
+CACHED_BYTES = 25 << 20
 
 _MULTIPROCESSORS = 132
 # The data sheet's, for dense 16-bit products.

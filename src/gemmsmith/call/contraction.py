@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from gemmsmith.backends import roofline
 from gemmsmith.backends.cpu import contraction as cpu_passes
 from gemmsmith.backends.cublas import costs as cublas_costs
 from gemmsmith.backends.tile import contraction as gpu_passes
@@ -338,11 +339,7 @@ class Planner:
         read, last = described()
         problem: Any = last.problem
         best, plan = self._choose(problem, self._pin)
-        doubt = (
-            cublas_costs.doubt(problem, best.microseconds, self._gpu)
-            if self._gpu and best.family == "cublas"
-            else 0
-        )
+        doubt = self._doubt(problem, best)
         ways = [way(plan, read, last)]
         folds = {
             role: Folded(
@@ -359,6 +356,23 @@ class Planner:
             )
             ways += [way(found, read, last)] if found else []
         return min(ways, key=lambda each: each.microseconds)
+
+    def _doubt(self, problem: Problem, best: Candidate) -> float:
+        """Estimates count one read of a factor, but a batch that shares a large one reads it many times."""
+        if self._gpu is None:
+            return 0
+        repeated = 0
+        for factor, elements in ((problem.a, problem.m * problem.k), (problem.b, problem.k * problem.n)):
+            axes = zip(problem.batch, factor.batch_strides, strict=True)
+            # Only what lies between two uses of an entry must stay in the cache.
+            inner = list(itertools.dropwhile(lambda axis: axis[1], axes))
+            size = elements * factor.dtype.itemsize
+            if inner and size * math.prod(length for length, step in inner if step) > roofline.CACHED_BYTES:
+                repeated += size * problem.batch_count
+        waiting = max(roofline.memory_microseconds(repeated, self._gpu) - best.microseconds, 0)
+        return waiting + (
+            cublas_costs.doubt(problem, best.microseconds, self._gpu) if best.family == "cublas" else 0
+        )
 
     def _can_fold(self, x: Tensor, side: tuple[Labels, Labels]) -> bool:
         inner = x.innermost

@@ -39,7 +39,8 @@ _LONGEST_CHAIN, _MOST_PARTS = 512, 65535
 _LAUNCH, _WAIT, _EXPOSED_WAIT = 1.2, 0.55, 0.16
 # For each SM and microsecond: the instructions that warps issue, their passes through L1, and bytes from L2.
 _ISSUES, _LINES, _L2_BYTES = 5000, 1600, 38_000
-_L1_BYTES, _RESIDENT_BLOCKS = 1 << 16, 5
+# What a block can count on in L1, and what an SM has.
+_L1_BYTES, _WHOLE_L1_BYTES, _RESIDENT_BLOCKS = 1 << 16, 1 << 18, 5
 # The instructions of a thread in any case, of a division, of one axis of an address, and of an access.
 _THREAD, _DIVIDING, _INDEXING, _ACCESS = 20, 6, 4, 5
 # An estimate follows a thread's terms this far, to see which sectors it comes back to.
@@ -334,7 +335,10 @@ def _microseconds(
         loads = ceildiv(count * item, MAX_ALIGNMENT) if is_whole and step else 1 if is_whole else count
         lines = len(np.unique(addresses[0, 0, :_WARP] // CACHE_LINE))
         # L1 serves a sector's later loads, but each store goes through to L2.
-        passes = addresses if operand is problem.out and not is_whole else [addresses]
+        passes = list(addresses) if operand is problem.out and not is_whole else [addresses]
+        # A sector takes up a whole line there, so scattered ones are gone by the next turn.
+        if turns > 1 and CACHE_LINE * len(np.unique(addresses // CACHE_LINE)) > _WHOLE_L1_BYTES:
+            passes = list(addresses.swapaxes(0, 1))
         return loads, loads * lines, _SECTOR * sum(len(np.unique(x // _SECTOR)) for x in passes) / turns
 
     loads = [
@@ -352,16 +356,21 @@ def _microseconds(
     blocks, chain = ceildiv(ceildiv(math.prod(kept), groups) * parts, gpu.multiprocessors), steps * depth
     sizes = list(map(_distinct, _followed(shape, read, summed, along_sum)))
     # What fits in L1 comes from L2 once.
-    fetched = sum(
+    fetches = [
         min(blocks * chain * x[2], size if size < _L1_BYTES else math.inf)
         for x, size in zip(loads, sizes, strict=True)
+    ]
+    # What does not fit in L2 comes from memory each time, as a transposed factor's sectors do.
+    moved = sum(
+        max(size, fetched * gpu.multiprocessors) if size > roofline.CACHED_BYTES else size
+        for fetched, size in zip(fetches, sizes, strict=True)
     )
     warps = blocks * CONTRACTION_THREADS / _WARP
     latency = _LAUNCH + _EXPOSED_WAIT * (steps - 1)
     return latency + roofline.slowest(
-        roofline.memory_microseconds(sum(sizes) + parts * math.prod(shape) * problem.out.dtype.itemsize, gpu),
+        roofline.memory_microseconds(moved + parts * math.prod(shape) * problem.out.dtype.itemsize, gpu),
         warps * (outside + chain * turn) / _ISSUES,
         warps * (stores[1] + chain * sum(x[1] for x in loads)) / _LINES,
-        (fetched + blocks * stores[2]) / _L2_BYTES,
+        (sum(fetches) + blocks * stores[2]) / _L2_BYTES,
         (ceildiv(blocks, _RESIDENT_BLOCKS) * steps - 1) * _WAIT,
     )

@@ -154,6 +154,7 @@ def _speedups(runs: list[Run], pattern: str) -> tuple[list[float], str]:
 
 
 def _models(runs: list[Run]) -> str:
+    runs = [run for run in runs if any(row.group == "accelerate" for row in run.results)]
     rows = [
         (title + card, f"{figure:.2f}x", cause)
         for title, (pattern, cause) in MODELS.items()

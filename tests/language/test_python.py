@@ -402,7 +402,8 @@ def test_in_compares_the_values_in_sets_dictionaries_and_tuples():
     def kernel(out: T.Tensor((4, 32), T.bool)):
         with T.Kernel(1, threads=32):
             x = T.get_thread_binding()
-            out[0, x] = 3 in {x, x - 9}
+            kept = {x - n for n in (0, 9)}
+            out[0, x] = 3 in {x, x - 9} and 3 in kept
             out[1, x] = 3 in {x: "own", x - 9: "lower"}
             out[2, x] = (x % 8, x // 8) in {(3, 0), (4, 1), (5,)}
             out[3, x] = (x % 8, x // 8) not in [(3, 0), (4, 1)]
@@ -410,6 +411,22 @@ def test_in_compares_the_values_in_sets_dictionaries_and_tuples():
     with gs.simulate("sm_80"):
         found = gs.compile(kernel, 0)()
     assert [np.flatnonzero(row).tolist() for row in (*found[:3], ~found[3])] == [[3, 12]] * 4
+
+
+@pytest.mark.parametrize("spelling", range(4))
+@pytest.mark.parametrize(
+    "use", [len, list, {1, 2}.issuperset, lambda s: s <= {1, 2}, lambda s: s != {0}, lambda s: {1} & s]
+)
+def test_a_set_of_run_time_values_takes_nothing_but_in(spelling, use):
+    def kernel(out: T.Tensor((32,), T.int32)):
+        with T.Kernel(1, threads=32):
+            x = T.get_thread_binding()
+            pair = x, 0
+            assert use({1, 2}) is not None and set() == frozenset([])
+            use(({x % 2, 0}, {x % n for n in (2, 3)}, set(pair), frozenset(pair))[spelling])
+
+    with pytest.raises(gs.CompileError, match="a set holds values"):
+        T.prim_func(kernel)
 
 
 @pytest.mark.parametrize("has_get", [False, True])

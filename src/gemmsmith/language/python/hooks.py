@@ -5,11 +5,11 @@ from __future__ import annotations
 import builtins
 import numbers
 import operator
-from collections.abc import Callable, Hashable, Mapping, Set
+from collections.abc import Callable, Hashable, Iterable, Mapping, Set
 from dataclasses import dataclass
 from functools import reduce
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.location import Location
@@ -213,7 +213,28 @@ class Items:
 # What a rewritten function calls in place of Python's own assignment, branching and looping.
 
 
+class _RunTimeSet:
+    """A set with run-time members. Python tells those apart by identity, so only `in` can be right."""
+
+    def __init__(self, members: Iterable[Any]) -> None:
+        self.members = tuple(members)
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise error(
+            "a set holds values that are known only when the kernel runs, so which are equal is not known",
+            "use it only with `in`, or keep the values in a tuple",
+        )
+
+    __iter__ = __len__ = __getattr__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _refuse
+    __and__ = __or__ = __xor__ = __sub__ = __rand__ = __ror__ = __rxor__ = __rsub__ = _refuse
+
+
+def _members(items: Set[Any]) -> Any:
+    return _RunTimeSet(items) if any(map(_is_run_time, items)) else items
+
+
 def _contains(item: Any, items: Any) -> Any:
+    items = items.members if type(items) is _RunTimeSet else items
     if isinstance(item, Value) and isinstance(items, range) and items:
         low, high = sorted((items[0], items[-1]))
         return (low <= item) & (item <= high) & (item % abs(items.step) == low % abs(items.step))
@@ -283,6 +304,7 @@ class Hooks(Namespace):
     logical = staticmethod(control.logical)
     repeat = staticmethod(control.repeat)
     negate = staticmethod(_negate)
+    members = staticmethod(_members)
 
     def __init__(self) -> None:
         super().__init__(current())
@@ -313,9 +335,11 @@ class Hooks(Namespace):
         return Items(holder, names_of(self.builder, holder)) if is_container else holder
 
     def builtin(self, function: Any) -> Any:
-        """Stands in for `min`, `max`, and the `range` of a `for` statement."""
+        """Stands in for `min`, `max`, `set`, `frozenset`, and the `range` of a `for` statement."""
         if function is builtins.range and self.builder.in_kernel:
             return loops.serial
+        if function is set or function is frozenset:
+            return lambda *items: _members(function(*items))
         return _EXTREMES.get(function, function)
 
     def compare(self, left: Any, *steps: tuple[str, Callable[[], Any]]) -> Any:

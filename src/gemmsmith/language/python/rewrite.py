@@ -210,7 +210,7 @@ def {self._hooks}_{name}(_gs_value):
         self._scopes.pop()
         return node
 
-    visit_Lambda = visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = _visit_plain_scope
+    visit_Lambda = visit_ListComp = visit_DictComp = visit_GeneratorExp = _visit_plain_scope
 
     # Names and assignment
 
@@ -319,10 +319,18 @@ def {self._hooks}_{name}(_gs_value):
         ]
         return _call(self._hooks, "compare", node.left, *pairs)
 
+    def visit_Set(self, node: ast.Set) -> ast.expr:
+        self.generic_visit(node)
+        return _call(self._hooks, "members", node)
+
+    def visit_SetComp(self, node: ast.SetComp) -> ast.expr:
+        self._visit_plain_scope(node)
+        return _call(self._hooks, "members", node)
+
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
         called = node.func.id if isinstance(node.func, ast.Name) else None
-        if called in ("min", "max"):
+        if called in ("min", "max", "set", "frozenset"):
             node.func = _call(self._hooks, "builtin", node.func)
         elif called == "super" and not node.args and self._arguments:
             # Inside a lambda it could not find these for itself.

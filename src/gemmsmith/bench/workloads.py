@@ -6,7 +6,7 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, get_args
+from typing import get_args
 
 from gemmsmith.bench import contractions, layers
 from gemmsmith.bench.case import LAYOUTS, Case, Kind
@@ -167,14 +167,10 @@ def _layer_workloads(draw: Draw | None) -> list[Workload]:
         Goal(0.9, 0.98, mean_floor=1.02, mean_aim=1.12),
     )
     groups = {"layers": wide, "drawn-layers": layers.draw(_UNSEEN_SEED, _UNSEEN_LAYERS)}
+    cases = [(name, Case(m, n, k, bfloat16, way)) for name, each in groups.items() for m, n, k, way in each]
     scaled = [FusedCase(m, n, k, float8_e4m3fn, layout, ending="row scales") for m, n, k, layout in narrow]
-    race: dict[str, Any] = {"peers": ("cuBLAS",), "seconds": _LAYER_SECONDS, "tile_goal": tile}
     return [
-        *(
-            Workload(group, Case(m, n, k, bfloat16, layout), default, **race)
-            for group, products in groups.items()
-            for m, n, k, layout in products
-        ),
+        *(Workload(*x, default, None, ("cuBLAS",), _LAYER_SECONDS, tile_goal=tile) for x in cases),
         *(
             Workload("float8-layers", x, Goal(0.98, 1.1), None, ("torch._scaled_mm",), _LAYER_SECONDS)
             for x in scaled

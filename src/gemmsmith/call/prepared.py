@@ -188,8 +188,8 @@ class Runner:
         return overlap(*(self._terms[place]._replace(address=values[place]) for place in places))
 
     def _redirected(self, outs: list[View]) -> Runner:
-        """The same call with these in place of its `out`."""
-        raise NotImplementedError
+        """The same call with these in place of its `out`. Every kind that takes a user's `out` has this."""
+        raise AssertionError(f"{self._title} writes only to arrays that nothing overlaps")
 
     @cached_property
     def _apart(self) -> tuple[Runner, list[tuple[int, Prepared]]]:

@@ -6,6 +6,7 @@ Their values are small integers. With a piecewise linear activation, results and
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -74,7 +75,7 @@ class LayerSetup(NamedTuple):
     as_if_large: bool
 
 
-class _Layer:
+class _Layer(ABC):
     """One call: its arrays in an arena, and what its result and gradients must be."""
 
     function: Callable[..., Any]
@@ -116,12 +117,13 @@ class _Layer:
         arrays = {name: copy.put(slot) for name, slot in self._slots.items()}
         return arrays | {name: gs.Quantized(arrays[name], marks) for name, marks in self._marks.items()}
 
+    @abstractmethod
     def _drawn(self) -> dict[str, np.ndarray]:
-        raise NotImplementedError
+        """Its arrays, by name."""
 
+    @abstractmethod
     def expected(self) -> dict[str, tuple[np.ndarray, Any]]:
         """The result as "out", and each gradient: in double precision, with a bound or None if exact."""
-        raise NotImplementedError
 
     def _signs(self, *shape: int, density: float = 1) -> np.ndarray:
         draws = self._rng.random(shape, np.float32)

@@ -1,5 +1,6 @@
 """What each release stored still opens, and means the same."""
 
+import gzip
 import json
 import pickle
 from pathlib import Path
@@ -8,7 +9,8 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.dispatch.tuning import store
+from gemmsmith.dispatch.tuning import keys, store
+from gemmsmith.dispatch.tuning.respelling import respelt
 from support import stored
 from support.stored import ENDS, A, B, C
 from support.tuning import use_empty_cache
@@ -45,6 +47,38 @@ def test_a_tuning_record_still_decides(release, name, tmp_path, monkeypatch):
     assert chosen.name == kernel
     # Knobs that are newer than the record have their defaults.
     assert chosen.knobs.items() >= json.loads(line)["knobs"].items()
+
+
+def test_a_record_is_found_by_its_epilogue_and_by_no_other(release, tmp_path, monkeypatch):
+    use_empty_cache(tmp_path, monkeypatch)
+    records = store.import_from(release / "epilogues.jsonl").records
+    calls = [(name, dtype) for dtype in stored.FACTOR_TYPES for name in stored.EPILOGUES]
+    with gs.simulate(stored.TARGET, multiprocessors=stored.SMS):
+        for call, own in zip(calls, records, strict=True):
+            explanation = stored.explain_epilogue(*call)
+            assert explanation.tuning[0].startswith("tuned: your tuning record"), call
+            key = keys.problem_key(explanation.problem)
+            assert [x for x in records if respelt(key, x.problem) == x.problem] == [own]
+    for damaged in (None, 1, [1, [], 9], [10**12, [], 0], [3, [[1, [0], ""]], 3], [3, [["", [], "x"]], 3]):
+        assert respelt(key, {**own.problem, "function": damaged}) == key
+
+
+def test_a_pickled_explanation_still_describes_its_problem(release):
+    old = pickle.loads(gzip.decompress((release / "explanations.pickle.gz").read_bytes()))
+    new = stored.explanations()
+    for name, explanation in old.items():
+        assert repr(explanation) and type(explanation) is type(new[name])
+        assert explanation.problem == new[name].problem == pickle.loads(pickle.dumps(new[name].problem))
+    assert old.keys() == new.keys()
+
+
+def test_a_pickled_reference_to_any_public_name_still_opens(release):
+    references = pickle.loads((release / "references.pickle").read_bytes())
+    assert {"matmul", "ops.relu", "language.copy", "language.StridedTensor"} <= references.keys()
+    for name, found in references.items():
+        today = stored.public(name)
+        is_instance = name.endswith(("Tensor", "Buffer")) and type(found) is type(today) is not type
+        assert found == today or is_instance, name
 
 
 @pytest.mark.parametrize("name", stored.PLANNED)

@@ -6,9 +6,12 @@ Files that are there never change.
 
 from __future__ import annotations
 
+import contextlib
+import gzip
 import importlib
 import linecache
 import pickle
+import pkgutil
 import sys
 from pathlib import Path
 
@@ -67,6 +70,37 @@ def _tuned_calls():
 
 TUNED = _tuned_calls()
 
+# Epilogues of a sum, an array of integers and a mask, no two of them alike.
+EPILOGUES = {
+    "remainder": lambda x, i, mask: x % 3,
+    "other remainder": lambda x, i, mask: x % 4,
+    "quotient": lambda x, i, mask: 7 // x + x // i,
+    "root": lambda x, i, mask: x**0.5,
+    "parity": lambda x, i, mask: gs.ops.where((i % 2 == 0) & mask, x, 0),
+    "arithmetic": lambda x, i, mask: x * (2 * i**2 - 1) + gs.ops.clip(i, 0, 5),
+    "signs": lambda x, i, mask: x * abs(i) + -i + mask * -2,
+    "divisor": lambda x, i, mask: x + 100 // i + 9 % (i + 1),
+    "choice": lambda x, i, mask: x * gs.ops.where(i, i, 1) + (i > 2.0),
+}
+FACTOR_TYPES = ("float16", "int8")
+
+
+def explain_epilogue(name, dtype):
+    x, arguments = blank(dtype, 512, 512), (blank("int32", 512), np.zeros(512, bool))
+    return gs.explain(x, x.T, epilogue=EPILOGUES[name], epilogue_args=arguments)
+
+
+def explanations():
+    calls = {**TUNED, "list": (gs.grouped_matmul, ([blank("int32", 9, 9)],) * 2, {}, "")}
+    with gs.simulate(TARGET, multiprocessors=SMS):
+        return {name: gs.explain(f, *x, **options) for name, (f, x, options, _) in calls.items()}
+
+
+def public(name):
+    """Such as "language.copy"."""
+    return pkgutil.resolve_name(f"gemmsmith.{name}")
+
+
 A, B, C = (small_integers(np.random.default_rng(seed), (6, 6), "float32") for seed in range(3))
 ENDS = np.array([2, 5])
 # By name, a product, its operands, the arrays that each call of its plan passes, and its other options.
@@ -104,18 +138,32 @@ def products(a, b, ends):
     )
 
 
-def _write_records(folder):
+def _write_records(file, explained):
+    """`explained` gives explanations, each with the candidate that its record names."""
     from gemmsmith.dispatch.tuning import keys, records, search
     from gemmsmith.runtime.gpu import simulation
 
     found = []
     with gs.simulate(TARGET, multiprocessors=SMS):
-        for product, operands, options, name in TUNED.values():
-            problem, gpu = gs.explain(product, *operands, **options).problem, simulation()
+        for explanation, name in explained:
+            problem, gpu = explanation.problem, simulation()
             *_, last = (each for each in search.field_for(problem, gpu, "tile") if each.name == name)
             key = keys.device_key(gpu), keys.problem_key(problem)
             found.append(records.Record(*key, None, "tile", name, last.knobs, None, gs.__version__))
-    (folder / "records.jsonl").write_bytes(records.serialise(found))
+    file.write_bytes(records.serialise(found))
+
+
+def write_descriptions(folder):
+    epilogues = ((explain_epilogue(name, dtype), "gemm") for dtype in FACTOR_TYPES for name in EPILOGUES)
+    _write_records(folder / "epilogues.jsonl", epilogues)
+    (folder / "explanations.pickle.gz").write_bytes(gzip.compress(pickle.dumps(explanations()), mtime=0))
+    names = [*gs.__all__, *(f"ops.{name}" for name in gs.ops.__all__)]
+    names += [f"language.{name}" for name in dir(public("language")) if not name.startswith("_")]
+    references = {}
+    for name in names:
+        with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+            references[name] = pickle.loads(pickle.dumps(public(name)))
+    (folder / "references.pickle").write_bytes(pickle.dumps(references))
 
 
 _DOUBLE = """
@@ -149,7 +197,9 @@ def write(folder):
         importlib.import_module("torch"),
         importlib.import_module("gemmsmith.torch").accelerate,
     )
-    _write_records(folder)
+    explained = explanations()
+    _write_records(folder / "records.jsonl", ((explained[name], x[-1]) for name, x in TUNED.items()))
+    write_descriptions(folder)
     write_kernel(folder)
     with gs.precision("tf32"):
         plans = {name: gs.plan(f, *x, **arrays, **more) for name, (f, x, arrays, more) in PLANNED.items()}

@@ -25,6 +25,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from gemmsmith.core import stored
 from gemmsmith.core.dtypes import DType
 from gemmsmith.core.formula import Formula
 from gemmsmith.core.integers import ceildiv, round_up
@@ -443,6 +444,18 @@ class Problem:
         else:
             sizes = "".join(f"{size} x " for size in self.batch) + sizes
         return f"{self.a.type_name} @ {self.b.type_name} -> {self.out.dtype}, {sizes} on {self.device}"
+
+
+def _unpickle(self: Any, state: list[Any]) -> None:
+    """The last fields, which an older pickle lacks, get their defaults."""
+    is_old = type(self) is Problem and isinstance(state[5], Operand)
+    self.__init__(*(stored.problem_state(state, Operand) if is_old else state))
+
+
+# Before Python 3.11.4, `dataclass` would replace the method.
+Operand.__setstate__ = Problem.__setstate__ = _unpickle  # type: ignore[attr-defined]
+# Older pickles look for these here.
+RaggedProblem, Extra, BlockScale = Problem, stored.Fields, stored.Fields
 
 
 def _as(role: Role, operand: Operand) -> Operand:

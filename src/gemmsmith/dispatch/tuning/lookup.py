@@ -14,6 +14,7 @@ from gemmsmith.dispatch import families
 from gemmsmith.dispatch.tuning import store
 from gemmsmith.dispatch.tuning.keys import Key, device_key, problem_key
 from gemmsmith.dispatch.tuning.records import Record
+from gemmsmith.dispatch.tuning.respelling import respelt
 from gemmsmith.planner.algorithm import Candidate, Family, Offer, Refusal, log
 from gemmsmith.runtime.gpu import Gpu
 
@@ -112,7 +113,7 @@ def _measured_problem(record: Record, problem: Problem) -> Problem | None:
     measured = problem.map_operands(
         lambda x: _restrided(x, recorded.get(x.name)), batch=tuple(key["batch"]), **sizes
     )
-    return measured if problem_key(measured) == key else None
+    return measured if respelt(problem_key(measured), key) == key else None
 
 
 def _restrided(operand: Operand, given: Key | None) -> Operand:

@@ -29,7 +29,7 @@ from gemmsmith.language.tracing.tensors import as_shape, storage_of
 from gemmsmith.language.tracing.values import Scalar, Value, code_type, int32, resolve, static
 from gemmsmith.language.vocabulary import loops
 from gemmsmith.language.vocabulary.hints import Annotations, check_annotations
-from gemmsmith.language.vocabulary.parameters import alloc_global
+from gemmsmith.language.vocabulary.parameters import alloc_global, reshape, view  # noqa: F401  For old pickles.
 from gemmsmith.language.vocabulary.scalars import if_then_else, index_to_coordinates
 
 # Allocates buffers.

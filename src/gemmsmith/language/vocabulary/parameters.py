@@ -63,7 +63,7 @@ class _Contiguous:
         return "T.Tensor without its shape"
 
 
-class _StridedTensor:
+class _Strided:
     """The type of a tensor with any strides, in elements. A stride that is None or a name is any int64."""
 
     def __call__(
@@ -75,7 +75,7 @@ class _StridedTensor:
         return self(*arguments)
 
 
-Tensor, StridedTensor = _Contiguous(), _StridedTensor()
+Tensor, StridedTensor = _Contiguous(), _Strided()
 
 
 def row_major(shape: Sequence[Expr]) -> tuple[Expr, ...]:

@@ -483,13 +483,14 @@ def test_a_quantised_layer_refuses_what_it_cannot_do():
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_a_float_layer_can_take_the_data_of_a_quantised_one(mode):
+@pytest.mark.parametrize("data", [lambda x: x, lambda x: x.data, lambda x: x.detach(), lambda x: x[:]])
+def test_a_float_layer_can_take_the_data_of_a_quantised_one(mode, data):
     layer, other = Linear.from_float(nn.Linear(4, 4), "int8"), nn.Linear(4, 4)
     expected = layer.weight.clone()
     with mode():
-        other.weight.data = layer.weight.data
-    assert other.weight.data_ptr() and torch.equal(other.weight, expected)
-    nn.init.zeros_(other.weight)
+        other.weight.data = data(layer.weight)
+        assert other.weight.data_ptr() and torch.equal(other.weight, expected)
+        nn.init.zeros_(other.weight)
     assert torch.equal(layer.weight, expected)
 
 

@@ -125,6 +125,26 @@ def test_changing_logits_that_a_function_saved_is_refused(change):
         cubes.sum().backward()
 
 
+def taken(source):
+    taker = torch.zeros(1, dtype=source.dtype)
+    taker.data = source
+    # A read of no memory would end the interpreter.
+    assert taker.data_ptr()
+    return taker
+
+
+def test_other_subclasses_give_and_take_data_as_before():
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    logits = step(True)[1]
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        torch.zeros(1, device="meta").data = logits
+    with FakeTensorMode():
+        taker = torch.zeros(1)
+        taker.data = torch.zeros(2, 3)
+        assert taker.shape == (2, 3) and torch._has_compatible_shallow_copy_type(taker, taker)
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_every_way_to_read_them(mode):
     expected = step(False)[1].detach()
@@ -132,6 +152,8 @@ def test_every_way_to_read_them(mode):
         lambda x: x[:],
         lambda x: x.clone()[:],
         lambda x: x.data,
+        taken,
+        lambda x: taken(x.clone()),
         lambda x: x.tolist(),
         lambda x: x.clone().numpy(),
         lambda x: x.clone().__array__(),

@@ -12,6 +12,7 @@ import torch
 
 from gemmsmith.arrays.libraries.torch_internals import (
     base_of,
+    before_data_is_taken,
     break_graph,
     hide_from_compiler,
     hollow_tensor,
@@ -47,6 +48,7 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
     _compute: Callable[[], Any]
 
     def __new__(cls, compute: Callable[[], Any], shape: Sequence[int], dtype: Any, device: Any) -> Any:
+        before_data_is_taken(_give_memory)
         tensor = hollow_tensor(cls, tuple(shape), dtype, device)
         tensor._compute = compute
         return tensor
@@ -57,6 +59,10 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
     @abstractmethod
     def _ordinary(self) -> Any:
         """A plain tensor with its values."""
+
+    @abstractmethod
+    def _filled(self) -> Deferred:
+        """Itself, with its values in memory of its own."""
 
     @classmethod
     @abstractmethod
@@ -74,6 +80,11 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, operands: Any = (), keywords: Any = None) -> Any:
         return function(*_read(operands), **_read(keywords or {}))
+
+
+def _give_memory(tensor: Any) -> None:
+    if isinstance(tensor, Deferred):
+        tensor._filled()
 
 
 def _directly(function: Any, operands: Any, keywords: Any) -> Any:
@@ -191,8 +202,9 @@ class Dequantized(Deferred):
     def _call(cls, function: Any, types: Any, operands: Any, keywords: Any) -> Any:
         first, name = operands[0] if operands else None, getattr(function, "__name__", "")
         if isinstance(first, Dequantized):
-            if function == _DATA and not first.is_meta:
-                return first._with_memory()
+            if function == _DATA:
+                with outside_transforms(), torch.inference_mode(False):
+                    return cls(first._compute, first.shape, first.dtype, first.device)._filled()
             if function in _ALIASES or (
                 function in _FREEZERS and False in (*operands[1:], *keywords.values())
             ):
@@ -226,13 +238,15 @@ class Dequantized(Deferred):
         with torch.inference_mode(False):
             return self._compute()
 
-    def _with_memory(self) -> Dequantized:
-        """For `other.data = weight.data`, which takes the memory without telling a subclass."""
-        with outside_transforms(), torch.inference_mode(False):
-            values, held = self._compute(), Dequantized(self._compute, self.shape, self.dtype, self.device)
-            with without_subclass_functions(), outside_modes():
-                held.data = values
-        return held
+    def _filled(self) -> Dequantized:
+        """It never reads that memory itself, so whoever takes it may write to it."""
+        if not self.is_meta:
+            is_inference = _directly(torch.is_inference, [self], {})
+            with outside_transforms(), torch.inference_mode(is_inference):
+                values = self._compute()
+                with without_subclass_functions(), outside_modes():
+                    self.data = values
+        return self
 
 
 class _Copy(torch.autograd.Function):  # type: ignore[misc]

@@ -256,6 +256,25 @@ def hollow_tensor(kind: Any, shape: Any, dtype: Any, device: Any) -> Any:
     return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
 
 
+@functools.cache
+def before_data_is_taken(notify: Callable[[Any], None]) -> Any:
+    """Makes `t.data = x` call `notify(x)` if `x` is of a subclass, which PyTorch does not tell.
+
+    It does ask an operator whether the two are compatible. Plain tensors lack the key of this kernel.
+    """
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(taker: Any, source: Any) -> Any:
+        notify(source)
+        with torch._C.DisableTorchFunction():
+            return check.decompose(taker, source)
+
+    # The kernel lasts as long as this does.
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(check, kernel, "PythonTLSSnapshot")
+    return library
+
+
 def allow_function_modes(mode: Any) -> None:
     """In traced code. Dynamo takes a graph's first mode for a side effect, which a checkpoint refuses."""
 

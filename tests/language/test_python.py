@@ -429,6 +429,48 @@ def test_a_set_of_run_time_values_takes_nothing_but_in(spelling, use):
         T.prim_func(kernel)
 
 
+@pytest.mark.parametrize("case", range(16))
+def test_sets_and_dictionaries_never_compare_run_time_values_by_identity(case):
+    def plain_helper(items, item):
+        items.add(item)
+
+    def kernel(out: T.Tensor((32,), T.int32)):
+        with T.Kernel(1, threads=32):
+            x = T.get_thread_binding()
+            added, updated, helped, table, one = {0}, set(), set(), {0: 5}, {x: 1}
+            added.add(x % 2)
+            updated.update([(x, 0), (1, 0)])
+            plain_helper(helped, x)
+            table[x] = 6
+            uses = [
+                *(lambda: len(added), lambda: sum(added), lambda: len(updated), lambda: helped == {1}),
+                *(lambda: table[0], lambda: len(table), lambda: sum(table.values()), lambda: table[x]),
+                *(lambda: one.get(3, 0), lambda: one.pop(x % 2, 0), lambda: one.setdefault(x // 2, 0)),
+                *(lambda: len({x: 1, 0: 2}), lambda: len({x % n: n for n in (2, 3)})),
+                *(lambda: {1}.discard(x), lambda: {1}.isdisjoint([x]), lambda: {1}.union([x])),
+            ]
+            uses[case]()
+
+    with pytest.raises(gs.CompileError, match=r"a (set|dictionary) .* known only when the kernel runs"):
+        T.prim_func(kernel)
+
+
+def test_what_identity_cannot_get_wrong_is_not_refused():
+    @T.prim_func
+    def kernel(out: T.Tensor((2, 32), T.int32)):
+        with T.Kernel(1, threads=32):
+            x = T.get_thread_binding()
+            seen, table, tagged = set(), {x: 2, "name": 3}, {(x, 0): 4, (x, 1): 5}
+            seen.add(x)
+            seen.update([x - 9])
+            out[0, x] = 3 in seen
+            out[1, x] = table[x] * table.get("name") * tagged[x, 1] + len({1, 2}.union(iter([3])))
+
+    with gs.simulate("sm_80"):
+        found = gs.compile(kernel, 0)()
+    assert np.flatnonzero(found[0]).tolist() == [3, 12] and (found[1] == 33).all()
+
+
 @pytest.mark.parametrize("has_get", [False, True])
 def test_a_table_of_numbers_is_not_asked_for_a_run_time_key(has_get):
     def kernel(out: T.Tensor((32,), T.int32)):

@@ -5,16 +5,16 @@ from __future__ import annotations
 import builtins
 import numbers
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping, Set
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import reduce
 from types import FunctionType, ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 from gemmsmith.core.errors import CompileError
 from gemmsmith.core.location import Location
 from gemmsmith.ir import arith
 from gemmsmith.ir.expr import Const
+from gemmsmith.language.python import containers
 from gemmsmith.language.tracing import control
 from gemmsmith.language.tracing.buffers import Buffer, Element, Reading, Variable
 from gemmsmith.language.tracing.builder import Frame, TraceBuilder, current
@@ -65,6 +65,8 @@ class Namespace:
         loops = [frame for frame in self.builder.top.outwards(binding.frame) if frame.repeats]
         if loops:
             binding.read_by = loops[-1]
+        if isinstance(binding.value, set | dict):
+            return containers.guarded(binding.value)
         return binding.value.read() if isinstance(binding.value, Variable) else binding.value
 
     def assign(self, name: Hashable, value: object) -> Any:
@@ -173,8 +175,8 @@ class Attributes:
 
     def __getattribute__(self, name: str) -> Any:
         holder, names = object.__getattribute__(self, "target")
-        if name == "get" and isinstance(holder, dict):
-            return lambda key, *others, **named: holder.get(_checked_key(holder, key), *others, **named)
+        if isinstance(holder, set | frozenset | dict) and (method := containers.checked_method(holder, name)):
+            return method
         return names.read(name, getattr(holder, name))
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -193,7 +195,7 @@ class Items:
         self._holder, self._names = holder, names
 
     def __getitem__(self, key: Any) -> Any:
-        item = self._holder[_checked_key(self._holder, key)]
+        item = self._holder[containers.checked_key(self._holder, key)]
         return item if isinstance(key, slice) else self._names.read(self._name(key), item)
 
     def __setitem__(self, key: Any, value: object) -> None:
@@ -211,59 +213,6 @@ class Items:
 
 
 # What a rewritten function calls in place of Python's own assignment, branching and looping.
-
-
-class _RunTimeSet:
-    """A set with run-time members. Python tells those apart by identity, so only `in` can be right."""
-
-    def __init__(self, members: Iterable[Any]) -> None:
-        self.members = tuple(members)
-
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise error(
-            "a set holds values that are known only when the kernel runs, so which are equal is not known",
-            "use it only with `in`, or keep the values in a tuple",
-        )
-
-    __iter__ = __len__ = __getattr__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _refuse
-    __and__ = __or__ = __xor__ = __sub__ = __rand__ = __ror__ = __rxor__ = __rsub__ = _refuse
-
-
-def _members(items: Set[Any]) -> Any:
-    return _RunTimeSet(items) if any(map(_is_run_time, items)) else items
-
-
-def _contains(item: Any, items: Any) -> Any:
-    items = items.members if type(items) is _RunTimeSet else items
-    if isinstance(item, Value) and isinstance(items, range) and items:
-        low, high = sorted((items[0], items[-1]))
-        return (low <= item) & (item <= high) & (item % abs(items.step) == low % abs(items.step))
-    candidates = items if isinstance(items, tuple | list | Set | Mapping) else ()
-    if any(map(_is_run_time, (item, *candidates))):
-        return reduce(operator.or_, (_equal(item, other) for other in items), False)
-    return item in items
-
-
-def _is_run_time(item: object) -> bool:
-    return any(map(_is_run_time, item)) if isinstance(item, tuple) else isinstance(item, Value)
-
-
-def _equal(a: Any, b: Any) -> Any:
-    if isinstance(a, tuple) and isinstance(b, tuple):
-        return len(a) == len(b) and reduce(operator.and_, map(_equal, a, b), True)
-    return a == b
-
-
-def _checked_key(holder: object, key: Any) -> Any:
-    """A dictionary finds a run-time value only by identity, so it would miss a number that is equal."""
-    if isinstance(holder, dict) and _is_run_time(key) and key not in holder:
-        constants = (other for other in holder if not _is_run_time(other))
-        if any(isinstance(_equal(key, other), Value) for other in constants):
-            raise error(
-                "a dictionary is asked for a key that is known only when the kernel runs",
-                "compare the key in `if` statements, or keep the table in a tensor",
-            )
-    return key
 
 
 def _negate(value: Any) -> Any:
@@ -290,8 +239,8 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "GtE": operator.ge,
     "Is": operator.is_,
     "IsNot": operator.is_not,
-    "In": _contains,
-    "NotIn": lambda item, items: _negate(_contains(item, items)),
+    "In": containers.contains,
+    "NotIn": lambda item, items: _negate(containers.contains(item, items)),
 }
 
 
@@ -304,7 +253,7 @@ class Hooks(Namespace):
     logical = staticmethod(control.logical)
     repeat = staticmethod(control.repeat)
     negate = staticmethod(_negate)
-    members = staticmethod(_members)
+    members = staticmethod(containers.guarded)
 
     def __init__(self) -> None:
         super().__init__(current())
@@ -339,7 +288,7 @@ class Hooks(Namespace):
         if function is builtins.range and self.builder.in_kernel:
             return loops.serial
         if function is set or function is frozenset:
-            return lambda *items: _members(function(*items))
+            return lambda *items: containers.guarded(function(*items))
         return _EXTREMES.get(function, function)
 
     def compare(self, left: Any, *steps: tuple[str, Callable[[], Any]]) -> Any:

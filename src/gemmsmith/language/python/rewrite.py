@@ -210,7 +210,7 @@ def {self._hooks}_{name}(_gs_value):
         self._scopes.pop()
         return node
 
-    visit_Lambda = visit_ListComp = visit_DictComp = visit_GeneratorExp = _visit_plain_scope
+    visit_Lambda = visit_ListComp = visit_GeneratorExp = _visit_plain_scope
 
     # Names and assignment
 
@@ -319,13 +319,15 @@ def {self._hooks}_{name}(_gs_value):
         ]
         return _call(self._hooks, "compare", node.left, *pairs)
 
-    def visit_Set(self, node: ast.Set) -> ast.expr:
+    def visit_Set(self, node: ast.Set | ast.Dict) -> ast.expr:
         self.generic_visit(node)
         return _call(self._hooks, "members", node)
 
-    def visit_SetComp(self, node: ast.SetComp) -> ast.expr:
+    def visit_SetComp(self, node: ast.SetComp | ast.DictComp) -> ast.expr:
         self._visit_plain_scope(node)
         return _call(self._hooks, "members", node)
+
+    visit_Dict, visit_DictComp = visit_Set, visit_SetComp
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)

@@ -256,6 +256,14 @@ def test_it_serves_large_products_unless_native_is_asked_for():
             assert served("float64", 4096, 4096) == served("complex128", 4096, 4096) == "native"
 
 
+@pytest.mark.parametrize(("k", "takes_turns"), [(768, True), (3000, False)])
+def test_only_short_sums_of_residues_take_the_small_tiles(k, takes_turns):
+    problem = problem_of(((), 6144, 5120, k), "complex128")
+    with idle_gpu() as gpu:
+        knobs = offer(algorithm_for(problem, "residues"), problem, gpu).knobs
+    assert (knobs["ping_pong"], knobs["block_n"]) == (takes_turns, 128 if takes_turns else 256)
+
+
 @pytest.mark.parametrize(
     "sizes", [((), 8192, 8192, 8192), ((), 2048, 2048, 300_000), ((24,), 2048, 2048, 2048)]
 )

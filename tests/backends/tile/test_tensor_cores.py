@@ -105,6 +105,14 @@ def test_a_large_product_on_blackwell_takes_pairs():
     assert (knobs["cluster_m"], knobs["block_n"] > 128) == (2, True)
 
 
+@pytest.mark.parametrize(
+    "case", [Case(4096, 1024, 1024, bfloat16, "nt", 48), Case(5120, 6144, 8192, int8, "nt")], ids=str
+)
+def test_many_waves_of_long_tiles_on_hopper_take_wide_ones(case):
+    knobs = offered(problem_of(case, CPU), "sm_90a").knobs
+    assert knobs["block_n"] >= 192
+
+
 def test_two_blocks_share_an_a100s_multiprocessor():
     signature = lowered(problem_of(SQUARE, CPU), "sm_80").signature
     # Each block also takes 1 KiB for the driver and up to 1 KiB for alignment, of 164.

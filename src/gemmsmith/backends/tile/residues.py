@@ -53,12 +53,14 @@ from gemmsmith.planner.rewrites import scratch_limit
 from gemmsmith.planner.steps import SCRATCH_ALIGNMENT, Kernel, Ref
 from gemmsmith.runtime.gpu import Gpu
 
+# Up to this K it pays to hide the stores. Beyond, these small tiles miss L2 and take up to half as long again.
+_PING_PONG, _LONGEST_PING_PONG = Tiling(128, 128, 128, 6, 2, ping_pong=True, cluster_m=2), 1400
 # The int8 tilings, the best first. A cluster's tile divides the guard's squares.
 _TILINGS: dict[MainLoop, tuple[Tiling, ...]] = {
     "mma": (Tiling(128, 256, 64, 4, 2, store_buffers=1), Tiling(128, 128, 64, 4, 1, store_buffers=1)),
     "wgmma": (
-        Tiling(128, 128, 128, 6, 2, ping_pong=True, cluster_m=2),
         Tiling(128, 256, 128, 4, 2, cluster_m=2),
+        _PING_PONG,
         Tiling(128, 256, 128, 4, 2, cluster_m=2, defer_store=True),
         Tiling(256, 128, 128, 4, 2, cluster_n=2),
     ),
@@ -82,6 +84,9 @@ _LINES = 16
 _PASS_COST = 1.1
 # The elements that an SM gets through in a microsecond where memory is no limit, for real and complex ones.
 _RATES = {"residues": (1200, 420), "combine": (950, 320), "mirroring": (300, 150)}
+# Under wgmma, the products of planes take this share of a plain product's estimate, and reduce this many sums
+# on an SM in a microsecond.
+_PRODUCT_SHARE, _REDUCTION_RATE = 0.91, 30e3
 # Data that the guard rejects pay for it in vain, so the estimate must win by this much.
 _CAUTION = 1.08
 # What a step takes that finds nothing to do, in microseconds, and for each of its blocks on an SM.
@@ -112,7 +117,9 @@ class Residues(Algorithm[Problem]):
     def configs(self, problem: Problem, gpu: Gpu, exhaustive: bool) -> Iterable[Knobs]:
         operands = Operands(_int8_problem(problem.device, (1, 1), (SQUARE,) * 3), gpu.target)
         is_narrow = min(problem.m, problem.n) <= _NARROW.block_m
-        for tiling in [_NARROW] * is_narrow + [*_TILINGS[gpu.target.tensor_core]]:
+        is_short = problem.k <= _LONGEST_PING_PONG and gpu.target.tensor_core == "wgmma"
+        favoured = [_NARROW] * is_narrow + [_PING_PONG] * is_short
+        for tiling in dict.fromkeys([*favoured, *_TILINGS[gpu.target.tensor_core]]):
             knobs = Gemm(operands, tiling, group_m=16 // tiling.cluster_m).knobs()
             yield {name: value for name, value in knobs.items() if name in self.knobs}
 
@@ -427,7 +434,11 @@ class _Steps:
         shape = (mask.shape[0], ceildiv(rows.size, SQUARE), ceildiv(columns.size, SQUARE))
         arguments |= verdicts._replace(mask=mask._replace(name="panel_mask", shape=shape)).arguments()
         note = f"{self._moduli.planes} exact int8 products of residues by {gemm.operands.main_loop}"
-        self._launch("gemm", gemm, spec, arguments, cost(gemm, plan.gpu).product, note)
+        time = cost(gemm, plan.gpu).product
+        if gemm.operands.main_loop == "wgmma":
+            sums = math.prod(out.shape) / (1 + pattern.gram)
+            time = _PRODUCT_SHARE * time + sums / _REDUCTION_RATE / plan.gpu.multiprocessors
+        self._launch("gemm", gemm, spec, arguments, time, note)
 
     def _combine(self, residues: Tensor, rows: _Span, columns: _Span, verdicts: _Verdicts) -> None:
         problem, mirrors = self._problem, self._problem.pattern.gram

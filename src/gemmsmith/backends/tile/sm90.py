@@ -76,6 +76,10 @@ RATES = Rates()
 # How much promotion lengthens a K tile, by the consumers that can multiply while one adds.
 # The figure for one is a guess.
 _PROMOTED = {1: 1.6, 2: 1.2, 3: 1.12}
+# Over many waves of long tiles, a small tile's extra loads cost power, and blocks that wait for them fall out
+# of step and miss L2. This is how much that lengthens its loop, by whether a cluster shares the loads.
+_SMALL_TILE, _MANY_WAVES, _LONG_TILE = 128 * 128, 4, 16
+_SUSTAINED = {True: 1.07, False: 1.09}
 
 
 def reject(gemm: Gemm) -> str | None:
@@ -160,6 +164,9 @@ def _usual_tilings(gemm: Gemm) -> Iterator[Tiling]:
         shares = bool(gemm.matrices) and gemm.problem.m >= 4096 and k_tiles >= 16 and not gemm.problem.pattern
         for limit, cluster_m in ((min(sums, 128), 1 + shares), (sums, 2)):
             yield tiling(128, even(limit), 2, ping_pong=True, cluster_m=cluster_m)
+        if k_tiles >= _LONG_TILE and even(sums) > 192 and n % 192 == 0:
+            # Nearly as wide, and it wastes no column.
+            yield tiling(128, 192, 2, ping_pong=True, cluster_m=2)
     if gemm.problem.pattern.gram and sums >= 192:
         # Half as many tiles fill their last wave less well, so it helps to have more sizes.
         yield tiling(128, 128, 2, ping_pong=True, cluster_m=2, cluster_n=2)
@@ -204,6 +211,8 @@ def microseconds(gemm: Gemm, num_sms: int) -> float:
     blocks = gemm.cluster_tiles * tiling.cluster_size
     waves = ceildiv(blocks, resident)
     loop = ceildiv(gemm.split_tiles, tiling.cluster_k) * _k_tile(gemm, blocks / waves, num_sms)
+    if waves > _MANY_WAVES and gemm.split_tiles >= _LONG_TILE:
+        loop *= _sustained(gemm)
     row_bytes = tiling.block_n * gemm.epilogue.out.dtype.itemsize
     size = tiling.block_m * row_bytes
     speed = (
@@ -222,6 +231,13 @@ def microseconds(gemm: Gemm, num_sms: int) -> float:
     later = slowest(loop, write) + rates.exposed_write * write * tiling.defer_store
     later += rates.shared_line * bool(row_bytes % 128)
     return start + loop + (waves - 1) * later + write * (rates.last_write if tiling.ping_pong else 1)
+
+
+def _sustained(gemm: Gemm) -> float:
+    operands, tiling = gemm.operands, gemm.tiling
+    is_timed = operands.is_plain and not operands.is_promoted
+    is_small = tiling.block_m * tiling.block_n <= _SMALL_TILE
+    return _SUSTAINED[tiling.cluster_size > 1] if is_timed and is_small else 1
 
 
 def _k_tile(gemm: Gemm, busy: float, num_sms: int) -> float:

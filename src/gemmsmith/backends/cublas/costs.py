@@ -69,7 +69,7 @@ def microseconds(problem: Problem, matrices: tuple[Matrix, ...], gpu: Gpu) -> fl
     if (size, out_size, aligned_to) != (2, 2, MAX_ALIGNMENT) or not roofline.is_like_those_timed(
         problem, gpu
     ):
-        return _by_roofline(problem, size, aligned_to, gpu)
+        return _by_roofline(problem, size, aligned_to, gpu, is_widening=(size, out_size) == (2, 4))
     rough, features = rough_estimate(problem, gpu)
     return MARGIN * float(network.corrected(__package__, np.array([rough]), features[None])[0])
 
@@ -112,7 +112,7 @@ def rough_estimate(problem: Problem, gpu: Gpu) -> tuple[float, network.Array]:
     return rough, np.array(features, np.float64)
 
 
-def _by_roofline(problem: Problem, size: int, aligned_to: int, gpu: Gpu) -> float:
+def _by_roofline(problem: Problem, size: int, aligned_to: int, gpu: Gpu, is_widening: bool = False) -> float:
     teraflops = _TERAFLOPS[size]
     falls_back = size == 2 and aligned_to < MAX_ALIGNMENT
     if arithmetic(problem) != "native":
@@ -126,8 +126,11 @@ def _by_roofline(problem: Problem, size: int, aligned_to: int, gpu: Gpu) -> floa
         memory = memory * _UNALIGNED_MEMORY_COST if falls_back else _streaming(problem, memory, gpu)
     uses_tensor_cores = size <= 2 or arithmetic(problem) != "native"
     is_tiled = not uses_tensor_cores and _has_float32_tiles(problem, aligned_to)
+    # Its tensor cores wait while it stores the extra bytes of float32 results.
+    extra_bytes = 2 * math.prod(problem.result_shape) * is_widening
     longest = max(
         roofline.arithmetic_microseconds(problem.flops, teraflops, gpu)
+        + roofline.memory_microseconds(extra_bytes, gpu)
         + uses_tensor_cores * roofline.tensor_delay(problem.flops, min(size, 4), gpu),
         memory,
         _in_float32_tiles(problem, gpu) if is_tiled else 0,

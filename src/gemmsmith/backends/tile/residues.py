@@ -53,7 +53,7 @@ from gemmsmith.planner.rewrites import scratch_limit
 from gemmsmith.planner.steps import SCRATCH_ALIGNMENT, Kernel, Ref
 from gemmsmith.runtime.gpu import Gpu
 
-# Up to this K it pays to hide the stores. Beyond, these small tiles miss L2 and take up to half as long again.
+# Up to this K it pays to hide the stores. Beyond, these small tiles miss L2, and take up to half again.
 _PING_PONG, _LONGEST_PING_PONG = Tiling(128, 128, 128, 6, 2, ping_pong=True, cluster_m=2), 1400
 # The int8 tilings, the best first. A cluster's tile divides the guard's squares.
 _TILINGS: dict[MainLoop, tuple[Tiling, ...]] = {

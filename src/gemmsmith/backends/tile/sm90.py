@@ -78,7 +78,7 @@ RATES = Rates()
 _PROMOTED = {1: 1.6, 2: 1.2, 3: 1.12}
 # Over many waves of long tiles, a small tile's extra loads cost power, and blocks that wait for them fall out
 # of step and miss L2. This is how much that lengthens its loop, by whether a cluster shares the loads.
-_SMALL_TILE, _MANY_WAVES, _LONG_TILE = 128 * 128, 4, 16
+_SMALL_TILE, _MANY_WAVES, _LONG_TILE = 128 * 128, 4, 10
 _SUSTAINED = {True: 1.07, False: 1.09}
 
 
@@ -235,7 +235,7 @@ def microseconds(gemm: Gemm, num_sms: int) -> float:
 
 def _sustained(gemm: Gemm) -> float:
     operands, tiling = gemm.operands, gemm.tiling
-    is_timed = operands.is_plain and not operands.is_promoted
+    is_timed = operands.is_plain and not operands.is_promoted and gemm.spec.store.route == "tma"
     is_small = tiling.block_m * tiling.block_n <= _SMALL_TILE
     return _SUSTAINED[tiling.cluster_size > 1] if is_timed and is_small else 1
 
